@@ -1,0 +1,6 @@
+"""Neural network ops that give the same bits on every GPU and in NumPy."""
+
+from gpuops._dropout import dropout, dropout_vjp
+from gpuops._generator import Generator, default_generator, seed
+
+__all__ = ["Generator", "default_generator", "dropout", "dropout_vjp", "seed"]

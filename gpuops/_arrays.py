@@ -1,0 +1,29 @@
+"""What kind of array an op was given, and where it lives."""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy or CuPy array. CuPy ships no types."""
+
+
+def device_of(name: str, array: object) -> str:
+    """Return "cpu" or "cuda:N", without importing CuPy."""
+    if isinstance(array, np.ndarray) and not hasattr(array, "mask"):
+        return "cpu"
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and isinstance(array, cupy.ndarray):
+        return f"cuda:{array.device.id}"
+    raise TypeError(f"{name} must be a NumPy or CuPy array, got {type(array).__name__}")
+
+
+def require(name: str, array: Array, shape: tuple[int, ...], dtype: str, device: str) -> None:
+    """Raise unless `array` has this shape, dtype and device."""
+    if (found := device_of(name, array)) != device:
+        raise ValueError(f"{name} must be on {device}, got an array on {found}")
+    if array.dtype.name != dtype:
+        raise TypeError(f"{name} must have dtype {dtype}, got {array.dtype.name}")
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")

@@ -1,0 +1,45 @@
+"""Checks of the scalar arguments that the ops share."""
+
+import numbers
+import operator
+import re
+from typing import Any
+
+import numpy as np
+
+
+def integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return operator.index(value)
+
+
+def uint64(name: str, value: object) -> int:
+    number = integer(name, value)
+    if not 0 <= number < 2**64:
+        raise ValueError(f"{name} must be from 0 to 2**64 - 1, got {number}")
+    return number
+
+
+def probability(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number from 0 to 1, got {value!r}")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {value!r}")
+    return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def device_name(device: object) -> str:
+    """Return "cpu" or "cuda:N". Anything that prints as a device will do, and CPUs are all one."""
+    text = str(device)
+    if re.fullmatch(r"cpu(:[0-9]+)?", text):
+        return "cpu"
+    if match := re.fullmatch(r"cuda:([0-9]+)|<CUDA Device ([0-9]+)>", text):
+        return f"cuda:{int(match[1] or match[2])}"
+    raise ValueError(f'device must be "cpu" or "cuda:N", got {device!r}')

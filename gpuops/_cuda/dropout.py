@@ -1,0 +1,65 @@
+"""Dropout's primitives on a GPU."""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gpuops._arrays import Array
+from gpuops._backend import Mask
+from gpuops._cuda.launch import Kernel, Pointer
+
+_THREADS = 256
+_MAX_BLOCKS = 2**31 - 1
+_MAX_RUNS = 32  # NumPy allows 64 axes, and every other one can start a run
+_SHARED_AXES = np.dtype([("count", "u8"), ("outer", "u8", _MAX_RUNS), ("inner", "u8", _MAX_RUNS)])
+
+
+def copy(x: Array) -> Array:
+    with x.device:
+        # As integers, so that no float instruction gets the chance to flush a subnormal.
+        return x.view(f"u{x.itemsize}").copy("C").view(x.dtype)
+
+
+def zeros_like(x: Array) -> Array:
+    with x.device:
+        return cupy.zeros(x.shape, x.dtype)
+
+
+def apply_mask(x: Array, mask: Mask) -> Array:
+    with x.device:
+        if x.flags.c_contiguous:
+            y = cupy.empty(x.shape, x.dtype)
+        else:
+            x = y = copy(x)
+        arguments = [x, y, x.size, *mask.stream, mask.threshold, mask.scale]
+        if shared := mask.shape != x.shape:
+            arguments.append(_shared_axes(x.shape, mask.shape))
+        per_thread = 1 if shared else max(4, 16 // x.itemsize)
+        blocks = min(-(-x.size // (per_thread * _THREADS)), _MAX_BLOCKS)
+        _kernel(x.dtype.name, shared)((blocks,), (_THREADS,), *arguments)
+    return y
+
+
+@functools.cache
+def _kernel(dtype: str, shared: bool) -> Kernel:
+    scale = "f8" if dtype == "float64" else "f4"
+    parameters = (Pointer(dtype), Pointer(dtype), "u8", "u8", "u8", "u4", scale)
+    if shared:
+        return Kernel("dropout.cu", f"dropout_shared_{dtype}", (*parameters, _SHARED_AXES))
+    return Kernel("dropout.cu", f"dropout_{dtype}", parameters)
+
+
+def _shared_axes(shape: tuple[int, ...], mask_shape: tuple[int, ...]) -> Any:
+    """The kernel's `SharedAxes`."""
+    axes = np.zeros((), _SHARED_AXES)
+    for shared, run in itertools.groupby(range(len(shape)), lambda axis: mask_shape[axis] == 1):
+        if shared:
+            members = list(run)
+            axes["outer"][axes["count"]] = math.prod(shape[members[0] :])
+            axes["inner"][axes["count"]] = math.prod(shape[members[-1] + 1 :])
+            axes["count"] += 1
+    return axes

@@ -1,0 +1,103 @@
+"""Counter-based generators: the whole state is a seed and a count of calls."""
+
+import os
+import threading
+from typing import NamedTuple
+
+from gpuops import _checks
+
+# One lock for all generators: it guards two integers, and leaves generators free to be copied.
+_lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+class Stream(NamedTuple):
+    """The random words of one call. Each is a pure function of these fields and its index."""
+
+    seed: int
+    call: int
+
+
+class Generator:
+    """A source of random streams, one for each call that draws. Thread-safe."""
+
+    def __init__(self, seed: int) -> None:
+        self._state = (_checks.uint64("seed", seed), 0)
+
+    @property
+    def state(self) -> tuple[int, int]:
+        """`(seed, calls)`. Assign an earlier state to resume from it."""
+        return self._state
+
+    @state.setter
+    def state(self, state: tuple[int, int]) -> None:
+        if not isinstance(state, tuple | list) or len(state) != 2:
+            raise TypeError(f"state must be a pair (seed, calls), got {state!r}")
+        checked = (_checks.uint64("seed", state[0]), _checks.uint64("calls", state[1]))
+        with _lock:
+            self._state = checked
+
+    def __repr__(self) -> str:
+        return "<gpuops.Generator seed={} calls={}>".format(*self._state)
+
+
+def draw(generator: Generator) -> Stream:
+    """Take the generator's next stream."""
+    with _lock:
+        seed, calls = generator._state
+        generator._state = (seed, (calls + 1) % 2**64)
+    return Stream(seed, calls)
+
+
+class _Defaults:
+    """The devices' generators, each made when it is first asked for."""
+
+    def __init__(self) -> None:
+        self.generators: dict[str, Generator] = {}
+        self.seed = int.from_bytes(os.urandom(8), "little")
+
+    def get_state(self) -> tuple[int, dict[str, tuple[int, int]]]:
+        """The common seed, and the state of each generator that has moved from it."""
+        with _lock:
+            states = ((name, each._state) for name, each in self.generators.items())
+            return self.seed, {name: state for name, state in states if state != (self.seed, 0)}
+
+    def set_state(self, state: tuple[int, dict[str, tuple[int, int]]]) -> None:
+        with _lock:
+            self.seed, moved = state
+            for name, each in self.generators.items():
+                each._state = moved.get(name, (self.seed, 0))
+
+
+defaults = _Defaults()
+
+
+def default_generator(device: object) -> Generator:
+    """The generator that ops on `device`, "cpu" or "cuda:N", use unless they are given one."""
+    name = _checks.device_name(device)
+    with _lock:
+        if name not in defaults.generators:
+            defaults.generators[name] = Generator(defaults.seed)
+        return defaults.generators[name]
+
+
+def seed(s: int, device: object = None) -> None:
+    """Seed every device's default generator alike, or that of `device` alone. Touches no GPU."""
+    s = _checks.uint64("seed", s)
+    if device is None:
+        defaults.set_state((s, {}))
+    else:
+        default_generator(device).state = (s, 0)
+
+
+def resolve(generator: object, device: str) -> Generator:
+    """The generator that an op's `generator` argument stands for."""
+    if generator is None:
+        return default_generator(device)
+    if not isinstance(generator, Generator):
+        raise TypeError(f"generator must be a gpuops.Generator or None, got {generator!r}")
+    return generator
