@@ -1,0 +1,35 @@
+"""Seeds derived from seeds. The numbers are part of the public interface: never change them."""
+
+import os
+
+import xxhash
+
+MAX_SEED = 2**32 - 1
+
+
+def fresh_seed() -> int:
+    return int.from_bytes(os.urandom(4), "little")
+
+
+def derive(seed: int, name: str) -> int:
+    """The seed of whatever is called `name`: the low half of its XXH3-64, keyed with `seed`."""
+    return xxhash.xxh3_64_intdigest(name.encode("utf-8", "surrogatepass"), seed) & MAX_SEED
+
+
+def nth_seed(seed: int, n: int) -> int:
+    """The seeds that follow `seed`, which is number 0. An odd step visits each one once."""
+    return (seed + n * (derive(seed, "step") | 1)) & MAX_SEED
+
+
+def hash_seed(seed: int, n: int) -> int:
+    """PYTHONHASHSEED for the nth fresh process. Never 0, which would turn the salt off."""
+    return derive(seed, f"hash seed {n}") or 1
+
+
+def check_seed(seed: object) -> int:
+    if isinstance(seed, bool) or not hasattr(seed, "__index__"):
+        raise TypeError(f"seed must be an integer from 0 to 2**32 - 1, got {seed!r}")
+    number: int = seed.__index__()
+    if not 0 <= number <= MAX_SEED:
+        raise ValueError(f"seed must be from 0 to 2**32 - 1, got {number}")
+    return number

@@ -1,0 +1,98 @@
+"""Shift or simulate the clocks that a test reads, and note who reads them.
+
+The standard library and pytest keep the real time, so waits and time-outs work as ever.
+"""
+
+import ctypes
+import datetime
+import functools
+import gc
+import itertools
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+from pytest_gpudet._core.schedule import CLOCK_STEP
+from pytest_gpudet._core.trials import Conditions
+from pytest_gpudet._core.vary.callers import Owner, find_caller, note, owner
+from pytest_gpudet._core.vary.patching import patch
+
+_TICK = 0.001  # a simulated clock moves at each reading, so that a loop that waits for it ends
+_STOPWATCHES = ("monotonic", "perf_counter", "process_time")
+_real_time = time.time
+
+
+class _Clock:
+    def __init__(self, conditions: Conditions, sites: list[str]) -> None:
+        self._conditions = conditions
+        self._sites = sites
+        self._readings = itertools.count()
+        self._slept = 0.0
+
+    def read(self, frame: FrameType) -> float | None:
+        """The time to give this caller. None: the real one."""
+        if owner(frame.f_globals) is Owner.STDLIB or (caller := find_caller(frame)) is None:
+            return None
+        note(self._sites, caller)
+        start, shift = self._conditions.clock_start, self._conditions.clock_shift
+        if start is None:
+            return _real_time() + shift if shift else None
+        odd = CLOCK_STEP if caller.site == self._conditions.odd_site else 0
+        return start + odd + self._slept + next(self._readings) * _TICK
+
+    def seconds(self, frame: FrameType, real: Callable[[], float]) -> float:
+        return real() if (now := self.read(frame)) is None else now
+
+    def nanoseconds(self, frame: FrameType, real: Callable[[], int]) -> int:
+        return real() if (now := self.read(frame)) is None else int(now * 1e9)
+
+    def calendar(self, frame: FrameType, real: Callable[..., Any], when: Any = None) -> Any:
+        return real(self.read(frame) if when is None else when)
+
+    def strftime(self, frame: FrameType, real: Callable[..., str], form: str, *when: Any) -> str:
+        return real(form, *(when or [time.localtime(self.seconds(frame, _real_time))]))
+
+    def sleep(self, frame: FrameType, real: Callable[[float], None], seconds: float) -> None:
+        real(seconds)
+        if owner(frame.f_globals) in (Owner.USER, Owner.LIBRARY):
+            self._slept += seconds
+
+
+def control(stack: ExitStack, conditions: Conditions, sites: list[str]) -> None:
+    """With neither a shift nor a start in `conditions`, it only takes notes."""
+    clock = _Clock(conditions, sites)
+    # Shifting a stopwatch would only break the ones that are already running.
+    for name in ("time", *(_STOPWATCHES if conditions.clock_start is not None else ())):
+        patch(stack, time, name, clock.seconds)
+        patch(stack, time, f"{name}_ns", clock.nanoseconds)
+    for name in ("localtime", "gmtime", "ctime"):
+        patch(stack, time, name, clock.calendar)
+    patch(stack, time, "strftime", clock.strftime)
+    patch(stack, time, "sleep", clock.sleep)
+
+    def now(cls: Any, tz: Any = None) -> Any:
+        return cls.fromtimestamp(clock.seconds(sys._getframe(1), _real_time), tz)
+
+    def utcnow(cls: Any) -> Any:
+        moment = cls.fromtimestamp(clock.seconds(sys._getframe(1), _real_time), datetime.UTC)
+        return moment.replace(tzinfo=None)
+
+    def today(cls: Any) -> Any:
+        return cls.fromtimestamp(clock.seconds(sys._getframe(1), _real_time))
+
+    for cls, method in (_DATETIME, now), (_DATETIME, utcnow), (_DATE, today):
+        put = functools.partial(_set_builtin_attribute, cls, method.__name__)
+        stack.callback(put, vars(cls)[method.__name__])
+        put(classmethod(method))
+
+
+_DATE, _DATETIME = datetime.date, datetime.datetime
+
+
+def _set_builtin_attribute(cls: type, name: str, value: object) -> None:
+    """A subclass in its place would miss earlier imports, and fail `type(x) is datetime`."""
+    gc.get_referents(vars(cls))[0][name] = value
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
