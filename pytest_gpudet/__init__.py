@@ -1,0 +1,21 @@
+"""Prove that GPU tests give the same bits, and find the cause when they don't."""
+
+from pytest_gpudet._harness.assertions import (
+    assert_no_draws,
+    assert_respects_seed,
+    assert_same_bits,
+    record,
+    seeded,
+)
+from pytest_gpudet._harness.marker import deterministic
+from pytest_gpudet._libraries.custom import RandomSource
+
+__all__ = [
+    "RandomSource",
+    "assert_no_draws",
+    "assert_respects_seed",
+    "assert_same_bits",
+    "deterministic",
+    "record",
+    "seeded",
+]

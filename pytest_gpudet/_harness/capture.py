@@ -1,0 +1,78 @@
+"""Values from tests that record none: what they return, and what they give to assertions."""
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from pytest_gpudet._core.intercept import intercept
+from pytest_gpudet._core.library import Library, Undo
+from pytest_gpudet._harness import active
+from pytest_gpudet._libraries import registry
+
+
+def recording_return(test: Callable[..., Any]) -> Callable[..., Any]:
+    """The test, but it records what it would return, and so draws no warning from pytest."""
+
+    def take(result: object) -> object:
+        __tracebackhide__ = True
+        if hasattr(result, "__await__") or hasattr(result, "__aiter__"):
+            return result  # for pytest, or an async plugin, to deal with
+        if result is not None and active.run is not None:
+            active.run.recorder.add("return", result, registry.loaded())
+        return None
+
+    @functools.wraps(test)
+    def call(*args: Any, **kwargs: Any) -> object:
+        __tracebackhide__ = True
+        return take(test(*args, **kwargs))
+
+    @functools.wraps(test)
+    async def call_async(*args: Any, **kwargs: Any) -> object:
+        __tracebackhide__ = True
+        return take(await test(*args, **kwargs))
+
+    if inspect.isasyncgenfunction(test):
+        return test
+    return call_async if inspect.iscoroutinefunction(test) else call
+
+
+def offer(name: str, value: object, where: str) -> None:
+    """Take a value from an assertion, if it is one that every run will make in the same turn."""
+    run = active.run
+    if run is None or run.asserting or run.recorder.values:
+        return
+    if run.thread == threading.get_ident() and not registry.import_depth:
+        run.asserted.offer(name, value, registry.loaded(), where)
+
+
+def watch_assertions(library: Library) -> Undo:
+    undos = ExitStack()
+    for function in library.assertions():
+        if undo := intercept(function, _assertion):
+            undos.callback(undo)
+    return undos.close
+
+
+def _assertion(real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    run = active.run
+    if run is None or run.asserting or run.thread != threading.get_ident():
+        return real(*args, **kwargs)
+    frame = sys._getframe(3)  # past the interception
+    while (
+        frame.f_back
+        and ".testing" in frame.f_globals.get("__name__", "")
+        and (frame.f_code.co_name.startswith("assert_"))
+    ):
+        frame = frame.f_back
+    actual = args[0] if args else kwargs.get(real.__code__.co_varnames[0])
+    offer(real.__name__, actual, f"{frame.f_code.co_filename}:{frame.f_lineno}")
+    run.asserting = True
+    try:
+        return real(*args, **kwargs)
+    finally:
+        run.asserting = False

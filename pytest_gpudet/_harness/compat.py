@@ -1,0 +1,159 @@
+"""Every use of pytest's private API, and only here. It serves pytest 8 and 9."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+from _pytest import runner, skipping
+from _pytest.main import FSHookProxy
+
+_PYTEST_8 = pytest.version_tuple[0] == 8
+is_interactive = runner.check_interactive_exception
+
+
+def raw_ini(config: Any, name: str) -> object:
+    """An ini value as it was written. `getini` refuses TOML's numbers and lists for a string."""
+    if _PYTEST_8:
+        return config.getini(name)
+    table = config._inicfg if hasattr(config, "_inicfg") else config.inicfg
+    return getattr(table.get(name), "value", None)
+
+
+def known_flags(config: Any) -> dict[str, tuple[str, argparse.Action]]:
+    """For each flag, the name of its option group and its action."""
+    parser = config._parser
+    built = parser._getparser() if _PYTEST_8 else parser.optparser
+    groups = {
+        flag: group.name
+        for group in parser._groups
+        for option in group.options
+        for flag in option.names()
+    }
+    actions = built._option_string_actions
+    return {flag: (groups.get(flag, ""), action) for flag, action in actions.items()}
+
+
+def will_not_run(item: pytest.Item) -> bool:
+    """Whether a skip or xfail mark ends the test before its set-up."""
+    try:
+        xfail = None if item.config.option.runxfail else skipping.evaluate_xfail_marks(item)
+        return bool(skipping.evaluate_skip_marks(item) or (xfail and not xfail.run))
+    except (Exception, pytest.fail.Exception):  # pytest reports a bad mark at set-up
+        return True
+
+
+def expected_failure(item: pytest.Item) -> str | None:
+    """The reason of an xfail mark that would excuse a failed assertion."""
+    xfail = item.stash.get(skipping.xfailed_key, None)
+    if xfail is None or item.config.option.runxfail:
+        return None
+    raises: Any = xfail.raises
+    if raises is None or isinstance(raises, type | tuple):
+        excused = raises is None or issubclass(AssertionError, raises)
+    else:
+        excused = raises.matches(AssertionError())
+    return xfail.reason if excused else None
+
+
+def rewinder(item: Any) -> Callable[[], None]:
+    """What makes an item that has run as good as new."""
+    properties, markers = list(item.user_properties), list(item.own_markers)
+    globs = dict(item.dtest.globs) if isinstance(item, pytest.DoctestItem) else None
+    is_method = isinstance(item, pytest.Function) and isinstance(item.parent, pytest.Class)
+
+    def rewind() -> None:
+        item.user_properties[:], item.own_markers[:] = properties, markers
+        item._report_sections.clear()
+        if is_method:
+            vars(item).pop("_instance", None)
+            item._obj = None
+        if globs is not None:
+            item.dtest.globs.update(globs)
+
+    return rewind
+
+
+def open_request(item: Any) -> None:
+    if hasattr(item, "_request") and not item._request:
+        item._initrequest()
+
+
+def close_request(item: Any) -> None:
+    """Let go of the fixtures' values."""
+    if hasattr(item, "_request"):
+        item._request, item.funcargs = False, None
+
+
+def is_torn_down(item: Any, nextitem: pytest.Item | None) -> bool:
+    needed = nextitem.listchain() if nextitem else []
+    return all(node in needed for node in item.session._setupstate.stack)
+
+
+def finish_teardown(item: Any, nextitem: pytest.Item | None) -> list[tuple[str, str]]:
+    """Tear down what `nextitem` does not need, without calling the teardown hook a second time.
+
+    Returns the output. If this raises, the output is with the item's other sections.
+    """
+    item._report_sections.clear()
+    capture = item.config.pluginmanager.get_plugin("capturemanager")
+    with capture.item_capture("teardown", item) if capture else contextlib.nullcontext():
+        item.session._setupstate.teardown_exact(nextitem)
+    return [(f"Captured {key} {when}", text) for when, key, text in item._report_sections]
+
+
+def skip_formatting(item: Any) -> Callable[[], object]:
+    """Until undone, failures get an empty description, which saves milliseconds on each."""
+    names = ("repr_failure", "_repr_failure_py")
+    vars(item).update(dict.fromkeys(names, lambda *args, **kwargs: ""))
+    return lambda: [vars(item).pop(name) for name in names]
+
+
+class Hooks:
+    """An item's hooks, less some plugins', with some calls diverted."""
+
+    def __init__(self, item: Any, without: Collection[object]) -> None:
+        manager = item.config.pluginmanager
+        foreign = manager._conftest_plugins.difference(manager._getconftestmodules(item.path))
+        removed = {*foreign, *without}
+        self._hooks = FSHookProxy(manager, removed) if removed else item.config.hook
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._hooks, name)
+
+
+@contextlib.contextmanager
+def diverted(item: Any, hooks: Hooks) -> Iterator[None]:
+    """Make `hooks` the item's `ihook`, through which subtests report."""
+    session, real = item.session, item.session.gethookproxy
+    session.gethookproxy = lambda path: hooks if path == item.path else real(path)
+    try:
+        yield
+    finally:
+        del session.gethookproxy
+
+
+def take_failed_subtests(item: Any) -> Callable[[], object]:
+    """Forget pytest 9's count of the item's failed subtests. The result brings it back."""
+    module = sys.modules.get("_pytest.subtests")
+    counts = item.config.stash.get(module.failed_subtests_key, {}) if module else {}
+    key = getattr(item, "id", item.nodeid)
+    count = counts.pop(key, 0)
+    return lambda: count and counts.update({key: count})
+
+
+def mark(name: str) -> pytest.MarkDecorator:
+    """As `pytest.mark.<name>`, which warns if it is used before the mark is registered."""
+    return pytest.MarkDecorator(pytest.Mark(name, (), {}, _ispytest=True), _ispytest=True)
+
+
+def own_tmp_path(item: Any) -> Path | None:
+    """This run's `tmp_path`, if it is pytest's: a suite may give the name to a folder it keeps."""
+    definition = getattr(getattr(item, "_request", None), "_fixture_defs", {}).get("tmp_path")
+    if definition is None or getattr(definition.func, "__module__", "") != "_pytest.tmpdir":
+        return None
+    folder: Path | None = definition.cached_result and definition.cached_result[0]
+    return folder

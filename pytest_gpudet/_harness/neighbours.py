@@ -1,0 +1,82 @@
+"""Living beside other plugins: one piece for each that needs it."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import pytest
+
+_RETRIERS = ("flaky", "pytest_rerunfailures", "pytest_retry")
+
+
+def retriers(config: pytest.Config) -> list[object]:
+    """The plugins that could turn one of our failed runs into a pass."""
+
+    def package(plugin: object) -> str:
+        name = plugin.__name__ if isinstance(plugin, type(sys)) else type(plugin).__module__
+        return name.partition(".")[0]
+
+    return [each for each in config.pluginmanager.get_plugins() if package(each) in _RETRIERS]
+
+
+class Randomly:
+    """pytest-randomly reseeds in each phase, over our seed and the user's. Its shuffling stays."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._reseed = getattr(sys.modules.get("pytest_randomly"), "_reseed", None)
+
+    @classmethod
+    def find(cls, config: pytest.Config) -> "Randomly | None":
+        return cls(config) if getattr(config.option, "randomly_reset_seed", False) else None
+
+    def hand_over(self, seed: int | None) -> None:
+        """Seed what only it knows, such as Faker, with our seed. None: the test is left to it."""
+        option = self._config.option
+        option.randomly_reset_seed = seed is None
+        if seed is not None and self._reseed is not None:
+            self._reseed(self._config, seed - option.randomly_seed)
+
+
+class Timeouts:
+    """Gives each run its own pytest-timeout allowance, and waits for a lease none."""
+
+    def __init__(self) -> None:
+        self._settings: tuple[pytest.Item, Any] | None = None
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> None:
+        if not settings.func_only:
+            self._settings = item, settings
+
+    def stop(self, item: pytest.Item) -> None:
+        if self._settings and self._settings[0] is item:
+            item.config.hook.pytest_timeout_cancel_timer(item=item)
+
+    def start(self, stack: ExitStack, item: pytest.Item) -> None:
+        if self._settings and self._settings[0] is item:
+            item.config.hook.pytest_timeout_set_timer(item=item, settings=self._settings[1])
+            stack.callback(self.stop, item)
+
+
+def is_hypothesis_test(item: pytest.Item) -> bool:
+    return getattr(getattr(item, "obj", None), "is_hypothesis_test", False) is True
+
+
+def seed_hypothesis(item: Any, seed: int) -> Callable[[], object]:
+    """Until undone, a `@given` test draws its examples from our seed, unless it has its own."""
+    import hypothesis
+
+    test = vars(getattr(item.obj, "__func__", item.obj))
+    before = dict(test)
+    settings = test["_hypothesis_internal_use_settings"]
+    if test.get("_hypothesis_internal_use_seed") is None and not settings.derandomize:
+        test["_hypothesis_internal_use_seed"] = seed
+    # Stored examples would make one run's failure the next run's input; and each run of a method
+    # has a new instance, by design.
+    checks = {*settings.suppress_health_check, hypothesis.HealthCheck.differing_executors}
+    test["_hypothesis_internal_use_settings"] = hypothesis.settings(
+        settings, database=None, suppress_health_check=list(checks)
+    )
+    return lambda: test.update(before)

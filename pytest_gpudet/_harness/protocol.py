@@ -1,0 +1,174 @@
+"""The life of a test that we run ourselves: lease, runs, reruns, diagnosis, one set of reports."""
+
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import pytest
+
+from pytest_gpudet._core.findings import Findings
+from pytest_gpudet._core.repeats import sweep
+from pytest_gpudet._core.reruns import rerun
+from pytest_gpudet._harness import annotate, compat
+from pytest_gpudet._harness.case import Case
+from pytest_gpudet._harness.devices import TooFewDevices, gpu_number
+from pytest_gpudet._harness.fresh import Fresh
+from pytest_gpudet._harness.plan import Plan
+from pytest_gpudet._harness.runner import InProcess
+from pytest_gpudet._harness.session import Session
+from pytest_gpudet._harness.verdict import Verdict, failure_text
+
+_RERUNS_FOR_DIAGNOSIS = 60
+
+
+def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan) -> None:
+    hooks: Any = compat.Hooks(item, session.retriers)
+    hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+    session.timeouts.stop(item)
+    case = Case(session, item, plan)
+    with ExitStack() as lease:
+        refusal = _lease(case, lease)
+        started = time.time()
+        if refusal:
+            reports, record = _refused(case, refusal), annotate.new_record(item.nodeid, None)
+            record["runs"] = 0
+        else:
+            reports, record = _run(case, nextitem)
+        session.progress.erase()
+        *earlier, teardown = reports
+        main = earlier[-1]
+        if case.total > 1 or record["same_seed"]:  # so that --durations tells the truth
+            main.start, main.stop = started, time.time()
+            main.duration = max(main.stop - started - teardown.duration, 0)
+        for report in earlier:
+            if report.failed:
+                annotate.add_properties(report, record)
+            hooks.pytest_runtest_logreport(report=report)
+        stopping = item.session.shouldfail or item.session.shouldstop
+        _finish_teardown(case, None if stopping else nextitem, teardown, record)
+    annotate.add_properties(teardown, record)
+    setattr(teardown, annotate.RECORD, record)
+    hooks.pytest_runtest_logreport(report=teardown)
+    hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+
+
+def _lease(case: Case, stack: ExitStack) -> tuple[str, str] | None:
+    """Returns the outcome and the reason, if the test cannot run."""
+    plan, devices = case.plan, case.session.devices
+    if compat.will_not_run(case.item):
+        return None
+    if plan.problem:
+        return "failed", plan.problem
+    try:
+        chosen = devices.choose(plan.devices)
+    except TooFewDevices as error:
+        return "skipped", str(error)
+    if chosen and devices.pool:
+        from pytest_gpudet._core.leases import LeaseError
+
+        try:
+            stack.enter_context(devices.lease(chosen, case.item.nodeid, case.tell))
+        except LeaseError as error:
+            return "failed", str(error)
+    if chosen and gpu_number(chosen[0]) is not None:
+        history = case.session.history
+        devices.check(chosen, f"{history[-1].nodeid} or before" if history else "collection")
+        if devices.broken:
+            return "failed", devices.broken
+    case.devices = chosen
+    return None
+
+
+def _refused(case: Case, refusal: tuple[str, str]) -> list[pytest.TestReport]:
+    item, (outcome, reason) = case.item, refusal
+    setup, teardown = (
+        pytest.TestReport.from_item_and_call(item, pytest.CallInfo.from_call(lambda: None, when))
+        for when in ("setup", "teardown")
+    )
+    if outcome == "skipped":
+        path, line, _ = item.reportinfo()
+        setup.outcome, setup.longrepr = (
+            "skipped",
+            (str(path), (line or 0) + 1, f"Skipped: {reason}"),
+        )
+    else:
+        setup.outcome, setup.longrepr = "failed", failure_text(item, reason)
+    return [setup, teardown]
+
+
+def _run(
+    case: Case, nextitem: pytest.Item | None
+) -> tuple[list[pytest.TestReport], dict[str, Any]]:
+    session, child = case.session, case.session.start.child
+    runner, fresh = InProcess(case, nextitem), Fresh(case)
+    with runner.session():
+        if child is not None and case.requested:
+            findings = child.run(runner)
+        else:
+            inquiring = session.options.rerun or session.options.diagnose
+            findings = sweep(runner, fresh, case.schedule, case.seed, case.plan.seeds)
+            if inquiring and findings.failed and not _expected(case, findings):
+                _inquire(case, runner, fresh, findings)
+    verdict = Verdict(case, findings)
+    if session.options.diagnose and verdict.command is not None and findings.failed:
+        verdict.tries = fresh.verify(verdict.command, findings)
+    return verdict.reports(), verdict.record()
+
+
+def _expected(case: Case, findings: Findings) -> bool:
+    if findings.differed or findings.last.process:
+        return compat.expected_failure(case.item) is not None
+    return not any(report.failed for report in findings.last.details.reports)
+
+
+def _inquire(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) -> None:
+    options = case.session.options
+    case.start_budget()
+    limit = options.rerun or _RERUNS_FOR_DIAGNOSIS
+    if options.diagnose:  # leave most of the budget to the experiments
+        affordable = options.budget / 10 / max(findings.first.seconds, 1e-6)
+        limit = options.rerun or max(4, min(limit, int(affordable)))
+    case.begin_stage("rerun", limit)
+    rerun(runner, case.schedule, findings, limit)
+    if runner.halted and findings.cause == "inconclusive":  # it was not for want of time
+        findings.cause = None
+    if options.diagnose and not findings.halted:
+        from pytest_gpudet._core.diagnosis import Subject, diagnose
+
+        case.begin_stage("experiment")
+        history = [case.session.names.of(each).stable for each in case.session.history]
+        on_gpu = any(gpu_number(device) is not None for device in case.devices)
+        subject = Subject(case.schedule, history, fresh.hash_seed, options.budget, on_gpu)
+        diagnose(runner, fresh, subject, findings)
+
+
+def _finish_teardown(
+    case: Case, nextitem: pytest.Item | None, report: pytest.TestReport, record: dict[str, Any]
+) -> None:
+    """Tear down the wide fixtures that were kept for further runs, as part of `report`."""
+    item, session = case.item, case.session
+
+    def finish() -> None:
+        __tracebackhide__ = True
+        with ExitStack() as stack:
+            session.timeouts.start(stack, item)
+            stack.callback(session.isolation.end)
+            session.isolation.begin(item, case.seed, case.plan.asks)
+            report.sections += compat.finish_teardown(item, nextitem)
+            session.devices.check(case.devices, item.nodeid)
+
+    if compat.is_torn_down(item, nextitem):
+        return
+    reraise = (pytest.exit.Exception, KeyboardInterrupt)
+    call = pytest.CallInfo.from_call(finish, "teardown", reraise)
+    report.duration += call.duration
+    if call.excinfo is None:
+        return
+    failure = pytest.TestReport.from_item_and_call(item, call)
+    if report.failed:
+        annotate.add_text(report, f"Then a wider fixture failed too:\n{failure.longreprtext}")
+        return
+    report.outcome, report.longrepr = failure.outcome, failure.longrepr
+    report.sections += failure.sections
+    record["reproduce"] = record["reproduce"] or str(session.commands.for_test(item))
+    annotate.add_text(report, annotate.footer(case.seed, session.base_seed, record["reproduce"]))

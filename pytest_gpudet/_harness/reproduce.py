@@ -1,0 +1,179 @@
+"""The command that brings a failure back: its conditions, printed as flags."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_gpudet._harness import compat
+from pytest_gpudet._harness.names import Names
+from pytest_gpudet._harness.options import SHAKES, Options, flag
+from pytest_gpudet._harness.startup import Startup, home_is_first
+
+# Our flags that shape a run, as against those that look into one.
+_OURS = (
+    *("repeat", "processes", "shake", "pin_entropy", "test_seed", "isolate", "baseline"),
+    *("devices", "lock", "lock_dir"),
+)
+# Flags in these groups select, spread, retry or report tests. Other plugins' flags are kept.
+_DROPPED_GROUPS = {
+    *("general", "terminal reporting", "collect", "debugconfig", "logging", "pytest-warnings"),
+    *("gpudet", "xdist", "cov", "pytest-randomly", "rerunfailures", "retry", "flaky"),
+    *("jsonreport", "Force flaky", "Test Retries"),
+}
+_KEPT = {
+    *("plugins", "inifilename", "rootdir", "confcutdir", "noconftest", "override_ini"),
+    *("importmode", "assertmode", "pythonwarnings", "runxfail", "disable_plugin_autoload"),
+    *("doctestmodules", "doctestglob"),
+}
+_SELECTING = {"keyword", "markexpr", "deselect", "ignore", "ignore_glob", "pyargs"}
+_CONFIG_FILES = (
+    *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
+    *("pyproject.toml", "tox.ini", "setup.cfg", "setup.py"),
+)
+
+
+class Command(NamedTuple):
+    env: Mapping[str, str]
+    arguments: Sequence[str]
+
+    def __str__(self) -> str:
+        settings = "".join(f"{name}={shlex.quote(value)} " for name, value in self.env.items())
+        return f"{settings}pytest {shlex.join(self.arguments)}"
+
+
+class Commands:
+    def __init__(
+        self, config: pytest.Config, options: Options, names: Names, start: Startup, base_seed: int
+    ) -> None:
+        self._config, self._options, self._names = config, options, names
+        self._start, self._base_seed = start, base_seed
+        self._templates: dict[object, tuple[str, str]] = {}
+
+    def quick(self, item: pytest.Item, argument: str) -> str:
+        """`str(for_test(item))` for an item with this argument, cheap enough for every test."""
+        if (template := self._templates.get(item.parent)) is None:
+            command = self.for_test(item)
+            head = str(Command(command.env, []))
+            template = self._templates[item.parent] = head, shlex.join(command.arguments[1:])
+        return f"{template[0]}{shlex.quote(argument)} {template[1]}"
+
+    def refresh(self) -> None:
+        """After a failure, look again at what has been imported."""
+        vars(self).pop("_needs_start_folder", None)
+
+    def for_test(
+        self,
+        node: Any,
+        *,
+        before: Sequence[pytest.Item] = (),
+        env: Mapping[str, str] | None = None,
+        **overrides: object,
+    ) -> Command:
+        """For a test, a collector, or None: all that was selected. `overrides` are our options."""
+        config = self._config
+        if node is None:
+            given = config.args if config.args_source is config.ArgsSource.ARGS else []
+            arguments = [*given, *self._user_flags(_KEPT | _SELECTING)]
+        else:
+            names = [self._names.of(each) for each in (*before, node)]
+            arguments = [name.argument for name in names]
+            if any(name.is_module for name in names):
+                arguments.append("--pyargs")
+            elif not config.option.rootdir:
+                arguments += self._root_flags(node.path)
+            arguments += self._kept_flags
+        if before or not isinstance(node, pytest.Item):  # the order matters
+            if hasattr(config, "workerinput"):
+                arguments.append("-n0")
+            if before and getattr(config.option, "randomly_reorganize", False):
+                arguments.append("--randomly-dont-reorganize")
+        arguments += [f"--gpudet-seed={self._base_seed}", *self._our_flags(overrides)]
+        return Command({**self._env(), **(env or {})}, arguments)
+
+    def _our_flags(self, overrides: Mapping[str, object]) -> Iterator[str]:
+        for name in _OURS:
+            value = overrides.get(name)
+            if value is None and name in self._options.flagged:
+                value = getattr(self._options, name)
+            if name == "baseline" and self._options.baseline_update:
+                continue
+            if isinstance(value, Path):
+                value = self._names.path_argument(value)
+            elif isinstance(value, tuple):
+                value = "all" if value == SHAKES else ",".join(value)
+            if value is not None:
+                yield flag(name) if value is True else f"{flag(name)}={value}"
+
+    @cached_property
+    def _kept_flags(self) -> list[str]:
+        return self._user_flags(_KEPT)
+
+    def _user_flags(self, wanted: set[str]) -> list[str]:
+        known, kept = compat.known_flags(self._config), []
+        positional = self._config.option.file_or_dir or ()
+        words = [str(word) for word in reversed(self._config.invocation_params.args)]
+        while words and (word := words.pop()) != "--":
+            name = word.partition("=")[0] if word.startswith("--") else word[:2]
+            if name not in known:
+                continue
+            (group, action), taken = known[name], [word]
+            if word == name and action.nargs != 0:
+                most = 1 if action.nargs in (None, "?") else action.nargs
+                while words and len(taken) - 1 != most:
+                    optional = action.nargs in ("?", "*", "+")
+                    if optional and (words[-1].startswith("-") or words[-1] in positional):
+                        break
+                    taken.append(words.pop())
+            if action.dest in wanted or group not in _DROPPED_GROUPS:
+                kept += taken
+        return kept
+
+    def _root_flags(self, path: Path) -> list[str]:
+        """Seeds follow the rootdir, which pytest derives from the arguments."""
+        config, root = self._config, self._config.rootpath
+        if config.option.inifilename:
+            return []
+        if path.is_relative_to(root) and (config.inipath or root == config.invocation_params.dir):
+            between = path.parents[: len(path.relative_to(root).parts) - 1]
+            if not any((each / name).is_file() for each in between for name in _CONFIG_FILES):
+                return []
+        ini = ["-c", self._names.path_argument(config.inipath)] if config.inipath else []
+        return [f"--rootdir={self._names.path_argument(root)}", *ini]
+
+    def _env(self) -> dict[str, str]:
+        given = self._start.environ
+        names = ["PYTHONHASHSEED", "CUBLAS_WORKSPACE_CONFIG"]
+        names += ["CUDA_VISIBLE_DEVICES"] if home_is_first() else []
+        env = {name: given[name] for name in names if given.get(name)}
+        if self._needs_start_folder:
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [".", given.get("PYTHONPATH")]))
+        return env
+
+    @cached_property
+    def _needs_start_folder(self) -> bool:
+        """Whether imports rest on `python -m pytest`, which puts the current folder on the path."""
+        config, folder = self._config, self._config.invocation_params.dir
+        if not {"", str(folder)} & set(self._start.path[:1]) or folder in config.getini(
+            "pythonpath"
+        ):
+            return False
+        prepends = config.option.importmode != "importlib"
+        if prepends and (folder / "conftest.py").is_file():
+            return False
+        for name, module in list(sys.modules.items()):
+            own = vars(module) if type(module) is type(sys) and "." not in name else {}
+            file = own.get("__file__") or next(iter(own.get("__path__") or ()), "")
+            if not str(file).startswith((f"{folder / name}.", f"{folder / name}{os.sep}")) and (
+                file != str(folder / name)
+            ):
+                continue
+            # A test module here makes pytest add the folder by itself, for that module's tests.
+            if not (prepends and "@pytest_ar" in own):
+                return True
+        return False
