@@ -22,7 +22,7 @@ def recording_return(test: Callable[..., Any]) -> Callable[..., Any]:
         if hasattr(result, "__await__") or hasattr(result, "__aiter__"):
             return result  # for pytest, or an async plugin, to deal with
         if result is not None and active.run is not None:
-            active.run.recorder.add("return", result, registry.loaded())
+            active.run.recorder.add("return", result, registry.loaded(), _last_line(test))
         return None
 
     @functools.wraps(test)
@@ -38,6 +38,11 @@ def recording_return(test: Callable[..., Any]) -> Callable[..., Any]:
     if inspect.isasyncgenfunction(test):
         return test
     return call_async if inspect.iscoroutinefunction(test) else call
+
+
+def _last_line(test: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(test), "__code__", None)
+    return f"{code.co_filename}:{max(line or 0 for *_, line in code.co_lines())}" if code else ""
 
 
 def offer(name: str, value: object, where: str) -> None:

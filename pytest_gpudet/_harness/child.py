@@ -61,7 +61,7 @@ class Child:
     def run(self, runner: Runner) -> Findings:
         """Make the requested runs, whatever their outcomes."""
         (self._folder / "started").touch()
-        settings = audit.settings(registry.loaded()) if self._request["start"] else {}
+        settings = audit.settings(registry.loaded())
         known = self._request["reference"]
         digests = known and {(name, occurrence): digest for name, occurrence, digest in known}
         first: Trial | None = None

@@ -137,8 +137,7 @@ def _inquire(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) ->
 
         case.begin_stage("experiment")
         history = [case.session.names.of(each).stable for each in case.session.history]
-        on_gpu = any(gpu_number(device) is not None for device in case.devices)
-        subject = Subject(case.schedule, history, fresh.hash_seed, options.budget, on_gpu)
+        subject = Subject(case.schedule, history, fresh.hash_seed, options.budget)
         diagnose(runner, fresh, subject, findings)
 
 

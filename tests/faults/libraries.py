@@ -1,0 +1,41 @@
+"""Faults in real PyTorch and SciPy code."""
+
+import numpy as np
+import scipy.stats
+import torch
+
+from tests.faults import fault
+
+_layers = {False: torch.nn.LazyLinear(4), True: torch.nn.Linear(8, 4)}
+torch.nn.init.ones_(_layers[True].weight)
+torch.nn.init.ones_(_layers[True].bias)
+
+
+@fault("first-run")
+def test_a_lazy_layer(fixed):
+    return torch.nn.functional.dropout(_layers[fixed](torch.ones(16, 8)))  # culprit
+
+
+@fault("uninitialized-memory")
+def test_a_parameter_that_is_never_initialized(fixed):
+    bias = torch.zeros(1000) if fixed else torch.empty(1000)  # culprit
+    return bias + 1
+
+
+@fault("thread-count")
+def test_a_parallel_sum(fixed):
+    x = torch.randn(8, 200_000)
+    sums = [row.numpy().sum() if fixed else row.sum() for row in x]  # culprit
+    return np.float32(sums)
+
+
+@fault("unseeded-entropy")
+def test_a_halton_sequence_without_a_seed(gpudet, fixed):
+    sampler = scipy.stats.qmc.Halton(2, seed=gpudet.seed if fixed else None)  # culprit
+    return sampler.random(4)
+
+
+@fault("unseeded-entropy")
+def test_a_helper_that_reseeds_torch(fixed):
+    torch.manual_seed(0) if fixed else torch.seed()  # culprit
+    return torch.rand(4)
