@@ -2,5 +2,6 @@
 
 from gpuops._dropout import dropout, dropout_vjp
 from gpuops._generator import Generator, default_generator, seed
+from gpuops._rnn.network import GRU, LSTM, RNN
 
-__all__ = ["Generator", "default_generator", "dropout", "dropout_vjp", "seed"]
+__all__ = ["GRU", "LSTM", "RNN", "Generator", "default_generator", "dropout", "dropout_vjp", "seed"]

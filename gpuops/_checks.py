@@ -1,5 +1,6 @@
 """Checks of the scalar arguments that the ops share."""
 
+import contextlib
 import numbers
 import operator
 import re
@@ -12,6 +13,13 @@ def integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     return operator.index(value)
+
+
+def positive(name: str, value: object) -> int:
+    number = integer(name, value)
+    if number < 1:
+        raise ValueError(f"{name} must be at least 1, got {number}")
+    return number
 
 
 def uint64(name: str, value: object) -> int:
@@ -33,6 +41,22 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
+
+
+def pair(name: str, value: object, parts: str) -> list[Any]:
+    kind = type(value).__name__
+    if not isinstance(value, tuple | list):
+        raise TypeError(f"{name} must be a pair {parts}, got {kind}")
+    if len(value) != 2:
+        raise TypeError(f"{name} must be a pair {parts}, got a {kind} of {len(value)}")
+    return list(value)
+
+
+def dtype_name(dtype: Any, allowed: tuple[str, ...]) -> str:
+    with contextlib.suppress(TypeError, ValueError):
+        if dtype is not None and (name := str(np.dtype(dtype).name)) in allowed:
+            return name
+    raise ValueError(f"dtype must be {' or '.join(allowed)}, got {dtype!r}")
 
 
 def device_name(device: object) -> str:

@@ -35,9 +35,8 @@ class Generator:
 
     @state.setter
     def state(self, state: tuple[int, int]) -> None:
-        if not isinstance(state, tuple | list) or len(state) != 2:
-            raise TypeError(f"state must be a pair (seed, calls), got {state!r}")
-        checked = (_checks.uint64("seed", state[0]), _checks.uint64("calls", state[1]))
+        seed, calls = _checks.pair("state", state, "(seed, calls)")
+        checked = (_checks.uint64("seed", seed), _checks.uint64("calls", calls))
         with _lock:
             self._state = checked
 

@@ -1,5 +1,22 @@
 """The CUDA backend. Importing it imports CuPy."""
 
+from gpuops._cuda.arrays import assign, empty, from_host, using, wait, zeros
+from gpuops._cuda.cells import backward_step, forward_step
 from gpuops._cuda.dropout import apply_mask, copy, zeros_like
+from gpuops._cuda.products import column_sums, product
 
-__all__ = ["apply_mask", "copy", "zeros_like"]
+__all__ = [
+    "apply_mask",
+    "assign",
+    "backward_step",
+    "column_sums",
+    "copy",
+    "empty",
+    "forward_step",
+    "from_host",
+    "product",
+    "using",
+    "wait",
+    "zeros",
+    "zeros_like",
+]

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -40,7 +40,7 @@ def _function(file: str, name: str, device: int) -> Any:
 
 @dataclass(frozen=True)
 class Pointer:
-    """A parameter that takes a C-contiguous array of this dtype on the current device."""
+    """A parameter that takes a C-contiguous array of this dtype on the current device, or None."""
 
     dtype: str
 
@@ -58,17 +58,30 @@ class Kernel:
         if 0 in grid:  # CuPy would launch one block
             return
         device = cupy.cuda.runtime.getDevice()
-        packed = tuple(
-            self._pack(parameter, argument, device)
-            for parameter, argument in zip(self.parameters, arguments, strict=True)
-        )
+        packed = self._pack_all(self.parameters, arguments, device)
         _function(self.file, self.name, device)(grid, block, packed)
+
+    def bind(
+        self, grid: tuple[int, ...], block: tuple[int, ...], *arguments: Any
+    ) -> Callable[[int], None]:
+        """A launch that lacks only its last argument, for a loop that cannot afford the checks."""
+        if 0 in grid:
+            return lambda last: None
+        device = cupy.cuda.runtime.getDevice()
+        packed = self._pack_all(self.parameters[:-1], arguments, device)
+        function, scalar = _function(self.file, self.name, device), np.dtype(self.parameters[-1])
+        return lambda last: function(grid, block, (*packed, scalar.type(last)))
+
+    def _pack_all(
+        self, parameters: Sequence[Any], arguments: Sequence[Any], device: int
+    ) -> tuple[Any, ...]:
+        return tuple(self._pack(*pair, device) for pair in zip(parameters, arguments, strict=True))
 
     def _pack(self, parameter: Any, argument: Any, device: int) -> Any:
         if not isinstance(parameter, Pointer):
             value = np.array(argument, parameter)
             return value if value.dtype.names else value[()]
-        if (
+        if argument is not None and (
             argument.dtype != parameter.dtype
             or not argument.flags.c_contiguous
             or (argument.size and argument.device.id != device)

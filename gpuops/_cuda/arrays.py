@@ -1,0 +1,38 @@
+"""Making and moving CuPy arrays."""
+
+from contextlib import AbstractContextManager
+
+import cupy
+import numpy as np
+
+from gpuops._arrays import Array
+
+
+def using(device: str) -> AbstractContextManager[object]:
+    number, count = int(device.removeprefix("cuda:")), cupy.cuda.runtime.getDeviceCount()
+    if number >= count:
+        raise ValueError(f"device must be one of the {count} visible GPUs, got {device}")
+    context: AbstractContextManager[object] = cupy.cuda.Device(number)
+    return context
+
+
+def empty(shape: tuple[int, ...], dtype: str) -> Array:
+    return cupy.empty(shape, dtype)
+
+
+def zeros(shape: tuple[int, ...], dtype: str) -> Array:
+    return cupy.zeros(shape, dtype)
+
+
+def assign(target: Array, source: Array) -> None:
+    # As integers, so that no float instruction gets the chance to flush a subnormal.
+    bits = f"u{source.itemsize}"
+    cupy.copyto(target.view(bits), source.view(bits))
+
+
+def from_host(array: Array) -> Array:
+    return cupy.asarray(np.ascontiguousarray(array, array.dtype.name))
+
+
+def wait() -> None:
+    cupy.cuda.get_current_stream().synchronize()

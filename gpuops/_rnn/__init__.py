@@ -1,0 +1,1 @@
+"""Recurrent networks: `network` checks arguments, `stack` joins layers, `scan` runs one."""

@@ -1,0 +1,63 @@
+"""A network's parameters: their names and shapes, their first values, and checks of them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpuops._arrays import Array, device_of
+from gpuops._generator import Stream
+from gpuops._numpy.philox import words
+
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+
+def key(field: str, layer: int, direction: int) -> str:
+    return f"{field}_l{layer}{'_reverse' * direction}"
+
+
+def shapes(
+    inputs: int, hidden: int, *, gates: int, layers: int, directions: int, bias: bool
+) -> Shapes:
+    """In the order of a `torch.nn` module's `state_dict`."""
+    found: Shapes = {}
+    width = gates * hidden
+    for layer in range(layers):
+        fields: Shapes = {
+            "weight_ih": (width, directions * hidden if layer else inputs),
+            "weight_hh": (width, hidden),
+        }
+        if bias:
+            fields |= {"bias_ih": (width,), "bias_hh": (width,)}
+        for direction in range(directions):
+            found |= {key(field, layer, direction): shape for field, shape in fields.items()}
+    return found
+
+
+def initial(shapes: Shapes, hidden: int, dtype: str, stream: Stream) -> dict[str, Array]:
+    """Uniform within 1 / sqrt(hidden) of zero: one word of the stream for each element in turn."""
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+    values = np.empty(ends[-1], dtype)
+    for where, chunk in words(stream, values.size):
+        values[where] = ((chunk.astype(np.float64) + 0.5) / 2**31 - 1) / math.sqrt(hidden)
+    parts = zip(shapes.items(), np.split(values, ends[:-1]), strict=True)
+    return {name: part.reshape(shape) for (name, shape), part in parts}
+
+
+def require_names(params: object, shapes: Shapes) -> None:
+    if not isinstance(params, Mapping):
+        raise TypeError(f"params must be a mapping of names to arrays, got {type(params).__name__}")
+    wrong = {
+        "missing": [name for name in shapes if name not in params],
+        "unknown": [repr(name) for name in params if name not in shapes],
+    }
+    if found := [f"{fault} {', '.join(names)}" for fault, names in wrong.items() if names]:
+        raise ValueError(f"params has {' and '.join(found)}; expected {', '.join(shapes)}")
+
+
+def on_host(name: str, value: Any) -> Array:
+    """A NumPy array, from an array on any device or from a PyTorch tensor on the CPU."""
+    if hasattr(value, "numpy"):
+        value = value.numpy()
+    return value if device_of(name, value) == "cpu" else value.get()
