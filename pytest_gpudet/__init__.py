@@ -1,5 +1,9 @@
-"""Prove that GPU tests give the same bits, and find the cause when they don't."""
+"""Prove that GPU tests give the same bits, and find the cause when they don't.
 
+PYTEST_DONT_REWRITE
+"""
+
+from pytest_gpudet import _no_rewrite  # noqa: F401
 from pytest_gpudet._harness.assertions import (
     assert_no_draws,
     assert_respects_seed,

@@ -1,11 +1,30 @@
-"""Let go of what a failure's frames hold."""
+"""What a failure's frames hold: a look at it, and letting it go."""
 
 import inspect
+import linecache
+import re
 import sys
 import traceback
 from contextlib import suppress
+from itertools import islice
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def operands(error: BaseException) -> dict[str, object]:
+    """The variables in the statement of a test module that raised, and an assert's sub-results."""
+    found: dict[str, object] = {}
+    entry = error.__traceback__
+    while entry is not None:
+        frame, code = entry.tb_frame, entry.tb_frame.f_code
+        if "@pytest_ar" in frame.f_globals:
+            first, last, *_ = next(islice(code.co_positions(), entry.tb_lasti // 2, None))
+            lines = linecache.getlines(code.co_filename)[(first or 1) - 1 : last or 0]
+            words = set(re.findall(r"\w+", "".join(lines)))
+            variables = frame.f_locals.items()
+            found = {name: x for name, x in variables if name in words or name.startswith("@py_")}
+        entry = entry.tb_next
+    return found
 
 
 def release_frames(error: BaseException) -> None:

@@ -46,12 +46,13 @@ class Trial:
     trace: Values = field(default_factory=dict)
     sites: dict[str, list[str]] = field(default_factory=dict)  # who used entropy, clock, threads
     settings: dict[str, str] = field(default_factory=dict)  # as a fresh process had them
+    operands: str = ""  # a digest of the arrays in the statement that raised
     details: Any = None  # the runner's own account, for showing
 
     @cached_property
-    def result(self) -> tuple[bool, str]:
+    def result(self) -> tuple[bool, str, str]:
         """Equal for two trials that nobody could tell apart."""
-        return self.error is not None, fingerprint(self.values)
+        return self.error is not None, fingerprint(self.values), self.operands
 
     def fails(self, reference: "Trial | None") -> bool:
         """Whether it raised, or gave other values than a reference that ran to its end."""

@@ -18,7 +18,7 @@ REMEDIES = {
     "process-dependent": "Usually autotuning or addresses. Fix the choice, or sort by a real key.",
     "uninitialized-memory": "It reads memory that it never wrote. Write all of it, or use zeros.",
     "unordered-sum": "Usually float atomics. Sum in a fixed order: sort, then reduce by segment.",
-    "race": "Add the missing wait, barrier or lock. Within a kernel, try compute-sanitizer.",
+    "race": "Add the missing wait, barrier or lock. For a kernel, try compute-sanitizer.",
     "cublas-workspace": "Set CUBLAS_WORKSPACE_CONFIG=:4096:8 before CUDA starts.",
     "device-dependent": "Seed every device alike, and look for state that is kept for each device.",
     "thread-count": "Reduce in chunks that do not follow the number of threads, or fix that number.",

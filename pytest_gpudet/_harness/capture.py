@@ -14,9 +14,15 @@ from pytest_gpudet._harness import active
 from pytest_gpudet._libraries import registry
 
 
-def recording_return(test: Callable[..., Any]) -> Callable[..., Any]:
-    """The test, but it records what it would return, and so draws no warning from pytest."""
+def record_return(stack: ExitStack, item: Any) -> None:
+    """Until `stack` closes, the test records what it would return, and so draws no warning."""
+    stack.callback(setattr, item, "obj", item.obj)
+    item.obj = _recording(item.obj)
+    if hasattr(item.instance, "asyncSetUp"):  # unittest looks an async test up on the instance
+        setattr(item.instance, item.name, item.obj)
 
+
+def _recording(test: Callable[..., Any]) -> Callable[..., Any]:
     def take(result: object) -> object:
         __tracebackhide__ = True
         if hasattr(result, "__await__") or hasattr(result, "__aiter__"):

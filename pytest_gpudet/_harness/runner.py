@@ -13,11 +13,11 @@ from typing import Any, Literal
 import pytest
 
 from pytest_gpudet._core import vary
-from pytest_gpudet._core.frames import release_frames
+from pytest_gpudet._core.frames import operands, release_frames
 from pytest_gpudet._core.library import Undo
 from pytest_gpudet._core.tracing import tracing
 from pytest_gpudet._core.trials import Conditions, Halt, Trial
-from pytest_gpudet._core.values import Recorder
+from pytest_gpudet._core.values import Recorder, fingerprint
 from pytest_gpudet._harness import active, capture, compat, neighbours
 from pytest_gpudet._harness.case import Case
 from pytest_gpudet._harness.devices import Device, gpu_number, synchronize
@@ -177,8 +177,7 @@ class InProcess:
                     trial.trace = trace.values
                     stack.enter_context(tracing(code, registry, trace))
                 if self._case.plan.asks or self._case.session.options.baseline:
-                    stack.callback(setattr, item, "obj", item.obj)
-                    item.obj = capture.recording_return(item.obj)
+                    capture.record_return(stack, item)
             self._hooks.pytest_runtest_call(item=item)
         synchronize(run.devices)
 
@@ -198,6 +197,8 @@ class InProcess:
                 self.halted = "A wider fixture failed, and pytest does not set it up twice."
             elif when == "setup":
                 self._setup_error = error
+            if when == "call" and (self._case.requested or self._case.session.options.diagnose):
+                self._trial.operands = _digest_of_arrays(operands(error))
             if self._failed_before:  # the first failure's frames may serve a post-mortem
                 release_frames(error)
         return report
@@ -220,3 +221,12 @@ class InProcess:
         if self._spare_folder is not None:
             shutil.rmtree(self._spare_folder, ignore_errors=True)
         self._spare_folder = None if wanted else folder
+
+
+def _digest_of_arrays(variables: dict[str, object]) -> str:
+    """By this, diagnosis tells apart the runs of a bare `assert` that fails every time."""
+    recorder = Recorder(copy=False)
+    for name, value in variables.items():
+        if hasattr(type(value), "dtype"):
+            recorder.offer(name, value, registry.loaded(), "")
+    return fingerprint(recorder.values) if recorder.values else ""

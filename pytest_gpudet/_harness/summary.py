@@ -29,11 +29,11 @@ def summary(session: Session, ledger: Ledger) -> Iterator[str]:
         yield f"gpudet: {_tests(count)} ran on {where}"
     if repeated := [each for each in records if each.get("_repeated")]:
         runs = sum(each["runs"] for each in repeated)
-        yield f"gpudet: {_tests(len(repeated))} repeated, in {runs:,} runs"
+        yield f"gpudet: {_tests(len(repeated))} repeated, in {runs:,} run{'s' * (runs != 1)}"
     if empty := sum(not each["_compared"] and each["outcome"] == "passed" for each in repeated):
         yield f"gpudet: {_tests(empty)} had no values, so only outcomes were compared"
     if skipped := sum(each.get("_skipped_values", 0) for each in records):
-        yield f"gpudet: {skipped:,} assertions were skipped, as their arguments are not values"
+        yield f"gpudet: assertions skipped, as their arguments are not values: {skipped:,}"
     yield from _baseline(session, ledger)
     if config.option.tbstyle in ("no", "line") or config.getoption("showcapture", "all") != "all":
         for each in filter(lambda each: each["reproduce"], records):

@@ -17,7 +17,7 @@ def append_trial(folder: Path, trial: Trial, with_data: set[Key]) -> None:
     line = {
         **{
             name: getattr(trial, name)
-            for name in ("error", "skipped", "seconds", "sites", "settings")
+            for name in ("error", "skipped", "seconds", "sites", "settings", "operands")
         },
         "conditions": trial.conditions,
         "values": _encode(trial.values),

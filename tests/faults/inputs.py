@@ -87,9 +87,8 @@ def test_shards_in_the_order_of_listdir(tmp_path, fixed):
 @fault("listing-order")
 def test_the_first_match_of_a_glob(tmp_path, fixed):
     _shards(tmp_path)
-    data = np.load(
-        min(tmp_path.glob("*.npy")) if fixed else next(tmp_path.glob("*.npy"))
-    )  # culprit
+    matches = tmp_path.glob("*.npy")
+    data = np.load(min(matches) if fixed else next(matches))  # culprit
     return data * 2
 
 

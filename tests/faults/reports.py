@@ -29,9 +29,11 @@ def test_mxnet_16532_dropout_ignores_the_seed(fixed):
 
 @fault("always-fails")
 def test_mxnet_16532_two_seeds_give_one_mask(fixed):
-    assert_respects_seed(
-        lambda: gpuops.dropout(ONES, generator=None if fixed else gpuops.Generator(7))
-    )
+    masks = []
+    for seed in (1, 2):
+        gpuops.seed(seed)
+        masks.append(gpuops.dropout(ONES, generator=None if fixed else gpuops.Generator(7)))
+    assert (masks[0] != masks[1]).any()
 
 
 @fault("always-fails")

@@ -27,8 +27,8 @@ _weights = {}
 @fault("first-run")
 def test_a_layer_built_on_first_use(fixed):
     if "w" not in _weights:
-        _weights["w"] = (np.random.default_rng(0) if fixed else np.random).normal(size=4)  # culprit
-    return _weights["w"] + np.random.normal(size=4)
+        _weights["w"] = (np.random.default_rng(0) if fixed else np.random).normal(size=4)
+    return _weights["w"] + np.random.normal(size=4)  # culprit
 
 
 @functools.cache

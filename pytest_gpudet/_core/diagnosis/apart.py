@@ -89,18 +89,18 @@ class ReadOnce:
         if self.reads == "clock":
             pinned = Conditions(0, clock_start=time.time())
 
-        def observe(steps: int, site: str | None = None) -> object:
+        def run(steps: int, site: str | None = None) -> list[Trial]:
             process = lab.process(start=moved(pinned, steps)._replace(odd_site=site))
-            return lab.view(lab.apart(process, [lab.base] * min(lab.runs_to_show, 30)))
+            return lab.apart(process, [lab.base] * min(lab.runs_to_show, 30))
 
-        if not follows(observe, range(3), _TIMES - 1):
+        if not follows(lambda steps: lab.view(run(steps)), range(3), _TIMES - 1):
             return None
         steady = not lab.control.changes
         return Verdict(
             self.cause,
             f"The result follows {self.what} as the process reads it once: two choices gave two "
             f"results, in {_TIMES - 1} fresh processes each.",
-            lambda: odd_site_out(sites, observe, 2),
+            lambda: odd_site_out(lab, sites, run, 2),
             Recipe(processes=_PROCESSES) if steady else None,
         )
 
@@ -160,7 +160,7 @@ def hash_order(lab: Lab) -> Verdict | None:
         recipe = Recipe(processes=1, process=(a if a.result != result else b).process)
     return Verdict(
         "hash-order",
-        f"PYTHONHASHSEED={pair[0]} and {pair[1]} gave two results, in {_TIMES} fresh processes each.",
+        f"PYTHONHASHSEED={pair[0]} and {pair[1]} gave two results, in {_TIMES} processes each.",
         lambda: line_of(a, b),
         recipe,
     )

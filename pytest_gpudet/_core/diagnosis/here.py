@@ -7,7 +7,7 @@ from typing import Any
 from pytest_gpudet._core.diagnosis.lab import Lab, Verdict, follows, line_of, odd_site_out
 from pytest_gpudet._core.findings import Recipe
 from pytest_gpudet._core.schedule import CLOCK_STEP
-from pytest_gpudet._core.trials import Conditions
+from pytest_gpudet._core.trials import Conditions, Trial
 
 Change = dict[str, Any]
 """Fields of `Conditions`."""
@@ -78,10 +78,10 @@ class Cures:
 
 
 def _reading_site(lab: Lab, pinned: Conditions, kind: str) -> str | None:
-    def observe(attempt: int, site: str | None) -> object:
-        return lab.run(moved(pinned, attempt)._replace(odd_site=site)).result
+    def run(attempt: int, site: str | None) -> list[Trial]:
+        return [lab.run(moved(pinned, attempt)._replace(odd_site=site))]
 
-    return odd_site_out(lab.run(pinned).sites[kind], observe, lab.afford(lab.runs_to_trust))
+    return odd_site_out(lab, lab.run(pinned).sites[kind], run, lab.afford(lab.runs_to_trust))
 
 
 def moved(pinned: Conditions, steps: int) -> Conditions:
@@ -96,7 +96,7 @@ def moved(pinned: Conditions, steps: int) -> Conditions:
 def comes_with_contention(lab: Lab) -> Verdict | None:
     if lab.control.changes or lab.base.contention:
         return None
-    loaded = lab.sample(lab.base._replace(contention=True), lab.afford(100), events=3)
+    loaded = lab.sample(lab.base._replace(contention=True), lab.afford(lab.control.runs), events=3)
     if loaded.other is None or loaded.events < 3:
         return None
     quiet = lab.sample(lab.base, 3 * loaded.runs)

@@ -204,11 +204,15 @@ def follows(
 
 
 def odd_site_out(
-    sites: Sequence[str], observe: Callable[[int, str | None], object], tries: int
+    lab: Lab, sites: Sequence[str], run: Callable[[int, str | None], list[Trial]], tries: int
 ) -> str | None:
     """Of the lines that read entropy or a clock, the first whose reading reaches the result."""
     for attempt in range(tries if len(sites) > 1 else 0):
-        usual = observe(attempt, None)
-        if site := next((site for site in sites if observe(attempt, site) != usual), None):
-            return site
+        usual = lab.view(run(attempt, None))
+        for site in sites:
+            trials = run(attempt, site)
+            # Moving one end of a stopwatch may trip an assertion that has nothing to do with it.
+            tripped = lab.findings.differed and any(trial.error for trial in trials)
+            if lab.view(trials) != usual and not tripped:
+                return site
     return sites[0] if sites else None

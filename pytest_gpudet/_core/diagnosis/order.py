@@ -39,7 +39,7 @@ def order_dependent(lab: Lab) -> Verdict | None:
     before, alone, after = [history[index] for index in needed], latest[()], latest[needed]
     changes = audit.changes(alone.settings, after.settings, alone.settings.keys() & after.settings)
     evidence = [
-        f"In fresh processes, it passed alone {times} times out of {times}, and failed as often after:",
+        f"In fresh processes, it passed {times} of {times} times alone, and never after:",
         *(f"  {name}" for name in before),
         *(f"Left changed: {change}" for change in changes),
     ]
