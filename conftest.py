@@ -4,6 +4,8 @@ pytest.register_assert_rewrite("tests.project")
 
 from tests.project import Project  # noqa: E402
 
+pytest_plugins = ["pytester"]
+
 
 @pytest.fixture
 def project(tmp_path):

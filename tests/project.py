@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +14,13 @@ BASE_SEED = 1207
 _PATIENCE = 300
 # Whatever would tie a project's run to the one that is testing it.
 _NOT_INHERITED = ("PYTEST_", "GPUDET_", "PYTHONHASHSEED", "CI", "COV_", "FORCE_COLOR")
+
+
+def wait_for(path):
+    deadline = time.monotonic() + _PATIENCE
+    while not path.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 @dataclass
@@ -57,6 +66,7 @@ class Project:
         }
         self.env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), self.env["PATH"]])
         self.env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "100"}
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start thousands of interpreters
         self.env["PYTEST_DEBUG_TEMPROOT"] = str(folder)
         self.plugins = ["gpudet"]
         """Entry-point names. Only these are loaded, in reproduce commands too."""
@@ -66,6 +76,7 @@ class Project:
     def write(self, text, name="test_it.py"):
         file = self.path / name
         file.parent.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(file.parent / "__pycache__", ignore_errors=True)  # it may look up to date
         file.write_text(textwrap.dedent(text).lstrip("\n"), "utf-8")
         return file
 

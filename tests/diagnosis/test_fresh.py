@@ -1,0 +1,113 @@
+"""The runner for fresh processes, and shaking."""
+
+import os
+import signal
+import sys
+import time
+
+import pytest
+
+from tests.project import wait_for
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at /proc")
+
+
+def wait_until_gone(pid):
+    deadline = time.monotonic() + 60
+    while os.path.exists(f"/proc/{pid}/cwd"):  # a zombie has none
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_fresh_process_keeps_the_configuration_borrows_the_lease_and_leaves_no_mark(project):
+    project.write("def pytest_addoption(parser): parser.addoption('--size')", "conftest.py")
+    project.write("""
+        import os, pytest
+        @pytest.mark.deterministic(repeats=1, processes=2)
+        def test_it(request, tmp_path):
+            print(os.getpid(), os.environ.get("PYTHONHASHSEED"), file=open("log", "a"), flush=True)
+            (tmp_path / str(os.getpid())).touch()
+            return request.config.option.size
+        def test_other(): pass
+    """)
+    flags = ["--size=9", "--gpudet-devices=cpu:1", "--gpudet-lock-timeout=0", "--basetemp=../temp"]
+    result = project.run("-n1", *flags, "--junitxml=j.xml").expect(0, "2 passed")
+    pids, hash_seeds = zip(*map(str.split, project.read("log").splitlines()), strict=True)
+    assert len(set(pids)) == len(set(hash_seeds)) == result.tests["test_it"]["runs"] == 3
+    assert [path.name for path in (project.path.parent / "temp").glob("*/test_it0/*")] == [pids[0]]
+    assert 'tests="2"' in project.read("j.xml")
+
+
+def test_a_failure_difference_or_crash_in_a_fresh_process_fails_the_test(project):
+    project.write("""
+        import os, numpy as np, pytest
+        pytestmark = pytest.mark.deterministic(repeats=1, processes=1)
+        FRESH = "PYTHONHASHSEED" in os.environ
+        def test_raises(): assert not FRESH, "only there"
+        def test_differs(): return np.float32([1, 2 + FRESH])
+        def test_dies(): FRESH and os._exit(3)
+        @pytest.mark.parametrize("n", [os.getpid()])
+        def test_unstable_id(n): pass
+    """)
+    result = project.run().expect(
+        1, "4 failed", "only there", "first at [1]: 2.0 then 3.0", "status 3", "did not get to"
+    )
+    assert result.tests["test_differs"]["difference"]["count"] == 1
+
+
+HANGS = """
+    import os, subprocess, time
+    def test_it():
+        if "PYTHONHASHSEED" in os.environ:
+            sleeper = subprocess.Popen(["sleep", "{}"])
+            print(os.getpid(), sleeper.pid, file=open("new", "w"), flush=True)
+            os.rename("new", "pids")
+            time.sleep(200)
+        assert False
+"""
+
+
+def test_the_budget_ends_a_process_that_hangs_and_all_that_it_started(project):
+    project.write(HANGS.format(200))
+    project.run("--gpudet-diagnose", "--gpudet-budget=8").expect(
+        1, "budget ran out", "Not verified"
+    )
+    for pid in project.read("pids").split():
+        wait_until_gone(pid)
+
+
+def test_a_fresh_process_dies_with_its_parent(project):
+    project.write(HANGS.format(0))
+    with project.start("--gpudet-diagnose") as process:
+        wait_for(project.path / "pids")
+        process.send_signal(signal.SIGKILL)
+    wait_until_gone(project.read("pids").split()[0])
+
+
+def test_shaking_fails_no_sound_test(project):
+    project.plugins.append("timeout")
+    project.write("""
+        import asyncio, datetime, os, pickle, shutil, subprocess, threading, time, timeit
+        from time import time as now
+        import numpy as np
+        def test_clocks():
+            start, wall, date = time.monotonic(), now(), datetime.datetime.now()
+            asyncio.run(asyncio.sleep(0.001)); threading.Event().wait(0.001)
+            timeit.timeit(int, number=1)
+            assert 0 < time.monotonic() - start < 100 and 0 < time.time() - wall < 100
+            assert abs(date.timestamp() - wall) < 100 and type(date) is datetime.datetime
+            assert abs((datetime.date.today() - date.date()).days) <= 1
+            assert pickle.loads(pickle.dumps(date)) == date
+            assert pickle.loads(pickle.dumps(now))() >= wall
+        def test_files(tmp_path):
+            for name in "abc": (tmp_path / "in" / name).mkdir(parents=True)
+            shutil.copytree(tmp_path / "in", tmp_path / "out"); shutil.rmtree(tmp_path / "in")
+            subprocess.run(["true"], check=True)
+            return sorted(name for _, names, _ in os.walk(tmp_path) for name in names)
+        def test_memory():
+            grown = np.zeros(3); grown.resize(4000, refcheck=False)
+            return np.zeros(10**6).sum(), grown, np.empty(3, object), bytearray(99)
+    """)
+    result = project.run("--gpudet-repeat=9", "--gpudet-shake=all", "--timeout=100", "-W", "error")
+    result.expect(0, "3 passed in ")
+    assert "days" not in result.output

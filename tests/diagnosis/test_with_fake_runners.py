@@ -1,0 +1,103 @@
+"""The experiments' logic, on runners that compute a result from the conditions."""
+
+import itertools
+import random
+
+import pytest
+
+from pytest_gpudet._core.diagnosis import Subject, diagnose
+from pytest_gpudet._core.diagnosis.lab import follows
+from pytest_gpudet._core.diagnosis.order import smallest
+from pytest_gpudet._core.repeats import repeat
+from pytest_gpudet._core.reruns import rerun
+from pytest_gpudet._core.schedule import Schedule
+from pytest_gpudet._core.trials import Halt, Trial
+from pytest_gpudet._core.values import Recorder
+
+
+def cause_of(result, processes=0, *, can_spawn=True):
+    """`result(conditions, process, run)`: `process` is a number, and `run` counts within it."""
+    numbers = itertools.count()
+
+    def runner(process=None):
+        number, runs = next(numbers), itertools.count()
+
+        def run(conditions, reference=None, *, last=False):
+            recorder = Recorder()
+            recorder.add("x", result(conditions, number, next(runs)), [])
+            sites = {kind: [f"{kind}.py:1"] for kind in ("entropy", "clock")} | {"threads": []}
+            return Trial(conditions, recorder.values, process=process, sites=sites)
+
+        return run
+
+    def fresh(process, runs, reference=None):
+        if not can_spawn:
+            raise Halt("no fresh processes")
+        return list(map(runner(process), runs))
+
+    run, schedule = runner(), Schedule(repeats=600, processes=processes)
+    findings = repeat(run, fresh, schedule, 0)
+    assert findings.failed
+    rerun(run, schedule, findings, 60)
+    diagnose(run, fresh, Subject(schedule, ["a", "b"], 1, 300), findings)
+    return findings.cause
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_rare_fault_is_not_cured_by_a_change_that_it_ignores(seed):
+    chance = random.Random(seed)
+    assert cause_of(lambda *_: chance.random() < 0.02) == "nondeterministic"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_rare_fault_is_cured_by_the_change_that_it_follows(seed):
+    chance = random.Random(seed)
+    assert (
+        cause_of(lambda c, *_: c.entropy is None and chance.random() < 0.02) == "unseeded-entropy"
+    )
+
+
+@pytest.mark.parametrize("period", [2, 3, 4, 7])
+def test_a_cycle_is_hidden_state_and_not_whatever_was_being_varied(period):
+    assert cause_of(lambda conditions, process, run: run % period) == "hidden-state"
+
+
+def test_a_state_that_settles_is_not_taken_for_a_cure():
+    assert cause_of(lambda conditions, process, run: min(run, 120)) == "hidden-state"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_choice_between_two_kernels_is_not_hash_order(seed):
+    def result(conditions, process, run):
+        return random.Random(f"{seed} {process}").random() < 0.5
+
+    assert cause_of(result, processes=12) == "process-dependent"
+
+
+def test_rounding_is_no_unordered_sum_while_other_experiments_are_missing():
+    chance = random.Random(0)
+
+    def result(conditions, process, run):
+        return 0.1 + chance.random() * 1e-15
+
+    assert cause_of(result) == "unordered-sum"
+    assert cause_of(result, can_spawn=False) == "nondeterministic"
+
+
+def test_follows_needs_each_option_to_hold():
+    assert follows(lambda option: option > 1, [0, 1, 2], 5) == (0, 2)
+    assert follows(lambda option: 0, [0, 1, 2], 5) is None
+    turns = itertools.cycle([0, 1])
+    assert follows(lambda option: next(turns), [0, 1], 5) is None
+
+
+@pytest.mark.parametrize("needed", [{0}, {999}, {412}, {3, 900}, {10, 11, 500}])
+def test_bisection_finds_just_the_tests_that_are_needed(needed):
+    tries = []
+
+    def shows(tests):
+        tries.append(tests)
+        return needed <= set(tests)
+
+    assert smallest(tuple(range(1000)), shows) == tuple(sorted(needed))
+    assert len(needed) > 1 or len(tries) <= 11

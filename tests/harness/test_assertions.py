@@ -1,0 +1,82 @@
+"""The functions that tests call."""
+
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import gpuops
+from pytest_gpudet import assert_no_draws, assert_respects_seed, record, seeded
+
+
+def test_seeded_nests_and_restores():
+    np.random.seed(1)
+    with seeded(2):
+        first = np.random.normal()
+        with seeded(np.int64(3)):
+            assert random.random() == random.Random(3).random()
+        assert [first, np.random.normal()] == list(np.random.RandomState(2).normal(size=2))
+    assert np.random.rand() == np.random.RandomState(1).rand()
+
+
+@pytest.mark.parametrize("seed", [-1, 2**32, 1.0, True, None, "1"])
+def test_a_bad_seed_changes_nothing(seed):
+    with assert_no_draws(), pytest.raises((TypeError, ValueError), match="seed must"), seeded(seed):
+        pass
+
+
+def test_they_work_outside_pytest():
+    script = """if True:
+        from pytest_gpudet import *
+        assert record("x", len) is len
+        with seeded(5):
+            import numpy as np
+            assert np.random.rand() == np.random.RandomState(5).rand()
+        assert_respects_seed(np.random.rand)
+    """
+    assert subprocess.run([sys.executable, "-W", "error", "-c", script]).returncode == 0
+
+
+def test_record_returns_its_value(gpudet):
+    assert record("x", value := [1]) is value
+    with pytest.raises(TypeError, match="takes a string first"):
+        gpudet.record(np.ones(2), "x")
+
+
+def test_a_single_coin_respects_its_seed_and_the_streams_stay_put():
+    with assert_no_draws():
+        assert_respects_seed(lambda: random.random() < 0.5)
+
+
+def test_the_message_says_which_promise_broke():
+    hidden = random.Random(0)
+    broken = {
+        "The same seed": hidden.random,
+        "Another seed gave the same": lambda: random.Random(1).random(),
+        "again without reseeding": lambda: gpuops.default_generator("cpu").state[0],
+    }
+    for message, function in broken.items():
+        with pytest.raises(AssertionError, match=message):
+            assert_respects_seed(function)
+
+
+@pytest.mark.parametrize(
+    ("name", "draw"),
+    [
+        ("random", random.random),
+        ("numpy.random", np.random.normal),  # takes the waiting Gaussian, and nothing else
+        ("gpuops", lambda: gpuops.dropout(np.ones(2))),
+    ],
+)
+def test_a_draw_is_named(name, draw):
+    np.random.normal()
+    with pytest.raises(AssertionError, match=f"drew from {name},"), assert_no_draws():
+        draw()
+
+
+def test_making_a_generator_is_no_draw():
+    with assert_no_draws():
+        gpuops.default_generator("cuda:17")
+        np.random.default_rng(0).random()

@@ -1,0 +1,66 @@
+"""Baselines, from the command line."""
+
+import json
+
+import pytest
+
+SUITE = """
+    import os, numpy as np
+    def test_a():
+        np.testing.assert_array_less(np.random.rand(3) + float(os.environ.get("OFF", 0)), 9)
+    def test_b(): return np.random.rand(2)
+    def test_empty(): pass
+"""
+CHECK = ["--gpudet-baseline=base.json"]
+UPDATE = [*CHECK, "--gpudet-baseline-update"]
+
+
+@pytest.fixture
+def project(project):
+    project.write(SUITE)
+    return project
+
+
+def test_a_baseline_holds_at_its_own_seed_and_names_what_changed(project):
+    project.run(*UPDATE, "-n2").expect(0, "baseline updated: 0 same, 0 changed, 2 new, 1 without")
+    assert project.run(*CHECK, seed=None).expect(0, "2 same").report["seed"] == 1207
+    changed = {"OFF": "1", "MKL_CBWR": "AVX2"}
+    result = project.run(*CHECK, env=changed).expect(
+        1, "MKL_CBWR: unset -> AVX2", "was float64[3] "
+    )
+    assert list(result.outcomes.values()) == ["failed", "passed", "passed"]
+    project.shell(result.tests["test_a"]["reproduce"], env=changed).expect(
+        1, "differ from the base"
+    )
+
+
+def test_updating_a_selection_keeps_the_rest_and_new_tests_are_only_reported(project):
+    project.run(*UPDATE, "-k", "test_a").expect(0)
+    project.run(*CHECK).expect(0, "1 new", "new: test_it.py::test_b")
+    project.run(*UPDATE).expect(0)
+    before = json.loads(project.read("base.json"))["tests"]
+    project.run(*UPDATE, "-k", "test_a", env={"OFF": "1"}).expect(0, "1 changed")
+    after = json.loads(project.read("base.json"))["tests"]
+    assert [before[name] == after[name] for name in before] == [False, True]
+
+
+def test_a_failed_test_is_not_stored(project):
+    project.run(*UPDATE, env={"OFF": "10"}).expect(1)
+    assert list(json.loads(project.read("base.json"))["tests"]) == ["test_it.py::test_b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("<<<<<<< ours", "is damaged"), ('{"format": 2}', "upgrade pytest-gpudet")],
+)
+def test_a_damaged_or_newer_file_is_never_overwritten(project, text, message):
+    project.write(text, "base.json")
+    project.run(*UPDATE).expect(4, message)
+    assert project.read("base.json") == text
+
+
+def test_a_missing_file_or_another_seed_is_a_usage_error(project):
+    project.run(*CHECK).expect(4, "does not exist")
+    project.run("--gpudet-baseline-update").expect(4, "needs --gpudet-baseline")
+    project.run(*UPDATE).expect(0)
+    project.run(*UPDATE, seed=5).expect(4, "is not the seed of")

@@ -1,0 +1,110 @@
+"""Segfaults, Ctrl-C, full disks, and what the terminal shows meanwhile."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.project import wait_for
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals, /dev/full and a pty")
+
+DIES = """
+    import ctypes, os, pathlib, signal
+    calls = []
+    def test_it(gpudet):
+        calls.append(gpudet.seed)
+        fatal = pathlib.Path("fatal")
+        if len(calls) == 700:
+            fatal.write_text(str(gpudet.seed))
+        if fatal.exists() and fatal.read_text() == str(gpudet.seed):
+            {}
+"""
+DEATHS = {"ctypes.string_at(0)": -signal.SIGSEGV, "os._exit(7)": 7, "os.kill(os.getpid(), 9)": -9}
+
+
+@pytest.mark.parametrize("death", DEATHS)
+def test_the_next_invocation_tells_where_a_sweep_died(project, death):
+    project.write(DIES.format(death))
+    assert project.run("--gpudet-sweep=1000", seed=None).status == DEATHS[death]
+    after = project.run("--gpudet-seed=last", seed=None)
+    after.expect(0, "died in test_it.py::test_it, in run 700 of 1,000")
+    after.expect(0, f"Seed {project.read('fatal')}, base seed {after.report['seed']}.")
+    assert "died" not in project.run().output
+    command = after.output.partition("Reproduce: ")[2].splitlines()[0]
+    assert project.shell(command).status in (DEATHS[death], 128 - DEATHS[death])
+
+
+@pytest.mark.parametrize("cache", [[], ["-p", "no:cacheprovider"]])
+def test_the_xdist_controller_tells_where_a_worker_died(project, cache):
+    project.write(DIES.format("os._exit(7)"))
+    project.write("import os\ndef test_plain(): os._exit(1)", "test_plain.py")
+    result = project.run("-n1", "--gpudet-sweep=1000", *cache).expect(1, "died in run 700 of 1,000")
+    test = result.tests["test_it"]
+    assert (test["outcome"], test["seed"]) == ("failed", int(project.read("fatal")))
+    assert f"--gpudet-test-seed={test['seed']}" in test["reproduce"]
+    project.run("-n1", "test_plain.py", *cache).expect(
+        1, "Reproduce: pytest test_plain.py::test_plain"
+    )
+
+
+@pytest.mark.parametrize("workers", [[], ["-n1"]])
+def test_ctrl_c_frees_the_lease_and_writes_the_report(project, workers):
+    project.devices = "cpu:1"
+    project.write("""
+        import pathlib, time
+        def test_first(gpudet): pass
+        def test_slow(gpudet):
+            while not pathlib.Path("seen").exists(): time.sleep(0.01)
+            pathlib.Path("started").touch(); time.sleep(100)
+    """)
+    project.write(
+        """
+        def pytest_runtest_logfinish():
+            import os
+            "PYTEST_XDIST_WORKER" in os.environ or open("seen", "w").close()
+    """,
+        "conftest.py",
+    )
+    with project.start(
+        "--gpudet-report=r.json",
+        *workers,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        wait_for(project.path / "started")
+        os.killpg(process.pid, signal.SIGINT)
+        process.communicate(timeout=90)
+    assert [each["outcome"] for each in json.loads(project.read("r.json"))["tests"]] == ["passed"]
+    assert "died" not in project.run("-k", "first", "--gpudet-lock-timeout=0").expect(0).output
+
+
+def test_a_full_disk_is_a_clear_error(project):
+    project.write("def test_it(): pass")
+    result = project.run("--gpudet-report=/dev/full", report=False)
+    assert "Traceback" not in result.expect(1, "cannot write the report", "No space left").output
+
+
+@pytest.mark.parametrize("workers", [[], ["-n1"]])
+def test_long_work_shows_progress_on_a_terminal(project, workers):
+    import pty
+
+    project.write("""
+        import os, time, pytest
+        @pytest.mark.deterministic(repeats=9999)
+        def test_it():
+            time.sleep(0.02)
+            if os.path.exists("enough"): pytest.skip()
+    """)
+    main, follower = pty.openpty()
+    with project.start(*workers, stdout=follower, env={"TERM": "xterm"}) as process:
+        os.close(follower)
+        screen = b""
+        while b"of 9,999" not in screen:
+            screen += os.read(main, 4096)
+        project.write("", "enough")
+        assert process.wait(120) == 0
+    os.close(main)
+    assert b"test_it: run " in screen

@@ -1,0 +1,95 @@
+"""Every kind of command that we print is run, and brings back the same failure."""
+
+import subprocess
+import sys
+
+import pytest
+
+from pytest_gpudet._core.seeds import derive
+from tests.project import BASE_SEED
+
+FAILS = """
+    import random
+    def test_it(): raise ValueError(f"drew <{random.random()}>")
+"""
+
+
+def check(project, result, cwd="."):
+    result.expect(1)
+    for test in result.report["tests"]:
+        assert f"Reproduce: {test['reproduce']}\n" in result.output
+        again = project.shell(test["reproduce"], cwd=cwd).expect(1)
+        assert (again.test["outcome"], again.test["seed"]) == ("failed", test["seed"])
+        assert again.output.partition("ValueError: drew <")[2][:15] in result.output
+
+
+def test_awkward_node_ids(project):
+    project.write(
+        """
+        import random, pytest
+        @pytest.mark.parametrize("x", ["a b", "it's \\"q\\"", "$(touch hit)`id`", "é::[x]\\n"])
+        def test_é(x): raise ValueError(f"drew <{random.random()}>")
+    """,
+        "-a folder/test_it.py",
+    )
+    check(project, project.run())
+    assert not (project.path / "hit").exists()
+
+
+@pytest.mark.parametrize("where", ["../site", ".venv/site-packages"])
+@pytest.mark.parametrize("selection", ["pkg", "pkg.sub.test_it::test_it"])
+def test_after_pyargs(project, where, selection):
+    for name in ("pkg/__init__.py", "pkg/sub/__init__.py"):
+        project.write("", f"{where}/{name}")
+    project.write(FAILS, f"{where}/pkg/sub/test_it.py")
+    project.env["PYTHONPATH"] = str((project.path / where).resolve())
+    result = project.run("--pyargs", selection)
+    assert result.test["reproduce"].startswith("pytest pkg.sub.test_it::test_it --pyargs")
+    assert result.test["seed"] == derive(BASE_SEED, "pkg.sub.test_it::test_it")
+    check(project, result)
+
+
+def test_from_a_folder_below_the_rootdir(project):
+    project.write("[pytest]", "pytest.ini")
+    project.write(FAILS, "tests/test_it.py")
+    project.write("", "src/a.py")
+    check(project, project.run("../tests", cwd="src"), cwd="src")
+
+
+def test_where_the_test_alone_would_get_another_rootdir(project):
+    project.write("[pytest]", "sub/pytest.ini")
+    project.write(FAILS, "sub/test_it.py")
+    check(project, project.run())
+
+
+def test_flags_that_shape_the_run_are_kept_and_the_rest_are_not(project):
+    project.write("def pytest_addoption(parser): parser.addoption('--size')", "conftest.py")
+    project.write("def check_it(request): assert request.config.option.size != 'a b'")
+    flags = ["-lv", "--size", "a b", "-k", "it", "-o", "python_functions=check", "--junitxml", "j"]
+    result = project.run(*flags, "-n2", "--gpudet-rerun=2", "test_it.py")
+    assert result.test["reproduce"] == (
+        "pytest test_it.py::check_it -p xdist --size 'a b' -o python_functions=check "
+        "--gpudet-seed=1207"
+    )
+    check(project, result)
+
+
+def test_after_python_m_pytest_which_adds_the_current_folder(project):
+    project.write("", "local.py")
+    project.write("import local\ndef test_it(): assert False", "tests/test_it.py")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest"],
+        cwd=project.path,
+        env=project.environment(),
+        capture_output=True,
+        text=True,
+    )
+    command = done.stdout.partition("Reproduce: ")[2].splitlines()[0]
+    assert command.startswith("PYTHONPATH=.")
+    assert project.shell(command).test["outcome"] == "failed"
+
+
+@pytest.mark.parametrize("flag", ["--tb=no", "--tb=line", "--tb=native", "-q"])
+def test_the_command_shows_in_every_style(project, flag):
+    project.write(FAILS)
+    project.run(flag).expect(1, "base seed 1207.\nReproduce: pytest test_it.py::test_it")

@@ -1,0 +1,97 @@
+"""Sweeps, reruns and the causes that they alone can tell."""
+
+import pytest
+
+from pytest_gpudet._core.seeds import nth_seed
+
+SUITE = """
+    import itertools, pytest
+    from pytest_gpudet import deterministic
+    calls = itertools.count()
+    @deterministic(repeats=1, seed=400)
+    def test_one_seed_in_200(gpudet): assert gpudet.seed % 200
+    def test_one_run_in_200(calls=itertools.count()): assert next(calls) % 200
+    def test_always(): assert False
+    @deterministic
+    def test_differs(): return next(calls)
+    def test_passes(): pass
+"""
+
+
+@pytest.mark.parametrize("workers", [[], ["-n2"]])
+def test_reruns_tell_the_causes_apart_and_a_failure_stays_one(project, workers):
+    project.write(SUITE)
+    result = project.run("--gpudet-rerun=1000", *workers).expect(1, "4 failed, 1 passed")
+    tests = result.tests
+    assert {name: each["cause"] for name, each in tests.items()} == {
+        "test_one_seed_in_200": "seed-dependent",
+        "test_one_run_in_200": "nondeterministic",
+        "test_always": "always-fails",
+        "test_differs": "nondeterministic",
+        "test_passes": None,
+    }
+    by_seed, by_run = tests["test_one_seed_in_200"], tests["test_one_run_in_200"]
+    assert by_seed["same_seed"] == {"runs": 500, "failures": 500}
+    assert {seed % 200 for seed in by_seed["other_seeds"]["failing_seeds"]} == {0}
+    assert by_run["same_seed"]["failures"] + by_run["other_seeds"]["failures"] == 5
+    pairs = tests["test_differs"]["other_seeds"]
+    assert (pairs["runs"], pairs["failures"], pairs["seeds"]) == (500, 250, 250)
+    assert "500 of 500 reruns fail (100%; 95% interval 99.2% to 100%)" in result.output
+    for name, each in tests.items():
+        if each["reproduce"] and not workers:
+            assert project.shell(each["reproduce"]).outcomes == {name: "failed"}
+
+
+def test_a_sweep_tries_every_seed_and_names_the_first_to_fail(project):
+    project.write("""
+        import pytest
+        def test_it(gpudet):
+            print(gpudet.seed, file=open("seeds", "a"), flush=True)
+            assert gpudet.seed % 8 != 3
+        @pytest.mark.deterministic(seed=1)
+        def test_pinned(): pass
+    """)
+    own = project.run().expect(0).tests["test_it"]["seed"]
+    result = project.run("--gpudet-sweep=40").expect(1)
+    seeds, test = [nth_seed(own, n) for n in range(40)], result.tests["test_it"]
+    assert project.read("seeds").split()[1:] == list(map(str, seeds))
+    assert test["other_seeds"]["failing_seeds"] == [seed for seed in seeds if seed % 8 == 3]
+    assert (test["runs"], test["other_seeds"]["runs"]) == (1, 39)
+    assert result.tests["test_pinned"]["other_seeds"] is None
+    again = project.shell(test["reproduce"]).expect(1).test
+    assert again["seed"] == test["seed"] == test["other_seeds"]["failing_seeds"][0]
+
+
+def test_the_budget_ends_reruns_and_the_report_says_so(project):
+    project.write("def test_it(): assert False")
+    result = project.run("--gpudet-rerun=9", "--gpudet-budget=0").expect(1, "budget ran out")
+    assert (result.test["cause"], result.test["same_seed"]) == ("inconclusive", None)
+    assert "budget" in result.test["halted"]
+
+
+def test_a_cached_fixture_failure_is_not_counted_as_reruns(project):
+    project.write("""
+        import pytest
+        @pytest.fixture(scope="module")
+        def wide(): raise OSError
+        @pytest.fixture
+        def narrow(): raise OSError
+        def test_wide(wide): pass
+        def test_narrow(narrow): pass
+    """)
+    wide, narrow = project.run("--gpudet-rerun=10").expect(1).tests.values()
+    assert (wide["outcome"], wide["same_seed"], wide["cause"]) == ("error", None, None)
+    assert (narrow["same_seed"]["runs"], narrow["cause"]) == (5, "always-fails")
+
+
+def test_reruns_let_go_of_the_failing_frames(project):
+    project.write("""
+        import gc, weakref, numpy as np
+        gc.disable()
+        arrays = []
+        def test_fails():
+            big = np.ones(9); arrays.append(weakref.ref(big))
+            assert not big.any()
+        def test_after(): assert len(arrays) == 51 and sum(ref() is not None for ref in arrays) <= 1
+    """)
+    assert project.run("--gpudet-rerun=50").outcomes["test_after"] == "passed"

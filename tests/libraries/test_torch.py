@@ -1,0 +1,80 @@
+"""PyTorch, on the CPU."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+from pytest_gpudet import assert_no_draws, assert_respects_seed, assert_same_bits, seeded
+
+torch = pytest.importorskip("torch")
+
+KINDS = {
+    "bfloat16": lambda x: x.bfloat16(),
+    "float8": lambda x: x.to(torch.float8_e4m3fn),
+    "requires grad": lambda x: x.clone().requires_grad_() * 1,
+    "transposed": lambda x: x.T,
+    "one strided element": lambda x: x[1:, 2],
+    "scalar": lambda x: x[1, 2],
+    "conjugate view": lambda x: (x * 1j).conj(),
+    "coo": lambda x: x.to_sparse(),
+    "csr": lambda x: x.to_sparse_csr(),
+    "quantized": lambda x: torch.quantize_per_tensor(x, 0.5, 0, torch.qint8),
+    "nested": lambda x: torch.nested.nested_tensor([x[0, :1], x[1]]),
+    "state dict": lambda x: {"w": torch.nn.Parameter(x), "empty": x[:0]},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_tensor_is_a_value(kind):
+    x = torch.arange(6.0).reshape(2, 3)
+    with warnings.catch_warnings(action="ignore"):
+        a, same, other = (KINDS[kind](each) for each in (x, x.clone(), x + 1))
+    assert_same_bits(a, same)
+    with pytest.raises(AssertionError, match="values differ"):
+        assert_same_bits(a, other)
+
+
+def test_tensors_compare_with_arrays_and_bfloat16_has_ulps():
+    assert_same_bits(torch.ones(2, 3).T, np.ones((3, 2), "float32"))
+    with pytest.raises(AssertionError, match=r"by 1 ULP\n.*1.0 then 1.0078125"):
+        assert_same_bits(torch.ones(1).bfloat16(), torch.ones(1).bfloat16() + 2**-7)
+
+
+def test_it_is_seeded_and_put_back():
+    with assert_no_draws(), seeded(9):
+        assert_same_bits(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(9)))
+    assert_respects_seed(lambda: torch.nn.Linear(2, 2).state_dict())
+    with pytest.raises(AssertionError, match="drew from torch"), assert_no_draws():
+        torch.rand(1)
+
+
+def test_an_unedited_suite(project):
+    project.write("""
+        import itertools, pytest
+        counter = itertools.count()
+        def test_first_import():
+            import torch
+            torch.testing.assert_close(torch.rand(2), torch.zeros(2), atol=1, rtol=0)
+        def test_drifts():
+            from torch.testing import assert_close
+            import torch
+            assert_close(torch.tensor(next(counter) * 1e-9), torch.tensor(0.0))
+    """)
+    project.write(
+        """
+        import pytest, torch
+        torch.manual_seed(0)
+        @pytest.mark.parametrize("w", [torch.ones(2, requires_grad=True)])
+        @pytest.mark.deterministic
+        def test_gradients_start_afresh(w):
+            w.sum().backward(); return w.grad
+        def test_pinned():
+            assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(0))
+    """,
+        "test_pinned.py",
+    )
+    steady, drifts = project.run("test_it.py", "--gpudet-repeat=3").expect(1).tests.values()
+    assert (steady["outcome"], steady["values"][0]["shape"]) == ("passed", [2])
+    assert drifts["difference"]["name"] == "assert_close"
+    project.run("test_pinned.py", "-v").expect(0, "torch.backends.cudnn.benchmark=False")
