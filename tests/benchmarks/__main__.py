@@ -1,0 +1,44 @@
+"""Run us and each peer in turn, and print the ratios: `python -m tests.benchmarks`."""
+
+import argparse
+import importlib
+from collections.abc import Iterator
+
+from tests.benchmarks import plugin
+from tests.benchmarks.row import Row
+
+GROUPS = (*plugin.GROUPS, "gpuops", "gpu")
+_LINE = "{:<44} {:<26} {:>6} {:>8}  {:<5} {}"
+
+
+def _rows(group: str) -> Iterator[Row]:
+    if group in plugin.GROUPS:
+        return plugin.rows(group)
+    name = "gpuops_cpu" if group == "gpuops" else "gpuops_gpu"
+    return importlib.import_module(f"tests.benchmarks.{name}").rows()
+
+
+def _format(row: Row) -> str:
+    target = f"{'>=' if row.at_least else '<='} {row.target:g}"
+    if row.ratio is None:
+        return _LINE.format(row.work, row.beside, "-", target, "", row.detail)
+    holds = row.ratio >= row.target if row.at_least else row.ratio <= row.target
+    verdict = "ok" if holds else "MISS"
+    return _LINE.format(row.work, row.beside, f"{row.ratio:.2f}", target, verdict, row.detail)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}")
+    parser.add_argument("--gpu", action="store_true", help="only the rows that need a GPU")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.groups) - set(GROUPS):
+        parser.error(f"no such group: {', '.join(sorted(unknown))}")
+    print(_LINE.format("work", "beside", "ratio", "target", "", "ours, theirs"))
+    for group in ["gpu"] if arguments.gpu else arguments.groups or GROUPS:
+        for row in _rows(group):
+            print(_format(row).rstrip(), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,200 @@
+"""The plugin's rows: whole pytest processes, beside the same suite under plain pytest or a peer."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import textwrap
+from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from tests.benchmarks.row import Row, interleaved
+
+ROUNDS = 7
+# Our third run passes, or we would stop early and do less than the peer.
+FAILS = """
+    import sys
+    calls = []
+    def test_it():
+        calls.append(None)
+        big = b"x" * {size}
+        assert len(calls) == 3 and "pytest_gpudet" in sys.modules
+"""
+RECORDS = """
+    import time, numpy as np, pytest
+    array = np.arange(2**25)
+    @pytest.mark.deterministic(repeats=8)
+    def test_it(gpudet):
+        start = time.perf_counter()
+        gpudet.record("array", array)
+        middle = time.perf_counter()
+        array.copy()
+        with open("times", "a") as file:
+            print(middle - start, time.perf_counter() - middle, file=file)
+"""
+HOLDS = """
+    import time, pytest
+    @pytest.fixture
+    def span(gpudet):
+        start = time.monotonic()
+        yield
+        with open("spans", "a") as file:
+            print(start, time.monotonic(), file=file)
+    @pytest.mark.parametrize("n", range(600))
+    def test_it(span, n):
+        time.sleep(0.005)
+"""
+
+
+class Suite:
+    """One test file in a folder of its own, run with only the plugins that are named."""
+
+    def __init__(self, root: Path, text: str) -> None:
+        self.folder = Path(tempfile.mkdtemp(dir=root))
+        (self.folder / "test_it.py").write_text(textwrap.dedent(text))
+        (self.folder / "pytest.ini").write_text("[pytest]\n")
+
+    def run(self, *arguments: str, status: int = 0) -> float:
+        """Returns the peak memory, in MB."""
+        env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)
+        command = [sys.executable, "-m", "pytest", "-q", *arguments]
+        process = subprocess.Popen(command, cwd=self.folder, env=env, stdout=subprocess.DEVNULL)
+        _, result, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(result)
+        if process.returncode != status:
+            raise RuntimeError(f"{command} gave status {process.returncode}")
+        return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+    def numbers(self, file: str) -> list[list[float]]:
+        """What the tests wrote, by column."""
+        lines = (self.folder / file).read_text().splitlines()
+        return [list(map(float, column)) for column in zip(*map(str.split, lines), strict=True)]
+
+    def ours(self, *arguments: str, status: int = 0) -> float:
+        return self.run("-pgpudet", "--gpudet-devices=cpu", *arguments, status=status)
+
+
+def trivial(count: int, imports: str = "") -> str:
+    return imports + "".join(f"\ndef test_{n}(): pass" for n in range(count))
+
+
+def _seconds(ours: float, theirs: float) -> str:
+    return f"{ours:.3g} s, {theirs:.3g} s"
+
+
+def _unmarked(root: Path) -> Iterator[Row]:
+    suite = Suite(root, trivial(5000, "import random, numpy.random"))
+    ours, plain, peer = interleaved(
+        suite.ours, suite.run, partial(suite.run, "-prandomly"), rounds=ROUNDS
+    )
+    detail = f"{_seconds(ours, plain)}; pytest-randomly {peer / plain:.2f}x"
+    yield Row("5,000 unmarked tests", "plain pytest", ours / plain, 1.08, detail)
+
+    work = "the same, PyTorch imported"
+    if not find_spec("torch"):
+        yield Row(work, "plain pytest", None, 1.08, "needs PyTorch")
+        return
+    suite = Suite(root, trivial(5000, "import random, numpy.random, torch"))
+    ours, plain = interleaved(suite.ours, suite.run, rounds=ROUNDS)
+    yield Row(work, "plain pytest", ours / plain, 1.08, _seconds(ours, plain))
+
+
+def _start_up(root: Path) -> Iterator[Row]:
+    check = "assert not {'numpy', 'cupy', 'filelock'} & set(sys.modules)"
+    suite = Suite(root, f"import sys\ndef test_it(): {check}")
+    ours, plain = interleaved(suite.ours, suite.run, rounds=4 * ROUNDS)
+    yield Row("start-up, one test", "plain pytest", ours / plain, 1.1, _seconds(ours, plain))
+
+
+def _repeats(root: Path) -> Iterator[Row]:
+    suite = Suite(root, trivial(20))
+    ours, peer = interleaved(
+        partial(suite.ours, "--gpudet-repeat=1000"),
+        partial(suite.run, "-prepeat", "--count=1000"),
+        rounds=3,
+    )
+    yield Row("20 tests x 1,000 repeats", "pytest-repeat", ours / peer, 0.6, _seconds(ours, peer))
+
+
+def _memory(root: Path) -> Iterator[Row]:
+    value = "import numpy as np\ndef test_it(): return np.ones(2**18)"
+    for work, text, repeats in (
+        ("memory, 100 tests x 1,000 repeats", trivial(100), 1000),
+        ("memory, 3,000 repeats of 2 MB", value, 3000),
+    ):
+        many, few = (Suite(root, text).ours(f"--gpudet-repeat={n}") for n in (repeats, 3))
+        yield Row(work, "3 repeats", many / few, 1.15, f"{many:.0f} MB, {few:.0f} MB")
+
+
+def _reruns(root: Path) -> Iterator[Row]:
+    suite = Suite(root, FAILS.format(size=1))
+    ours, peer = interleaved(
+        partial(suite.ours, "--gpudet-rerun=1000", status=1),
+        partial(suite.run, "-prerunfailures", "--reruns=1000", status=1),
+        rounds=3,
+    )
+    yield Row("1,000 reruns", "pytest-rerunfailures", ours / peer, 0.5, _seconds(ours, peer))
+    suite = Suite(root, FAILS.format(size=50 * 2**20))
+    many, few = (suite.ours(f"--gpudet-rerun={n}", status=1) for n in (1000, 10))
+    detail = f"{many:.0f} MB, {few:.0f} MB"
+    yield Row("memory, 1,000 reruns with 50 MB", "10 reruns", many / few, 1.15, detail)
+
+
+def _recording(root: Path) -> Iterator[Row]:
+    suite = Suite(root, RECORDS)
+    suite.ours()
+    (first, *later), copies = suite.numbers("times")
+    copy = statistics.median(copies)
+    for work, seconds in ("first run", first), ("later runs", statistics.median(later)):
+        yield Row(
+            f"256 MB value, {work}", "a NumPy copy", seconds / copy, 2, _seconds(seconds, copy)
+        )
+
+
+def _sharing(root: Path) -> Iterator[Row]:
+    suite = Suite(root, HOLDS)
+    suite.ours("-pxdist", "-n2", "--gpudet-devices=cpu:1", "--gpudet-lock-dir=locks")
+    starts, ends = suite.numbers("spans")
+    busy = (sum(ends) - sum(starts)) / (max(ends) - min(starts))
+    yield Row("one device, two workers, 5 ms holds", "always busy", busy, 0.8, "", at_least=True)
+
+
+def _growth(root: Path) -> Iterator[Row]:
+    """Linear growth is at most tenfold, since start-up does not grow."""
+    for work, small, large in (
+        ("tests", (500, 10), (5000, 10)),
+        ("repeats", (5, 1000), (5, 10_000)),
+    ):
+        peaks: dict[int, float] = {}
+
+        def run(suite: Suite, repeats: int, which: int, peaks: dict[int, float] = peaks) -> None:
+            peaks[which] = suite.ours(f"--gpudet-repeat={repeats}")
+
+        runs = (
+            partial(run, Suite(root, trivial(tests)), repeats, which)
+            for which, (tests, repeats) in enumerate((large, small))
+        )
+        many, few = interleaved(*runs, rounds=1)
+        detail = f"{_seconds(many, few)}; {peaks[0]:.0f} MB, {peaks[1]:.0f} MB"
+        yield Row(f"ten times the {work}", "5,000 runs", many / few, 10.5, detail)
+
+
+GROUPS = {
+    "unmarked": _unmarked,
+    "start-up": _start_up,
+    "repeats": _repeats,
+    "memory": _memory,
+    "reruns": _reruns,
+    "recording": _recording,
+    "sharing": _sharing,
+    "growth": _growth,
+}
+
+
+def rows(group: str) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as root:
+        yield from GROUPS[group](Path(root))
