@@ -1,0 +1,119 @@
+"""The state of the simulated GPUs in this process."""
+
+import ctypes
+import itertools
+import threading
+from typing import Any, NamedTuple, TypeVar
+
+from . import schedule
+from .errors import Status, cuda_error
+from .memory import Memory
+from .streams import Stream, Streams, Work
+
+_T = TypeVar("_T")
+_DEFAULT_STREAMS = (0, 1, 2)  # null, legacy and per-thread, which are all one here
+
+
+class Activity(NamedTuple):
+    kind: str  # "launch", "wait" or "copy to host"
+    name: str  # the kernel's, or the CUDA function's
+    device: int
+    stream: int = 0
+
+
+class Fault(NamedTuple):
+    status: int
+    note: str
+
+
+class _PerThread(threading.local):
+    device = 0
+
+
+class Machine:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.memory = Memory()
+        self.streams = Streams()
+        self.libcuda = ctypes.CDLL("libcuda.so.1")  # knows the devices and their contexts
+        self.observers: list[list[Activity]] = []
+        self.current = _PerThread()
+        self._objects: dict[int, object] = {}
+        self._handles = itertools.count(len(_DEFAULT_STREAMS))
+        self._default_streams: dict[int, Stream] = {}
+        self._unreported: dict[int, Fault] = {}
+        self._sticky: Fault | None = None
+
+    def ask(self, function: str, *arguments: Any) -> None:
+        """Call the driver. The first call starts CUDA, which reads CUDA_VISIBLE_DEVICES then."""
+        if status := self.libcuda.cuInit(0) or getattr(self.libcuda, function)(*arguments):
+            raise cuda_error(status)
+
+    def enter(self, device: int | None = None) -> int:
+        """Begin a call that needs a working context, by default the current device's."""
+        device = self.current.device if device is None else device
+        self.ask("cuDevicePrimaryCtxRetain", ctypes.byref(ctypes.c_void_p()), device)
+        if self._sticky:
+            raise cuda_error(*self._sticky)
+        return device
+
+    def fault(self, device: int, fault: Fault) -> None:
+        """Launches are asynchronous, so nobody learns of it before they wait for the device."""
+        self._unreported.setdefault(device, fault)
+
+    def has_faulted(self, device: int) -> bool:
+        return device in self._unreported
+
+    def report_fault(self, device: int) -> None:
+        """From then on every call fails, on every device."""
+        self._sticky = self._sticky or self._unreported.get(device)
+        self.enter(device)
+
+    def add(self, thing: object) -> int:
+        self.enter()
+        handle = next(self._handles)
+        self._objects[handle] = thing
+        return handle
+
+    def get(self, handle: int, kind: type[_T]) -> _T:
+        self.enter()
+        if not isinstance(thing := self._objects.get(handle), kind):
+            raise cuda_error(Status.INVALID_HANDLE, f"{handle} is not a live {kind.__name__}")
+        return thing
+
+    def remove(self, handle: int) -> None:
+        self.enter()
+        del self._objects[handle]
+
+    def stream(self, handle: int) -> Stream:
+        if handle not in _DEFAULT_STREAMS:
+            return self.get(handle, Stream)
+        device = self.enter()
+        return self._default_streams.setdefault(device, Stream(device, default=True))
+
+    def submit(self, handle: int, work: Work) -> None:
+        stream = self.stream(handle)
+        self.streams.submit(stream, work)
+        if schedule.blocking():
+            self.report_fault(stream.device)
+
+    def wait(self, caller: str, handle: int) -> None:
+        stream = self.stream(handle)
+        if stream.captured is not None:
+            raise cuda_error(Status.NOT_WHILE_CAPTURING, caller)
+        self.note(Activity("wait", caller, stream.device, handle))
+        self.streams.finish(stream)
+        self.report_fault(stream.device)
+
+    def wait_for_device(self, caller: str, device: int | None = None) -> None:
+        device = self.enter(device)
+        self.note(Activity("wait", caller, device))
+        self.streams.finish_device(device)
+        self.report_fault(device)
+
+    def note(self, activity: Activity) -> None:
+        for seen in self.observers:
+            seen.append(activity)
+
+
+machine = Machine()

@@ -1,0 +1,44 @@
+"""Python imports this at start-up, from PYTHONPATH. It loads nothing until CuPy is imported."""
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = os.path.dirname(_HERE)
+
+
+class _Finder:
+    """Offers the simulator as `simgpu`, since the command may have its own `tests`."""
+
+    def find_spec(
+        self, name: str, path: list[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
+        if name == "simgpu":
+            return PathFinder.find_spec(name, [os.path.dirname(_PACKAGE)])
+        if not name.startswith(("cupy.", "cupy_backends.")):
+            return None
+        patch = __import__("simgpu.install").install.PATCHES.get(name)
+        spec = PathFinder.find_spec(name, path) if patch else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_patch(module: "type[sys]") -> None:  # type: ignore[valid-type]
+                execute(module)
+                patch(module)
+
+            setattr(spec.loader, "exec_module", execute_and_patch)  # noqa: B010
+        return spec
+
+
+def _run_the_one_we_hide() -> None:
+    others = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
+    spec = PathFinder.find_spec(__name__, others)
+    if spec and isinstance(spec.loader, SourceFileLoader):
+        module = type(sys)(__name__)
+        module.__file__ = spec.origin
+        spec.loader.exec_module(module)
+
+
+sys.meta_path.insert(0, _Finder())
+_run_the_one_we_hide()
