@@ -7,32 +7,39 @@ from numpy.typing import NDArray
 
 from gpuops._generator import Stream
 
-_MULTIPLIERS = np.array([[0xD2511F53], [0xCD9E8D57]], np.uint64)
-_KEY_STEPS = np.array([[0x9E3779B9], [0xBB67AE85]], np.uint64)
-_ROUNDS = np.arange(10, dtype=np.uint64).reshape(10, 1, 1)
+_MULTIPLIERS = np.uint64(0xD2511F53), np.uint64(0xCD9E8D57)
+_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _LOW = np.uint64(0xFFFFFFFF)
-_HALF = np.uint64(32)
-_CHUNK = 8192  # blocks at a time, so that the working set stays in the L2 cache
+_CHUNK = 16384  # blocks at a time, so that the working set stays in the L2 cache
 
 
 def blocks(stream: Stream, first: int, count: int) -> NDArray[np.uint32]:
     """Blocks `first` to `first + count` of the stream, as an array of shape (count, 4)."""
-    key = np.array([[stream.seed % 2**32], [stream.seed >> 32]], np.uint64)
+    # Each counter word is the low half of 64 bits, where a product has room to grow in place.
+    # The high halves of words 0 and 2 are zero when they are multiplied; the others don't count.
+    c0, c1, c2, c3 = np.empty((4, count), "<u8")
     index = np.arange(count, dtype=np.uint64) + np.uint64(first)
-    # Counter words 0 and 2 are multiplied; 1 and 3 are not. Only the low half of `odd` counts.
-    even, odd, product = np.empty((3, 2, count), np.uint64)
-    even[0], even[1] = index & _LOW, stream.call % 2**32
-    odd[0], odd[1] = index >> _HALF, stream.call >> 32
-    for round_key in key + _ROUNDS * _KEY_STEPS:
-        np.multiply(even[::-1], _MULTIPLIERS[::-1], out=product)
-        np.right_shift(product, _HALF, out=even)
-        even ^= odd
-        even ^= round_key
-        even &= _LOW
-        odd, product = product, odd
+    c0[:], c1[:] = index & _LOW, index >> np.uint64(32)
+    c3[:], c2[:] = divmod(stream.call, 2**32)
+    k1, k0 = divmod(stream.seed, 2**32)
+    for _ in range(10):
+        _mix(c0, _MULTIPLIERS[0], c3, k1)
+        _mix(c2, _MULTIPLIERS[1], c1, k0)
+        c0, c1, c2, c3 = c1, c2, c3, c0
+        k0, k1 = k0 + _KEY_STEPS[0], k1 + _KEY_STEPS[1]
     out = np.empty((count, 4), np.uint32)
-    out[:, 0], out[:, 1], out[:, 2], out[:, 3] = even[0], odd[0], even[1], odd[1]
+    out[:, 0], out[:, 1], out[:, 2], out[:, 3] = c0, c1, c2, c3
     return out
+
+
+def _mix(
+    word: NDArray[np.uint64], multiplier: np.uint64, into: NDArray[np.uint64], key: int
+) -> None:
+    """Multiply `word`, and xor the product's high half and the key into `into`."""
+    word *= multiplier
+    into.view("<u4")[:-1] ^= word.view("<u4")[1:]  # a view in place of a shift saves a pass
+    into ^= np.uint64(key)
+    into &= _LOW
 
 
 def words(stream: Stream, count: int) -> Iterator[tuple[slice, NDArray[np.uint32]]]:
