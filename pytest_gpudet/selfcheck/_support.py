@@ -17,6 +17,11 @@ def array_module(gpudet: Any) -> Any:
     return gpudet.xp
 
 
+def device_of(xp: Any) -> str:
+    """Where this array module puts new arrays."""
+    return "cpu" if xp is np else f"cuda:{xp.cuda.Device().id}"
+
+
 def pattern(shape: tuple[int, ...], dtype: str, salt: int = 0) -> Any:
     """Numbers in [-1, 1) from integer arithmetic alone, so they are the same on any machine."""
     index = np.arange(np.prod(shape, dtype=np.uint64), dtype=np.uint64) + np.uint64(salt << 20)
@@ -25,10 +30,13 @@ def pattern(shape: tuple[int, ...], dtype: str, salt: int = 0) -> Any:
     return (mixed.astype(np.float64) / 2**52 - 1).astype(dtype).reshape(shape)
 
 
-def digest(array: Any) -> str:
-    host = array if isinstance(array, np.ndarray) else array.get()
-    little_endian = host.astype(host.dtype.newbyteorder("<"), order="C")
-    return hashlib.sha256(little_endian.tobytes()).hexdigest()[:32]
+def digest(arrays: Any) -> str:
+    """Of an array's little-endian bytes, or of those of a list or tuple of arrays."""
+    hasher = hashlib.sha256()
+    for array in arrays if isinstance(arrays, list | tuple) else [arrays]:
+        host = array if isinstance(array, np.ndarray) else array.get()
+        hasher.update(host.astype(host.dtype.newbyteorder("<")).tobytes())
+    return hasher.hexdigest()[:32]
 
 
 def check_digests(gpudet: Any, case: str, arrays: dict[str, Any]) -> None:

@@ -1,0 +1,45 @@
+"""The documented numbers, one element at a time, sharing no code with gpuops."""
+
+import itertools
+import math
+
+import numpy as np
+
+
+def philox(counter, key):
+    (c0, c1, c2, c3), (k0, k1) = counter, key
+    for _ in range(10):
+        high0, low0 = divmod(0xD2511F53 * c0, 2**32)
+        high1, low1 = divmod(0xCD9E8D57 * c2, 2**32)
+        c0, c1, c2, c3 = high1 ^ c1 ^ k0, low1, high0 ^ c3 ^ k1, low0
+        k0, k1 = (k0 + 0x9E3779B9) % 2**32, (k1 + 0xBB67AE85) % 2**32
+    return [c0, c1, c2, c3]
+
+
+def word(seed, calls, i):
+    counter = (i // 4 % 2**32, i // 4 >> 32, calls % 2**32, calls >> 32)
+    return philox(counter, (seed % 2**32, seed >> 32))[i % 4]
+
+
+def dropout(x, p, state, axes=()):
+    own_axes = [axis for axis in range(x.ndim) if axis not in axes and axis - x.ndim not in axes]
+    wide = np.float64 if x.dtype == np.float64 else np.float32
+    y = np.zeros(x.shape, x.dtype)
+    for index in itertools.product(*map(range, x.shape)):
+        i = 0
+        for axis in own_axes:
+            i = i * x.shape[axis] + index[axis]
+        if word(*state, i) >= math.floor(p * 2**32):
+            with np.errstate(all="ignore"):
+                y[index] = wide(x[index]) * wide(1 / (1 - p))
+    return y
+
+
+def dot(row, column):
+    total = zero = row.dtype.type(0)
+    for first in range(0, len(row), 64):
+        run = zero
+        for a, b in zip(row[first : first + 64], column[first : first + 64], strict=True):
+            run = run + a * b
+        total = total + run
+    return total
