@@ -11,7 +11,7 @@ from pytest_gpudet import hookspecs
 from pytest_gpudet._harness import active, marker, options, summary, trail
 from pytest_gpudet._harness.isolation import Pin
 from pytest_gpudet._harness.ledger import Ledger
-from pytest_gpudet._harness.plain import Plain
+from pytest_gpudet._harness.plain import PlainTests
 from pytest_gpudet._harness.session import Session
 from pytest_gpudet._harness.startup import startup
 from pytest_gpudet._libraries import registry
@@ -40,9 +40,10 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", marker.HELP)
     session = config.stash[_SESSION] = Session(config)
     config.pluginmanager.register(session.timeouts)
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Reporting(session))
-    config.pluginmanager.register(_Running(session))  # last, so that its reports are ready first
+    ledger = None if hasattr(config, "workerinput") else Ledger(session)
+    if ledger is not None:
+        config.pluginmanager.register(_Reporting(session, ledger))
+    config.pluginmanager.register(_Running(session, ledger))
 
 
 @pytest.fixture
@@ -59,11 +60,13 @@ def gpudet(request: pytest.FixtureRequest) -> Iterator["Gpudet"]:
 
 
 class _Running:
-    """In each process that collects and runs tests."""
+    """In every process."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._plain: Plain | None = None
+    def __init__(self, session: Session, ledger: Ledger | None) -> None:
+        self._session, self._ledger = session, ledger
+        self._plain = PlainTests(session)
+        # Whether even a passed report may concern us. In most suites, none ever does.
+        self._attentive = bool(session.options.report or getattr(session.config.option, "tx", None))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -80,7 +83,9 @@ class _Running:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._session.load_random_sources()  # again, for the conftests found since
         self._session.prepare(session.items)
+        self._plain.prepare([item for item in session.items if item not in self._session.plans])
         if self._session.plans:
+            self._attentive = True
             # Of the plugins that ask to go first, pluggy calls the one registered last.
             session.config.pluginmanager.register(_Protocol(self._session))
 
@@ -95,20 +100,24 @@ class _Running:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         session = self._session
-        plain = self._plain = None if item in session.plans else Plain(session, item)
+        if is_plain := item not in session.plans:
+            self._plain.begin(item)
         try:
             return (yield)
         finally:
-            if plain is not None:
-                plain.end()
-            self._plain = None
+            if is_plain:
+                self._plain.end()
             session.trail.clear()
             session.history.append(item)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._plain is not None:
+        if self._attentive or report.outcome == "failed":
+            self._attentive = True
+            self._session.progress.erase()
             self._plain.annotate(report)
+            if self._ledger is not None:
+                self._ledger.add(report)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -138,9 +147,8 @@ class _Protocol:
 class _Reporting:
     """In the one process that shows the results: xdist's controller, if there is one."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._ledger = Ledger(session)
+    def __init__(self, session: Session, ledger: Ledger) -> None:
+        self._session, self._ledger = session, ledger
         self._crashes: list[trail.Crumb] = []
 
     @pytest.hookimpl(tryfirst=True)
@@ -165,11 +173,6 @@ class _Reporting:
             if session.config.pluginmanager.has_plugin("dsession") and session.trail_folder:
                 stack.callback(session.progress.follow(session.trail_folder, f"{session.run_id}-*"))
             return (yield)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._session.progress.erase()
-        self._ledger.add(report)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -5,7 +5,6 @@ import enum
 import numbers
 import struct
 import threading
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -63,7 +62,7 @@ class Recorder:
         self.skipped = 0
         self._reference = reference or {}
         self._copy = copy
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
         self._implicit_bytes = 0
         self._lock = threading.Lock()
 
@@ -84,9 +83,9 @@ class Recorder:
     ) -> int:
         __tracebackhide__ = True
         with self._lock:
-            added, size = {}, 0
+            added, size, occurrence = {}, 0, self._counts.get(name, 0) + 1
             for path, raw in flatten(name, value, libraries):
-                key = Key(path, self._counts[name] + 1)
+                key = Key(path, occurrence)
                 digest = xxhash.xxh3_128_hexdigest(raw.data)
                 leaf = self._reference.get(key)
                 if leaf is None or leaf.bits != (raw.dtype, raw.shape, digest):
@@ -97,7 +96,7 @@ class Recorder:
                 added[key] = leaf
                 size += len(raw.data)
             self.values.update(added)
-            self._counts[name] += 1
+            self._counts[name] = occurrence
             return size
 
 

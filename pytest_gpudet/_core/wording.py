@@ -18,10 +18,10 @@ REMEDIES = {
     "process-dependent": "Usually autotuning or addresses. Fix the choice, or sort by a real key.",
     "uninitialized-memory": "It reads memory that it never wrote. Write all of it, or use zeros.",
     "unordered-sum": "Usually float atomics. Sum in a fixed order: sort, then reduce by segment.",
-    "race": "Add the missing wait, barrier or lock. For a kernel, try compute-sanitizer.",
+    "race": "Add the missing wait, barrier or lock; compute-sanitizer can check a kernel.",
     "cublas-workspace": "Set CUBLAS_WORKSPACE_CONFIG=:4096:8 before CUDA starts.",
     "device-dependent": "Seed every device alike, and look for state that is kept for each device.",
-    "thread-count": "Reduce in chunks that do not follow the number of threads, or fix that number.",
+    "thread-count": "Reduce in chunks of a fixed size, or fix the number of threads.",
     "listing-order": "Sort the folder's listing.",
     "inconclusive": "Allow more reruns, or more time with --gpudet-budget.",
 }

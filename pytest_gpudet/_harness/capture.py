@@ -16,8 +16,8 @@ from pytest_gpudet._libraries import registry
 
 def record_return(stack: ExitStack, item: Any) -> None:
     """Until `stack` closes, the test records what it would return, and so draws no warning."""
-    stack.callback(setattr, item, "obj", item.obj)
-    item.obj = _recording(item.obj)
+    stack.callback(setattr, item, "obj", test := item.obj)
+    item.obj = _recording_function(test) if inspect.isfunction(test) else _recording(test)
     if hasattr(item.instance, "asyncSetUp"):  # unittest looks an async test up on the instance
         setattr(item.instance, item.name, item.obj)
 
@@ -25,25 +25,26 @@ def record_return(stack: ExitStack, item: Any) -> None:
 def _recording(test: Callable[..., Any]) -> Callable[..., Any]:
     def take(result: object) -> object:
         __tracebackhide__ = True
-        if hasattr(result, "__await__") or hasattr(result, "__aiter__"):
+        if result is None or hasattr(result, "__await__") or hasattr(result, "__aiter__"):
             return result  # for pytest, or an async plugin, to deal with
-        if result is not None and active.run is not None:
+        if active.run is not None:
             active.run.recorder.add("return", result, registry.loaded(), _last_line(test))
         return None
 
-    @functools.wraps(test)
     def call(*args: Any, **kwargs: Any) -> object:
         __tracebackhide__ = True
         return take(test(*args, **kwargs))
 
-    @functools.wraps(test)
     async def call_async(*args: Any, **kwargs: Any) -> object:
         __tracebackhide__ = True
         return take(await test(*args, **kwargs))
 
     if inspect.isasyncgenfunction(test):
         return test
-    return call_async if inspect.iscoroutinefunction(test) else call
+    return functools.wraps(test)(call_async if inspect.iscoroutinefunction(test) else call)
+
+
+_recording_function = functools.lru_cache(maxsize=1)(_recording)  # a method is new in each run
 
 
 def _last_line(test: Callable[..., Any]) -> str:

@@ -21,7 +21,7 @@ class Case:
         options = session.options
         self.session, self.item, self.plan = session, item, plan
         self.name = session.names.of(item)
-        self.seed = session.seed_for(item) if plan.pinned_seed is None else plan.pinned_seed
+        self.seed = session.seed_for(self.name) if plan.pinned_seed is None else plan.pinned_seed
         self.devices: Sequence[Device] = ()
         self.schedule = Schedule(
             repeats=plan.repeats,
@@ -67,8 +67,9 @@ class Case:
 
     def tell(self, status: str, seed: int | None = None) -> None:
         seed = self.seed if seed is None else seed
+        item, trail, commands = self.item, self.session.trail, self.session.commands
         if self._command is None or self._command[0] != seed:
-            exact = None if seed == self.seed else seed
-            self._command = seed, str(self.session.commands.for_test(self.item, test_seed=exact))
-        self.session.trail.leave(self.item.nodeid, seed, self._command[1], status, self._started)
-        self.session.progress.show(f"{self.item.name}: {status}", self._started)
+            own = commands.quick(item, self.name.argument)
+            self._command = seed, own if seed == self.seed else f"{own} --gpudet-test-seed={seed}"
+        trail.leave(trail.crumb(item.nodeid, seed, self._command[1], status, self._started))
+        self.session.progress.show(f"{item.name}: {status}", self._started)

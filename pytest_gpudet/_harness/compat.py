@@ -122,7 +122,8 @@ class Hooks:
         self._hooks = FSHookProxy(manager, removed) if removed else item.config.hook
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._hooks, name)
+        caller = vars(self)[name] = getattr(self._hooks, name)
+        return caller
 
 
 @contextlib.contextmanager

@@ -68,4 +68,4 @@ def lease_late(stack: ExitStack, session: Session, item: pytest.Item) -> Gpudet:
     stack.enter_context(session.devices.lease(devices, item.nodeid, lambda status: None))
     stack.enter_context(devices[0])
     stack.callback(synchronize, devices)
-    return Gpudet(run.seed if run else session.seed_for(item), tuple(devices))
+    return Gpudet(run.seed if run else session.seed_for(session.names.of(item)), tuple(devices))

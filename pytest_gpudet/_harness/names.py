@@ -24,17 +24,21 @@ class Names:
         self._collectors: dict[object, Name] = {}
 
     def of(self, node: Any) -> Name:
-        if isinstance(node, pytest.Session):
-            return Name("", "")
+        if not hasattr(node, "collect"):
+            return self._within_parent(node)
         if (name := self._collectors.get(node)) is None:
-            if isinstance(node, pytest.File | pytest.Directory):
+            if isinstance(node, pytest.Session):
+                name = Name("", "")
+            elif isinstance(node, pytest.File | pytest.Directory):
                 name = self._of_path(node.path)
             else:
-                outer, own = self.of(node.parent), f"::{node.name}"
-                name = Name(outer.stable + own, outer.argument + own, outer.is_module)
-            if not isinstance(node, pytest.Item):
-                self._collectors[node] = name
+                name = self._within_parent(node)
+            self._collectors[node] = name
         return name
+
+    def _within_parent(self, node: Any) -> Name:
+        outer, own = self.of(node.parent), f"::{node.name}"
+        return Name(outer.stable + own, outer.argument + own, outer.is_module)
 
     def shorten(self, site: str) -> str:
         """A `file:line` from the folder where pytest was started, if it lies within."""

@@ -1,52 +1,64 @@
-"""A test that asks nothing of us. pytest runs it; we seed it, and say how to repeat a failure."""
+"""The tests that ask nothing of us. pytest runs them; we seed them, and explain their failures."""
 
 from typing import Any
 
 import pytest
 
-from pytest_gpudet._core.seeds import derive
 from pytest_gpudet._harness import active, annotate
 from pytest_gpudet._harness.session import Session
 
 
-class Plain:
-    """Made for every test in the suite, so it does the least that it can."""
+class PlainTests:
+    """This is what installing us costs each test, so it does the least that it can."""
 
-    __slots__ = ("_item", "_outer", "_record", "_seed", "_seeded", "_session")
-
-    def __init__(self, session: Session, item: pytest.Item) -> None:
-        self._session, self._item = session, item
-        name, given = session.names.of(item), session.options.test_seed
-        self._seed = derive(session.base_seed, name.stable) if given is None else given
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._asks = session.options.test_seed is not None
+        self._prepared: dict[pytest.Item, tuple[int, bytes]] = {}
+        self._item: pytest.Item | None = None
+        self._seed: int | None = None
         self._record: dict[str, Any] | None = None
+        self._outer: active.Run | None = None
+
+    def prepare(self, items: list[pytest.Item]) -> None:
+        """In one tight loop, which is faster than the same work between tests."""
+        self._prepared = {item: self._seed_and_crumb(item) for item in items}
+
+    def _seed_and_crumb(self, item: pytest.Item) -> tuple[int, bytes]:
+        session = self._session
+        name = session.names.of(item)
+        seed, command = session.seed_for(name), session.commands.quick(item, name.argument)
+        return seed, session.trail.crumb(item.nodeid, seed, command)
+
+    def begin(self, item: pytest.Item) -> None:
+        seed, crumb = self._prepared.get(item) or self._seed_and_crumb(item)
+        self._item, self._seed, self._record = item, None, None
         self._outer, active.run = active.run, None  # this pytest may be running within a test
-        self._seeded = session.isolation.begin(item, self._seed, given is not None)
-        if self._seeded:
-            session.trail.leave(
-                item.nodeid, self._seed, session.commands.quick(item, name.argument)
-            )
+        if self._session.isolation.begin(item, seed, self._asks):
+            self._seed = seed
+            self._session.trail.leave(crumb)
 
     def end(self) -> None:
-        active.run = self._outer
+        self._item, active.run = None, self._outer
         self._session.isolation.end()
 
     def annotate(self, report: pytest.TestReport) -> None:
-        failed = report.outcome == "failed"
-        if not (failed or self._record or self._session.options.report):
+        wanted = report.failed or self._record or self._session.options.report
+        if self._item is None or not wanted:
             return
         if self._record is None:
-            self._record = annotate.new_record(report.nodeid, self._seed if self._seeded else None)
-        if failed and self._seeded:
-            annotate.add_text(report, self._explain(report, self._record))
+            self._record = annotate.new_record(report.nodeid, self._seed)
+        if report.failed and self._seed is not None:
+            annotate.add_text(report, self._explain(self._item, report, self._record))
         annotate.add_properties(report, self._record)
         if report.when == "teardown":
             setattr(report, annotate.RECORD, self._record)
 
-    def _explain(self, report: pytest.TestReport, record: dict[str, Any]) -> str:
+    def _explain(self, item: pytest.Item, report: pytest.TestReport, record: dict[str, Any]) -> str:
         session = self._session
         left_alone = session.isolation.left_alone()
         session.commands.refresh()
-        scope = annotate.reproducing_scope(self._item, left_alone)
+        scope = annotate.reproducing_scope(item, left_alone)
         record["reproduce"] = record["reproduce"] or str(session.commands.for_test(scope))
         notes = annotate.pin_notes(left_alone)
         crash = getattr(report.longrepr, "reprcrash", None)

@@ -34,7 +34,8 @@ def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, 
             record["runs"] = 0
         else:
             reports, record = _run(case, nextitem)
-        session.progress.erase()
+        if compat.is_torn_down(item, nextitem):
+            lease.close()  # reporting needs no device
         *earlier, teardown = reports
         main = earlier[-1]
         if case.total > 1 or record["same_seed"]:  # so that --durations tells the truth

@@ -166,14 +166,11 @@ class Commands:
         prepends = config.option.importmode != "importlib"
         if prepends and (folder / "conftest.py").is_file():
             return False
-        for name, module in list(sys.modules.items()):
-            own = vars(module) if type(module) is type(sys) and "." not in name else {}
+        here = {os.path.splitext(entry)[0] for entry in os.listdir(folder)}
+        for name in here & sys.modules.keys():
+            own = getattr(sys.modules[name], "__dict__", {})
             file = own.get("__file__") or next(iter(own.get("__path__") or ()), "")
-            if not str(file).startswith((f"{folder / name}.", f"{folder / name}{os.sep}")) and (
-                file != str(folder / name)
-            ):
-                continue
             # A test module here makes pytest add the folder by itself, for that module's tests.
-            if not (prepends and "@pytest_ar" in own):
+            if str(file).startswith(str(folder / name)) and not (prepends and "@pytest_ar" in own):
                 return True
         return False

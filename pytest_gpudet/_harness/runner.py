@@ -20,7 +20,7 @@ from pytest_gpudet._core.trials import Conditions, Halt, Trial
 from pytest_gpudet._core.values import Recorder, fingerprint
 from pytest_gpudet._harness import active, capture, compat, neighbours
 from pytest_gpudet._harness.case import Case
-from pytest_gpudet._harness.devices import Device, gpu_number, synchronize
+from pytest_gpudet._harness.devices import gpu_number, synchronize
 from pytest_gpudet._harness.isolation import Pin
 from pytest_gpudet._harness.parameters import keep_parameters
 from pytest_gpudet._libraries import registry
@@ -49,6 +49,7 @@ class InProcess:
         self._reraise: tuple[type[BaseException], ...] = (pytest.exit.Exception,)
         if not item.config.getoption("usepdb", False):
             self._reraise += (KeyboardInterrupt,)
+        self._setup_only = item.config.getoption("setuponly", False)
         self._trial = Trial(Conditions(0))
         self._failed_before = False
         self._setup_error: BaseException | None = None
@@ -102,7 +103,7 @@ class InProcess:
         return trial
 
     def _run(self, trial: Trial, run: active.Run, reference: Trial | None, last: bool) -> None:
-        item, hooks, config = self._item, self._hooks, self._item.config
+        item, hooks = self._item, self._hooks
         with ExitStack() as whole_run, ExitStack() as conditions:
 
             def setup() -> None:
@@ -115,14 +116,13 @@ class InProcess:
                 # With the real next item, wide fixtures would go, and with them any further run.
                 final = last and not trial.fails(reference)
                 nextitem = self._nextitem if final else item.parent
-                with ExitStack() as unwinding:
-                    if self._case.session.devices.broken:
-                        unwinding.enter_context(suppress(RuntimeError))  # it was reported once
-                    unwinding.push(conditions)
+                # A broken GPU was reported once. Whatever else is asked of it will fail too.
+                broken = [RuntimeError] if self._case.session.devices.broken else []
+                with suppress(*broken), conditions:
                     hooks.pytest_runtest_teardown(item=item, nextitem=nextitem)
                     synchronize(run.devices)
 
-            if self._phase("setup", setup).passed and not config.getoption("setuponly", False):
+            if self._phase("setup", setup).passed and not self._setup_only:
                 self._phase("call", lambda: self._call(trial, run))
             trial.values = run.recorder.values or run.asserted.values
             if self.runs == 1:
@@ -159,10 +159,9 @@ class InProcess:
                 go_back()
         if self._hypothesis:
             whole_run.callback(neighbours.seed_hypothesis(item, run.seed))
-        device = run.devices[0] if run.devices else Device(0)
-        conditions.enter_context(device)
+        gpu = gpu_number(conditions.enter_context(run.devices[0])) if run.devices else None
         session.timeouts.start(conditions, item)
-        vary.apply(conditions, trial.conditions, registry, gpu_number(device), trial.sites)
+        vary.apply(conditions, trial.conditions, registry, gpu, trial.sites)
 
     def _call(self, trial: Trial, run: active.Run) -> None:
         __tracebackhide__ = True

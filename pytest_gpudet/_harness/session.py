@@ -10,7 +10,7 @@ import pytest
 from pytest_gpudet._core.seeds import MAX_SEED, derive, fresh_seed
 from pytest_gpudet._harness import neighbours
 from pytest_gpudet._harness.isolation import Isolation
-from pytest_gpudet._harness.names import Names
+from pytest_gpudet._harness.names import Name, Names
 from pytest_gpudet._harness.options import read_options
 from pytest_gpudet._harness.plan import Plan, plan_for
 from pytest_gpudet._harness.progress import Progress
@@ -79,10 +79,10 @@ class Session:
         self.config.add_cleanup(folder.cleanup)
         return Path(folder.name)
 
-    def seed_for(self, item: pytest.Item) -> int:
+    def seed_for(self, name: Name) -> int:
         if self.options.test_seed is not None:
             return self.options.test_seed
-        return derive(self.base_seed, self.names.of(item).stable)
+        return derive(self.base_seed, name.stable)
 
     def save_seed(self) -> None:
         """Before any test runs, so that `--gpudet-seed=last` works after a crash."""

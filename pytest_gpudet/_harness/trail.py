@@ -26,7 +26,7 @@ class Trail:
     """Mapped into memory, so that leaving a crumb costs no system call."""
 
     def __init__(self, folder: Path | None, name: str, base_seed: int) -> None:
-        self._base_seed = base_seed
+        self._base_seed = str(base_seed)
         self._path = folder and folder / f"{name}.{os.getpid()}.{_host()}"
         self._map: mmap.mmap | None = None
         if self._path is not None:
@@ -36,14 +36,15 @@ class Trail:
                 file.flush()
                 self._map = mmap.mmap(file.fileno(), _SIZE)
 
-    def leave(
+    def crumb(
         self, nodeid: str, seed: int, command: str, status: str = "", started: float = 0
-    ) -> None:
+    ) -> bytes:
+        fields = (nodeid, str(seed), command, status, str(int(started * 1000)), self._base_seed)
+        return f"{_BETWEEN.join(fields)}\0".encode("utf-8", "replace")[:_SIZE]
+
+    def leave(self, crumb: bytes) -> None:
         if self._map is not None:
-            fields = (nodeid, str(seed), command, status, str(int(started * 1000)))
-            text = f"{_BETWEEN.join(fields)}{_BETWEEN}{self._base_seed}\0"
-            data = text.encode("utf-8", "replace")[:_SIZE]
-            self._map[: len(data)] = data
+            self._map[: len(crumb)] = crumb
 
     def clear(self) -> None:
         if self._map is not None:

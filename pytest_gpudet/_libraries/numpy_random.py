@@ -1,5 +1,6 @@
 """NumPy's global generator. Copying its state takes 100 us, so whole generators are swapped."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -66,8 +67,6 @@ class NumPyRandom(Library, Source):
         if state["has_gauss"]:
             return state
         if type(current) is self.module.MT19937:
-            import ctypes
-
             memory = (ctypes.c_char * _MT19937_BYTES).from_address(current.ctypes.state_address)
             self._seen = current, memory, memory.raw
         return None

@@ -1,12 +1,28 @@
 """Python's `random`."""
 
+import ctypes
 import random
+import struct
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from pytest_gpudet._core.library import Library, Source, Undo
 
 _SEARCHES = (2**14, 2**22)  # bytes; code that draws more than the last is taken to have seeded
+
+
+def _memory_of(generator: Any) -> Any:
+    """The twister's state in place, which copies in 0.2 us where `getstate` and back take 15.
+
+    None unless the bytes there are just what `getstate` says that they should be.
+    """
+    *key, position = generator.getstate()[1]
+    expected, header = struct.pack(f"i{len(key)}I", position, *key), object.__basicsize__
+    if sys.implementation.name != "cpython" or sys.getsizeof(generator) < header + len(expected):
+        return None
+    memory = (ctypes.c_char * len(expected)).from_address(id(generator) + header)
+    return memory if memory.raw == expected else None
 
 
 class Random(Library, Source):
@@ -16,7 +32,8 @@ class Random(Library, Source):
         super().__init__(module)
         self.source = self
         # Bound now, so that a test that mocks `random.seed` never sees us call it.
-        self._generator: random.Random = module._inst
+        self._generator = module._inst
+        self._memory = _memory_of(self._generator)
 
     def seed(self, seed: int) -> None:
         self._generator.seed(seed)
@@ -28,10 +45,16 @@ class Random(Library, Source):
         self._generator.setstate(state)
 
     def replace(self, seed: int) -> Undo:
-        generator = self._generator
-        state = generator.getstate()
+        generator, memory = self._generator, self._memory
+        if memory is None:
+            return super().replace(seed)
+        state, gaussian = memory.raw, generator.gauss_next
         generator.seed(seed)
-        return lambda: generator.setstate(state)
+
+        def undo() -> None:
+            memory.raw, generator.gauss_next = state, gaussian
+
+        return undo
 
     def watch(self, seed: int) -> Callable[[], bool]:
         # Far from any seed that a user would pick.

@@ -6,13 +6,16 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from tests.benchmarks.row import Row, interleaved
+from tests.benchmarks import row
+from tests.benchmarks.row import Row
 
+interleaved = partial(row.interleaved, clock=time.perf_counter)
 ROUNDS = 7
 # Our third run passes, or we would stop early and do less than the peer.
 FAILS = """
@@ -26,6 +29,7 @@ FAILS = """
 RECORDS = """
     import time, numpy as np, pytest
     array = np.arange(2**25)
+    [array.copy(), array.copy()]  # a virtual machine is slow the first time that it touches memory
     @pytest.mark.deterministic(repeats=8)
     def test_it(gpudet):
         start = time.perf_counter()
