@@ -11,6 +11,7 @@ import pytest
 
 from pytest_gpudet._core.discovery import discover
 from tests import simgpu
+from tests.project import Project
 from tests.simgpu.relay import Relay
 
 HERE = Path(__file__).parent
@@ -29,16 +30,36 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_finish(session):
-    ours = [item for item in session.items if HERE in item.path.parents]
-    relay = Relay(ours) if ours and not simgpu.simulated() and not discover().gpus else None
+    if simgpu.simulated():
+        return (yield)
+    folder = HERE / "simulator" if discover().gpus else HERE
+    relay = Relay([item for item in session.items if folder in item.path.parents])
     result = yield
-    if relay:  # last, so that it is asked first
-        session.config.pluginmanager.register(relay)
+    session.config.pluginmanager.register(relay)  # after pytest-gpudet, so as to be asked first
     return result
 
 
+@pytest.fixture(scope="session")
+def new_project(tmp_path_factory):
+    """Makes a project whose pytest sees the same GPUs as this one, and can `import kernels`."""
+
+    def make():
+        project = Project(tmp_path_factory.mktemp("gpu"))
+        project.devices = "cuda"
+        project.write((HERE / "kernels.py").read_text(), "kernels.py")
+        return project
+
+    return make
+
+
 @pytest.fixture
-def project(project):
-    """A project whose pytest sees the same GPUs as this one."""
-    project.devices = "cuda"
-    return project
+def project(new_project):
+    return new_project()
+
+
+@pytest.fixture(scope="session")
+def two_gpus():
+    gpus = discover().gpus
+    if len(gpus) < 2:
+        pytest.skip(f"needs 2 GPUs, found {len(gpus)}")
+    return gpus[:2]

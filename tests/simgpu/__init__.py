@@ -72,7 +72,8 @@ def gpu_command(gpus: int = 2, order: str = "shuffle") -> list[str]:
 def activity() -> "Iterator[list[Activity]]":
     """Collects the block's launches, waits and copies to the host. Only on the simulator."""
     observers = importlib.import_module("simgpu.machine").machine.observers
-    observers.append(seen := [])
+    seen: list[Activity] = []
+    observers.append(seen)
     try:
         yield seen
     finally:

@@ -9,8 +9,9 @@ from pathlib import Path
 
 COMPILER = "g++"
 _NATIVE = Path(__file__).with_name("native")
+_FLAGS = ["-std=c++17", "-O1", "-w", "-pipe", "-shared", "-fPIC"]
 # Integers wrap, and each float operation is rounded by itself in the mode then in force.
-_FLAGS = "-std=c++17 -O1 -w -pipe -shared -fPIC -fwrapv -ffp-contract=off -frounding-math".split()
+_FLAGS += ["-fwrapv", "-ffp-contract=off", "-frounding-math"]
 
 
 def cache() -> Path:

@@ -39,12 +39,12 @@ class Relay:
         if item not in self._items:
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        reports: list[pytest.TestReport] = []
         call = pytest.CallInfo.from_call(
-            lambda: self._run(item, nextitem), "call", reraise=KeyboardInterrupt
+            lambda: reports.extend(self._run(item, nextitem)), "call", reraise=KeyboardInterrupt
         )
-        reports = (
-            [pytest.TestReport.from_item_and_call(item, call)] if call.excinfo else call.result
-        )
+        if call.excinfo:  # the second pytest could not start, or died
+            reports.append(pytest.TestReport.from_item_and_call(item, call))
         if any(report.failed for report in reports):
             self.pytest_sessionfinish()  # the test may have left CUDA unusable
         for report in reports:
@@ -79,8 +79,8 @@ class _Server:
         ours, theirs = socket.socketpair()
         self._connection = self._stack.enter_context(Connection(ours.detach()))
         # In the environment, so that they stay out of reproduce commands.
-        private = [f"--gpudet-lock-dir={folder}/locks", f"--basetemp={folder}/tmp"]
-        private += ["-o", f"cache_dir={folder}/cache"]
+        private = [f"--basetemp={folder}/tmp", "-o", f"cache_dir={folder}/cache"]
+        private += ["-o", f"gpudet_lock_dir={folder}/locks"]  # its GPUs are its own
         environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")} | {
             "PYTEST_ADDOPTS": shlex.join(private),
             "PYTEST_PLUGINS": "tests.simgpu.relayed",

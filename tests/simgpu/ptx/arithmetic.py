@@ -46,10 +46,8 @@ _INTEGER = {
     "bfi": "insert_bits({0}, {1}, {2}, {3})",
     "prmt": "permute_bytes({0}, {1}, {2})",
 }
-_COMPARISONS = {
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
-    **{"lo": "<", "ls": "<=", "hi": ">", "hs": ">="},
-}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_COMPARISONS |= {"lo": "<", "ls": "<=", "hi": ">", "hs": ">="}  # the names for unsigned types
 _DIRECTED = {"rz": "FE_TOWARDZERO", "rm": "FE_DOWNWARD", "rp": "FE_UPWARD"}
 _TO_WHOLE = {"rni": "nearbyint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 
@@ -97,6 +95,21 @@ def multiply(scope: Scope, i: Instruction) -> str | None:
     type_ = double if "wide" in i.modifiers else i.type
     value += "".join(f" + {scope.value(each, type_)}" for each in addend)
     return scope.result(result, type_, value)
+
+
+@rule("add addc sub subc mad madc", "cc lo hi")
+def with_carry(scope: Scope, i: Instruction) -> str | None:
+    """Long arithmetic, as in the maths library. The carry of a subtraction is its borrow."""
+    if i.type[0] != "u" and i.opcode.startswith("mad"):
+        return None
+    bits = width(i.type)
+    terms = [f"u128({scope.value(each, f'u{bits}')})" for each in i.operands[1:]]
+    if i.opcode.startswith("mad"):
+        terms[:2] = [f"u128(u{bits}({terms[0]} * {terms[1]} >> {bits * ('hi' in i.modifiers)}))"]
+    terms += ["f->carry"] * i.opcode.endswith("c")
+    code = f"u128 total = {(' - ' if i.opcode.startswith('sub') else ' + ').join(terms)};"
+    code += f"f->carry = total >> {bits} & 1;" * ("cc" in i.modifiers)
+    return code + scope.result(i.operands[0], i.type, "total")
 
 
 @rule("shl shr")

@@ -77,7 +77,7 @@ def _coroutine(function: Function, scope: Scope, body: list[str]) -> str:
     return "\n".join(
         [
             f"struct Frame{name} {{",
-            "  u32 resume;",
+            "  u32 resume, carry;",
             *(f"  u64 {each};" for each in kept),
             *(f"  alignas(16) char {identifier(n)}[{size}];" for n, size in scope.arrays.items()),
             *(f"  Frame{each} {each};" for each in map(identifier, dict.fromkeys(scope.callees))),

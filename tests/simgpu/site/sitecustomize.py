@@ -2,7 +2,9 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(_HERE)
@@ -12,7 +14,7 @@ class _Finder:
     """Offers the simulator as `simgpu`, since the command may have its own `tests`."""
 
     def find_spec(
-        self, name: str, path: list[str] | None = None, target: object = None
+        self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> ModuleSpec | None:
         if name == "simgpu":
             return PathFinder.find_spec(name, [os.path.dirname(_PACKAGE)])
@@ -23,11 +25,11 @@ class _Finder:
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_patch(module: "type[sys]") -> None:  # type: ignore[valid-type]
+            def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
                 patch(module)
 
-            setattr(spec.loader, "exec_module", execute_and_patch)  # noqa: B010
+            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec
 
 
@@ -35,7 +37,7 @@ def _run_the_one_we_hide() -> None:
     others = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
     spec = PathFinder.find_spec(__name__, others)
     if spec and isinstance(spec.loader, SourceFileLoader):
-        module = type(sys)(__name__)
+        module = ModuleType(__name__)
         module.__file__ = spec.origin
         spec.loader.exec_module(module)
 

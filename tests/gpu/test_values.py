@@ -1,0 +1,87 @@
+"""CuPy's arrays as values."""
+
+import cupy
+import numpy as np
+import pytest
+
+from pytest_gpudet import assert_same_bits
+from tests.gpu import kernels
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float32", "complex128"])
+def test_an_array_equals_its_host_twin_in_any_layout(dtype):
+    x = np.arange(24).reshape(4, 6).astype(dtype)
+    on_gpu = cupy.asarray(x)
+    assert_same_bits(
+        [on_gpu.T, on_gpu[::-2, 1:], on_gpu[:0], on_gpu[1, 1]],
+        [x.T, x[::-2, 1:], x[:0], x[1, 1, ...]],
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_strided_copy_keeps_subnormals_and_the_bits_of_nans(dtype):
+    bits = np.array([1, 0, -1, 0, -2, 0], dtype.replace("float", "int"))
+    assert_same_bits(cupy.asarray(bits).view(dtype)[::2], bits.view(dtype)[::2])
+
+
+def test_a_value_is_read_after_every_stream_has_finished(monkeypatch):
+    monkeypatch.setenv("SIMGPU_ORDER", "reverse")
+    x = cupy.asarray(np.zeros(1, "int32"))
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        kernels.write_late(x, 7)
+    assert_same_bits(x, np.array([7], "int32"))
+
+
+def test_assertions_are_values_and_parameters_are_restored(project):
+    project.write(
+        """
+        import itertools
+
+        import cupy
+        import pytest
+        from cupy.testing import assert_allclose
+        from pytest_gpudet import deterministic
+
+        pytestmark = deterministic
+        counter = itertools.count()
+
+        def test_within_tolerance():
+            actual = cupy.asarray([1 + next(counter) * 2.0**-52])
+            assert_allclose(actual, cupy.asarray([1.0]), rtol=1e-6)
+
+        def test_steady():
+            cupy.testing.assert_array_equal(cupy.asarray([1.0, 2.0]), [1, 2])
+
+        @pytest.mark.parametrize("x", [cupy.asarray([1.0])], ids=["x"])
+        def test_in_place(x):
+            x += x
+            return x
+        """
+    )
+    result = project.run().expect(1, "1 failed, 2 passed")
+    assert result.tests["test_within_tolerance"]["difference"]["max_ulps"] == 1
+    assert [value["shape"] for value in result.tests["test_steady"]["values"]] == [[2]]
+
+
+def test_contention_runs_beside_the_test_and_changes_nothing(project):
+    project.write(
+        """
+        import threading
+        from pathlib import Path
+
+        import cupy
+        import gpuops
+        from pytest_gpudet import deterministic
+
+        @deterministic(repeats=4)
+        def test_it(gpudet):
+            contended = any(each.name == "gpudet contention" for each in threading.enumerate())
+            with Path("runs").open("a") as runs:
+                print(contended, cupy.get_default_memory_pool().total_bytes() < 2**20, file=runs)
+            for _ in range(20):
+                gpudet.record("y", gpuops.dropout(cupy.random.rand(1000)))
+        """
+    )
+    project.run("--gpudet-shake=contention", "-Werror").expect(0)
+    assert project.read("runs").splitlines() == ["False True", "True True"] * 2
