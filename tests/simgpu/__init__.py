@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .machine import Activity
 
+NAME = "Simulated GPU"  # as in libcuda.cpp
 _ROOT = Path(__file__).absolute().parents[2]
 
 

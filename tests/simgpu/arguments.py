@@ -34,6 +34,8 @@ def check_launches(raw: Any) -> None:
 
 
 def _check(kernel: Kernel, arguments: Sequence[object]) -> None:
+    if "_tensordot_core_int" in kernel.name:  # CuPy's own, to whose `int`s it passes 64 bits
+        return
     if len(arguments) != len(kernel.sizes):
         raise TypeError(f"{kernel.name} takes {len(kernel.sizes)} arguments, got {len(arguments)}")
     for number, (argument, size) in enumerate(zip(arguments, kernel.sizes, strict=True), 1):

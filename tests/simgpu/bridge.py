@@ -43,6 +43,7 @@ _RESULTS = {
     "intptr_t": "unbox<intptr_t>({}, PyLong_AsLongLong, 0)",
     "uintmax_t": "unbox<uintmax_t>({}, PyLong_AsLongLong, 0)",
 }
+_SPECIAL_RESULTS = {"funcGetAttribute": "unbox<int>({}, PyLong_AsLongLong, -2)"}
 
 
 def _python_api(name: str, result: Any, *parameters: Any) -> Any:
@@ -121,8 +122,9 @@ def _trampoline(name: str, signature: _Signature) -> str:
     )
     call = f'PyObject_CallFunction(target_{name}, "({formats})"{arguments})'
     parameters = ", ".join(f"{each} a{n}" for n, each in enumerate(types))
+    result = _SPECIAL_RESULTS.get(name, _RESULTS[signature.result]).format(call)
     return (
         f"void* target_{name};\n"
         f'extern "C" {signature.result} call_{name}({parameters}) {{\n'
-        f"  return {_RESULTS[signature.result].format(call)};\n}}\n"
+        f"  return {result};\n}}\n"
     )

@@ -6,8 +6,6 @@ from typing import Any
 from . import arguments, curand, driver, runtime
 from .bridge import redirect, refusal
 
-_PRECOMPILED = {"cublas": "cuBLAS", "cusolver": "cuSOLVER", "cusparse": "cuSPARSE"}
-
 
 class _Library:
     """Stands for a library whose kernels come as machine code."""
@@ -21,9 +19,8 @@ class _Library:
         return 0 if function.isupper() else refusal(f"{self._name} ({function})")  # 0: a constant
 
 
-def _refuse_libraries(libraries: Any) -> None:
-    for module, name in _PRECOMPILED.items():
-        setattr(libraries, module, _Library(name))
+def _refuse_libraries(*names: str) -> Callable[[Any], None]:
+    return lambda package: vars(package).update({name.lower(): _Library(name) for name in names})
 
 
 def _refuse(library: str, *functions: str) -> Callable[[Any], None]:
@@ -37,10 +34,10 @@ def _refuse(library: str, *functions: str) -> Callable[[Any], None]:
 PATCHES: dict[str, Callable[[Any], None]] = {
     "cupy_backends.cuda.api.runtime": lambda module: redirect(module, runtime),
     "cupy_backends.cuda.api.driver": lambda module: redirect(module, driver),
-    "cupy_backends.cuda.libs": _refuse_libraries,
+    "cupy_backends.cuda.libs": _refuse_libraries("cuBLAS", "cuSOLVER", "cuSPARSE"),
     "cupy_backends.cuda.libs.curand": curand.use_host_generator,
     "cupy._core.raw": arguments.check_launches,
+    "cupy.cuda": _refuse_libraries("cuFFT"),
     "cupy.cuda.thrust": _refuse("Thrust", "sort", "argsort", "lexsort"),
-    "cupy.fft._fft": _refuse("cuFFT", "_exec_fft", "_exec_fftn"),
     "cupy.random._generator_api": _refuse("cupy.random.Generator", "init_curand"),
 }

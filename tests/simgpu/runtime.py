@@ -77,6 +77,12 @@ def getDeviceProperties(device: int) -> dict[str, object]:
     }
 
 
+def deviceGetPCIBusId(device: int) -> str:
+    uuid = ctypes.create_string_buffer(16)
+    machine.ask("cuDeviceGetUuid_v2", uuid, device)
+    return f"0000:{uuid.raw[0]:02X}:00.0"
+
+
 def deviceCanAccessPeer(device: int, peer: int) -> int:
     return 0
 
@@ -171,6 +177,10 @@ def streamCreateWithPriority(flags: int, priority: int) -> int:
 
 def streamGetFlags(stream: int) -> int:
     return _NON_BLOCKING * machine.stream(stream).non_blocking
+
+
+def streamGetPriority(stream: int) -> int:
+    return 0
 
 
 def streamSynchronize(stream: int) -> None:

@@ -44,13 +44,14 @@ def test_an_impossible_launch_fails_and_does_not_stick(launch):
     ("name", "action"),
     [
         ("cuBLAS", lambda: cupy.ones((2, 2)) @ cupy.ones((2, 2))),
+        ("cuFFT", lambda: cupy.fft.fft(cupy.ones(2, "complex128"))),
         ("Thrust", lambda: cupy.ones(2).sort()),
         ("cupy.random.Generator", lambda: cupy.random.default_rng(0).random(2)),
         ("the CUDA call mallocManaged", lambda: cupy.cuda.malloc_managed(8)),
         ("a call to vprintf", lambda: module.get_function("prints")),
         ("the PTX instruction `bar.red.popc.u32`", lambda: module.get_function("counts")),
     ],
-    ids=["cuBLAS", "Thrust", "Generator", "runtime", "function", "instruction"],
+    ids=["cuBLAS", "cuFFT", "Thrust", "Generator", "runtime", "function", "instruction"],
 )
 def test_what_cannot_run_is_refused_by_name(name, action):
     with pytest.raises(Exception, match=f"the GPU simulator cannot run {name}"):

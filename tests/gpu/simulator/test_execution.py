@@ -29,6 +29,7 @@ EXACT = {
     "rounding": lambda xp, x: (xp.rint(x * 4), xp.floor(x), xp.ceil(x)),
     "comparisons": lambda xp, x: xp.where(x > 0, x, xp.nan) != x,
     "gather": lambda xp, x: x.T[::-2][xp.asarray([3, 1])],
+    "integer product": lambda xp, x: (n := (x * 9).astype("i")) @ n.T,
     "scan": lambda xp, x: x[x > 0],
     "reduction": lambda xp, x: (x.argmax(1), x.min(0)),
 }
@@ -77,15 +78,15 @@ def test_directed_rounding_and_saturating_conversions():
 
 
 def test_bit_instructions():
-    x = cupy.asarray([0x00F0_1234, 0x89AB_CDEF, 12, *[0] * 6], "I")
+    x = cupy.asarray([0x00F0_1234, 0x89AB_CDEF, 12, *[0] * 7], "I")
     launch(
         "a[3] = __clz(a[0]); a[4] = __popc(a[0]); a[5] = __brev(a[0]);"
         "a[6] = __byte_perm(a[0], a[1], 0x7140); a[7] = __funnelshift_l(a[1], a[0], a[2]);"
-        "a[8] = __umulhi(a[0], a[1]);",
+        "a[8] = __umulhi(a[0], a[1]); a[9] = __ffs(a[0]);",
         x,
     )
     high = 0x00F0_1234 * 0x89AB_CDEF >> 32
-    assert x[3:].tolist() == [8, 9, 0x2C48_0F00, 0x8912_EF34, 0x0123_489A, high]
+    assert x[3:].tolist() == [8, 9, 0x2C48_0F00, 0x8912_EF34, 0x0123_489A, high, 3]
 
 
 def test_the_lanes_of_a_warp_shuffle_and_vote():

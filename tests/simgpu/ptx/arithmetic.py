@@ -128,6 +128,15 @@ def funnel_shift(scope: Scope, i: Instruction) -> str:
     return scope.result(i.operands[0], i.type, f"(u64({high}) << 32 | {low}) {shift}")
 
 
+@rule("bfind", "shiftamt")
+def find_highest_bit(scope: Scope, i: Instruction) -> str | None:
+    if i.type[0] == "s":
+        return None
+    [value] = _sources(scope, i)
+    place = f"{width(i.type) - 1} - " * (not i.modifiers) + f"leading_zeros({value})"
+    return scope.result(i.operands[0], "u32", f"{value} ? {place} : -1")
+
+
 @rule("setp", " ".join(_COMPARISONS) + " equ neu ltu leu gtu geu num nan ftz")
 def compare(scope: Scope, i: Instruction) -> str | None:
     if "|" in i.operands[0]:

@@ -66,8 +66,8 @@ def atomic(scope: Scope, i: Instruction) -> str:
     )
 
 
-@rule("membar fence", _HINTS)
-def fence(scope: Scope, i: Instruction) -> str:
+@rule("membar fence nanosleep", _HINTS)
+def nothing(scope: Scope, i: Instruction) -> str:
     return ""
 
 

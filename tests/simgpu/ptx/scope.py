@@ -39,10 +39,9 @@ class Scope:
         """`outer` gives the address of a variable in shared or device memory."""
         self.resumptions = 0
         self.callees: list[str] = []
-        self.arrays: dict[str, int] = {}  # the variables in the frame, with their sizes
-        for each in function.variables:
-            if each.space != "shared":
-                self.arrays[each.name] = max(each.size, self.arrays.get(each.name, 0))
+        self.arrays = {
+            each.name: each.size for each in function.variables if each.space != "shared"
+        }
         self._function = function
         self._outer = outer
         self._parameters = [each.name for each in function.parameters]

@@ -1,8 +1,9 @@
 """Parse PTX into variables, functions and instructions."""
 
+import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..errors import Unsupported
 
@@ -58,14 +59,38 @@ class Instruction:
         return [part for part in self.name.split(".")[1:] if not _TYPE.fullmatch(part)]
 
 
-@dataclass
-class Function:
-    name: str
-    parameters: list[Variable]  # results first
-    max_threads: int = 1024
+@dataclass(kw_only=True)
+class Block:
     variables: list[Variable] = field(default_factory=list)
     registers: set[str] = field(default_factory=set)
     body: list[Instruction | Label] = field(default_factory=list)
+
+    def absorb(self, inner: "Block", suffix: str) -> None:
+        """Its own names get the suffix, since those of inline assembly may shadow ours."""
+        own = inner.registers | {each.name for each in inner.variables}
+        own |= {each.name for each in inner.body if isinstance(each, Label)}
+
+        def rename(text: str) -> str:
+            return re.sub(rf"\.?{_NAME}", lambda word: word[0] + suffix * (word[0] in own), text)
+
+        self.registers.update(map(rename, inner.registers))
+        self.variables += (replace(each, name=rename(each.name)) for each in inner.variables)
+        for each in inner.body:
+            if isinstance(each, Label):
+                self.body.append(Label(rename(each.name)))
+            else:
+                operands, guard = (
+                    list(map(rename, each.operands)),
+                    each.guard and rename(each.guard),
+                )
+                self.body.append(Instruction(each.name, operands, guard))
+
+
+@dataclass
+class Function(Block):
+    name: str
+    parameters: list[Variable]  # results first
+    max_threads: int = 1024
 
 
 @dataclass(frozen=True)
@@ -145,24 +170,31 @@ def _function(header: re.Match[str], body: str) -> Function:
     function = Function(header["name"], list(parameters))
     if bound := re.search(r"\.maxntid\s+(\d+)", header["directives"]):
         function.max_threads = int(bound[1])
+    blocks: list[Block] = [function]
+    numbers = itertools.count()
     for statement in body.split(";"):
-        # Scopes are dropped: those of calls and inline assembly reuse names, but do not nest.
         while prefix := _PREFIX.match(statement):
             if prefix["label"]:
-                function.body.append(Label(prefix["label"]))
+                blocks[-1].body.append(Label(prefix["label"]))
+            elif prefix[1] == "{":
+                blocks.append(Block())
+            else:
+                inner = blocks.pop()
+                blocks[-1].absorb(inner, suffix=f"${next(numbers)}")
             statement = statement[prefix.end() :]
-        statement = " ".join(statement.split())
-        if declared := re.fullmatch(r"\.reg ?\.\w+ (.*)", statement):
-            function.registers.update(_registers(declared[1]))
-        elif statement.startswith("."):
-            function.variables += _variables(statement)
-        elif match := _INSTRUCTION.fullmatch(statement):
-            function.body.append(
-                Instruction(match["name"], items(match["operands"]), match["guard"])
-            )
-        elif statement:
-            raise Unsupported(f"the PTX statement `{statement}`")
+        _add(blocks[-1], " ".join(statement.split()))
     return function
+
+
+def _add(block: Block, statement: str) -> None:
+    if declared := re.fullmatch(r"\.reg ?\.\w+ (.*)", statement):
+        block.registers.update(_registers(declared[1]))
+    elif statement.startswith("."):
+        block.variables += _variables(statement)
+    elif match := _INSTRUCTION.fullmatch(statement):
+        block.body.append(Instruction(match["name"], items(match["operands"]), match["guard"]))
+    elif statement:
+        raise Unsupported(f"the PTX statement `{statement}`")
 
 
 def _registers(names: str) -> Iterator[str]:
