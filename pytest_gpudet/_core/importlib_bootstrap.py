@@ -11,21 +11,25 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from pytest_gpudet._core.library import Undo
-
 _bootstrap: Any = importlib._bootstrap
 
 
-def around_imports(context: Callable[[str], AbstractContextManager[object]]) -> Undo:
-    """Until undone, each module that is not yet loaded is imported within `context(name)`."""
-    original = _bootstrap._find_and_load
+class ImportHook:
+    """While installed, each module that is not yet loaded is imported within `context(name)`."""
 
-    def find_and_load(name: str, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, context: Callable[[str], AbstractContextManager[object]]) -> None:
+        self._context = context
+        self._original = _bootstrap._find_and_load
+
+    def install(self) -> None:
+        self._original, _bootstrap._find_and_load = _bootstrap._find_and_load, self
+
+    def remove(self) -> None:
+        _bootstrap._find_and_load = self._original
+
+    def __call__(self, name: str, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if name in sys.modules:
-            return original(name, *args, **kwargs)
-        with context(name):
-            return original(name, *args, **kwargs)
-
-    _bootstrap._find_and_load = find_and_load
-    return lambda: setattr(_bootstrap, "_find_and_load", original)
+            return self._original(name, *args, **kwargs)
+        with self._context(name):
+            return self._original(name, *args, **kwargs)

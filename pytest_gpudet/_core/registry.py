@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from pytest_gpudet._core.importlib_bootstrap import around_imports
+from pytest_gpudet._core.importlib_bootstrap import ImportHook
 from pytest_gpudet._core.library import Library, Undo
 
 
@@ -32,16 +32,17 @@ class Overlay:
             self.undos[library] = self.change(library)
 
     def close(self) -> None:
-        self.registry.remove(self)
-        self._undo_all()
-
-    def _undo_all(self) -> None:
+        overlays = self.registry.overlays
+        if self in overlays:
+            overlays.remove(self)
+            if not overlays:
+                self.registry.hook.remove()
         try:
             while self.undos:
                 if undo := self.undos.popitem()[1]:
                     undo()
         except BaseException:
-            self._undo_all()
+            self.close()
             raise
 
     def __enter__(self) -> "Overlay":
@@ -57,8 +58,10 @@ class Registry:
     def __init__(self, adapters: Mapping[str, Callable[[Any], Library]]) -> None:
         self._adapters = adapters
         self._libraries: dict[str, Library] = {}
-        self._overlays: list[Overlay] = []
-        self._unhook: Undo | None = None
+        self.overlays: list[Overlay] = []
+        self.hook = ImportHook(self._importing)
+        self._loaded: list[Library] = []
+        self._modules_seen = 0
         self._local = threading.local()
         self.extra: list[Library] = []  # users' own generators
         self.after_import: Callable[[str], None] | None = None
@@ -70,20 +73,25 @@ class Registry:
         return depth
 
     def loaded(self) -> list[Library]:
-        found = []
+        if self._modules_seen != len(sys.modules):
+            self._look()
+        return self._loaded + self.extra
+
+    def _look(self) -> None:
+        found, complete = [], True
         for name, adapter in self._adapters.items():
-            if (module := sys.modules.get(name)) is None:
-                continue
-            library = self._libraries.get(name)
+            module, library = sys.modules.get(name), self._libraries.get(name)
             if library is None or library.module is not module:
                 spec = getattr(module, "__spec__", None)
                 # A stand-in that a suite put in sys.modules has no file, or a mock for one.
-                real = isinstance(getattr(spec, "origin", None), str)
-                if not real or getattr(spec, "_initializing", False):
+                if not isinstance(getattr(spec, "origin", None), str):
+                    continue
+                if getattr(spec, "_initializing", False):
+                    complete = False
                     continue
                 library = self._libraries[name] = adapter(module)
             found.append(library)
-        return found + self.extra
+        self._loaded, self._modules_seen = found, len(sys.modules) if complete else 0
 
     def overlay(
         self,
@@ -92,9 +100,9 @@ class Registry:
     ) -> Overlay:
         """Apply `change` to each library, now or as it loads, and `shield` around each import."""
         overlay = Overlay(self, change, shield)
-        if self._unhook is None:
-            self._unhook = around_imports(self._importing)
-        self._overlays.append(overlay)
+        if not self.overlays:
+            self.hook.install()
+        self.overlays.append(overlay)
         try:
             for library in self.loaded():
                 overlay.undos[library] = change(library)
@@ -102,12 +110,6 @@ class Registry:
             overlay.close()
             raise
         return overlay
-
-    def remove(self, overlay: Overlay) -> None:
-        self._overlays.remove(overlay)
-        if not self._overlays and self._unhook is not None:
-            self._unhook()
-            self._unhook = None
 
     @contextmanager
     def _importing(self, name: str) -> Iterator[None]:
@@ -120,8 +122,9 @@ class Registry:
                 shielded = self.overlay(shield)
             yield
             if name in self._adapters:
+                self._look()
                 for library in self.loaded():
-                    for overlay in list(self._overlays):
+                    for overlay in list(self.overlays):
                         overlay.reach(library)
             if self.after_import is not None:
                 self.after_import(name)
@@ -133,5 +136,5 @@ class Registry:
     def _shield(self) -> Callable[[Library], Undo | None] | None:
         # Another thread's import must not rewind what the test is drawing meanwhile.
         thread = threading.get_ident()
-        mine = (each for each in reversed(self._overlays) if each.thread == thread)
+        mine = (each for each in reversed(self.overlays) if each.thread == thread)
         return next((each.shield for each in mine if each.shield), None)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container
 
 from pytest_gpudet._core.library import Library, Source, Undo
-from pytest_gpudet._core.registry import Overlay, Registry
+from pytest_gpudet._core.registry import Registry
 
 
 def sources(registry: Registry) -> list[Source]:
@@ -16,10 +16,7 @@ class Streams:
     def __init__(self, registry: Registry, seed: int, leave: Container[str] = ()) -> None:
         self.seed = seed
         self.leave = leave
-        self._overlay: Overlay = self._open(registry)
-
-    def _open(self, registry: Registry) -> Overlay:
-        return registry.overlay(self._replace, self._shield)
+        self._overlay = registry.overlay(self._replace, self._shield)
 
     def _replace(self, library: Library) -> Undo | None:
         source = library.source
@@ -44,7 +41,7 @@ class Streams:
 
         def resume(leave: Container[str]) -> None:
             self.leave = leave
-            self._overlay = self._open(registry)
+            self._overlay = registry.overlay(self._replace, self._shield)
             for name, go_back in places.items():
                 if name not in leave:
                     go_back()

@@ -41,16 +41,15 @@ class Isolation:
 
     def _pins_on(self, node: Any) -> dict[str, Pin]:
         found: dict[str, Pin] = {}
-        if self._pins:
-            for each in node.listchain():
-                found |= self._pins.get(each, {})
+        for each in node.listchain():
+            found |= self._pins.get(each, {})
         return found
 
     def begin(self, item: pytest.Item, seed: int, asks: bool) -> bool:
         """Seed a run. False if this test is not ours to seed."""
         ours = asks or self._all
         if ours:
-            left = {} if asks else self._pins_on(item)
+            left = self._pins_on(item) if self._pins and not asks else {}
             self._streams, self._test = Streams(registry, seed, left), (item, asks)
             if left or self._inherited:
                 self._inherit(left)

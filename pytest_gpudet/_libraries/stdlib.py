@@ -1,5 +1,6 @@
 """Python's `random`."""
 
+import _random
 import ctypes
 import random
 import struct
@@ -9,6 +10,7 @@ from typing import Any
 
 from pytest_gpudet._core.library import Library, Source, Undo
 
+_seed_twister = _random.Random.seed  # what `random.seed` comes to for an integer
 _SEARCHES = (2**14, 2**22)  # bytes; code that draws more than the last is taken to have seeded
 
 
@@ -49,7 +51,8 @@ class Random(Library, Source):
         if memory is None:
             return super().replace(seed)
         state, gaussian = memory.raw, generator.gauss_next
-        generator.seed(seed)
+        _seed_twister(generator, seed)
+        generator.gauss_next = None
 
         def undo() -> None:
             memory.raw, generator.gauss_next = state, gaussian
