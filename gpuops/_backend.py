@@ -101,6 +101,9 @@ def backend_for(device: str) -> Backend:
         from gpuops import _numpy
 
         return _numpy
-    from gpuops import _cuda
-
+    try:
+        from gpuops import _cuda
+    except ModuleNotFoundError as error:
+        error.add_note(f"{device} needs CuPy: install pytest-gpudet[cuda12] or [cuda13]")
+        raise
     return _cuda

@@ -157,13 +157,14 @@ __device__ __forceinline__ void backward(Step step, const R* weight, Tape<R> tap
   adjoint.h[row * step.units + unit] = d_h;
 }
 
+// Asking for only one block on a multiprocessor stops the compiler from spilling to fit two.
 #define KERNELS(dtype, R)                                                                        \
-  extern "C" __global__ __launch_bounds__(kThreads) void forward_step_##dtype(                   \
+  extern "C" __global__ __launch_bounds__(kThreads, 1) void forward_step_##dtype(                \
       const R* weight, const R* bias, R* gates, R* h, R* memory, Cell cell, i64 steps,           \
       i64 batch, i64 units, i64 t) {                                                             \
     forward<R>({cell, steps, batch, units, t}, weight, bias, {gates, h, memory});                \
   }                                                                                              \
-  extern "C" __global__ __launch_bounds__(kThreads) void backward_step_##dtype(                  \
+  extern "C" __global__ __launch_bounds__(kThreads, 1) void backward_step_##dtype(               \
       const R* weight, R* gates, R* h, R* memory, R* d_out, R* d_input, R* d_hidden, R* d_h,     \
       R* d_c, Cell cell, i64 steps, i64 batch, i64 units, i64 t) {                               \
     backward<R>({cell, steps, batch, units, t}, weight, {gates, h, memory},                      \

@@ -2,7 +2,7 @@
 
 #include "tile.cuh"
 
-// 128 by 64 outputs in float32 and 64 by 64 in float64: as many registers either way.
+// 128 by 64 outputs in float32 and 64 by 64 in float64: as many bytes either way.
 template <class R>
 using ProductShape = Shape<512 / sizeof(R), 64, 32 / sizeof(R), 16>;
 
@@ -56,9 +56,10 @@ __device__ __forceinline__ void column_sums(const R* a, R* out, i64 rows, i64 co
   if (warp == 0 && column < columns) out[column] = total;
 }
 
-// As in BLAS, "n" is an operand stored as it is and "t" one stored transposed.
+// As in BLAS, "n" is an operand stored as it is and "t" one stored transposed. Two blocks fit on
+// a multiprocessor in float32; in float64 the compiler would have to spill for that.
 #define PRODUCT(name, R, Left, Right)                                                       \
-  extern "C" __global__ __launch_bounds__(kThreads) void name(                              \
+  extern "C" __global__ __launch_bounds__(kThreads, 8 / sizeof(R)) void name(               \
       const R* a, const R* b, const R* plus, R* out, i64 rows, i64 columns, i64 terms,      \
       i64 plus_stride) {                                                                    \
     product<Left, Right>(a, b, plus, out, rows, columns, terms, plus_stride);               \
@@ -68,7 +69,7 @@ __device__ __forceinline__ void column_sums(const R* a, R* out, i64 rows, i64 co
   PRODUCT(product_nn_##dtype, R, ByLine, ByTerm)                                            \
   PRODUCT(product_nt_##dtype, R, ByLine, ByLine)                                            \
   PRODUCT(product_tn_##dtype, R, ByTerm, ByTerm)                                            \
-  extern "C" __global__ __launch_bounds__(kThreads) void column_sums_##dtype(               \
+  extern "C" __global__ __launch_bounds__(kThreads, 1) void column_sums_##dtype(            \
       const R* a, R* out, i64 rows, i64 columns) {                                          \
     column_sums(a, out, rows, columns);                                                     \
   }

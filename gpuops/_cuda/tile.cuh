@@ -30,13 +30,15 @@ template <class R, class S, int lines>
 using Staged = R[S::slices * S::depth][lines + 4];
 
 // The two layouts of an operand. Each reads into registers first, so that the next terms are on
-// their way while those in shared memory are summed.
+// their way while those in shared memory are summed. That takes `count` passes of the block, in
+// each of which a thread reads four elements.
 
 // A line's terms are adjacent. `index_of` gives a line's row in the matrix. For a line beyond the
 // product's edge any row will do, because its sums are never stored.
 template <class R, class S, int lines>
 struct ByLine {
-  static constexpr int per_line = S::slices * S::depth / 4, count = lines * per_line / kThreads;
+  static constexpr int per_run = S::depth / 4, pass = kThreads / (S::slices * per_run);
+  static constexpr int count = lines / pass;
   const R* starts[count];
   i64 terms;
   bool aligned;
@@ -52,8 +54,11 @@ struct ByLine {
   __device__ __forceinline__ ByLine(const R* matrix, i64 terms, i64 first, i64 total)
       : ByLine(matrix, terms, [=](int line) { return min(first + line, total - 1); }) {}
 
-  __device__ static int line(int i) { return (i * kThreads + threadIdx.x) / per_line; }
-  __device__ static int staged() { return threadIdx.x % per_line * 4; }
+  // A warp takes adjacent terms of at least 8 lines: whole sectors to load, many banks to store to.
+  __device__ static int line(int i) { return i * pass + threadIdx.x / per_run % pass; }
+  __device__ static int staged() {
+    return threadIdx.x / (per_run * pass) * S::depth + threadIdx.x % per_run * 4;
+  }
 
   __device__ __forceinline__ void fetch(i64 first_term) {
     const i64 term = first_term + S::term(staged());
@@ -82,14 +87,15 @@ struct ByTerm {
   static constexpr int count = S::slices * S::depth / pass;
   static constexpr int hop = S::term(pass);  // from one of a thread's terms to its next
   const R* start;
-  i64 terms, stride, available;
+  i64 terms, stride;
+  int available;  // of this thread's four lines
   bool aligned;
   Four<R> held[count];
 
   __device__ __forceinline__ ByTerm(const R* matrix, i64 terms, i64 first, i64 total)
       : start(matrix + first + line()), terms(terms), stride(total),
-        available(total - first - line()),
-        aligned(available >= 4 && is_aligned(start) && is_aligned(start + stride)) {}
+        available(min(total - first - line(), 4ll)),
+        aligned(available == 4 && is_aligned(start) && is_aligned(start + stride)) {}
 
   __device__ static int line() { return threadIdx.x % per_term * 4; }
   __device__ static int staged(int i) { return i * pass + threadIdx.x / per_term; }

@@ -1,5 +1,7 @@
 import contextlib
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -124,3 +126,9 @@ def test_a_bad_parameter_is_refused_when_loaded_or_used(net, name, value, error,
 def test_load_params_takes_only_a_mapping(net):
     with refused(TypeError, "params must be a mapping of names to arrays, got list"):
         net.load_params(list(net.params.values()))
+
+
+def test_a_gpu_without_cupy_says_what_to_install():
+    code = "import sys, gpuops; sys.modules['cupy'] = None; gpuops.GRU(1, 1, device='cuda:0')"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "cuda:0 needs CuPy: install pytest-gpudet[cuda12] or [cuda13]" in done.stderr
