@@ -11,7 +11,7 @@ from tests.benchmarks.row import Row, interleaved
 
 _BESIDE = "PyTorch CPU, one thread"
 _DROPOUT = "NumPy dropout, 8M float32"
-_LSTM = "NumPy LSTM forward and backward, 35 steps, batch 32, 128 wide"
+_LSTM = "NumPy LSTM, forward and backward"
 
 
 def rows() -> Iterator[Row]:
@@ -58,4 +58,4 @@ def _lstm(torch):
         lambda: torch.autograd.grad(peer(tensor)[0], [tensor, *peer.parameters()], d_tensor),
         rounds=7,
     )
-    return ours, theirs, ""
+    return ours, theirs, "; 35 steps, batch 32, 128 wide"

@@ -1,0 +1,177 @@
+"""The recurrent networks give NumPy's bits, forward and backward."""
+
+import copy
+
+import cupy
+import numpy as np
+import pytest
+
+import gpuops
+from pytest_gpudet import assert_no_draws, assert_same_bits, deterministic
+from tests.gpu import kernels
+from tests.gpuops.networks import DTYPES, KINDS, arguments, build, each, results
+
+every_kind = pytest.mark.parametrize("kind", KINDS)
+every_dtype = pytest.mark.parametrize("dtype", DTYPES)
+# Two runs, so that fresh memory is filled in two ways.
+pytestmark = deterministic(repeats=2)
+
+
+def on_gpu(net):
+    moved = net.to(cupy.cuda.Device())
+    moved.generator = copy.copy(net.generator)
+    return moved
+
+
+def one_nan(array):
+    array = cupy.asnumpy(array)
+    return np.where(np.isnan(array), array.dtype.type("nan"), array)
+
+
+def assert_agrees(net, given, upload=cupy.asarray, **options):
+    found = results(on_gpu(net), *each(upload, given), **options)
+    expected = results(net, *given, **options)
+    assert_same_bits(each(one_nan, found), each(one_nan, expected))
+    return expected
+
+
+@every_kind
+@every_dtype
+@pytest.mark.parametrize(
+    ("steps", "batch", "inputs", "hidden", "options"),
+    [
+        (1, 1, 1, 1, {}),
+        (3, 2, 5, 7, {"num_layers": 3, "bidirectional": True, "dropout": 0.3}),
+        (2, 3, 4, 8, {"num_layers": 2, "bias": False, "batch_first": True}),
+        (2, 35, 67, 37, {}),
+        (3, 0, 2, 3, {"num_layers": 2, "bidirectional": True, "dropout": 0.3}),
+        (0, 3, 2, 3, {"num_layers": 2, "bidirectional": True, "dropout": 0.3}),
+    ],
+    ids=["least", "deep", "no-bias", "ragged-tiles", "no-batch", "no-steps"],
+)
+def test_every_size_and_option_agrees(kind, dtype, steps, batch, inputs, hidden, options):
+    net = build(kind, inputs, hidden, dtype=dtype, **options)
+    expected = assert_agrees(net, arguments(net, steps, batch), training=True)
+    assert all(np.isfinite(array).all() for array in expected.values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "hidden", "dtype"),
+    [("lstm", 276, "float32"), ("gru", 347, "float32"), ("lstm", 261, "float64")],
+)
+@deterministic(repeats=1)
+def test_a_step_with_more_runs_than_a_block_sums_at_once_agrees(kind, hidden, dtype):
+    net = build(kind, 2, hidden, dtype=dtype)
+    assert_agrees(net, arguments(net, 2, 2))
+
+
+@every_kind
+@every_dtype
+def test_subnormal_values_agree(kind, dtype):
+    tiny = np.finfo(dtype).smallest_normal
+    net = build(kind, 5, 7, num_layers=2, bidirectional=True, bias=False, dtype=dtype)
+    expected = assert_agrees(net, each(lambda array: array * (tiny / 8), arguments(net, 3, 2)))
+    for name in ("out", "h", "d_x", "d_h"):
+        assert ((expected[name] != 0) & (abs(expected[name]) < tiny)).any()
+
+
+@every_kind
+@every_dtype
+@pytest.mark.parametrize("extreme", [1e30, np.inf, np.nan])
+def test_saturating_and_infinite_values_agree(kind, dtype, extreme):
+    net = build(kind, 5, 7, num_layers=2, dtype=dtype)
+    x, *others = arguments(net, 3, 5)
+    x *= np.array([[1], [30], [300], [3000], [-0.0]], dtype)
+    x[1, 0, 2] = extreme
+    assert_agrees(net, (x, *others))
+
+
+@pytest.mark.parametrize(
+    "upload",
+    [
+        lambda array: cupy.asarray(np.asfortranarray(array)),
+        lambda array: cupy.asarray(np.repeat(array, 2, -1))[..., ::2],
+        lambda array: cupy.asarray(np.append(array.flat[0], array))[1:].reshape(array.shape),
+    ],
+    ids=["fortran", "strided", "misaligned"],
+)
+def test_any_layout_of_arguments_and_parameters_agrees(upload):
+    net = build("lstm", 4, 8, bidirectional=True)
+    given, moved = arguments(net, 3, 2), on_gpu(net)
+    moved.params, uploaded = each(upload, net.params), each(upload, given)
+    assert_same_bits(moved(*uploaded[:2]), net(*given[:2]))
+    assert_same_bits(results(moved, *uploaded), results(net, *given))
+    assert_same_bits([uploaded, moved.params], [given, net.params])
+
+
+def test_one_sequence_without_a_batch_axis_agrees():
+    net = build("gru", 3, 4, bidirectional=True)
+    assert_agrees(net, each(lambda array: array[:, 0], arguments(net, 3, 1)))
+
+
+@every_kind
+def test_a_sequence_alone_and_in_chunks_equals_itself_in_a_batch(kind):
+    net = on_gpu(build(kind, 5, 7, num_layers=2))
+    x = cupy.asarray(arguments(net, 3, 40)[0])
+    out, final = net(x)
+    first, state = net(x[:1, 37:38])
+    assert_same_bits(first, out[:1, 37:38])
+    rest = out[1:, 37:38], each(lambda array: array[:, 37:38], final)
+    assert_same_bits(net(x[1:, 37:38], state), rest)
+
+
+@every_dtype
+def test_weights_are_the_same_built_here_moved_here_or_loaded(dtype):
+    net = build("gru", 3, 4, dtype=dtype)
+    built, loaded = build("gru", 3, 4, dtype=dtype, device="cuda:0"), gpuops.GRU(3, 4, dtype=dtype)
+    loaded.load_params(built.params)
+    assert_same_bits([built.params, built.to("cpu").params, loaded.params], [net.params] * 3)
+    kinds = [type(model.params["bias_ih_l0"]) for model in (built, built.to("cpu"), loaded)]
+    assert kinds == [cupy.ndarray, np.ndarray, np.ndarray]
+
+
+@deterministic(devices=2, repeats=1)
+def test_a_network_runs_on_its_own_device_and_draws_from_its_generator(gpudet):
+    current, other = cupy.cuda.Device(), str(gpudet.devices[1])
+    net = gpuops.LSTM(3, 4, num_layers=2, dropout=0.5)
+    moved, given = net.to(current).to(other), arguments(net, 2, 3)
+    with gpudet.devices[1]:
+        uploaded = each(cupy.asarray, given)
+    gpuops.seed(1)
+    found = results(moved, *uploaded, training=True)
+    assert {f"cuda:{array.device.id}" for array in found.values()} == {other}
+    assert cupy.cuda.Device() == current
+    assert [gpuops.default_generator(device).state[1] for device in (current, other)] == [0, 1]
+    assert_same_bits(found, results(net, *given, training=True))
+
+
+def test_an_array_on_the_wrong_device_is_refused():
+    net = gpuops.GRU(3, 4, num_layers=2, dropout=0.5, device="cuda:0")
+    on_cpu, (x, h, d_out, _) = net.to("cpu"), arguments(net, 2, 3)
+    with cupy.cuda.Device(0):
+        here = cupy.asarray(x)
+    _, backward = net.vjp(here)
+    with assert_no_draws():
+        for name, call in [
+            ("x", lambda: net(x, training=True)),
+            ("state", lambda: net(here, h, training=True)),
+            ("d_out", lambda: backward(d_out)),
+        ]:
+            with pytest.raises(ValueError, match=f"{name} must be on cuda:0, got an array on cpu"):
+                call()
+        with pytest.raises(ValueError, match="x must be on cpu, got an array on cuda:0"):
+            on_cpu(here, training=True)
+        with pytest.raises(ValueError, match=r"one of the \d+ visible GPUs, got cuda:99"):
+            gpuops.GRU(3, 4, device="cuda:99")
+
+
+def test_it_runs_on_the_current_stream(monkeypatch):
+    monkeypatch.setenv("SIMGPU_ORDER", "reverse")
+    net = build("lstm", 3, 4, num_layers=2, bidirectional=True)
+    moved, given = on_gpu(net), arguments(net, 2, 3)
+    with cupy.cuda.Stream(non_blocking=True):
+        uploaded = each(cupy.asarray, given)
+        kernels.write_late(uploaded[0], 0)  # on any other stream, the network would get there first
+        found = each(cupy.asnumpy, results(moved, *uploaded))
+    given[0].flat[0] = 0
+    assert_same_bits(found, results(net, *given))
