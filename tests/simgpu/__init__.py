@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .machine import Activity
+    from .machine import Activity, Machine
 
 NAME = "Simulated GPU"  # as in libcuda.cpp
 _ROOT = Path(__file__).absolute().parents[2]
@@ -69,10 +69,16 @@ def gpu_command(gpus: int = 2, order: str = "shuffle") -> list[str]:
     return []
 
 
+def running_machine() -> "Machine":
+    """The one that CuPy uses, which sitecustomize.py loads as `simgpu` and not `tests.simgpu`."""
+    machine: Machine = importlib.import_module("simgpu.machine").machine
+    return machine
+
+
 @contextmanager
 def activity() -> "Iterator[list[Activity]]":
     """Collects the block's launches, waits and copies to the host. Only on the simulator."""
-    observers = importlib.import_module("simgpu.machine").machine.observers
+    observers = running_machine().observers
     seen: list[Activity] = []
     observers.append(seen)
     try:

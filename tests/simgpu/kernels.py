@@ -69,7 +69,7 @@ class Kernel:
         self, grid: tuple[int, ...], block: tuple[int, ...], shared: int, arguments: Sequence[bytes]
     ) -> None:
         device = self.module.device
-        if machine.has_faulted(device):
+        if device in machine.faults:
             return
         ranges = machine.memory.reachable_from(device)
         bounds = [bound for each in ranges for bound in (each.start, each.end)]
@@ -86,7 +86,7 @@ class Kernel:
         )
         if status := _scheduler().run(ctypes.byref(self._compiled), ctypes.byref(launch)):
             note = f"in {self.name} on device {device}, at address {launch.fault_address:#x}"
-            machine.fault(device, Fault(status, note))
+            machine.faults[device] = Fault(status, note)
 
 
 _parse = functools.cache(ptx.parse)

@@ -38,10 +38,10 @@ class Machine:
         self.libcuda = ctypes.CDLL("libcuda.so.1")  # knows the devices and their contexts
         self.observers: list[list[Activity]] = []
         self.current = _PerThread()
+        self.faults: dict[int, Fault] = {}  # each device's first; see `report_fault`
         self._objects: dict[int, object] = {}
         self._handles = itertools.count(len(_DEFAULT_STREAMS))
         self._default_streams: dict[int, Stream] = {}
-        self._unreported: dict[int, Fault] = {}
         self._sticky: Fault | None = None
 
     def ask(self, function: str, *arguments: Any) -> None:
@@ -57,16 +57,9 @@ class Machine:
             raise cuda_error(*self._sticky)
         return device
 
-    def fault(self, device: int, fault: Fault) -> None:
-        """Launches are asynchronous, so nobody learns of it before they wait for the device."""
-        self._unreported.setdefault(device, fault)
-
-    def has_faulted(self, device: int) -> bool:
-        return device in self._unreported
-
     def report_fault(self, device: int) -> None:
-        """From then on every call fails, on every device."""
-        self._sticky = self._sticky or self._unreported.get(device)
+        """Nobody learns of a fault before they wait. Then every call fails, on every device."""
+        self._sticky = self._sticky or self.faults.get(device)
         self.enter(device)
 
     def add(self, thing: object) -> int:

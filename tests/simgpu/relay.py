@@ -45,26 +45,32 @@ class Relay:
         )
         if call.excinfo:  # the second pytest could not start, or died
             reports.append(pytest.TestReport.from_item_and_call(item, call))
-        if any(report.failed for report in reports):
-            self.pytest_sessionfinish()  # the test may have left CUDA unusable
+            self._stop()
         for report in reports:
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
 
     def pytest_sessionfinish(self) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
         if self._server:
             self._server.stop()
         self._server = None
 
     def _run(self, item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
+        # The test before left set up what it shares with this one, which the next may not share.
+        item.session._setupstate.teardown_exact(nextitem)
         files = sorted({each.path for each in self._items})
         self._server = self._server or _Server(item.config, files)
         following = nextitem.nodeid if nextitem and nextitem in self._items else None
+        reports, faulted = self._server.run(item.nodeid, following)
+        if faulted:  # CUDA is unusable there now
+            self._stop()
         hook = item.config.hook
         return [
-            hook.pytest_report_from_serializable(config=item.config, data=data)
-            for data in self._server.run(item.nodeid, following)
+            hook.pytest_report_from_serializable(config=item.config, data=data) for data in reports
         ]
 
 
@@ -97,10 +103,12 @@ class _Server:
                 stderr=log,
             )
 
-    def run(self, nodeid: str, following: str | None) -> list[object]:
+    def run(self, nodeid: str, following: str | None) -> tuple[list[object], bool]:
+        """The test's reports, and whether a kernel has faulted."""
         with suppress(EOFError, OSError):
             self._connection.send((nodeid, following))
-            return list(self._connection.recv())
+            reports, faulted = self._connection.recv()
+            return reports, faulted
         status = self._process.wait()
         pytest.fail(f"the simulator's pytest exited with {status}:\n{self._log.read_text()}", False)
 

@@ -6,6 +6,8 @@ from multiprocessing.connection import Connection
 
 import pytest
 
+from . import running_machine
+
 # Taken out of the environment, since a pytest that a test starts has nothing to do with the relay.
 _SOCKET = int(os.environ.pop("SIMGPU_RELAY"))
 del os.environ["PYTEST_PLUGINS"]
@@ -25,8 +27,7 @@ def pytest_runtestloop(session: pytest.Session) -> bool:
         while True:
             nodeid, following = connection.recv()
             hook.pytest_runtest_protocol(item=items[nodeid], nextitem=items.get(following))
-            connection.send(
-                [hook.pytest_report_to_serializable(config=config, report=r) for r in _reports]
-            )
+            sent = [hook.pytest_report_to_serializable(config=config, report=r) for r in _reports]
             _reports.clear()
+            connection.send((sent, bool(running_machine().faults)))
     return True

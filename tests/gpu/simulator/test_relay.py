@@ -26,6 +26,7 @@ def test_each_test_is_reported_by_itself_and_a_failure_spoils_no_other(checkout)
         """
         import os
         import cupy
+        import kernels
         import pytest
 
         def test_fails():
@@ -33,6 +34,9 @@ def test_each_test_is_reported_by_itself_and_a_failure_spoils_no_other(checkout)
 
         def test_dies():
             os._exit(9)
+
+        def test_leaves_a_fault():
+            kernels.write_to_nowhere()
 
         def test_skips():
             pytest.skip()
@@ -42,9 +46,10 @@ def test_each_test_is_reported_by_itself_and_a_failure_spoils_no_other(checkout)
         """,
         "tests/gpu/test_it.py",
     )
-    checkout.write("import os\ndef test_it(): assert 'SIMGPU_GPUS' not in os.environ", "test_z.py")
-    result = checkout.run("tests", "test_z.py")
-    result.expect(1, "2 failed, 2 passed, 1 skipped", "assert 2 == 3", "exited with 9")
+    for neighbour in ("tests/test_before.py", "test_after.py"):
+        checkout.write("import os\ndef test(): assert 'SIMGPU_GPUS' not in os.environ", neighbour)
+    result = checkout.run("tests/test_before.py", "tests/gpu", "test_after.py")
+    result.expect(1, "2 failed, 4 passed, 1 skipped", "assert 2 == 3", "exited with 9")
     [reproduce] = (line for line in result.output.splitlines() if line.startswith("Reproduce: "))
     checkout.shell(reproduce.removeprefix("Reproduce: ")).expect(1, "1 failed", "assert 2 == 3")
 
