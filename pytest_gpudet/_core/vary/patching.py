@@ -34,7 +34,9 @@ class _StandIn:
         return _stand_in, (self.real,)
 
 
-_stand_in = functools.cache(_StandIn)
+@functools.cache
+def _stand_in(real: Callable[..., Any]) -> _StandIn:
+    return _StandIn(real)
 
 
 def patch(stack: ExitStack, module: Any, name: str, handler: Handler) -> None:
