@@ -1,4 +1,7 @@
-"""Neural network ops that give the same bits on every GPU and in NumPy."""
+"""Neural network ops that give the same bits on every GPU and in NumPy.
+
+PYTEST_DONT_REWRITE
+"""
 
 from gpuops._dropout import dropout, dropout_vjp
 from gpuops._generator import Generator, default_generator, seed

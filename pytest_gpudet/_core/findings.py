@@ -1,5 +1,6 @@
 """All that is known about one test, growing as it is repeated, rerun and diagnosed."""
 
+import math
 from dataclasses import dataclass, field
 
 from pytest_gpudet._core.rates import SeedTally, Tally
@@ -39,6 +40,11 @@ class Findings:
     def differed(self) -> bool:
         """It failed by giving other values, and not by raising."""
         return self.failed and self.last.error is None
+
+    @property
+    def seconds(self) -> float:
+        """What a further run will take. The first may have spent most of its time compiling."""
+        return max(min(self.first.seconds, self.last.seconds or math.inf), 1e-6)
 
     def at_seed(self, trial: Trial, seed: int) -> Conditions:
         pinned = trial.conditions.entropy is not None

@@ -28,6 +28,10 @@ REMEDIES = {
 _SEEDS_SHOWN = 8
 
 
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def objection(findings: Findings, total: int, first_device: str | None, device: str | None) -> str:
     """For a run that gave other values, or that failed in a fresh process."""
     last = findings.last
@@ -53,13 +57,13 @@ def inquiry(findings: Findings, culprit: str | None, swept: bool) -> list[str]:
     """The cause, its evidence and its remedy."""
     same, others, lines = findings.same_seed, findings.other_seeds, []
     if same:
-        rate = describe_rate(same.failures, same.runs)
-        lines.append(f"At this seed, {same.failures:,} of {same.runs:,} reruns fail ({rate}).")
+        rate, tried = describe_rate(same.failures, same.runs), _count(same.runs, "rerun")
+        lines.append(f"At this seed, {same.failures:,} of {tried} failed ({rate}).")
     if others:
         failing = others.failing_seeds
         rate = describe_rate(len(failing), others.seeds)
-        which = "further" if swept else "other"
-        lines.append(f"Of {others.seeds:,} {which} seeds, {len(failing):,} fail ({rate}).")
+        tried = _count(others.seeds, "further seed" if swept else "other seed")
+        lines.append(f"Of {tried}, {len(failing):,} failed ({rate}).")
         if 0 < len(failing) < others.seeds:
             more = ", ..." * (len(failing) > _SEEDS_SHOWN)
             lines.append(f"Failing seeds: {', '.join(map(str, failing[:_SEEDS_SHOWN]))}{more}")

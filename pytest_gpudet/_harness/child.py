@@ -1,6 +1,7 @@
 """The other side of `fresh`: a pytest that does what its parent asks, and leaves no mark."""
 
 import ctypes
+import gc
 import json
 import signal
 import sys
@@ -112,3 +113,6 @@ class Child:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed and report.nodeid == self._nodeid:
             (self._folder / wire.FAILED).touch()
+
+    def pytest_sessionfinish(self) -> None:
+        gc.freeze()  # pytest collects five times as it ends, which takes a second with PyTorch

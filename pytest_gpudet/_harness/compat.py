@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 from _pytest import runner, skipping
+from _pytest.assertion import rewrite, util
 from _pytest.main import FSHookProxy
 
 _PYTEST_8 = pytest.version_tuple[0] == 8
@@ -105,11 +106,26 @@ def finish_teardown(item: Any, nextitem: pytest.Item | None) -> list[tuple[str, 
     return [(f"Captured {key} {when}", text) for when, key, text in item._report_sections]
 
 
-def skip_formatting(item: Any) -> Callable[[], object]:
-    """Until undone, failures get an empty description, which saves milliseconds on each."""
+@contextlib.contextmanager
+def without_formatting(item: Any) -> Iterator[None]:
+    """Failures get no description, and asserts print no arrays. Each costs milliseconds."""
     names = ("repr_failure", "_repr_failure_py")
-    vars(item).update(dict.fromkeys(names, lambda *args, **kwargs: ""))
-    return lambda: [vars(item).pop(name) for name in names]
+    show, explain = rewrite._saferepr, util._reprcompare
+
+    def is_array(value: object) -> bool:
+        return hasattr(type(value), "dtype") and hasattr(type(value), "__len__")
+
+    def explain_others(operator: str, left: object, right: object) -> str | None:
+        wanted = not is_array(left) and not is_array(right)
+        return explain(operator, left, right) if explain and wanted else None
+
+    # Other operands are shown as ever, since a test may catch an assert and read its message.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rewrite, "_saferepr", lambda x: "array" if is_array(x) else show(x))
+        patch.setattr(util, "_reprcompare", explain_others)
+        for name in names:
+            patch.setitem(vars(item), name, lambda *args, **kwargs: "")
+        yield
 
 
 class Hooks:

@@ -38,7 +38,7 @@ class Fresh:
     def hash_seed(self) -> int:
         """This process's own if it is known, so that a control differs from it in nothing."""
         given = self._session.start.environ.get("PYTHONHASHSEED", "")
-        return int(given) if given.isdecimal() else hash_seed(self._case.seed, 0)
+        return int(given) if given.isdecimal() else hash_seed(self._case.seed, -1)
 
     def __call__(
         self, process: Process, runs: Sequence[Conditions], reference: Trial | None = None

@@ -127,7 +127,7 @@ def _inquire(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) ->
     case.start_budget()
     limit = options.rerun or _RERUNS_FOR_DIAGNOSIS
     if options.diagnose:  # leave most of the budget to the experiments
-        affordable = options.budget / 10 / max(findings.first.seconds, 1e-6)
+        affordable = options.budget / 10 / findings.seconds
         limit = options.rerun or max(4, min(limit, int(affordable)))
     case.begin_stage("rerun", limit)
     rerun(runner, case.schedule, findings, limit)

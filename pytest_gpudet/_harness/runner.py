@@ -99,7 +99,7 @@ class InProcess:
             self.halted = self.halted or case.session.devices.broken
             if not self._failed_before:
                 self._failed_before = True
-                self._stack.callback(compat.skip_formatting(self._item))
+                self._stack.enter_context(compat.without_formatting(self._item))
         return trial
 
     def _run(self, trial: Trial, run: active.Run, reference: Trial | None, last: bool) -> None:

@@ -3,17 +3,23 @@
 import ast
 import importlib.util
 import shutil
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
+from pytest_gpudet._core.wording import REMEDIES
+from tests.simgpu import simulator_command
+
 FAULTS = Path(__file__).parents[1] / "faults"
 EVERYTHING = [
-    *("--gpudet-test-seed=42", "--gpudet-repeat=30", "--gpudet-shake=all", "--gpudet-diagnose"),
-    "--gpudet-processes=2",
+    "--gpudet-test-seed=42",
+    "--gpudet-repeat=30",
+    "--gpudet-shake=all",
+    "--gpudet-diagnose",
 ]
-NEEDS = {"libraries.py": ("torch", "scipy")}
+NEEDS = {"pytorch.py": "torch", "sampling.py": "scipy"}
 
 
 class Fault(NamedTuple):
@@ -34,19 +40,22 @@ def planted():
                 start = node.end_lineno
 
 
-def install(project, file):
-    for module in NEEDS.get(file, ()):
-        if not importlib.util.find_spec(module):
-            pytest.skip(f"needs {module}")
+def run(project, file, selection, *flags):
+    if file in NEEDS and not importlib.util.find_spec(NEEDS[file]):
+        pytest.skip(f"needs {NEEDS[file]}")
     shutil.copytree(FAULTS, project.path / "tests/faults")
     project.write("", "tests/__init__.py")
-    return f"tests/faults/{file}"
+    under = ()
+    if file == "cuda.py":  # the simulator is slow to start, and contention shows nothing on it
+        project.devices, under = "cuda", simulator_command(2, "shuffle")
+        flags = (*flags, "--gpudet-shake=memory", "--gpudet-processes=0")
+    return project.run(f"tests/faults/{file}{selection}", *EVERYTHING, *flags, under=under)
 
 
 @pytest.mark.parametrize("fault", list(planted()), ids=lambda fault: fault.name[5:])
 def test_a_fault_gets_its_cause(project, fault):
-    nodeid = f"{install(project, fault.file)}::{fault.name}[{fault.cause}]"
-    result = project.run(nodeid, *EVERYTHING).expect(1, f"Cause: {fault.cause}", "Verified")
+    result = run(project, fault.file, f"::{fault.name}[{fault.cause}]", "--gpudet-processes=2")
+    result.expect(1, f"Cause: {fault.cause}", "Verified")
     assert result.test["cause"] == fault.cause, result
     if fault.culprit:
         assert result.test["culprit"] == fault.culprit, result
@@ -54,8 +63,11 @@ def test_a_fault_gets_its_cause(project, fault):
 
 @pytest.mark.parametrize("file", sorted({fault.file for fault in planted()}))
 def test_no_twin_is_accused(project, file):
-    result = project.run(
-        install(project, file), "-k", "fixed]", *EVERYTHING[:-1], "--gpudet-processes=1"
-    )
-    result.expect(0)
+    result = run(project, file, "", "-k", "fixed]", "--gpudet-processes=1").expect(0)
     assert len(result.tests) == sum(fault.file == file for fault in planted())
+
+
+def test_every_cause_has_two_faults():
+    count = Counter(fault.cause for fault in planted())
+    # Earlier tests are planted in test_order.py, and a budget that runs out in test_reruns.py.
+    assert {cause for cause in REMEDIES if count[cause] < 2} == {"order-dependent", "inconclusive"}

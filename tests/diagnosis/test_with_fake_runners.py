@@ -66,7 +66,7 @@ def test_a_state_that_settles_is_not_taken_for_a_cure():
     assert cause_of(lambda conditions, process, run: min(run, 120)) == "hidden-state"
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_choice_between_two_kernels_is_not_hash_order(seed):
     def result(conditions, process, run):
         return random.Random(f"{seed} {process}").random() < 0.5

@@ -36,7 +36,7 @@ def test_reruns_tell_the_causes_apart_and_a_failure_stays_one(project, workers):
     assert by_run["same_seed"]["failures"] + by_run["other_seeds"]["failures"] == 5
     pairs = tests["test_differs"]["other_seeds"]
     assert (pairs["runs"], pairs["failures"], pairs["seeds"]) == (500, 250, 250)
-    assert "500 of 500 reruns fail (100%; 95% interval 99.2% to 100%)" in result.output
+    assert "500 of 500 reruns failed (100%; 95% interval 99.2% to 100%)" in result.output
     for name, each in tests.items():
         if each["reproduce"] and not workers:
             assert project.shell(each["reproduce"]).outcomes == {name: "failed"}

@@ -5,27 +5,36 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pytest_gpudet._core.diagnosis.here import moved
-from pytest_gpudet._core.diagnosis.lab import Lab, Verdict, follows, line_of, odd_site_out, varies
+from pytest_gpudet._core.diagnosis.lab import (
+    Lab,
+    Verdict,
+    follows,
+    line_of,
+    odd_site_out,
+    results,
+    varies,
+)
 from pytest_gpudet._core.findings import Recipe
 from pytest_gpudet._core.schedule import FILLS
 from pytest_gpudet._core.seeds import hash_seed
 from pytest_gpudet._core.trials import Conditions, Trial
 from pytest_gpudet._core.vary.memory import NO_SMALL_BLOCK_CACHE
 
-# A process that picks one of two results by chance keeps step this often once in 256 diagnoses.
-_TIMES = 5
 _PROCESSES = 4  # in a reproduce command
 
 
-def _results(trials: list[Trial]) -> list[object]:
-    return [trial.result for trial in trials]
+def _times(lab: Lab) -> int:
+    """Processes for each choice, so that chance keeps step under once in 300 diagnoses."""
+    seen = [lab.findings.first, *(trials[0] for trials in lab.fresh_controls)]
+    seen += [lab.findings.last] if lab.findings.last.process else []
+    return 3 if len(set(results(seen))) > 2 else 6
 
 
 def small_blocks(lab: Lab) -> Verdict | None:
     """As the fill in this process, but reaching the small blocks that C code gets from malloc."""
     process = lab.process(env=NO_SMALL_BLOCK_CACHE)
     order = [0, *(turn.bit_count() % 2 for turn in range(lab.afford(20, least=12)))]
-    runs = [lab.base._replace(host_fill=FILLS[which], trace=True) for which in order]
+    runs = [lab.base._replace(host_fill=FILLS[which]) for which in order]
     trials = lab.apart(process, runs)[1:]  # the first run may be odd for reasons of its own
     groups = [[each for each in trials if each.conditions.host_fill == byte] for byte in FILLS[:2]]
     if (
@@ -34,10 +43,14 @@ def small_blocks(lab: Lab) -> Verdict | None:
         or len({str(lab.view(g[:1])) for g in groups}) < 2
     ):
         return None
+
+    def culprit() -> str | None:
+        return line_of(*lab.apart(process, [each._replace(trace=True) for each in runs[:3]])[1:])
+
     return Verdict(
         "uninitialized-memory",
         f"The result follows the byte that malloc's blocks are filled with, in {len(trials)} runs.",
-        lambda: line_of(groups[0][0], groups[1][0]),
+        culprit,
         Recipe(repeats=6, shake=("memory",), process=process),
     )
 
@@ -68,9 +81,10 @@ class CuredBy:
         def passes(cured: bool) -> bool:
             return lab.apart(changed if cured else lab.process(), [lab.base])[0].error is None
 
-        if not passes(True) or not follows(passes, [False, True], _TIMES - 1):
+        # With the controls and the first try, that is as many as `_times` asks for.
+        if not passes(True) or not follows(passes, [False, True], 4):
             return None
-        evidence = f"It passes with {setting} and fails without, in {_TIMES} fresh processes each."
+        evidence = f"It passes with {setting} in 5 fresh processes, and fails without in 6."
         return Verdict(self.cause, evidence, lambda: None)
 
 
@@ -93,13 +107,13 @@ class ReadOnce:
             process = lab.process(start=moved(pinned, steps)._replace(odd_site=site))
             return lab.apart(process, [lab.base] * min(lab.runs_to_show, 30))
 
-        if not follows(lambda steps: lab.view(run(steps)), range(3), _TIMES - 1):
+        if not follows(lambda steps: lab.view(run(steps)), range(3), times := _times(lab)):
             return None
         steady = not lab.control.changes
         return Verdict(
             self.cause,
             f"The result follows {self.what} as the process reads it once: two choices gave two "
-            f"results, in {_TIMES - 1} fresh processes each.",
+            f"results, in {times} fresh processes each.",
             lambda: odd_site_out(lab, sites, run, 2),
             Recipe(processes=_PROCESSES) if steady else None,
         )
@@ -108,7 +122,7 @@ class ReadOnce:
 def same_sequence(lab: Lab) -> Verdict | None:
     """Runs differ within a process, and yet each process gives the same runs."""
     a, b = lab.fresh_controls
-    if not (varies(a) and varies(b)) or _results(a[1:]) != _results(b[1:]):
+    if not (varies(a) and varies(b)) or results(a[1:]) != results(b[1:]):
         return None
     first_only = not varies(a[1:])
     if not first_only and a[0].result != b[0].result:
@@ -140,16 +154,18 @@ def hash_order(lab: Lab) -> Verdict | None:
     seeds += [findings.last.process.hash_seed] if findings.last.process else []
     seeds += [hash_seed(findings.seed, n) for n in range(16 if suspect else 5)]
     traced: dict[int, Trial] = {}
-    known = [control[0], control[0]]  # the two controls count as tries of the first seed
+    known = {seeds[0]: [control[0], control[0]]}  # the tries that have been made already
+    if findings.last.process:
+        known.setdefault(findings.last.process.hash_seed, [findings.last])
 
     def observe(seed: int) -> object:
-        if seed == seeds[0] and known:
-            return known.pop().result
+        if known.get(seed):
+            return known[seed].pop().result
         process = lab.process(hash_seed=seed)
         traced[seed] = lab.apart(process, [lab.base._replace(trace=True)])[0]
         return traced[seed].result
 
-    if (pair := follows(observe, list(dict.fromkeys(seeds)), _TIMES)) is None:
+    if (pair := follows(observe, list(dict.fromkeys(seeds)), times := _times(lab))) is None:
         return None
     a, b = (traced[seed] for seed in pair)
     if raising := next((trial for trial in (a, b) if trial.error), None):
@@ -160,7 +176,7 @@ def hash_order(lab: Lab) -> Verdict | None:
         recipe = Recipe(processes=1, process=(a if a.result != result else b).process)
     return Verdict(
         "hash-order",
-        f"PYTHONHASHSEED={pair[0]} and {pair[1]} gave two results, in {_TIMES} processes each.",
+        f"PYTHONHASHSEED={pair[0]} and {pair[1]} gave two results, in {times} processes each.",
         lambda: line_of(a, b),
         recipe,
     )

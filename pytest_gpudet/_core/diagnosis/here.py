@@ -120,7 +120,7 @@ def by_size(lab: Lab) -> Verdict | None:
         return None
     ruled_out = "Memory fill, OS entropy, the clock and fresh processes explain nothing"
     if lab.difference.rounding:
-        evidence = f"The differences are of rounding size. {ruled_out}."
+        evidence = f"The differences are of rounding size.\n{ruled_out}."
         return Verdict("unordered-sum", evidence, lab.parting_by_chance)
     if lab.difference.leaf.from_gpu:
         where = "it arises on the GPU"

@@ -64,8 +64,7 @@ class Lab:
 
     def afford(self, runs: int, least: int = 6) -> int:
         """Fewer runs of a slow test, so that no one step takes much of the budget."""
-        seconds = min(self.findings.first.seconds, self.findings.last.seconds or math.inf)
-        return max(least, min(runs, int(self.subject.budget / 20 / max(seconds, 1e-6))))
+        return max(least, min(runs, int(self.subject.budget / 20 / self.findings.seconds)))
 
     def sample(self, conditions: Conditions, most: int, *, events: int = 1) -> Sample:
         """Run until the result has changed on `events` occasions, or `most` times."""
@@ -118,7 +117,7 @@ class Lab:
     def view(self, trials: Sequence[Trial]) -> object:
         """What an experiment must change. A test that only ever raised must come to pass."""
         if self.findings.varies:
-            return [trial.result for trial in trials]
+            return results(trials)
         return [trial.error is None for trial in trials]
 
     def process(self, **changes: object) -> Process:
@@ -173,6 +172,10 @@ class Lab:
 
 def _first_measured(found: Iterable[Difference]) -> Difference | None:
     return next((each for each in found if each.count is not None), None)
+
+
+def results(trials: Sequence[Trial]) -> list[object]:
+    return [trial.result for trial in trials]
 
 
 def varies(trials: Sequence[Trial]) -> bool:

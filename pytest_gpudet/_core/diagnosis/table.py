@@ -11,6 +11,7 @@ from pytest_gpudet._core.diagnosis import apart, here, order
 from pytest_gpudet._core.diagnosis.apart import CuredBy, ReadOnce
 from pytest_gpudet._core.diagnosis.here import Cures, Follows
 from pytest_gpudet._core.diagnosis.lab import Lab, Verdict
+from pytest_gpudet._core.diagnosis.screen import Screened
 from pytest_gpudet._core.schedule import CLOCK_STEP, FILLS, THREADS
 
 EXPERIMENTS: Sequence[Callable[[Lab], Verdict | None]] = (
@@ -53,13 +54,15 @@ EXPERIMENTS: Sequence[Callable[[Lab], Verdict | None]] = (
     Cures(None, "Python threads one at a time", lambda lab: {"serial": True}, reads="threads"),
     Cures(None, "no contention", lambda lab: {"contention": False}),
     here.comes_with_contention,
-    ReadOnce("unseeded-entropy", "OS entropy", reads="entropy"),
-    ReadOnce("clock", "the time", reads="clock"),
-    apart.small_blocks,
-    CuredBy("cublas-workspace", {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}),
-    CuredBy("race", {"CUDA_LAUNCH_BLOCKING": "1"}),
+    Screened(
+        apart.hash_order,
+        ReadOnce("unseeded-entropy", "OS entropy", reads="entropy"),
+        ReadOnce("clock", "the time", reads="clock"),
+        apart.small_blocks,
+        CuredBy("cublas-workspace", {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}),
+        CuredBy("race", {"CUDA_LAUNCH_BLOCKING": "1"}),
+    ),
     apart.same_sequence,
-    apart.hash_order,
     apart.process_dependent,
     here.by_size,
 )

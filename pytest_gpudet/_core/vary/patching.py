@@ -1,6 +1,7 @@
 """Stand in for a function, also where it was imported by name."""
 
 import functools
+import pkgutil
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,9 +20,10 @@ class _StandIn:
     An object and not a function, so that as a class attribute it does not become a method.
     """
 
-    def __init__(self, real: Callable[..., Any]) -> None:
+    def __init__(self, real: Callable[..., Any], name: str) -> None:
         functools.update_wrapper(self, real)
         self.real = real
+        self._name = name
         self.handlers: list[Handler] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -31,19 +33,20 @@ class _StandIn:
         return self.real(*args, **kwargs)
 
     def __reduce__(self) -> Any:
-        return _stand_in, (self.real,)
+        # By name: the real function would be refused, since its name now leads to us.
+        return pkgutil.resolve_name, (self._name,)
 
 
-@functools.cache
-def _stand_in(real: Callable[..., Any]) -> _StandIn:
-    return _StandIn(real)
+_stand_ins: dict[Callable[..., Any], _StandIn] = {}
 
 
 def patch(stack: ExitStack, module: Any, name: str, handler: Handler) -> None:
     """Until `stack` closes. Nothing happens if this platform has no such function."""
     if (current := getattr(module, name, None)) is None:
         return
-    stand_in = current if isinstance(current, _StandIn) else _stand_in(current)
+    stand_in = current if isinstance(current, _StandIn) else _stand_ins.get(current)
+    if stand_in is None:
+        stand_in = _stand_ins[current] = _StandIn(current, f"{module.__name__}:{name}")
     stand_in.handlers.append(handler)
     stack.callback(stand_in.handlers.remove, handler)
     copies = _imported_builtins(len(sys.modules)).get(id(stand_in.real), ())

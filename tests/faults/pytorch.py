@@ -1,7 +1,6 @@
-"""Faults in real PyTorch and SciPy code."""
+"""Faults in real PyTorch code."""
 
 import numpy as np
-import scipy.stats
 import torch
 
 from tests.faults import fault
@@ -27,12 +26,6 @@ def test_a_parallel_sum(fixed):
     x = torch.randn(8, 200_000)
     sums = [row.numpy().sum() if fixed else row.sum() for row in x]  # culprit
     return np.float32(sums)
-
-
-@fault("unseeded-entropy")
-def test_a_halton_sequence_without_a_seed(gpudet, fixed):
-    sampler = scipy.stats.qmc.Halton(2, seed=gpudet.seed if fixed else None)  # culprit
-    return sampler.random(4)
 
 
 @fault("unseeded-entropy")
