@@ -104,10 +104,20 @@ def test_shaking_fails_no_sound_test(project):
             shutil.copytree(tmp_path / "in", tmp_path / "out"); shutil.rmtree(tmp_path / "in")
             subprocess.run(["true"], check=True)
             return sorted(name for _, names, _ in os.walk(tmp_path) for name in names)
+        def test_file_times(tmp_path):
+            before, file = time.time(), tmp_path / "new"
+            file.touch()
+            assert before - 1 < os.path.getmtime(file) == file.stat().st_mtime <= time.time()
+            assert abs(file.stat().st_mtime_ns / 1e9 - file.stat()[8]) < 2
+            assert os.stat in os.supports_fd
+            shutil.copy2(file, tmp_path / "copy")
+            assert (tmp_path / "copy").stat().st_mtime_ns == file.stat().st_mtime_ns
+            os.utime(file, (1000, 1000))
+            return file.stat().st_mtime
         def test_memory():
             grown = np.zeros(3); grown.resize(4000, refcheck=False)
             return np.zeros(10**6).sum(), grown, np.empty(3, object), bytearray(99)
     """)
     result = project.run("--gpudet-repeat=9", "--gpudet-shake=all", "--timeout=100", "-W", "error")
-    result.expect(0, "3 passed in ")
+    result.expect(0, "4 passed in ")
     assert "days" not in result.output

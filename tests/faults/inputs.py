@@ -1,8 +1,10 @@
 """Faults that follow something the test reads: its seed, entropy, a clock, a folder, a hash."""
 
 import datetime
+import multiprocessing
 import os
 import random
+import tempfile
 import time
 import uuid
 import zlib
@@ -43,6 +45,22 @@ def test_sorted_by_a_random_id(fixed):
 @fault("unseeded-entropy")
 def test_a_private_random(fixed):
     return random.Random(1 if fixed else None).random()  # culprit
+
+
+def _draw(seed):
+    return (random if seed is None else random.Random(seed)).random()
+
+
+@fault("unseeded-entropy")
+def test_a_forked_worker_reseeds_random(fixed):
+    with multiprocessing.get_context("fork").Pool(1) as pool:  # culprit
+        return pool.apply(_draw, [1 if fixed else None])
+
+
+@fault("unseeded-entropy")
+def test_a_seed_from_a_temporary_name(fixed):
+    with tempfile.NamedTemporaryFile() as file:  # culprit
+        return zlib.crc32(b"" if fixed else file.name.encode())
 
 
 _OFFSETS = {False: np.random.default_rng().random(4), True: np.ones(4)}  # culprit

@@ -8,6 +8,8 @@ import datetime
 import functools
 import gc
 import itertools
+import os
+import stat
 import sys
 import time
 from collections.abc import Callable
@@ -22,6 +24,7 @@ from pytest_gpudet._core.vary.patching import patch
 
 _TICK = 0.001  # a simulated clock moves at each reading, so that a loop that waits for it ends
 _STOPWATCHES = ("monotonic", "perf_counter", "process_time")
+_FILE_LAG = 0.02  # file systems stamp with a coarser clock
 _real_time = time.time
 
 
@@ -31,6 +34,7 @@ class _Clock:
         self._sites = sites
         self._readings = itertools.count()
         self._slept = 0.0
+        self._began = _real_time() - _FILE_LAG
 
     def read(self, frame: FrameType) -> float | None:
         """The time to give this caller. None: the real one."""
@@ -60,6 +64,24 @@ class _Clock:
         if owner(frame.f_globals) in (Owner.USER, Owner.LIBRARY):
             self._slept += seconds
 
+    def stat(self, frame: FrameType, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A file that was touched during the run bears the run's time."""
+        status, real_now = real(*args, **kwargs), _real_time()
+        touched = [
+            (index, name)
+            for index, name in enumerate(("st_atime", "st_mtime", "st_ctime"), stat.ST_ATIME)
+            if self._began <= getattr(status, name) <= real_now
+        ]
+        if not touched or find_caller(frame) is None:
+            return status
+        shift = self._conditions.clock_shift or 0
+        fields, named = list(status), status.__reduce__()[1][1]
+        for index, name in touched:
+            fields[index] = int(named[name] + shift)
+            named[name] += shift
+            named[f"{name}_ns"] += int(shift * 1e9)
+        return os.stat_result(fields, named)
+
 
 def control(stack: ExitStack, conditions: Conditions, sites: list[str]) -> None:
     """With neither a shift nor a start in `conditions`, it only takes notes."""
@@ -72,6 +94,9 @@ def control(stack: ExitStack, conditions: Conditions, sites: list[str]) -> None:
         patch(stack, time, name, clock.calendar)
     patch(stack, time, "strftime", clock.strftime)
     patch(stack, time, "sleep", clock.sleep)
+    if conditions.clock_shift:
+        for name in ("stat", "lstat", "fstat"):
+            patch(stack, os, name, clock.stat)
 
     def now(cls: Any, tz: Any = None) -> Any:
         return cls.fromtimestamp(clock.seconds(sys._getframe(1), _real_time), tz)

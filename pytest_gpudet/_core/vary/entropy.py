@@ -1,11 +1,13 @@
 """Derive OS entropy from a seed, and note who asks for it."""
 
 import hashlib
+import itertools
 import os
 import random
 import sys
+import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
@@ -55,6 +57,20 @@ def control(stack: ExitStack, registry: Registry, conditions: Conditions, sites:
 
     swap(stack, random.Random, "seed", seed_method)
     patch(stack, random, "seed", seed)
+
+    def fork(frame: FrameType, real: Callable[[], int]) -> int:
+        number, child = pinned_number(frame), real()
+        if child == 0 and number is not None:  # `random` has just reseeded itself from entropy
+            random.seed(number)
+        return child
+
+    def temporary_names(frame: FrameType, real: Callable[[], Iterator[str]]) -> Iterator[str]:
+        """Only the first to be tried, which an earlier run may have taken."""
+        data = pinned(frame, 4)
+        return real() if data is None else itertools.chain([data.hex()], real())
+
+    patch(stack, os, "fork", fork)
+    patch(stack, tempfile, "_get_candidate_names", temporary_names)
 
     def pin_library(library: Library) -> Undo:
         def reseed(frame: FrameType, real: Callable[[], int]) -> int:

@@ -32,6 +32,12 @@ class _StandIn:
             return handlers[0](frame, self.real, *args, **kwargs)
         return self.real(*args, **kwargs)
 
+    def __eq__(self, other: object) -> bool:  # for `os.stat in os.supports_fd`
+        return other is self or other == self.real
+
+    def __hash__(self) -> int:
+        return hash(self.real)
+
     def __reduce__(self) -> Any:
         # By name: the real function would be refused, since its name now leads to us.
         return pkgutil.resolve_name, (self._name,)

@@ -1,0 +1,50 @@
+"""What users have stored keeps its meaning. Never rewrite a file here: add one for a new format."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+
+import gpuops
+
+HERE = Path(__file__).parent
+SUITE = """
+    import dataclasses, random, numpy as np, pytest, gpuops
+    @dataclasses.dataclass
+    class Step:
+        loss: float
+        tags: tuple
+    @pytest.fixture(scope="module")
+    def weights(): return gpuops.GRU(2, 3).params
+    @pytest.mark.deterministic
+    def test_values(gpudet, weights):
+        gpudet.record("weights", weights)
+        for _ in range(2):
+            gpudet.record("step", Step(random.random(), ("é", b"b", None, True, 2**70, 1j)))
+        return {3: gpuops.dropout(np.ones((2, 5), "float16")), "list": [1, 2], "empty": {}}
+    def test_assertions(): np.testing.assert_array_less(np.random.randint(9, size=4, dtype="i4"), 9)
+"""
+
+
+@pytest.mark.parametrize("file", sorted(HERE.glob("baseline-*.json")), ids=lambda path: path.name)
+def test_a_baseline_still_holds(project, file):
+    project.write(SUITE)
+    shutil.copy(file, project.path)
+    project.run(f"--gpudet-baseline={file.name}", seed=None).expect(0, "2 same, 0 changed, 0 new")
+
+
+def test_a_report_keeps_its_keys_and_digests(project):
+    project.write(SUITE)
+    stored, report = json.loads((HERE / "report-1.json").read_text()), project.run().report
+    assert (report["format"], report["seed"]) == (stored["format"], stored["seed"])
+    assert report["environment"].keys() >= stored["environment"].keys()
+    for old, new in zip(stored["tests"], report["tests"], strict=True):
+        assert {key: new[key] for key in old} == old
+
+
+def test_a_pickled_generator_opens():
+    generator = pickle.loads((HERE / "generator-1.pickle").read_bytes())
+    assert isinstance(generator, gpuops.Generator)
+    assert generator.state == (2**63 + 7, 3)
