@@ -17,7 +17,7 @@ from pathlib import Path
 from pytest_gpudet._core.lockfile import LockFile
 
 LENT = "GPUDET_LEASES"  # tells child processes which locks their ancestors hold
-_SHORTEST_NAP, _LONGEST_NAP = 0.0002, 0.02
+_SHORTEST_NAP, _LONGEST_NAP = 0.00005, 0.02
 
 
 class LeaseError(Exception):

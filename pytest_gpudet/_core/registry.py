@@ -4,10 +4,15 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from importlib import import_module
+from typing import Any, cast
 
 from pytest_gpudet._core.importlib_bootstrap import ImportHook
 from pytest_gpudet._core.library import Library, Undo
+
+
+def _nothing(library: Library) -> None:
+    pass
 
 
 class Overlay:
@@ -37,6 +42,8 @@ class Overlay:
             overlays.remove(self)
             if not overlays:
                 self.registry.hook.remove()
+        # Often methods of our owner: a cycle that each test would leave to the garbage collector.
+        self.change = self.shield = _nothing
         try:
             while self.undos:
                 if undo := self.undos.popitem()[1]:
@@ -55,7 +62,8 @@ class Overlay:
 class Registry:
     """Finds adapters for the libraries that others have imported. It imports none itself."""
 
-    def __init__(self, adapters: Mapping[str, Callable[[Any], Library]]) -> None:
+    def __init__(self, adapters: Mapping[str, str]) -> None:
+        """`adapters` names a class, as "module:Class", for each module that it serves."""
         self._adapters = adapters
         self._libraries: dict[str, Library] = {}
         self.overlays: list[Overlay] = []
@@ -89,9 +97,18 @@ class Registry:
                 if getattr(spec, "_initializing", False):
                     complete = False
                     continue
-                library = self._libraries[name] = adapter(module)
+                library = self._libraries[name] = self._load(adapter)(module)
             found.append(library)
         self._loaded, self._modules_seen = found, len(sys.modules) if complete else 0
+
+    def _load(self, adapter: str) -> Callable[[Any], Library]:
+        """As a nested import, since shielding it would look for this very adapter."""
+        module, _, name = adapter.partition(":")
+        self._local.depth = (depth := self.import_depth) + 1
+        try:
+            return cast(Callable[[Any], Library], getattr(import_module(module), name))
+        finally:
+            self._local.depth = depth
 
     def overlay(
         self,

@@ -26,6 +26,7 @@ def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, 
     hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     session.timeouts.stop(item)
     case = Case(session, item, plan)
+    runner = InProcess(case, nextitem)  # before the lease, which others may be waiting for
     with ExitStack() as lease:
         refusal = _lease(case, lease)
         started = time.time()
@@ -33,7 +34,7 @@ def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, 
             reports, record = _refused(case, refusal), annotate.new_record(item.nodeid, None)
             record["runs"] = 0
         else:
-            reports, record = _run(case, nextitem)
+            reports, record = _run(case, runner)
         if compat.is_torn_down(item, nextitem):
             lease.close()  # reporting needs no device
         *earlier, teardown = reports
@@ -97,11 +98,8 @@ def _refused(case: Case, refusal: tuple[str, str]) -> list[pytest.TestReport]:
     return [setup, teardown]
 
 
-def _run(
-    case: Case, nextitem: pytest.Item | None
-) -> tuple[list[pytest.TestReport], dict[str, Any]]:
-    session, child = case.session, case.session.start.child
-    runner, fresh = InProcess(case, nextitem), Fresh(case)
+def _run(case: Case, runner: InProcess) -> tuple[list[pytest.TestReport], dict[str, Any]]:
+    session, child, fresh = case.session, case.session.start.child, Fresh(case)
     with runner.session():
         if child is not None and case.requested:
             findings = child.run(runner)

@@ -1,11 +1,11 @@
 """Python's `random`."""
 
 import _random
-import ctypes
 import random
 import struct
 import sys
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from pytest_gpudet._core.library import Library, Source, Undo
@@ -19,6 +19,8 @@ def _memory_of(generator: Any) -> Any:
 
     None unless the bytes there are just what `getstate` says that they should be.
     """
+    import ctypes
+
     *key, position = generator.getstate()[1]
     expected, header = struct.pack(f"i{len(key)}I", position, *key), object.__basicsize__
     if sys.implementation.name != "cpython" or sys.getsizeof(generator) < header + len(expected):
@@ -35,7 +37,10 @@ class Random(Library, Source):
         self.source = self
         # Bound now, so that a test that mocks `random.seed` never sees us call it.
         self._generator = module._inst
-        self._memory = _memory_of(self._generator)
+
+    @cached_property
+    def _memory(self) -> Any:
+        return _memory_of(self._generator)
 
     def seed(self, seed: int) -> None:
         self._generator.seed(seed)
@@ -47,7 +52,8 @@ class Random(Library, Source):
         self._generator.setstate(state)
 
     def replace(self, seed: int) -> Undo:
-        generator, memory = self._generator, self._memory
+        # To import ctypes for this would cost as much as 200 tests save.
+        generator, memory = self._generator, self._memory if sys.modules.get("ctypes") else None
         if memory is None:
             return super().replace(seed)
         state, gaussian = memory.raw, generator.gauss_next

@@ -91,5 +91,5 @@ def _times(functions, rounds):
 
         return call
 
-    best = interleaved(*map(several, functions), rounds=rounds, clock=clock)
-    return [seconds / _CALLS for seconds in best]
+    times = interleaved(*map(several, functions), rounds=rounds, clock=clock)
+    return [seconds / _CALLS for seconds in times]

@@ -16,7 +16,7 @@ from tests.benchmarks import row
 from tests.benchmarks.row import Row
 
 interleaved = partial(row.interleaved, clock=time.perf_counter)
-ROUNDS = 7
+ROUNDS = 15
 # Our third run passes, or we would stop early and do less than the peer.
 FAILS = """
     import sys
@@ -119,7 +119,7 @@ def _repeats(root: Path) -> Iterator[Row]:
     ours, peer = interleaved(
         partial(suite.ours, "--gpudet-repeat=1000"),
         partial(suite.run, "-prepeat", "--count=1000"),
-        rounds=3,
+        rounds=5,
     )
     yield Row("20 tests x 1,000 repeats", "pytest-repeat", ours / peer, 0.6, _seconds(ours, peer))
 
@@ -139,7 +139,7 @@ def _reruns(root: Path) -> Iterator[Row]:
     ours, peer = interleaved(
         partial(suite.ours, "--gpudet-rerun=1000", status=1),
         partial(suite.run, "-prerunfailures", "--reruns=1000", status=1),
-        rounds=3,
+        rounds=5,
     )
     yield Row("1,000 reruns", "pytest-rerunfailures", ours / peer, 0.5, _seconds(ours, peer))
     suite = Suite(root, FAILS.format(size=50 * 2**20))
@@ -160,10 +160,13 @@ def _recording(root: Path) -> Iterator[Row]:
 
 
 def _sharing(root: Path) -> Iterator[Row]:
-    suite = Suite(root, HOLDS)
-    suite.ours("-pxdist", "-n2", "--gpudet-devices=cpu:1", "--gpudet-lock-dir=locks")
-    starts, ends = suite.numbers("spans")
-    busy = (sum(ends) - sum(starts)) / (max(ends) - min(starts))
+    def share() -> float:
+        suite = Suite(root, HOLDS)
+        suite.ours("-pxdist", "-n2", "--gpudet-devices=cpu:1", "--gpudet-lock-dir=locks")
+        starts, ends = suite.numbers("spans")
+        return (sum(ends) - sum(starts)) / (max(ends) - min(starts))
+
+    busy = statistics.median(share() for _ in range(5))
     yield Row("one device, two workers, 5 ms holds", "always busy", busy, 0.8, "", at_least=True)
 
 

@@ -1,8 +1,9 @@
 """One line of the benchmark's table, and the way its two sides are timed."""
 
-import math
 import time
 from collections.abc import Callable
+from operator import truediv
+from statistics import median
 from typing import NamedTuple
 
 
@@ -18,14 +19,17 @@ class Row(NamedTuple):
 def interleaved(
     *functions: Callable[[], object], rounds: int, clock: Callable[[], float] = time.process_time
 ) -> list[float]:
-    """Each function's best time in seconds, taking turns so that a busy spell hits them alike.
+    """Each function's time in seconds. The default clock is this process's CPU time.
 
-    The default clock is this process's CPU time, which leaves out children and waiting.
+    A shared machine's speed drifts, so each is compared with the first within a round, and its
+    time is the median of those ratios times the first one's median.
     """
-    best = [math.inf] * len(functions)
+    times: list[list[float]] = [[] for _ in functions]
+    turns = list(zip(functions, times, strict=True))
     for _ in range(rounds):
-        for index, function in enumerate(functions):
+        for function, taken in turns:
             start = clock()
             function()
-            best[index] = min(best[index], clock() - start)
-    return best
+            taken.append(clock() - start)
+        turns.reverse()
+    return [median(times[0]) * median(map(truediv, taken, times[0])) for taken in times]
