@@ -102,7 +102,7 @@ class Leases:
                             f"held by {holder}. --gpudet-lock-timeout sets the limit."
                         )
                     waiting(f"waiting for {device}, held by {holder}")
-                    time.sleep(min(max((now - since) / 50, _SHORTEST_NAP), _LONGEST_NAP))
+                    time.sleep(min(max((now - since) / 100, _SHORTEST_NAP), _LONGEST_NAP))
         finally:
             gate.unlock()
 

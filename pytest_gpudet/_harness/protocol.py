@@ -19,6 +19,7 @@ from pytest_gpudet._harness.session import Session
 from pytest_gpudet._harness.verdict import Verdict, failure_text
 
 _RERUNS_FOR_DIAGNOSIS = 60
+_Result = tuple[list[pytest.TestReport], dict[str, Any]]  # and the record
 
 
 def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan) -> None:
@@ -26,17 +27,19 @@ def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, 
     hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     session.timeouts.stop(item)
     case = Case(session, item, plan)
-    runner = InProcess(case, nextitem)  # before the lease, which others may be waiting for
+    runner = InProcess(case, nextitem)
     with ExitStack() as lease:
-        refusal = _lease(case, lease)
-        started = time.time()
-        if refusal:
-            reports, record = _refused(case, refusal), annotate.new_record(item.nodeid, None)
-            record["runs"] = 0
-        else:
-            reports, record = _run(case, runner)
-        if compat.is_torn_down(item, nextitem):
-            lease.close()  # reporting needs no device
+        # Others may be waiting, so what needs no device is done before the lease or after it.
+        with runner.session():
+            refusal = _lease(case, lease)
+            started = time.time()
+            found = refusal or _run(case, runner)
+            # Diagnosis will yet try the reproduce command.
+            if not session.options.diagnose and compat.is_torn_down(item, nextitem):
+                lease.close()
+        reports, record = (
+            _judged(case, found) if isinstance(found, Findings) else _refused(case, *found)
+        )
         *earlier, teardown = reports
         main = earlier[-1]
         if case.total > 1 or record["same_seed"]:  # so that --durations tells the truth
@@ -81,8 +84,8 @@ def _lease(case: Case, stack: ExitStack) -> tuple[str, str] | None:
     return None
 
 
-def _refused(case: Case, refusal: tuple[str, str]) -> list[pytest.TestReport]:
-    item, (outcome, reason) = case.item, refusal
+def _refused(case: Case, outcome: str, reason: str) -> _Result:
+    item = case.item
     setup, teardown = (
         pytest.TestReport.from_item_and_call(item, pytest.CallInfo.from_call(lambda: None, when))
         for when in ("setup", "teardown")
@@ -95,22 +98,23 @@ def _refused(case: Case, refusal: tuple[str, str]) -> list[pytest.TestReport]:
         )
     else:
         setup.outcome, setup.longrepr = "failed", failure_text(item, reason)
-    return [setup, teardown]
+    return [setup, teardown], annotate.new_record(item.nodeid, None) | {"runs": 0}
 
 
-def _run(case: Case, runner: InProcess) -> tuple[list[pytest.TestReport], dict[str, Any]]:
-    session, child, fresh = case.session, case.session.start.child, Fresh(case)
-    with runner.session():
-        if child is not None and case.requested:
-            findings = child.run(runner)
-        else:
-            inquiring = session.options.rerun or session.options.diagnose
-            findings = sweep(runner, fresh, case.schedule, case.seed, case.plan.seeds)
-            if inquiring and findings.failed and not _expected(case, findings):
-                _inquire(case, runner, fresh, findings)
+def _run(case: Case, runner: InProcess) -> Findings:
+    options, child, fresh = case.session.options, case.session.start.child, Fresh(case)
+    if child is not None and case.requested:
+        return child.run(runner)
+    findings = sweep(runner, fresh, case.schedule, case.seed, case.plan.seeds)
+    if (options.rerun or options.diagnose) and findings.failed and not _expected(case, findings):
+        _inquire(case, runner, fresh, findings)
+    return findings
+
+
+def _judged(case: Case, findings: Findings) -> _Result:
     verdict = Verdict(case, findings)
-    if session.options.diagnose and verdict.command is not None and findings.failed:
-        verdict.tries = fresh.verify(verdict.command, findings)
+    if case.session.options.diagnose and verdict.command is not None and findings.failed:
+        verdict.tries = Fresh(case).verify(verdict.command, findings)
     return verdict.reports(), verdict.record()
 
 

@@ -2,20 +2,25 @@
 
 import argparse
 import importlib
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
-from tests.benchmarks import plugin
+from tests.benchmarks import diagnosis, plugin
 from tests.benchmarks.row import Row
 
-GROUPS = (*plugin.GROUPS, "gpuops", "gpu")
+_SUITES = {**plugin.GROUPS, "diagnosis": diagnosis.rows}
+GROUPS = (*_SUITES, "gpuops", "gpu")
 _LINE = "{:<44} {:<26} {:>6} {:>8}  {:<5} {}"
 
 
 def _rows(group: str) -> Iterator[Row]:
-    if group in plugin.GROUPS:
-        return plugin.rows(group)
-    name = "gpuops_cpu" if group == "gpuops" else "gpuops_gpu"
-    return importlib.import_module(f"tests.benchmarks.{name}").rows()
+    if group in _SUITES:
+        with tempfile.TemporaryDirectory() as root:
+            yield from _SUITES[group](Path(root))
+    else:
+        name = "gpuops_cpu" if group == "gpuops" else "gpuops_gpu"
+        yield from importlib.import_module(f"tests.benchmarks.{name}").rows()
 
 
 def _format(row: Row) -> str:

@@ -1,11 +1,6 @@
 """The plugin's rows: whole pytest processes, beside the same suite under plain pytest or a peer."""
 
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
-import textwrap
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -14,6 +9,7 @@ from pathlib import Path
 
 from tests.benchmarks import row
 from tests.benchmarks.row import Row
+from tests.benchmarks.suite import Suite, trivial
 
 interleaved = partial(row.interleaved, clock=time.perf_counter)
 ROUNDS = 15
@@ -40,50 +36,22 @@ RECORDS = """
             print(middle - start, time.perf_counter() - middle, file=file)
 """
 HOLDS = """
-    import time, pytest
+    import time, filelock, pytest
     @pytest.fixture
-    def span(gpudet):
+    def peer():
+        with filelock.FileLock("lock"):
+            yield
+    @pytest.fixture
+    def span({lock}):
         start = time.monotonic()
         yield
         with open("spans", "a") as file:
             print(start, time.monotonic(), file=file)
-    @pytest.mark.parametrize("n", range(600))
-    def test_it(span, n):
-        time.sleep(0.005)
 """
-
-
-class Suite:
-    """One test file in a folder of its own, run with only the plugins that are named."""
-
-    def __init__(self, root: Path, text: str) -> None:
-        self.folder = Path(tempfile.mkdtemp(dir=root))
-        (self.folder / "test_it.py").write_text(textwrap.dedent(text))
-        (self.folder / "pytest.ini").write_text("[pytest]\n")
-
-    def run(self, *arguments: str, status: int = 0) -> float:
-        """Returns the peak memory, in MB."""
-        env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
-        env.pop("PYTHONDONTWRITEBYTECODE", None)
-        command = [sys.executable, "-m", "pytest", "-q", *arguments]
-        process = subprocess.Popen(command, cwd=self.folder, env=env, stdout=subprocess.DEVNULL)
-        _, result, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(result)
-        if process.returncode != status:
-            raise RuntimeError(f"{command} gave status {process.returncode}")
-        return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-
-    def numbers(self, file: str) -> list[list[float]]:
-        """What the tests wrote, by column."""
-        lines = (self.folder / file).read_text().splitlines()
-        return [list(map(float, column)) for column in zip(*map(str.split, lines), strict=True)]
-
-    def ours(self, *arguments: str, status: int = 0) -> float:
-        return self.run("-pgpudet", "--gpudet-devices=cpu", *arguments, status=status)
-
-
-def trivial(count: int, imports: str = "") -> str:
-    return imports + "".join(f"\ndef test_{n}(): pass" for n in range(count))
+TURN = """
+    def test_holds_{n}(span): time.sleep(0.005)
+    def test_needs_no_device_{n}(): time.sleep(0.003)
+"""
 
 
 def _seconds(ours: float, theirs: float) -> str:
@@ -110,7 +78,7 @@ def _unmarked(root: Path) -> Iterator[Row]:
 def _start_up(root: Path) -> Iterator[Row]:
     check = "assert not {'numpy', 'cupy', 'filelock'} & set(sys.modules)"
     suite = Suite(root, f"import sys\ndef test_it(): {check}")
-    ours, plain = interleaved(suite.ours, suite.run, rounds=4 * ROUNDS)
+    ours, plain = interleaved(suite.ours, suite.run, rounds=5 * ROUNDS)
     yield Row("start-up, one test", "plain pytest", ours / plain, 1.1, _seconds(ours, plain))
 
 
@@ -160,14 +128,18 @@ def _recording(root: Path) -> Iterator[Row]:
 
 
 def _sharing(root: Path) -> Iterator[Row]:
-    def share() -> float:
-        suite = Suite(root, HOLDS)
-        suite.ours("-pxdist", "-n2", "--gpudet-devices=cpu:1", "--gpudet-lock-dir=locks")
+    def share(lock: str, *arguments: str) -> float:
+        turns = "".join(TURN.format(n=n) for n in range(300))
+        suite = Suite(root, HOLDS.format(lock=lock) + turns)
+        suite.run("-pxdist", "-n2", "--dist=each", *arguments)
         starts, ends = suite.numbers("spans")
         return (sum(ends) - sum(starts)) / (max(ends) - min(starts))
 
-    busy = statistics.median(share() for _ in range(5))
-    yield Row("one device, two workers, 5 ms holds", "always busy", busy, 0.8, "", at_least=True)
+    flags = "-pgpudet", "--gpudet-devices=cpu:1", "--gpudet-lock-dir=locks"
+    rounds = [(share("gpudet", *flags), share("peer")) for _ in range(5)]
+    ours, peer = map(statistics.median, zip(*rounds, strict=True))
+    work = "one device, two workers, 5 ms holds"
+    yield Row(work, "always busy", ours, 0.8, f"a default FileLock {peer:.2f}", at_least=True)
 
 
 def _growth(root: Path) -> Iterator[Row]:
@@ -200,8 +172,3 @@ GROUPS = {
     "sharing": _sharing,
     "growth": _growth,
 }
-
-
-def rows(group: str) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as root:
-        yield from GROUPS[group](Path(root))

@@ -1,0 +1,45 @@
+"""How long a whole pytest takes to name a cause and verify its command."""
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tests.benchmarks.row import Row
+from tests.benchmarks.suite import Suite, trivial
+
+_IMPORTS = "import itertools, os, time, numpy as np\ncalls = itertools.count()\n"
+_SEEDS = {  # what a test seeds its generator with, to have each cause
+    "unseeded-entropy": "None",
+    "clock": "time.time_ns()",
+    "hidden-state": "next(calls)",
+    "first-run": "min(next(calls), 1)",
+    "hash-order": "abs(hash('layer'))",
+    "process-dependent": "os.getpid()",
+}
+# xdist's `loadfile` keeps the file on one worker, which so has all the earlier tests to search.
+_WORKERS = {"": (), ", -n 2": ("-pxdist", "-n2", "--dist=loadfile")}
+
+
+def rows(root: Path) -> Iterator[Row]:
+    for cause, seed in _SEEDS.items():
+        text = f"{_IMPORTS}def test_it(): return np.random.default_rng({seed}).random(100)"
+        flags = "--gpudet-repeat=3", "--gpudet-processes=2"
+        yield _row(f"diagnosis of {cause}", 10, Suite(root, text), cause, *flags)
+
+    text = trivial(1000, "import numpy as np")
+    text = text.replace("test_377(): pass", "test_377(): np.set_printoptions(precision=2)")
+    text += "\ndef test_it(): assert str(np.array([0.125])) == '[0.125]'"
+    for label, flags in _WORKERS.items():
+        work = f"a polluter among 1,000 tests{label}"
+        yield _row(work, 30, Suite(root, text), "order-dependent", *flags)
+
+
+def _row(work: str, limit: float, suite: Suite, cause: str, *flags: str) -> Row:
+    start = time.perf_counter()
+    suite.ours("--gpudet-diagnose", "--gpudet-report=report.json", *flags, status=1)
+    seconds = time.perf_counter() - start
+    tests = json.loads((suite.folder / "report.json").read_text())["tests"]
+    if (found := [each["cause"] for each in tests if each["cause"]]) != [cause]:
+        raise RuntimeError(f"{work} found {found}")
+    return Row(work, f"{limit} s", seconds / limit, 1, f"{seconds:.1f} s")

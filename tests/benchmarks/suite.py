@@ -1,0 +1,41 @@
+"""A test file, run as a whole pytest process."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+
+class Suite:
+    """One test file in a folder of its own, run with only the plugins that are named."""
+
+    def __init__(self, root: Path, text: str) -> None:
+        self.folder = Path(tempfile.mkdtemp(dir=root))
+        (self.folder / "test_it.py").write_text(textwrap.dedent(text))
+        (self.folder / "pytest.ini").write_text("[pytest]\n")
+
+    def run(self, *arguments: str, status: int = 0) -> float:
+        """Returns the peak memory, in MB."""
+        env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)
+        command = [sys.executable, "-m", "pytest", "-q", *arguments]
+        process = subprocess.Popen(command, cwd=self.folder, env=env, stdout=subprocess.DEVNULL)
+        _, result, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(result)
+        if process.returncode != status:
+            raise RuntimeError(f"{command} gave status {process.returncode}")
+        return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+    def numbers(self, file: str) -> list[list[float]]:
+        """What the tests wrote, by column."""
+        lines = (self.folder / file).read_text().splitlines()
+        return [list(map(float, column)) for column in zip(*map(str.split, lines), strict=True)]
+
+    def ours(self, *arguments: str, status: int = 0) -> float:
+        return self.run("-pgpudet", "--gpudet-devices=cpu", *arguments, status=status)
+
+
+def trivial(count: int, imports: str = "") -> str:
+    return imports + "".join(f"\ndef test_{n}(): pass" for n in range(count))
