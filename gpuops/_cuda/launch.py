@@ -81,7 +81,9 @@ class Kernel:
         if not isinstance(parameter, Pointer):
             value = np.array(argument, parameter)
             return value if value.dtype.names else value[()]
-        if argument is not None and (
+        if argument is None:  # for which CuPy 13 would pass a wild pointer (cupy/cupy#9046)
+            return np.uintp(0)
+        if (
             argument.dtype != parameter.dtype
             or not argument.flags.c_contiguous
             or (argument.size and argument.device.id != device)

@@ -39,6 +39,8 @@ def _check(kernel: Kernel, arguments: Sequence[object]) -> None:
     if len(arguments) != len(kernel.sizes):
         raise TypeError(f"{kernel.name} takes {len(kernel.sizes)} arguments, got {len(arguments)}")
     for number, (argument, size) in enumerate(zip(arguments, kernel.sizes, strict=True), 1):
+        if argument is None:
+            raise TypeError(f"argument {number} of {kernel.name} is None: not null in CuPy 13")
         if (given := _size(argument, size)) != size:
             raise TypeError(
                 f"argument {number} of {kernel.name} takes {size} bytes, "

@@ -28,6 +28,8 @@ def test_arguments_are_counted_and_measured():
         scale(x, 0.5)
     with pytest.raises(TypeError, match="argument 1 of scale takes 8 bytes, got int32 of 4"):
         scale(np.int32(0), np.float32(0.5))
+    with pytest.raises(TypeError, match="argument 1 of scale is None"):
+        scale(None, np.float32(0.5))
     scale(x, np.float32(0.5))
     assert x.item() == 0.5
 
