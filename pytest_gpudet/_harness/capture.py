@@ -16,10 +16,11 @@ from pytest_gpudet._libraries import registry
 
 def record_return(stack: ExitStack, item: Any) -> None:
     """Until `stack` closes, the test records what it would return, and so draws no warning."""
+    instance = item.instance  # first, since pytest 8.0 takes it from `obj`
     stack.callback(setattr, item, "obj", test := item.obj)
     item.obj = _recording_function(test) if inspect.isfunction(test) else _recording(test)
-    if hasattr(item.instance, "asyncSetUp"):  # unittest looks an async test up on the instance
-        setattr(item.instance, item.name, item.obj)
+    if hasattr(instance, "asyncSetUp"):  # unittest looks an async test up on the instance
+        setattr(instance, item.name, item.obj)
 
 
 def _recording(test: Callable[..., Any]) -> Callable[..., Any]:
