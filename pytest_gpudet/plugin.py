@@ -9,7 +9,6 @@ import pytest
 
 from pytest_gpudet import hookspecs
 from pytest_gpudet._harness import active, marker, options, summary, trail
-from pytest_gpudet._harness.isolation import Pin
 from pytest_gpudet._harness.ledger import Ledger
 from pytest_gpudet._harness.plain import PlainTests
 from pytest_gpudet._harness.session import Session
@@ -69,13 +68,14 @@ class _Running:
         self._attentive = bool(session.options.report or getattr(session.config.option, "tx", None))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
-        self._session.isolation.pin(session, self._session.start.end(), Pin("a conftest"))
+    def pytest_collection(self) -> Generator[None, object, object]:
         self._session.load_random_sources()
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        if isinstance(collector, pytest.Session):
+            self._session.leave_to_conftests(collector)
         with self._session.isolation.collecting(collector):
             return (yield)
 
@@ -100,6 +100,9 @@ class _Running:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         session = self._session
+        if not session.history:
+            session.leave_to_conftests(item.session)
+            item.config.add_cleanup(session.start.streams.detach())
         if is_plain := item not in session.plans:
             self._plain.begin(item)
         try:

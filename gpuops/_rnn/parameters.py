@@ -59,5 +59,5 @@ def require_names(params: object, shapes: Shapes) -> None:
 def on_host(name: str, value: Any) -> Array:
     """A NumPy array, from an array on any device or from a PyTorch tensor on the CPU."""
     if hasattr(value, "numpy"):
-        value = value.numpy()
+        value = value.detach().numpy() if hasattr(value, "detach") else value.numpy()
     return value if device_of(name, value) == "cpu" else value.get()

@@ -31,6 +31,7 @@ class Findings:
     evidence: list[str] = field(default_factory=list)
     recipe: Recipe = field(default_factory=Recipe)
     halted: str | None = None  # why reruns or experiments ended early
+    interrupted: bool = False  # the session is to end, once this failure has been reported
 
     @property
     def seed(self) -> int:
@@ -45,6 +46,9 @@ class Findings:
     def seconds(self) -> float:
         """What a further run will take. The first may have spent most of its time compiling."""
         return max(min(self.first.seconds, self.last.seconds or math.inf), 1e-6)
+
+    def interrupt(self) -> None:
+        self.interrupted, self.halted = True, "Ctrl-C ended the search."
 
     def at_seed(self, trial: Trial, seed: int) -> Conditions:
         pinned = trial.conditions.entropy is not None

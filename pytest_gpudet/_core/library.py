@@ -76,7 +76,7 @@ class Library:
         return None
 
     def keep(self, value: object) -> Undo | None:
-        """For one of this library's arrays, what puts its present contents back."""
+        """For one of this library's arrays or generators, what puts its present contents back."""
         return None
 
     def assertions(self) -> Iterable[Callable[..., object]]:

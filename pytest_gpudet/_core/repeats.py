@@ -39,9 +39,9 @@ def repeat(
 def sweep(run: Runner, fresh: FreshRunner, schedule: Schedule, seed: int, count: int) -> Findings:
     """Try `count` seeds, the test's own first. The findings are those of the first that fails."""
     findings = repeat(run, fresh, schedule, seed, last=count == 1)
-    if count == 1 or (findings.last.skipped and not findings.failed):
+    if count == 1:
         return findings
-    tally, halted = SeedTally(), None
+    tally = SeedTally()
     try:
         for n in range(1, count):
             other = repeat(run, fresh, schedule, nth_seed(seed, n))
@@ -49,6 +49,10 @@ def sweep(run: Runner, fresh: FreshRunner, schedule: Schedule, seed: int, count:
             if other.failed and not findings.failed:
                 findings = other
     except Halt as halt:
-        halted = str(halt)
-    findings.other_seeds, findings.halted = tally if tally.runs else None, halted
+        findings.halted = str(halt)
+    except KeyboardInterrupt:
+        if not findings.failed:
+            raise
+        findings.interrupt()
+    findings.other_seeds = tally if tally.runs else None
     return findings

@@ -43,6 +43,8 @@ def rerun(run: Runner, schedule: Schedule, findings: Findings, limit: int) -> No
                 at_same_seed()
     except Halt as halt:
         findings.halted = str(halt)
+    except KeyboardInterrupt:
+        findings.interrupt()
 
     findings.same_seed = same if same.runs else None
     findings.other_seeds = others if others.runs else None

@@ -1,6 +1,7 @@
 """Give a block of code random streams of its own."""
 
 from collections.abc import Callable, Container
+from contextlib import ExitStack
 
 from pytest_gpudet._core.library import Library, Source, Undo
 from pytest_gpudet._core.registry import Registry
@@ -69,6 +70,15 @@ class WatchedStreams(Streams):
 
     def _shield(self, library: Library) -> Undo | None:
         return None if self._importing else super()._shield(library)
+
+    def detach(self) -> Callable[[], None]:
+        """Stop watching, and leave the streams running. The result puts back the earlier ones."""
+        later = ExitStack()
+        for undo in filter(None, self._overlay.undos.values()):
+            later.callback(undo)
+        self._overlay.undos.clear()
+        self.close()
+        return later.close
 
     def seeded_by_user(self) -> set[str]:
         """The generators that the code has seeded. Closing will leave them as they are."""

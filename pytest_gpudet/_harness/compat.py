@@ -24,18 +24,19 @@ def raw_ini(config: Any, name: str) -> object:
     return getattr(table.get(name), "value", None)
 
 
-def known_flags(config: Any) -> dict[str, tuple[str, argparse.Action]]:
-    """For each flag, the name of its option group and its action."""
+def flag_actions(config: Any) -> dict[str, argparse.Action]:
     parser = config._parser
     built = parser._getparser() if _PYTEST_8 else parser.optparser
-    groups = {
-        flag: group.name
-        for group in parser._groups
-        for option in group.options
-        for flag in option.names()
+    actions: dict[str, argparse.Action] = built._option_string_actions
+    return actions
+
+
+def flag_groups(config: Any) -> dict[str, str]:
+    """For each flag so far, the name of its option group."""
+    groups = config._parser._groups
+    return {
+        flag: each.name for each in groups for option in each.options for flag in option.names()
     }
-    actions = built._option_string_actions
-    return {flag: (groups.get(flag, ""), action) for flag, action in actions.items()}
 
 
 def will_not_run(item: pytest.Item) -> bool:

@@ -39,6 +39,9 @@ class Isolation:
         if generators and self._randomly is None:
             self._pins.setdefault(node, {}).update(dict.fromkeys(generators, pin))
 
+    def pinned(self) -> set[str]:
+        return {name for pins in self._pins.values() for name in pins}
+
     def _pins_on(self, node: Any) -> dict[str, Pin]:
         found: dict[str, Pin] = {}
         for each in node.listchain():

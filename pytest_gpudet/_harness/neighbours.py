@@ -65,18 +65,29 @@ def is_hypothesis_test(item: pytest.Item) -> bool:
 
 
 def seed_hypothesis(item: Any, seed: int) -> Callable[[], object]:
-    """Until undone, a `@given` test draws its examples from our seed, unless it has its own."""
+    """Until undone, a Hypothesis test draws its examples from our seed, unless it has its own."""
     import hypothesis
 
-    test = vars(getattr(item.obj, "__func__", item.obj))
-    before = dict(test)
-    settings = test["_hypothesis_internal_use_settings"]
-    if test.get("_hypothesis_internal_use_seed") is None and not settings.derandomize:
-        test["_hypothesis_internal_use_seed"] = seed
+    test, patch = getattr(item.obj, "__func__", item.obj), pytest.MonkeyPatch()
+    machine = getattr(test, "_hypothesis_state_machine_class", None)
+    holder, name = (
+        (item.cls, "settings") if machine else (test, "_hypothesis_internal_use_settings")
+    )
+    if (settings := getattr(holder, name, None)) is None:
+        return patch.undo
+    seeded = machine or test
+    if getattr(seeded, "_hypothesis_internal_use_seed", None) is None and not settings.derandomize:
+        patch.setattr(seeded, "_hypothesis_internal_use_seed", seed, raising=False)
     # Stored examples would make one run's failure the next run's input; and each run of a method
     # has a new instance, by design.
-    checks = {*settings.suppress_health_check, hypothesis.HealthCheck.differing_executors}
-    test["_hypothesis_internal_use_settings"] = hypothesis.settings(
-        settings, database=None, suppress_health_check=list(checks)
+    checks = [*{*settings.suppress_health_check, hypothesis.HealthCheck.differing_executors}]
+    patch.setattr(
+        holder, name, hypothesis.settings(settings, database=None, suppress_health_check=checks)
     )
-    return lambda: test.update(before)
+    return patch.undo
+
+
+def is_forked(item: pytest.Item) -> bool:
+    """Whether pytest-forked would give the test a process of its own."""
+    forked = getattr(item.config.option, "forked", None)  # None: it is not installed
+    return forked is not None and bool(forked or item.get_closest_marker("forked"))

@@ -1,6 +1,9 @@
 """Undo what a run did to its parametrize values, which all runs share."""
 
-from collections.abc import Iterator
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import pytest
@@ -14,37 +17,52 @@ _DEEPEST = 20
 def keep_parameters(item: pytest.Item) -> list[Undo]:
     """Contents are put back in place, not copied, since a test may check a value's identity."""
     callspec: Any = getattr(item, "callspec", None)
-    seen: set[int] = set()
+    seen: dict[int, object] = {}
     values = callspec.params.values() if callspec else ()
     return [undo for value in values for undo in _keep(value, seen, 0)]
 
 
-def _keep(value: Any, seen: set[int], depth: int) -> Iterator[Undo]:
+def _keep(value: Any, seen: dict[int, object], depth: int) -> Iterator[Undo]:
     if isinstance(value, int | float | str) or id(value) in seen or depth > _DEEPEST:
         return
-    seen.add(id(value))
-    if type(value) in (list, bytearray):
-        items = value.copy()
-        yield lambda: value.__setitem__(slice(None), items)
-    elif type(value) in (dict, set):
-        yield _refill(value)
+    seen[id(value)] = value  # held, so that no other object gets its id
+    if type(value) in (list, bytearray, deque):
+        yield _refill(value, type(value).extend)
+    elif type(value) in (dict, set, OrderedDict, defaultdict, Counter):
+        yield _refill(value, type(value).update)
+    elif type(value) is random.Random:
+        yield partial(value.setstate, value.getstate())
     elif not isinstance(value, tuple):
         yield from filter(None, (library.keep(value) for library in registry.loaded()))
-    if isinstance(value, list | tuple | dict):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _keep(part, seen, depth + 1)
+    for part in _parts(value):
+        yield from _keep(part, seen, depth + 1)
 
 
-def _refill(container: Any) -> Undo:
+def _parts(value: Any) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple | deque):
+        return value
+    if hasattr(type(value), "__dataclass_fields__") and hasattr(value, "__dict__"):
+        return [vars(value)]
+    return ()
+
+
+def _refill(container: Any, fill: Callable[[Any, Any], object]) -> Undo:
     copy, members = container.copy(), _members(container)
 
     def undo() -> None:
         if _members(container) != members:  # refilling a set could change its order
             container.clear()
-            container.update(copy)
+            fill(container, copy)
 
     return undo
 
 
-def _members(container: Any) -> list[int]:
-    return [*map(id, container), *map(id, container.values() if type(container) is dict else ())]
+def _members(container: Any) -> object:
+    if isinstance(container, bytearray):
+        return bytes(container)
+    return [
+        *map(id, container),
+        *map(id, container.values() if isinstance(container, dict) else ()),
+    ]

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_gpudet._harness import marker
+from pytest_gpudet._harness import marker, neighbours
 from pytest_gpudet._harness.options import Options
 
 
@@ -30,8 +30,10 @@ def plan_for(item: pytest.Item, options: Options) -> Plan | None:
     locks = bool(options.lock) and _locks(item, options.lock)
     repeated = mark is not None or options.repeat is not None
     asks = repeated or uses_fixture or options.sweep is not None
-    watched = options.rerun or options.diagnose or options.baseline
-    if not (asks or locks or watched or options.shake or options.pin_entropy):
+    watched = any(
+        (options.rerun, options.diagnose, options.baseline, options.shake, options.pin_entropy)
+    )
+    if not (asks or locks or (watched and not neighbours.is_forked(item))):
         return None
 
     def choose(option: str, argument: str, default: Any) -> Any:

@@ -1,7 +1,8 @@
 """The life of a test that we run ourselves: lease, runs, reruns, diagnosis, one set of reports."""
 
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pytest
@@ -49,12 +50,15 @@ def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, 
             if report.failed:
                 annotate.add_properties(report, record)
             hooks.pytest_runtest_logreport(report=report)
-        stopping = item.session.shouldfail or item.session.shouldstop
+        interrupted = isinstance(found, Findings) and found.interrupted
+        stopping = interrupted or item.session.shouldfail or item.session.shouldstop
         _finish_teardown(case, None if stopping else nextitem, teardown, record)
     annotate.add_properties(teardown, record)
     setattr(teardown, annotate.RECORD, record)
     hooks.pytest_runtest_logreport(report=teardown)
     hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+    if interrupted:
+        raise KeyboardInterrupt
 
 
 def _lease(case: Case, stack: ExitStack) -> tuple[str, str] | None:
@@ -105,16 +109,30 @@ def _run(case: Case, runner: InProcess) -> Findings:
     options, child, fresh = case.session.options, case.session.start.child, Fresh(case)
     if child is not None and case.requested:
         return child.run(runner)
-    findings = sweep(runner, fresh, case.schedule, case.seed, case.plan.seeds)
-    if (options.rerun or options.diagnose) and findings.failed and not _expected(case, findings):
-        _inquire(case, runner, fresh, findings)
+    seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
+    findings = sweep(runner, fresh, case.schedule, case.seed, seeds)
+    inquiring = (options.rerun or options.diagnose) and not findings.interrupted
+    if inquiring and findings.failed and not _expected(case, findings):
+        with _keeping(findings):
+            _inquire(case, runner, fresh, findings)
     return findings
+
+
+@contextmanager
+def _keeping(findings: Findings) -> Iterator[None]:
+    """Ctrl-C ends the search, but must not lose the failure that began it."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        findings.interrupt()
 
 
 def _judged(case: Case, findings: Findings) -> _Result:
     verdict = Verdict(case, findings)
-    if case.session.options.diagnose and verdict.command is not None and findings.failed:
-        verdict.tries = Fresh(case).verify(verdict.command, findings)
+    verifying = case.session.options.diagnose and findings.failed and not findings.interrupted
+    if verifying and verdict.command is not None:
+        with _keeping(findings):
+            verdict.tries = Fresh(case).verify(verdict.command, findings)
     return verdict.reports(), verdict.record()
 
 
@@ -133,7 +151,9 @@ def _inquire(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) ->
         limit = options.rerun or max(4, min(limit, int(affordable)))
     case.begin_stage("rerun", limit)
     rerun(runner, case.schedule, findings, limit)
-    if runner.halted and findings.cause == "inconclusive":  # it was not for want of time
+    if (
+        runner.halted or findings.interrupted
+    ) and findings.cause == "inconclusive":  # it was not for want of time
         findings.cause = None
     if options.diagnose and not findings.halted:
         from pytest_gpudet._core.diagnosis import Subject, diagnose

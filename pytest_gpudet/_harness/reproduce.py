@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_gpudet._harness import compat
+from pytest_gpudet._harness.flags import kept_flags
 from pytest_gpudet._harness.names import Names
 from pytest_gpudet._harness.options import SHAKES, Options, flag
 from pytest_gpudet._harness.startup import Startup, home_is_first
@@ -20,18 +20,6 @@ _OURS = (
     *("repeat", "processes", "shake", "pin_entropy", "test_seed", "isolate", "baseline"),
     *("devices", "lock", "lock_dir"),
 )
-# Flags in these groups select, spread, retry or report tests. Other plugins' flags are kept.
-_DROPPED_GROUPS = {
-    *("general", "terminal reporting", "collect", "debugconfig", "logging", "pytest-warnings"),
-    *("gpudet", "xdist", "cov", "pytest-randomly", "rerunfailures", "retry", "flaky"),
-    *("jsonreport", "Force flaky", "Test Retries"),
-}
-_KEPT = {
-    *("plugins", "inifilename", "rootdir", "confcutdir", "noconftest", "override_ini"),
-    *("importmode", "assertmode", "pythonwarnings", "runxfail", "disable_plugin_autoload"),
-    *("doctestmodules", "doctestglob"),
-}
-_SELECTING = {"keyword", "markexpr", "deselect", "ignore", "ignore_glob", "pyargs"}
 _CONFIG_FILES = (
     *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
     *("pyproject.toml", "tox.ini", "setup.cfg", "setup.py"),
@@ -79,7 +67,7 @@ class Commands:
         config = self._config
         if node is None:
             given = config.args if config.args_source is config.ArgsSource.ARGS else []
-            arguments = [*given, *self._user_flags(_KEPT | _SELECTING)]
+            arguments = [*given, *kept_flags(config, self._start.flag_groups, selecting=True)]
         else:
             names = [self._names.of(each) for each in (*before, node)]
             arguments = [name.argument for name in names]
@@ -93,6 +81,10 @@ class Commands:
                 arguments.append("-n0")
             if before and getattr(config.option, "randomly_reorganize", False):
                 arguments.append("--randomly-dont-reorganize")
+            if getattr(config.option, "failedfirst", False) or getattr(config.option, "lf", False):
+                # The flag may be in addopts. Give it an empty cache, and spare the user's own.
+                folder = f"{config.getini('cache_dir')}/ordered"
+                arguments += ["-o", f"cache_dir={folder}", "--cache-clear"]
         arguments += [f"--gpudet-seed={self._base_seed}", *self._our_flags(overrides)]
         return Command({**self._env(), **(env or {})}, arguments)
 
@@ -112,27 +104,7 @@ class Commands:
 
     @cached_property
     def _kept_flags(self) -> list[str]:
-        return self._user_flags(_KEPT)
-
-    def _user_flags(self, wanted: set[str]) -> list[str]:
-        known, kept = compat.known_flags(self._config), []
-        positional = self._config.option.file_or_dir or ()
-        words = [str(word) for word in reversed(self._config.invocation_params.args)]
-        while words and (word := words.pop()) != "--":
-            name = word.partition("=")[0] if word.startswith("--") else word[:2]
-            if name not in known:
-                continue
-            (group, action), taken = known[name], [word]
-            if word == name and action.nargs != 0:
-                most = 1 if action.nargs in (None, "?") else action.nargs
-                while words and len(taken) - 1 != most:
-                    optional = action.nargs in ("?", "*", "+")
-                    if optional and (words[-1].startswith("-") or words[-1] in positional):
-                        break
-                    taken.append(words.pop())
-            if action.dest in wanted or group not in _DROPPED_GROUPS:
-                kept += taken
-        return kept
+        return kept_flags(self._config, self._start.flag_groups, selecting=False)
 
     def _root_flags(self, path: Path) -> list[str]:
         """Seeds follow the rootdir, which pytest derives from the arguments."""

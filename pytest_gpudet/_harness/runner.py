@@ -104,11 +104,14 @@ class InProcess:
 
     def _run(self, trial: Trial, run: active.Run, reference: Trial | None, last: bool) -> None:
         item, hooks = self._item, self._hooks
+        begun = False  # other plugins' teardown hooks fail unless their set-up hooks have run
         with ExitStack() as whole_run, ExitStack() as conditions:
 
             def setup() -> None:
                 __tracebackhide__ = True
+                nonlocal begun
                 self._prepare(whole_run, conditions, trial, run)
+                begun = True
                 hooks.pytest_runtest_setup(item=item)
 
             def teardown() -> None:
@@ -119,7 +122,8 @@ class InProcess:
                 # A broken GPU was reported once. Whatever else is asked of it will fail too.
                 broken = [RuntimeError] if self._case.session.devices.broken else []
                 with suppress(*broken), conditions:
-                    hooks.pytest_runtest_teardown(item=item, nextitem=nextitem)
+                    if begun:
+                        hooks.pytest_runtest_teardown(item=item, nextitem=nextitem)
                     synchronize(run.devices)
 
             if self._phase("setup", setup).passed and not self._setup_only:

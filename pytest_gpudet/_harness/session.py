@@ -9,7 +9,7 @@ import pytest
 
 from pytest_gpudet._core.seeds import MAX_SEED, derive, fresh_seed
 from pytest_gpudet._harness import neighbours
-from pytest_gpudet._harness.isolation import Isolation
+from pytest_gpudet._harness.isolation import Isolation, Pin
 from pytest_gpudet._harness.names import Name, Names
 from pytest_gpudet._harness.options import read_options
 from pytest_gpudet._harness.plan import Plan, plan_for
@@ -89,6 +89,11 @@ class Session:
         if hasattr(self.config, "cache") and not self.config.option.collectonly:
             self.config.cache.set(_LAST_SEED, self.base_seed)
 
+    def leave_to_conftests(self, root: pytest.Session) -> None:
+        """The generators that they have seeded so far, in a hook or at import."""
+        seeded = self.start.streams.seeded_by_user() - self.isolation.pinned()
+        self.isolation.pin(root, seeded, Pin("a conftest"))
+
     def load_random_sources(self) -> None:
         results = self.config.hook.pytest_gpudet_random_sources()
         if not results:
@@ -103,7 +108,12 @@ class Session:
                         "pytest_gpudet_random_sources must return a list of "
                         f"RandomSource(name, seed, get_state, set_state), got {result!r}"
                     )
-                extra[source.name] = Custom(source)
+                extra[source.name] = custom = Custom(source)
+                try:
+                    custom.replace(MAX_SEED)()
+                except Exception as error:
+                    problem = f"cannot be seeded with {MAX_SEED} and put back: {error!r}"
+                    raise pytest.UsageError(f"RandomSource {source.name!r} {problem}") from None
         previous, registry.extra = registry.extra, list(extra.values())
         self.config.add_cleanup(lambda: setattr(registry, "extra", previous))
 

@@ -8,6 +8,7 @@ import pytest
 
 from pytest_gpudet._core.seeds import fresh_seed
 from pytest_gpudet._core.streams import WatchedStreams
+from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.options import read_options
 from pytest_gpudet._libraries import registry
 
@@ -32,22 +33,10 @@ class Startup:
         # Fresh processes start from these, and not from what tests have made of them.
         self.environ = dict(os.environ)
         self.path = list(sys.path)
-        self._streams: WatchedStreams | None = WatchedStreams(
-            registry, fresh_seed(), importing=True
-        )
-        config.add_cleanup(self._abandon)
-
-    def _abandon(self) -> None:
-        self.end()
-
-    def end(self) -> set[str]:
-        """Returns the generators that conftests have seeded."""
-        if self._streams is None:
-            return set()
-        streams, self._streams = self._streams, None
-        seeded = streams.seeded_by_user()
-        streams.close()
-        return seeded
+        self.flag_groups = compat.flag_groups(config)  # as yet without the conftests' flags
+        self.streams = WatchedStreams(registry, fresh_seed(), importing=True)
+        """Until the first test, to learn which generators the conftests seed."""
+        config.add_cleanup(self.streams.close)
 
 
 def startup(config: pytest.Config) -> Startup:

@@ -49,7 +49,10 @@ class Verdict:
         if findings.differed or (findings.failed and findings.last.process):
             devices = self._device(findings.first), self._device(findings.last)
             return wording.objection(findings, case.total // case.plan.seeds, *devices)
-        if findings.failed or findings.last.skipped or self._session.options.baseline is None:
+        called = any(report.when == "call" for report in self._details.reports)  # --setup-only
+        if findings.failed or findings.last.skipped or not called:
+            return None
+        if self._session.options.baseline is None:
             return None
         from pytest_gpudet._harness import baselines
 

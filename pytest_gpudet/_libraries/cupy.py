@@ -32,6 +32,7 @@ class CuPy(Library):
 
         def restore() -> None:
             with value.device:
+                value.shape = copy.shape
                 value[...] = copy
 
         return restore

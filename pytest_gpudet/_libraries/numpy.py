@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from typing import Any
 
 from pytest_gpudet._core.library import Library, Parts, Raw, Undo
@@ -47,12 +48,22 @@ class NumPy(Library):
 
     def keep(self, value: Any) -> Undo | None:
         np = self.module
-        if type(value) is not np.ndarray or not value.flags.writeable or 0 in value.strides:
+        if not isinstance(value, np.ndarray) or isinstance(value, np.memmap):
             return None
-        copy = value.copy()
-        return lambda: (
-            value.flags.writeable and value.shape == copy.shape and np.copyto(value, copy)
-        )
+        if not value.flags.writeable or 0 in value.strides:
+            return None
+        copy, mask = np.array(value), deepcopy(getattr(value, "_mask", None))
+
+        def restore() -> None:
+            if not value.flags.writeable or value.size != copy.size:
+                return
+            if value.shape != copy.shape:
+                value.shape = copy.shape
+            np.copyto(np.asarray(value), copy)
+            if mask is not None:
+                value._mask = deepcopy(mask)
+
+        return restore
 
     def fill_host_memory(self, byte: int) -> Undo:
         from pytest_gpudet._libraries.numpy_memory import fill_new_arrays

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from pytest_gpudet._core.library import Library, Source, Undo
@@ -19,6 +20,13 @@ class NumPyRandom(Library, Source):
         self._get, self._set = module.get_bit_generator, module.set_bit_generator
         self._spares: list[Any] = []
         self._seen: tuple[Any, Any, bytes] = (None, None, b"")  # a generator, its memory, a copy
+
+    def keep(self, value: Any) -> Undo | None:
+        if type(value) is self.module.Generator:
+            return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+        if type(value) is self.module.RandomState and value is not self._random:
+            return partial(value.set_state, value.get_state(legacy=False))
+        return None
 
     def seed(self, seed: int) -> None:
         if type(self._get()) is not self.module.MT19937:

@@ -1,6 +1,7 @@
 """PyTorch's tensors, devices, generators and assertions."""
 
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -56,15 +57,23 @@ class Torch(Library):
 
     def keep(self, value: Any) -> Undo | None:
         torch = self.module
+        if isinstance(value, torch.nn.Module):
+            undos = [self.keep(each) for each in (*value.parameters(), *value.buffers())]
+            undos += [partial(setattr, each, "training", each.training) for each in value.modules()]
+            return lambda: [undo() for undo in undos if undo]
+        if type(value) is torch.Generator and value is not torch.default_generator:
+            return partial(value.set_state, value.get_state())
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
             return None
         if value.is_nested or value.is_inference() or not value.is_leaf or 0 in value.stride():
             return None
         copy, grad = value.detach().clone(), None if value.grad is None else value.grad.clone()
+        data, requires_grad = value.data, value.requires_grad  # as they are before `unsqueeze_`
 
         def restore() -> None:
-            if value.shape == copy.shape:
-                value.data.copy_(copy)
+            if value.is_leaf:
+                value.data = data.copy_(copy)
+                value.requires_grad_(requires_grad)
                 value.grad = None if grad is None else grad.clone()
 
         return restore

@@ -52,3 +52,8 @@ def test_the_twin_that_cleans_up_is_not_accused(project):
     early = "np.seterr(**np.seterr(divide='raise'))"
     project.write(SUITE.format(early=early, victim="np.ones(1) / 0", processes=1))
     project.run("--gpudet-diagnose").expect(0)
+
+
+def test_the_command_keeps_its_order_under_failed_first(project):
+    project.write("[pytest]\naddopts = --ff", "pytest.ini")
+    assert diagnose(project, "state.add(n)", "assert 7 not in state")[1] == ["test_early[7]"]

@@ -19,6 +19,7 @@ def test_without_pytorch_only_the_bandwidth_has_a_ratio():
     assert bandwidth.ratio > 0
 
 
+@pytest.mark.filterwarnings("ignore:CUDA initialization")  # its CUDA build finds no real driver
 def test_with_pytorch_every_row_has_a_ratio():
     assert all(row.ratio > 0 for row in tiny_rows(pytest.importorskip("torch")))
 

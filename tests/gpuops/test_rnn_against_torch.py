@@ -79,8 +79,8 @@ def test_one_sequence_without_a_batch_axis_agrees(kind, dtype, batch_first):
 
 def test_a_state_dict_loads_as_it_is(kind, dtype):
     net = build(kind, 5, 7, num_layers=2, bidirectional=True, dtype=dtype)
-    state_dict = peer_of(kind, net).to(getattr(torch, dtype)).state_dict()
+    state_dict = peer_of(kind, net).to(getattr(torch, dtype)).state_dict(keep_vars=True)
     net.load_params(state_dict)
     assert list(net.params) == list(state_dict)
     for name, tensor in state_dict.items():
-        np.testing.assert_array_equal(net.params[name], tensor.numpy(), strict=True)
+        np.testing.assert_array_equal(net.params[name], tensor.detach().numpy(), strict=True)

@@ -64,3 +64,12 @@ def test_a_missing_file_or_another_seed_is_a_usage_error(project):
     project.run("--gpudet-baseline-update").expect(4, "needs --gpudet-baseline")
     project.run(*UPDATE).expect(0)
     project.run(*UPDATE, seed=5).expect(4, "is not the seed of")
+
+
+@pytest.mark.parametrize("flag", ["--setup-only", "--setup-plan"])
+def test_a_test_that_is_never_called_keeps_its_entry(project, flag):
+    project.run(*UPDATE).expect(0)
+    stored = project.read("base.json")
+    project.run(*CHECK, flag).expect(0)
+    project.run(*UPDATE, flag).expect(0)
+    assert project.read("base.json") == stored

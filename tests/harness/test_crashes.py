@@ -108,3 +108,23 @@ def test_long_work_shows_progress_on_a_terminal(project, workers):
         assert process.wait(120) == 0
     os.close(main)
     assert b"test_it: run " in screen
+
+
+@pytest.mark.parametrize(
+    "flags", ["--gpudet-rerun=100", "--gpudet-sweep=100", "--gpudet-rerun=2 --gpudet-diagnose"]
+)
+def test_ctrl_c_during_a_search_keeps_the_failure(project, flags):
+    project.write("""
+        import itertools, pathlib, pytest
+        counter = itertools.count()
+        @pytest.fixture(scope="session")
+        def wide(): yield; pathlib.Path("torn down").touch()
+        @pytest.mark.deterministic
+        def test_it(wide, tmp_path, caplog):
+            if (n := next(counter)) == 8: raise KeyboardInterrupt
+            return n
+        def test_later(): pass
+    """)
+    result = project.run(*flags.split()).expect(2, "Run 2 of 3 differs", "Ctrl-C", "Reproduce: ")
+    assert (result.test["outcome"], result.test["cause"]) == ("failed", "nondeterministic")
+    assert (project.path / "torn down").exists()

@@ -118,7 +118,7 @@ def test_async_tests_repeat_and_return_values(project):
 def test_hypothesis_draws_the_same_examples_in_each_run(project):
     project.plugins.append("hypothesispytest")
     project.write("""
-        from hypothesis import given, settings, strategies as st
+        from hypothesis import given, settings, stateful, strategies as st
         from pytest_gpudet import deterministic, record
         @deterministic(processes=1)
         @settings(deadline=None, max_examples=20)
@@ -129,5 +129,10 @@ def test_hypothesis_draws_the_same_examples_in_each_run(project):
             @settings(deadline=None, max_examples=20)
             @given(st.lists(st.floats()))
             def test_method(self, x): record("x", x)
+        class Machine(stateful.RuleBasedStateMachine):
+            @stateful.rule(x=st.integers())
+            def step(self, x): record("x", x)
+        TestMachine = deterministic(Machine.TestCase)
+        TestMachine.settings = settings(deadline=None, max_examples=20, stateful_step_count=5)
     """)
     assert all(len(each["values"]) >= 20 for each in project.run().expect(0).tests.values())

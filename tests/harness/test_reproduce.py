@@ -74,6 +74,27 @@ def test_flags_that_shape_the_run_are_kept_and_the_rest_are_not(project):
     check(project, result)
 
 
+@pytest.mark.parametrize("flags", ["-xW error", "-qWerror", "@more", "--log-level=DEBUG", "--gpu"])
+def test_flags_are_found_however_they_were_given(project, flags):
+    if flags == "@more" and pytest.version_tuple < (8, 2):
+        pytest.skip("argument files came with pytest 8.2")
+    project.write("--gpu\n", "more")
+    project.write(
+        """
+        def pytest_addoption(parser):
+            parser.getgroup("general").addoption("--gpu", action="store_true")
+    """,
+        "conftest.py",
+    )
+    project.write("""
+        import logging, warnings
+        def test_it(caplog, request):
+            logging.debug("a"); warnings.warn("b")
+            assert not caplog.records and not request.config.option.gpu
+    """)
+    project.shell(project.run(*flags.split()).expect(1).test["reproduce"]).expect(1)
+
+
 def test_after_python_m_pytest_which_adds_the_current_folder(project):
     project.write("", "local.py")
     project.write("import local\ndef test_it(): assert False", "tests/test_it.py")

@@ -95,3 +95,20 @@ def test_reruns_let_go_of_the_failing_frames(project):
         def test_after(): assert len(arrays) == 51 and sum(ref() is not None for ref in arrays) <= 1
     """)
     assert project.run("--gpudet-rerun=50").outcomes["test_after"] == "passed"
+
+
+def test_a_sweep_goes_on_past_a_seed_that_skips(project):
+    project.write("""
+        import itertools, pytest
+        counter = itertools.count()
+        def test_it():
+            if (n := next(counter)) == 0: pytest.skip("a degenerate draw")
+            assert n != 5
+        @pytest.mark.skip
+        def test_marked(): pass
+    """)
+    tests = project.run("--gpudet-sweep=10").expect(1, "1 failed, 1 skipped").tests
+    assert (tests["test_it"]["other_seeds"]["seeds"], tests["test_marked"]["other_seeds"]) == (
+        9,
+        None,
+    )

@@ -138,6 +138,10 @@ PINS = {
     "conftest": {"conftest.py": f"from helper import *\n{SEED}"},
     "configure": {"conftest.py": f"from helper import *\ndef pytest_configure(): {SEED}"},
     "inner conftest": {"sub/conftest.py": f"from helper import *\n{SEED}"},
+    **{
+        hook: {"conftest.py": f"from helper import *\ndef pytest_{hook}(): {SEED}"}
+        for hook in ("collection", "collection_modifyitems", "runtestloop")
+    },
     "import": {"top": SEED},
     "helper": {"helper.py": f"{DRAWS}\n{SEED}", "sub/test_a.py": "import helper"},
     "setUpClass": {"class": SEED},
@@ -233,6 +237,19 @@ def test_a_hook_adds_generators(project):
     project.run().expect(0)
     project.write("def pytest_gpudet_random_sources(): return [1]", "conftest.py")
     project.run().expect(4, "must return a list of RandomSource")
+
+
+def test_a_generator_that_cannot_be_seeded_is_a_usage_error(project):
+    project.write(
+        """
+        from pytest_gpudet import RandomSource
+        def pytest_gpudet_random_sources():
+            return [RandomSource("own", lambda seed: bytes([seed]), list, len)]
+    """,
+        "conftest.py",
+    )
+    project.write("def test_it(): pass")
+    project.run().expect(4, "RandomSource 'own' cannot be seeded with 4294967295")
 
 
 def test_an_import_warning_still_points_at_the_importer(project):

@@ -69,6 +69,13 @@ def test_an_unedited_suite(project):
         @pytest.mark.deterministic
         def test_gradients_start_afresh(w):
             w.sum().backward(); return w.grad
+        @pytest.mark.parametrize(
+            "x, layer, draws", [(torch.ones(3), torch.nn.BatchNorm1d(3), torch.Generator())]
+        )
+        @pytest.mark.deterministic
+        def test_parameters_start_afresh(x, layer, draws):
+            layer(x.unsqueeze_(0) * torch.rand(4, 3, generator=draws))
+            return x.requires_grad_(), layer.eval().state_dict()
         def test_pinned():
             assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(0))
     """,

@@ -1,0 +1,58 @@
+"""Which of the flags that the user gave belong in a reproduce command."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import pytest
+
+from pytest_gpudet._harness import compat
+
+# Flags in these groups select, spread, retry or report tests. Other plugins' flags are kept.
+_DROPPED_GROUPS = {
+    *("general", "terminal reporting", "collect", "debugconfig", "logging", "pytest-warnings"),
+    *("gpudet", "xdist", "cov", "pytest-randomly", "rerunfailures", "retry", "flaky"),
+    *("jsonreport", "Force flaky", "Test Retries"),
+}
+_KEPT = {
+    *("plugins", "inifilename", "rootdir", "confcutdir", "noconftest", "override_ini"),
+    *("importmode", "assertmode", "pythonwarnings", "runxfail", "disable_plugin_autoload"),
+    *("doctestmodules", "doctestglob", "log_level", "logger_disable"),
+}
+_SELECTING = {"keyword", "markexpr", "deselect", "ignore", "ignore_glob", "pyargs"}
+
+
+def kept_flags(config: pytest.Config, groups: Mapping[str, str], *, selecting: bool) -> list[str]:
+    """`selecting` keeps those that choose tests too."""
+    known, kept = compat.flag_actions(config), []
+    wanted = _KEPT | _SELECTING if selecting else _KEPT
+    positional = config.option.file_or_dir or ()
+    words = [word for each in config.invocation_params.args for word in _expand(config, str(each))]
+    words.reverse()
+    while words and (word := words.pop()) != "--":
+        name = word.partition("=")[0] if word.startswith("--") else word[:2]
+        if name not in known:
+            continue
+        action, taken = known[name], [word]
+        if word != name and action.nargs == 0 and not word.startswith("--"):  # as in -xW
+            taken = [name]
+            words.append(f"-{word[2:]}")
+        elif word == name and action.nargs != 0:
+            most = 1 if action.nargs in (None, "?") else action.nargs
+            while words and len(taken) - 1 != most:
+                optional = action.nargs in ("?", "*", "+")
+                if optional and (words[-1].startswith("-") or words[-1] in positional):
+                    break
+                taken.append(words.pop())
+        if action.dest in wanted or groups.get(name) not in _DROPPED_GROUPS:
+            kept += taken
+    return kept
+
+
+def _expand(config: pytest.Config, word: str) -> Iterator[str]:
+    """An @file stands for its lines."""
+    file = Path(config.invocation_params.dir, word[1:])
+    if word.startswith("@") and file.is_file():
+        for line in file.read_text(errors="surrogateescape").splitlines():
+            yield from _expand(config, line)
+    else:
+        yield word
