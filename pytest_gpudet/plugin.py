@@ -76,6 +76,8 @@ class _Running:
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
         if isinstance(collector, pytest.Session):
             self._session.leave_to_conftests(collector)
+        elif isinstance(collector, pytest.Module):
+            self._session.modules.append(collector)
         with self._session.isolation.collecting(collector):
             return (yield)
 

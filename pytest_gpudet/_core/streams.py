@@ -54,8 +54,15 @@ class WatchedStreams(Streams):
     """Streams for code that may seed a generator for good: a conftest, a module, a wide fixture."""
 
     def __init__(
-        self, registry: Registry, seed: int, leave: Container[str] = (), *, importing: bool
+        self,
+        registry: Registry,
+        seed: int,
+        leave: Container[str] = (),
+        *,
+        importing: bool,
+        count_draws: bool = False,
     ) -> None:
+        self._starts: dict[Source, object] | None = {} if count_draws else None
         self._importing = importing  # if so, what imports do is the very thing to watch
         self._reseeded: dict[str, Callable[[], bool]] = {}
         self._kept: set[str] = set()
@@ -66,6 +73,8 @@ class WatchedStreams(Streams):
         if source is None or undo is None:
             return None
         self._reseeded[source.name] = source.watch(self.seed)
+        if self._starts is not None:
+            self._starts[source] = source.position()
         return lambda: source.name in self._kept or undo()
 
     def _shield(self, library: Library) -> Undo | None:
@@ -79,6 +88,11 @@ class WatchedStreams(Streams):
         self._overlay.undos.clear()
         self.close()
         return later.close
+
+    def drew(self) -> bool:
+        """Whether the code has drawn from a stream of ours. Needs `count_draws`."""
+        own, starts = self.seeded_by_user(), (self._starts or {}).items()
+        return any(each.name not in own and each.position() != start for each, start in starts)
 
     def seeded_by_user(self) -> set[str]:
         """The generators that the code has seeded. Closing will leave them as they are."""

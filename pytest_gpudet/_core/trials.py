@@ -22,6 +22,7 @@ class Conditions(NamedTuple):
     clock_shift: float | None = None  # seconds added to the wall clock
     clock_start: float | None = None  # all clocks are simulated, from this time
     entropy: int | None = None  # OS entropy is derived from this
+    entropy_repeats: bool = False  # and each draw from a line gets the same
     odd_site: str | None = None  # the one line that gets other entropy, and another time
     trace: bool = False  # note the test's variables after each line
 
@@ -31,8 +32,9 @@ class Process(NamedTuple):
 
     hash_seed: int
     env: Mapping[str, str] = {}
-    before: Sequence[str] = ()  # the tests that it runs first
+    before: Sequence[str] = ()  # the tests that it runs first, and modules that it only imports
     start: Conditions | None = None  # the entropy and clock, from before the first conftest
+    base_seed: int | None = None  # for what wider fixtures and modules draw
 
 
 @dataclass

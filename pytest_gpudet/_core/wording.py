@@ -6,7 +6,7 @@ from pytest_gpudet._core.findings import Findings
 from pytest_gpudet._core.rates import Tally, describe_rate
 
 REMEDIES = {
-    "always-fails": "Chance plays no part. Debug it as any other failure.",
+    "always-fails": "Its seed plays no part. Debug it as any other failure.",
     "seed-dependent": "Some inputs break it: they reach a bug, or a tolerance is too tight.",
     "nondeterministic": "Something other than the seed reaches the result.",
     "order-dependent": "Have the earlier test put back what it changes, best with a fixture.",

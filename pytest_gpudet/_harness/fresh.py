@@ -45,11 +45,12 @@ class Fresh:
     ) -> list[Trial]:
         session, names = self._session, self._session.names
         self._case.announce(runs[0].seed)
-        wanted = set(process.before)
-        items = [each for each in session.history if wanted and names.of(each).stable in wanted]
-        files = {names.of(_file_of(each)).argument: None for each in (*items, self._case.item)}
+        earlier = session.earlier() if process.before else {}
+        nodes = [*(earlier[name] for name in process.before), self._case.item]
+        files = {names.of(_file_of(each)).argument: None for each in session.as_imported(nodes)}
+        base_seed = session.base_seed if process.base_seed is None else process.base_seed
         request = {
-            "orders": {"seed": session.base_seed, "run": session.run_id, "trails": None},
+            "orders": {"seed": base_seed, "run": session.run_id, "trails": None},
             "files": list(files),
             "before": list(process.before),
             "start": process.start,

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from pytest_gpudet._core.seeds import derive
 from pytest_gpudet._core.streams import Streams, WatchedStreams, sources
 from pytest_gpudet._harness import active, neighbours
 from pytest_gpudet._harness.names import Names
+from pytest_gpudet._harness.options import Options
 from pytest_gpudet._libraries import registry
 
 
@@ -24,10 +25,16 @@ class Pin(NamedTuple):
 
 
 class Isolation:
-    def __init__(self, config: pytest.Config, names: Names, base_seed: int, mode: str) -> None:
+    def __init__(
+        self, config: pytest.Config, names: Names, base_seed: int, options: Options
+    ) -> None:
         self._names = names
         self._base_seed = base_seed
-        self._all = mode == "all"
+        self._all = options.isolate == "all"
+        self._searching = bool(options.rerun or options.diagnose or options.sweep)
+        self.wanted: Container[str] = ()  # fixtures to seed even within a test that is not seeded
+        self._drawers: dict[tuple[object, str | None], str] = {}  # by scope and fixture
+        self._unseeded: list[Undo] = []
         self._randomly = neighbours.Randomly.find(config)
         self._pins: dict[object, dict[str, Pin]] = {}
         self._streams: Streams | None = None
@@ -56,14 +63,23 @@ class Isolation:
             self._streams, self._test = Streams(registry, seed, left), (item, asks)
             if left or self._inherited:
                 self._inherit(left)
+        else:
+            self._test = item, asks
+            self._mark_unseeded()
         if self._randomly is not None:
             self._randomly.hand_over(seed if ours else None)
         return ours
 
     def end(self) -> None:
-        if self._streams is not None:
-            streams, self._streams, self._test = self._streams, None, None
+        streams, self._streams, self._test = self._streams, None, None
+        if streams is not None:
             streams.close()
+        elif self._unseeded:
+            self._unseeded = []
+
+    def _mark_unseeded(self) -> None:
+        if self._searching:
+            self._unseeded = [source.checkpoint() for source in sources(registry)]
 
     def _inherit(self, left: dict[str, Pin]) -> None:
         """Note where the generators that are left to the suite stand, as the test proper starts."""
@@ -78,7 +94,13 @@ class Isolation:
 
     def inherited(self) -> list[Undo]:
         """What gives a rerun the numbers that this run had from its suite."""
-        return [go_back for _, _, go_back in self._inherited.values()]
+        return self._unseeded or [go_back for _, _, go_back in self._inherited.values()]
+
+    def drawers(self, item: pytest.Item) -> list[str]:
+        """What drew numbers for the test beforehand, from the base seed and not from its own."""
+        names = (None, *getattr(item, "fixturenames", ())) if self._drawers else ()
+        keys = ((node, name) for node in item.listchain() for name in names)
+        return [self._drawers[key] for key in keys if key in self._drawers]
 
     def left_alone(self) -> dict[str, tuple[Pin, bool]]:
         """The generators left to the suite in this run, and whether the test drew from each."""
@@ -91,7 +113,7 @@ class Isolation:
             return
         name = self._names.of(collector).stable
         seed = derive(self._base_seed, f"collection of {name}")
-        streams = WatchedStreams(registry, seed, self._pins_on(collector), importing=True)
+        streams = self._watch(seed, collector, importing=True)
         is_folder = isinstance(collector, pytest.Directory)
         claimed: set[str] = set()
 
@@ -113,8 +135,16 @@ class Isolation:
             yield
         finally:
             registry.after_import = previous
-            claim(collector, f"the conftest in {name}" if is_folder else f"the import of {name}")
+            claim(collector, by := f"the {'conftest in' if is_folder else 'import of'} {name}")
+            if self._searching and streams.drew():
+                self._drawers[collector, None] = by
             streams.close()
+
+    def _watch(self, seed: int, node: object, *, importing: bool) -> WatchedStreams:
+        left = self._pins_on(node)
+        return WatchedStreams(
+            registry, seed, left, importing=importing, count_draws=self._searching
+        )
 
     @contextmanager
     def wide_fixture(self, fixturedef: Any, request: Any) -> Iterator[None]:
@@ -126,16 +156,20 @@ class Isolation:
         pin = Pin(f"the fixture {name}", None if isinstance(scope, pytest.Session) else scope)
         seeded: set[str] = set()
 
-        def keep(generators: set[str]) -> None:
-            seeded.update(generators)
-            self.pin(scope, generators, pin)
+        def keep(streams: WatchedStreams) -> None:
+            seeded.update(streams.seeded_by_user())
+            self.pin(scope, seeded, pin)
+            if self._searching and streams.drew():
+                self._drawers[scope, name] = pin.by
 
         def before_teardown() -> None:
             teardown.callback(self._unpin, scope, seeded)
-            teardown.enter_context(self._apart(f"teardown of {label}", lambda generators: None))
+            teardown.enter_context(
+                self._apart(name, f"teardown of {label}", WatchedStreams.seeded_by_user)
+            )
 
         try:
-            with self._apart(f"fixture {label}", keep):
+            with self._apart(name, f"fixture {label}", keep):
                 yield
         finally:
             fixturedef.addfinalizer(before_teardown)
@@ -145,24 +179,29 @@ class Isolation:
             self._pins.get(node, {}).pop(name, None)
 
     @contextmanager
-    def _apart(self, label: str, keep: Callable[[set[str]], None]) -> Iterator[None]:
+    def _apart(
+        self, fixture: str, label: str, after: Callable[[WatchedStreams], object]
+    ) -> Iterator[None]:
         """Run code that is no part of the test in progress, on streams of its own."""
         run, active.run = active.run, None
         streams, self._streams = self._streams, None
+        test, self._test = self._test, None
         try:
-            if streams is None or self._test is None:
+            if test is None or (streams is None and fixture not in self.wanted):
                 yield
                 return
-            item, asks = self._test
-            resume = streams.suspend()
-            seed = derive(self._base_seed, label)
-            own = WatchedStreams(registry, seed, self._pins_on(item), importing=False)
+            item, asks = test
+            resume = streams and streams.suspend()
+            own = self._watch(derive(self._base_seed, label), item, importing=False)
             try:
                 yield
             finally:
-                keep(own.seeded_by_user())
+                after(own)
                 own.close()
-                resume(left := {} if asks else self._pins_on(item))
-                self._inherit(left)
+                if resume:
+                    resume(left := {} if asks else self._pins_on(item))
+                    self._inherit(left)
         finally:
-            active.run, self._streams = run, streams
+            active.run, self._streams, self._test = run, streams, test
+            if test is not None and streams is None:
+                self._mark_unseeded()

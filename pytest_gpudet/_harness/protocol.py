@@ -155,12 +155,24 @@ def _inquire(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) ->
         runner.halted or findings.interrupted
     ) and findings.cause == "inconclusive":  # it was not for want of time
         findings.cause = None
-    if options.diagnose and not findings.halted:
+    if options.diagnose and not findings.halted and findings.first.details.seeded:
         from pytest_gpudet._core.diagnosis import Subject, diagnose
 
         case.begin_stage("experiment")
-        history = [case.session.names.of(each).stable for each in case.session.history]
-        subject = Subject(case.schedule, history, fresh.hash_seed, options.budget)
+        session, item = case.session, case.item
+        earlier = session.earlier().items()
+        subject = Subject(
+            case.schedule,
+            history=[name for name, node in earlier if isinstance(node, pytest.Item)],
+            hash_seed=fresh.hash_seed,
+            budget=options.budget,
+            modules=[
+                name
+                for name, node in earlier
+                if isinstance(node, pytest.Module) and node.path != item.path
+            ],
+            drawers=session.isolation.drawers(item),
+        )
         diagnose(runner, fresh, subject, findings)
 
 

@@ -59,7 +59,8 @@ class Commands:
         self,
         node: Any,
         *,
-        before: Sequence[pytest.Item] = (),
+        before: Sequence[pytest.Module | pytest.Item] = (),
+        after: Sequence[pytest.Module] = (),
         env: Mapping[str, str] | None = None,
         **overrides: object,
     ) -> Command:
@@ -69,17 +70,17 @@ class Commands:
             given = config.args if config.args_source is config.ArgsSource.ARGS else []
             arguments = [*given, *kept_flags(config, self._start.flag_groups, selecting=True)]
         else:
-            names = [self._names.of(each) for each in (*before, node)]
+            names = [self._names.of(each) for each in (*before, node, *after)]
             arguments = [name.argument for name in names]
             if any(name.is_module for name in names):
                 arguments.append("--pyargs")
             elif not config.option.rootdir:
                 arguments += self._root_flags(node.path)
             arguments += self._kept_flags
-        if before or not isinstance(node, pytest.Item):  # the order matters
+        if before or after or not isinstance(node, pytest.Item):  # the order matters
             if hasattr(config, "workerinput"):
                 arguments.append("-n0")
-            if before and getattr(config.option, "randomly_reorganize", False):
+            if (before or after) and getattr(config.option, "randomly_reorganize", False):
                 arguments.append("--randomly-dont-reorganize")
             if getattr(config.option, "failedfirst", False) or getattr(config.option, "lf", False):
                 # The flag may be in addopts. Give it an empty cache, and spare the user's own.

@@ -1,6 +1,7 @@
 """One process's share of a pytest invocation."""
 
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from pytest_gpudet._harness.devices import Devices
 
 _LAST_SEED = "gpudet/seed"
+_Node = pytest.Module | pytest.Item
 
 
 class Session:
@@ -41,12 +43,13 @@ class Session:
         self.base_seed: int = self.orders["seed"] if self.orders else self._choose_seed()
         self.run_id: str = self.orders["run"] if self.orders else os.urandom(6).hex()
         self.names = Names(config)
-        self.isolation = Isolation(config, self.names, self.base_seed, options.isolate)
+        self.isolation = Isolation(config, self.names, self.base_seed, options)
         self.commands = Commands(config, options, self.names, self.start, self.base_seed)
         self.timeouts = neighbours.Timeouts()
         self.progress = Progress(wanted=self.orders is None)
         self.trail = Trail(None, "", 0)
         self.plans: dict[pytest.Item, Plan] = {}
+        self.modules: list[pytest.Module] = []  # what it has imported
         self.history: list[pytest.Item] = []  # what this process has run
         if options.devices == "cuda" and not self.orders and not self.devices.pool:
             problem = self.devices.discovery.problem
@@ -84,6 +87,16 @@ class Session:
             return self.options.test_seed
         return derive(self.base_seed, name.stable)
 
+    def earlier(self) -> dict[str, _Node]:
+        """The modules imported and then the tests run, by their stable names."""
+        nodes: list[_Node] = [*self.modules, *self.history]
+        return {self.names.of(each).stable: each for each in nodes}
+
+    def as_imported(self, nodes: Sequence[_Node]) -> list[_Node]:
+        """In the order in which their files were imported."""
+        places = {each.path: place for place, each in enumerate(self.modules)}
+        return sorted(nodes, key=lambda node: places.get(node.path, len(places)))
+
     def save_seed(self) -> None:
         """Before any test runs, so that `--gpudet-seed=last` works after a crash."""
         if hasattr(self.config, "cache") and not self.config.option.collectonly:
@@ -120,6 +133,11 @@ class Session:
     def prepare(self, items: list[pytest.Item]) -> None:
         """Once the tests are collected."""
         self.plans = {item: plan for item in items if (plan := plan_for(item, self.options))}
+        if self.options.isolate == "marked":
+            asking = (item for item, plan in self.plans.items() if plan.asks)
+            self.isolation.wanted = {
+                n for item in asking for n in getattr(item, "fixturenames", ())
+            }
         if (child := self.start.child) and child.orders and items:
             # The earlier tests are there for what they leave behind; the last is the one asked for.
             self.plans = {item: plan._replace(processes=0) for item, plan in self.plans.items()}

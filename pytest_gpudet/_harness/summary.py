@@ -32,6 +32,11 @@ def summary(session: Session, ledger: Ledger) -> Iterator[str]:
         yield f"gpudet: {_tests(len(repeated))} repeated, in {runs:,} run{'s' * (runs != 1)}"
     if empty := sum(not each["_compared"] and each["outcome"] == "passed" for each in repeated):
         yield f"gpudet: {_tests(empty)} had no values, so only outcomes were compared"
+    if unswept := sum(each.get("_unswept", 0) for each in records):
+        yield (
+            f"gpudet: {_tests(unswept)} had numbers from a wider fixture or an import, which only "
+            "--gpudet-seed varies"
+        )
     if skipped := sum(each.get("_skipped_values", 0) for each in records):
         yield f"gpudet: assertions skipped, as their arguments are not values: {skipped:,}"
     yield from _baseline(session, ledger)

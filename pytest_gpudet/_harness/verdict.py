@@ -65,12 +65,17 @@ class Verdict:
             return None
         case, recipe, options = self._case, self._findings.recipe, self._session.options
         scope = annotate.reproducing_scope(case.item, self._left_alone)
-        env, before = {}, []
+        env, before, after = {}, [], []
         if recipe.process is not None:
             env = {"PYTHONHASHSEED": str(recipe.process.hash_seed), **recipe.process.env}
-            earlier = {self._session.names.of(each).stable: each for each in self._session.history}
+            earlier = self._session.earlier()
             before = [earlier[name] for name in recipe.process.before]
             scope = case.item if before else scope
+            # A module is named for its import, so it keeps its place and its tests may come late.
+            order = self._session.as_imported([case.item, *before])
+            later = order[order.index(case.item) :]
+            after = [each for each in later if isinstance(each, pytest.Module)]
+            before = [each for each in before if each not in after]
         # Repeating a test takes its generators from a suite that seeds itself.
         more_runs = recipe.repeats > case.plan.repeats and scope is case.item
         more_processes = recipe.processes > case.plan.processes
@@ -81,6 +86,7 @@ class Verdict:
         return self._session.commands.for_test(
             scope,
             before=before,
+            after=after,
             env=env,
             test_seed=None if self._findings.seed == case.seed else self._findings.seed,
             repeat=recipe.repeats if more_runs else None,
@@ -99,8 +105,8 @@ class Verdict:
             call.outcome = "failed" if self._failed else "skipped"
             if not self._failed:
                 call.wasxfail = compat.expected_failure(item)
-        if self.command is not None:
-            annotate.add_text(next(each for each in reports if each.failed), self._text())
+        if self._failed and (text := self._text()):
+            annotate.add_text(next(each for each in reports if each.failed), text)
         return list(reports)
 
     def _text(self) -> str:
@@ -113,7 +119,15 @@ class Verdict:
         lines += wording.inquiry(findings, self._culprit, case.plan.seeds > 1)
         if (broken := session.devices.broken) and broken != findings.halted:
             lines.append(broken)
-        lines.append(annotate.footer(findings.seed, session.base_seed, self.command))
+        if findings.cause == "always-fails" and not findings.evidence:
+            lines += (
+                f"Other seeds do not change what {drawer} drew; --gpudet-seed does."
+                for drawer in session.isolation.drawers(case.item)
+            )
+        if self.command is not None:
+            lines.append(annotate.footer(findings.seed, session.base_seed, self.command))
+        elif findings.same_seed:
+            lines.append("--gpudet-isolate=marked left it unseeded, so no command reproduces it.")
         if self.tries is not None:
             lines.append(wording.verification(self.tries))
         return "\n".join(lines)
@@ -122,10 +136,7 @@ class Verdict:
     def _culprit(self) -> str | None:
         findings, names = self._findings, self._session.names
         if findings.cause == "order-dependent":
-            history = self._session.history
-            return next(
-                each.nodeid for each in history if names.of(each).stable == findings.culprit
-            )
+            return findings.culprit and self._session.earlier()[findings.culprit].nodeid
         return findings.culprit and names.shorten(findings.culprit)
 
     def record(self) -> dict[str, Any]:
@@ -141,6 +152,7 @@ class Verdict:
             "other_seeds": findings.other_seeds and asdict(findings.other_seeds),
             "reproduce": self.command and str(self.command),
             "_repeated": case.plan.repeated and ran,
+            "_unswept": case.plan.seeds > 1 and bool(self._session.isolation.drawers(case.item)),
             "_compared": bool(first.values),
             "_skipped_values": first.details.skipped_values,
             "_where": self._session.devices.describe() if case.devices else None,

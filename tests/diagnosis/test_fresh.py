@@ -87,7 +87,7 @@ def test_a_fresh_process_dies_with_its_parent(project):
 def test_shaking_fails_no_sound_test(project):
     project.plugins.append("timeout")
     project.write("""
-        import asyncio, datetime, os, pickle, shutil, subprocess, threading, time, timeit
+        import asyncio, datetime, logging, os, pickle, shutil, subprocess, threading, time, timeit
         from time import time as now
         import numpy as np
         def test_clocks():
@@ -110,14 +110,19 @@ def test_shaking_fails_no_sound_test(project):
             assert before - 1 < os.path.getmtime(file) == file.stat().st_mtime <= time.time()
             assert abs(file.stat().st_mtime_ns / 1e9 - file.stat()[8]) < 2
             assert os.stat in os.supports_fd
+            assert next(os.scandir(tmp_path)).stat().st_mtime == file.stat().st_mtime
             shutil.copy2(file, tmp_path / "copy")
             assert (tmp_path / "copy").stat().st_mtime_ns == file.stat().st_mtime_ns
+            assert (tmp_path / "copy").stat().st_mtime == file.stat().st_mtime
             os.utime(file, (1000, 1000))
             return file.stat().st_mtime
+        def test_logs(caplog):
+            logging.warning("now")
+            assert abs(caplog.records[0].created - time.time()) < 100
         def test_memory():
             grown = np.zeros(3); grown.resize(4000, refcheck=False)
             return np.zeros(10**6).sum(), grown, np.empty(3, object), bytearray(99)
     """)
     result = project.run("--gpudet-repeat=9", "--gpudet-shake=all", "--timeout=100", "-W", "error")
-    result.expect(0, "4 passed in ")
+    result.expect(0, "5 passed in ")
     assert "days" not in result.output

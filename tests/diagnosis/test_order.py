@@ -57,3 +57,24 @@ def test_the_twin_that_cleans_up_is_not_accused(project):
 def test_the_command_keeps_its_order_under_failed_first(project):
     project.write("[pytest]\naddopts = --ff", "pytest.ini")
     assert diagnose(project, "state.add(n)", "assert 7 not in state")[1] == ["test_early[7]"]
+
+
+@pytest.mark.parametrize("module", ["test_a.py", "test_z.py"])
+def test_a_module_that_pollutes_as_it_is_imported(project, module):
+    project.write("import numpy as np; np.seterr(divide='raise')", module)
+    project.write("def test_harmless(): pass", "test_other.py")
+    result, _ = diagnose(project, "pass", "np.ones(1) / 0")
+    assert result.tests["test_victim"]["culprit"] == module
+    assert f"the import of {module}" in result.output
+
+
+def test_what_fails_only_in_this_process_does_not_always_fail(project):
+    project.write("""
+        import os, pathlib
+        def test_it():
+            first = pathlib.Path("first")
+            first.exists() or first.write_text(str(os.getpid()))
+            assert first.read_text() != str(os.getpid())
+    """)
+    result = project.run("--gpudet-diagnose").expect(1, "passes alone", "Not verified")
+    assert result.test["cause"] == "nondeterministic"

@@ -1,6 +1,7 @@
 """Faults that follow something the test reads: its seed, entropy, a clock, a folder, a hash."""
 
 import datetime
+import gzip
 import multiprocessing
 import os
 import random
@@ -8,11 +9,12 @@ import tempfile
 import time
 import uuid
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
 import numpy as np
 
-from tests.faults import fault
+from tests.faults import fault, hardware
 
 
 @fault("seed-dependent")
@@ -45,6 +47,16 @@ def test_sorted_by_a_random_id(fixed):
 @fault("unseeded-entropy")
 def test_a_private_random(fixed):
     return random.Random(1 if fixed else None).random()  # culprit
+
+
+@fault("unseeded-entropy")
+def test_workers_that_make_their_own_generators(fixed):
+    def sample(task):
+        time.sleep(hardware.random() / 1000)
+        return np.random.default_rng(task if fixed else None).random()  # culprit
+
+    with ThreadPoolExecutor(4) as pool:
+        return list(pool.map(sample, range(8)))
 
 
 def _draw(seed):
@@ -88,6 +100,11 @@ def test_a_date_in_the_result(fixed):
 @fault("clock")
 def test_a_duration_in_the_result(fixed):
     return 0.0 if fixed else -(perf_counter() - perf_counter())  # culprit
+
+
+@fault("clock")
+def test_the_time_in_a_gzip_header(fixed):
+    return gzip.compress(b"weights", mtime=0 if fixed else None)  # culprit
 
 
 def _shards(folder):

@@ -115,6 +115,19 @@ def test_async_tests_repeat_and_return_values(project):
     ] == [*((3, False), (2, True), (2, True))]
 
 
+@pytest.mark.skipif(pytest.version_tuple >= (9,), reason="pytest-forked 1.7 fails on pytest 9.2")
+def test_reruns_leave_a_forked_test_its_own_process(project):
+    pytest.importorskip("pytest_forked")
+    project.plugins.append("pytest_forked")
+    project.write("""
+        import os, pytest
+        PARENT = os.getpid()
+        @pytest.mark.forked
+        def test_it(): assert os.getpid() != PARENT
+    """)
+    project.run("--gpudet-rerun=2").expect(0)
+
+
 def test_hypothesis_draws_the_same_examples_in_each_run(project):
     project.plugins.append("hypothesispytest")
     project.write("""

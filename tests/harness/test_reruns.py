@@ -112,3 +112,24 @@ def test_a_sweep_goes_on_past_a_seed_that_skips(project):
         9,
         None,
     )
+
+
+@pytest.mark.parametrize(
+    ("data", "drawer"),
+    [("wide", "the fixture wide"), ("IMPORTED", "the import of test_it.py")],
+    ids=["fixture", "import"],
+)
+def test_numbers_from_the_base_seed_are_owned_up_to(project, data, drawer):
+    project.write(f"""
+        import random, pytest
+        IMPORTED = {"random.random()" if data == "IMPORTED" else 0}
+        @pytest.fixture(scope="module")
+        def wide(): return {"random.random()" if data == "wide" else 0}
+        def test_it(wide):
+            with open("first", "a+") as file:
+                print({data}, file=file); file.seek(0)
+                assert float(file.readline()) != {data}
+    """)
+    project.run("--gpudet-rerun=4").expect(1, f"Other seeds do not change what {drawer} drew")
+    project.run("--gpudet-sweep=4", seed=1).expect(0, "which only --gpudet-seed varies")
+    project.run("--gpudet-diagnose").expect(1, "Cause: seed-dependent", f"what {drawer} drew")

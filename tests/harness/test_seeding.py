@@ -206,6 +206,20 @@ def test_isolate_marked_leaves_other_tests_alone(project):
     assert project.run("--gpudet-isolate=marked").expect(0).tests["test_b"]["seed"] is None
 
 
+def test_isolate_marked_raises_no_false_alarm(project):
+    project.write("""
+        import random, pytest
+        @pytest.fixture(scope="module")
+        def data(): return random.random()
+        def test_builds_the_fixture(data): pass
+        @pytest.mark.deterministic(processes=1)
+        def test_marked(data): return data
+        def test_fails(): pytest.importorskip("numpy").testing.assert_equal(random.random(), 5)
+    """)
+    result = project.run("--gpudet-isolate=marked", "--gpudet-diagnose")
+    result.expect(1, "1 failed, 2 passed", "Cause: always-fails", "left it unseeded")
+
+
 def test_the_last_seed_can_be_taken_again(project):
     project.write("def test_it(): assert False")
     project.run("--gpudet-seed=last", seed=None).expect(4, "no earlier run")
@@ -278,3 +292,18 @@ def test_entropy_is_left_alone_unless_it_is_pinned(project):
     project.run().expect(1, "and 1 more")
     values = [project.run("--gpudet-pin-entropy", seed=n).expect(0).test["values"] for n in (1, 2)]
     assert all(a != b for a, b in zip(*values, strict=True))
+
+
+def test_forks_share_no_pinned_entropy(project):
+    project.write("""
+        import multiprocessing, uuid, pytest
+        def draw():
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                return pool.apply(child)
+        def child(): return uuid.uuid4().hex
+        @pytest.mark.deterministic
+        def test_it():
+            assert (first := draw()) != draw()
+            return first
+    """)
+    project.run("--gpudet-pin-entropy").expect(0)

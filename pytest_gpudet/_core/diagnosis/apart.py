@@ -21,6 +21,7 @@ from pytest_gpudet._core.trials import Conditions, Trial
 from pytest_gpudet._core.vary.memory import NO_SMALL_BLOCK_CACHE
 
 _PROCESSES = 4  # in a reproduce command
+_BASE_SEEDS = 6
 
 
 def _times(lab: Lab) -> int:
@@ -207,3 +208,21 @@ def process_dependent(lab: Lab) -> Verdict | None:
         culprit,
         Recipe(processes=_PROCESSES),
     )
+
+
+def base_seed(lab: Lab) -> Verdict | None:
+    """Its own seed changes nothing, but its data may have been drawn before it ran."""
+    if lab.findings.cause != "always-fails" or lab.findings.varies or not lab.subject.drawers:
+        return None
+
+    def passes(seed: int | None) -> bool:
+        return lab.apart(lab.process(base_seed=seed), [lab.base])[0].error is None
+
+    if (lucky := next(filter(passes, range(1, _BASE_SEEDS + 1)), None)) is None:
+        lab.findings.evidence.append(f"It fails at {_BASE_SEEDS} other base seeds too.")
+        return None
+    if not passes(lucky) or passes(None):
+        return None
+    drawers = " and ".join(lab.subject.drawers)
+    evidence = f"It passes at --gpudet-seed={lucky}, which changes what {drawers} drew."
+    return Verdict("seed-dependent", evidence, lambda: None)

@@ -24,6 +24,8 @@ class Subject(NamedTuple):
     history: Sequence[str]  # the tests that this process ran before
     hash_seed: int  # for fresh processes, wherever it is not the thing being varied
     budget: float
+    modules: Sequence[str] = ()  # the other test modules that this process imported
+    drawers: Sequence[str] = ()  # what drew numbers for the test from the base seed
 
 
 class Verdict(NamedTuple):
@@ -132,7 +134,7 @@ class Lab:
             self._no_fresh = halt
             raise
         start = process.start and (process.start.entropy, process.start.clock_start)
-        if not process.before and start in (None, (None, None)):
+        if not process.before and process.base_seed is None and start in (None, (None, None)):
             given = repr((process.hash_seed, process.env, runs[0]._replace(trace=False)))
             earlier = self._first_runs.setdefault(given, trials[0])
             if earlier.result != trials[0].result:

@@ -1,4 +1,4 @@
-"""Find the earlier tests that a failure depends on."""
+"""Find the earlier tests, or the imports of other test modules, that a failure depends on."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,8 @@ _Tests = tuple[int, ...]  # places in the history
 
 
 def order_dependent(lab: Lab) -> Verdict | None:
-    findings, history = lab.findings, list(dict.fromkeys(lab.subject.history))
+    findings, modules = lab.findings, lab.subject.modules
+    history = [*modules, *dict.fromkeys(lab.subject.history)]
     if not history:
         return None
     count = lab.runs_to_show if lab.control.changes else findings.runs
@@ -29,10 +30,13 @@ def order_dependent(lab: Lab) -> Verdict | None:
         return any(trial.fails(trials[0]) for trial in trials)
 
     remembered, everything = functools.cache(as_here), tuple(range(len(history)))
-    if remembered(()) or not remembered(everything):
+    if remembered(()):
         return None
-    needed = smallest(everything, remembered)
-    times = 2 if len(history) >= 16 else 4  # a long search has been its own control
+    groups = everything[len(modules) :], everything[: len(modules)], everything
+    if (suspects := next(filter(remembered, groups), None)) is None:
+        return None
+    needed = smallest(suspects, remembered)
+    times = 2 if len(suspects) >= 16 else 4  # a long search has been its own control
     if any(as_here(()) or not as_here(needed) for _ in range(times - 1)):
         return None
 
@@ -40,11 +44,19 @@ def order_dependent(lab: Lab) -> Verdict | None:
     changes = audit.changes(alone.settings, after.settings, alone.settings.keys() & after.settings)
     evidence = [
         f"In fresh processes, it passed {times} of {times} times alone, and never after:",
-        *(f"  {name}" for name in before),
+        *(f"  {'the import of ' * (name in modules)}{name}" for name in before),
         *(f"Left changed: {change}" for change in changes),
     ]
     recipe = Recipe(repeats=count, process=lab.process(before=before))
     return Verdict("order-dependent", "\n".join(evidence), lambda: before[-1], recipe)
+
+
+def only_here(lab: Lab) -> Verdict | None:
+    """A steady failure that no fresh process shows is not one that always fails."""
+    if lab.findings.varies or any(each.error for trials in lab.fresh_controls for each in trials):
+        return None
+    evidence = "It fails in this process, and passes alone in two fresh ones."
+    return Verdict("nondeterministic", evidence, lambda: None)
 
 
 def smallest(tests: _Tests, shows: Callable[[_Tests], bool]) -> _Tests:

@@ -52,6 +52,12 @@ EXPERIMENTS: Sequence[Callable[[Lab], Verdict | None]] = (
     Cures("clock", "a simulated clock", lambda lab: {"clock_start": time.time()}, reads="clock"),
     Cures(None, "one thread in each native pool", lambda lab: {"threads": 1}),
     Cures(None, "Python threads one at a time", lambda lab: {"serial": True}, reads="threads"),
+    Cures(  # threads take pinned entropy in the order in which they happen to ask
+        "unseeded-entropy",
+        "OS entropy the same at each draw",
+        lambda lab: {"entropy": 0, "entropy_repeats": True},
+        reads="entropy",
+    ),
     Cures(None, "no contention", lambda lab: {"contention": False}),
     here.comes_with_contention,
     Screened(
@@ -64,5 +70,7 @@ EXPERIMENTS: Sequence[Callable[[Lab], Verdict | None]] = (
     ),
     apart.same_sequence,
     apart.process_dependent,
+    order.only_here,
+    apart.base_seed,
     here.by_size,
 )

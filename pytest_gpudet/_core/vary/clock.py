@@ -1,11 +1,10 @@
 """Shift or simulate the clocks that a test reads, and note who reads them.
 
-The standard library and pytest keep the real time, so waits and time-outs work as ever.
+pytest and most of the standard library keep the real time, so waits and time-outs work as ever.
 """
 
 import ctypes
 import datetime
-import functools
 import gc
 import itertools
 import os
@@ -24,6 +23,7 @@ from pytest_gpudet._core.vary.patching import patch
 
 _TICK = 0.001  # a simulated clock moves at each reading, so that a loop that waits for it ends
 _STOPWATCHES = ("monotonic", "perf_counter", "process_time")
+_STAMPERS = {"email.utils", "gzip", "logging", "tarfile", "zipfile"}  # they never wait by the clock
 _FILE_LAG = 0.02  # file systems stamp with a coarser clock
 _real_time = time.time
 
@@ -38,7 +38,10 @@ class _Clock:
 
     def read(self, frame: FrameType) -> float | None:
         """The time to give this caller. None: the real one."""
-        if owner(frame.f_globals) is Owner.STDLIB or (caller := find_caller(frame)) is None:
+        names = frame.f_globals
+        if owner(names) is Owner.STDLIB and names.get("__name__") not in _STAMPERS:
+            return None
+        if (caller := find_caller(frame)) is None:
             return None
         note(self._sites, caller)
         start, shift = self._conditions.clock_start, self._conditions.clock_shift
@@ -77,9 +80,9 @@ class _Clock:
         shift = self._conditions.clock_shift or 0
         fields, named = list(status), status.__reduce__()[1][1]
         for index, name in touched:
-            fields[index] = int(named[name] + shift)
-            named[name] += shift
             named[f"{name}_ns"] += int(shift * 1e9)
+            fields[index], nanoseconds = divmod(named[f"{name}_ns"], 10**9)
+            named[name] = fields[index] + 1e-9 * nanoseconds  # rounded just as os.stat does
         return os.stat_result(fields, named)
 
 
@@ -97,6 +100,12 @@ def control(stack: ExitStack, conditions: Conditions, sites: list[str]) -> None:
     if conditions.clock_shift:
         for name in ("stat", "lstat", "fstat"):
             patch(stack, os, name, clock.stat)
+        real = vars(os.DirEntry)["stat"]
+
+        def entry_stat(entry: Any, **options: Any) -> Any:
+            return clock.stat(sys._getframe(1), real, entry, **options)
+
+        _swap_builtin(stack, os.DirEntry, "stat", entry_stat)
 
     def now(cls: Any, tz: Any = None) -> Any:
         return cls.fromtimestamp(clock.seconds(sys._getframe(1), _real_time), tz)
@@ -109,15 +118,18 @@ def control(stack: ExitStack, conditions: Conditions, sites: list[str]) -> None:
         return cls.fromtimestamp(clock.seconds(sys._getframe(1), _real_time))
 
     for cls, method in (_DATETIME, now), (_DATETIME, utcnow), (_DATE, today):
-        put = functools.partial(_set_builtin_attribute, cls, method.__name__)
-        stack.callback(put, vars(cls)[method.__name__])
-        put(classmethod(method))
+        _swap_builtin(stack, cls, method.__name__, classmethod(method))
 
 
 _DATE, _DATETIME = datetime.date, datetime.datetime
 
 
-def _set_builtin_attribute(cls: type, name: str, value: object) -> None:
+def _swap_builtin(stack: ExitStack, cls: type, name: str, value: object) -> None:
     """A subclass in its place would miss earlier imports, and fail `type(x) is datetime`."""
-    gc.get_referents(vars(cls))[0][name] = value
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+
+    def put(value: object) -> None:
+        gc.get_referents(vars(cls))[0][name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+
+    stack.callback(put, vars(cls)[name])
+    put(value)

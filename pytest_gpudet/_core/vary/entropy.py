@@ -18,11 +18,14 @@ from pytest_gpudet._core.trials import Conditions
 from pytest_gpudet._core.vary.callers import find_caller, note
 from pytest_gpudet._core.vary.patching import patch, swap
 
+_REPEATS = 1000  # of one draw, and then another: code may be drawing until it gets a new one
+
 
 def control(stack: ExitStack, registry: Registry, conditions: Conditions, sites: list[str]) -> None:
     """If `conditions.entropy` is None, it only takes notes."""
     # Counted by route, so that a draw made only in the first run shifts no other.
     draws: Counter[str] = Counter()
+    forks: list[int] = []  # that led to this process, so that it draws unlike its siblings
 
     def pinned(frame: FrameType, size: int) -> bytes | None:
         if (caller := find_caller(frame)) is None:
@@ -31,8 +34,9 @@ def control(stack: ExitStack, registry: Registry, conditions: Conditions, sites:
         if conditions.entropy is None:
             return None
         draws[caller.route] += 1
+        turn = draws[caller.route] // (_REPEATS if conditions.entropy_repeats else 1)
         odd = caller.site == conditions.odd_site
-        key = f"{conditions.entropy} {caller.route} {draws[caller.route]} {odd}"
+        key = f"{conditions.entropy} {caller.route} {turn} {odd} {forks}"
         return hashlib.shake_128(key.encode()).digest(size)
 
     def pinned_number(frame: FrameType) -> int | None:
@@ -62,6 +66,7 @@ def control(stack: ExitStack, registry: Registry, conditions: Conditions, sites:
         number, child = pinned_number(frame), real()
         if child == 0 and number is not None:  # `random` has just reseeded itself from entropy
             random.seed(number)
+            forks.append(number)
         return child
 
     def temporary_names(frame: FrameType, real: Callable[[], Iterator[str]]) -> Iterator[str]:
