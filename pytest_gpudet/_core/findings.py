@@ -1,6 +1,8 @@
 """All that is known about one test, growing as it is repeated, rerun and diagnosed."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from pytest_gpudet._core.rates import SeedTally, Tally
@@ -49,6 +51,14 @@ class Findings:
 
     def interrupt(self) -> None:
         self.interrupted, self.halted = True, "Ctrl-C ended the search."
+
+    @contextmanager
+    def surviving_ctrl_c(self) -> Iterator[None]:
+        """It ends the search, but must not lose the failure that began it."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.interrupt()
 
     def at_seed(self, trial: Trial, seed: int) -> Conditions:
         pinned = trial.conditions.entropy is not None

@@ -1,25 +1,22 @@
-"""The life of a test that we run ourselves: lease, runs, reruns, diagnosis, one set of reports."""
+"""The life of a test that we run ourselves: its lease, its runs, and one set of reports."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import pytest
 
 from pytest_gpudet._core.findings import Findings
-from pytest_gpudet._core.repeats import sweep
-from pytest_gpudet._core.reruns import rerun
 from pytest_gpudet._harness import annotate, compat
 from pytest_gpudet._harness.case import Case
 from pytest_gpudet._harness.devices import TooFewDevices, gpu_number
 from pytest_gpudet._harness.fresh import Fresh
 from pytest_gpudet._harness.plan import Plan
 from pytest_gpudet._harness.runner import InProcess
+from pytest_gpudet._harness.search import search
 from pytest_gpudet._harness.session import Session
 from pytest_gpudet._harness.verdict import Verdict, failure_text
 
-_RERUNS_FOR_DIAGNOSIS = 60
 _Result = tuple[list[pytest.TestReport], dict[str, Any]]  # and the record
 
 
@@ -34,7 +31,7 @@ def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, 
         with runner.session():
             refusal = _lease(case, lease)
             started = time.time()
-            found = refusal or _run(case, runner)
+            found = refusal or search(case, runner)
             # Diagnosis will yet try the reproduce command.
             if not session.options.diagnose and compat.is_torn_down(item, nextitem):
                 lease.close()
@@ -105,75 +102,13 @@ def _refused(case: Case, outcome: str, reason: str) -> _Result:
     return [setup, teardown], annotate.new_record(item.nodeid, None) | {"runs": 0}
 
 
-def _run(case: Case, runner: InProcess) -> Findings:
-    options, child, fresh = case.session.options, case.session.start.child, Fresh(case)
-    if child is not None and case.requested:
-        return child.run(runner)
-    seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
-    findings = sweep(runner, fresh, case.schedule, case.seed, seeds)
-    inquiring = (options.rerun or options.diagnose) and not findings.interrupted
-    if inquiring and findings.failed and not _expected(case, findings):
-        with _keeping(findings):
-            _inquire(case, runner, fresh, findings)
-    return findings
-
-
-@contextmanager
-def _keeping(findings: Findings) -> Iterator[None]:
-    """Ctrl-C ends the search, but must not lose the failure that began it."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        findings.interrupt()
-
-
 def _judged(case: Case, findings: Findings) -> _Result:
     verdict = Verdict(case, findings)
     verifying = case.session.options.diagnose and findings.failed and not findings.interrupted
     if verifying and verdict.command is not None:
-        with _keeping(findings):
+        with findings.surviving_ctrl_c():
             verdict.tries = Fresh(case).verify(verdict.command, findings)
     return verdict.reports(), verdict.record()
-
-
-def _expected(case: Case, findings: Findings) -> bool:
-    if findings.differed or findings.last.process:
-        return compat.expected_failure(case.item) is not None
-    return not any(report.failed for report in findings.last.details.reports)
-
-
-def _inquire(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) -> None:
-    options = case.session.options
-    case.start_budget()
-    limit = options.rerun or _RERUNS_FOR_DIAGNOSIS
-    if options.diagnose:  # leave most of the budget to the experiments
-        affordable = options.budget / 10 / findings.seconds
-        limit = options.rerun or max(4, min(limit, int(affordable)))
-    case.begin_stage("rerun", limit)
-    rerun(runner, case.schedule, findings, limit)
-    if (
-        runner.halted or findings.interrupted
-    ) and findings.cause == "inconclusive":  # it was not for want of time
-        findings.cause = None
-    if options.diagnose and not findings.halted and findings.first.details.seeded:
-        from pytest_gpudet._core.diagnosis import Subject, diagnose
-
-        case.begin_stage("experiment")
-        session, item = case.session, case.item
-        earlier = session.earlier().items()
-        subject = Subject(
-            case.schedule,
-            history=[name for name, node in earlier if isinstance(node, pytest.Item)],
-            hash_seed=fresh.hash_seed,
-            budget=options.budget,
-            modules=[
-                name
-                for name, node in earlier
-                if isinstance(node, pytest.Module) and node.path != item.path
-            ],
-            drawers=session.isolation.drawers(item),
-        )
-        diagnose(runner, fresh, subject, findings)
 
 
 def _finish_teardown(

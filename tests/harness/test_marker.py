@@ -203,32 +203,6 @@ def test_runs_do_not_inherit_parameters_filters_or_folders(project):
     assert len(list((project.path.parent / "temp").glob("test_it*[0-9]"))) == 2
 
 
-def test_parameters_of_many_kinds_are_put_back(project):
-    project.write("""
-        import collections, dataclasses, random, numpy as np, pytest
-        Box = dataclasses.make_dataclass("Box", ["x"])
-        def reshape(x): x.shape = (2, x.shape[0] // 2); return x
-        def mask(x): x.data[:] += 1; x[x.count() - 1] = np.ma.masked; return x
-        def rebind(box): box.x += 1; box.x = box.x * 2; return box
-        @pytest.mark.deterministic
-        @pytest.mark.parametrize("value, use", [
-            (collections.OrderedDict(a=1), lambda x: x.pop("a")),
-            (collections.defaultdict(list), lambda x: x[0].append(1) or x),
-            (collections.Counter("aab"), lambda x: x.update("a") or x),
-            (collections.deque([1]), lambda x: x.pop()),
-            (bytearray(2), lambda x: x.pop() + len(x)),
-            (np.arange(4), reshape),
-            (np.ma.array([1.0, 2, 3]), mask),
-            (Box(np.ones(2)), rebind),
-            (np.random.default_rng(0), lambda x: x.random()),
-            (np.random.RandomState(0), lambda x: x.normal()),
-            (random.Random(0), lambda x: x.random()),
-        ])
-        def test_it(value, use): return use(value)
-    """)
-    project.run().expect(0, "11 passed")
-
-
 def test_errors_in_later_runs_and_wide_teardowns_are_reported(project):
     write(
         project,

@@ -13,7 +13,7 @@ _Tests = tuple[int, ...]  # places in the history
 
 def order_dependent(lab: Lab) -> Verdict | None:
     findings, modules = lab.findings, lab.subject.modules
-    history = [*modules, *dict.fromkeys(lab.subject.history)]
+    history = [*modules, *lab.subject.history]
     if not history:
         return None
     count = lab.runs_to_show if lab.control.changes else findings.runs
