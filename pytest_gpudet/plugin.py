@@ -70,7 +70,8 @@ class _Running:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self) -> Generator[None, object, object]:
         self._session.load_random_sources()
-        return (yield)
+        with self._session.thread_counts.watching(None):
+            return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -96,7 +97,8 @@ class _Running:
         __tracebackhide__ = True
         if request.scope == "function":
             return (yield)
-        with self._session.isolation.wide_fixture(fixturedef, request):
+        counts, isolation = self._session.thread_counts, self._session.isolation
+        with counts.watching(request.node), isolation.wide_fixture(fixturedef, request):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -102,6 +102,10 @@ class Library:
         """Fill the new allocations that do not come straight from malloc."""
         return None
 
+    def thread_counts(self) -> tuple[int, int] | None:
+        """The size of its own pool when it was imported, and now."""
+        return None
+
     def limit_threads(self, count: int) -> Undo | None:
         """Size the thread pools that threadpoolctl does not reach."""
         return None

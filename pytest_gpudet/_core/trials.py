@@ -48,7 +48,7 @@ class Trial:
     trace: Values = field(default_factory=dict)
     sites: dict[str, list[str]] = field(default_factory=dict)  # who used entropy, clock, threads
     settings: dict[str, str] = field(default_factory=dict)  # as a fresh process had them
-    operands: str = ""  # a digest of the arrays in the statement that raised
+    operands: str = ""  # a digest of the numbers in the statement that raised
     details: Any = None  # the runner's own account, for showing
 
     @cached_property

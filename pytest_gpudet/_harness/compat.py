@@ -79,6 +79,14 @@ def rewinder(item: Any) -> Callable[[], None]:
     return rewind
 
 
+def function_parameters(item: Any) -> list[object]:
+    """Its parametrize values, but for those of wider fixtures."""
+    if (callspec := getattr(item, "callspec", None)) is None:
+        return []
+    scopes = callspec._arg2scope
+    return [value for name, value in callspec.params.items() if scopes[name].value == "function"]
+
+
 def open_request(item: Any) -> None:
     if hasattr(item, "_request") and not item._request:
         item._initrequest()

@@ -3,23 +3,36 @@
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import pytest
 
 from pytest_gpudet._core.library import Undo
+from pytest_gpudet._harness import compat
 from pytest_gpudet._libraries import registry
 
 _DEEPEST = 20
 
 
-def keep_parameters(item: pytest.Item) -> list[Undo]:
-    """Contents are put back in place, not copied, since a test may check a value's identity."""
-    callspec: Any = getattr(item, "callspec", None)
+def keep_parameters(item: pytest.Item) -> Undo:
+    """Contents are put back in place, not copied, since a test may check a value's identity.
+
+    What cannot be kept or put back is left as the test leaves it.
+    """
     seen: dict[int, object] = {}
-    values = callspec.params.values() if callspec else ()
-    return [undo for value in values for undo in _keep(value, seen, 0)]
+    undos: list[Undo] = []
+    for value in compat.function_parameters(item):
+        with suppress(Exception):
+            undos += _keep(value, seen, 0)
+
+    def put_back() -> None:
+        for undo in undos:
+            with suppress(Exception):
+                undo()
+
+    return put_back
 
 
 def _keep(value: Any, seen: dict[int, object], depth: int) -> Iterator[Undo]:
@@ -43,9 +56,10 @@ def _parts(value: Any) -> Iterable[object]:
         return value.values()
     if isinstance(value, list | tuple | deque):
         return value
-    if hasattr(type(value), "__dataclass_fields__") and hasattr(value, "__dict__"):
+    fields = getattr(type(value), "__dataclass_fields__", ())
+    if fields and hasattr(value, "__dict__"):
         return [vars(value)]
-    return ()
+    return [getattr(value, name, None) for name in fields]
 
 
 def _refill(container: Any, fill: Callable[[Any, Any], object]) -> Undo:

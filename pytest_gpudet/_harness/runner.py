@@ -152,7 +152,7 @@ class InProcess:
             for undo in self._rewind:
                 undo()
         elif case.reruns:
-            self._rewind += keep_parameters(item)
+            self._rewind.append(keep_parameters(item))
         compat.open_request(item)
         # Only the first run's warnings are shown, and no run's filters outlive it.
         whole_run.enter_context(warnings.catch_warnings(record=not first))
@@ -165,7 +165,10 @@ class InProcess:
             whole_run.callback(neighbours.seed_hypothesis(item, run.seed))
         gpu = gpu_number(conditions.enter_context(run.devices[0])) if run.devices else None
         session.timeouts.start(conditions, item)
-        vary.apply(conditions, trial.conditions, registry, gpu, trial.sites)
+        given = trial.conditions
+        if given.threads and (fixed := session.thread_counts.fixed_for(item)):
+            given = given._replace(threads=fixed)
+        vary.apply(conditions, given, registry, gpu, trial.sites)
 
     def _call(self, trial: Trial, run: active.Run) -> None:
         __tracebackhide__ = True
@@ -201,7 +204,7 @@ class InProcess:
             elif when == "setup":
                 self._setup_error = error
             if when == "call" and (self._case.requested or self._case.session.options.diagnose):
-                self._trial.operands = _digest_of_arrays(operands(error))
+                self._trial.operands = _digest_of_numbers(operands(error))
             if self._failed_before:  # the first failure's frames may serve a post-mortem
                 release_frames(error)
         return report
@@ -226,10 +229,12 @@ class InProcess:
         self._spare_folder = None if wanted else folder
 
 
-def _digest_of_arrays(variables: dict[str, object]) -> str:
+def _digest_of_numbers(variables: dict[str, object]) -> str:
     """By this, diagnosis tells apart the runs of a bare `assert` that fails every time."""
     recorder = Recorder(copy=False)
     for name, value in variables.items():
-        if hasattr(type(value), "dtype"):
+        parts = value if isinstance(value, list | tuple) else [value]
+        # Not strings, which are as likely to be temporary paths.
+        if all(isinstance(each, int | float) or hasattr(type(each), "dtype") for each in parts):
             recorder.offer(name, value, registry.loaded(), "")
     return fingerprint(recorder.values) if recorder.values else ""

@@ -17,6 +17,7 @@ from pytest_gpudet._harness.plan import Plan, plan_for
 from pytest_gpudet._harness.progress import Progress
 from pytest_gpudet._harness.reproduce import Commands
 from pytest_gpudet._harness.startup import startup
+from pytest_gpudet._harness.thread_counts import ThreadCounts
 from pytest_gpudet._harness.trail import Trail
 from pytest_gpudet._libraries import registry
 
@@ -44,6 +45,7 @@ class Session:
         self.run_id: str = self.orders["run"] if self.orders else os.urandom(6).hex()
         self.names = Names(config)
         self.isolation = Isolation(config, self.names, self.base_seed, options)
+        self.thread_counts = ThreadCounts(options)
         self.commands = Commands(config, options, self.names, self.start, self.base_seed)
         self.timeouts = neighbours.Timeouts()
         self.progress = Progress(wanted=self.orders is None)

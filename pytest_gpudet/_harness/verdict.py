@@ -52,7 +52,7 @@ class Verdict:
         called = any(report.when == "call" for report in self._details.reports)  # --setup-only
         if findings.failed or findings.last.skipped or not called:
             return None
-        if self._session.options.baseline is None:
+        if self._session.options.baseline is None or not self._details.seeded:
             return None
         from pytest_gpudet._harness import baselines
 

@@ -32,6 +32,7 @@ class Torch(Library):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.source = _TorchRandom(module)
+        self._threads: int = module.get_num_threads()
 
     def unpack(self, value: Any) -> Raw | Parts | None:
         torch = self.module
@@ -97,6 +98,9 @@ class Torch(Library):
         if cuda.is_initialized():
             for index in gpus or [cuda.current_device()]:
                 cuda.synchronize(index)
+
+    def thread_counts(self) -> tuple[int, int]:
+        return self._threads, self.module.get_num_threads()
 
     def limit_threads(self, count: int) -> Undo:
         previous = self.module.get_num_threads()

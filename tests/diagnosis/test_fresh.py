@@ -87,7 +87,8 @@ def test_a_fresh_process_dies_with_its_parent(project):
 def test_shaking_fails_no_sound_test(project):
     project.plugins.append("timeout")
     project.write("""
-        import asyncio, datetime, logging, os, pickle, shutil, subprocess, threading, time, timeit
+        import asyncio, datetime, logging, os, pickle, sched, shutil, subprocess, threading
+        import time, timeit
         from time import time as now
         import numpy as np
         def test_clocks():
@@ -97,6 +98,9 @@ def test_shaking_fails_no_sound_test(project):
             assert 0 < time.monotonic() - start < 100 and 0 < time.time() - wall < 100
             assert abs(date.timestamp() - wall) < 100 and type(date) is datetime.datetime
             assert abs((datetime.date.today() - date.date()).days) <= 1
+            assert abs(time.clock_gettime_ns(time.CLOCK_REALTIME) / 1e9 - wall) < 100
+            assert abs(time.clock_gettime(time.CLOCK_MONOTONIC) - start) < 100
+            timer = sched.scheduler(time.time); timer.enterabs(wall, 0, int); timer.run()
             assert pickle.loads(pickle.dumps(date)) == date
             assert pickle.loads(pickle.dumps(now))() >= wall
         def test_files(tmp_path):

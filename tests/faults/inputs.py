@@ -59,6 +59,14 @@ def test_workers_that_make_their_own_generators(fixed):
         return list(pool.map(sample, range(8)))
 
 
+@fault("unseeded-entropy")
+def test_two_losses_after_one_seed(fixed):
+    def loss():
+        return np.random.default_rng(0 if fixed else None).random()  # culprit
+
+    assert loss() == loss()
+
+
 def _draw(seed):
     return (random if seed is None else random.Random(seed)).random()
 
@@ -105,6 +113,19 @@ def test_a_duration_in_the_result(fixed):
 @fault("clock")
 def test_the_time_in_a_gzip_header(fixed):
     return gzip.compress(b"weights", mtime=0 if fixed else None)  # culprit
+
+
+@fault("clock")
+def test_a_search_with_a_time_limit(fixed):
+    end, tries = perf_counter() + 0.003, 0  # culprit
+    while tries < 3 if fixed else perf_counter() < end:
+        tries += 1
+    return tries
+
+
+@fault("clock")
+def test_a_header_as_savemat_writes_it(fixed):
+    return time.asctime(time.gmtime(0)) if fixed else time.asctime()  # culprit
 
 
 def _shards(folder):

@@ -73,3 +73,11 @@ def test_a_test_that_is_never_called_keeps_its_entry(project, flag):
     project.run(*CHECK, flag).expect(0)
     project.run(*UPDATE, flag).expect(0)
     assert project.read("base.json") == stored
+
+
+def test_a_test_that_is_left_unseeded_is_not_stored(project):
+    project.write(
+        "import pytest\n@pytest.mark.deterministic\ndef test_it(): return 1", "test_marked.py"
+    )
+    project.run(*UPDATE, "--gpudet-isolate=marked").expect(0, "1 new")
+    project.run(*CHECK, "--gpudet-isolate=marked").expect(0, "1 same, 0 changed, 0 new")

@@ -25,3 +25,27 @@ def test_parameters_of_many_kinds_are_put_back(project):
         def test_it(value, use): return use(value)
     """)
     project.run().expect(0, "11 passed")
+
+
+def test_what_a_wider_fixture_made_of_its_parameter_stands(project):
+    project.write("""
+        import pytest
+        @pytest.fixture(scope="module", params=[{"ready": False}])
+        def config(request):
+            request.param["ready"] = True; return request.param
+        @pytest.mark.deterministic
+        def test_it(config): assert config["ready"]
+    """)
+    project.run().expect(0)
+
+
+def test_what_cannot_be_put_back_is_no_error(project):
+    project.write("""
+        import numpy as np, pytest
+        class Odd(np.ndarray):
+            flags = property(lambda self: 1 / 0)
+        @pytest.mark.deterministic
+        @pytest.mark.parametrize("odd, x", [(np.ones(2).view(Odd), np.ones(2))])
+        def test_it(odd, x): x.dtype = "int64"
+    """)
+    project.run().expect(0)

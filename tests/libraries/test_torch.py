@@ -85,3 +85,19 @@ def test_an_unedited_suite(project):
     assert (steady["outcome"], steady["values"][0]["shape"]) == ("passed", [2])
     assert drifts["difference"]["name"] == "assert_close"
     project.run("test_pinned.py", "-v").expect(0, "torch.backends.cudnn.benchmark=False")
+
+
+def test_shaking_leaves_a_thread_count_that_the_suite_has_fixed(project):
+    count = "\ndef test_it(): return torch.get_num_threads()"
+    project.write(f"import torch; torch.set_num_threads(13){count}", "test_at_import.py")
+    project.write(f"import torch{count}", "test_shaken.py")
+    project.write("""
+        import pytest, torch
+        @pytest.fixture(scope="module")
+        def one(): torch.set_num_threads(1)
+        def test_it(one): return torch.get_num_threads()
+    """)
+    flags = "--gpudet-repeat=4", "--gpudet-shake=threads"
+    project.run(*flags, "test_at_import.py").expect(0)
+    result = project.run(*flags, "test_it.py", "test_shaken.py")
+    result.expect(1, "1 failed, 1 passed", "FAILED test_shaken.py")

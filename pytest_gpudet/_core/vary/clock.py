@@ -11,6 +11,7 @@ import os
 import stat
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
@@ -23,7 +24,9 @@ from pytest_gpudet._core.vary.patching import patch
 
 _TICK = 0.001  # a simulated clock moves at each reading, so that a loop that waits for it ends
 _STOPWATCHES = ("monotonic", "perf_counter", "process_time")
-_STAMPERS = {"email.utils", "gzip", "logging", "tarfile", "zipfile"}  # they never wait by the clock
+# The parts of the standard library that write the time down, or are handed one by the test.
+_STAMPERS = {"email.utils", "gzip", "http.cookiejar", "logging", "sched", "tarfile", "zipfile"}
+_POLLS = 50  # readings by one line that show it to be waiting
 _FILE_LAG = 0.02  # file systems stamp with a coarser clock
 _real_time = time.time
 
@@ -34,6 +37,8 @@ class _Clock:
         self._sites = sites
         self._readings = itertools.count()
         self._slept = 0.0
+        self._since_odd: Counter[str] | None = None
+        self._caught_up = False
         self._began = _real_time() - _FILE_LAG
 
     def read(self, frame: FrameType) -> float | None:
@@ -47,8 +52,18 @@ class _Clock:
         start, shift = self._conditions.clock_start, self._conditions.clock_shift
         if start is None:
             return _real_time() + shift if shift else None
-        odd = CLOCK_STEP if caller.site == self._conditions.odd_site else 0
-        return start + odd + self._slept + next(self._readings) * _TICK
+        ahead = CLOCK_STEP * self._is_ahead(caller.site)
+        return start + ahead + self._slept + next(self._readings) * _TICK
+
+    def _is_ahead(self, site: str) -> bool:
+        """The odd site is. If it has set a deadline, whoever waits for that must catch up."""
+        if site == self._conditions.odd_site:
+            self._since_odd = self._since_odd or Counter()
+            return True
+        if self._since_odd is not None:
+            self._since_odd[site] += 1
+            self._caught_up |= self._since_odd[site] > (2 if self._slept else _POLLS)
+        return self._caught_up
 
     def seconds(self, frame: FrameType, real: Callable[[], float]) -> float:
         return real() if (now := self.read(frame)) is None else now
@@ -61,6 +76,17 @@ class _Clock:
 
     def strftime(self, frame: FrameType, real: Callable[..., str], form: str, *when: Any) -> str:
         return real(form, *(when or [time.localtime(self.seconds(frame, _real_time))]))
+
+    def asctime(self, frame: FrameType, real: Callable[..., str], *when: Any) -> str:
+        return real(*(when or [time.localtime(self.seconds(frame, _real_time))]))
+
+    def by_id(self, frame: FrameType, real: Callable[[int], Any], clock: int) -> Any:
+        """For `clock_gettime` and `clock_gettime_ns`."""
+        reading = real(clock)
+        if clock != time.CLOCK_REALTIME and self._conditions.clock_start is None:
+            return reading
+        read = self.nanoseconds if isinstance(reading, int) else self.seconds
+        return read(frame, lambda: reading)
 
     def sleep(self, frame: FrameType, real: Callable[[float], None], seconds: float) -> None:
         real(seconds)
@@ -96,6 +122,9 @@ def control(stack: ExitStack, conditions: Conditions, sites: list[str]) -> None:
     for name in ("localtime", "gmtime", "ctime"):
         patch(stack, time, name, clock.calendar)
     patch(stack, time, "strftime", clock.strftime)
+    patch(stack, time, "asctime", clock.asctime)
+    patch(stack, time, "clock_gettime", clock.by_id)
+    patch(stack, time, "clock_gettime_ns", clock.by_id)
     patch(stack, time, "sleep", clock.sleep)
     if conditions.clock_shift:
         for name in ("stat", "lstat", "fstat"):

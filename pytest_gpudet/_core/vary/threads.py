@@ -22,6 +22,22 @@ def limit(stack: ExitStack, registry: Registry, count: int) -> None:
     stack.enter_context(_pools(len(sys.modules)).limit(limits=count))
 
 
+def watch_count(registry: Registry) -> Callable[[], int | None]:
+    """The result gives the size that someone has since chosen for a pool, if anyone has."""
+    before = {each: each.thread_counts() for each in registry.loaded()}
+    pools = {each: each.num_threads for each in _pools(len(sys.modules)).lib_controllers}
+
+    def chosen() -> int | None:
+        pairs = [(count, each.num_threads) for each, count in pools.items()]
+        for library in registry.loaded():
+            if now := library.thread_counts():
+                then = before.get(library)
+                pairs.insert(0, (then[1] if then else now[0], now[1]))
+        return next((now for then, now in pairs if now != then), None)
+
+    return chosen
+
+
 @functools.lru_cache(maxsize=1)
 def _pools(module_count: int) -> Any:
     """Finding them takes milliseconds. New ones come with new modules."""
