@@ -40,7 +40,9 @@ def main() -> None:
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"no such group: {', '.join(sorted(unknown))}")
     print(_LINE.format("work", "beside", "ratio", "target", "", "ours, theirs"))
-    for group in ["gpu"] if arguments.gpu else arguments.groups or GROUPS:
+    wanted = ["gpu"] if arguments.gpu else arguments.groups or GROUPS
+    # In this order: a child's peak memory starts at ours, and the last groups import PyTorch.
+    for group in sorted(wanted, key=GROUPS.index):
         for row in _rows(group):
             print(_format(row).rstrip(), flush=True)
 

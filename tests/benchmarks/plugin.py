@@ -61,7 +61,7 @@ def _seconds(ours: float, theirs: float) -> str:
 def _unmarked(root: Path) -> Iterator[Row]:
     suite = Suite(root, trivial(5000, "import random, numpy.random"))
     ours, plain, peer = interleaved(
-        suite.ours, suite.run, partial(suite.run, "-prandomly"), rounds=ROUNDS
+        suite.ours, suite.plain, partial(suite.run, "-prandomly"), rounds=ROUNDS
     )
     detail = f"{_seconds(ours, plain)}; pytest-randomly {peer / plain:.2f}x"
     yield Row("5,000 unmarked tests", "plain pytest", ours / plain, 1.08, detail)
@@ -71,14 +71,14 @@ def _unmarked(root: Path) -> Iterator[Row]:
         yield Row(work, "plain pytest", None, 1.08, "needs PyTorch")
         return
     suite = Suite(root, trivial(5000, "import random, numpy.random, torch"))
-    ours, plain = interleaved(suite.ours, suite.run, rounds=ROUNDS)
+    ours, plain = interleaved(suite.ours, suite.plain, rounds=ROUNDS)
     yield Row(work, "plain pytest", ours / plain, 1.08, _seconds(ours, plain))
 
 
 def _start_up(root: Path) -> Iterator[Row]:
     check = "assert not {'numpy', 'cupy', 'filelock'} & set(sys.modules)"
     suite = Suite(root, f"import sys\ndef test_it(): {check}")
-    ours, plain = interleaved(suite.ours, suite.run, rounds=5 * ROUNDS)
+    ours, plain = interleaved(suite.ours, suite.plain, rounds=5 * ROUNDS)
     yield Row("start-up, one test", "plain pytest", ours / plain, 1.1, _seconds(ours, plain))
 
 
@@ -157,7 +157,7 @@ def _growth(root: Path) -> Iterator[Row]:
             partial(run, Suite(root, trivial(tests)), repeats, which)
             for which, (tests, repeats) in enumerate((large, small))
         )
-        many, few = interleaved(*runs, rounds=1)
+        many, few = interleaved(*runs, rounds=5)
         detail = f"{_seconds(many, few)}; {peaks[0]:.0f} MB, {peaks[1]:.0f} MB"
         yield Row(f"ten times the {work}", "5,000 runs", many / few, 10.5, detail)
 

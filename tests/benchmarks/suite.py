@@ -14,6 +14,7 @@ class Suite:
     def __init__(self, root: Path, text: str) -> None:
         self.folder = Path(tempfile.mkdtemp(dir=root))
         (self.folder / "test_it.py").write_text(textwrap.dedent(text))
+        (self.folder / "empty.py").touch()
         (self.folder / "pytest.ini").write_text("[pytest]\n")
 
     def run(self, *arguments: str, status: int = 0) -> float:
@@ -32,6 +33,10 @@ class Suite:
         """What the tests wrote, by column."""
         lines = (self.folder / file).read_text().splitlines()
         return [list(map(float, column)) for column in zip(*map(str.split, lines), strict=True)]
+
+    def plain(self) -> float:
+        """With an empty plugin, so that pytest searches the installed packages as ever."""
+        return self.run("-pempty")
 
     def ours(self, *arguments: str, status: int = 0) -> float:
         return self.run("-pgpudet", "--gpudet-devices=cpu", *arguments, status=status)
