@@ -28,7 +28,7 @@ REMEDIES = {
 _SEEDS_SHOWN = 8
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
@@ -57,12 +57,12 @@ def inquiry(findings: Findings, culprit: str | None, swept: bool) -> list[str]:
     """The cause, its evidence and its remedy."""
     same, others, lines = findings.same_seed, findings.other_seeds, []
     if same:
-        rate, tried = describe_rate(same.failures, same.runs), _count(same.runs, "rerun")
+        rate, tried = describe_rate(same.failures, same.runs), counted(same.runs, "rerun")
         lines.append(f"At this seed, {same.failures:,} of {tried} failed ({rate}).")
     if others:
         failing = others.failing_seeds
         rate = describe_rate(len(failing), others.seeds)
-        tried = _count(others.seeds, "further seed" if swept else "other seed")
+        tried = counted(others.seeds, "further seed" if swept else "other seed")
         lines.append(f"Of {tried}, {len(failing):,} failed ({rate}).")
         if 0 < len(failing) < others.seeds:
             more = ", ..." * (len(failing) > _SEEDS_SHOWN)

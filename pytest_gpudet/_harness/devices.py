@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from pytest_gpudet._core.discovery import Discovery, discover
+from pytest_gpudet._core.wording import counted
 from pytest_gpudet._harness import startup
 from pytest_gpudet._harness.options import Options
 from pytest_gpudet._libraries import registry
@@ -93,7 +94,7 @@ class Devices:
     def describe(self) -> str:
         if gpus := self.discovery.gpus:
             names = ", ".join(dict.fromkeys(gpu.name for gpu in gpus))
-            return f"{len(gpus)} GPU{'s' * (len(gpus) > 1)} ({names})"
+            return f"{counted(len(gpus), 'GPU')} ({names})"
         why = self.discovery.problem or f"--gpudet-devices={self._options.devices}"
         return f"CPU devices, not a GPU ({why})"
 

@@ -57,14 +57,13 @@ class Isolation:
 
     def begin(self, item: pytest.Item, seed: int, asks: bool) -> bool:
         """Seed a run. False if this test is not ours to seed."""
-        ours = asks or self._all
+        ours, self._test = asks or self._all, (item, asks)
         if ours:
             left = self._pins_on(item) if self._pins and not asks else {}
-            self._streams, self._test = Streams(registry, seed, left), (item, asks)
+            self._streams = Streams(registry, seed, left)
             if left or self._inherited:
                 self._inherit(left)
         else:
-            self._test = item, asks
             self._mark_unseeded()
         if self._randomly is not None:
             self._randomly.hand_over(seed if ours else None)
@@ -72,10 +71,9 @@ class Isolation:
 
     def end(self) -> None:
         streams, self._streams, self._test = self._streams, None, None
+        self._unseeded = []
         if streams is not None:
             streams.close()
-        elif self._unseeded:
-            self._unseeded = []
 
     def _mark_unseeded(self) -> None:
         if self._searching:

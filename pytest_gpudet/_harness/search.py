@@ -49,14 +49,14 @@ def _diagnose(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) -
     from pytest_gpudet._core.diagnosis import Subject, diagnose
 
     session, item = case.session, case.item
-    earlier = session.earlier()
-    tests = {name: None for name, node in earlier.items() if isinstance(node, pytest.Item)}
+    earlier = session.earlier().items()
+    imported = {name: node.path for name, node in earlier if isinstance(node, pytest.Module)}
     subject = Subject(
         case.schedule,
-        history=list(tests),
+        history=[name for name, node in earlier if isinstance(node, pytest.Item)],
         hash_seed=fresh.hash_seed,
         budget=session.options.budget,
-        modules=[name for name in earlier if name not in tests and earlier[name].path != item.path],
+        modules=[name for name, path in imported.items() if path != item.path],
         drawers=session.isolation.drawers(item),
     )
     case.begin_stage("experiment")

@@ -8,6 +8,7 @@ from pytest_gpudet._core.diagnosis.lab import Lab, Verdict, follows, line_of, od
 from pytest_gpudet._core.findings import Recipe
 from pytest_gpudet._core.schedule import CLOCK_STEP
 from pytest_gpudet._core.trials import Conditions, Trial
+from pytest_gpudet._core.wording import counted
 
 Change = dict[str, Any]
 """Fields of `Conditions`."""
@@ -125,7 +126,7 @@ def by_size(lab: Lab) -> Verdict | None:
     if lab.difference.leaf.from_gpu:
         where = "it arises on the GPU"
     elif threads := lab.run(lab.base._replace(serial=True)).sites["threads"]:
-        where = f"the test starts threads in {len(threads)} place{'s' * (len(threads) > 1)}"
+        where = f"the test starts threads in {counted(len(threads), 'place')}"
     else:
         return None
     evidence = f"The difference is too large for rounding, and {where}.\n{ruled_out}."
