@@ -37,4 +37,4 @@ def launchKernel(function: int, *launch: int) -> None:
     pointers = ctypes.cast(parameters, ctypes.POINTER(ctypes.c_void_p))
     arguments = [ctypes.string_at(pointers[n], size) for n, size in enumerate(kernel.sizes)]
     machine.note(Activity("launch", kernel.name, device, stream))
-    machine.submit(stream, lambda: kernel.run(grid, block, shared, arguments))
+    machine.submit(stream, lambda: kernel.run(grid, block, shared, arguments), slow=kernel.slow)

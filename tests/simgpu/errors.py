@@ -15,11 +15,22 @@ class Unsupported(Exception):
 class Status(IntEnum):
     INVALID_VALUE = 1
     OUT_OF_MEMORY = 2
+    DEVICES_UNAVAILABLE = 46
     INVALID_DEVICE = 101
     INVALID_HANDLE = 400
     NOT_FOUND = 500
     NOT_READY = 600
+    ASSERT = 710
     NOT_WHILE_CAPTURING = 900
+    CAPTURE_INVALIDATED = 901
+
+
+class CudaError(RuntimeError):
+    """What is raised where CuPy is not loaded."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(f"CUDA error {status}")
+        self.status = status
 
 
 def cupy_runtime() -> Any:
@@ -29,7 +40,8 @@ def cupy_runtime() -> Any:
 
 def cuda_error(status: int, note: str = "") -> Exception:
     """The exception that CuPy raises for this status."""
-    error: Exception = cupy_runtime().CUDARuntimeError(int(status))
+    kind = cupy_runtime().CUDARuntimeError if "cupy" in sys.modules else CudaError
+    error: Exception = kind(int(status))
     if note:
         error.add_note(f"simulator: {note}")
     return error

@@ -52,6 +52,8 @@ class Kernel:
         self.module = module
         self.name = name
         self.sizes = [each.size for each in module.code.functions[name].parameters]
+        # Only a kernel that waits for time to pass has a reason to read the clock.
+        self.slow = "%clock" in module.text.partition(f".entry {name}(")[2].partition(".entry ")[0]
         self._max_threads = module.code.functions[name].max_threads
         self._compiled = _compile(module.text, name)
 

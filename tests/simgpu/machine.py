@@ -2,10 +2,12 @@
 
 import ctypes
 import itertools
+import os
 import threading
 from typing import Any, NamedTuple, TypeVar
 
 from . import schedule
+from .capture import Capture, refuse
 from .errors import Status, cuda_error
 from .memory import Memory
 from .streams import Stream, Streams, Work
@@ -38,6 +40,7 @@ class Machine:
         self.libcuda = ctypes.CDLL("libcuda.so.1")  # knows the devices and their contexts
         self.observers: list[list[Activity]] = []
         self.current = _PerThread()
+        self.capturing: list[Stream] = []
         self.faults: dict[int, Fault] = {}  # each device's first; see `report_fault`
         self._objects: dict[int, object] = {}
         self._handles = itertools.count(len(_DEFAULT_STREAMS))
@@ -52,6 +55,8 @@ class Machine:
     def enter(self, device: int | None = None) -> int:
         """Begin a call that needs a working context, by default the current device's."""
         device = self.current.device if device is None else device
+        if os.environ.get("SIMGPU_TAKEN"):  # as when another process has it in exclusive mode
+            raise cuda_error(Status.DEVICES_UNAVAILABLE)
         self.ask("cuDevicePrimaryCtxRetain", ctypes.byref(ctypes.c_void_p()), device)
         if self._sticky:
             raise cuda_error(*self._sticky)
@@ -84,25 +89,35 @@ class Machine:
         device = self.enter()
         return self._default_streams.setdefault(device, Stream(device, default=True))
 
-    def submit(self, handle: int, work: Work) -> None:
+    def submit(self, handle: int, work: Work, *, slow: bool = False) -> None:
         stream = self.stream(handle)
-        self.streams.submit(stream, work)
+        self.streams.submit(stream, work, slow=slow)
         if schedule.blocking():
             self.report_fault(stream.device)
 
     def wait(self, caller: str, handle: int) -> None:
         stream = self.stream(handle)
-        if stream.captured is not None:
-            raise cuda_error(Status.NOT_WHILE_CAPTURING, caller)
+        self.unsafe_call(caller, stream)
         self.note(Activity("wait", caller, stream.device, handle))
         self.streams.finish(stream)
         self.report_fault(stream.device)
 
     def wait_for_device(self, caller: str, device: int | None = None) -> None:
         device = self.enter(device)
+        refuse(caller, self._captures(device))
         self.note(Activity("wait", caller, device))
         self.streams.finish_device(device)
         self.report_fault(device)
+
+    def unsafe_call(self, caller: str, stream: Stream | None = None) -> None:
+        """Begin a call that breaks a capture of `stream`, and strict captures of other streams."""
+        refuse(caller, filter(None, [stream and stream.capture]))
+        if self.capturing:
+            mode = self.libcuda.simThreadCaptureMode()
+            refuse(caller, (each for each in self._captures() if each.forbids_unsafe_calls(mode)))
+
+    def _captures(self, device: int | None = None) -> list[Capture]:
+        return [s.capture for s in self.capturing if s.capture and device in (None, s.device)]
 
     def note(self, activity: Activity) -> None:
         for seen in self.observers:

@@ -1,16 +1,18 @@
 """The functions of `cupy_backends.cuda.api.runtime`, under CuPy's names."""
 
 import ctypes
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+from .capture import GLOBAL, Capture
 from .errors import Status, Unsupported, cuda_error, cupy_runtime
 from .kernels import MAX_SHARED, MAX_THREADS
 from .machine import Activity, machine
 from .memory import CAPACITY, HOST
-from .streams import Stream, Work
+from .streams import Mark, Stream
 
+CLOCK_KHZ = 1_000_000
 _NON_BLOCKING = 1
 _UNREGISTERED, _PINNED, _DEVICE = range(3)
 _WARP, _PROCESSORS, _MAJOR, _MINOR = 32, 4, 8, 0
@@ -18,6 +20,7 @@ _ATTRIBUTES = {  # by cudaDeviceAttr
     1: MAX_THREADS,
     8: MAX_SHARED,
     10: _WARP,
+    13: CLOCK_KHZ,
     16: _PROCESSORS,
     75: _MAJOR,
     76: _MINOR,
@@ -99,6 +102,7 @@ def memGetInfo() -> tuple[int, int]:
 
 
 def malloc(size: int) -> int:
+    machine.unsafe_call("malloc")
     return machine.memory.allocate(size, machine.enter())
 
 
@@ -190,10 +194,12 @@ def streamSynchronize(stream: int) -> None:
 def streamQuery(stream: int) -> int:
     """Each query lets the work advance a step, so that a loop of them ends."""
     queried = machine.stream(stream)
+    machine.unsafe_call("streamQuery", queried)
     machine.report_fault(queried.device)
-    for each in [queried, *machine.streams.ahead_of(queried)]:
+    for each in [queried, *(machine.streams.ahead_of(queried) if queried.default else ())]:
         if each.queue:
-            each.step()
+            if not each.outlasts_query():
+                each.step()
             return Status.NOT_READY
     return 0
 
@@ -208,7 +214,7 @@ streamDestroy = eventDestroy = graphDestroy = graphExecDestroy = machine.remove
 @dataclass
 class _Event:
     device: int
-    reach: Work = field(default=lambda: None)
+    mark: Mark | None = None
     time: float | None = 0.0  # None while its stream has not got that far
 
 
@@ -225,23 +231,27 @@ def eventRecord(event: int, stream: int) -> None:
     recorded = machine.get(event, _Event)
     recorded.time = None
     machine.submit(stream, lambda: setattr(recorded, "time", perf_counter()))
-    recorded.reach = machine.stream(stream).mark()
+    recorded.mark = machine.stream(stream).mark()
 
 
 def eventQuery(event: int) -> int:
-    ready = machine.get(event, _Event).time is not None
-    _reach(event)  # by the next query
+    queried = machine.get(event, _Event)
+    ready, mark = queried.time is not None, queried.mark
+    if not (mark and mark.stalled and mark.stream.outlasts_query()):
+        _reach(event)  # by the next query
     return 0 if ready else Status.NOT_READY
 
 
 def eventSynchronize(event: int) -> None:
+    machine.unsafe_call("eventSynchronize")
     machine.note(Activity("wait", "eventSynchronize", device := _reach(event).device))
     machine.report_fault(device)
 
 
 def _reach(event: int) -> _Event:
     reached = machine.get(event, _Event)
-    reached.reach()
+    if reached.mark:
+        reached.mark.finish()
     return reached
 
 
@@ -253,24 +263,31 @@ def eventElapsedTime(start: int, end: int) -> float:
 
 
 def streamWaitEvent(stream: int, event: int, flags: int = 0) -> None:
-    machine.submit(stream, machine.get(event, _Event).reach)
+    if mark := machine.get(event, _Event).mark:
+        machine.submit(stream, mark.finish, slow=mark.stalled)
 
 
 # Graphs, each a list of work
 
 
-def streamBeginCapture(stream: int, mode: int = 0) -> None:
-    machine.stream(stream).captured = []
+def streamBeginCapture(stream: int, mode: int = GLOBAL) -> None:
+    capturing = machine.stream(stream)
+    capturing.capture = Capture(mode)
+    machine.capturing.append(capturing)
 
 
 def streamIsCapturing(stream: int) -> bool:
-    return machine.stream(stream).captured is not None
+    return machine.stream(stream).capture is not None
 
 
 def streamEndCapture(stream: int) -> int:
     capturing = machine.stream(stream)
-    graph, capturing.captured = capturing.captured, None
-    return machine.add(graph)
+    if (capture := capturing.capture) is None:
+        raise cuda_error(Status.INVALID_VALUE, "the stream is not being captured")
+    capturing.capture = None
+    machine.capturing.remove(capturing)
+    capture.check()
+    return machine.add(capture.graph)
 
 
 def graphInstantiate(graph: int) -> int:

@@ -1,4 +1,4 @@
-// libcuda.so.1, as far as it takes to list GPUs and to ask which of them have a context.
+// libcuda.so.1, as far as the plugin and the tests call it themselves.
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +13,7 @@ constexpr int max_gpus = 16;
 pid_t owner;  // the process that started CUDA, which a fork does not inherit
 int count, visible[max_gpus];
 bool has_context[max_gpus];
+thread_local int capture_mode;  // at first global, which is 0
 
 // The digit of the GPU's number, repeated: GPU 1 is GPU-11111111-1111-1111-1111-111111111111.
 bool begins_uuid(int gpu, const char* text, size_t length) {
@@ -119,6 +120,26 @@ Status cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
   if (Status status = check(device)) return status;
   *flags = 0;
   *active = has_context[device];
+  return success;
+}
+
+Status cuThreadExchangeStreamCaptureMode(int* mode) {
+  const int previous = capture_mode;
+  capture_mode = *mode;
+  *mode = previous;
+  return success;
+}
+
+int simThreadCaptureMode() { return capture_mode; }
+
+// Device memory is host memory. These two do not wait for the streams, as their callers have.
+Status cuMemsetD8_v2(void* target, unsigned char byte, size_t size) {
+  memset(target, byte, size);
+  return success;
+}
+
+Status cuMemcpyDtoH_v2(void* target, const void* source, size_t size) {
+  memcpy(target, source, size);
   return success;
 }
 }

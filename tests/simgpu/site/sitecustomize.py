@@ -1,4 +1,4 @@
-"""Python imports this at start-up, from PYTHONPATH. It loads nothing until CuPy is imported."""
+"""Python imports this at start-up, from PYTHONPATH. It loads nothing until a library is."""
 
 import os
 import sys
@@ -18,9 +18,12 @@ class _Finder:
     ) -> ModuleSpec | None:
         if name == "simgpu":
             return PathFinder.find_spec(name, [os.path.dirname(_PACKAGE)])
-        if not name.startswith(("cupy.", "cupy_backends.")):
+        if name.startswith(("cupy.", "cupy_backends.")):
+            patch = __import__("simgpu.install").install.PATCHES.get(name)
+        elif name in ("torch", "torch._C") and os.environ.get("SIMGPU_TORCH"):
+            patch = __import__("simgpu.pytorch").pytorch.PATCHES[name]
+        else:
             return None
-        patch = __import__("simgpu.install").install.PATCHES.get(name)
         spec = PathFinder.find_spec(name, path) if patch else None
         if spec and spec.loader:
             execute = spec.loader.exec_module
