@@ -4,14 +4,14 @@ PYTEST_DONT_REWRITE
 """
 
 from pytest_gpudet import _no_rewrite  # noqa: F401
-from pytest_gpudet._harness.assertions import (
+from pytest_gpudet._assertions import (
     assert_no_draws,
     assert_respects_seed,
     assert_same_bits,
     record,
     seeded,
 )
-from pytest_gpudet._harness.marker import deterministic
+from pytest_gpudet._harness.config.marker import deterministic
 from pytest_gpudet._libraries.custom import RandomSource
 
 __all__ = [

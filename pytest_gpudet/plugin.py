@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_gpudet import hookspecs
-from pytest_gpudet._harness import active, marker, options, summary, trail
-from pytest_gpudet._harness.ledger import Ledger
-from pytest_gpudet._harness.plain import PlainTests
-from pytest_gpudet._harness.session import Session
-from pytest_gpudet._harness.startup import startup
+from pytest_gpudet._harness.config import marker, options
+from pytest_gpudet._harness.config.startup import startup
+from pytest_gpudet._harness.results.ledger import Ledger
+from pytest_gpudet._harness.session.state import Session
+from pytest_gpudet._harness.unmarked import PlainTests
 from pytest_gpudet._libraries import registry
+from pytest_gpudet._report import crash_note as trail
+from pytest_gpudet._report import summary
+from pytest_gpudet._values import active
 
 if TYPE_CHECKING:
     from pytest_gpudet._harness.fixture import Gpudet
@@ -130,7 +133,7 @@ class _Running:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         given, output = self._session.options, getattr(session.config, "workeroutput", None)
         if output is not None and (given.report or given.baseline or session.config.option.verbose):
-            from pytest_gpudet._core import audit
+            from pytest_gpudet._devices import environment as audit
 
             output["gpudet"] = audit.settings(registry.loaded())
 

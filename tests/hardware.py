@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from pytest_gpudet._core.discovery import Discovery, discover
+from pytest_gpudet._devices.discovery import Discovery, discover
 from tests import simgpu
 
 ROOT = Path(__file__).absolute().parents[1]

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import pytest_gpudet
-from pytest_gpudet._core.wording import REMEDIES
-from pytest_gpudet._harness.options import Options, flag
+from pytest_gpudet._harness.config.options import Options, flag
+from pytest_gpudet._report.text import REMEDIES
 from tests.project import BASE_SEED
 from tests.simgpu import gpu_command
 

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
-from pytest_gpudet._harness import active, marker
-from pytest_gpudet._harness.assertions import record
-from pytest_gpudet._harness.devices import Device, current_device, gpu_number, synchronize
-from pytest_gpudet._harness.session import Session
+from pytest_gpudet._assertions import record
+from pytest_gpudet._harness.config import marker
+from pytest_gpudet._harness.session.devices import Device, current_device, gpu_number, synchronize
+from pytest_gpudet._harness.session.state import Session
+from pytest_gpudet._values import active
 
 if TYPE_CHECKING:
     import numpy as np

@@ -6,16 +6,17 @@ from typing import Any
 
 import pytest
 
-from pytest_gpudet._core.findings import Findings
-from pytest_gpudet._harness import annotate, compat
-from pytest_gpudet._harness.case import Case
-from pytest_gpudet._harness.devices import TooFewDevices, gpu_number
-from pytest_gpudet._harness.fresh import Fresh
-from pytest_gpudet._harness.plan import Plan
-from pytest_gpudet._harness.runner import InProcess
-from pytest_gpudet._harness.search import search
-from pytest_gpudet._harness.session import Session
-from pytest_gpudet._harness.verdict import Verdict, failure_text
+from pytest_gpudet._harness import compat
+from pytest_gpudet._harness.config.plan import Plan
+from pytest_gpudet._harness.results import annotate
+from pytest_gpudet._harness.results.judgement import Verdict, failure_text
+from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._harness.runners.fresh_process import Fresh
+from pytest_gpudet._harness.runners.in_process import InProcess
+from pytest_gpudet._harness.runners.search import search
+from pytest_gpudet._harness.session.devices import TooFewDevices, gpu_number
+from pytest_gpudet._harness.session.state import Session
+from pytest_gpudet._runs.findings import Findings
 
 _Result = tuple[list[pytest.TestReport], dict[str, Any]]  # and the record
 
@@ -70,7 +71,7 @@ def _lease(case: Case, stack: ExitStack) -> tuple[str, str] | None:
     except TooFewDevices as error:
         return "skipped", str(error)
     if chosen and devices.pool:
-        from pytest_gpudet._core.leases import LeaseError
+        from pytest_gpudet._devices.leases import LeaseError
 
         try:
             stack.enter_context(devices.lease(chosen, case.item.nodeid, case.tell))

@@ -3,12 +3,12 @@
 They are named and not imported, so that a suite pays only for the libraries that it uses.
 """
 
-from pytest_gpudet._core.registry import Registry
+from pytest_gpudet._libraries.loading import Registry
 
 _ADAPTERS = {
     "random": "stdlib:Random",
     "numpy": "numpy:NumPy",
-    "numpy.random": "numpy_random:NumPyRandom",
+    "numpy.random": "numpy.random:NumPyRandom",
     "numpy.testing": "numpy:NumPyTesting",
     "gpuops": "gpuops:GpuOps",
     "cupy": "cupy:CuPy",

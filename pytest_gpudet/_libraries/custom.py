@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pytest_gpudet._core.library import Library, Source
 from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.adapter import Library, Source
 
 
 class RandomSource(NamedTuple):
@@ -34,7 +34,7 @@ class Custom(Library, Source):
         self._given.set_state(state)
 
     def position(self) -> object:
-        from pytest_gpudet._core.values import Recorder, fingerprint
+        from pytest_gpudet._values.recorder import Recorder, fingerprint
 
         # States often hold arrays, whose == gives no single answer.
         state, recorder = self.get_state(), Recorder(copy=False)

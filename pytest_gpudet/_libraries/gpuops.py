@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from pytest_gpudet._core.library import Library, Source
+from pytest_gpudet._libraries.adapter import Library, Source
 
 
 class GpuOps(Library, Source):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pytest_gpudet._core.library import Library, Parts, Raw
+from pytest_gpudet._libraries.adapter import Library, Parts, Raw
 from pytest_gpudet._libraries.numpy import unpack_array
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from pytest_gpudet._core.library import Library, Source, Undo
+from pytest_gpudet._libraries.adapter import Library, Source, Undo
 
 _seed_twister = _random.Random.seed  # what `random.seed` comes to for an integer
 _SEARCHES = (2**14, 2**22)  # bytes; code that draws more than the last is taken to have seeded

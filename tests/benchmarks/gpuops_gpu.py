@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Iterator
 
 import gpuops
-from pytest_gpudet._core.discovery import discover
+from pytest_gpudet._devices.discovery import discover
 from tests import simgpu
 from tests.benchmarks.row import Row, interleaved
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_gpudet._core.wording import REMEDIES
+from pytest_gpudet._report.text import REMEDIES
 from tests.simgpu import simulator_command
 
 FAULTS = Path(__file__).parents[1] / "faults"

@@ -5,14 +5,14 @@ import random
 
 import pytest
 
-from pytest_gpudet._core.diagnosis import Subject, diagnose
-from pytest_gpudet._core.diagnosis.lab import follows
-from pytest_gpudet._core.diagnosis.order import smallest
-from pytest_gpudet._core.repeats import repeat
-from pytest_gpudet._core.reruns import rerun
-from pytest_gpudet._core.schedule import Schedule
-from pytest_gpudet._core.trials import Halt, Trial
-from pytest_gpudet._core.values import Recorder
+from pytest_gpudet._diagnosis import Subject, diagnose
+from pytest_gpudet._diagnosis.lab import follows
+from pytest_gpudet._diagnosis.order import smallest
+from pytest_gpudet._runs.repeats import repeat
+from pytest_gpudet._runs.reruns import rerun
+from pytest_gpudet._runs.schedule import Schedule
+from pytest_gpudet._runs.trials import Halt, Trial
+from pytest_gpudet._values.recorder import Recorder
 
 
 def cause_of(result, processes=0, *, can_spawn=True):

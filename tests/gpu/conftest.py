@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpudet._core.discovery import discover
+from pytest_gpudet._devices.discovery import discover
 from tests import simgpu
 from tests.project import Project
 from tests.simgpu.relay import Relay

@@ -7,7 +7,7 @@ import cupy
 import pytest
 
 from pytest_gpudet import deterministic
-from pytest_gpudet._core.discovery import discover
+from pytest_gpudet._devices.discovery import discover
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 CONTEXTS = """
@@ -138,7 +138,7 @@ def test_cuda_0_is_each_workers_home_even_if_a_conftest_starts_cuda(project, two
         from pathlib import Path
 
         import cupy
-        from pytest_gpudet._core.probe import probe
+        from pytest_gpudet._devices.probe import probe
 
         def test_it(gpudet):
             assert str(gpudet.device) == "cuda:0" and cupy.zeros(1).device.id == 0

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpudet._harness.options import read_options
+from pytest_gpudet._harness.config.options import read_options
 
 
 def options(pytester, *arguments):

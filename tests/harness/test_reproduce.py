@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pytest_gpudet._core.seeds import derive
+from pytest_gpudet._seeding.seeds import derive
 from tests.project import BASE_SEED
 
 FAILS = """

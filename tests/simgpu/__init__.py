@@ -62,7 +62,7 @@ def simulator_command(gpus: int = 2, order: str = "shuffle") -> list[str]:
 
 def gpu_command(gpus: int = 2, order: str = "shuffle") -> list[str]:
     """As `simulator_command`, but nothing where there are that many real GPUs."""
-    from pytest_gpudet._core.discovery import discover
+    from pytest_gpudet._devices.discovery import discover
 
     if simulated() or len(discover().gpus) < gpus:
         return simulator_command(gpus, order)

@@ -1,0 +1,127 @@
+"""The functions that tests call. They work outside pytest too."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, TypeVar
+
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.adapter import Library
+from pytest_gpudet._seeding.generators import Streams, sources
+from pytest_gpudet._seeding.seeds import check_seed, nth_seed
+from pytest_gpudet._values import active
+
+if TYPE_CHECKING:
+    from pytest_gpudet._values.recorder import Values
+
+_Value = TypeVar("_Value")
+# A fair coin passes for seed-blind once in 2**63 tests. A sound function takes a few calls.
+_FEWEST_SEEDS, _MOST_SEEDS = 3, 64
+
+
+def record(name: str, value: _Value) -> _Value:
+    """Add a value that every run of the test must give, and return it.
+
+    A name may come many times. Outside a test this does nothing.
+    """
+    __tracebackhide__ = True
+    if (run := active.run) is not None:
+        if not isinstance(name, str):
+            raise TypeError(f"record(name, value) takes a string first, got {type(name).__name__}")
+        run.recorder.add(name, value, registry.loaded(), _call_site())
+    return value
+
+
+def _call_site() -> str:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("pytest_gpudet._"):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed every generator, and put them back afterwards."""
+    with closing(Streams(registry, check_seed(seed))):
+        yield
+
+
+def assert_same_bits(a: object, b: object) -> None:
+    """Fail unless the two values have the same structure, dtypes, shapes and bytes."""
+    __tracebackhide__ = True
+    _offer("assert_same_bits", a)
+    first = _snapshot(a)
+    _require_same("The values differ.", first, _snapshot(b, first))
+
+
+def assert_respects_seed(fn: Callable[[], object]) -> None:
+    """Fail unless `fn()` follows the seed: the same bits after it, others after another."""
+    __tracebackhide__ = True
+    from pytest_gpudet._values.recorder import fingerprint
+
+    if not callable(fn):
+        raise TypeError(f"assert_respects_seed takes a function, got {type(fn).__name__}")
+    start = active.run.seed if active.run else 0
+    outputs, advances = set(), False
+    for n in range(_MOST_SEEDS):
+        with seeded(seed := nth_seed(start, n)):
+            first = _snapshot(_offer("assert_respects_seed", fn()))
+            advances |= fingerprint(_snapshot(fn(), first)) != fingerprint(first)
+        with seeded(seed):
+            again = _snapshot(fn(), first)
+        _require_same(f"The same seed ({seed}) gave different bits.", first, again)
+        outputs.add(fingerprint(first))
+        if n + 1 >= _FEWEST_SEEDS and len(outputs) > 1 and advances:
+            return
+    if len(outputs) == 1:
+        raise AssertionError(
+            f"Another seed gave the same bits: all {_MOST_SEEDS} seeds gave one result. The "
+            "function ignores the seed, or draws nothing."
+        )
+    raise AssertionError(
+        "Called again without reseeding, it gave the same bits, at each of "
+        f"{_MOST_SEEDS} seeds. It does not advance its generator."
+    )
+
+
+@contextmanager
+def assert_no_draws() -> Iterator[None]:
+    """Fail, naming the generator, if the block advances one."""
+    __tracebackhide__ = True
+    before: dict[str, object] = {}
+
+    def note(library: Library) -> None:
+        if library.source:
+            before[library.source.name] = library.source.position()
+
+    with registry.overlay(note):
+        yield
+    moved = [each.name for each in sources(registry) if each.position() != before.get(each.name)]
+    if moved:
+        raise AssertionError(f"The block drew from {' and '.join(moved)}, or seeded it.")
+
+
+def _offer(name: str, value: _Value) -> _Value:
+    from pytest_gpudet._values.capture import offer
+
+    offer(name, value, _call_site())
+    return value
+
+
+def _snapshot(value: object, reference: "Values | None" = None) -> "Values":
+    __tracebackhide__ = True
+    from pytest_gpudet._values.recorder import Recorder
+
+    recorder = Recorder(reference)
+    recorder.add("value", value, registry.loaded())
+    return recorder.values
+
+
+def _require_same(headline: str, a: "Values", b: "Values") -> None:
+    __tracebackhide__ = True
+    from pytest_gpudet._values.recorder import same_values
+
+    if not same_values(a, b):
+        from pytest_gpudet._values.difference import describe
+
+        raise AssertionError(f"{headline}\n\n{describe(a, b)}")

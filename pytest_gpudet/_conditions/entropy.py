@@ -1,0 +1,92 @@
+"""Derive OS entropy from a seed, and note who asks for it."""
+
+import hashlib
+import itertools
+import os
+import random
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+from pytest_gpudet._libraries.adapter import Library, Undo
+from pytest_gpudet._libraries.loading import Registry
+from pytest_gpudet._patching.callers import find_caller, note
+from pytest_gpudet._patching.functions import patch, swap
+from pytest_gpudet._runs.trials import Conditions
+
+_REPEATS = 1000  # of one draw, and then another: code may be drawing until it gets a new one
+
+
+def control(stack: ExitStack, registry: Registry, conditions: Conditions, sites: list[str]) -> None:
+    """If `conditions.entropy` is None, it only takes notes."""
+    # Counted by route, so that a draw made only in the first run shifts no other.
+    draws: Counter[str] = Counter()
+    forks: list[int] = []  # that led to this process, so that it draws unlike its siblings
+
+    def pinned(frame: FrameType, size: int) -> bytes | None:
+        if (caller := find_caller(frame)) is None:
+            return None
+        note(sites, caller)
+        if conditions.entropy is None:
+            return None
+        draws[caller.route] += 1
+        turn = draws[caller.route] // (_REPEATS if conditions.entropy_repeats else 1)
+        odd = caller.site == conditions.odd_site
+        key = f"{conditions.entropy} {caller.route} {turn} {odd} {forks}"
+        return hashlib.shake_128(key.encode()).digest(size)
+
+    def pinned_number(frame: FrameType) -> int | None:
+        data = pinned(frame, 8)
+        return None if data is None else int.from_bytes(data, "little")
+
+    def urandom(frame: FrameType, real: Callable[..., bytes], size: int, *flags: int) -> bytes:
+        return pinned(frame, len(real(size, *flags))) or real(size, *flags)
+
+    patch(stack, os, "urandom", urandom)  # uuid4, CuPy
+    patch(stack, os, "getrandom", urandom)
+    patch(stack, random, "_urandom", urandom)  # secrets, and so default_rng()
+
+    # `random.Random()` gets its entropy in C.
+    real_seed = random.Random.seed
+
+    def seed_method(self: random.Random, a: Any = None, version: int = 2) -> None:
+        real_seed(self, pinned_number(sys._getframe(1)) if a is None else a, version)
+
+    def seed(frame: FrameType, real: Callable[..., None], a: Any = None, version: int = 2) -> None:
+        real(pinned_number(frame) if a is None else a, version)
+
+    swap(stack, random.Random, "seed", seed_method)
+    patch(stack, random, "seed", seed)
+
+    def fork(frame: FrameType, real: Callable[[], int]) -> int:
+        number, child = pinned_number(frame), real()
+        if child == 0 and number is not None:  # `random` has just reseeded itself from entropy
+            random.seed(number)
+            forks.append(number)
+        return child
+
+    def temporary_names(frame: FrameType, real: Callable[[], Iterator[str]]) -> Iterator[str]:
+        """Only the first to be tried, which an earlier run may have taken."""
+        data = pinned(frame, 4)
+        return real() if data is None else itertools.chain([data.hex()], real())
+
+    patch(stack, os, "fork", fork)
+    patch(stack, tempfile, "_get_candidate_names", temporary_names)
+
+    def pin_library(library: Library) -> Undo:
+        def reseed(frame: FrameType, real: Callable[[], int]) -> int:
+            if library.source is None or (number := pinned_number(frame)) is None:
+                return real()
+            library.source.seed(number)
+            return number
+
+        patches = ExitStack()
+        for module, name in library.entropy_readers():
+            patch(patches, module, name, reseed)
+        return patches.close
+
+    stack.enter_context(registry.overlay(pin_library))

@@ -1,0 +1,61 @@
+"""Give folder listings another order, as another file system would."""
+
+import glob
+import os
+import random
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from operator import attrgetter
+from types import FrameType
+from typing import Any
+
+from pytest_gpudet._patching.callers import find_caller
+from pytest_gpudet._patching.functions import patch, swap
+
+
+class _Entries:
+    """Stands for what `os.scandir` returns."""
+
+    def __init__(self, entries: Iterable[Any]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> "_Entries":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def __enter__(self) -> "_Entries":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entries = iter(())
+
+
+def reorder(stack: ExitStack, order: int) -> None:
+    """Order 0 is sorted, 1 is reversed, and each further one is a shuffle."""
+
+    def arrange(entries: list[Any]) -> list[Any]:
+        if order > 1:
+            random.Random(order).shuffle(entries)
+        return entries[::-1] if order == 1 else entries
+
+    def listdir(frame: FrameType, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        names = real(*args, **kwargs)
+        return arrange(sorted(names)) if find_caller(frame) else names
+
+    def scandir(frame: FrameType, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if find_caller(frame) is None:
+            return real(*args, **kwargs)
+        with real(*args, **kwargs) as entries:
+            return _Entries(arrange(sorted(entries, key=attrgetter("name"))))
+
+    real_scandir = os.scandir
+    patch(stack, os, "listdir", listdir)
+    patch(stack, os, "scandir", scandir)
+    globber = getattr(glob, "_StringGlobber", None)  # Python 3.13's Path.glob keeps its own copy
+    if globber is not None and globber.scandir is real_scandir:
+        swap(stack, globber, "scandir", staticmethod(os.scandir))

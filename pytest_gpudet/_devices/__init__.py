@@ -1,0 +1,1 @@
+"""GPUs: finding them, leasing them, and describing the machine."""

@@ -1,0 +1,223 @@
+"""What every experiment works with: the two runners, and a control in each."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+from pytest_gpudet._runs.findings import Findings, Recipe
+from pytest_gpudet._runs.rates import runs_to_see
+from pytest_gpudet._runs.schedule import Schedule
+from pytest_gpudet._runs.trials import Conditions, FreshRunner, Halt, Process, Runner, Trial
+from pytest_gpudet._tracing.lines import firm, parting
+from pytest_gpudet._values.difference import Difference, differences
+
+_Option = TypeVar("_Option")
+_FEW, _SOME, _MANY, _MOST = 12, 30, 1000, 5000  # runs
+_EVENTS = 3  # enough to put a floor under a rate
+
+
+class Subject(NamedTuple):
+    schedule: Schedule
+    history: Sequence[str]  # the tests that this process ran before
+    hash_seed: int  # for fresh processes, wherever it is not the thing being varied
+    budget: float
+    modules: Sequence[str] = ()  # the other test modules that this process imported
+    drawers: Sequence[str] = ()  # what drew numbers for the test from the base seed
+
+
+class Verdict(NamedTuple):
+    cause: str
+    evidence: str
+    culprit: Callable[[], str | None]  # takes further runs, which the budget may not allow
+    recipe: Recipe | None = None
+
+
+@dataclass
+class Sample:
+    """Runs under one set of conditions."""
+
+    first: Trial
+    runs: int = 1
+    changes: int = 0  # between one run and the next
+    other: Trial | None = None  # the first that was unlike `first`
+
+    @property
+    def events(self) -> int:
+        """One odd run makes two changes."""
+        return math.ceil(self.changes / 2)
+
+    def __str__(self) -> str:
+        return f"the result changed {self.changes:,} times in {self.runs:,} runs"
+
+
+class Lab:
+    def __init__(
+        self, run: Runner, fresh: FreshRunner, subject: Subject, findings: Findings
+    ) -> None:
+        self.run, self.subject, self.findings = run, subject, findings
+        self._fresh = fresh
+        self._no_fresh: Halt | None = None
+        self._first_runs: dict[str, Trial] = {}
+        self.processes_differ: tuple[Trial, Trial] | None = None
+        """Two fresh processes that were given the same, and whose first runs differed."""
+
+    def afford(self, runs: int, least: int = 6) -> int:
+        """Fewer runs of a slow test, so that no one step takes much of the budget."""
+        return max(least, min(runs, int(self.subject.budget / 20 / self.findings.seconds)))
+
+    def sample(self, conditions: Conditions, most: int, *, events: int = 1) -> Sample:
+        """Run until the result has changed on `events` occasions, or `most` times."""
+        sample = Sample(self.run(conditions))
+        previous = sample.first.result
+        while sample.runs < most and (
+            sample.events < events or (events > 1 and sample.runs < _FEW)
+        ):
+            trial = self.run(conditions, sample.first)
+            sample.runs += 1
+            if trial.result != previous:
+                sample.changes += 1
+                sample.other = sample.other or trial
+            previous = trial.result
+        return sample
+
+    @cached_property
+    def control(self) -> Sample:
+        """In this process with nothing changed: as the failing run was, or else the first."""
+        findings, same = self.findings, self.findings.same_seed
+        rare = findings.last.process is None and same is not None and same.failures < same.runs / 4
+        samples = []
+        for conditions in dict.fromkeys([findings.last.conditions, findings.first.conditions]):
+            sample = self.sample(conditions, self.afford(_MANY if rare else _SOME), events=_EVENTS)
+            if 0 < sample.events < _EVENTS and not rare:
+                longer = self.sample(conditions, self.afford(_MANY), events=_EVENTS)
+                sample = longer if longer.changes else sample
+            if sample.changes:
+                findings.varies = True
+                return sample
+            samples.append(sample)
+        return samples[0]
+
+    @property
+    def base(self) -> Conditions:
+        return self.control.first.conditions
+
+    @property
+    def runs_to_trust(self) -> int:
+        """Steady runs that it takes to call the control's variation cured."""
+        return min(max(runs_to_see(self.control.events, self.control.runs), _FEW), _MOST)
+
+    @property
+    def runs_to_show(self) -> int:
+        """Runs in a fresh process that will show the failure again, if it is there."""
+        control = self.control
+        typical = math.ceil(7 * control.runs / control.events) if control.events else _FEW
+        return max(self.afford(min(typical, _MOST)), self.findings.runs + 2)
+
+    def view(self, trials: Sequence[Trial]) -> object:
+        """What an experiment must change. A test that only ever raised must come to pass."""
+        if self.findings.varies:
+            return results(trials)
+        return [trial.error is None for trial in trials]
+
+    def process(self, **changes: object) -> Process:
+        return Process(self.subject.hash_seed)._replace(**changes)  # type: ignore[arg-type]
+
+    def apart(self, process: Process, runs: Sequence[Conditions]) -> list[Trial]:
+        if self._no_fresh is not None:
+            raise self._no_fresh
+        try:
+            trials = self._fresh(process, runs)
+        except Halt as halt:
+            self._no_fresh = halt
+            raise
+        start = process.start and (process.start.entropy, process.start.clock_start)
+        if not process.before and process.base_seed is None and start in (None, (None, None)):
+            given = repr((process.hash_seed, process.env, runs[0]._replace(trace=False)))
+            earlier = self._first_runs.setdefault(given, trials[0])
+            if earlier.result != trials[0].result:
+                self.processes_differ, self.findings.varies = (earlier, trials[0]), True
+        return trials
+
+    @cached_property
+    def fresh_controls(self) -> tuple[list[Trial], list[Trial]]:
+        """Two fresh processes with nothing changed, which note who reads entropy or the clock."""
+        process, runs = self.process(start=Conditions(0)), [self.base] * self.runs_to_show
+        controls = self.apart(process, runs), self.apart(process, runs)
+        self.findings.varies |= any(map(varies, controls))
+        return controls
+
+    @cached_property
+    def traced_pair(self) -> tuple[Trial, Trial] | None:
+        """Two runs that differed by chance, line by line."""
+        if not self.control.changes:
+            return None
+        sample = self.sample(self.base._replace(trace=True), self.afford(self.runs_to_trust))
+        return (sample.first, sample.other) if sample.other else None
+
+    @cached_property
+    def difference(self) -> Difference | None:
+        """The first that has a size: in the values, or else in the test's variables."""
+        control, findings = self.control, self.findings
+        pair = (control.first, control.other) if control.other else (findings.first, findings.last)
+        found = _first_measured(differences(pair[0].values, pair[1].values))
+        if found is None and (traced := self.traced_pair):
+            found = _first_measured(differences(firm(traced[0].trace), firm(traced[1].trace)))
+            found = found or _first_measured(differences(traced[0].trace, traced[1].trace))
+        return found
+
+    def parting_by_chance(self) -> str | None:
+        return line_of(*self.traced_pair or (self.findings.first, self.findings.last))
+
+
+def _first_measured(found: Iterable[Difference]) -> Difference | None:
+    return next((each for each in found if each.count is not None), None)
+
+
+def results(trials: Sequence[Trial]) -> list[object]:
+    return [trial.result for trial in trials]
+
+
+def varies(trials: Sequence[Trial]) -> bool:
+    return any(a.result != b.result for a, b in pairwise(trials))
+
+
+def line_of(a: Trial, b: Trial) -> str | None:
+    """Where two runs part: by their traces, or else where the value that differs was taken."""
+    first = next(differences(a.values, b.values), None)
+    return parting(a.trace, b.trace) or (first and first.leaf.where) or None
+
+
+def follows(
+    observe: Callable[[_Option], object], options: Sequence[_Option], times: int
+) -> tuple[_Option, _Option] | None:
+    """Two options that give different results, each the same one `times` over."""
+    first, expected = options[0], observe(options[0])
+    for other in options[1:]:
+        if (seen := observe(other)) != expected:
+            break
+    else:
+        return None
+    # In Thue-Morse order, which no state that merely alternates or cycles can keep step with.
+    for turn in range(2, 2 * times):
+        option, result = (other, seen) if turn.bit_count() % 2 else (first, expected)
+        if observe(option) != result:
+            return None
+    return first, other
+
+
+def odd_site_out(
+    lab: Lab, sites: Sequence[str], run: Callable[[int, str | None], list[Trial]], tries: int
+) -> str | None:
+    """Of the lines that read entropy or a clock, the first whose reading reaches the result."""
+    for attempt in range(tries if len(sites) > 1 else 0):
+        usual = lab.view(run(attempt, None))
+        for site in sites:
+            trials = run(attempt, site)
+            # Moving one end of a stopwatch may trip an assertion that has nothing to do with it.
+            tripped = lab.findings.differed and any(trial.error for trial in trials)
+            if lab.view(trials) != usual and not tripped:
+                return site
+    return sites[0] if sites else None

@@ -1,0 +1,85 @@
+"""Find the earlier tests, or the imports of other test modules, that a failure depends on."""
+
+import functools
+from collections.abc import Callable
+
+from pytest_gpudet._devices import environment as audit
+from pytest_gpudet._diagnosis.lab import Lab, Verdict
+from pytest_gpudet._runs.findings import Recipe
+from pytest_gpudet._runs.trials import Trial
+
+_Tests = tuple[int, ...]  # places in the history
+
+
+def order_dependent(lab: Lab) -> Verdict | None:
+    findings, modules = lab.findings, lab.subject.modules
+    history = [*modules, *lab.subject.history]
+    if not history:
+        return None
+    count = lab.runs_to_show if lab.control.changes else findings.runs
+    count = 1 if findings.last.process else count
+    runs = [lab.subject.schedule.conditions(findings.seed, index) for index in range(count)]
+    latest: dict[_Tests, Trial] = {}
+
+    def as_here(tests: _Tests) -> bool:
+        """Whether, after these tests, a fresh process behaves as this one did."""
+        trials = lab.apart(lab.process(before=[history[index] for index in tests]), runs)
+        latest[tests] = trials[0]
+        if findings.last.process:
+            return trials[0].result == findings.first.result
+        return any(trial.fails(trials[0]) for trial in trials)
+
+    remembered, everything = functools.cache(as_here), tuple(range(len(history)))
+    if remembered(()):
+        return None
+    groups = everything[len(modules) :], everything[: len(modules)], everything
+    if (suspects := next(filter(remembered, groups), None)) is None:
+        return None
+    needed = smallest(suspects, remembered)
+    times = 2 if len(suspects) >= 16 else 4  # a long search has been its own control
+    if any(as_here(()) or not as_here(needed) for _ in range(times - 1)):
+        return None
+
+    before, alone, after = [history[index] for index in needed], latest[()], latest[needed]
+    changes = audit.changes(alone.settings, after.settings, alone.settings.keys() & after.settings)
+    evidence = [
+        f"In fresh processes, it passed {times} of {times} times alone, and never after:",
+        *(f"  {'the import of ' * (name in modules)}{name}" for name in before),
+        *(f"Left changed: {change}" for change in changes),
+    ]
+    recipe = Recipe(repeats=count, process=lab.process(before=before))
+    return Verdict("order-dependent", "\n".join(evidence), lambda: before[-1], recipe)
+
+
+def only_here(lab: Lab) -> Verdict | None:
+    """A steady failure that no fresh process shows is not one that always fails."""
+    if lab.findings.varies or any(each.error for trials in lab.fresh_controls for each in trials):
+        return None
+    evidence = "It fails in this process, and passes alone in two fresh ones."
+    return Verdict("nondeterministic", evidence, lambda: None)
+
+
+def smallest(tests: _Tests, shows: Callable[[_Tests], bool]) -> _Tests:
+    """A subset that still shows the failure, and that has no test to spare."""
+    # Mostly it is one test, and then a half that is innocent convicts the other untried.
+    suspects = tests
+    while len(suspects) > 1:
+        early, late = _halves(suspects)
+        suspects = late if shows(late) else early
+    return suspects if shows(suspects) else _narrow((), tests, shows)
+
+
+def _narrow(kept: _Tests, tests: _Tests, shows: Callable[[_Tests], bool]) -> _Tests:
+    """Given that `kept` shows the failure with `tests` and not without."""
+    if len(tests) == 1:
+        return tests
+    early, late = _halves(tests)
+    for half in late, early:
+        if shows(tuple(sorted(kept + half))):
+            return _narrow(kept, half, shows)
+    early = _narrow(kept + late, early, shows)
+    return early + _narrow(kept + early, late, shows)
+
+
+def _halves(tests: _Tests) -> tuple[_Tests, _Tests]:
+    return tests[: len(tests) // 2], tests[len(tests) // 2 :]

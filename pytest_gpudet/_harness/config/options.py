@@ -1,0 +1,207 @@
+"""The flags and ini keys: one row each."""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_gpudet._harness import compat
+from pytest_gpudet._seeding.seeds import MAX_SEED
+
+MAX_REPEATS, MAX_PROCESSES, MAX_DEVICES = 100_000, 1000, 1024
+SHAKES = ("memory", "threads", "listing", "clock", "contention")
+
+
+class Options:
+    """Each attribute is the flag's value, else the ini key's, else the default given here."""
+
+    repeat: int | None = None
+    seed: int | str | None = None
+    test_seed: int | None = None
+    sweep: int | None = None
+    rerun: int = 0
+    budget: float = 300.0
+    isolate: str = "all"
+    devices: str = "auto"
+    lock: tuple[str, ...] = ()
+    lock_dir: Path | None = None
+    lock_timeout: float = 600.0
+    report: Path | None = None
+    diagnose: bool = False
+    processes: int | None = None
+    shake: tuple[str, ...] = ()
+    pin_entropy: bool = False
+    baseline: Path | None = None
+    baseline_update: bool = False
+
+    def __init__(self) -> None:
+        self.flagged: set[str] = set()  # given on the command line, and so stronger than a marker
+
+
+class _Kind(NamedTuple):
+    metavar: str | None  # None: a switch
+    takes: str
+    parse: Callable[[str], Any]  # raises ValueError
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _whole(low: int, high: int) -> _Kind:
+    def parse(text: str) -> int:
+        _require(low <= int(text) <= high)
+        return int(text)
+
+    return _Kind("N", f"a whole number from {low} to {high}", parse)
+
+
+def _seconds(text: str) -> float:
+    _require(math.isfinite(float(text)) and float(text) >= 0)
+    return float(text)
+
+
+def _switch(text: str) -> bool:
+    _require(text.lower() in ("true", "yes", "on", "1", "false", "no", "off", "0"))
+    return text.lower() in ("true", "yes", "on", "1")
+
+
+def _path(text: str) -> Path:
+    _require(text)
+    return Path(text).expanduser()
+
+
+def _seed(text: str) -> int | str:
+    return "last" if text.lower() == "last" else _whole(0, MAX_SEED).parse(text)
+
+
+def _isolate(text: str) -> str:
+    _require(text.lower() in ("all", "marked"))
+    return text.lower()
+
+
+def _devices(text: str) -> str:
+    kind, colon, count = (part.strip() for part in text.lower().partition(":"))
+    _require(kind == "cpu" if colon else kind in ("auto", "cuda", "cpu"))
+    return f"cpu:{_whole(1, MAX_DEVICES).parse(count)}" if colon else kind
+
+
+def _words(text: str) -> tuple[str, ...]:
+    words = tuple(filter(None, re.split(r"[,\s]+", text)))
+    _require(words)
+    return words
+
+
+def _lock(text: str) -> tuple[str, ...]:
+    marks = _words(text)
+    if {"all", "none"} & {mark.lower() for mark in marks}:
+        _require(len(marks) == 1)
+        return (marks[0].lower(),)
+    _require(all(mark.isidentifier() for mark in marks))
+    return marks
+
+
+def _shake(text: str) -> tuple[str, ...]:
+    words = _words(text.lower())
+    _require(set(words) <= {"all", *SHAKES})
+    return tuple(each for each in SHAKES if each in words or "all" in words)
+
+
+_SECONDS = _Kind("SECONDS", "a number of seconds, 0 or more", _seconds)
+_SWITCH = _Kind(None, "true or false", _switch)
+_FILE = _Kind("FILE", "a file's path", _path)
+_ROWS: dict[str, tuple[_Kind, str]] = {
+    "repeat": (
+        _whole(1, MAX_REPEATS),
+        "run every test N times at one seed, and compare its values",
+    ),
+    "seed": (
+        _Kind("N|last", f"a whole number from 0 to {MAX_SEED}, or last", _seed),
+        "the base seed, from which each test's is derived (default: a fresh one)",
+    ),
+    "test_seed": (_whole(0, MAX_SEED), "give every test exactly this seed"),
+    "sweep": (_whole(1, 1_000_000), "try each test under N seeds, its own first"),
+    "rerun": (
+        _whole(0, 1000),
+        "rerun a failed test up to N times, at its seed and at others; it stays failed",
+    ),
+    "budget": (_SECONDS, "the time for one test's reruns and diagnosis (default: 300)"),
+    "isolate": (
+        _Kind("all|marked", "all or marked", _isolate),
+        "which tests get seeds of their own (default: all)",
+    ),
+    "devices": (
+        _Kind("auto|cuda|cpu|cpu:N", f"auto, cuda, cpu or cpu:N (1 to {MAX_DEVICES})", _devices),
+        "the devices to lease (default: auto, the GPUs if there are any)",
+    ),
+    "lock": (
+        _Kind("all|none|MARK[,MARK]", "all, none, or names of marks", _lock),
+        "which further tests hold a lease on a device",
+    ),
+    "lock_dir": (
+        _Kind("DIR", "a folder's path", _path),
+        "where the lock files are (default: one folder for the whole machine)",
+    ),
+    "lock_timeout": (_SECONDS, "how long to wait for one holder of a device (default: 600)"),
+    "report": (_FILE, "write a JSON report"),
+    "diagnose": (_SWITCH, "find the cause of each failure by experiment"),
+    "processes": (_whole(0, MAX_PROCESSES), "also run each repeated test in N fresh interpreters"),
+    "shake": (
+        _Kind("all|WHAT[,WHAT]", f"all, or any of {', '.join(SHAKES)}", _shake),
+        f"vary between runs what should not matter: {', '.join(SHAKES)}",
+    ),
+    "pin_entropy": (_SWITCH, "within tests, derive OS entropy from the seed"),
+    "baseline": (_FILE, "compare values with the digests stored in FILE"),
+    "baseline_update": (_SWITCH, "store the digests of the tests that pass in the baseline"),
+}
+
+
+def flag(name: str) -> str:
+    return f"--gpudet-{name.replace('_', '-')}"
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("gpudet", "determinism (pytest-gpudet)")
+    for name, (kind, text) in _ROWS.items():
+        form: Any = {"metavar": kind.metavar} if kind.metavar else {"action": "store_true"}
+        group.addoption(flag(name), default=None, help=text, **form)
+        parser.addini(f"gpudet_{name}", f"as {flag(name)}", default=None)
+
+
+def read_options(config: pytest.Config, flags: object) -> Options:
+    """`flags` is an argparse namespace."""
+    options = Options()
+    for name, (kind, _) in _ROWS.items():
+        key = f"gpudet_{name}"
+        if (given := compat.raw_ini(config, key)) not in (None, "", []):
+            folder = config.inipath.parent if config.inipath else config.invocation_params.dir
+            setattr(options, name, _parse(f"the ini key {key}", kind, given, folder))
+        if (given := getattr(flags, key, None)) is not None:
+            setattr(options, name, _parse(flag(name), kind, given, config.invocation_params.dir))
+            options.flagged.add(name)
+    if options.baseline_update and options.baseline is None:
+        raise pytest.UsageError("--gpudet-baseline-update needs --gpudet-baseline=FILE")
+    if options.report and options.report.is_dir():
+        raise pytest.UsageError(
+            f"--gpudet-report takes a file's path; {options.report} is a folder"
+        )
+    if (
+        options.report
+        and options.baseline
+        and options.report.resolve() == options.baseline.resolve()
+    ):
+        raise pytest.UsageError("--gpudet-report would overwrite --gpudet-baseline; name two files")
+    return options
+
+
+def _parse(name: str, kind: _Kind, given: object, folder: Path) -> object:
+    text = ",".join(map(str, given)) if isinstance(given, list) else str(given)
+    try:
+        value = kind.parse(text.strip())
+    except (ValueError, RuntimeError):  # RuntimeError: ~ of an unknown user
+        raise pytest.UsageError(f"{name} takes {kind.takes}, got {given!r}") from None
+    return folder / value if isinstance(value, Path) else value

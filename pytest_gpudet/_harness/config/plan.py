@@ -1,0 +1,61 @@
+"""What the flags, the mark and the ini keys together ask of one test."""
+
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_gpudet._harness import neighbours
+from pytest_gpudet._harness.config import marker
+from pytest_gpudet._harness.config.options import Options
+
+
+class Plan(NamedTuple):
+    repeats: int = 1
+    devices: int = 0  # leased
+    across_devices: bool = True
+    processes: int = 0
+    seeds: int = 1
+    pinned_seed: int | None = None
+    repeated: bool = False  # it has the mark, or --gpudet-repeat applies
+    asks: bool = False  # for our seeds, over any that its suite has set
+    problem: str | None = None  # with its mark
+
+
+def plan_for(item: pytest.Item, options: Options) -> Plan | None:
+    """None for a test that only needs its seeds, which pytest then runs as usual."""
+    try:
+        mark = marker.arguments(item)
+    except marker.MarkError as error:
+        return Plan(problem=str(error))
+    uses_fixture = "gpudet" in getattr(item, "fixturenames", ())
+    locks = bool(options.lock) and _locks(item, options.lock)
+    repeated = mark is not None or options.repeat is not None
+    asks = repeated or uses_fixture or options.sweep is not None
+    watched = any(
+        (options.rerun, options.diagnose, options.baseline, options.shake, options.pin_entropy)
+    )
+    if not (asks or locks or (watched and not neighbours.is_forked(item))):
+        return None
+
+    def choose(option: str, argument: str, default: Any) -> Any:
+        """The flag wins over the mark, and the mark over the ini key."""
+        from_options, from_mark = getattr(options, option), (mark or {}).get(argument)
+        if option not in options.flagged and from_mark is not None:
+            return from_mark
+        return default if from_options is None else from_options
+
+    pinned_seed = choose("test_seed", "seed", None)
+    return Plan(
+        repeats=choose("repeat", "repeats", 3) if repeated else 1,
+        devices=int(uses_fixture or locks) if mark is None else mark.get("devices", 1),
+        across_devices=(mark or {}).get("across_devices", True),
+        processes=choose("processes", "processes", 0) if repeated else 0,
+        seeds=(options.sweep or 1) if pinned_seed is None else 1,
+        pinned_seed=pinned_seed,
+        repeated=repeated,
+        asks=asks or pinned_seed is not None,
+    )
+
+
+def _locks(item: pytest.Item, lock: tuple[str, ...]) -> bool:
+    return lock == ("all",) or any(mark.name in lock for mark in item.iter_markers())

@@ -1,0 +1,1 @@
+"""From what a test's runs showed to pytest's reports."""

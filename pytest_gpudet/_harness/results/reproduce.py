@@ -1,0 +1,149 @@
+"""The command that brings a failure back: its conditions, printed as flags."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_gpudet._harness.config.options import SHAKES, Options, flag
+from pytest_gpudet._harness.config.startup import Startup, home_is_first
+from pytest_gpudet._harness.results.flags import kept_flags
+from pytest_gpudet._harness.session.names import Names
+
+# Our flags that shape a run, as against those that look into one.
+_OURS = (
+    *("repeat", "processes", "shake", "pin_entropy", "test_seed", "isolate", "baseline"),
+    *("devices", "lock", "lock_dir"),
+)
+_CONFIG_FILES = (
+    *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
+    *("pyproject.toml", "tox.ini", "setup.cfg", "setup.py"),
+)
+
+
+class Command(NamedTuple):
+    env: Mapping[str, str]
+    arguments: Sequence[str]
+
+    def __str__(self) -> str:
+        settings = "".join(f"{name}={shlex.quote(value)} " for name, value in self.env.items())
+        return f"{settings}pytest {shlex.join(self.arguments)}"
+
+
+class Commands:
+    def __init__(
+        self, config: pytest.Config, options: Options, names: Names, start: Startup, base_seed: int
+    ) -> None:
+        self._config, self._options, self._names = config, options, names
+        self._start, self._base_seed = start, base_seed
+        self._templates: dict[object, tuple[str, str]] = {}
+
+    def quick(self, item: pytest.Item, argument: str) -> str:
+        """`str(for_test(item))` for an item with this argument, cheap enough for every test."""
+        if (template := self._templates.get(item.parent)) is None:
+            command = self.for_test(item)
+            head = str(Command(command.env, []))
+            template = self._templates[item.parent] = head, shlex.join(command.arguments[1:])
+        return f"{template[0]}{shlex.quote(argument)} {template[1]}"
+
+    def refresh(self) -> None:
+        """After a failure, look again at what has been imported."""
+        vars(self).pop("_needs_start_folder", None)
+
+    def for_test(
+        self,
+        node: Any,
+        *,
+        before: Sequence[pytest.Module | pytest.Item] = (),
+        after: Sequence[pytest.Module] = (),
+        env: Mapping[str, str] | None = None,
+        **overrides: object,
+    ) -> Command:
+        """For a test, a collector, or None: all that was selected. `overrides` are our options."""
+        config = self._config
+        if node is None:
+            given = config.args if config.args_source is config.ArgsSource.ARGS else []
+            arguments = [*given, *kept_flags(config, self._start.flag_groups, selecting=True)]
+        else:
+            names = [self._names.of(each) for each in (*before, node, *after)]
+            arguments = [name.argument for name in names]
+            if any(name.is_module for name in names):
+                arguments.append("--pyargs")
+            elif not config.option.rootdir:
+                arguments += self._root_flags(node.path)
+            arguments += self._kept_flags
+        if before or after or not isinstance(node, pytest.Item):  # the order matters
+            if hasattr(config, "workerinput"):
+                arguments.append("-n0")
+            if (before or after) and getattr(config.option, "randomly_reorganize", False):
+                arguments.append("--randomly-dont-reorganize")
+            if getattr(config.option, "failedfirst", False) or getattr(config.option, "lf", False):
+                # The flag may be in addopts. Give it an empty cache, and spare the user's own.
+                folder = f"{config.getini('cache_dir')}/ordered"
+                arguments += ["-o", f"cache_dir={folder}", "--cache-clear"]
+        arguments += [f"--gpudet-seed={self._base_seed}", *self._our_flags(overrides)]
+        return Command({**self._env(), **(env or {})}, arguments)
+
+    def _our_flags(self, overrides: Mapping[str, object]) -> Iterator[str]:
+        for name in _OURS:
+            value = overrides.get(name)
+            if value is None and name in self._options.flagged:
+                value = getattr(self._options, name)
+            if name == "baseline" and self._options.baseline_update:
+                continue
+            if isinstance(value, Path):
+                value = self._names.path_argument(value)
+            elif isinstance(value, tuple):
+                value = "all" if value == SHAKES else ",".join(value)
+            if value is not None:
+                yield flag(name) if value is True else f"{flag(name)}={value}"
+
+    @cached_property
+    def _kept_flags(self) -> list[str]:
+        return kept_flags(self._config, self._start.flag_groups, selecting=False)
+
+    def _root_flags(self, path: Path) -> list[str]:
+        """Seeds follow the rootdir, which pytest derives from the arguments."""
+        config, root = self._config, self._config.rootpath
+        if config.option.inifilename:
+            return []
+        if path.is_relative_to(root) and (config.inipath or root == config.invocation_params.dir):
+            between = path.parents[: len(path.relative_to(root).parts) - 1]
+            if not any((each / name).is_file() for each in between for name in _CONFIG_FILES):
+                return []
+        ini = ["-c", self._names.path_argument(config.inipath)] if config.inipath else []
+        return [f"--rootdir={self._names.path_argument(root)}", *ini]
+
+    def _env(self) -> dict[str, str]:
+        given = self._start.environ
+        names = ["PYTHONHASHSEED", "CUBLAS_WORKSPACE_CONFIG"]
+        names += ["CUDA_VISIBLE_DEVICES"] if home_is_first() else []
+        env = {name: given[name] for name in names if given.get(name)}
+        if self._needs_start_folder:
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [".", given.get("PYTHONPATH")]))
+        return env
+
+    @cached_property
+    def _needs_start_folder(self) -> bool:
+        """Whether imports rest on `python -m pytest`, which puts the current folder on the path."""
+        config, folder = self._config, self._config.invocation_params.dir
+        if not {"", str(folder)} & set(self._start.path[:1]) or folder in config.getini(
+            "pythonpath"
+        ):
+            return False
+        prepends = config.option.importmode != "importlib"
+        if prepends and (folder / "conftest.py").is_file():
+            return False
+        here = {os.path.splitext(entry)[0] for entry in os.listdir(folder)}
+        for name in here & sys.modules.keys():
+            own = getattr(sys.modules[name], "__dict__", {})
+            file = own.get("__file__") or next(iter(own.get("__path__") or ()), "")
+            # A test module here makes pytest add the folder by itself, for that module's tests.
+            if str(file).startswith(str(folder / name)) and not (prepends and "@pytest_ar" in own):
+                return True
+        return False

@@ -1,0 +1,1 @@
+"""Running a pytest item, in this process and in fresh ones."""

@@ -1,0 +1,75 @@
+"""One test that we run ourselves: what it was given, and how far along it is."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_gpudet._harness.config.plan import Plan
+from pytest_gpudet._harness.session.devices import Device
+from pytest_gpudet._runs.schedule import Schedule
+from pytest_gpudet._runs.trials import Halt
+
+if TYPE_CHECKING:
+    from pytest_gpudet._harness.session.state import Session
+
+
+class Case:
+    def __init__(self, session: "Session", item: pytest.Item, plan: Plan) -> None:
+        options = session.options
+        self.session, self.item, self.plan = session, item, plan
+        self.name = session.names.of(item)
+        self.seed = session.seed_for(self.name) if plan.pinned_seed is None else plan.pinned_seed
+        self.devices: Sequence[Device] = ()
+        self.schedule = Schedule(
+            repeats=plan.repeats,
+            devices=max(plan.devices, 1) if plan.across_devices else 1,
+            processes=plan.processes,
+            fill=plan.repeated,
+            shake=options.shake,
+            pin_entropy=options.pin_entropy,
+        )
+        self.total = (self.schedule.runs + plan.processes) * plan.seeds
+        child = session.start.child
+        self.requested = child is not None and child.is_target(self.name.stable)
+        """A parent process has named the runs to make."""
+        self.reruns = bool(self.total > 1 or options.rerun or options.diagnose or self.requested)
+        """It may run more than once."""
+        self.compares = self.reruns or plan.repeated or options.baseline is not None
+        self.deadline = math.inf
+        self._started = time.time()
+        self._command: tuple[int, str] | None = None
+        self.begin_stage("run", self.total)
+
+    def begin_stage(self, stage: str, total: int | None = None) -> None:
+        self.stage, self._count = stage, 0
+        self._of_total = f" of {total:,}" if total else ""
+
+    def start_budget(self) -> None:
+        self.deadline = time.monotonic() + self.session.options.budget
+
+    def time_left(self) -> float:
+        """Raises `Halt` if there is none."""
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise self.out_of_time()
+        return left
+
+    def out_of_time(self) -> Halt:
+        return Halt(f"The time budget ran out (--gpudet-budget={self.session.options.budget:g}).")
+
+    def announce(self, seed: int) -> None:
+        """Before each run: check the budget, show progress, and leave word in case of a crash."""
+        self.time_left()
+        self._count += 1
+        self.tell(f"{self.stage} {self._count:,}{self._of_total}", seed)
+
+    def tell(self, status: str, seed: int | None = None) -> None:
+        seed = self.seed if seed is None else seed
+        item, trail, commands = self.item, self.session.trail, self.session.commands
+        if self._command is None or self._command[0] != seed:
+            own = commands.quick(item, self.name.argument)
+            self._command = seed, own if seed == self.seed else f"{own} --gpudet-test-seed={seed}"
+        trail.leave(trail.crumb(item.nodeid, seed, self._command[1], status, self._started))
+        self.session.progress.show(f"{item.name}: {status}", self._started)

@@ -1,0 +1,118 @@
+"""The other side of `fresh`: a pytest that does what its parent asks, and leaves no mark."""
+
+import ctypes
+import gc
+import json
+import signal
+import sys
+from collections.abc import Generator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_gpudet._conditions import clock, entropy
+from pytest_gpudet._devices import environment as audit
+from pytest_gpudet._harness.config.options import Options
+from pytest_gpudet._harness.session.names import Names
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._runs import serialize as wire
+from pytest_gpudet._runs.findings import Findings
+from pytest_gpudet._runs.trials import Conditions, Halt, Runner, Trial
+
+_PR_SET_PDEATHSIG = 1
+# The parent's options that would spread the tests, stop early, prompt, or write over its files.
+_OVERRIDES: dict[str, object] = {
+    **dict.fromkeys(("xmlpath", "htmlpath", "report_log", "pastebin", "debug", "maxfail"), None),
+    **dict.fromkeys(("lf", "failedfirst", "newfirst", "stepwise", "stepwise_skip"), False),
+    **dict.fromkeys(("usepdb", "trace", "distload", "looponfail", "json_report"), False),
+    "numprocesses": 0,
+    "dist": "no",
+    "tx": [],
+    "color": "no",
+}
+
+
+class Child:
+    def __init__(self, config: pytest.Config, folder: str) -> None:
+        if sys.platform == "linux":  # die with the parent, even if that is killed outright
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        self._folder = Path(folder)
+        self._request: dict[str, Any] = json.loads((self._folder / wire.REQUEST).read_text())
+        self.orders: dict[str, Any] | None = self._request.get("orders")
+        """None when the task is to try a reproduce command just as it was printed."""
+        self._sites: dict[str, list[str]] = {"entropy": [], "clock": []}
+        self._nodeid: str | None = None
+        if start := self._request.get("start"):
+            stack = ExitStack()
+            config.add_cleanup(stack.close)
+            entropy.control(stack, registry, Conditions(*start), self._sites["entropy"])
+            clock.control(stack, Conditions(*start), self._sites["clock"])
+        config.pluginmanager.register(self)
+
+    def restrain(self, options: Options) -> None:
+        options.rerun, options.diagnose, options.report = 0, False, None
+        if self.orders is not None or options.baseline_update:
+            options.baseline, options.baseline_update = None, False
+
+    def is_target(self, stable_name: str) -> bool:
+        return self.orders is not None and stable_name == self._request["test"]
+
+    def run(self, runner: Runner) -> Findings:
+        """Make the requested runs, whatever their outcomes."""
+        (self._folder / "started").touch()
+        settings = audit.settings(registry.loaded())
+        known = self._request["reference"]
+        digests = known and {(name, occurrence): digest for name, occurrence, digest in known}
+        first: Trial | None = None
+        for fields in self._request["runs"]:
+            conditions = Conditions(*fields)
+            try:
+                trial = runner(conditions, first)
+            except Halt as halt:
+                trial = Trial(conditions, error=str(halt))
+            first = first or trial
+            if trial.error is not None and trial.details:
+                texts = (each.longreprtext for each in trial.details.reports if not each.passed)
+                trial.error = next(texts, "") or trial.error
+            trial.settings = settings
+            trial.sites = {**trial.sites, **self._sites}
+            differing = {
+                key
+                for key, leaf in trial.values.items()
+                if digests and digests.get(key) != leaf.digest
+            }
+            wire.append_trial(self._folder, trial, differing)
+            digests = None if differing else digests
+        assert first is not None
+        return Findings(first, first, 1, first.fails(None))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
+        option = vars(config.option)
+        option.update({name: value for name, value in _OVERRIDES.items() if name in option})
+        option.update(basetemp=self._folder / "temp", log_file=str(self._folder / "log"))
+        if self.orders is not None:
+            config.args = self._request["files"]
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        yield
+        names = Names(config)
+        found = {names.of(item).stable: item for item in items}
+        if target := found.get(self._request["test"]):
+            self._nodeid = target.nodeid
+        if self.orders is not None:
+            wanted = (*self._request["before"], self._request["test"])
+            items[:] = [found[name] for name in dict.fromkeys(wanted) if name in found]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed and report.nodeid == self._nodeid:
+            (self._folder / wire.FAILED).touch()
+
+    def pytest_sessionfinish(self) -> None:
+        gc.freeze()  # pytest collects five times as it ends, which takes a second with PyTorch

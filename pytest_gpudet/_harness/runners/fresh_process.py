@@ -1,0 +1,157 @@
+"""The runner for fresh processes: a new pytest with the user's configuration, run to a deadline."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pytest_gpudet._harness.config.startup import REQUEST
+from pytest_gpudet._harness.results.reproduce import Command
+from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._runs import serialize as wire
+from pytest_gpudet._runs.findings import Findings
+from pytest_gpudet._runs.rates import Tally
+from pytest_gpudet._runs.trials import Conditions, Halt, Process, Trial
+from pytest_gpudet._seeding.seeds import hash_seed
+
+_WITH_PATH = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
+    "import pytest; sys.exit(pytest.main())"
+)
+_LEAST_PATIENCE = 60.0  # seconds for a planned run, however small the budget for reruns
+_TRIES = 3  # of a command whose failure comes by chance
+_BY_CHANCE = ("nondeterministic", "race", "unordered-sum", "process-dependent")
+_TAIL = 2000
+
+
+class Fresh:
+    def __init__(self, case: Case) -> None:
+        self._case, self._session = case, case.session
+
+    @property
+    def hash_seed(self) -> int:
+        """This process's own if it is known, so that a control differs from it in nothing."""
+        given = self._session.start.environ.get("PYTHONHASHSEED", "")
+        return int(given) if given.isdecimal() else hash_seed(self._case.seed, -1)
+
+    def __call__(
+        self, process: Process, runs: Sequence[Conditions], reference: Trial | None = None
+    ) -> list[Trial]:
+        session, names = self._session, self._session.names
+        self._case.announce(runs[0].seed)
+        earlier = session.earlier() if process.before else {}
+        nodes = [*(earlier[name] for name in process.before), self._case.item]
+        files = {names.of(_file_of(each)).argument: None for each in session.as_imported(nodes)}
+        base_seed = session.base_seed if process.base_seed is None else process.base_seed
+        request = {
+            "orders": {"seed": base_seed, "run": session.run_id, "trails": None},
+            "files": list(files),
+            "before": list(process.before),
+            "start": process.start,
+            "runs": runs,
+            "reference": reference
+            and [[*key, leaf.digest] for key, leaf in reference.values.items()],
+        }
+        program = ["-c", _WITH_PATH, json.dumps(session.start.path)]
+        arguments = [str(word) for word in session.config.invocation_params.args]
+        env = {"PYTHONHASHSEED": str(process.hash_seed), **process.env}
+        with self._pytest(program, arguments, env, request) as (folder, status):
+            trials = wire.read_trials(folder, process)
+            if len(trials) == len(runs):
+                return trials
+            output = (folder / "output").read_text("utf-8", "replace").strip()[-_TAIL:]
+            if status in range(6) and not (folder / "started").exists():
+                raise Halt(f"A fresh process did not get to this test. It said:\n{output}")
+        crash = f"The process ended abruptly, with status {status}.\n{output}"
+        return [*trials, Trial(runs[len(trials)], error=crash, process=process)]
+
+    def verify(self, command: Command, findings: Findings) -> Tally:
+        """Run a reproduce command, and count how often it makes this test fail."""
+        tally = Tally()
+        wanted = _TRIES if findings.cause in _BY_CHANCE else 1
+        self._case.begin_stage("try of the reproduce command")
+        with contextlib.suppress(Halt):
+            while tally.runs < wanted or (not tally.failures and tally.runs < _TRIES):
+                self._case.announce(findings.seed)
+                # -P: the `pytest` command does not put the current folder on the path.
+                with self._pytest(
+                    ["-P", "-m", "pytest"], command.arguments, command.env, {}
+                ) as done:
+                    tally.runs += 1
+                    tally.failures += (done[0] / wire.FAILED).exists()
+        return tally
+
+    @contextlib.contextmanager
+    def _pytest(
+        self,
+        program: Sequence[str],
+        arguments: Sequence[str],
+        env: Mapping[str, str],
+        request: Mapping[str, Any],
+    ) -> Iterator[tuple[Path, int]]:
+        session, case = self._session, self._case
+        with contextlib.ExitStack() as stack:
+            try:
+                scratch = tempfile.TemporaryDirectory(prefix="gpudet-", ignore_cleanup_errors=True)
+                folder = Path(stack.enter_context(scratch))
+                (folder / wire.REQUEST).write_text(
+                    json.dumps({"test": case.name.stable, **request})
+                )
+                # Before the user's arguments, which may end in "--".
+                ours = ["-o", f"cache_dir={folder / 'cache'}"] * hasattr(session.config, "cache")
+                ours += ["--no-cov"] * hasattr(session.config.option, "no_cov")
+                lease = {name: os.environ[name] for name in ["GPUDET_LEASES"] if name in os.environ}
+                status = self._wait(
+                    [sys.executable, *program, *ours, *arguments],
+                    {**session.start.environ, **lease, **env, REQUEST: str(folder)},
+                    folder / "output",
+                )
+            except OSError as error:
+                raise Halt(f"Cannot start a fresh process: {error}") from None
+            yield folder, status
+
+    def _wait(self, command: list[str], env: dict[str, str], output: Path) -> int:
+        case, budget = self._case, self._session.options.budget
+        planned = case.stage == "run"
+        patience = max(budget, _LEAST_PATIENCE) if planned else case.time_left()
+        with output.open("wb") as file:
+            child = subprocess.Popen(
+                command,
+                cwd=self._session.config.invocation_params.dir,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        try:
+            return child.wait(patience)
+        except subprocess.TimeoutExpired:
+            if planned:
+                raise Halt(
+                    f"It did not finish in {patience:g} s. --gpudet-budget sets the limit."
+                ) from None
+            raise case.out_of_time() from None
+        finally:
+            _kill_group(child)
+
+
+def _file_of(item: Any) -> Any:
+    return next(node for node in item.listchain() if node.path == item.path)
+
+
+def _kill_group(child: "subprocess.Popen[bytes]") -> None:
+    """The child, and whatever its tests started."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(child.pid)], capture_output=True)
+        else:
+            os.killpg(child.pid, signal.SIGKILL)
+    child.kill()
+    child.wait()

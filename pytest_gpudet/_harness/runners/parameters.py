@@ -1,0 +1,82 @@
+"""Undo what a run did to its parametrize values, which all runs share."""
+
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import pytest
+
+from pytest_gpudet._harness import compat
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.adapter import Undo
+
+_DEEPEST = 20
+
+
+def keep_parameters(item: pytest.Item) -> Undo:
+    """Contents are put back in place, not copied, since a test may check a value's identity.
+
+    What cannot be kept or put back is left as the test leaves it.
+    """
+    seen: dict[int, object] = {}
+    undos: list[Undo] = []
+    for value in compat.function_parameters(item):
+        with suppress(Exception):
+            undos += _keep(value, seen, 0)
+
+    def put_back() -> None:
+        for undo in undos:
+            with suppress(Exception):
+                undo()
+
+    return put_back
+
+
+def _keep(value: Any, seen: dict[int, object], depth: int) -> Iterator[Undo]:
+    if isinstance(value, int | float | str) or id(value) in seen or depth > _DEEPEST:
+        return
+    seen[id(value)] = value  # held, so that no other object gets its id
+    if type(value) in (list, bytearray, deque):
+        yield _refill(value, type(value).extend)
+    elif type(value) in (dict, set, OrderedDict, defaultdict, Counter):
+        yield _refill(value, type(value).update)
+    elif type(value) is random.Random:
+        yield partial(value.setstate, value.getstate())
+    elif not isinstance(value, tuple):
+        yield from filter(None, (library.keep(value) for library in registry.loaded()))
+    for part in _parts(value):
+        yield from _keep(part, seen, depth + 1)
+
+
+def _parts(value: Any) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple | deque):
+        return value
+    fields = getattr(type(value), "__dataclass_fields__", ())
+    if fields and hasattr(value, "__dict__"):
+        return [vars(value)]
+    return [getattr(value, name, None) for name in fields]
+
+
+def _refill(container: Any, fill: Callable[[Any, Any], object]) -> Undo:
+    copy, members = container.copy(), _members(container)
+
+    def undo() -> None:
+        if _members(container) != members:  # refilling a set could change its order
+            container.clear()
+            fill(container, copy)
+
+    return undo
+
+
+def _members(container: Any) -> object:
+    if isinstance(container, bytearray):
+        return bytes(container)
+    return [
+        *map(id, container),
+        *map(id, container.values() if isinstance(container, dict) else ()),
+    ]

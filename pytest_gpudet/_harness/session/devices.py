@@ -1,0 +1,151 @@
+"""The devices of this process: which there are, which a test gets, and whether they still work."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from pytest_gpudet._devices.discovery import Discovery, discover
+from pytest_gpudet._harness.config import startup
+from pytest_gpudet._harness.config.options import Options
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._report.text import counted
+
+if TYPE_CHECKING:
+    from pytest_gpudet._devices.leases import Leases
+    from pytest_gpudet._libraries.loading import Overlay
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[tuple[Device, Overlay | None]] = []
+
+
+_entered = _Entered()
+
+
+class Device:
+    """`str()` gives `cuda:0` or `cpu:0`, and `with device:` makes it current."""
+
+    def __init__(self, index: int, uuid: str | None = None) -> None:
+        self._name = f"{'cuda' if uuid else 'cpu'}:{index}"
+        self._gpu = index if uuid else None
+        self._key = uuid or f"cpu-{index}"
+
+    def __repr__(self) -> str:
+        return self._name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Device) and other._key == self._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __enter__(self) -> "Device":
+        gpu = self._gpu
+        overlay = None if gpu is None else registry.overlay(lambda library: library.use_gpu(gpu))
+        _entered.stack.append((self, overlay))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if overlay := _entered.stack.pop()[1]:
+            overlay.close()
+
+
+def current_device() -> Device | None:
+    return _entered.stack[-1][0] if _entered.stack else None
+
+
+def gpu_number(device: Device) -> int | None:
+    return device._gpu
+
+
+def synchronize(devices: Sequence[Device]) -> None:
+    """Wait for the devices, so that an asynchronous error is raised in the test that caused it."""
+    __tracebackhide__ = True
+    gpus = [device._gpu for device in devices if device._gpu is not None]
+    for library in registry.loaded():
+        library.synchronize(gpus)
+
+
+class TooFewDevices(Exception):
+    pass
+
+
+class Devices:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.broken: str | None = None  # why nothing on a GPU can be trusted any more
+
+    @cached_property
+    def discovery(self) -> Discovery:
+        """Not before it is needed: a conftest may yet set CUDA_VISIBLE_DEVICES."""
+        return Discovery() if self._options.devices.startswith("cpu") else discover()
+
+    @cached_property
+    def pool(self) -> list[Device]:
+        """The devices that are leased and locked. Empty: CPU devices, as many as asked for."""
+        if gpus := self.discovery.gpus:
+            return [Device(index, gpu.uuid) for index, gpu in enumerate(gpus)]
+        return [Device(index) for index in range(int(self._options.devices[4:] or 0))]
+
+    def describe(self) -> str:
+        if gpus := self.discovery.gpus:
+            names = ", ".join(dict.fromkeys(gpu.name for gpu in gpus))
+            return f"{counted(len(gpus), 'GPU')} ({names})"
+        why = self.discovery.problem or f"--gpudet-devices={self._options.devices}"
+        return f"CPU devices, not a GPU ({why})"
+
+    def choose(self, count: int) -> list[Device]:
+        """The worker's home device, and those after it."""
+        if count == 0 or not self.pool:
+            return [Device(index) for index in range(count)]
+        pool, on_gpus = self.pool, bool(self.discovery.gpus)
+        if count > len(pool):
+            kind = "GPUs" if on_gpus else "CPU devices"
+            raise TooFewDevices(f"needs {count} {kind}, found {len(pool)}")
+        home = 0 if on_gpus and startup.home_is_first() else startup.worker_number() % len(pool)
+        ordered = pool[home:] + pool[:home]
+        # A pytest started by a holder would wait for others while its own lender's device idles.
+        lent = self._leases.lent_keys()
+        return sorted(ordered, key=lambda device: device._key not in lent)[:count]
+
+    @contextmanager
+    def lease(
+        self, devices: Sequence[Device], holder: str, waiting: Callable[[str], None]
+    ) -> Iterator[None]:
+        if not devices or not self.pool or self._options.lock == ("none",):
+            yield
+            return
+        names = {device._key: str(device) for device in devices}
+        if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+            holder += f" on {worker}"
+        with self._leases.hold(names, holder, waiting):
+            yield
+
+    @cached_property
+    def _leases(self) -> "Leases":
+        from pytest_gpudet._devices.leases import Leases
+
+        return Leases(self._options.lock_dir, self._options.lock_timeout)
+
+    def check(self, devices: Sequence[Device], blame: str) -> None:
+        """Find out whether CUDA has an error that sticks, as after an illegal address."""
+        if self.broken:
+            return
+        for _ in range(2):  # an error that does not stick is raised only once
+            try:
+                synchronize(devices)
+                return
+            except RuntimeError as error:
+                problem = str(error).partition("\n")[0]
+        self.broken = (
+            f"CUDA is unusable in this process since {blame} ({problem}). "
+            "Only a new process can use the GPU again."
+        )
+
+    def close(self) -> None:
+        if "_leases" in vars(self):
+            self._leases.close()

@@ -1,0 +1,184 @@
+"""One process's share of a pytest invocation."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_gpudet._harness import neighbours
+from pytest_gpudet._harness.config.options import read_options
+from pytest_gpudet._harness.config.plan import Plan, plan_for
+from pytest_gpudet._harness.config.startup import startup
+from pytest_gpudet._harness.results.reproduce import Commands
+from pytest_gpudet._harness.session.isolation import Isolation, Pin
+from pytest_gpudet._harness.session.names import Name, Names
+from pytest_gpudet._harness.session.thread_counts import ThreadCounts
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._report.crash_note import Trail
+from pytest_gpudet._report.progress import Progress
+from pytest_gpudet._seeding.seeds import MAX_SEED, derive, fresh_seed
+
+if TYPE_CHECKING:
+    from pytest_gpudet._harness.session.devices import Devices
+    from pytest_gpudet._values.baseline import Baseline
+
+_LAST_SEED = "gpudet/seed"
+_Node = pytest.Module | pytest.Item
+
+
+class Session:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.start = startup(config)
+        self.options = options = read_options(config, config.option)
+        if self.start.child is not None:
+            self.start.child.restrain(options)
+        # What the xdist controller sent, or the parent of a fresh process. None: we are in charge.
+        self.orders: dict[str, Any] | None = getattr(config, "workerinput", {}).get("gpudet") or (
+            self.start.child.orders if self.start.child else None
+        )
+        self.baseline = self._read_baseline()
+        self.base_seed: int = self.orders["seed"] if self.orders else self._choose_seed()
+        self.run_id: str = self.orders["run"] if self.orders else os.urandom(6).hex()
+        self.names = Names(config)
+        self.isolation = Isolation(config, self.names, self.base_seed, options)
+        self.thread_counts = ThreadCounts(options)
+        self.commands = Commands(config, options, self.names, self.start, self.base_seed)
+        self.timeouts = neighbours.Timeouts()
+        self.progress = Progress(wanted=self.orders is None)
+        self.trail = Trail(None, "", 0)
+        self.plans: dict[pytest.Item, Plan] = {}
+        self.modules: list[pytest.Module] = []  # what it has imported
+        self.history: list[pytest.Item] = []  # what this process has run
+        if options.devices == "cuda" and not self.orders and not self.devices.pool:
+            problem = self.devices.discovery.problem
+            raise pytest.UsageError(f"--gpudet-devices=cuda found no usable GPU: {problem}")
+
+    @cached_property
+    def devices(self) -> "Devices":
+        from pytest_gpudet._harness.session.devices import Devices
+
+        devices = Devices(self.options)
+        self.config.add_cleanup(devices.close)
+        return devices
+
+    @cached_property
+    def retriers(self) -> list[object]:
+        return neighbours.retriers(self.config)
+
+    @cached_property
+    def trail_folder(self) -> Path | None:
+        if self.orders:
+            return Path(self.orders["trails"]) if self.orders["trails"] else None
+        try:
+            return self.config.cache.mkdir("gpudet")
+        except (AttributeError, OSError):  # no cache plugin, or a read-only checkout
+            if not getattr(self.config.option, "tx", None):
+                return None
+        import tempfile
+
+        folder = tempfile.TemporaryDirectory(prefix="gpudet-", ignore_cleanup_errors=True)
+        self.config.add_cleanup(folder.cleanup)
+        return Path(folder.name)
+
+    def seed_for(self, name: Name) -> int:
+        if self.options.test_seed is not None:
+            return self.options.test_seed
+        return derive(self.base_seed, name.stable)
+
+    def earlier(self) -> dict[str, _Node]:
+        """The modules imported and then the tests run, by their stable names."""
+        nodes: list[_Node] = [*self.modules, *self.history]
+        return {self.names.of(each).stable: each for each in nodes}
+
+    def as_imported(self, nodes: Sequence[_Node]) -> list[_Node]:
+        """In the order in which their files were imported."""
+        places = {each.path: place for place, each in enumerate(self.modules)}
+        return sorted(nodes, key=lambda node: places.get(node.path, len(places)))
+
+    def save_seed(self) -> None:
+        """Before any test runs, so that `--gpudet-seed=last` works after a crash."""
+        if hasattr(self.config, "cache") and not self.config.option.collectonly:
+            self.config.cache.set(_LAST_SEED, self.base_seed)
+
+    def leave_to_conftests(self, root: pytest.Session) -> None:
+        """The generators that they have seeded so far, in a hook or at import."""
+        seeded = self.start.streams.seeded_by_user() - self.isolation.pinned()
+        self.isolation.pin(root, seeded, Pin("a conftest"))
+
+    def load_random_sources(self) -> None:
+        results = self.config.hook.pytest_gpudet_random_sources()
+        if not results:
+            return
+        from pytest_gpudet._libraries.custom import Custom, RandomSource
+
+        extra = {}
+        for result in results:
+            for source in result if isinstance(result, list | tuple) else [None]:
+                if not isinstance(source, RandomSource) or not all(map(callable, source[1:])):
+                    raise pytest.UsageError(
+                        "pytest_gpudet_random_sources must return a list of "
+                        f"RandomSource(name, seed, get_state, set_state), got {result!r}"
+                    )
+                extra[source.name] = custom = Custom(source)
+                try:
+                    custom.replace(MAX_SEED)()
+                except Exception as error:
+                    problem = f"cannot be seeded with {MAX_SEED} and put back: {error!r}"
+                    raise pytest.UsageError(f"RandomSource {source.name!r} {problem}") from None
+        previous, registry.extra = registry.extra, list(extra.values())
+        self.config.add_cleanup(lambda: setattr(registry, "extra", previous))
+
+    def prepare(self, items: list[pytest.Item]) -> None:
+        """Once the tests are collected."""
+        self.plans = {item: plan for item in items if (plan := plan_for(item, self.options))}
+        if self.options.isolate == "marked":
+            asking = (item for item, plan in self.plans.items() if plan.asks)
+            self.isolation.wanted = {
+                n for item in asking for n in getattr(item, "fixturenames", ())
+            }
+        if (child := self.start.child) and child.orders and items:
+            # The earlier tests are there for what they leave behind; the last is the one asked for.
+            self.plans = {item: plan._replace(processes=0) for item, plan in self.plans.items()}
+            self.plans.setdefault(items[-1], Plan(asks=self.options.test_seed is not None))
+        if items and not self.config.option.collectonly:
+            worker = getattr(self.config, "workerinput", {}).get("workerid", "main")
+            self.trail.close()
+            self.trail = Trail(self.trail_folder, f"{self.run_id}-{worker}", self.base_seed)
+            self.config.add_cleanup(self.trail.close)
+
+    def _read_baseline(self) -> "Baseline | None":
+        if (path := self.options.baseline) is None:
+            return None
+        from pytest_gpudet._values.baseline import Baseline, BaselineError
+
+        if not path.exists():
+            if self.options.baseline_update:
+                return None
+            raise pytest.UsageError(
+                f"--gpudet-baseline: {path} does not exist; --gpudet-baseline-update creates it"
+            )
+        try:
+            return Baseline.read(path)
+        except BaselineError as error:
+            raise pytest.UsageError(f"--gpudet-baseline: {error}") from None
+
+    def _choose_seed(self) -> int:
+        seed = self.options.seed
+        if isinstance(seed, str):
+            cache = getattr(self.config, "cache", None)
+            seed = cache.get(_LAST_SEED, None) if cache else None
+            if type(seed) is not int or not 0 <= seed <= MAX_SEED:
+                why = "no earlier run has left one" if cache else "pytest's cache is turned off"
+                raise pytest.UsageError(f"--gpudet-seed=last has no seed to take: {why}")
+        if self.baseline is None:
+            return fresh_seed() if seed is None else seed
+        if seed not in (None, self.baseline.seed):
+            raise pytest.UsageError(
+                f"--gpudet-seed={seed} is not the seed of {self.options.baseline}, which is "
+                f"{self.baseline.seed}; leave it out, or start another baseline"
+            )
+        return self.baseline.seed

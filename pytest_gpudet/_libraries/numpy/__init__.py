@@ -1,0 +1,95 @@
+"""NumPy's arrays and assertions."""
+
+import functools
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from typing import Any
+
+from pytest_gpudet._libraries.adapter import Library, Parts, Raw, Undo
+
+_X87_BITS, _X87_BYTES = 63, 10  # an x87 long double is stored with padding after it
+
+
+def unpack_array(array: Any, *, borrowed: bool, from_gpu: bool = False) -> Raw | Parts:
+    """For a plain ndarray, which is what the other libraries convert theirs to."""
+    import numpy as np
+
+    if array.dtype.names:
+        return Parts((f".{name}", array[name]) for name in array.dtype.names)
+    if array.dtype.kind in "OT":
+        items = ((str(list(index)), array[index]) for index in np.ndindex(array.shape))
+        return Parts([(".shape", array.shape), *items])
+    dtype = array.dtype.newbyteorder("<") if array.dtype.byteorder == ">" else array.dtype
+    dense = np.asarray(array, dtype, order="C")
+    if not dense.nbytes:
+        return Raw(_name(dtype), array.shape, b"")
+    data = dense.reshape(-1).view(np.uint8)
+    if dtype.char in "gG" and np.finfo(dtype).nmant == _X87_BITS:
+        data = data.copy()
+        data.reshape(-1, np.dtype("g").itemsize)[:, _X87_BYTES:] = 0
+    return Raw(_name(dtype), array.shape, data, borrowed and dense is array, from_gpu)
+
+
+@functools.lru_cache(maxsize=128)
+def _name(dtype: object) -> str:
+    return str(dtype)  # slow enough to show
+
+
+class NumPy(Library):
+    def unpack(self, value: Any) -> Raw | Parts | None:
+        np = self.module
+        if not isinstance(value, np.ndarray | np.generic):
+            return None
+        if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+            # What lies under the mask is no part of the value.
+            blank = np.zeros((), value.dtype)[()]
+            return Parts([(".data", value.filled(blank)), (".mask", np.ma.getmaskarray(value))])
+        return unpack_array(np.asarray(value), borrowed=True)
+
+    def keep(self, value: Any) -> Undo | None:
+        np = self.module
+        if not isinstance(value, np.ndarray) or isinstance(value, np.memmap):
+            return None
+        if not value.flags.writeable or 0 in value.strides:
+            return None
+        copy, mask = np.array(value), deepcopy(getattr(value, "_mask", None))
+
+        def restore() -> None:
+            if not value.flags.writeable or value.size != copy.size:
+                return
+            if value.shape != copy.shape:
+                value.shape = copy.shape
+            np.copyto(np.asarray(value), copy)
+            if mask is not None:
+                value._mask = deepcopy(mask)
+
+        return restore
+
+    def fill_host_memory(self, byte: int) -> Undo:
+        from pytest_gpudet._libraries.numpy.memory import fill_new_arrays
+
+        return fill_new_arrays(byte)
+
+    def settings(self) -> dict[str, str]:
+        return {f"numpy.seterr({kind})": action for kind, action in self.module.geterr().items()}
+
+
+class NumPyTesting(Library):
+    """`cupy.testing` hands its arguments on to these, so it needs no adapter."""
+
+    def assertions(self) -> Iterable[Callable[..., object]]:
+        return [
+            getattr(self.module, f"assert_{name}")
+            for name in (
+                "allclose",
+                "almost_equal",
+                "approx_equal",
+                "array_almost_equal",
+                "array_almost_equal_nulp",
+                "array_equal",
+                "array_less",
+                "array_max_ulp",
+                "equal",
+                "string_equal",
+            )
+        ]

@@ -1,0 +1,75 @@
+"""Fill NumPy's new arrays, through its allocator interface (NEP 49).
+
+NumPy keeps small blocks in a cache of its own, out of reach of the C library's fill.
+"""
+
+import ctypes
+import functools
+import sys
+from typing import Any
+
+from pytest_gpudet._libraries.adapter import Undo
+
+# Slots in NumPy's C API table, which are part of its ABI.
+_SET_HANDLER, _GET_HANDLER = 304, 305
+_CAPSULE_NAME = b"mem_handler"
+_Malloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+_MallocWithGil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+
+
+class _Handler(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char * 127),
+        ("version", ctypes.c_uint8),
+        ("context", ctypes.c_void_p),
+        ("malloc", ctypes.c_void_p),
+        ("calloc", ctypes.c_void_p),
+        ("realloc", ctypes.c_void_p),
+        ("free", ctypes.c_void_p),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_new_capsule = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+)(("PyCapsule_New", ctypes.pythonapi))
+_keep_forever = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+
+
+def fill_new_arrays(byte: int) -> Undo:
+    get_handler, set_handler = _api()
+    previous = get_handler()
+    set_handler(_filling(previous, byte))
+    return lambda: set_handler(previous)
+
+
+@functools.cache
+def _api() -> tuple[Any, Any]:
+    module = sys.modules.get("numpy._core._multiarray_umath")
+    capsule = (module or sys.modules["numpy.core._multiarray_umath"])._ARRAY_API
+    table = ctypes.cast(_capsule_pointer(capsule, None), ctypes.POINTER(ctypes.c_void_p))
+    return (
+        ctypes.PYFUNCTYPE(ctypes.py_object)(table[_GET_HANDLER]),
+        ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(table[_SET_HANDLER]),
+    )
+
+
+@functools.cache
+def _filling(previous: object, byte: int) -> object:
+    """The handler `previous`, but for its malloc."""
+    original = _Handler.from_address(_capsule_pointer(previous, _CAPSULE_NAME))
+    handler = _Handler.from_buffer_copy(original)
+    allocate = _MallocWithGil(handler.malloc)
+
+    @_Malloc  # type: ignore[untyped-decorator]
+    def malloc(context: int | None, size: int) -> Any:
+        if address := allocate(context, size):
+            ctypes.memset(address, byte, size)
+        return address
+
+    handler.malloc = ctypes.cast(malloc, ctypes.c_void_p)
+    # Arrays point to their handler, and some are freed only as the interpreter exits.
+    _keep_forever((handler, malloc, previous, _CAPSULE_NAME))
+    return _new_capsule(ctypes.addressof(handler), _CAPSULE_NAME, None)

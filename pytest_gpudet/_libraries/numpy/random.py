@@ -1,0 +1,86 @@
+"""NumPy's global generator. Copying its state takes 100 us, so whole generators are swapped."""
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from pytest_gpudet._libraries.adapter import Library, Source, Undo
+
+_MT19937_BYTES = 625 * 4  # the key and the position in it
+
+
+class NumPyRandom(Library, Source):
+    name = "numpy.random"
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.source = self
+        self._random = module.mtrand._rand
+        self._get, self._set = module.get_bit_generator, module.set_bit_generator
+        self._spares: list[Any] = []
+        self._seen: tuple[Any, Any, bytes] = (None, None, b"")  # a generator, its memory, a copy
+
+    def keep(self, value: Any) -> Undo | None:
+        if type(value) is self.module.Generator:
+            return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+        if type(value) is self.module.RandomState and value is not self._random:
+            return partial(value.set_state, value.get_state(legacy=False))
+        return None
+
+    def seed(self, seed: int) -> None:
+        if type(self._get()) is not self.module.MT19937:
+            self._set(self.module.MT19937(0))
+        self._random.seed(seed)
+
+    def get_state(self) -> Any:
+        return self._get(), self._random.get_state(legacy=False)
+
+    def set_state(self, state: Any) -> None:
+        if type(self._get()) is not type(state[0]):
+            self._set(state[0])
+        self._random.set_state(state[1])
+
+    def position(self) -> object:
+        state = self._random.get_state(legacy=False)
+        inner = state.pop("state")
+        return state, {
+            name: value.tobytes() if hasattr(value, "tobytes") else value
+            for name, value in inner.items()
+        }
+
+    def replace(self, seed: int) -> Undo:
+        outer, state = self._get(), self._state_if_gaussian_cached()
+        spare = self._spares.pop() if self._spares else self.module.MT19937(0)
+        self._set(spare)
+        self._random.seed(seed)
+
+        def undo() -> None:
+            self._set(outer)
+            if state is not None:
+                self._random.set_state(state)
+            self._spares.append(spare)
+
+        return undo
+
+    def _state_if_gaussian_cached(self) -> Any:
+        """Normals come in pairs, and a swap would drop the one that is waiting.
+
+        Only a draw can add one, so a generator that had none and has not moved still has none.
+        """
+        generator, memory, copy = self._seen
+        if generator is (current := self._get()) and memory.raw == copy:
+            return None
+        state = self._random.get_state(legacy=False)
+        if state["has_gauss"]:
+            return state
+        if type(current) is self.module.MT19937:
+            memory = (ctypes.c_char * _MT19937_BYTES).from_address(current.ctypes.state_address)
+            self._seen = current, memory, memory.raw
+        return None
+
+    def watch(self, seed: int) -> Callable[[], bool]:
+        # `numpy.random.seed(n)` clears the SeedSequence that a new generator has.
+        generator = self.module.MT19937(seed)
+        self._set(generator)
+        return lambda: self._get() is not generator or generator.seed_seq is None

@@ -1,0 +1,1 @@
+"""Every way in which the plugin alters other people's code."""

@@ -1,0 +1,64 @@
+"""A line of progress on a terminal, drawn after pytest's own text and erased before its next."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from pytest_gpudet._report import crash_note as trail
+
+_QUIET, _PERIOD = 1.0, 0.1  # seconds before the first drawing, and between drawings
+# Save the cursor, stop wrapping, dim the text; then erase the rest of the line and undo all three.
+_FRAME = "\x1b7\x1b[?7l\x1b[2m{}\x1b[0m\x1b[K\x1b[?7h\x1b8"
+
+
+class Progress:
+    def __init__(self, wanted: bool) -> None:
+        self._wanted = wanted and os.environ.get("TERM") != "dumb"
+        self._drawn_at = 0.0
+        self._lock = threading.Lock()
+
+    def show(self, text: str, started: float) -> None:
+        if not self._wanted:
+            return
+        now = time.time()
+        if now - started >= _QUIET and now - self._drawn_at >= _PERIOD:
+            self._draw(" " + "".join(filter(str.isprintable, text)), now)
+
+    def erase(self) -> None:
+        if self._drawn_at:
+            self._draw("", 0.0)
+
+    def _draw(self, text: str, now: float) -> None:
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            self._drawn_at = now
+            if sys.stdout.isatty():
+                sys.stdout.write(_FRAME.format(text))
+                sys.stdout.flush()
+
+    def follow(self, folder: Path, pattern: str) -> Callable[[], None]:
+        """Until the result is called, show the oldest work in the trails of xdist's workers."""
+        stop = threading.Event()
+
+        def watch() -> None:
+            while not stop.wait(2 * _PERIOD):
+                crumbs = [each for each in map(trail.read, folder.glob(pattern)) if each]
+                if busy := [each for each in crumbs if each.status]:
+                    oldest = min(busy, key=lambda each: int(each.started))
+                    name = oldest.nodeid.partition("::")[2]
+                    self.show(f"{name}: {oldest.status}", int(oldest.started) / 1000)
+
+        if not (self._wanted and sys.stdout.isatty()):
+            return lambda: None
+        thread = threading.Thread(target=watch, name="gpudet progress", daemon=True)
+        thread.start()
+
+        def finish() -> None:
+            stop.set()
+            thread.join()
+            self.erase()
+
+        return finish

@@ -1,0 +1,1 @@
+"""Running a test many times: trials, repeats, sweeps and reruns."""

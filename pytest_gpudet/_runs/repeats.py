@@ -1,0 +1,58 @@
+"""Run a test as its schedule says: at one seed, or at many."""
+
+from pytest_gpudet._runs.findings import Findings
+from pytest_gpudet._runs.rates import SeedTally
+from pytest_gpudet._runs.schedule import Schedule
+from pytest_gpudet._runs.trials import FreshRunner, Halt, Process, Runner, Trial
+from pytest_gpudet._seeding.seeds import hash_seed, nth_seed
+
+
+def repeat(
+    run: Runner, fresh: FreshRunner, schedule: Schedule, seed: int, *, last: bool = False
+) -> Findings:
+    """Stop at the first run that fails, differs or skips."""
+    total = schedule.runs + schedule.processes
+
+    def attempt(index: int, reference: Trial | None) -> Trial:
+        if index < schedule.runs:
+            return run(
+                schedule.conditions(seed, index), reference, last=last and index == total - 1
+            )
+        process = Process(hash_seed(seed, index - schedule.runs))
+        conditions = schedule.conditions(seed, 0)
+        try:
+            return fresh(process, [conditions], reference)[0]
+        except Halt as halt:  # a run that proves nothing must not pass
+            return Trial(conditions, error=str(halt), process=process)
+
+    first = trial = attempt(0, None)
+    runs, failed = 1, first.fails(None)
+    while runs < total and not failed and not trial.skipped:
+        trial = attempt(runs, first)
+        runs, failed = runs + 1, trial.fails(first)
+    varies = failed and runs > 1
+    return Findings(
+        first, trial, runs, failed, varies=varies, cause="nondeterministic" if varies else None
+    )
+
+
+def sweep(run: Runner, fresh: FreshRunner, schedule: Schedule, seed: int, count: int) -> Findings:
+    """Try `count` seeds, the test's own first. The findings are those of the first that fails."""
+    findings = repeat(run, fresh, schedule, seed, last=count == 1)
+    if count == 1:
+        return findings
+    tally = SeedTally()
+    try:
+        for n in range(1, count):
+            other = repeat(run, fresh, schedule, nth_seed(seed, n))
+            tally.add(other.seed, other.runs, other.failed)
+            if other.failed and not findings.failed:
+                findings = other
+    except Halt as halt:
+        findings.halted = str(halt)
+    except KeyboardInterrupt:
+        if not findings.failed:
+            raise
+        findings.interrupt()
+    findings.other_seeds = tally if tally.runs else None
+    return findings

@@ -1,0 +1,43 @@
+"""The conditions of each run of a test."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from pytest_gpudet._runs.trials import Conditions
+
+# 255 makes NaNs and -1, 0 is what faulty code hopes for; some faults answer alike to 85 and 170.
+_TELLING = (255, 0, 85, 170, 127, 1)
+FILLS = (*_TELLING, *(byte for byte in range(256) if byte not in _TELLING))
+THREADS = (2, 1, 4, 3)
+# Moves every field of a date and time, down to the fraction of a second.
+CLOCK_STEP = 400 * 86400 + 7 * 3600 + 11 * 60 + 13.37
+
+
+@dataclass(frozen=True)
+class Schedule:
+    repeats: int = 1
+    devices: int = 1  # that take a turn at being current
+    processes: int = 0
+    fill: bool = False
+    shake: Collection[str] = ()
+    pin_entropy: bool = False
+
+    @property
+    def runs(self) -> int:
+        """In this process, at one seed."""
+        return self.repeats * self.devices
+
+    def conditions(self, seed: int, run: int) -> Conditions:
+        """For a run counted from 0. Past the last, the devices start over and the rest goes on."""
+        shake, fill = self.shake, FILLS[run % len(FILLS)]
+        return Conditions(
+            seed,
+            device=run // self.repeats % self.devices,
+            gpu_fill=fill if self.fill or "memory" in shake else None,
+            host_fill=fill if "memory" in shake else None,
+            threads=THREADS[run % len(THREADS)] if "threads" in shake else None,
+            contention="contention" in shake and run % 2 == 1,
+            listing=run if "listing" in shake else None,
+            clock_shift=run % 8 * CLOCK_STEP if "clock" in shake else None,
+            entropy=seed if self.pin_entropy else None,
+        )

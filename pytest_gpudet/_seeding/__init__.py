@@ -1,0 +1,1 @@
+"""Seeds, and the global generators that they are given to."""

@@ -1,0 +1,1 @@
+"""What a test computes: collecting it, comparing it and storing it."""

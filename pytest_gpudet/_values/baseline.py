@@ -1,0 +1,97 @@
+"""Baselines: digests in a committed file, which show when another run gives other bits."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pytest_gpudet._seeding.seeds import MAX_SEED
+from pytest_gpudet._values.files import write_json
+from pytest_gpudet._values.recorder import Values
+
+FORMAT = 1
+_SHOWN = 5
+
+
+class BaselineError(Exception):
+    pass
+
+
+def entry_for(seed: int, values: Values) -> dict[str, Any]:
+    """One line of the file for each value, so that a diff shows which changed."""
+    lines = {str(key): f"{leaf.type} {leaf.digest}" for key, leaf in values.items()}
+    return {"seed": seed, "values": lines}
+
+
+@dataclass
+class Baseline:
+    seed: int
+    environment: dict[str, Any] = field(default_factory=dict)
+    tests: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "Baseline":
+        try:
+            document = json.loads(path.read_bytes())  # from bytes, it detects a BOM and UTF-16
+        except OSError as error:
+            raise BaselineError(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            raise _damaged(path, f"it is not JSON: {error}") from None
+        if not isinstance(document, dict) or type(document.get("format")) is not int:
+            raise _damaged(path, 'it has no "format" number')
+        if document["format"] > FORMAT:
+            raise BaselineError(
+                f"{path} has format {document['format']}, which is newer than this release reads "
+                f"({FORMAT}); upgrade pytest-gpudet"
+            )
+        if problem := _problem(document):
+            raise _damaged(path, problem)
+        return cls(document["seed"], document["environment"], document["tests"])
+
+    def write(self, path: Path) -> None:
+        write_json(path, {"format": FORMAT, **vars(self)}, sort_keys=True)
+
+    def mismatches(self, test: str, entry: Mapping[str, Any]) -> list[str] | None:
+        """What differs, a line each. None if nothing is stored for this test at this seed."""
+        stored = self.tests.get(test)
+        if stored is None or stored["seed"] != entry["seed"]:
+            return None
+        old, new = stored["values"], entry["values"]
+        lines = [
+            f"{name}  was {old.get(name, 'absent')}, is {new.get(name, 'absent')}"
+            for name in new | old
+            if old.get(name) != new.get(name)
+        ]
+        more = len(lines) - _SHOWN
+        return [*lines[:_SHOWN], f"and {more:,} more"] if more > 0 else lines
+
+
+def _problem(document: Mapping[str, Any]) -> str | None:
+    if document["format"] != FORMAT:
+        return f"there is no format {document['format']}"
+    if not _is_seed(document.get("seed")):
+        return '"seed" is not a number from 0 to 2**32 - 1'
+    for key in ("environment", "tests"):
+        if not isinstance(document.get(key), dict):
+            return f'"{key}" is not an object'
+    for test, entry in document["tests"].items():
+        if not (
+            isinstance(entry, dict)
+            and _is_seed(entry.get("seed"))
+            and isinstance(entry.get("values"), dict)
+            and all(isinstance(line, str) for line in entry["values"].values())
+        ):
+            return f"the entry for {test} is not a seed and a set of digests"
+    return None
+
+
+def _is_seed(value: object) -> bool:
+    return type(value) is int and 0 <= value <= MAX_SEED
+
+
+def _damaged(path: Path, problem: str) -> BaselineError:
+    return BaselineError(
+        f"{path} is damaged, or is not a baseline: {problem}. It was left as it is; "
+        "restore it, or delete it and run with --gpudet-baseline-update"
+    )
