@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
-from pytest_gpudet._seeding.generators import Streams, sources
+from pytest_gpudet._seeding.generators import Seeding, positions
 from pytest_gpudet._seeding.seeds import check_seed, nth_seed
 from pytest_gpudet._values import active
 
@@ -42,14 +42,14 @@ def _call_site() -> str:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed every generator, and put them back afterwards."""
-    with closing(Streams(registry, check_seed(seed))):
+    with closing(Seeding(check_seed(seed))):
         yield
 
 
 def assert_same_bits(a: object, b: object) -> None:
     """Fail unless the two values have the same structure, dtypes, shapes and bytes."""
     __tracebackhide__ = True
-    _offer("assert_same_bits", a)
+    _offer("assert_same_bits", a=a, b=b)
     first = _snapshot(a)
     _require_same("The values differ.", first, _snapshot(b, first))
 
@@ -65,7 +65,8 @@ def assert_respects_seed(fn: Callable[[], object]) -> None:
     outputs, advances = set(), False
     for n in range(_MOST_SEEDS):
         with seeded(seed := nth_seed(start, n)):
-            first = _snapshot(_offer("assert_respects_seed", fn()))
+            _offer("assert_respects_seed", result=(result := fn()))
+            first = _snapshot(result)
             advances |= fingerprint(_snapshot(fn(), first)) != fingerprint(first)
         with seeded(seed):
             again = _snapshot(fn(), first)
@@ -94,18 +95,17 @@ def assert_no_draws() -> Iterator[None]:
         if library.source:
             before[library.source.name] = library.source.position()
 
-    with registry.overlay(note):
+    with registry.overlay("read the state of", note):
         yield
-    moved = [each.name for each in sources(registry) if each.position() != before.get(each.name)]
+    moved = [name for name, now in positions().items() if now != before.get(name, now)]
     if moved:
         raise AssertionError(f"The block drew from {' and '.join(moved)}, or seeded it.")
 
 
-def _offer(name: str, value: _Value) -> _Value:
+def _offer(name: str, /, **operands: object) -> None:
     from pytest_gpudet._values.capture import offer
 
-    offer(name, value, _call_site())
-    return value
+    offer(name, operands, _call_site())
 
 
 def _snapshot(value: object, reference: "Values | None" = None) -> "Values":
@@ -122,6 +122,7 @@ def _require_same(headline: str, a: "Values", b: "Values") -> None:
     from pytest_gpudet._values.recorder import same_values
 
     if not same_values(a, b):
-        from pytest_gpudet._values.difference import describe
+        from pytest_gpudet._report.differences import describe
+        from pytest_gpudet._values.difference import compare
 
-        raise AssertionError(f"{headline}\n\n{describe(a, b)}")
+        raise AssertionError(f"{headline}\n\n{describe(compare(a, b))}")

@@ -2,20 +2,21 @@
 
 import sys
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_gpudet import hookspecs
 from pytest_gpudet._harness.config import marker, options
+from pytest_gpudet._harness.config.plan import unknown_locks
 from pytest_gpudet._harness.config.startup import startup
 from pytest_gpudet._harness.results.ledger import Ledger
-from pytest_gpudet._harness.session.state import Session
-from pytest_gpudet._harness.unmarked import PlainTests
-from pytest_gpudet._libraries import registry
-from pytest_gpudet._report import crash_note as trail
-from pytest_gpudet._report import summary
+from pytest_gpudet._harness.session.state import Orders, Session
+from pytest_gpudet._harness.unmarked import UnmarkedTests
+from pytest_gpudet._libraries.problems import contained
+from pytest_gpudet._patching import ownership
+from pytest_gpudet._report import crash_note
 from pytest_gpudet._values import active
 
 if TYPE_CHECKING:
@@ -46,6 +47,9 @@ def pytest_configure(config: pytest.Config) -> None:
     if ledger is not None:
         config.pluginmanager.register(_Reporting(session, ledger))
     config.pluginmanager.register(_Running(session, ledger))
+    outside = active.As(None)  # this pytest may be running within a test
+    outside.__enter__()
+    config.add_cleanup(outside.__exit__)
 
 
 @pytest.fixture
@@ -66,15 +70,20 @@ class _Running:
 
     def __init__(self, session: Session, ledger: Ledger | None) -> None:
         self._session, self._ledger = session, ledger
-        self._plain = PlainTests(session)
+        self._unmarked = UnmarkedTests(session)
         # Whether even a passed report may concern us. In most suites, none ever does.
         self._attentive = bool(session.options.report or getattr(session.config.option, "tx", None))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self) -> Generator[None, object, object]:
         self._session.load_random_sources()
-        with self._session.thread_counts.watching(None):
-            return (yield)
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)  # before any is deselected
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        session = self._session
+        if session.options.lock:
+            session.start.problems += unknown_locks(session.config, items, session.options)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -82,6 +91,7 @@ class _Running:
             self._session.leave_to_conftests(collector)
         elif isinstance(collector, pytest.Module):
             self._session.modules.append(collector)
+            ownership.adopt(str(collector.path))
         with self._session.isolation.collecting(collector):
             return (yield)
 
@@ -89,7 +99,8 @@ class _Running:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._session.load_random_sources()  # again, for the conftests found since
         self._session.prepare(session.items)
-        self._plain.prepare([item for item in session.items if item not in self._session.plans])
+        self._unmarked.prepare([item for item in session.items if item not in self._session.plans])
+        self._session.show_problems()
         if self._session.plans:
             self._attentive = True
             # Of the plugins that ask to go first, pluggy calls the one registered last.
@@ -100,8 +111,9 @@ class _Running:
         __tracebackhide__ = True
         if request.scope == "function":
             return (yield)
-        counts, isolation = self._session.thread_counts, self._session.isolation
-        with counts.watching(request.node), isolation.wide_fixture(fixturedef, request):
+        counts, isolation = self._session.start.thread_counts, self._session.isolation
+        watching = counts.watching(request.node) if counts else nullcontext()
+        with watching, isolation.wide_fixture(fixturedef, request):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -109,23 +121,25 @@ class _Running:
         session = self._session
         if not session.history:
             session.leave_to_conftests(item.session)
-            item.config.add_cleanup(session.start.streams.detach())
-        if is_plain := item not in session.plans:
-            self._plain.begin(item)
+            item.config.add_cleanup(session.start.seeding.detach())
+        if is_unmarked := item not in session.plans:
+            self._unmarked.begin(item)
         try:
             return (yield)
         finally:
-            if is_plain:
-                self._plain.end()
-            session.trail.clear()
+            if is_unmarked:
+                self._unmarked.end()
+            session.note.clear()
             session.history.append(item)
+            if session.start.problems:
+                session.show_problems(item.nodeid)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._attentive or report.outcome == "failed":
             self._attentive = True
             self._session.progress.erase()
-            self._plain.annotate(report)
+            self._unmarked.annotate(report)
             if self._ledger is not None:
                 self._ledger.add(report)
 
@@ -133,9 +147,10 @@ class _Running:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         given, output = self._session.options, getattr(session.config, "workeroutput", None)
         if output is not None and (given.report or given.baseline or session.config.option.verbose):
-            from pytest_gpudet._devices import environment as audit
+            from pytest_gpudet._devices import environment
 
-            output["gpudet"] = audit.settings(registry.loaded())
+            output["gpudet"] = environment.settings()
+        self._session.show_problems()
 
 
 class _Protocol:
@@ -159,40 +174,45 @@ class _Reporting:
 
     def __init__(self, session: Session, ledger: Ledger) -> None:
         self._session, self._ledger = session, ledger
-        self._crashes: list[trail.Crumb] = []
+        self._header: list[str] = []
+        self._crashes: list[crash_note.Note] = []
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         session = self._session
         session.save_seed()
-        if not session.config.option.collectonly and session.trail_folder:
-            self._crashes = list(trail.abandoned(session.trail_folder))
+        if not session.config.option.collectonly and session.notes_folder:
+            self._crashes = list(crash_note.abandoned(session.notes_folder))
+        given = session.options
+        if given.report or given.baseline_update or getattr(session.config.option, "tx", None):
+            session.catch_sigterm()
 
-    def pytest_report_header(self) -> str:
-        return summary.header(self._session)
+    def pytest_report_header(self) -> list[str]:
+        self._header = self._session.header()
+        return self._header
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        """What has come to belong in the header since it was shown."""
+        return self._session.header()[len(self._header) :] if self._header else []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
         session = self._session
         # Now and not at the end, since this run may die as that one did.
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
-            for line in summary.crashes(self._crashes):
-                terminal.write_line(line, yellow=True)
+            for note in self._crashes:
+                terminal.write_line(str(note), yellow=True)
         with ExitStack() as stack:
             stack.callback(session.progress.erase)
-            if session.config.pluginmanager.has_plugin("dsession") and session.trail_folder:
-                stack.callback(session.progress.follow(session.trail_folder, f"{session.run_id}-*"))
+            if session.config.pluginmanager.has_plugin("dsession") and session.notes_folder:
+                stack.callback(session.progress.follow(session.notes_folder, f"{session.run_id}-*"))
             return (yield)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         session = self._session
-        trails = session.trail_folder and str(session.trail_folder)
-        node.workerinput["gpudet"] = {
-            "seed": session.base_seed,
-            "run": session.run_id,
-            "trails": trails,
-        }
+        folder = str(session.notes_folder) if session.notes_folder else None
+        node.workerinput["gpudet"] = tuple(Orders(session.base_seed, session.run_id, folder))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -210,8 +230,10 @@ class _Reporting:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for line in summary.summary(self._session, self._ledger):
-            terminalreporter.write_line(line)
+        with contained("write its summary"):
+            for line in self._ledger.summary():
+                terminalreporter.write_line(line)
+        self._session.show_problems()
 
     def pytest_unconfigure(self) -> None:
         for problem in self._ledger.problems:

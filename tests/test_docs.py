@@ -11,13 +11,14 @@ from pathlib import Path
 import pytest
 
 import pytest_gpudet
+from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._harness.config.options import Options, flag
-from pytest_gpudet._report.text import REMEDIES
 from tests.project import BASE_SEED
 from tests.simgpu import gpu_command
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+FAILURE = r"^(Cause|Reproduce): |\d failed\b"  # in the output shown of a command that exits with 1
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```$", re.M | re.S)
 
 
@@ -38,7 +39,8 @@ def squeezed(text):
 
 
 def assert_shows(result, expected):
-    lines = iter(map(squeezed, result.expect(result.status).output.splitlines()))
+    fails = any(re.search(FAILURE, line) for line in expected)
+    lines = iter(map(squeezed, result.expect(int(fails)).output.splitlines()))
     for line in filter(None, map(squeezed, expected)):
         pattern = re.compile(".*".join(map(re.escape, line.split("..."))))
         assert any(map(pattern.fullmatch, lines)), f"no line {line!r} in {result}"
@@ -77,4 +79,4 @@ def test_every_public_name_option_and_cause_is_documented():
     reference, causes = (PAGES[ROOT / "docs" / name] for name in ("reference.md", "causes.md"))
     names = [*pytest_gpudet.__all__, *map(flag, Options.__annotations__)]
     assert [name for name in names if not re.search(rf"`(with )?{name}[`(=]", reference)] == []
-    assert sorted(re.findall(r"^## (.*)", causes, re.M)) == sorted(REMEDIES)
+    assert sorted(re.findall(r"^## (.*)", causes, re.M)) == sorted(Cause)

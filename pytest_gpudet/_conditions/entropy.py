@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import os
 import random
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,16 +11,17 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import Library, Undo
-from pytest_gpudet._libraries.loading import Registry
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.adapter import Library
+from pytest_gpudet._patching.attributes import Undo, together
 from pytest_gpudet._patching.callers import find_caller, note
-from pytest_gpudet._patching.functions import patch, swap
-from pytest_gpudet._runs.trials import Conditions
+from pytest_gpudet._patching.functions import patch
 
 _REPEATS = 1000  # of one draw, and then another: code may be drawing until it gets a new one
 
 
-def control(stack: ExitStack, registry: Registry, conditions: Conditions, sites: list[str]) -> None:
+def control(stack: ExitStack, conditions: Conditions, sites: list[str]) -> None:
     """If `conditions.entropy` is None, it only takes notes."""
     # Counted by route, so that a draw made only in the first run shifts no other.
     draws: Counter[str] = Counter()
@@ -46,21 +46,21 @@ def control(stack: ExitStack, registry: Registry, conditions: Conditions, sites:
     def urandom(frame: FrameType, real: Callable[..., bytes], size: int, *flags: int) -> bytes:
         return pinned(frame, len(real(size, *flags))) or real(size, *flags)
 
-    patch(stack, os, "urandom", urandom)  # uuid4, CuPy
-    patch(stack, os, "getrandom", urandom)
-    patch(stack, random, "_urandom", urandom)  # secrets, and so default_rng()
+    stack.callback(patch(os, "urandom", urandom))  # uuid4, CuPy
+    stack.callback(patch(os, "getrandom", urandom))
+    stack.callback(patch(random, "_urandom", urandom))  # secrets, and so default_rng()
 
     # `random.Random()` gets its entropy in C.
-    real_seed = random.Random.seed
-
-    def seed_method(self: random.Random, a: Any = None, version: int = 2) -> None:
-        real_seed(self, pinned_number(sys._getframe(1)) if a is None else a, version)
+    def seed_method(
+        frame: FrameType, real: Any, self: Any, a: Any = None, version: int = 2
+    ) -> None:
+        real(self, pinned_number(frame) if a is None else a, version)
 
     def seed(frame: FrameType, real: Callable[..., None], a: Any = None, version: int = 2) -> None:
         real(pinned_number(frame) if a is None else a, version)
 
-    swap(stack, random.Random, "seed", seed_method)
-    patch(stack, random, "seed", seed)
+    stack.callback(patch(random.Random, "seed", seed_method))
+    stack.callback(patch(random, "seed", seed))
 
     def fork(frame: FrameType, real: Callable[[], int]) -> int:
         number, child = pinned_number(frame), real()
@@ -74,8 +74,8 @@ def control(stack: ExitStack, registry: Registry, conditions: Conditions, sites:
         data = pinned(frame, 4)
         return real() if data is None else itertools.chain([data.hex()], real())
 
-    patch(stack, os, "fork", fork)
-    patch(stack, tempfile, "_get_candidate_names", temporary_names)
+    stack.callback(patch(os, "fork", fork))
+    stack.callback(patch(tempfile, "_get_candidate_names", temporary_names))
 
     def pin_library(library: Library) -> Undo:
         def reseed(frame: FrameType, real: Callable[[], int]) -> int:
@@ -84,9 +84,6 @@ def control(stack: ExitStack, registry: Registry, conditions: Conditions, sites:
             library.source.seed(number)
             return number
 
-        patches = ExitStack()
-        for module, name in library.entropy_readers():
-            patch(patches, module, name, reseed)
-        return patches.close
+        return together(*(patch(*each, reseed) for each in library.entropy_readers()))
 
-    stack.enter_context(registry.overlay(pin_library))
+    stack.enter_context(registry.overlay("pin the entropy of", pin_library))

@@ -9,23 +9,24 @@ from operator import attrgetter
 from types import FrameType
 from typing import Any
 
+from pytest_gpudet._patching.attributes import replace
 from pytest_gpudet._patching.callers import find_caller
-from pytest_gpudet._patching.functions import patch, swap
+from pytest_gpudet._patching.functions import patch
 
 
-class _Entries:
+class Entries:
     """Stands for what `os.scandir` returns."""
 
     def __init__(self, entries: Iterable[Any]) -> None:
         self._entries = iter(entries)
 
-    def __iter__(self) -> "_Entries":
+    def __iter__(self) -> "Entries":
         return self
 
     def __next__(self) -> Any:
         return next(self._entries)
 
-    def __enter__(self) -> "_Entries":
+    def __enter__(self) -> "Entries":
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -47,15 +48,21 @@ def reorder(stack: ExitStack, order: int) -> None:
         names = real(*args, **kwargs)
         return arrange(sorted(names)) if find_caller(frame) else names
 
+    stack.callback(patch(os, "listdir", listdir))
+    patch_scandir(stack, lambda entries: Entries(arrange(sorted(entries, key=attrgetter("name")))))
+
+
+def patch_scandir(stack: ExitStack, change: Callable[[Iterable[Any]], Entries]) -> None:
+    """Until `stack` closes, what `os.scandir` lists for the test goes through `change`."""
+
     def scandir(frame: FrameType, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if find_caller(frame) is None:
             return real(*args, **kwargs)
         with real(*args, **kwargs) as entries:
-            return _Entries(arrange(sorted(entries, key=attrgetter("name"))))
+            return change(entries)
 
     real_scandir = os.scandir
-    patch(stack, os, "listdir", listdir)
-    patch(stack, os, "scandir", scandir)
+    stack.callback(patch(os, "scandir", scandir))
     globber = getattr(glob, "_StringGlobber", None)  # Python 3.13's Path.glob keeps its own copy
     if globber is not None and globber.scandir is real_scandir:
-        swap(stack, globber, "scandir", staticmethod(os.scandir))
+        stack.callback(replace(globber, "scandir", staticmethod(os.scandir)))

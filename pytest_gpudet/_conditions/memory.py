@@ -7,15 +7,16 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
-from pytest_gpudet._libraries.loading import Registry
+from pytest_gpudet._libraries import registry
 
 _M_PERTURB = -6
 NO_SMALL_BLOCK_CACHE = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 """glibc does not fill the blocks in this cache, which can only be turned off at start-up."""
 
 
-def fill(stack: ExitStack, registry: Registry, byte: int) -> None:
-    stack.enter_context(registry.overlay(lambda library: library.fill_host_memory(byte)))
+def fill(stack: ExitStack, byte: int) -> None:
+    fill = registry.overlay("fill the memory of", lambda library: library.fill_host_memory(byte))
+    stack.callback(fill.close)
     if mallopt := _mallopt():
         given = os.environ.get("MALLOC_PERTURB_", "")
         stack.callback(mallopt, _M_PERTURB, int(given) if given.isdecimal() else 0)

@@ -1,96 +1,60 @@
-"""Vary how much runs at once: pool sizes, Python threads one by one, and other work alongside."""
+"""Vary how much runs at once: the size of native pools, and Python threads one at a time."""
 
-import concurrent.futures
 import functools
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
-from pytest_gpudet._libraries.loading import Registry
-from pytest_gpudet._patching.callers import Owner, find_caller, note, owner
-from pytest_gpudet._patching.functions import swap
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._patching.callers import find_caller, frame_owner, note
+from pytest_gpudet._patching.functions import patch
+from pytest_gpudet._patching.ownership import Owner
 
-_SWITCH_INTERVAL = 1e-6
 _POLL, _IDLE_POLLS, _LONGEST_TURN = 0.001, 5, 1.0
 
 
-def limit(stack: ExitStack, registry: Registry, count: int) -> None:
-    stack.enter_context(registry.overlay(lambda library: library.limit_threads(count)))
-    stack.enter_context(_pools(len(sys.modules)).limit(limits=count))
+def limit(stack: ExitStack, count: int) -> None:
+    sized = registry.overlay("size the thread pool of", lambda each: each.limit_threads(count))
+    stack.callback(sized.close)
+    stack.enter_context(native_pools().limit(limits=count))
 
 
-def watch_count(registry: Registry) -> Callable[[], int | None]:
-    """The result gives the size that someone has since chosen for a pool, if anyone has."""
-    before = {each: each.thread_counts() for each in registry.loaded()}
-    pools = {each: each.num_threads for each in _pools(len(sys.modules)).lib_controllers}
-
-    def chosen() -> int | None:
-        pairs = [(count, each.num_threads) for each, count in pools.items()]
-        for library in registry.loaded():
-            if now := library.thread_counts():
-                then = before.get(library)
-                pairs.insert(0, (then[1] if then else now[0], now[1]))
-        return next((now for then, now in pairs if now != then), None)
-
-    return chosen
+def native_pools() -> Any:
+    """threadpoolctl's controller of the BLAS and OpenMP pools that are loaded."""
+    return _find_pools(len(sys.modules))
 
 
 @functools.lru_cache(maxsize=1)
-def _pools(module_count: int) -> Any:
+def _find_pools(module_count: int) -> Any:
     """Finding them takes milliseconds. New ones come with new modules."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()
 
 
-def contend(stack: ExitStack, registry: Registry, gpu: int | None) -> None:
-    """Make Python threads switch often, and keep the GPU busy with work that is not the test's."""
-    stack.callback(sys.setswitchinterval, sys.getswitchinterval())
-    sys.setswitchinterval(_SWITCH_INTERVAL)
-    if gpu is None:
-        return
-    if (
-        work := next(filter(None, (each.busywork(gpu) for each in registry.loaded())), None)
-    ) is None:
-        return
-    stop = threading.Event()
-
-    def keep_busy() -> None:
-        try:
-            while not stop.wait(_POLL / 10):
-                work()
-        except RuntimeError:  # the test broke the device, and will be told so itself
-            return
-
-    thread = threading.Thread(target=keep_busy, name="gpudet contention", daemon=True)
-    thread.start()
-    stack.callback(thread.join)
-    stack.callback(stop.set)
-
-
 def serialize(stack: ExitStack, sites: list[str]) -> None:
     """Let each new thread, and each task given to a pool, finish before its starter goes on."""
-    executor = concurrent.futures.ThreadPoolExecutor
-    real_start, real_submit = threading.Thread.start, executor.submit
+    from concurrent.futures import ThreadPoolExecutor
 
-    def start(self: threading.Thread) -> None:
-        real_start(self)
-        if caller := find_caller(sys._getframe(1)):
+    def start(frame: FrameType, real: Callable[..., None], thread: threading.Thread) -> None:
+        real(thread)
+        if caller := find_caller(frame):
             note(sites, caller)
-            _wait(lambda: not self.is_alive(), [self])
+            _wait(lambda: not thread.is_alive(), [thread])
 
-    def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        future = real_submit(self, fn, *args, **kwargs)
-        if caller := find_caller(sys._getframe(1)):
+    def submit(frame: FrameType, real: Any, pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+        future = real(pool, *args, **kwargs)
+        if caller := find_caller(frame):
             note(sites, caller)
-            _wait(future.done, list(self._threads))
+            _wait(future.done, list(pool._threads))
         return future
 
-    swap(stack, threading.Thread, "start", start)
-    swap(stack, executor, "submit", submit)
+    stack.callback(patch(threading.Thread, "start", start))
+    stack.callback(patch(ThreadPoolExecutor, "submit", submit))
 
 
 def _wait(done: Callable[[], bool], threads: list[threading.Thread]) -> None:
@@ -100,5 +64,5 @@ def _wait(done: Callable[[], bool], threads: list[threading.Thread]) -> None:
         time.sleep(_POLL)
         frames = sys._current_frames()
         tops = [frames[each.ident] for each in threads if each.ident in frames]
-        waiting = all(owner(frame.f_globals) is Owner.STDLIB for frame in tops)
+        waiting = all(frame_owner(frame) is Owner.STDLIB for frame in tops)
         idle = idle + 1 if waiting else 0

@@ -1,6 +1,5 @@
 """Find the GPUs, without CuPy and without starting CUDA, which a later fork would not survive."""
 
-import ctypes
 import functools
 import json
 import os
@@ -9,8 +8,9 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_gpudet._libraries import driver
+
 VISIBLE = "CUDA_VISIBLE_DEVICES"
-_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _PATIENCE = 120  # seconds; a driver that is not kept loaded starts slowly on a large machine
 
 
@@ -25,6 +25,14 @@ class Discovery(NamedTuple):
     problem: str | None = None  # why there is no GPU
 
 
+def has_driver() -> bool:
+    try:
+        driver.load()
+    except OSError:
+        return False
+    return True
+
+
 def discover() -> Discovery:
     """The GPUs that CUDA would show this process, in its order."""
     return _discover(os.environ.get(VISIBLE))
@@ -32,11 +40,9 @@ def discover() -> Discovery:
 
 @functools.cache
 def _discover(visible: str | None) -> Discovery:
-    try:
-        ctypes.CDLL(_DRIVER)
-    except OSError:
+    if not has_driver():
         return Discovery(problem="no NVIDIA driver is installed")
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("probe.py")), _DRIVER]
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("probe.py")), driver.NAME]
     try:
         done = subprocess.run(command, capture_output=True, timeout=_PATIENCE, check=True)
         answer = json.loads(done.stdout)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpudet._devices.discovery import Discovery
-from pytest_gpudet._libraries.adapter import Library
+from pytest_gpudet._libraries import problems, registry
 
 _PACKAGES = re.compile(
     r"numpy|scipy|torch|triton|jax|jaxlib|pytest|pytest-gpudet|cupy(-.*)?"
@@ -36,15 +36,15 @@ _VARIABLES = (
 UNSET = "unset"
 
 
-def settings(libraries: Iterable[Library]) -> dict[str, str]:
+def settings() -> dict[str, str]:
     """As they are now, for the libraries that are loaded."""
     from threadpoolctl import threadpool_info
 
     found = {name: os.environ.get(name, UNSET) for name in _VARIABLES}
-    for pool in threadpool_info():
-        found[f"{pool['internal_api']} threads"] = str(pool["num_threads"])
-    for library in libraries:
-        found |= library.settings()
+    with problems.contained("list the thread pools"):
+        for pool in threadpool_info():
+            found[f"{pool['internal_api']} threads"] = str(pool["num_threads"])
+    registry.each("read the settings of", lambda library: found.update(library.settings()))
     return found
 
 

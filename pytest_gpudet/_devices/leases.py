@@ -2,7 +2,8 @@
 
 Devices are taken in the order of their keys, so requests cannot deadlock. Each device has a gate,
 held by whoever is next in line: a holder that wants the device again must pass the gate too, so
-it cannot starve the others.
+it cannot starve the others. If whoever is next leaves a free device alone, as a process stopped by
+Ctrl-Z does, the others go round the gate.
 """
 
 import itertools
@@ -15,9 +16,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pytest_gpudet._devices.lockfile import LockFile
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._patching.attributes import replace_variable
 
 LENT = "GPUDET_LEASES"  # tells child processes which locks their ancestors hold
 _SHORTEST_NAP, _LONGEST_NAP = 0.00005, 0.02
+_GRACE = 0.2  # seconds for the next in line to take a free device
 
 
 class LeaseError(Exception):
@@ -40,11 +44,19 @@ class Leases:
 
     @contextmanager
     def hold(
-        self, devices: Mapping[str, str], holder: str, waiting: Callable[[str], None]
+        self,
+        devices: Mapping[str, str],
+        holder: str,
+        waiting: Callable[[str], None],
+        hand_over: Callable[[], None] = lambda: None,
     ) -> Iterator[None]:
-        """Lease `devices`, a mapping from key to name. `waiting` is told what the wait is for."""
+        """Lease `devices`, a mapping from key to name.
+
+        `waiting` is told what the wait is for. `hand_over` is called before the lease ends, if
+        another process is waiting by then.
+        """
         with ExitStack() as stack:
-            lent = _lent()
+            lent, held = _lent(), {}
             ticket = f"{os.getpid()}.{time.time_ns()}.{next(self._tickets)}"
             try:
                 if self._shared and self._folder.is_symlink():
@@ -56,13 +68,14 @@ class Leases:
                     noted = lock.write_note(f"{ticket} process {os.getpid()}, running {holder}")
                     stack.callback(lock.write_note, "")
                     lent[str(lock.path)] = ticket if noted else ""
+                    held[devices[key]] = lock, gate
             except OSError as error:
                 raise LeaseError(
                     f"Cannot use the lock folder {self._folder}: {error}. Name another with "
                     "--gpudet-lock-dir, or run without locks with --gpudet-lock=none."
                 ) from None
-            stack.callback(_set_lent, os.environ.get(LENT))
-            _set_lent(json.dumps(lent))
+            stack.callback(_finish, held, hand_over)
+            stack.callback(replace_variable(LENT, json.dumps(lent)))
             yield
 
     def lent_keys(self) -> set[str]:
@@ -95,6 +108,9 @@ class Leases:
                     now = time.monotonic()
                     if note != (note := lock.read_note()):
                         since = now
+                    overdue = now - since >= min(_GRACE, self._timeout)
+                    if file is gate and overdue and lock.try_lock():
+                        return
                     holder = note.partition(" ")[2] or "another process"
                     if now - since >= self._timeout:
                         raise LeaseError(
@@ -107,14 +123,21 @@ class Leases:
             gate.unlock()
 
 
+def _finish(held: Mapping[str, tuple[LockFile, LockFile]], hand_over: Callable[[], None]) -> None:
+    with problems.contained("check the lock files"):
+        for device, (lock, _) in held.items():
+            if not lock.is_intact():
+                problems.listener(
+                    f"The lease on {device} was broken: {lock.path} was deleted or replaced while "
+                    "it was held, so another process may have used the device meanwhile."
+                )
+        if any(gate.is_taken() for _, gate in held.values()):
+            hand_over()
+
+
 def _held_under(lock: LockFile, ticket: str | None) -> bool:
-    """Whether the lease that an ancestor took with this ticket still stands."""
-    if ticket is None or not lock.read_note().startswith(ticket):
-        return False
-    if lock.try_lock():  # the ancestor was killed
-        lock.unlock()
-        return False
-    return True
+    """Whether the lease that an ancestor took with this ticket stands. It may have been killed."""
+    return ticket is not None and lock.read_note().startswith(ticket) and lock.is_taken()
 
 
 def _lent() -> dict[str, str]:
@@ -122,10 +145,3 @@ def _lent() -> dict[str, str]:
         return {str(path): str(ticket) for path, ticket in json.loads(os.environ[LENT]).items()}
     except (KeyError, ValueError, AttributeError):
         return {}
-
-
-def _set_lent(value: str | None) -> None:
-    if value is None:
-        os.environ.pop(LENT, None)
-    else:
-        os.environ[LENT] = value

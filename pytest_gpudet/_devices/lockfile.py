@@ -1,4 +1,4 @@
-"""One lock file, shared with other users who may be careless or worse."""
+"""One lock file, which all the users of a machine share."""
 
 import contextlib
 import os
@@ -30,12 +30,24 @@ class LockFile:
         if not lock_descriptor(descriptor, blocking=False):
             return False
         self._held = True
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(descriptor), os.lstat(self.path)):
-                return True
+        if self.is_intact():
+            return True
         self.unlock()  # someone deleted the file, so others will be locking a new one
         self.close()
         return self.try_lock()
+
+    def is_intact(self) -> bool:
+        """Whether the path still leads to the file that we have open."""
+        try:
+            return os.path.samestat(os.fstat(self._open()), os.lstat(self.path))
+        except FileNotFoundError:
+            return False
+
+    def is_taken(self) -> bool:
+        """Whether someone else holds it."""
+        free = self.try_lock()
+        self.unlock()
+        return not free
 
     def unlock(self) -> None:
         if self._held and self._descriptor is not None:

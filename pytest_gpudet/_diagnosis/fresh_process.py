@@ -4,20 +4,23 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._conditions.memory import NO_SMALL_BLOCK_CACHE
+from pytest_gpudet._diagnosis.causes import Cause
+from pytest_gpudet._diagnosis.diagnosis import Recipe, from_runs
+from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._diagnosis.in_process import moved
 from pytest_gpudet._diagnosis.lab import (
+    Conclusion,
     Lab,
-    Verdict,
     follows,
     line_of,
     odd_site_out,
     results,
     varies,
 )
-from pytest_gpudet._runs.findings import Recipe
 from pytest_gpudet._runs.schedule import FILLS
-from pytest_gpudet._runs.trials import Conditions, Trial
+from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._seeding.seeds import hash_seed
 
 _PROCESSES = 4  # in a reproduce command
@@ -26,17 +29,17 @@ _BASE_SEEDS = 6
 
 def _times(lab: Lab) -> int:
     """Processes for each choice, so that chance keeps step under once in 300 diagnoses."""
-    seen = [lab.findings.first, *(trials[0] for trials in lab.fresh_controls)]
+    seen = [lab.findings.first, *(trials[0] for trials in lab.fresh_controls())]
     seen += [lab.findings.last] if lab.findings.last.process else []
     return 3 if len(set(results(seen))) > 2 else 6
 
 
-def small_blocks(lab: Lab) -> Verdict | None:
+def small_blocks(lab: Lab) -> Conclusion | None:
     """As the fill in this process, but reaching the small blocks that C code gets from malloc."""
     process = lab.process(env=NO_SMALL_BLOCK_CACHE)
     order = [0, *(turn.bit_count() % 2 for turn in range(lab.afford(20, least=12)))]
-    runs = [lab.base._replace(host_fill=FILLS[which]) for which in order]
-    trials = lab.apart(process, runs)[1:]  # the first run may be odd for reasons of its own
+    runs = [lab.base()._replace(host_fill=FILLS[which]) for which in order]
+    trials = lab.fresh(process, runs)[1:]  # the first run may be odd for reasons of its own
     groups = [[each for each in trials if each.conditions.host_fill == byte] for byte in FILLS[:2]]
     if (
         not all(groups)
@@ -46,11 +49,11 @@ def small_blocks(lab: Lab) -> Verdict | None:
         return None
 
     def culprit() -> str | None:
-        return line_of(*lab.apart(process, [each._replace(trace=True) for each in runs[:3]])[1:])
+        return line_of(*lab.fresh(process, [each._replace(trace=True) for each in runs[:3]])[1:])
 
-    return Verdict(
-        "uninitialized-memory",
-        f"The result follows the byte that malloc's blocks are filled with, in {len(trials)} runs.",
+    return Conclusion(
+        Cause.UNINITIALIZED_MEMORY,
+        [Fact.FOLLOWS_MALLOC(runs=len(trials))],
         culprit,
         Recipe(repeats=6, shake=("memory",), process=process),
     )
@@ -60,45 +63,43 @@ def small_blocks(lab: Lab) -> Verdict | None:
 class CuredBy:
     """An environment variable stops the variation, or makes a failing test pass."""
 
-    cause: str
+    cause: Cause
     env: Mapping[str, str]
 
-    def __call__(self, lab: Lab) -> Verdict | None:
-        controls, changed = lab.fresh_controls, lab.process(env=self.env)
+    def __call__(self, lab: Lab) -> Conclusion | None:
+        controls, changed = lab.fresh_controls(), lab.process(env=self.env)
         setting = " ".join(f"{name}={value}" for name, value in self.env.items())
         if all(map(varies, controls)):
             raised = any(trial.error for trial in controls[0])
             for _ in range(2):
-                trials = lab.apart(changed, [lab.base] * len(controls[0]))
+                trials = lab.fresh(changed, [lab.base()] * len(controls[0]))
                 if varies(trials) or (trials[0].error and not raised):
                     return None
-            evidence = f"With {setting}, {len(trials):,} runs agree in each of two fresh processes."
-            return Verdict(
-                self.cause, f"{evidence} Without, they vary in both.", lab.parting_by_chance
-            )
+            evidence = [Fact.CURED_IN_FRESH(setting=setting, runs=len(trials))]
+            return Conclusion(self.cause, evidence, lab.parting_by_chance)
         if not all(trial.error for trials in controls for trial in trials):
             return None
 
         def passes(cured: bool) -> bool:
-            return lab.apart(changed if cured else lab.process(), [lab.base])[0].error is None
+            return lab.fresh(changed if cured else lab.process(), [lab.base()])[0].error is None
 
         # With the controls and the first try, that is as many as `_times` asks for.
         if not passes(True) or not follows(passes, [False, True], 4):
             return None
-        evidence = f"It passes with {setting} in 5 fresh processes, and fails without in 6."
-        return Verdict(self.cause, evidence, lambda: None)
+        evidence = [Fact.PASSES_WITH(setting=setting)]
+        return Conclusion(self.cause, evidence, lambda: None)
 
 
 @dataclass(frozen=True)
 class ReadOnce:
     """Entropy or the time is read at import or on first use, before a run could pin it."""
 
-    cause: str
+    cause: Cause
     what: str
     reads: str
 
-    def __call__(self, lab: Lab) -> Verdict | None:
-        if not (sites := lab.fresh_controls[0][-1].sites.get(self.reads)):
+    def __call__(self, lab: Lab) -> Conclusion | None:
+        if not (sites := lab.fresh_controls()[0][-1].sites.get(self.reads)):
             return None
         pinned = Conditions(0, entropy=0)
         if self.reads == "clock":
@@ -106,23 +107,22 @@ class ReadOnce:
 
         def run(steps: int, site: str | None = None) -> list[Trial]:
             process = lab.process(start=moved(pinned, steps)._replace(odd_site=site))
-            return lab.apart(process, [lab.base] * min(lab.runs_to_show, 30))
+            return lab.fresh(process, [lab.base()] * min(lab.runs_to_show(), 30))
 
         if not follows(lambda steps: lab.view(run(steps)), range(3), times := _times(lab)):
             return None
-        steady = not lab.control.changes
-        return Verdict(
+        steady = not lab.control().changes
+        return Conclusion(
             self.cause,
-            f"The result follows {self.what} as the process reads it once: two choices gave two "
-            f"results, in {times} fresh processes each.",
+            [Fact.FOLLOWS_READING(what=self.what, times=times)],
             lambda: odd_site_out(lab, sites, run, 2),
             Recipe(processes=_PROCESSES) if steady else None,
         )
 
 
-def same_sequence(lab: Lab) -> Verdict | None:
+def same_sequence(lab: Lab) -> Conclusion | None:
     """Runs differ within a process, and yet each process gives the same runs."""
-    a, b = lab.fresh_controls
+    a, b = lab.fresh_controls()
     if not (varies(a) and varies(b)) or results(a[1:]) != results(b[1:]):
         return None
     first_only = not varies(a[1:])
@@ -131,26 +131,23 @@ def same_sequence(lab: Lab) -> Verdict | None:
     length = next(index for index, trial in enumerate(a) if trial.result != a[0].result) + 1
 
     def culprit() -> str | None:
-        trials = lab.apart(lab.process(), [lab.base._replace(trace=True)] * length)
+        trials = lab.fresh(lab.process(), [lab.base()._replace(trace=True)] * length)
         return line_of(trials[0], trials[-1])
 
-    cause, what = (
-        "hidden-state",
-        f"Two fresh processes gave the same sequence of {len(a):,} results.",
-    )
+    cause, fact = Cause.HIDDEN_STATE, Fact.SAME_SEQUENCE
     if first_only:
-        cause = "first-run"
-        what = f"In each of two fresh processes, only the first of {len(a):,} runs was different."
+        cause, fact = Cause.FIRST_RUN, Fact.ONLY_FIRST
     failing = next((index for index, trial in enumerate(a) if trial.fails(a[0])), 0)
-    return Verdict(cause, what, culprit, Recipe(repeats=failing + 1))
+    return Conclusion(cause, [fact(runs=len(a))], culprit, Recipe(repeats=failing + 1))
 
 
-def hash_order(lab: Lab) -> Verdict | None:
-    findings, (control, _) = lab.findings, lab.fresh_controls
-    if lab.control.changes or varies(control) or lab.processes_differ:
+def hash_order(lab: Lab) -> Conclusion | None:
+    """The result is steady within a process, and follows its PYTHONHASHSEED."""
+    findings, (control, _) = lab.findings, lab.fresh_controls()
+    if lab.control().changes or varies(control) or lab.processes_differ:
         return None
     # Look harder if some process has given another result than this one.
-    suspect = findings.last.process is not None or control[0].result != lab.control.first.result
+    suspect = findings.last.process is not None or control[0].result != lab.control().first.result
     seeds = [lab.subject.hash_seed]
     seeds += [findings.last.process.hash_seed] if findings.last.process else []
     seeds += [hash_seed(findings.seed, n) for n in range(16 if suspect else 5)]
@@ -163,7 +160,7 @@ def hash_order(lab: Lab) -> Verdict | None:
         if known.get(seed):
             return known[seed].pop().result
         process = lab.process(hash_seed=seed)
-        traced[seed] = lab.apart(process, [lab.base._replace(trace=True)])[0]
+        traced[seed] = lab.fresh(process, [lab.base()._replace(trace=True)])[0]
         return traced[seed].result
 
     if (pair := follows(observe, list(dict.fromkeys(seeds)), times := _times(lab))) is None:
@@ -175,22 +172,23 @@ def hash_order(lab: Lab) -> Verdict | None:
         first = hash_seed(findings.seed, 0)
         result = traced[first].result if first in traced else observe(first)
         recipe = Recipe(processes=1, process=(a if a.result != result else b).process)
-    return Verdict(
-        "hash-order",
-        f"PYTHONHASHSEED={pair[0]} and {pair[1]} gave two results, in {times} processes each.",
+    return Conclusion(
+        Cause.HASH_ORDER,
+        [Fact.FOLLOWS_HASH(one=pair[0], other=pair[1], times=times)],
         lambda: line_of(a, b),
         recipe,
     )
 
 
-def process_dependent(lab: Lab) -> Verdict | None:
-    if lab.control.changes or any(map(varies, lab.fresh_controls)):
+def process_dependent(lab: Lab) -> Conclusion | None:
+    """The result is steady within a process, and two that were given the same differ."""
+    if lab.control().changes or any(map(varies, lab.fresh_controls())):
         return None
-    runs, traced = [lab.base._replace(trace=True)], list[Trial]()
+    runs, traced = [lab.base()._replace(trace=True)], list[Trial]()
 
     def sample_until_two_differ(most: int) -> None:
         while len(traced) < most and not varies(traced):
-            traced.extend(lab.apart(lab.process(), runs))
+            traced.extend(lab.fresh(lab.process(), runs))
 
     if lab.processes_differ is None and lab.findings.last.process is not None:
         sample_until_two_differ(6)
@@ -201,28 +199,27 @@ def process_dependent(lab: Lab) -> Verdict | None:
         sample_until_two_differ(4)
         return line_of(*(traced[-2:] if varies(traced) else pair))
 
-    return Verdict(
-        "process-dependent",
-        f"{len(lab.fresh_controls[0])} runs agree within each process, but two fresh processes "
-        "differ at one hash seed.",
+    return Conclusion(
+        Cause.PROCESS_DEPENDENT,
+        [Fact.PROCESSES_DIFFER(runs=len(lab.fresh_controls()[0]))],
         culprit,
         Recipe(processes=_PROCESSES),
     )
 
 
-def base_seed(lab: Lab) -> Verdict | None:
+def base_seed(lab: Lab) -> Conclusion | None:
     """Its own seed changes nothing, but its data may have been drawn before it ran."""
-    if lab.findings.cause != "always-fails" or lab.findings.varies or not lab.subject.drawers:
+    if from_runs(lab.findings).cause != Cause.ALWAYS_FAILS or lab.varies or not lab.subject.drawers:
         return None
 
     def passes(seed: int | None) -> bool:
-        return lab.apart(lab.process(base_seed=seed), [lab.base])[0].error is None
+        return lab.fresh(lab.process(base_seed=seed), [lab.base()])[0].error is None
 
     if (lucky := next(filter(passes, range(1, _BASE_SEEDS + 1)), None)) is None:
-        lab.findings.evidence.append(f"It fails at {_BASE_SEEDS} other base seeds too.")
+        lab.remarks.append(Fact.OTHER_BASE_SEEDS(seeds=_BASE_SEEDS))
         return None
     if not passes(lucky) or passes(None):
         return None
     drawers = " and ".join(lab.subject.drawers)
-    evidence = f"It passes at --gpudet-seed={lucky}, which changes what {drawers} drew."
-    return Verdict("seed-dependent", evidence, lambda: None)
+    evidence = [Fact.LUCKY_BASE_SEED(seed=lucky, drawers=drawers)]
+    return Conclusion(Cause.SEED_DEPENDENT, evidence, lambda: None)

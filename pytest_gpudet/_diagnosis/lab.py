@@ -3,23 +3,30 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import wraps
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from pytest_gpudet._runs.findings import Findings, Recipe
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._diagnosis.causes import Cause
+from pytest_gpudet._diagnosis.diagnosis import Recipe
+from pytest_gpudet._diagnosis.evidence import Evidence
+from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.rates import runs_to_see
 from pytest_gpudet._runs.schedule import Schedule
-from pytest_gpudet._runs.trials import Conditions, FreshRunner, Halt, Process, Runner, Trial
+from pytest_gpudet._runs.trials import FreshRunner, Halt, Process, Runner, Trial
 from pytest_gpudet._tracing.lines import firm, parting
 from pytest_gpudet._values.difference import Difference, differences
 
 _Option = TypeVar("_Option")
+_Result = TypeVar("_Result")
 _FEW, _SOME, _MANY, _MOST = 12, 30, 1000, 5000  # runs
 _EVENTS = 3  # enough to put a floor under a rate
 
 
 class Subject(NamedTuple):
+    """What the experiments know of the test, beyond its findings."""
+
     schedule: Schedule
     history: Sequence[str]  # the tests that this process ran before
     hash_seed: int  # for fresh processes, wherever it is not the thing being varied
@@ -28,9 +35,11 @@ class Subject(NamedTuple):
     drawers: Sequence[str] = ()  # what drew numbers for the test from the base seed
 
 
-class Verdict(NamedTuple):
-    cause: str
-    evidence: str
+class Conclusion(NamedTuple):
+    """What an experiment gives when it has shown its cause."""
+
+    cause: Cause
+    evidence: Sequence[Evidence]
     culprit: Callable[[], str | None]  # takes further runs, which the budget may not allow
     recipe: Recipe | None = None
 
@@ -49,18 +58,34 @@ class Sample:
         """One odd run makes two changes."""
         return math.ceil(self.changes / 2)
 
-    def __str__(self) -> str:
-        return f"the result changed {self.changes:,} times in {self.runs:,} runs"
+
+def once(method: Callable[["Lab"], _Result]) -> Callable[["Lab"], _Result]:
+    """For a method that runs the test: later calls give the first one's result."""
+
+    @wraps(method)
+    def call(lab: "Lab") -> _Result:
+        if method not in lab.known:
+            lab.known[method] = method(lab)
+        result: _Result = lab.known[method]
+        return result
+
+    return call
 
 
 class Lab:
+    """The two runners, and all that the experiments have learned from them so far."""
+
     def __init__(
         self, run: Runner, fresh: FreshRunner, subject: Subject, findings: Findings
     ) -> None:
         self.run, self.subject, self.findings = run, subject, findings
+        self.varies = findings.varies  # two runs at one seed have differed
+        self.halted: str | None = None  # why some experiment could not be made
+        self.remarks: list[Evidence] = []  # from the experiments that showed no cause
+        self.known: dict[object, Any] = {}
         self._fresh = fresh
         self._no_fresh: Halt | None = None
-        self._first_runs: dict[str, Trial] = {}
+        self._first_trials: dict[str, Trial] = {}
         self.processes_differ: tuple[Trial, Trial] | None = None
         """Two fresh processes that were given the same, and whose first runs differed."""
 
@@ -83,7 +108,7 @@ class Lab:
             previous = trial.result
         return sample
 
-    @cached_property
+    @once
     def control(self) -> Sample:
         """In this process with nothing changed: as the failing run was, or else the first."""
         findings, same = self.findings, self.findings.same_seed
@@ -95,81 +120,83 @@ class Lab:
                 longer = self.sample(conditions, self.afford(_MANY), events=_EVENTS)
                 sample = longer if longer.changes else sample
             if sample.changes:
-                findings.varies = True
+                self.varies = True
                 return sample
             samples.append(sample)
         return samples[0]
 
-    @property
     def base(self) -> Conditions:
-        return self.control.first.conditions
+        """The control's conditions, from which each experiment departs."""
+        return self.control().first.conditions
 
-    @property
     def runs_to_trust(self) -> int:
         """Steady runs that it takes to call the control's variation cured."""
-        return min(max(runs_to_see(self.control.events, self.control.runs), _FEW), _MOST)
+        return min(max(runs_to_see(self.control().events, self.control().runs), _FEW), _MOST)
 
-    @property
     def runs_to_show(self) -> int:
         """Runs in a fresh process that will show the failure again, if it is there."""
-        control = self.control
+        control = self.control()
         typical = math.ceil(7 * control.runs / control.events) if control.events else _FEW
         return max(self.afford(min(typical, _MOST)), self.findings.runs + 2)
 
     def view(self, trials: Sequence[Trial]) -> object:
         """What an experiment must change. A test that only ever raised must come to pass."""
-        if self.findings.varies:
+        if self.varies:
             return results(trials)
         return [trial.error is None for trial in trials]
 
     def process(self, **changes: object) -> Process:
+        """A fresh process that is like this one, but for `changes`."""
         return Process(self.subject.hash_seed)._replace(**changes)  # type: ignore[arg-type]
 
-    def apart(self, process: Process, runs: Sequence[Conditions]) -> list[Trial]:
+    def fresh(self, process: Process, runs: Sequence[Conditions]) -> list[Trial]:
+        """Make runs in one fresh process. Once one could not be had, none is tried again."""
         if self._no_fresh is not None:
             raise self._no_fresh
         try:
             trials = self._fresh(process, runs)
+            if reason := next(filter(None, (trial.skipped for trial in trials)), None):
+                raise Halt(f"A fresh process skipped this test: {reason}")
         except Halt as halt:
             self._no_fresh = halt
             raise
         start = process.start and (process.start.entropy, process.start.clock_start)
         if not process.before and process.base_seed is None and start in (None, (None, None)):
             given = repr((process.hash_seed, process.env, runs[0]._replace(trace=False)))
-            earlier = self._first_runs.setdefault(given, trials[0])
+            earlier = self._first_trials.setdefault(given, trials[0])
             if earlier.result != trials[0].result:
-                self.processes_differ, self.findings.varies = (earlier, trials[0]), True
+                self.processes_differ, self.varies = (earlier, trials[0]), True
         return trials
 
-    @cached_property
+    @once
     def fresh_controls(self) -> tuple[list[Trial], list[Trial]]:
         """Two fresh processes with nothing changed, which note who reads entropy or the clock."""
-        process, runs = self.process(start=Conditions(0)), [self.base] * self.runs_to_show
-        controls = self.apart(process, runs), self.apart(process, runs)
-        self.findings.varies |= any(map(varies, controls))
+        process, runs = self.process(start=Conditions(0)), [self.base()] * self.runs_to_show()
+        controls = self.fresh(process, runs), self.fresh(process, runs)
+        self.varies |= any(map(varies, controls))
         return controls
 
-    @cached_property
+    @once
     def traced_pair(self) -> tuple[Trial, Trial] | None:
         """Two runs that differed by chance, line by line."""
-        if not self.control.changes:
+        if not self.control().changes:
             return None
-        sample = self.sample(self.base._replace(trace=True), self.afford(self.runs_to_trust))
+        sample = self.sample(self.base()._replace(trace=True), self.afford(self.runs_to_trust()))
         return (sample.first, sample.other) if sample.other else None
 
-    @cached_property
+    @once
     def difference(self) -> Difference | None:
         """The first that has a size: in the values, or else in the test's variables."""
-        control, findings = self.control, self.findings
+        control, findings = self.control(), self.findings
         pair = (control.first, control.other) if control.other else (findings.first, findings.last)
         found = _first_measured(differences(pair[0].values, pair[1].values))
-        if found is None and (traced := self.traced_pair):
+        if found is None and (traced := self.traced_pair()):
             found = _first_measured(differences(firm(traced[0].trace), firm(traced[1].trace)))
             found = found or _first_measured(differences(traced[0].trace, traced[1].trace))
         return found
 
     def parting_by_chance(self) -> str | None:
-        return line_of(*self.traced_pair or (self.findings.first, self.findings.last))
+        return line_of(*self.traced_pair() or (self.findings.first, self.findings.last))
 
 
 def _first_measured(found: Iterable[Difference]) -> Difference | None:
@@ -187,7 +214,7 @@ def varies(trials: Sequence[Trial]) -> bool:
 def line_of(a: Trial, b: Trial) -> str | None:
     """Where two runs part: by their traces, or else where the value that differs was taken."""
     first = next(differences(a.values, b.values), None)
-    return parting(a.trace, b.trace) or (first and first.leaf.where) or None
+    return parting(a.trace, b.trace) or (first and first.where) or None
 
 
 def follows(

@@ -3,27 +3,30 @@
 import functools
 from collections.abc import Callable
 
-from pytest_gpudet._devices import environment as audit
-from pytest_gpudet._diagnosis.lab import Lab, Verdict
-from pytest_gpudet._runs.findings import Recipe
+from pytest_gpudet._devices import environment
+from pytest_gpudet._diagnosis.causes import Cause
+from pytest_gpudet._diagnosis.diagnosis import Recipe
+from pytest_gpudet._diagnosis.evidence import Fact
+from pytest_gpudet._diagnosis.lab import Conclusion, Lab
 from pytest_gpudet._runs.trials import Trial
 
 _Tests = tuple[int, ...]  # places in the history
 
 
-def order_dependent(lab: Lab) -> Verdict | None:
+def order_dependent(lab: Lab) -> Conclusion | None:
+    """In a fresh process it passes alone, and fails after some of what this one ran."""
     findings, modules = lab.findings, lab.subject.modules
     history = [*modules, *lab.subject.history]
     if not history:
         return None
-    count = lab.runs_to_show if lab.control.changes else findings.runs
+    count = lab.runs_to_show() if lab.control().changes else findings.runs
     count = 1 if findings.last.process else count
     runs = [lab.subject.schedule.conditions(findings.seed, index) for index in range(count)]
     latest: dict[_Tests, Trial] = {}
 
     def as_here(tests: _Tests) -> bool:
         """Whether, after these tests, a fresh process behaves as this one did."""
-        trials = lab.apart(lab.process(before=[history[index] for index in tests]), runs)
+        trials = lab.fresh(lab.process(before=[history[index] for index in tests]), runs)
         latest[tests] = trials[0]
         if findings.last.process:
             return trials[0].result == findings.first.result
@@ -41,27 +44,29 @@ def order_dependent(lab: Lab) -> Verdict | None:
         return None
 
     before, alone, after = [history[index] for index in needed], latest[()], latest[needed]
-    changes = audit.changes(alone.settings, after.settings, alone.settings.keys() & after.settings)
+    changes = environment.changes(
+        alone.settings, after.settings, alone.settings.keys() & after.settings
+    )
     evidence = [
-        f"In fresh processes, it passed {times} of {times} times alone, and never after:",
-        *(f"  {'the import of ' * (name in modules)}{name}" for name in before),
-        *(f"Left changed: {change}" for change in changes),
+        Fact.PASSES_ALONE(times=times),
+        *((Fact.EARLIER_IMPORT if x in modules else Fact.EARLIER_TEST)(name=x) for x in before),
+        *(Fact.LEFT_CHANGED(change=change) for change in changes),
     ]
     recipe = Recipe(repeats=count, process=lab.process(before=before))
-    return Verdict("order-dependent", "\n".join(evidence), lambda: before[-1], recipe)
+    return Conclusion(Cause.ORDER_DEPENDENT, evidence, lambda: before[-1], recipe)
 
 
-def only_here(lab: Lab) -> Verdict | None:
+def only_here(lab: Lab) -> Conclusion | None:
     """A steady failure that no fresh process shows is not one that always fails."""
-    if lab.findings.varies or any(each.error for trials in lab.fresh_controls for each in trials):
+    if lab.varies or any(each.error for trials in lab.fresh_controls() for each in trials):
         return None
-    evidence = "It fails in this process, and passes alone in two fresh ones."
-    return Verdict("nondeterministic", evidence, lambda: None)
+    evidence = [Fact.ONLY_HERE()]
+    return Conclusion(Cause.NONDETERMINISTIC, evidence, lambda: None)
 
 
 def smallest(tests: _Tests, shows: Callable[[_Tests], bool]) -> _Tests:
     """A subset that still shows the failure, and that has no test to spare."""
-    # Mostly it is one test, and then a half that is innocent convicts the other untried.
+    # Mostly one test is enough. If it is not in the later half, the earlier needs no try.
     suspects = tests
     while len(suspects) > 1:
         early, late = _halves(suspects)

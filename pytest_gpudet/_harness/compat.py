@@ -183,3 +183,18 @@ def own_tmp_path(item: Any) -> Path | None:
         return None
     folder: Path | None = definition.cached_result and definition.cached_result[0]
     return folder
+
+
+def wrap_test(item: Any, wrap: Callable[[Any], Any]) -> Callable[[], None]:
+    """Until the result is called, the item runs `wrap(test)` in place of its test."""
+    instance = item.instance  # first, since pytest 8.0 takes it from `obj`
+    test = item.obj
+    item.obj = wrap(test)
+    if hasattr(instance, "asyncSetUp"):  # unittest looks an async test up on the instance
+        setattr(instance, item.name, item.obj)
+    return lambda: setattr(item, "obj", test)
+
+
+def skip_reason(report: Any) -> str:
+    where_and_why = report.longrepr if isinstance(report.longrepr, tuple) else ("", 0, "")
+    return str(where_and_why[2]).removeprefix("Skipped: ") or "no reason was given"

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pytest
 
 from pytest_gpudet._assertions import record
+from pytest_gpudet._devices.device import Device, current_device, gpu_number, synchronize
 from pytest_gpudet._harness.config import marker
-from pytest_gpudet._harness.session.devices import Device, current_device, gpu_number, synchronize
 from pytest_gpudet._harness.session.state import Session
 from pytest_gpudet._values import active
 

@@ -2,23 +2,39 @@
 
 import time
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_gpudet._devices.device import gpu_numbers
+from pytest_gpudet._diagnosis.diagnosis import Diagnosis
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.plan import Plan
 from pytest_gpudet._harness.results import annotate
-from pytest_gpudet._harness.results.judgement import Verdict, failure_text
+from pytest_gpudet._harness.results.judgement import Judgement, skip
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.runners.fresh_process import Fresh
 from pytest_gpudet._harness.runners.in_process import InProcess
 from pytest_gpudet._harness.runners.search import search
-from pytest_gpudet._harness.session.devices import TooFewDevices, gpu_number
+from pytest_gpudet._harness.session.devices import TooFewDevices
 from pytest_gpudet._harness.session.state import Session
-from pytest_gpudet._runs.findings import Findings
+from pytest_gpudet._report.result import Result
+from pytest_gpudet._report.words import footer
+from pytest_gpudet._runs.findings import CTRL_C, Findings
 
-_Result = tuple[list[pytest.TestReport], dict[str, Any]]  # and the record
+
+class _Refusal(NamedTuple):
+    """Why a test is not run."""
+
+    reason: str
+    skips: bool = False
+
+
+class _Ending(NamedTuple):
+    reports: list[pytest.TestReport]
+    result: Result
+    interrupted: bool = False
 
 
 def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan) -> None:
@@ -36,86 +52,80 @@ def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, 
             # Diagnosis will yet try the reproduce command.
             if not session.options.diagnose and compat.is_torn_down(item, nextitem):
                 lease.close()
-        reports, record = (
-            _judged(case, found) if isinstance(found, Findings) else _refused(case, *found)
-        )
-        *earlier, teardown = reports
-        main = earlier[-1]
-        if case.total > 1 or record["same_seed"]:  # so that --durations tells the truth
+        ending = _refused(case, found) if isinstance(found, _Refusal) else _judged(case, *found)
+        (*earlier, teardown), result, interrupted = ending
+        if case.total > 1 or result.same_seed:  # so that --durations tells the truth
+            main = earlier[-1]
             main.start, main.stop = started, time.time()
             main.duration = max(main.stop - started - teardown.duration, 0)
         for report in earlier:
             if report.failed:
-                annotate.add_properties(report, record)
+                annotate.add_properties(report, result)
             hooks.pytest_runtest_logreport(report=report)
-        interrupted = isinstance(found, Findings) and found.interrupted
         stopping = interrupted or item.session.shouldfail or item.session.shouldstop
-        _finish_teardown(case, None if stopping else nextitem, teardown, record)
-    annotate.add_properties(teardown, record)
-    setattr(teardown, annotate.RECORD, record)
+        result = _finish_teardown(case, None if stopping else nextitem, teardown, result)
+    annotate.attach(teardown, result)
     hooks.pytest_runtest_logreport(report=teardown)
     hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
     if interrupted:
         raise KeyboardInterrupt
 
 
-def _lease(case: Case, stack: ExitStack) -> tuple[str, str] | None:
-    """Returns the outcome and the reason, if the test cannot run."""
+def _lease(case: Case, stack: ExitStack) -> _Refusal | None:
     plan, devices = case.plan, case.session.devices
     if compat.will_not_run(case.item):
         return None
     if plan.problem:
-        return "failed", plan.problem
+        return _Refusal(plan.problem)
     try:
         chosen = devices.choose(plan.devices)
     except TooFewDevices as error:
-        return "skipped", str(error)
+        return _Refusal(str(error), skips=True)
     if chosen and devices.pool:
         from pytest_gpudet._devices.leases import LeaseError
 
         try:
             stack.enter_context(devices.lease(chosen, case.item.nodeid, case.tell))
         except LeaseError as error:
-            return "failed", str(error)
-    if chosen and gpu_number(chosen[0]) is not None:
-        history = case.session.history
-        devices.check(chosen, f"{history[-1].nodeid} or before" if history else "collection")
-        if devices.broken:
-            return "failed", devices.broken
+            return _Refusal(str(error))
+    history = case.session.history
+    devices.check(chosen, f"{history[-1].nodeid} or before" if history else "collection")
+    if devices.broken and gpu_numbers(chosen):
+        return _Refusal(devices.broken)
     case.devices = chosen
     return None
 
 
-def _refused(case: Case, outcome: str, reason: str) -> _Result:
+def _refused(case: Case, refusal: _Refusal) -> _Ending:
     item = case.item
     setup, teardown = (
         pytest.TestReport.from_item_and_call(item, pytest.CallInfo.from_call(lambda: None, when))
         for when in ("setup", "teardown")
     )
-    if outcome == "skipped":
-        path, line, _ = item.reportinfo()
-        setup.outcome, setup.longrepr = (
-            "skipped",
-            (str(path), (line or 0) + 1, f"Skipped: {reason}"),
-        )
+    if refusal.skips:
+        skip(item, setup, refusal.reason)
     else:
-        setup.outcome, setup.longrepr = "failed", failure_text(item, reason)
-    return [setup, teardown], annotate.new_record(item.nodeid, None) | {"runs": 0}
+        setup.outcome, setup.longrepr = "failed", annotate.failure_text(item, refusal.reason)
+    return _Ending([setup, teardown], Result(item.nodeid, case.session.base_seed, None, runs=0))
 
 
-def _judged(case: Case, findings: Findings) -> _Result:
-    verdict = Verdict(case, findings)
-    verifying = case.session.options.diagnose and findings.failed and not findings.interrupted
-    if verifying and verdict.command is not None:
-        with findings.surviving_ctrl_c():
-            verdict.tries = Fresh(case).verify(verdict.command, findings)
-    return verdict.reports(), verdict.record()
+def _judged(case: Case, findings: Findings, diagnosis: Diagnosis) -> _Ending:
+    judgement = Judgement(case, findings, diagnosis)
+    result, interrupted = judgement.result(), findings.interrupted or diagnosis.interrupted
+    wanted = case.session.options.diagnose and findings.failed and not findings.last.void
+    if wanted and not interrupted and judgement.command is not None:
+        try:
+            tries = Fresh(case).verify(judgement.command, diagnosis, findings.seed)
+            result = replace(result, verified=tries)
+        except KeyboardInterrupt:  # it ends the search, but must not lose the failure
+            result, interrupted = replace(result, halted=CTRL_C), True
+    return _Ending(judgement.reports(result), result, interrupted)
 
 
 def _finish_teardown(
-    case: Case, nextitem: pytest.Item | None, report: pytest.TestReport, record: dict[str, Any]
-) -> None:
-    """Tear down the wide fixtures that were kept for further runs, as part of `report`."""
+    case: Case, nextitem: pytest.Item | None, report: pytest.TestReport, result: Result
+) -> Result:
+    """Tear down the wider fixtures that were kept for further runs, as part of `report`."""
     item, session = case.item, case.session
 
     def finish() -> None:
@@ -128,17 +138,18 @@ def _finish_teardown(
             session.devices.check(case.devices, item.nodeid)
 
     if compat.is_torn_down(item, nextitem):
-        return
+        return result
     reraise = (pytest.exit.Exception, KeyboardInterrupt)
     call = pytest.CallInfo.from_call(finish, "teardown", reraise)
     report.duration += call.duration
     if call.excinfo is None:
-        return
+        return result
     failure = pytest.TestReport.from_item_and_call(item, call)
     if report.failed:
         annotate.add_text(report, f"Then a wider fixture failed too:\n{failure.longreprtext}")
-        return
+        return result
     report.outcome, report.longrepr = failure.outcome, failure.longrepr
     report.sections += failure.sections
-    record["reproduce"] = record["reproduce"] or str(session.commands.for_test(item))
-    annotate.add_text(report, annotate.footer(case.seed, session.base_seed, record["reproduce"]))
+    command = result.reproduce or str(session.commands.for_test(item))
+    annotate.add_text(report, footer(case.seed, session.base_seed, command))
+    return replace(result, reproduce=command)

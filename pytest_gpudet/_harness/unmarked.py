@@ -1,15 +1,18 @@
 """The tests that ask nothing of us. pytest runs them; we seed them, and explain their failures."""
 
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpudet._harness.results import annotate
 from pytest_gpudet._harness.session.state import Session
-from pytest_gpudet._values import active
+from pytest_gpudet._libraries.problems import contained
+
+if TYPE_CHECKING:
+    from pytest_gpudet._report.result import Result
 
 
-class PlainTests:
+class UnmarkedTests:
     """This is what installing us costs each test, so it does the least that it can."""
 
     def __init__(self, session: Session) -> None:
@@ -18,54 +21,65 @@ class PlainTests:
         self._prepared: dict[pytest.Item, tuple[int, bytes]] = {}
         self._item: pytest.Item | None = None
         self._seed: int | None = None
-        self._record: dict[str, Any] | None = None
-        self._outer: active.Run | None = None
+        self._result: Result | None = None
 
     def prepare(self, items: list[pytest.Item]) -> None:
         """In one tight loop, which is faster than the same work between tests."""
-        self._prepared = {item: self._seed_and_crumb(item) for item in items}
+        self._prepared = {item: self._seed_and_note(item) for item in items}
 
-    def _seed_and_crumb(self, item: pytest.Item) -> tuple[int, bytes]:
+    def _seed_and_note(self, item: pytest.Item) -> tuple[int, bytes]:
         session = self._session
         name = session.names.of(item)
         seed, command = session.seed_for(name), session.commands.quick(item, name.argument)
-        return seed, session.trail.crumb(item.nodeid, seed, command)
+        return seed, session.note.encode(item.nodeid, seed, command)
 
     def begin(self, item: pytest.Item) -> None:
-        seed, crumb = self._prepared.get(item) or self._seed_and_crumb(item)
-        self._item, self._seed, self._record = item, None, None
-        self._outer, active.run = active.run, None  # this pytest may be running within a test
+        seed, note = self._prepared.get(item) or self._seed_and_note(item)
+        self._item, self._seed, self._result = item, None, None
         if self._session.isolation.begin(item, seed, self._asks):
             self._seed = seed
-            self._session.trail.leave(crumb)
+            self._session.note.leave(note)
 
     def end(self) -> None:
-        self._item, active.run = None, self._outer
+        self._item = None
         self._session.isolation.end()
 
     def annotate(self, report: pytest.TestReport) -> None:
-        wanted = report.failed or self._record or self._session.options.report
-        if self._item is None or not wanted:
-            return
-        if self._record is None:
-            self._record = annotate.new_record(report.nodeid, self._seed)
-        if report.failed and self._seed is not None:
-            annotate.add_text(report, self._explain(self._item, report, self._record))
-        annotate.add_properties(report, self._record)
-        if report.when == "teardown":
-            setattr(report, annotate.RECORD, self._record)
-
-    def _explain(self, item: pytest.Item, report: pytest.TestReport, record: dict[str, Any]) -> str:
         session = self._session
-        left_alone = session.isolation.left_alone()
+        if self._item is None or not (report.failed or self._result or session.options.report):
+            return
+        from pytest_gpudet._harness.results import annotate
+        from pytest_gpudet._report.result import Result
+        from pytest_gpudet._report.text import explanation
+
+        self._result = self._result or Result(report.nodeid, session.base_seed, self._seed)
+        if report.failed and self._seed is not None:
+            with contained("explain the failure"):
+                self._result = self._explained(self._item, report, self._result)
+                annotate.add_text(report, explanation(self._result))
+        if report.when == "teardown":
+            annotate.attach(report, self._result)
+        else:
+            annotate.add_properties(report, self._result)
+
+    def _explained(
+        self, item: pytest.Item, report: pytest.TestReport, result: "Result"
+    ) -> "Result":
+        from pytest_gpudet._report.result import SuiteSeeded
+
+        session, broken = self._session, None
+        inheritance = session.isolation.inheritance()
+        scope = inheritance.scope(item)
+        env = session.isolation.builds.variables(item) if scope is item else {}
         session.commands.refresh()
-        scope = annotate.reproducing_scope(item, left_alone)
-        record["reproduce"] = record["reproduce"] or str(session.commands.for_test(scope))
-        notes = annotate.pin_notes(left_alone)
         crash = getattr(report.longrepr, "reprcrash", None)
         if "cuda" in getattr(crash, "message", "").lower():
             # Asking is safe only now: for a test that never used a GPU, it would start CUDA.
             session.devices.check(session.devices.pool[:1], report.nodeid)
-            notes += filter(None, [session.devices.broken])
-        footer = annotate.footer(self._seed, session.base_seed, record["reproduce"])
-        return "\n".join([*notes, footer])
+            broken = session.devices.broken
+        return replace(
+            result,
+            suite_seeded=tuple(SuiteSeeded(*each) for each in inheritance.described()),
+            remarks=(broken,) if broken else (),
+            reproduce=result.reproduce or str(session.commands.for_test(scope, env=env)),
+        )

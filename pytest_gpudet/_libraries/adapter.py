@@ -1,9 +1,9 @@
 """What the plugin needs from a numerical library. An adapter overrides what applies to it."""
 
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-Undo: TypeAlias = Callable[[], object]
+from pytest_gpudet._patching.attributes import Undo
 
 
 class Raw(NamedTuple):
@@ -20,6 +20,10 @@ class Parts(NamedTuple):
     """A value made of others, each with the suffix that names it, such as ".indices"."""
 
     parts: Iterable[tuple[str, object]]
+
+
+class Unreadable(Exception):
+    """A value is of a known kind, and cannot be read just now. The message says why."""
 
 
 class Source:
@@ -44,9 +48,9 @@ class Source:
         state = self.get_state()
         return lambda: self.set_state(state)
 
-    def shield(self) -> Undo:
-        """Until undone, draws do not count."""
-        return self.checkpoint()
+    def shield(self) -> tuple[Undo, Callable[[], bool]]:
+        """Before an import. Gives what undoes its draws, and what tells whether it has seeded."""
+        return self.checkpoint(), lambda: False
 
     def replace(self, seed: int) -> Undo:
         """Set the present stream aside, and start that of `seed`."""
@@ -67,9 +71,16 @@ class Library:
     """An adapter, made once its library has been imported by someone else."""
 
     source: Source | None = None
+    needs: tuple[str, ...] = ()
+    """Names that the module must have. One without them is a suite's stub, and is left alone."""
+    preallocates = False
+    """It takes most of a GPU's memory as it starts."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
+
+    def __str__(self) -> str:
+        return self.source.name if self.source else str(self.module.__name__)
 
     def unpack(self, value: object) -> Raw | Parts | None:
         """One of this library's arrays, once its device has finished. None for anything else."""
@@ -80,7 +91,7 @@ class Library:
         return None
 
     def assertions(self) -> Iterable[Callable[..., object]]:
-        """The testing functions whose first argument is the actual value."""
+        """The testing functions whose first two arguments are compared."""
         return ()
 
     def entropy_readers(self) -> Iterable[tuple[object, str]]:
@@ -94,6 +105,17 @@ class Library:
     def synchronize(self, gpus: Collection[int]) -> None:
         """Wait for these GPUs, and any other that is known to be in use."""
 
+    def release_memory(self, gpus: Collection[int]) -> None:
+        """Give the driver back what the library's pools hold unused."""
+
+    def watch_captures(self) -> Undo | None:
+        """Let `capturing` know of graph captures on any stream, and not only the current one."""
+        return None
+
+    def capturing(self) -> bool:
+        """Whether a CUDA graph is being captured. Any wait for the device would break it."""
+        return False
+
     def fill_gpu_memory(self, byte: int) -> Undo | None:
         """Fill new allocations."""
         return None
@@ -102,9 +124,13 @@ class Library:
         """Fill the new allocations that do not come straight from malloc."""
         return None
 
-    def thread_counts(self) -> tuple[int, int] | None:
-        """The size of its own pool when it was imported, and now."""
+    def thread_count(self) -> int | None:
+        """The size of its own thread pool, if it has one."""
         return None
+
+    def thread_setters(self) -> Iterable[tuple[object, str]]:
+        """The functions, as (owner, name), with which a suite sizes that pool."""
+        return ()
 
     def limit_threads(self, count: int) -> Undo | None:
         """Size the thread pools that threadpoolctl does not reach."""

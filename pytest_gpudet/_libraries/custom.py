@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library, Source
 
 
@@ -20,9 +19,11 @@ class RandomSource(NamedTuple):
 
 
 class Custom(Library, Source):
-    def __init__(self, given: RandomSource) -> None:
+    def __init__(self, given: RandomSource, comparable: Callable[[Any], object]) -> None:
+        """`comparable` makes a state fit for `==`, which gives no single answer for arrays."""
         super().__init__(None)
         self.source, self.name, self._given = self, given.name, given
+        self._comparable = comparable
 
     def seed(self, seed: int) -> None:
         self._given.seed(seed)
@@ -34,9 +35,4 @@ class Custom(Library, Source):
         self._given.set_state(state)
 
     def position(self) -> object:
-        from pytest_gpudet._values.recorder import Recorder, fingerprint
-
-        # States often hold arrays, whose == gives no single answer.
-        state, recorder = self.get_state(), Recorder(copy=False)
-        recorder.offer("state", state, registry.loaded(), "")
-        return state if recorder.skipped else fingerprint(recorder.values)
+        return self._comparable(self.get_state())

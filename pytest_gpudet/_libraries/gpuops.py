@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_gpudet._libraries.adapter import Library, Source
+from pytest_gpudet._patching.attributes import Undo
 
 
 class GpuOps(Library, Source):
     name = "gpuops"
+    needs = ("_generator",)
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -23,9 +25,13 @@ class GpuOps(Library, Source):
     def set_state(self, state: Any) -> None:
         self._defaults.set_state(state)
 
-    def watch(self, seed: int) -> Callable[[], bool]:
-        def reseeded() -> bool:
-            common, moved = self.get_state()
-            return {common, *(state[0] for state in moved.values())} != {seed}
+    def shield(self) -> tuple[Undo, Callable[[], bool]]:
+        seeds = self._seeds()
+        return self.checkpoint(), lambda: self._seeds() != seeds
 
-        return reseeded
+    def watch(self, seed: int) -> Callable[[], bool]:
+        return lambda: self._seeds() != {seed}
+
+    def _seeds(self) -> set[int]:
+        common, moved = self.get_state()
+        return {common, *(state[0] for state in moved.values())}

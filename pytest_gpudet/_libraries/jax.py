@@ -1,12 +1,21 @@
-"""JAX's arrays. Its keys are explicit, so there is nothing to seed."""
+"""JAX's arrays and devices. Its keys are explicit, so there is nothing to seed."""
 
+import os
+import sys
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from pytest_gpudet._libraries.adapter import Library, Parts, Raw
+from pytest_gpudet._libraries.graphs import require_no_capture
 from pytest_gpudet._libraries.numpy import unpack_array
+from pytest_gpudet._patching.attributes import Undo
 
 
 class Jax(Library):
+    needs = ("Array", "live_arrays")
+    preallocates = True
+
     def unpack(self, value: Any) -> Raw | Parts | None:
         import numpy as np
 
@@ -15,9 +24,41 @@ class Jax(Library):
             return None
         if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             return Parts([(".key_data", jax.random.key_data(value))])
-        from_gpu = any(device.platform != "cpu" for device in value.devices())
+        if from_gpu := any(device.platform != "cpu" for device in value.devices()):
+            require_no_capture()
         return unpack_array(np.asarray(value), borrowed=True, from_gpu=from_gpu)
+
+    def use_gpu(self, index: int) -> Undo | None:
+        jax = self.module
+        chosen = jax.config.jax_default_device
+        if chosen is None and index == 0:
+            return None
+        if not _started():  # on our account, so it must not take memory that the test needs
+            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        devices = jax.local_devices()
+        platform = devices[0].platform
+        keeps_off_gpus = getattr(chosen, "platform", chosen) == "cpu" != platform
+        if keeps_off_gpus or (platform == "cpu" and index >= len(devices)):
+            return None
+        stack = ExitStack()
+        stack.enter_context(jax.default_device(devices[index]))
+        return stack.close
+
+    def synchronize(self, gpus: Collection[int]) -> None:
+        """JAX cannot wait for a device, only for results. Their errors are for their readers."""
+        if not _started():
+            return
+        with suppress(RuntimeError):
+            self.module.effects_barrier()
+        for array in self.module.live_arrays():
+            with suppress(RuntimeError):
+                array.block_until_ready()
 
     def settings(self) -> dict[str, str]:
         names = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl")
         return {name: str(getattr(self.module.config, name, None)) for name in names}
+
+
+def _started() -> bool:
+    """Every public way of asking would start it."""
+    return bool(sys.modules["jax._src.xla_bridge"].backends_are_initialized())

@@ -5,28 +5,34 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any, cast
+from typing import TypeAlias
 
-from pytest_gpudet._libraries.adapter import Library, Undo
-from pytest_gpudet._patching.importlib_bootstrap import ImportHook
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._libraries.adapter import Library
+from pytest_gpudet._patching.attributes import Undo, lock
+from pytest_gpudet._patching.importlib_bootstrap import hook_imports
+
+Change: TypeAlias = Callable[[Library], Undo | None]
+Shield: TypeAlias = Callable[[Library, str], Undo | None]  # is also given the module's name
 
 
-def _nothing(library: Library) -> None:
+def _nothing(*arguments: object) -> None:
     pass
 
 
 class Overlay:
-    """One change to every library, such as a seed or a current device, until it is closed."""
+    """One change to every library, such as a seed or a current device, until it is closed.
 
-    __slots__ = ("change", "registry", "shield", "thread", "undos")
+    If making or undoing it raises for one library, that is noted and the others are still served.
+    """
+
+    __slots__ = ("action", "change", "registry", "shield", "thread", "undos")
 
     def __init__(
-        self,
-        registry: "Registry",
-        change: Callable[[Library], Undo | None],
-        shield: Callable[[Library], Undo | None] | None,
+        self, registry: "Registry", action: str, change: Change, shield: Shield | None
     ) -> None:
         self.registry = registry
+        self.action = action
         self.change = change
         self.shield = shield
         self.thread = threading.get_ident()
@@ -34,23 +40,30 @@ class Overlay:
 
     def reach(self, library: Library) -> None:
         if library not in self.undos:
-            self.undos[library] = self.change(library)
+            self.undos[library] = None
+            try:
+                self.undos[library] = self.change(library)
+            except Exception as error:
+                problems.note(f"{self.action} {library}", error)
 
-    def close(self) -> None:
-        overlays = self.registry.overlays
-        if self in overlays:
-            overlays.remove(self)
-            if not overlays:
-                self.registry.hook.remove()
+    def detach(self) -> None:
+        """Reach no further library, and leave `undos` to the caller."""
+        self.registry.forget(self)
         # Often methods of our owner: a cycle that each test would leave to the garbage collector.
         self.change = self.shield = _nothing
-        try:
-            while self.undos:
-                if undo := self.undos.popitem()[1]:
+
+    def close(self) -> None:
+        self.detach()
+        while self.undos:
+            library, undo = self.undos.popitem()
+            try:
+                if undo:
                     undo()
-        except BaseException:
-            self.close()
-            raise
+            except Exception as error:
+                problems.note(f"put {library} back", error)
+            except BaseException:  # Ctrl-C
+                self.close()
+                raise
 
     def __enter__(self) -> "Overlay":
         return self
@@ -65,9 +78,9 @@ class Registry:
     def __init__(self, adapters: Mapping[str, str]) -> None:
         """`adapters` names a class, as "module:Class", for each module that it serves."""
         self._adapters = adapters
-        self._libraries: dict[str, Library] = {}
-        self.overlays: list[Overlay] = []
-        self.hook = ImportHook(self._importing)
+        self._known: dict[str, tuple[object, Library | None]] = {}  # each module, and its adapter
+        self._overlays: list[Overlay] = []
+        self._unhook: Undo = _nothing
         self._loaded: list[Library] = []
         self._modules_seen = 0
         self._local = threading.local()
@@ -85,11 +98,46 @@ class Registry:
             self._look()
         return self._loaded + self.extra
 
+    def capturing(self) -> bool:
+        """Whether any library is capturing a CUDA graph."""
+        return any(library.capturing() for library in self.loaded())
+
+    def each(self, action: str, call: Callable[[Library], object]) -> None:
+        """Call a function on each library, and note its errors. `action` is as an overlay's."""
+        for library in self.loaded():
+            with problems.contained(f"{action} {library}"):
+                call(library)
+
+    def overlay(self, action: str, change: Change, shield: Shield | None = None) -> Overlay:
+        """Apply `change` to each library, now or as it loads, and `shield` around each import.
+
+        `action` is the words between "could not" and a library's name, in case it fails.
+        """
+        overlay, libraries = Overlay(self, action, change, shield), self.loaded()
+        with lock:
+            if not self._overlays:
+                self._unhook = hook_imports(self._importing)
+            self._overlays.append(overlay)
+        try:
+            for library in libraries:
+                overlay.reach(library)
+        except BaseException:  # Ctrl-C
+            overlay.close()
+            raise
+        return overlay
+
+    def forget(self, overlay: Overlay) -> None:
+        with lock:
+            if overlay in self._overlays:
+                self._overlays.remove(overlay)
+                if not self._overlays:
+                    self._unhook()
+
     def _look(self) -> None:
         found, complete = [], True
-        for name, adapter in self._adapters.items():
-            module, library = sys.modules.get(name), self._libraries.get(name)
-            if library is None or library.module is not module:
+        for name in self._adapters:
+            module, known = sys.modules.get(name), self._known.get(name)
+            if known is None or known[0] is not module:
                 spec = getattr(module, "__spec__", None)
                 # A stand-in that a suite put in sys.modules has no file, or a mock for one.
                 if not isinstance(getattr(spec, "origin", None), str):
@@ -97,36 +145,23 @@ class Registry:
                 if getattr(spec, "_initializing", False):
                     complete = False
                     continue
-                library = self._libraries[name] = self._load(adapter)(module)
-            found.append(library)
+                known = self._known[name] = module, self._adapt(name, module)
+            if known[1] is not None:
+                found.append(known[1])
         self._loaded, self._modules_seen = found, len(sys.modules) if complete else 0
 
-    def _load(self, adapter: str) -> Callable[[Any], Library]:
-        """As a nested import, since shielding it would look for this very adapter."""
-        module, _, name = adapter.partition(":")
+    def _adapt(self, name: str, module: object) -> Library | None:
+        """This counts as a nested import, since shielding it would look for this very adapter."""
+        file, _, class_name = self._adapters[name].partition(":")
         self._local.depth = (depth := self.import_depth) + 1
         try:
-            return cast(Callable[[Any], Library], getattr(import_module(module), name))
+            adapter: type[Library] = getattr(import_module(file), class_name)
+            return adapter(module) if all(each in vars(module) for each in adapter.needs) else None
+        except Exception as error:
+            problems.note(f"work with this {name}, and leaves it alone", error)
+            return None
         finally:
             self._local.depth = depth
-
-    def overlay(
-        self,
-        change: Callable[[Library], Undo | None],
-        shield: Callable[[Library], Undo | None] | None = None,
-    ) -> Overlay:
-        """Apply `change` to each library, now or as it loads, and `shield` around each import."""
-        overlay = Overlay(self, change, shield)
-        if not self.overlays:
-            self.hook.install()
-        self.overlays.append(overlay)
-        try:
-            for library in self.loaded():
-                overlay.undos[library] = change(library)
-        except BaseException:
-            overlay.close()
-            raise
-        return overlay
 
     @contextmanager
     def _importing(self, name: str) -> Iterator[None]:
@@ -136,12 +171,12 @@ class Registry:
         shielded = None
         try:
             if depth == 0 and (shield := self._shield()):
-                shielded = self.overlay(shield)
+                shielded = self.overlay("keep an import's draws from", lambda x: shield(x, name))
             yield
             if name in self._adapters:
                 self._look()
                 for library in self.loaded():
-                    for overlay in list(self.overlays):
+                    for overlay in list(self._overlays):
                         overlay.reach(library)
             if self.after_import is not None:
                 self.after_import(name)
@@ -150,8 +185,8 @@ class Registry:
             if shielded is not None:
                 shielded.close()
 
-    def _shield(self) -> Callable[[Library], Undo | None] | None:
+    def _shield(self) -> Shield | None:
         # Another thread's import must not rewind what the test is drawing meanwhile.
         thread = threading.get_ident()
-        mine = (each for each in reversed(self.overlays) if each.thread == thread)
+        mine = (each for each in self._overlays[::-1] if each.thread == thread)
         return next((each.shield for each in mine if each.shield), None)

@@ -1,21 +1,9 @@
-"""Whose code is calling: the user's, a library's, or the test runner's, which we leave alone."""
+"""Find the line on whose behalf a patched function was called."""
 
-import enum
-import functools
-import sys
-import sysconfig
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-_STDLIB = sysconfig.get_path("stdlib")
-_RUNNERS = {"_pytest", "coverage", "execnet", "filelock", "flaky", "hypothesis", "pluggy", "xdist"}
-
-
-class Owner(enum.Enum):
-    STDLIB = enum.auto()
-    RUNNER = enum.auto()
-    LIBRARY = enum.auto()
-    USER = enum.auto()
+from pytest_gpudet._patching.ownership import Owner, owner
 
 
 class Caller(NamedTuple):
@@ -24,42 +12,25 @@ class Caller(NamedTuple):
     importing: bool  # a library made the call while it was being imported
 
 
-def owner(namespace: dict[str, Any]) -> Owner:
-    """Of the module with these globals."""
-    name, file = namespace.get("__name__"), namespace.get("__file__")
-    return _owner(str(name), str(file or ""), "@pytest_ar" in namespace)
-
-
-@functools.cache
-def _owner(name: str, file: str, rewritten: bool) -> Owner:
-    package = name.partition(".")[0]
-    installed = "site-packages" in file or "dist-packages" in file
-    if package in sys.stdlib_module_names and (not file or file.startswith(_STDLIB)):
-        return Owner.STDLIB
-    if name.startswith(("pytest_gpudet._", "pytest_gpudet.plugin")):
-        return Owner.RUNNER
-    if installed and (package in _RUNNERS or package.startswith("pytest")):
-        return Owner.USER if ".selfcheck" in name else Owner.RUNNER
-    # pytest rewrites test modules and conftests, which may be installed ones.
-    return Owner.LIBRARY if installed and not rewritten else Owner.USER
+def frame_owner(frame: FrameType) -> Owner:
+    return owner(frame.f_code.co_filename)
 
 
 def find_caller(frame: FrameType | None) -> Caller | None:
     """None if the call is the test runner's own business, or the standard library's."""
     route: list[str] = []
-    library, importing = None, False
-    while frame is not None:
-        kind, code = owner(frame.f_globals), frame.f_code
-        if "importlib" in code.co_filename:
+    library, importing, route_is_whole = None, False, False
+    while frame is not None and (kind := frame_owner(frame)) is not Owner.RUNNER:
+        if kind is Owner.IMPORTER:
             importing = True
-        elif kind is Owner.RUNNER:
-            break
-        else:
-            route.append(code.co_name)
+        elif not route_is_whole:
+            route.append(frame.f_code.co_name)
         if kind is Owner.USER:
             return Caller(site_of(frame), " ".join(route), importing)
         if kind is Owner.LIBRARY:
             library = library or site_of(frame)
+        elif kind is Owner.GENERATED:  # pinned entropy follows the route, which must not change
+            route_is_whole |= owner(frame.f_globals.get("__file__") or "") is Owner.USER
         frame = frame.f_back
     return Caller(library, " ".join(route), importing) if library else None
 

@@ -1,36 +1,44 @@
-"""Stand in for a function, also where it was imported by name."""
+"""Stand in for a function or method, also where it was imported by name."""
 
 import functools
 import pkgutil
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
-from types import BuiltinFunctionType, FrameType
+from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
-from pytest_gpudet._patching.callers import Owner, owner
+from pytest_gpudet._patching.attributes import Undo, lock, replace, together
+from pytest_gpudet._patching.ownership import Owner, owner
 
 Handler: TypeAlias = Callable[..., Any]
 """Called with the caller's frame, the real function, and the arguments."""
 
 
 class _StandIn:
-    """One for each function, for good: code may keep it long after its patch has ended.
+    """There is one for each function, for good: code may keep it long after its patch has ended.
 
-    An object and not a function, so that as a class attribute it does not become a method.
+    It is an object, so that a built-in function kept as a class attribute does not become a method.
     """
 
     def __init__(self, real: Callable[..., Any], name: str) -> None:
         functools.update_wrapper(self, real)
         self.real = real
         self._name = name
-        self.handlers: list[Handler] = []
+        self.handlers: tuple[Handler, ...] = ()
+        self.uninstall: list[Undo] = []
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if handlers := self.handlers[-1:]:
-            frame: FrameType = sys._getframe(1)
-            return handlers[0](frame, self.real, *args, **kwargs)
-        return self.real(*args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        call = self.real
+        for handler in self.handlers:
+            call = functools.partial(handler, sys._getframe(1), call)
+        return call(*args, **kwargs)
+
+    def __get__(self, instance: object, cls: type | None = None) -> Any:
+        binds = instance is not None and hasattr(type(self.real), "__get__")
+        return (
+            MethodType(self, instance) if binds and not isinstance(self.real, MethodType) else self
+        )
 
     def __eq__(self, other: object) -> bool:  # for `os.stat in os.supports_fd`
         return other is self or other == self.real
@@ -46,41 +54,57 @@ class _StandIn:
 _stand_ins: dict[Callable[..., Any], _StandIn] = {}
 
 
-def patch(stack: ExitStack, module: Any, name: str, handler: Handler) -> None:
-    """Until `stack` closes. Nothing happens if this platform has no such function."""
-    if (current := getattr(module, name, None)) is None:
-        return
-    stand_in = current if isinstance(current, _StandIn) else _stand_ins.get(current)
-    if stand_in is None:
-        stand_in = _stand_ins[current] = _StandIn(current, f"{module.__name__}:{name}")
-    stand_in.handlers.append(handler)
-    stack.callback(stand_in.handlers.remove, handler)
-    copies = _imported_builtins(len(sys.modules)).get(id(stand_in.real), ())
-    for namespace, alias in [(vars(module), name), *copies]:
-        if namespace.get(alias) is stand_in.real:
-            namespace[alias] = stand_in
-            stack.callback(_restore, namespace, alias, stand_in)
+def patch(holder: Any, name: str, handler: Handler) -> Undo:
+    """Until undone, calls of a module's function or a class's method go through `handler`.
+
+    Nothing happens if this platform or version has no such function.
+    """
+    with lock:
+        if (current := getattr(holder, name, None)) is None:
+            return together()
+        stand_in = current if isinstance(current, _StandIn) else _stand_in(holder, name, current)
+        stand_in.handlers += (handler,)
+        copies = _copies(stand_in.real) if isinstance(holder, ModuleType) else []
+        for place, alias in [(holder, name), *copies]:
+            if getattr(place, alias, None) is current is not stand_in:
+                stand_in.uninstall.append(replace(place, alias, stand_in))
+
+    def undo() -> None:
+        with lock:
+            handlers = list(stand_in.handlers)
+            handlers.remove(handler)
+            stand_in.handlers = tuple(handlers)
+            while stand_in.uninstall and not handlers:
+                stand_in.uninstall.pop()()
+
+    return undo
 
 
-def swap(stack: ExitStack, holder: object, name: str, value: object) -> None:
-    """Set a class's own attribute until `stack` closes."""
-    stack.callback(setattr, holder, name, vars(holder)[name])
-    setattr(holder, name, value)
+def _stand_in(holder: Any, name: str, real: Callable[..., Any]) -> _StandIn:
+    if real not in _stand_ins:
+        if isinstance(holder, ModuleType):
+            path = f"{holder.__name__}:{name}"
+        else:
+            path = f"{holder.__module__}:{holder.__qualname__}.{name}"
+        _stand_ins[real] = _StandIn(real, path)
+    return _stand_ins[real]
 
 
-def _restore(namespace: dict[str, Any], alias: str, stand_in: _StandIn) -> None:
-    if namespace.get(alias) is stand_in:  # else a wide fixture has mocked it since
-        namespace[alias] = stand_in.real
+def _copies(real: object) -> list[tuple[ModuleType, str]]:
+    if type(real) is not BuiltinFunctionType:
+        return []
+    return _imported_builtins(len(sys.modules)).get(id(real), [])
 
 
 @functools.lru_cache(maxsize=1)
-def _imported_builtins(module_count: int) -> dict[int, list[tuple[dict[str, Any], str]]]:
-    """Where `from time import time` and the like left copies. Stale once a module is imported."""
-    found: dict[int, list[tuple[dict[str, Any], str]]] = {}
+def _imported_builtins(module_count: int) -> dict[int, list[tuple[ModuleType, str]]]:
+    """Where `from os import urandom` and the like left copies. Stale once a module is imported."""
+    found: dict[int, list[tuple[ModuleType, str]]] = {}
     for module in list(sys.modules.values()):
-        if type(module) is type(sys) and owner(vars(module)) in (Owner.USER, Owner.LIBRARY):
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if isinstance(file, str) and owner(file) in (Owner.USER, Owner.LIBRARY):
             for alias, value in list(vars(module).items()):
                 real = value.real if type(value) is _StandIn else value
                 if type(real) is BuiltinFunctionType:
-                    found.setdefault(id(real), []).append((vars(module), alias))
+                    found.setdefault(id(real), []).append((module, alias))
     return found

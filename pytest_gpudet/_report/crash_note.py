@@ -9,11 +9,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_gpudet._report.words import footer
+
 _SIZE = 2**16
 _BETWEEN = "\x1e"
 
 
-class Crumb(NamedTuple):
+class Note(NamedTuple):
+    """The run that a process had begun."""
+
     nodeid: str
     seed: str
     command: str
@@ -21,30 +25,35 @@ class Crumb(NamedTuple):
     started: str  # when the test began, in milliseconds of `time.time()`
     base_seed: str
 
+    def __str__(self) -> str:
+        during = f", in {self.status}" if self.status else ""
+        command = footer(self.seed, self.base_seed, self.command)
+        return f"gpudet: an earlier pytest died in {self.nodeid}{during}.\n{command}"
 
-class Trail:
-    """Mapped into memory, so that leaving a crumb costs no system call."""
+
+class NoteFile:
+    """Mapped into memory, so that leaving a note costs no system call."""
 
     def __init__(self, folder: Path | None, name: str, base_seed: int) -> None:
         self._base_seed = str(base_seed)
         self._path = folder and folder / f"{name}.{os.getpid()}.{_host()}"
         self._map: mmap.mmap | None = None
         if self._path is not None:
-            # Without a trail we lose only the word after a crash.
+            # Without the file, all that is lost is the note after a crash.
             with contextlib.suppress(OSError), self._path.open("xb+") as file:
                 file.write(bytes(_SIZE))  # in full, since a full disk would be a SIGBUS later
                 file.flush()
                 self._map = mmap.mmap(file.fileno(), _SIZE)
 
-    def crumb(
+    def encode(
         self, nodeid: str, seed: int, command: str, status: str = "", started: float = 0
     ) -> bytes:
         fields = (nodeid, str(seed), command, status, str(int(started * 1000)), self._base_seed)
         return f"{_BETWEEN.join(fields)}\0".encode("utf-8", "replace")[:_SIZE]
 
-    def leave(self, crumb: bytes) -> None:
+    def leave(self, note: bytes) -> None:
         if self._map is not None:
-            self._map[: len(crumb)] = crumb
+            self._map[: len(note)] = note
 
     def clear(self) -> None:
         if self._map is not None:
@@ -59,33 +68,33 @@ class Trail:
                 self._path.unlink()
 
 
-def read(path: Path) -> Crumb | None:
+def read(path: Path) -> Note | None:
     try:
         text = path.read_bytes().partition(b"\0")[0].decode("utf-8", "replace")
     except OSError:
         return None
     fields = text.split(_BETWEEN)
-    if len(fields) != len(Crumb._fields) or not (fields[1] + fields[4]).isdecimal():
+    if len(fields) != len(Note._fields) or not (fields[1] + fields[4]).isdecimal():
         return None
-    return Crumb(*fields)
+    return Note(*fields)
 
 
-def take(path: Path) -> Crumb | None:
+def take(path: Path) -> Note | None:
     """Read and remove. None if its process still has it open, as Windows would tell."""
-    crumb = read(path)
+    note = read(path)
     try:
         path.unlink()
     except OSError:
         return None
-    return crumb
+    return note
 
 
-def abandoned(folder: Path) -> Iterator[Crumb]:
-    """The last crumbs of this machine's processes that died."""
+def abandoned(folder: Path) -> Iterator[Note]:
+    """The last notes of this machine's processes that died."""
     for path in sorted(folder.glob(f"*.*.{_host()}")):
         pid = path.name.split(".")[1]
-        if pid.isdecimal() and not _alive(int(pid)) and (crumb := take(path)):
-            yield crumb
+        if pid.isdecimal() and not _alive(int(pid)) and (note := take(path)):
+            yield note
 
 
 def _host() -> str:

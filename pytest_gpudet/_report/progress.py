@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pytest_gpudet._report import crash_note as trail
+from pytest_gpudet._report import crash_note
 
 _QUIET, _PERIOD = 1.0, 0.1  # seconds before the first drawing, and between drawings
 # Save the cursor, stop wrapping, dim the text; then erase the rest of the line and undo all three.
@@ -40,13 +40,13 @@ class Progress:
                 sys.stdout.flush()
 
     def follow(self, folder: Path, pattern: str) -> Callable[[], None]:
-        """Until the result is called, show the oldest work in the trails of xdist's workers."""
+        """Until the result is called, show the oldest work in the notes of xdist's workers."""
         stop = threading.Event()
 
         def watch() -> None:
             while not stop.wait(2 * _PERIOD):
-                crumbs = [each for each in map(trail.read, folder.glob(pattern)) if each]
-                if busy := [each for each in crumbs if each.status]:
+                notes = [each for each in map(crash_note.read, folder.glob(pattern)) if each]
+                if busy := [each for each in notes if each.status]:
                     oldest = min(busy, key=lambda each: int(each.started))
                     name = oldest.nodeid.partition("::")[2]
                     self.show(f"{name}: {oldest.status}", int(oldest.started) / 1000)

@@ -1,86 +1,117 @@
-"""What a failure says. Pure functions from findings to text."""
+"""The text under a failure in the terminal."""
 
 import textwrap
+from collections.abc import Iterator
 
-from pytest_gpudet._runs.findings import Findings
-from pytest_gpudet._runs.rates import Tally, describe_rate
+from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result
+from pytest_gpudet._report.words import counted, footer
 
-REMEDIES = {
-    "always-fails": "Its seed plays no part. Debug it as any other failure.",
-    "seed-dependent": "Some inputs break it: they reach a bug, or a tolerance is too tight.",
-    "nondeterministic": "Something other than the seed reaches the result.",
-    "order-dependent": "Have the earlier test put back what it changes, best with a fixture.",
-    "unseeded-entropy": "Give that generator a seed, such as gpudet.seed.",
-    "clock": "Pass the time in, or keep it out of seeds and results.",
-    "hidden-state": "A generator or cache outlives the seeding. Reset it, or use a seeded one.",
-    "first-run": "Something is set up on first use. Do that before seeding, or draw nothing in it.",
-    "hash-order": "Sort the set before using its order, and keep hash() out of seeds.",
-    "process-dependent": "Usually autotuning or addresses. Fix the choice, or sort by a real key.",
-    "uninitialized-memory": "It reads memory that it never wrote. Write all of it, or use zeros.",
-    "unordered-sum": "Usually float atomics. Sum in a fixed order: sort, then reduce by segment.",
-    "race": "Add the missing wait, barrier or lock; compute-sanitizer can check a kernel.",
-    "cublas-workspace": "Set CUBLAS_WORKSPACE_CONFIG=:4096:8 before CUDA starts.",
-    "device-dependent": "Seed every device alike, and look for state that is kept for each device.",
-    "thread-count": "Reduce in chunks of a fixed size, or fix the number of threads.",
-    "listing-order": "Sort the folder's listing.",
-    "inconclusive": "Allow more reruns, or more time with --gpudet-budget.",
-}
 _SEEDS_SHOWN = 8
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def objection(result: Result) -> str | None:
+    """Why a test fails though none of its runs in this process raised."""
+    run = result.failed_run
+    if run is not None and (run.comparison or run.error is not None):
+        return _failed_run(run)
+    if result.baseline is not None and result.baseline.mismatches:
+        return _baseline(result.baseline)
+    return None
 
 
-def objection(findings: Findings, total: int, first_device: str | None, device: str | None) -> str:
-    """For a run that gave other values, or that failed in a fresh process."""
-    last = findings.last
-    run = f"Run {findings.runs:,} of {total:,}"
-    if last.process is not None:
-        run += f", in a fresh process with PYTHONHASHSEED={last.process.hash_seed},"
-    if last.error is not None:
-        return f"{run} failed.\n\n{textwrap.indent(last.error, '  ')}"
-    from pytest_gpudet._values.difference import describe
+def _failed_run(run: FailedRun) -> str:
+    subject = f"Run {run.number:,} of {run.total:,}"
+    if run.hash_seed is not None:
+        subject += f", in a fresh process with PYTHONHASHSEED={run.hash_seed},"
+    if run.comparison is None:
+        verb = "could not be made" if run.void else "failed"
+        return f"{subject} {verb}.\n\n{textwrap.indent(run.error or '', '  ')}"
+    from pytest_gpudet._report.differences import describe
 
-    where = device if device == first_device else f"{first_device} then {device}"
-    headline = f"{run} differs from run 1 at the same seed{f' ({where})' if where else ''}."
-    return f"{headline}\n\n{describe(findings.first.values, last.values)}"
-
-
-def raised_in(findings: Findings, total: int, device: str | None) -> str:
-    where = f" on {device}" if device else ""
-    earlier = " The runs before it passed, at the same seed." * (findings.runs > 1)
-    return f"This was run {findings.runs:,} of {total:,}{where}.{earlier}"
+    where = (
+        run.device if run.device == run.first_device else f"{run.first_device} then {run.device}"
+    )
+    headline = f"{subject} differs from run 1 at the same seed{f' ({where})' if where else ''}."
+    return f"{headline}\n\n{describe(run.comparison)}"
 
 
-def inquiry(findings: Findings, culprit: str | None, swept: bool) -> list[str]:
+def _baseline(check: BaselineCheck) -> str:
+    return "\n".join(
+        [
+            f"The values differ from the baseline in {check.file}.\n",
+            *(f"  {line}" for line in check.mismatches),
+            "\nSince it was written, "
+            + ("this changed:" if check.changes else "no version changed."),
+            *(f"  {line}" for line in check.changes),
+            "If the new values are right, store them with --gpudet-baseline-update.",
+        ]
+    )
+
+
+def explanation(result: Result) -> str:
+    """Our section of a failure: how it came about, its cause, and how to bring it back."""
+    return "\n".join(_explanation(result))
+
+
+def _explanation(result: Result) -> Iterator[str]:
+    if (run := result.failed_run) and run.total > 1 and not (run.comparison or run.error):
+        where = f" on {run.device}" if run.device else ""
+        earlier = " The runs before it passed, at the same seed." * (run.number > 1)
+        yield f"This was run {run.number:,} of {run.total:,}{where}.{earlier}"
+    for each in result.suite_seeded:
+        depends = " What this test drew from it depends on the tests before." * each.drew
+        yield f"{each.generator} was left to the suite, which seeded it in {each.by}.{depends}"
+    yield from _cause(result)
+    yield from (each for each in result.remarks if each != result.halted)
+    if result.cause == "always-fails" and result.diagnosis and not result.diagnosis.evidence:
+        for drawer in result.drawers:
+            yield f"Other seeds do not change what {drawer} drew; --gpudet-seed does."
+    if result.reproduce is not None:
+        yield footer(result.seed, result.base_seed, result.reproduce)
+    elif result.same_seed:
+        yield "--gpudet-isolate=marked left it unseeded, so no command reproduces it."
+    if (tries := result.verified) is not None:
+        if tries.runs == 0:
+            yield "  Not verified: no time was left to try it."
+        else:
+            count = f"{tries.failures} of {counted(tries.runs, 'try', 'tries')}"
+            yield f"  {'Verified' if tries.failures else 'Not verified'}: it failed in {count}."
+
+
+def _cause(result: Result) -> list[str]:
     """The cause, its evidence and its remedy."""
-    same, others, lines = findings.same_seed, findings.other_seeds, []
-    if same:
+    lines = [*evidence(result), *filter(None, [result.halted])]
+    if result.diagnosis is None or (cause := result.diagnosis.cause) is None:
+        return lines
+    remedy = cause.remedy
+    if cause == "nondeterministic" and not result.diagnosis.evidence:
+        remedy += " --gpudet-diagnose looks for what."
+    return [f"Cause: {cause_and_culprit(result)}", *(f"  {x}" for x in [*lines, remedy]), ""]
+
+
+def cause_and_culprit(result: Result) -> str:
+    link = "after" if result.cause == "order-dependent" else "from"
+    return f"{result.cause}, {link} {result.culprit}" if result.culprit else f"{result.cause}"
+
+
+def evidence(result: Result) -> Iterator[str]:
+    """The sentences on which the cause rests."""
+    if result.same_seed or result.other_seeds:
+        yield from _rates(result)
+    yield from map(str, result.diagnosis.evidence if result.diagnosis else ())
+
+
+def _rates(result: Result) -> Iterator[str]:
+    from pytest_gpudet._runs.rates import describe_rate
+
+    if same := result.same_seed:
         rate, tried = describe_rate(same.failures, same.runs), counted(same.runs, "rerun")
-        lines.append(f"At this seed, {same.failures:,} of {tried} failed ({rate}).")
-    if others:
+        yield f"At this seed, {same.failures:,} of {tried} failed ({rate})."
+    if others := result.other_seeds:
         failing = others.failing_seeds
         rate = describe_rate(len(failing), others.seeds)
-        tried = counted(others.seeds, "further seed" if swept else "other seed")
-        lines.append(f"Of {tried}, {len(failing):,} failed ({rate}).")
+        tried = counted(others.seeds, "further seed" if result.swept else "other seed")
+        yield f"Of {tried}, {len(failing):,} failed ({rate})."
         if 0 < len(failing) < others.seeds:
             more = ", ..." * (len(failing) > _SEEDS_SHOWN)
-            lines.append(f"Failing seeds: {', '.join(map(str, failing[:_SEEDS_SHOWN]))}{more}")
-    lines += findings.evidence
-    lines += filter(None, [findings.halted])
-    if findings.cause is None:
-        return lines
-    remedy = REMEDIES[findings.cause]
-    if findings.cause == "nondeterministic" and not findings.evidence:
-        remedy += " --gpudet-diagnose looks for what."
-    origin = f", {'after' if findings.cause == 'order-dependent' else 'from'} {culprit}"
-    heading = f"Cause: {findings.cause}{origin if culprit else ''}"
-    return [heading, *(f"  {line}" for line in [*lines, remedy]), ""]
-
-
-def verification(tries: Tally) -> str:
-    if tries.runs == 0:
-        return "  Not verified: no time was left to try it."
-    count = f"{tries.failures} of {tries.runs} {'try' if tries.runs == 1 else 'tries'}"
-    return f"  {'Verified' if tries.failures else 'Not verified'}: it failed in {count}."
+            yield f"Failing seeds: {', '.join(map(str, failing[:_SEEDS_SHOWN]))}{more}"

@@ -1,5 +1,7 @@
 """Run a test as its schedule says: at one seed, or at many."""
 
+from dataclasses import replace
+
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.rates import SeedTally
 from pytest_gpudet._runs.schedule import Schedule
@@ -23,17 +25,14 @@ def repeat(
         try:
             return fresh(process, [conditions], reference)[0]
         except Halt as halt:  # a run that proves nothing must not pass
-            return Trial(conditions, error=str(halt), process=process)
+            return Trial(conditions, error=str(halt), void=True, process=process)
 
     first = trial = attempt(0, None)
     runs, failed = 1, first.fails(None)
     while runs < total and not failed and not trial.skipped:
         trial = attempt(runs, first)
         runs, failed = runs + 1, trial.fails(first)
-    varies = failed and runs > 1
-    return Findings(
-        first, trial, runs, failed, varies=varies, cause="nondeterministic" if varies else None
-    )
+    return Findings(first, trial, runs, failed, varies=failed and runs > 1 and not trial.void)
 
 
 def sweep(run: Runner, fresh: FreshRunner, schedule: Schedule, seed: int, count: int) -> Findings:
@@ -49,10 +48,9 @@ def sweep(run: Runner, fresh: FreshRunner, schedule: Schedule, seed: int, count:
             if other.failed and not findings.failed:
                 findings = other
     except Halt as halt:
-        findings.halted = str(halt)
+        findings = replace(findings, halted=str(halt))
     except KeyboardInterrupt:
         if not findings.failed:
             raise
-        findings.interrupt()
-    findings.other_seeds = tally if tally.runs else None
-    return findings
+        findings = findings.interrupt()
+    return replace(findings, other_seeds=tally if tally.runs else None)

@@ -3,18 +3,18 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from pytest_gpudet._runs.trials import Conditions
+from pytest_gpudet._conditions.conditions import CLOCK_STEP, Conditions
 
 # 255 makes NaNs and -1, 0 is what faulty code hopes for; some faults answer alike to 85 and 170.
 _TELLING = (255, 0, 85, 170, 127, 1)
 FILLS = (*_TELLING, *(byte for byte in range(256) if byte not in _TELLING))
 THREADS = (2, 1, 4, 3)
-# Moves every field of a date and time, down to the fraction of a second.
-CLOCK_STEP = 400 * 86400 + 7 * 3600 + 11 * 60 + 13.37
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """How many runs a test gets at one seed, and what varies between them."""
+
     repeats: int = 1
     devices: int = 1  # that take a turn at being current
     processes: int = 0

@@ -1,52 +1,55 @@
-"""Trials as files, from a fresh process to its parent: JSON, and raw bytes beside it."""
+"""How a fresh process and its parent talk: pickles in a private temporary folder."""
 
-import json
+import pickle
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from pytest_gpudet._runs.trials import Conditions, Process, Trial
-from pytest_gpudet._values.recorder import Key, Leaf, Values
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._runs.trials import Process, Trial
+from pytest_gpudet._values.recorder import Key
 
-REQUEST, TRIALS, FAILED = "request.json", "trials.jsonl", "failed"
+STARTED, FAILED, SKIPPED = "started", "failed", "skipped"  # files that tell how far it got
+_REQUEST, _TRIALS = "request", "trials"
 
 
-def append_trial(folder: Path, trial: Trial, with_data: set[Key]) -> None:
-    for index, (key, leaf) in enumerate(trial.values.items()):
-        if key in with_data and leaf.data is not None:
-            (folder / f"{index}.{leaf.digest}").write_bytes(leaf.data)
-    line = {
-        **{
-            name: getattr(trial, name)
-            for name in ("error", "skipped", "seconds", "sites", "settings", "operands")
-        },
-        "conditions": trial.conditions,
-        "values": _encode(trial.values),
-        "trace": _encode(trial.trace),
+class Request(NamedTuple):
+    """What a fresh process is to do. With no `process`, it just runs its command line."""
+
+    test: str  # its stable name
+    process: Process | None = None
+    runs: Sequence[Conditions] = ()
+    files: Sequence[str] = ()  # to collect
+    base_seed: int = 0
+    digests: Mapping[Key, str] | None = None  # the first values unlike these are sent whole
+
+
+def write_request(folder: Path, request: Request) -> None:
+    (folder / _REQUEST).write_bytes(pickle.dumps(request))
+
+
+def read_request(folder: Path) -> Request:
+    request: Request = pickle.loads((folder / _REQUEST).read_bytes())
+    return request
+
+
+def append_trial(folder: Path, trial: Trial, with_data: Container[Key]) -> None:
+    values = {
+        key: leaf._replace(data=leaf.data if key in with_data else None)
+        for key, leaf in trial.values.items()
     }
-    with (folder / TRIALS).open("a", encoding="ascii") as file:
-        file.write(json.dumps(line) + "\n")
+    trace = {key: leaf._replace(data=None) for key, leaf in trial.trace.items()}
+    with (folder / _TRIALS).open("ab") as file:
+        pickle.dump(replace(trial, values=values, trace=trace, details=None), file, protocol=5)
 
 
 def read_trials(folder: Path, process: Process) -> list[Trial]:
     """As many as were written whole."""
-    path, trials = folder / TRIALS, []
-    for text in path.read_text("ascii").split("\n")[:-1] if path.exists() else ():
-        line = json.loads(text)
-        line["conditions"] = Conditions(*line["conditions"])
-        line["values"], line["trace"] = (_decode(folder, line[key]) for key in ("values", "trace"))
-        trials.append(Trial(**line, process=process))
-    return trials
-
-
-def _encode(values: Values) -> list[Any]:
-    return [[key, leaf._replace(data=None)] for key, leaf in values.items()]
-
-
-def _decode(folder: Path, entries: list[Any]) -> Values:
-    values = {}
-    for index, (key, fields) in enumerate(entries):
-        leaf = Leaf(*fields)
-        file = folder / f"{index}.{leaf.digest}"
-        data = file.read_bytes() if file.exists() else None
-        values[Key(*key)] = leaf._replace(shape=tuple(leaf.shape), data=data)
-    return values
+    trials: list[Trial] = []
+    try:
+        with (folder / _TRIALS).open("rb") as file:
+            while True:
+                trials.append(replace(pickle.load(file), process=process))
+    except (FileNotFoundError, EOFError, pickle.UnpicklingError):
+        return trials

@@ -1,30 +1,12 @@
-"""The one idea: a trial is the outcome and values of one run under stated conditions."""
+"""A trial is the outcome and values of one run under stated conditions. A runner makes trials."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
+from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._values.recorder import Values, fingerprint, same_values
-
-
-class Conditions(NamedTuple):
-    """What a run is given. None and False leave a thing as the process has it."""
-
-    seed: int
-    device: int = 0  # which of the leased devices is current
-    gpu_fill: int | None = None  # the byte in new allocations
-    host_fill: int | None = None
-    threads: int | None = None  # the size of native thread pools
-    serial: bool = False  # Python threads run one after another
-    contention: bool = False
-    listing: int | None = None  # the number of an order for folder listings
-    clock_shift: float | None = None  # seconds added to the wall clock
-    clock_start: float | None = None  # all clocks are simulated, from this time
-    entropy: int | None = None  # OS entropy is derived from this
-    entropy_repeats: bool = False  # and each draw from a line gets the same
-    odd_site: str | None = None  # the one line that gets other entropy, and another time
-    trace: bool = False  # note the test's variables after each line
 
 
 class Process(NamedTuple):
@@ -39,12 +21,17 @@ class Process(NamedTuple):
 
 @dataclass
 class Trial:
+    """One run. Its runner fills it in, and nobody changes it afterwards."""
+
     conditions: Conditions
     values: Values = field(default_factory=dict)
     error: str | None = None  # what it raised
-    skipped: bool = False
+    skipped: str | None = None  # the reason
+    shortage: str | None = None  # the error, if it was for want of memory or of a device
+    void: bool = False  # it could not be made, and so shows nothing about the test
     seconds: float = 0.0
     process: Process | None = None  # None: this one
+    skipped_values: int = 0  # assertions whose arguments were no values
     trace: Values = field(default_factory=dict)
     sites: dict[str, list[str]] = field(default_factory=dict)  # who used entropy, clock, threads
     settings: dict[str, str] = field(default_factory=dict)  # as a fresh process had them

@@ -1,48 +1,113 @@
-"""Give a block of code random streams of its own."""
+"""Seed every global generator for a block of code, and put them back afterwards."""
 
 from collections.abc import Callable, Container
-from contextlib import ExitStack
+from typing import TypeVar
 
-from pytest_gpudet._libraries.adapter import Library, Source, Undo
-from pytest_gpudet._libraries.loading import Registry
+from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._libraries.adapter import Library, Source
+from pytest_gpudet._libraries.loading import Overlay
+from pytest_gpudet._patching.attributes import Undo, lock, together
+
+_Result = TypeVar("_Result")
+_open: list["Seeding"] = []
 
 
-def sources(registry: Registry) -> list[Source]:
-    return [library.source for library in registry.loaded() if library.source]
+def of_each(read: Callable[[Source], _Result]) -> dict[str, _Result]:
+    """Something from each loaded generator, by name. One that raises is noted and left out."""
+    found = {}
+    for library in registry.loaded():
+        try:
+            if library.source:
+                found[library.source.name] = read(library.source)
+        except Exception as error:
+            problems.note(f"read the state of {library}", error)
+    return found
 
 
-class Streams:
-    """Seeds every generator but those named in `leave`, and puts them back when it is closed."""
+def checkpoints() -> dict[str, Undo]:
+    """For each generator, what takes it back to where it is now."""
 
-    def __init__(self, registry: Registry, seed: int, leave: Container[str] = ()) -> None:
+    def checkpoint(source: Source) -> Undo:
+        return problems.contained(f"put {source.name} back")(source.checkpoint())
+
+    return of_each(checkpoint)
+
+
+def positions() -> dict[str, object]:
+    """For each generator, something that compares equal until its next draw."""
+    return of_each(lambda source: source.position())
+
+
+class Seeding:
+    """Seeds every generator but those named in `leave`, and puts them back when it is closed.
+
+    An import's draws are undone, since only the first importer would make them. So is its seeding,
+    unless `lets_seed(module, generator)` says that it is to stand.
+    """
+
+    def __init__(
+        self,
+        seed: int,
+        leave: Container[str] = (),
+        lets_seed: Callable[[str, str], bool] | None = None,
+    ) -> None:
         self.seed = seed
         self.leave = leave
-        self._overlay = registry.overlay(self._replace, self._shield)
+        self._lets_seed = lets_seed
+        self._kept: set[str] = set()  # seeded by the user's code, and so not to be put back
+        self._older: list[Overlay] = []
+        self._open()
+
+    def _open(self) -> None:
+        registry.loaded()  # which may import, and so is best done outside the lock
+        with lock:
+            self._overlay = registry.overlay("seed", self._replace, self._shield)
+            _open.append(self)
 
     def _replace(self, library: Library) -> Undo | None:
         source = library.source
         return source.replace(self.seed) if source and source.name not in self.leave else None
 
-    def _shield(self, library: Library) -> Undo | None:
-        source = library.source
-        return source.shield() if source and source.name not in self.leave else None
+    def _shield(self, library: Library, module: str) -> Undo | None:
+        source, lets_seed = library.source, self._lets_seed
+        if source is None or source.name in self.leave:
+            return None
+        undo, seeded = source.shield()
+
+        def finish() -> None:
+            if lets_seed is not None and seeded() and lets_seed(module, source.name):
+                self._kept.add(source.name)
+            else:
+                undo()
+
+        return finish
 
     def close(self) -> None:
-        self._overlay.close()
+        with lock:
+            if self not in _open:
+                return
+            overlay, newer = self._overlay, _open[_open.index(self) + 1 :]
+            _open.remove(self)
+            for library in list(overlay.undos) if self._kept else ():
+                if library.source and library.source.name in self._kept:
+                    del overlay.undos[library]
+            closing, self._older = [overlay, *self._older], []
+            if newer and newer[0]._overlay.thread != overlay.thread:
+                # Another thread has set our state aside since. It puts that back, and then ours.
+                overlay.detach()
+                newer[0]._older += closing
+                return
+            for each in closing:
+                each.close()
 
     def suspend(self) -> Callable[[Container[str]], None]:
-        """Step aside. The result resumes each stream where it was, given what to leave by then."""
-        registry = self._overlay.registry
-        places = {
-            each.name: each.checkpoint()
-            for each in sources(registry)
-            if each.name not in self.leave
-        }
+        """Close for a while. The result resumes each generator, given which to leave by then."""
+        places = {name: undo for name, undo in checkpoints().items() if name not in self.leave}
         self.close()
 
         def resume(leave: Container[str]) -> None:
             self.leave = leave
-            self._overlay = registry.overlay(self._replace, self._shield)
+            self._open()
             for name, go_back in places.items():
                 if name not in leave:
                     go_back()
@@ -50,53 +115,60 @@ class Streams:
         return resume
 
 
-class WatchedStreams(Streams):
-    """Streams for code that may seed a generator for good: a conftest, a module, a wide fixture."""
+class WatchedSeeding(Seeding):
+    """For code that may seed a generator for good: a conftest, a module, a wider fixture.
+
+    Without `lets_seed`, imports are the very thing to watch, and nothing that they do is undone.
+    """
 
     def __init__(
         self,
-        registry: Registry,
         seed: int,
         leave: Container[str] = (),
+        lets_seed: Callable[[str, str], bool] | None = None,
         *,
-        importing: bool,
         count_draws: bool = False,
     ) -> None:
-        self._starts: dict[Source, object] | None = {} if count_draws else None
-        self._importing = importing  # if so, what imports do is the very thing to watch
+        self._starts: dict[str, object] | None = {} if count_draws else None
         self._reseeded: dict[str, Callable[[], bool]] = {}
-        self._kept: set[str] = set()
-        super().__init__(registry, seed, leave)
+        super().__init__(seed, leave, lets_seed)
 
     def _replace(self, library: Library) -> Undo | None:
         source, undo = library.source, super()._replace(library)
-        if source is None or undo is None:
-            return None
-        self._reseeded[source.name] = source.watch(self.seed)
-        if self._starts is not None:
-            self._starts[source] = source.position()
-        return lambda: source.name in self._kept or undo()
+        if source is not None and undo is not None:
+            with problems.contained(f"watch {source.name}"):
+                self._reseeded[source.name] = source.watch(self.seed)
+                if self._starts is not None:
+                    self._starts[source.name] = source.position()
+        return undo
 
-    def _shield(self, library: Library) -> Undo | None:
-        return None if self._importing else super()._shield(library)
+    def _shield(self, library: Library, module: str) -> Undo | None:
+        return super()._shield(library, module) if self._lets_seed else None
 
-    def detach(self) -> Callable[[], None]:
-        """Stop watching, and leave the streams running. The result puts back the earlier ones."""
-        later = ExitStack()
-        for undo in filter(None, self._overlay.undos.values()):
-            later.callback(undo)
-        self._overlay.undos.clear()
+    def detach(self) -> Undo:
+        """Stop watching, and leave the generators as they are. The result puts them back."""
+        undos, self._overlay.undos = self._overlay.undos, {}
         self.close()
-        return later.close
+        return together(
+            *(
+                problems.contained(f"put {library} back")(undo)
+                for library, undo in undos.items()
+                if undo and str(library) not in self._kept
+            )
+        )
 
     def drew(self) -> bool:
-        """Whether the code has drawn from a stream of ours. Needs `count_draws`."""
-        own, starts = self.seeded_by_user(), (self._starts or {}).items()
-        return any(each.name not in own and each.position() != start for each, start in starts)
+        """Whether the code has drawn from a generator that we seeded. Needs `count_draws`."""
+        own, now = self.seeded_by_user(), positions()
+        starts = (self._starts or {}).items()
+        return any(name not in own and now.get(name, start) != start for name, start in starts)
 
     def seeded_by_user(self) -> set[str]:
         """The generators that the code has seeded. Closing will leave them as they are."""
-        self._kept |= {
-            name for name, check in self._reseeded.items() if name not in self._kept and check()
-        }
+        for name, reseeded in self._reseeded.items():
+            try:
+                if name not in self._kept and reseeded():
+                    self._kept.add(name)
+            except Exception as error:
+                problems.note(f"watch {name}", error)
         return set(self._kept)

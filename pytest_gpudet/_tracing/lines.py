@@ -7,7 +7,7 @@ from itertools import zip_longest
 from types import CodeType, FrameType
 from typing import Any
 
-from pytest_gpudet._libraries.loading import Registry
+from pytest_gpudet._libraries import registry
 from pytest_gpudet._values.recorder import Recorder, Values, fingerprint
 
 _MOST_LINES = 2000
@@ -15,7 +15,7 @@ _LOOSE = "~"  # marks a lone float or string, which is as likely a timing or a t
 
 
 @contextlib.contextmanager
-def tracing(code: CodeType, registry: Registry, trace: Recorder) -> Iterator[None]:
+def tracing(code: CodeType, trace: Recorder) -> Iterator[None]:
     """Offer each variable of `code` to `trace` whenever a line has changed it."""
     seen: dict[str, str] = {}
     line, lines_left = code.co_firstlineno, _MOST_LINES

@@ -4,8 +4,8 @@ import threading
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pytest_gpudet._harness.session.devices import Device
-    from pytest_gpudet._values.recorder import Recorder
+    from pytest_gpudet._devices.device import Device
+    from pytest_gpudet._values.recorder import Recorder, Values
 
 
 class Run:
@@ -19,6 +19,25 @@ class Run:
         self.thread = threading.get_ident()
         self.asserting = False  # within an assertion, whose inner ones are not the test's
 
+    def values(self) -> "Values":
+        return self.recorder.values or self.asserted.values
+
 
 run: Run | None = None
-"""None outside our runs, and within wide fixtures, whose values only the first run would have."""
+"""None outside our runs, and within wider fixtures, whose values only the first run would have."""
+
+
+class As:
+    """`with As(run):` makes a run, or none, the one in progress."""
+
+    __slots__ = ("_other",)
+
+    def __init__(self, new: Run | None) -> None:
+        self._other = new
+
+    def __enter__(self) -> None:
+        global run
+        run, self._other = self._other, run
+
+    def __exit__(self, *exception: object) -> None:
+        self.__enter__()

@@ -8,9 +8,10 @@ from typing import Any
 
 from pytest_gpudet._seeding.seeds import MAX_SEED
 from pytest_gpudet._values.files import write_json
-from pytest_gpudet._values.recorder import Values
+from pytest_gpudet._values.recorder import Origin, Values
 
 FORMAT = 1
+_PARTS = ("values", "more")  # of an entry
 _SHOWN = 5
 
 
@@ -19,16 +20,32 @@ class BaselineError(Exception):
 
 
 def entry_for(seed: int, values: Values) -> dict[str, Any]:
-    """One line of the file for each value, so that a diff shows which changed."""
-    lines = {str(key): f"{leaf.type} {leaf.digest}" for key, leaf in values.items()}
-    return {"seed": seed, "values": lines}
+    """One line of the file for each value, so that a diff shows which changed.
+
+    "values" has those that every release takes, and "more" the rest. So an entry without "more"
+    is still compared as it was when it was stored.
+    """
+    entry: dict[str, Any] = {"seed": seed, "values": {}, "more": {}}
+    for key, leaf in values.items():
+        part = "values" if leaf.origin is Origin.CLASSIC else "more"
+        entry[part][str(key)] = f"{leaf.type} {leaf.digest}"
+    return entry
+
+
+def is_empty(entry: Mapping[str, Any]) -> bool:
+    return not any(entry.get(part) for part in _PARTS)
 
 
 @dataclass
 class Baseline:
+    """The contents of a baseline file."""
+
     seed: int
     environment: dict[str, Any] = field(default_factory=dict)
     tests: dict[str, dict[str, Any]] = field(default_factory=dict)
+    distinct_fixtures: bool = True
+    """A wider fixture draws other numbers for each parameter of those that it uses. In a file
+    without this key it drew the same, and so must go on doing."""
 
     @classmethod
     def read(cls, path: Path) -> "Baseline":
@@ -47,7 +64,8 @@ class Baseline:
             )
         if problem := _problem(document):
             raise _damaged(path, problem)
-        return cls(document["seed"], document["environment"], document["tests"])
+        distinct = document.get("distinct_fixtures") is True
+        return cls(document["seed"], document["environment"], document["tests"], distinct)
 
     def write(self, path: Path) -> None:
         write_json(path, {"format": FORMAT, **vars(self)}, sort_keys=True)
@@ -57,7 +75,10 @@ class Baseline:
         stored = self.tests.get(test)
         if stored is None or stored["seed"] != entry["seed"]:
             return None
-        old, new = stored["values"], entry["values"]
+        parts = [part for part in _PARTS if part in stored and part in entry]
+        old, new = (
+            {k: v for part in parts for k, v in each[part].items()} for each in (stored, entry)
+        )
         lines = [
             f"{name}  was {old.get(name, 'absent')}, is {new.get(name, 'absent')}"
             for name in new | old
@@ -79,11 +100,15 @@ def _problem(document: Mapping[str, Any]) -> str | None:
         if not (
             isinstance(entry, dict)
             and _is_seed(entry.get("seed"))
-            and isinstance(entry.get("values"), dict)
-            and all(isinstance(line, str) for line in entry["values"].values())
+            and "values" in entry
+            and all(_is_lines(entry.get(part, {})) for part in _PARTS)
         ):
             return f"the entry for {test} is not a seed and a set of digests"
     return None
+
+
+def _is_lines(part: object) -> bool:
+    return isinstance(part, dict) and all(isinstance(line, str) for line in part.values())
 
 
 def _is_seed(value: object) -> bool:

@@ -9,18 +9,17 @@ from contextlib import ExitStack
 from typing import Any
 
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._libraries.adapter import Library, Undo
+from pytest_gpudet._libraries.adapter import Library
+from pytest_gpudet._patching.attributes import Undo, together
+from pytest_gpudet._patching.callers import find_caller
 from pytest_gpudet._patching.code_swap import intercept
 from pytest_gpudet._values import active
+from pytest_gpudet._values.recorder import Origin
 
 
-def record_return(stack: ExitStack, item: Any) -> None:
-    """Until `stack` closes, the test records what it would return, and so draws no warning."""
-    instance = item.instance  # first, since pytest 8.0 takes it from `obj`
-    stack.callback(setattr, item, "obj", test := item.obj)
-    item.obj = _recording_function(test) if inspect.isfunction(test) else _recording(test)
-    if hasattr(instance, "asyncSetUp"):  # unittest looks an async test up on the instance
-        setattr(instance, item.name, item.obj)
+def recording(test: Callable[..., Any]) -> Callable[..., Any]:
+    """A test that records what `test` returns, and itself returns None, as pytest wants."""
+    return _recording_function(test) if inspect.isfunction(test) else _recording(test)
 
 
 def _recording(test: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,21 +52,38 @@ def _last_line(test: Callable[..., Any]) -> str:
     return f"{code.co_filename}:{max(line or 0 for *_, line in code.co_lines())}" if code else ""
 
 
-def offer(name: str, value: object, where: str) -> None:
-    """Take a value from an assertion, if it is one that every run will make in the same turn."""
+def offer(name: str, operands: dict[str, object], where: str) -> None:
+    """Take what an assertion compares, if every run will make that assertion in the same turn."""
     run = active.run
     if run is None or run.asserting or run.recorder.values:
         return
-    if run.thread == threading.get_ident() and not registry.import_depth:
-        run.asserted.offer(name, value, registry.loaded(), where)
+    if run.thread != threading.get_ident() or registry.import_depth:
+        return
+    (_, first), *others = operands.items()
+    run.asserted.offer(name, first, registry.loaded(), where)
+    for parameter, value in others:
+        if not _is_a_bound(value, first):
+            label = f"{name}({parameter})"
+            run.asserted.offer(label, value, registry.loaded(), where, Origin.OPERAND)
 
 
-def watch_assertions(library: Library) -> Undo:
-    undos = ExitStack()
-    for function in library.assertions():
-        if undo := intercept(function, _assertion):
-            undos.callback(undo)
-    return undos.close
+def _is_a_bound(value: object, first: object) -> bool:
+    """Whether a second operand is a plain constant to hold the first against, as in x > 0."""
+    if type(value) in (int, bool, str, bytes, type(None)):
+        return True
+    items = value if isinstance(value, list | tuple) else [value]
+    plain = all(type(each) in (int, float, complex, bool) for each in items)
+    return plain and bool(getattr(first, "shape", None))
+
+
+def watch_libraries(stack: ExitStack) -> None:
+    """Until `stack` closes, see their assertions, and know when their arrays cannot be read."""
+
+    def watch(library: Library) -> Undo:
+        return together(*(intercept(function, _assertion) for function in library.assertions()))
+
+    stack.enter_context(registry.overlay("watch the assertions of", watch))
+    stack.enter_context(registry.overlay("watch the graphs of", lambda x: x.watch_captures()))
 
 
 def _assertion(real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -75,15 +91,10 @@ def _assertion(real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     run = active.run
     if run is None or run.asserting or run.thread != threading.get_ident():
         return real(*args, **kwargs)
-    frame = sys._getframe(3)  # past the interception
-    while (
-        frame.f_back
-        and ".testing" in frame.f_globals.get("__name__", "")
-        and (frame.f_code.co_name.startswith("assert_"))
-    ):
-        frame = frame.f_back
-    actual = args[0] if args else kwargs.get(real.__code__.co_varnames[0])
-    offer(real.__name__, actual, f"{frame.f_code.co_filename}:{frame.f_lineno}")
+    caller = find_caller(sys._getframe(2))  # past the interception
+    names = real.__code__.co_varnames[:2]
+    given = kwargs | dict(zip(names, args, strict=False))
+    offer(real.__name__, {name: given.get(name) for name in names}, caller.site if caller else "")
     run.asserting = True
     try:
         return real(*args, **kwargs)

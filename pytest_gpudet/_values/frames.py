@@ -1,4 +1,4 @@
-"""What a failure's frames hold: a look at it, and letting it go."""
+"""Read the variables in a failure's frames, and free them."""
 
 import inspect
 import linecache
@@ -8,10 +8,24 @@ import traceback
 from contextlib import suppress
 from itertools import islice
 
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._values.recorder import Recorder, fingerprint
+
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-def operands(error: BaseException) -> dict[str, object]:
+def digest_of_operands(error: BaseException) -> str:
+    """By this, diagnosis tells apart the runs of a bare `assert` that fails every time."""
+    recorder = Recorder(copy=False)
+    for name, value in _operands(error).items():
+        parts = value if isinstance(value, list | tuple) else [value]
+        # Not strings, which are as likely to be temporary paths.
+        if all(isinstance(each, int | float) or hasattr(type(each), "dtype") for each in parts):
+            recorder.offer(name, value, registry.loaded(), "")
+    return fingerprint(recorder.values) if recorder.values else ""
+
+
+def _operands(error: BaseException) -> dict[str, object]:
     """The variables in the statement of a test module that raised, and an assert's sub-results."""
     found: dict[str, object] = {}
     entry = error.__traceback__
@@ -28,7 +42,7 @@ def operands(error: BaseException) -> dict[str, object]:
 
 
 def release_frames(error: BaseException) -> None:
-    """They hold the test's arrays, in cycles that only a slow collection would free."""
+    """Clear its frames. They hold arrays, in cycles that only a slow collection would free."""
     errors: list[object] = [error]
     seen = set()
     while errors:

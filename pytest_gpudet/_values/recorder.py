@@ -1,19 +1,24 @@
-"""Values: any nesting of arrays and scalars, flattened into named leaves with digests."""
+"""A run's values, as named leaves with digests."""
 
-import dataclasses
 import enum
-import numbers
-import struct
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import xxhash
 
-from pytest_gpudet._libraries.adapter import Library, Parts, Raw
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.adapter import Library
+from pytest_gpudet._values.flatten import flatten
 
-MAX_DEPTH = 100
 _IMPLICIT_BYTES = 256 * 2**20  # of values that nobody asked for; past that, only digests are kept
+
+
+class Origin(enum.IntEnum):
+    """How a value came to be taken."""
+
+    CLASSIC = 0  # recorded, returned or asserted on, in a way that every release has taken
+    OPERAND = 2  # an assertion's second operand
 
 
 class Key(NamedTuple):
@@ -31,6 +36,8 @@ class Leaf(NamedTuple):
     data: Any = None  # as in `Raw`; None if only the digest was kept
     where: str = ""  # file:line of the call that gave it
     from_gpu: bool = False
+    origin: Origin = Origin.CLASSIC
+    rank: int = 0  # its place among the run's leaves, with each mapping in its own order
 
     @property
     def bits(self) -> tuple[str, tuple[int, ...], str]:
@@ -54,6 +61,14 @@ def fingerprint(values: Values) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(entries).encode())
 
 
+def comparable(value: object) -> object:
+    """Its digest if it is a value, and otherwise itself."""
+    recorder = Recorder(copy=False)
+    return (
+        fingerprint(recorder.values) if recorder.offer("", value, registry.loaded(), "") else value
+    )
+
+
 class Recorder:
     """Collects one run's values. What equals the reference's is hashed but never copied."""
 
@@ -63,145 +78,66 @@ class Recorder:
         self._reference = reference or {}
         self._copy = copy
         self._counts: dict[str, int] = {}
+        self._bumped: dict[tuple[str, str], int] = {}
         self._implicit_bytes = 0
         self._lock = threading.Lock()
 
     def add(self, name: str, value: object, libraries: Sequence[Library], where: str = "") -> None:
+        """Add a value that the user gave. If it is none, this raises and adds nothing."""
         __tracebackhide__ = True
-        self._add(name, value, libraries, where, self._copy)
+        self._add(name, value, libraries, where, self._copy, Origin.CLASSIC)
 
-    def offer(self, name: str, value: object, libraries: Sequence[Library], where: str) -> None:
-        """Add something that the user never meant as a value, or count it as skipped."""
+    def offer(
+        self,
+        name: str,
+        value: object,
+        libraries: Sequence[Library],
+        where: str,
+        origin: Origin = Origin.CLASSIC,
+    ) -> bool:
+        """Add something that the user never meant as a value. False if it cannot be one."""
         try:
             copy = self._copy and self._implicit_bytes < _IMPLICIT_BYTES
-            self._implicit_bytes += self._add(name, value, libraries, where, copy)
+            self._implicit_bytes += self._add(name, value, libraries, where, copy, origin)
         except Exception:
-            self.skipped += 1
+            self.skipped += origin is Origin.CLASSIC
+            return False
+        return True
 
     def _add(
-        self, name: str, value: object, libraries: Sequence[Library], where: str, copy: bool
+        self,
+        name: str,
+        value: object,
+        libraries: Sequence[Library],
+        where: str,
+        copy: bool,
+        origin: Origin,
     ) -> int:
         __tracebackhide__ = True
         with self._lock:
-            added, size, occurrence = {}, 0, self._counts.get(name, 0) + 1
-            for path, raw in flatten(name, value, libraries):
-                key = Key(path, occurrence)
+            found: list[tuple[Any, str, Leaf]] = []
+            size, occurrence = 0, self._counts.get(name, 0) + 1
+            for path, raw, place in flatten(name, value, libraries):
                 digest = xxhash.xxh3_128_hexdigest(raw.data)
-                leaf = self._reference.get(key)
+                leaf = self._reference.get(Key(path, occurrence))
                 if leaf is None or leaf.bits != (raw.dtype, raw.shape, digest):
                     data = None if not copy else raw.data.copy() if raw.borrowed else raw.data
-                    leaf = Leaf(raw.dtype, raw.shape, digest, data, where, raw.from_gpu)
-                while key in self.values or key in added:  # two names can spell one path
-                    key = Key(path, key.occurrence + 1)
-                added[key] = leaf
+                    rank = len(self.values) + len(found)
+                    leaf = Leaf(
+                        raw.dtype, raw.shape, digest, data, where, raw.from_gpu, origin, rank
+                    )
+                found.append((place, path, leaf))
                 size += len(raw.data)
-            self.values.update(added)
+            for _, path, leaf in sorted(found, key=lambda each: each[0]):
+                self.values[self._free_key(name, path, occurrence)] = leaf
             self._counts[name] = occurrence
             return size
 
-
-def flatten(
-    path: str, value: object, libraries: Sequence[Library], within: tuple[int, ...] = ()
-) -> Iterator[tuple[str, Raw]]:
-    __tracebackhide__ = True
-    unpacked = _unpack(value, libraries) or _unpack_container(path, value, libraries)
-    if isinstance(unpacked, Raw):
-        yield path, unpacked
-        return
-    if id(value) in within:
-        raise ValueError(f"cannot compare {path}: the value contains itself")
-    if len(within) >= MAX_DEPTH:
-        raise ValueError(f"cannot compare {path[:60]}...: it is nested more than {MAX_DEPTH} deep")
-    for suffix, part in unpacked.parts:
-        yield from flatten(path + suffix, part, libraries, (*within, id(value)))
-
-
-def _unpack(value: object, libraries: Sequence[Library]) -> Raw | Parts | None:
-    """A scalar or an array. Python's numbers equal the NumPy scalars that they convert to."""
-    match value:
-        case None:
-            return Raw("None", (), b"")
-        case bool():
-            return Raw("bool", (), bytes([value]))
-        case int() if -(2**63) <= value < 2**63:
-            return Raw("int64", (), struct.pack("<q", value))
-        case int():
-            return Raw("int", (), hex(value).encode())
-        case float():
-            return Raw("float64", (), struct.pack("<d", value))
-        case complex():
-            return Raw("complex128", (), struct.pack("<dd", value.real, value.imag))
-        case str():
-            return Raw("str", (), value.encode("utf-8", "surrogatepass"))
-        case bytes() | bytearray():
-            return Raw("bytes", (), bytes(value))
-    for library in libraries:
-        if unpacked := library.unpack(value):
-            return unpacked
-    if isinstance(value, numbers.Number):  # Fraction, Decimal
-        return Raw("number", (), repr(value).encode())
-    return None
-
-
-def _unpack_container(path: str, value: object, libraries: Sequence[Library]) -> Raw | Parts:
-    __tracebackhide__ = True
-    if isinstance(value, list | tuple):
-        if not value:
-            return Raw("empty list", (), b"")
-        return _numbers(value, libraries) or Parts((f"[{i}]", x) for i, x in enumerate(value))
-    if isinstance(value, Mapping):
-        parts = [(_subscript(path, key), item) for key, item in value.items()]
-        parts.sort(key=lambda part: part[0])
-        return Parts(parts) if parts else Raw("empty mapping", (), b"")
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = [(f".{each.name}", getattr(value, each.name)) for each in dataclasses.fields(value)]
-        return Parts(parts) if parts else Raw("empty dataclass", (), b"")
-    raise TypeError(
-        f"cannot compare {path}, which is of type {_type_name(value)}. A value is an array, "
-        "number, string, bytes or None, or a mapping, list, tuple or dataclass of those."
-    )
-
-
-def _numbers(items: Sequence[object], libraries: Sequence[Library]) -> Raw | None:
-    """A list of numbers of one type as a single leaf, so that a long one stays cheap."""
-    dtype, data = None, []
-    for item in items:
-        if not isinstance(item, int | float | complex) and getattr(item, "shape", None) != ():
-            return None
-        raw = _unpack(item, libraries)
-        if not isinstance(raw, Raw) or raw.dtype in TEXT or dtype not in (None, raw.dtype):
-            return None
-        dtype = raw.dtype
-        data.append(bytes(raw.data))
-    return Raw(f"{LIST_OF}{dtype}", (len(items),), b"".join(data))
-
-
-LIST_OF = "list of "
-TEXT = ("int", "number", "str", "bytes")  # the leaves whose size their type does not fix
-
-
-def _subscript(path: str, key: object) -> str:
-    """['name'], or {0} for other keys, so that a mapping never reads as a list."""
-    __tracebackhide__ = True
-    return f"[{_spell(path, key)}]" if isinstance(key, str) else f"{{{_spell(path, key)}}}"
-
-
-def _spell(path: str, key: object) -> str:
-    """A key as every process spells it, which rules out addresses."""
-    __tracebackhide__ = True
-    if isinstance(key, enum.Enum):
-        return f"{type(key).__name__}.{key.name}"
-    if isinstance(key, str):
-        return repr(str(key))
-    if isinstance(key, tuple):
-        return "({})".format("".join(f"{_spell(path, item)}," for item in key))
-    if key is None or isinstance(key, numbers.Number | bytes):
-        return str(key)
-    raise TypeError(
-        f"cannot compare {path}, which has a key of type {_type_name(key)}. "
-        "A key is a string, number, bytes, enum or None, or a tuple of those."
-    )
-
-
-def _type_name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+    def _free_key(self, name: str, path: str, occurrence: int) -> Key:
+        """Two names can spell one path, as "y[0]" and a list "y" do. The later one moves up."""
+        if (key := Key(path, occurrence)) in self.values:
+            key = Key(path, max(occurrence, self._bumped.get((name, path), 0)))
+            while key in self.values:
+                key = Key(path, key.occurrence + 1)
+            self._bumped[name, path] = key.occurrence
+        return key

@@ -13,7 +13,7 @@ from pytest_gpudet._devices.lockfile import LockFile
 @pytest.fixture(autouse=True)
 def _strangers(monkeypatch):
     """Threads share an environment, through which they would borrow from each other."""
-    monkeypatch.setattr(leases, "_set_lent", lambda value: None)
+    monkeypatch.setattr(leases, "replace_variable", lambda name, value: lambda: None)
 
 
 def hold(folder, keys, timeout=60, waiting=lambda status: None):

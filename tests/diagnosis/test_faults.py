@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_gpudet._report.text import REMEDIES
+from pytest_gpudet._diagnosis.causes import Cause
 from tests.simgpu import simulator_command
 
 FAULTS = Path(__file__).parents[1] / "faults"
@@ -70,4 +70,4 @@ def test_no_twin_is_accused(project, file):
 def test_every_cause_has_two_faults():
     count = Counter(fault.cause for fault in planted())
     # Earlier tests are planted in test_order.py, and a budget that runs out in test_reruns.py.
-    assert {cause for cause in REMEDIES if count[cause] < 2} == {"order-dependent", "inconclusive"}
+    assert {cause for cause in Cause if count[cause] < 2} == {"order-dependent", "inconclusive"}

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from pytest_gpudet._diagnosis import Subject, diagnose
-from pytest_gpudet._diagnosis.lab import follows
+from pytest_gpudet._diagnosis.lab import Subject, follows
 from pytest_gpudet._diagnosis.order import smallest
+from pytest_gpudet._diagnosis.procedure import diagnose
 from pytest_gpudet._runs.repeats import repeat
 from pytest_gpudet._runs.reruns import rerun
 from pytest_gpudet._runs.schedule import Schedule
@@ -38,9 +38,8 @@ def cause_of(result, processes=0, *, can_spawn=True):
     run, schedule = runner(), Schedule(repeats=600, processes=processes)
     findings = repeat(run, fresh, schedule, 0)
     assert findings.failed
-    rerun(run, schedule, findings, 60)
-    diagnose(run, fresh, Subject(schedule, ["a", "b"], 1, 300), findings)
-    return findings.cause
+    findings = rerun(run, schedule, findings, 60)
+    return diagnose(run, fresh, Subject(schedule, ["a", "b"], 1, 300), findings).cause
 
 
 @pytest.mark.parametrize("seed", range(8))

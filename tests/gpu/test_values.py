@@ -53,15 +53,15 @@ def test_assertions_are_values_and_parameters_are_restored(project):
         def test_steady():
             cupy.testing.assert_array_equal(cupy.asarray([1.0, 2.0]), [1, 2])
 
-        @pytest.mark.parametrize("x", [cupy.asarray([1.0])], ids=["x"])
+        @pytest.mark.parametrize("x", [cupy.asarray([1.0]), cupy.ones(2)[:, None]], ids=["x", "y"])
         def test_in_place(x):
             x += x
             return x
         """
     )
-    result = project.run().expect(1, "1 failed, 2 passed")
+    result = project.run().expect(1, "1 failed, 3 passed")
     assert result.tests["test_within_tolerance"]["difference"]["max_ulps"] == 1
-    assert [value["shape"] for value in result.tests["test_steady"]["values"]] == [[2]]
+    assert [value["shape"] for value in result.tests["test_steady"]["values"]] == [[2], [2]]
 
 
 def test_contention_runs_beside_the_test_and_changes_nothing(project):

@@ -119,6 +119,8 @@ def test_a_difference_stops_the_runs_and_is_one_failure(project, workers):
         "count": 2,
         "first_index": [0, 3],
         "max_ulps": 2,
+        "max_abs": 2**-22,
+        "max_rel": pytest.approx(2**-22),
     }
     [case] = xml.parse(project.path / "junit.xml").findall(".//testcase[@name='test_it']")
     assert [(each.get("name"), each.get("value")) for each in case.iter("property")] == [
@@ -349,3 +351,33 @@ def test_subtests_are_reported_once_and_a_late_failure_counts(project):
         *(("passed", 4), ("failed", 3), ("failed", 2))
     ]
     assert result.output.count("SUBPASSED[a]") == 1
+
+
+def test_either_operand_of_an_assertion_may_be_the_one_that_varies(project):
+    project.write("""
+        import itertools, numpy as np, pytest
+        from numpy.testing import assert_allclose, assert_array_less
+        pytestmark, counter = pytest.mark.deterministic, itertools.count()
+        def noisy(*shape): return 1 + np.full(shape, next(counter) * 1e-12)
+        def test_array(): assert_allclose(np.ones(4), noisy(4))
+        def test_keyword(): assert_allclose(desired=noisy(4), actual=1)
+        def test_bound(): assert_array_less(0, noisy(4))
+        def test_number(): assert_allclose(1, float(noisy()))
+        def test_nested(): assert_allclose(np.ones((1, 4)), [noisy(4)])
+    """)
+    result = project.run().expect(1, "5 failed", "assert_allclose(desired)  float64[4]")
+    assert all(each["difference"] for each in result.tests.values())
+
+
+@pytest.mark.parametrize("workers", [[], ["-n1"]])
+def test_text_that_is_not_valid_unicode_harms_nothing(project, workers):
+    project.write("""
+        import itertools, os, pytest
+        from pytest_gpudet import record
+        pytestmark, counter = pytest.mark.deterministic, itertools.count()
+        NAME = os.fsdecode(b"caf\\xe9.npy")
+        def test_steady(): record(NAME, {NAME: NAME})
+        def test_differs(): record(NAME, next(counter))
+    """)
+    result = project.run(*workers, "--junitxml=j.xml").expect(1, "1 failed, 1 passed", r"caf\udce9")
+    assert result.tests["test_differs"]["difference"]["name"] == "caf\udce9.npy"

@@ -120,11 +120,15 @@ def _trampoline(name: str, signature: _Signature) -> str:
     arguments = "".join(
         f", a{n}" if each == "void*" else f", (long long)a{n}" for n, each in enumerate(types)
     )
+    unread = ""
+    if name == "streamBeginCapture":  # its mode comes in Cython's struct of optional arguments
+        unread, formats = ", int, const int* given", f"{formats}i"
+        arguments += ", given && given[0] ? given[1] : 0"
     call = f'PyObject_CallFunction(target_{name}, "({formats})"{arguments})'
     parameters = ", ".join(f"{each} a{n}" for n, each in enumerate(types))
     result = _SPECIAL_RESULTS.get(name, _RESULTS[signature.result]).format(call)
     return (
         f"void* target_{name};\n"
-        f'extern "C" {signature.result} call_{name}({parameters}) {{\n'
+        f'extern "C" {signature.result} call_{name}({parameters}{unread}) {{\n'
         f"  return {result};\n}}\n"
     )

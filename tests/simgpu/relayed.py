@@ -29,5 +29,10 @@ def pytest_runtestloop(session: pytest.Session) -> bool:
             hook.pytest_runtest_protocol(item=items[nodeid], nextitem=items.get(following))
             sent = [hook.pytest_report_to_serializable(config=config, report=r) for r in _reports]
             _reports.clear()
-            connection.send((sent, bool(running_machine().faults)))
+            machine = running_machine()
+            for device in range(
+                int(os.environ["SIMGPU_GPUS"])
+            ):  # what it left queued may yet fault
+                machine.streams.finish_device(device)
+            connection.send((sent, bool(machine.faults)))
     return True

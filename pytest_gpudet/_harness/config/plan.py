@@ -1,5 +1,6 @@
 """What the flags, the mark and the ini keys together ask of one test."""
 
+import re
 from typing import Any, NamedTuple
 
 import pytest
@@ -10,6 +11,8 @@ from pytest_gpudet._harness.config.options import Options
 
 
 class Plan(NamedTuple):
+    """What is asked of a test. Its `Case` turns this into a seed, devices and a schedule."""
+
     repeats: int = 1
     devices: int = 0  # leased
     across_devices: bool = True
@@ -34,6 +37,7 @@ def plan_for(item: pytest.Item, options: Options) -> Plan | None:
     watched = any(
         (options.rerun, options.diagnose, options.baseline, options.shake, options.pin_entropy)
     )
+    watched |= options.test_seed is not None and neighbours.is_hypothesis_test(item)
     if not (asks or locks or (watched and not neighbours.is_forked(item))):
         return None
 
@@ -59,3 +63,22 @@ def plan_for(item: pytest.Item, options: Options) -> Plan | None:
 
 def _locks(item: pytest.Item, lock: tuple[str, ...]) -> bool:
     return lock == ("all",) or any(mark.name in lock for mark in item.iter_markers())
+
+
+def unknown_locks(config: pytest.Config, items: list[pytest.Item], options: Options) -> list[str]:
+    """A warning for each mark to lock by that is neither registered nor on any test."""
+    import difflib
+
+    known = {re.split(r"[:(]", line)[0].strip() for line in config.getini("markers")}
+    known |= {"all", "none", *(mark.name for item in items for mark in item.iter_markers())}
+    spelled = {name.lower(): name for name in known}
+    return [
+        f"gpudet_lock (--gpudet-lock) names the mark {name!r}, which no test has, so it locks "
+        "nothing."
+        + "".join(
+            f" Did you mean {spelled[near]!r}?"
+            for near in difflib.get_close_matches(name.lower(), spelled, 1)
+        )
+        for name in options.lock
+        if name not in known
+    ]

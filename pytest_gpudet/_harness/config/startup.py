@@ -2,71 +2,101 @@
 
 import os
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_gpudet._harness import compat
-from pytest_gpudet._harness.config.options import read_options
-from pytest_gpudet._libraries import registry
-from pytest_gpudet._seeding.generators import WatchedStreams
+from pytest_gpudet._harness.config.options import Options, read_options
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._patching.attributes import replace
+from pytest_gpudet._seeding.generators import WatchedSeeding
 from pytest_gpudet._seeding.seeds import fresh_seed
 
 if TYPE_CHECKING:
+    from pytest_gpudet._conditions.thread_counts import ThreadCounts
+    from pytest_gpudet._devices.preallocation import Preallocation
     from pytest_gpudet._harness.runners.child import Child
 
 REQUEST = "GPUDET_REQUEST"  # the folder through which a parent talks to its fresh process
-_HOME = "GPUDET_HOME"  # which worker turned CUDA_VISIBLE_DEVICES round, and to what
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _KEY = pytest.StashKey["Startup"]()
 
 
 class Startup:
     def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self.problems: list[str] = []
+        """Errors in our own work, which have yet to be shown as warnings."""
+        config.add_cleanup(replace(problems, "listener", self._note))
         self.child: Child | None = None
+        self.thread_counts: ThreadCounts | None = None
+        self.preallocation: Preallocation | None = None
+        self._home: str | None = None
         if folder := os.environ.pop(REQUEST, None):
             from pytest_gpudet._harness.runners import child
 
             self.child = child.Child(config, folder)
-        elif "PYTEST_XDIST_WORKER" in os.environ:
-            _move_home(config)
+        with suppress(pytest.UsageError):  # raised again once all the flags have been read
+            self._prepare(read_options(config, config.known_args_namespace))
         # Fresh processes start from these, and not from what tests have made of them.
         self.environ = dict(os.environ)
         self.path = list(sys.path)
         self.flag_groups = compat.flag_groups(config)  # as yet without the conftests' flags
-        self.streams = WatchedStreams(registry, fresh_seed(), importing=True)
+        self.seeding = WatchedSeeding(fresh_seed())
         """Until the first test, to learn which generators the conftests seed."""
-        config.add_cleanup(self.streams.close)
+        config.add_cleanup(self.seeding.close)
+
+    def _note(self, problem: str) -> None:
+        if problem not in self.problems:
+            self.problems.append(problem)
+
+    def _prepare(self, options: Options) -> None:
+        in_worker = "PYTEST_XDIST_WORKER" in os.environ and self.child is None
+        if in_worker:
+            from pytest_gpudet._harness.config.home import move_home
+
+            self._home = move_home(self._config, options)
+        if options.diagnose or "threads" in options.shake:
+            from pytest_gpudet._conditions.thread_counts import ThreadCounts
+
+            self.thread_counts = ThreadCounts()
+            self._config.add_cleanup(self.thread_counts.collected)
+        if options.diagnose or options.processes or self._shares_devices(options, in_worker):
+            self.share_gpus()
+
+    def _shares_devices(self, options: Options, in_worker: bool) -> bool:
+        if in_worker:
+            spread = os.environ.get("PYTEST_XDIST_WORKER_COUNT") != "1"
+        else:
+            given = vars(self._config.known_args_namespace)
+            spread = given.get("numprocesses") not in (None, 0, 1) or bool(given.get("tx"))
+        if not spread or options.devices.startswith("cpu"):
+            return spread and options.devices != "cpu"
+        from pytest_gpudet._devices.discovery import has_driver
+
+        return has_driver()
+
+    def share_gpus(self) -> "Preallocation":
+        """Prepare for other processes of ours to use the same GPUs."""
+        if self.preallocation is None:
+            from pytest_gpudet._devices.preallocation import Preallocation
+
+            self.preallocation = Preallocation()
+            self._config.add_cleanup(self.preallocation.close)
+        return self.preallocation
+
+    def collected(self) -> None:
+        """Every conftest and test module has been imported."""
+        if self.thread_counts is not None:
+            self.thread_counts.collected()
+        if self._home is not None:
+            from pytest_gpudet._harness.config.home import settle_home
+
+            self.environ |= settle_home(self._home)
 
 
 def startup(config: pytest.Config) -> Startup:
     if _KEY not in config.stash:
         config.stash[_KEY] = Startup(config)
     return config.stash[_KEY]
-
-
-def worker_number() -> int:
-    digits = os.environ.get("PYTEST_XDIST_WORKER", "").removeprefix("gw")
-    return int(digits) if digits.isdecimal() else 0
-
-
-def home_is_first() -> bool:
-    """Whether `cuda:0` is this worker's home. A conftest may have set the variable since."""
-    return _VISIBLE in os.environ and os.environ.get(_HOME) == _home_note()
-
-
-def _home_note() -> str:
-    names = ("PYTEST_XDIST_TESTRUNUID", "PYTEST_XDIST_WORKER", _VISIBLE)
-    return " ".join(os.environ.get(name, "") for name in names)
-
-
-def _move_home(config: pytest.Config) -> None:
-    """CUDA reads the variable once, as it starts, which a conftest may make it do."""
-    from pytest_gpudet._devices.discovery import visible_from
-
-    mode = read_options(config, config.known_args_namespace).devices
-    if mode.startswith("cpu") or home_is_first():
-        return
-    if visible := visible_from(worker_number()):
-        os.environ[_VISIBLE] = visible
-        os.environ[_HOME] = _home_note()

@@ -1,96 +1,126 @@
-"""Gathers every test's record in the process that is in charge, and writes the files."""
+"""Gathers every test's result in the process that is in charge, for the summary and the files."""
 
-from collections import Counter
-from typing import Any
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_gpudet._harness.results import annotate
 from pytest_gpudet._harness.session.state import Session
-from pytest_gpudet._libraries import registry
-from pytest_gpudet._report import crash_note as trail
+from pytest_gpudet._report import crash_note
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from pytest_gpudet._report.result import Result
+
 _WORST_FIRST = ("failed", "error", "xfailed", "xpassed", "skipped", "passed")
 
 
 class Ledger:
+    """Most suites give it no result, so what it needs for one is imported only then."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._outcomes: dict[tuple[str, object], str] = {}
-        self.records: dict[tuple[str, object], dict[str, Any]] = {}
+        self._results: dict[tuple[str, object], Result] = {}
         self.settings: dict[str, str] = {}  # as xdist's workers had them
-        self.problems: list[str] = []
+        self.problems: list[str] = []  # files that could not be written
+
+    @property
+    def results(self) -> "list[Result]":
+        return list(self._results.values())
 
     def add(self, report: pytest.TestReport) -> None:
-        record = getattr(report, annotate.RECORD, None)
-        if record is None and report.outcome == "passed" and not hasattr(report, "wasxfail"):
+        packed = getattr(report, "gpudet", None)
+        if packed is None and report.outcome == "passed" and not hasattr(report, "wasxfail"):
             return
         key = report.nodeid, getattr(report, "worker_id", None)  # --dist=each runs a test on each
         outcomes = (self._outcomes.pop(key, "passed"), _outcome(report))
         outcome = min(outcomes, key=_WORST_FIRST.index)
-        if record is not None:
-            self.records[key] = {**record, "outcome": outcome}
+        if packed is not None:
+            from pytest_gpudet._report.result import Result
+
+            self._results[key] = replace(Result.unpack(packed), outcome=outcome)
         elif report.when != "teardown":
             self._outcomes[key] = outcome
 
     def add_crash(self, report: pytest.TestReport, worker: str) -> None:
         """Give the report of a dead xdist worker the seed and command of its last run."""
-        session, crumb = self._session, None
-        if session.trail_folder is not None:
-            paths = session.trail_folder.glob(f"{session.run_id}-{worker}.*")
-            crumb = next(filter(None, map(trail.take, paths)), None)
-        record = annotate.new_record(report.nodeid, None)
-        if crumb is not None and crumb.nodeid == report.nodeid:
-            record |= {"seed": int(crumb.seed), "reproduce": crumb.command, "runs": None}
-            during = f"It died in {crumb.status}.\n" if crumb.status else ""
-            footer = annotate.footer(crumb.seed, crumb.base_seed, crumb.command)
-            annotate.add_text(report, during + footer)
-            annotate.add_properties(report, record)
-        setattr(report, annotate.RECORD, record)
+        from pytest_gpudet._harness.results import annotate
+        from pytest_gpudet._report.result import Result
+        from pytest_gpudet._report.text import explanation
 
-    def count(self, key: str) -> Counter[Any]:
-        return Counter(record[key] for record in self.records.values() if record.get(key))
+        session, note = self._session, None
+        if session.notes_folder is not None:
+            paths = session.notes_folder.glob(f"{session.run_id}-{worker}.*")
+            note = next(filter(None, map(crash_note.take, paths)), None)
+        result = Result(report.nodeid, session.base_seed, None)
+        if note is not None and note.nodeid == report.nodeid:
+            remarks = (f"It died in {note.status}.",) if note.status else ()
+            result = replace(
+                result, seed=int(note.seed), runs=None, remarks=remarks, reproduce=note.command
+            )
+            annotate.add_text(report, explanation(result))
+        annotate.attach(report, result)
 
     def environment(self) -> dict[str, Any]:
-        from pytest_gpudet._devices import environment as audit
+        from pytest_gpudet._devices import environment
 
         devices = self._session.devices
-        used = {name for record in self.records.values() for name in record["devices"]}
+        used = {name for result in self.results for name in result.devices}
         return {
             "devices": [str(device) for device in devices.pool] or sorted(used) or ["cpu:0"],
-            **audit.machine(devices.discovery),
-            "settings": self.settings or audit.settings(registry.loaded()),
+            **environment.machine(devices.discovery),
+            "settings": self.settings or environment.settings(),
         }
 
-    def write_files(self) -> None:
-        options = self._session.options
-        if not (options.report or options.baseline_update):
+    def summary(self) -> Iterator[str]:
+        session, results = self._session, self.results
+        config, options = session.config, session.options
+        if results or config.option.verbose < 0:  # -q hides the header
+            seed, *jax = session.header()
+            yield from [seed, *jax * (config.option.verbose < 0 and "jax" in sys.modules)]
+        verbose = config.option.verbose > 0 and not config.option.collectonly
+        if not (results or verbose or options.baseline):
             return
-        from pytest_gpudet._harness.results import baselines
-        from pytest_gpudet._values.baseline import BaselineError
-        from pytest_gpudet._values.files import write_json
+        from pytest_gpudet._report import summary
 
-        environment, records = self.environment(), self.records.values()
-        entries = dict(
-            each["_entry"] for each in records if "_entry" in each and each["outcome"] == "passed"
-        )
-        if options.baseline_update and entries:
-            stored = {name: value for name, value in environment.items() if name != "devices"}
-            try:
-                baselines.update(self._session, entries, stored)
-            except (OSError, BaselineError) as error:
-                self.problems.append(f"cannot write the baseline {options.baseline}: {error}")
+        yield from summary.counts(results)
+        if options.baseline is not None:
+            updating = options.baseline_update
+            written = updating and not self.problems
+            yield from summary.baseline(results, updating=updating, written=written)
+        hidden = config.getoption("showcapture", "all") != "all"
+        if hidden or config.option.tbstyle in ("no", "line"):
+            yield from summary.commands(results)
+        if verbose:
+            yield from summary.environment(self.environment())
+
+    def write_files(self) -> None:
+        options, seed, results = self._session.options, self._session.base_seed, self.results
+        checks = (each.baseline for each in results if each.outcome == "passed")
+        entries = dict(check.entry for check in checks if check and check.entry)
+        if options.baseline and entries:
+            with self._writing(f"the baseline {options.baseline}"):
+                from pytest_gpudet._harness.results import baselines
+
+                described = self.environment()
+                del described["devices"]
+                baselines.update(options.baseline, seed, entries, described)
         if options.report:
-            tests = [{key: each[key] for key in each if key[0] != "_"} for each in records]
-            seed = self._session.base_seed
-            try:
-                write_json(
-                    options.report,
-                    {"format": FORMAT, "seed": seed, "environment": environment, "tests": tests},
-                )
-            except OSError as error:
-                self.problems.append(f"cannot write the report {options.report}: {error}")
+            with self._writing(f"the report {options.report}"):
+                from pytest_gpudet._report import json_report
+                from pytest_gpudet._values.files import write_json
+
+                write_json(options.report, json_report.document(seed, self.environment(), results))
+
+    @contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.problems.append(f"cannot write {what}: {error}")
 
 
 def _outcome(report: pytest.TestReport) -> str:

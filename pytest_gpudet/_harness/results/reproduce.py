@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_gpudet._harness.config.options import SHAKES, Options, flag
-from pytest_gpudet._harness.config.startup import Startup, home_is_first
+from pytest_gpudet._harness.config.startup import Startup
 from pytest_gpudet._harness.results.flags import kept_flags
 from pytest_gpudet._harness.session.names import Names
 
@@ -74,7 +74,7 @@ class Commands:
             arguments = [name.argument for name in names]
             if any(name.is_module for name in names):
                 arguments.append("--pyargs")
-            elif not config.option.rootdir:
+            else:
                 arguments += self._root_flags(node.path)
             arguments += self._kept_flags
         if before or after or not isinstance(node, pytest.Item):  # the order matters
@@ -108,21 +108,33 @@ class Commands:
         return kept_flags(self._config, self._start.flag_groups, selecting=False)
 
     def _root_flags(self, path: Path) -> list[str]:
-        """Seeds follow the rootdir, which pytest derives from the arguments."""
+        """Seeds follow the rootdir. pytest finds that, and its ini file, from the arguments."""
         config, root = self._config, self._config.rootpath
-        if config.option.inifilename:
-            return []
-        if path.is_relative_to(root) and (config.inipath or root == config.invocation_params.dir):
+        usual = config.inipath.parent if config.inipath else config.invocation_params.dir
+        if path.is_relative_to(root) and root == usual and not config.option.inifilename:
             between = path.parents[: len(path.relative_to(root).parts) - 1]
             if not any((each / name).is_file() for each in between for name in _CONFIG_FILES):
                 return []
-        ini = ["-c", self._names.path_argument(config.inipath)] if config.inipath else []
-        return [f"--rootdir={self._names.path_argument(root)}", *ini]
+        flags = [] if config.option.rootdir else [f"--rootdir={self._names.path_argument(root)}"]
+        if config.option.inifilename:
+            return flags
+        if config.inipath:
+            return [*flags, "-c", self._names.path_argument(config.inipath)]
+        # It had no ini file, and must not come upon one that lies nearer to this test.
+        nearer = any((each / name).is_file() for each in path.parents for name in _CONFIG_FILES)
+        return (
+            [*flags, "-c", os.devnull, f"--confcutdir={self._names.path_argument(root)}"]
+            if nearer
+            else flags
+        )
 
     def _env(self) -> dict[str, str]:
         given = self._start.environ
         names = ["PYTHONHASHSEED", "CUBLAS_WORKSPACE_CONFIG"]
-        names += ["CUDA_VISIBLE_DEVICES"] if home_is_first() else []
+        if "PYTEST_XDIST_WORKER" in given:
+            from pytest_gpudet._harness.config.home import home_is_first
+
+            names += ["CUDA_VISIBLE_DEVICES"] * home_is_first()
         env = {name: given[name] for name in names if given.get(name)}
         if self._needs_start_folder:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [".", given.get("PYTHONPATH")]))

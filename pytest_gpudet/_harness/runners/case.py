@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_gpudet._devices.device import Device
+from pytest_gpudet._harness import neighbours
 from pytest_gpudet._harness.config.plan import Plan
-from pytest_gpudet._harness.session.devices import Device
 from pytest_gpudet._runs.schedule import Schedule
 from pytest_gpudet._runs.trials import Halt
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class Case:
+    """A plan in progress: the seed, devices and schedule that it came to, and the time left."""
+
     def __init__(self, session: "Session", item: pytest.Item, plan: Plan) -> None:
         options = session.options
         self.session, self.item, self.plan = session, item, plan
@@ -38,10 +41,21 @@ class Case:
         self.reruns = bool(self.total > 1 or options.rerun or options.diagnose or self.requested)
         """It may run more than once."""
         self.compares = self.reruns or plan.repeated or options.baseline is not None
+        self.is_hypothesis_test = neighbours.is_hypothesis_test(item)
         self.deadline = math.inf
         self._started = time.time()
         self._command: tuple[int, str] | None = None
         self.begin_stage("run", self.total)
+
+    def seed_flag(self, seed: int) -> int | None:
+        """The --gpudet-test-seed that a command needs for a run at this seed.
+
+        The test's own seed follows from the base seed. But a command has no sweep and no reruns,
+        and without those the suite or Hypothesis might do the seeding.
+        """
+        options = self.session.options
+        taken_over = options.sweep is not None or (self.is_hypothesis_test and not self.plan.asks)
+        return seed if seed != self.seed or (taken_over and self.plan.pinned_seed is None) else None
 
     def begin_stage(self, stage: str, total: int | None = None) -> None:
         self.stage, self._count = stage, 0
@@ -66,10 +80,14 @@ class Case:
         self.tell(f"{self.stage} {self._count:,}{self._of_total}", seed)
 
     def tell(self, status: str, seed: int | None = None) -> None:
+        """Put what the test is doing on the progress line and in the crash note."""
         seed = self.seed if seed is None else seed
-        item, trail, commands = self.item, self.session.trail, self.session.commands
+        item, note, commands = self.item, self.session.note, self.session.commands
         if self._command is None or self._command[0] != seed:
             own = commands.quick(item, self.name.argument)
-            self._command = seed, own if seed == self.seed else f"{own} --gpudet-test-seed={seed}"
-        trail.leave(trail.crumb(item.nodeid, seed, self._command[1], status, self._started))
+            self._command = (
+                seed,
+                own if self.seed_flag(seed) is None else f"{own} --gpudet-test-seed={seed}",
+            )
+        note.leave(note.encode(item.nodeid, seed, self._command[1], status, self._started))
         self.session.progress.show(f"{item.name}: {status}", self._started)

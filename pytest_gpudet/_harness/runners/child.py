@@ -1,8 +1,7 @@
-"""The other side of `fresh`: a pytest that does what its parent asks, and leaves no mark."""
+"""A fresh process's own side: a pytest that does what its parent asks, and leaves no mark."""
 
 import ctypes
 import gc
-import json
 import signal
 import sys
 from collections.abc import Generator
@@ -12,14 +11,13 @@ from typing import Any
 
 import pytest
 
-from pytest_gpudet._conditions import clock, entropy
-from pytest_gpudet._devices import environment as audit
+from pytest_gpudet._devices import environment
+from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.options import Options
 from pytest_gpudet._harness.session.names import Names
-from pytest_gpudet._libraries import registry
-from pytest_gpudet._runs import serialize as wire
+from pytest_gpudet._runs import serialize
 from pytest_gpudet._runs.findings import Findings
-from pytest_gpudet._runs.trials import Conditions, Halt, Runner, Trial
+from pytest_gpudet._runs.trials import Halt, Runner, Trial
 
 _PR_SET_PDEATHSIG = 1
 # The parent's options that would spread the tests, stop early, prompt, or write over its files.
@@ -39,35 +37,40 @@ class Child:
         if sys.platform == "linux":  # die with the parent, even if that is killed outright
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         self._folder = Path(folder)
-        self._request: dict[str, Any] = json.loads((self._folder / wire.REQUEST).read_text())
-        self.orders: dict[str, Any] | None = self._request.get("orders")
-        """None when the task is to try a reproduce command just as it was printed."""
+        self.request = serialize.read_request(self._folder)
+        self._process = self.request.process
         self._sites: dict[str, list[str]] = {"entropy": [], "clock": []}
         self._nodeid: str | None = None
-        if start := self._request.get("start"):
+        if self._process and (start := self._process.start):
+            from pytest_gpudet._conditions import clock, entropy
+
             stack = ExitStack()
             config.add_cleanup(stack.close)
-            entropy.control(stack, registry, Conditions(*start), self._sites["entropy"])
-            clock.control(stack, Conditions(*start), self._sites["clock"])
+            entropy.control(stack, start, self._sites["entropy"])
+            clock.control(stack, start, self._sites["clock"])
         config.pluginmanager.register(self)
 
+    @property
+    def has_runs(self) -> bool:
+        """False when the task is to try a reproduce command just as it was printed."""
+        return self._process is not None
+
     def restrain(self, options: Options) -> None:
+        """Turn off the options that would search further, or write the parent's files."""
         options.rerun, options.diagnose, options.report = 0, False, None
-        if self.orders is not None or options.baseline_update:
+        if self.has_runs or options.baseline_update:
             options.baseline, options.baseline_update = None, False
 
     def is_target(self, stable_name: str) -> bool:
-        return self.orders is not None and stable_name == self._request["test"]
+        return self.has_runs and stable_name == self.request.test
 
     def run(self, runner: Runner) -> Findings:
         """Make the requested runs, whatever their outcomes."""
-        (self._folder / "started").touch()
-        settings = audit.settings(registry.loaded())
-        known = self._request["reference"]
-        digests = known and {(name, occurrence): digest for name, occurrence, digest in known}
+        (self._folder / serialize.STARTED).touch()
+        settings = environment.settings()
+        digests = self.request.digests
         first: Trial | None = None
-        for fields in self._request["runs"]:
-            conditions = Conditions(*fields)
+        for conditions in self.request.runs:
             try:
                 trial = runner(conditions, first)
             except Halt as halt:
@@ -83,7 +86,7 @@ class Child:
                 for key, leaf in trial.values.items()
                 if digests and digests.get(key) != leaf.digest
             }
-            wire.append_trial(self._folder, trial, differing)
+            serialize.append_trial(self._folder, trial, differing)
             digests = None if differing else digests
         assert first is not None
         return Findings(first, first, 1, first.fails(None))
@@ -93,8 +96,8 @@ class Child:
         option = vars(config.option)
         option.update({name: value for name, value in _OVERRIDES.items() if name in option})
         option.update(basetemp=self._folder / "temp", log_file=str(self._folder / "log"))
-        if self.orders is not None:
-            config.args = self._request["files"]
+        if self.has_runs:
+            config.args = list(self.request.files)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -104,15 +107,20 @@ class Child:
         yield
         names = Names(config)
         found = {names.of(item).stable: item for item in items}
-        if target := found.get(self._request["test"]):
+        if target := found.get(self.request.test):
             self._nodeid = target.nodeid
-        if self.orders is not None:
-            wanted = (*self._request["before"], self._request["test"])
+        if self._process is not None:
+            wanted = (*self._process.before, self.request.test)
             items[:] = [found[name] for name in dict.fromkeys(wanted) if name in found]
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.skipped:  # perhaps the test's own module
+            reason = compat.skip_reason(report)
+            (self._folder / serialize.SKIPPED).write_text(reason, "ascii", "backslashreplace")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed and report.nodeid == self._nodeid:
-            (self._folder / wire.FAILED).touch()
+            (self._folder / serialize.FAILED).touch()
 
     def pytest_sessionfinish(self) -> None:
         gc.freeze()  # pytest collects five times as it ends, which takes a second with PyTorch

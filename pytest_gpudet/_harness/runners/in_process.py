@@ -2,7 +2,6 @@
 
 import inspect
 import shutil
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,29 +11,29 @@ from typing import Any, Literal
 
 import pytest
 
-from pytest_gpudet import _conditions as vary
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._devices.device import synchronize
 from pytest_gpudet._harness import compat, neighbours
 from pytest_gpudet._harness.runners.case import Case
-from pytest_gpudet._harness.runners.parameters import keep_parameters
-from pytest_gpudet._harness.session.devices import gpu_number, synchronize
-from pytest_gpudet._harness.session.isolation import Pin
-from pytest_gpudet._libraries import registry
-from pytest_gpudet._libraries.adapter import Undo
-from pytest_gpudet._runs.trials import Conditions, Halt, Trial
+from pytest_gpudet._harness.session.isolation import Inheritance
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._patching.attributes import Undo
+from pytest_gpudet._runs.scope import trial_scope
+from pytest_gpudet._runs.trials import Halt, Trial
 from pytest_gpudet._tracing.lines import tracing
 from pytest_gpudet._values import active, capture
-from pytest_gpudet._values.frames import operands, release_frames
-from pytest_gpudet._values.recorder import Recorder, fingerprint
+from pytest_gpudet._values.frames import digest_of_operands, release_frames
+from pytest_gpudet._values.parameters import keep_contents
+from pytest_gpudet._values.recorder import Recorder
 
 
 @dataclass
 class Details:
-    """What pytest would have reported of a run."""
+    """What pytest would have reported of a run, and how it was seeded."""
 
     reports: list[pytest.TestReport] = field(default_factory=list)  # subtests among them
     count_subtests: Callable[[], object] = lambda: None
-    skipped_values: int = 0
-    left_alone: dict[str, tuple[Pin, bool]] = field(default_factory=dict)
+    inheritance: Inheritance = Inheritance()  # noqa: RUF009 (it is immutable)
     seeded: bool = True
 
 
@@ -46,12 +45,12 @@ class InProcess:
         self._hooks: Any = compat.Hooks(item, case.session.retriers)
         self._rewind: list[Undo] = [compat.rewinder(item)]
         self._inherited: list[Undo] = []
-        self._hypothesis = neighbours.is_hypothesis_test(item)
         self._reraise: tuple[type[BaseException], ...] = (pytest.exit.Exception,)
         if not item.config.getoption("usepdb", False):
             self._reraise += (KeyboardInterrupt,)
         self._setup_only = item.config.getoption("setuponly", False)
         self._trial = Trial(Conditions(0))
+        self._details = Details()
         self._failed_before = False
         self._setup_error: BaseException | None = None
         self._spare_folder: Path | None = None
@@ -72,7 +71,7 @@ class InProcess:
         with ExitStack() as stack:
             stack.enter_context(compat.diverted(self._item, hooks))
             if self._case.compares:
-                stack.enter_context(registry.overlay(capture.watch_assertions))
+                capture.watch_libraries(stack)
             self._stack = stack
             yield
 
@@ -81,112 +80,111 @@ class InProcess:
     ) -> Trial:
         if self.halted:
             raise Halt(self.halted)
-        case, started = self._case, time.perf_counter()
+        case, item = self._case, self._item
         case.announce(conditions.seed)
-        trial = self._trial = Trial(conditions, details=Details())
-        devices = (*case.devices[conditions.device :], *case.devices[: conditions.device])
-        known = reference.values if reference else None
-        recorders = (Recorder(known, copy=case.reruns) for _ in range(2))
-        run = active.Run(conditions.seed, devices, *recorders)
         self.runs += 1
-        outer, active.run = active.run, run
+        self._details = Details()
+        self._make_as_new()
+        given, copy = self._respecting_suite(conditions), case.reruns
         try:
-            self._run(trial, run, reference, last)
+            # Only the first run's warnings are shown, and no run's filters outlive it.
+            with (
+                warnings.catch_warnings(record=self.runs > 1),
+                trial_scope(given, case.devices, reference, seed=self._seed, copy=copy) as scope,
+            ):
+                trial, run = scope
+                self._trial, trial.details, trial.conditions = trial, self._details, conditions
+                folder = self._run(trial, run, reference, last)
         finally:
-            active.run = outer
-            compat.close_request(self._item)
-        trial.seconds = time.perf_counter() - started
-        if trial.error is not None:
-            self.halted = self.halted or case.session.devices.broken
-            if not self._failed_before:
-                self._failed_before = True
-                self._stack.enter_context(compat.without_formatting(self._item))
-        return trial
-
-    def _run(self, trial: Trial, run: active.Run, reference: Trial | None, last: bool) -> None:
-        item, hooks = self._item, self._hooks
-        begun = False  # other plugins' teardown hooks fail unless their set-up hooks have run
-        with ExitStack() as whole_run, ExitStack() as conditions:
-
-            def setup() -> None:
-                __tracebackhide__ = True
-                nonlocal begun
-                self._prepare(whole_run, conditions, trial, run)
-                begun = True
-                hooks.pytest_runtest_setup(item=item)
-
-            def teardown() -> None:
-                __tracebackhide__ = True
-                # With the real next item, wide fixtures would go, and with them any further run.
-                final = last and not trial.fails(reference)
-                nextitem = self._nextitem if final else item.parent
-                # A broken GPU was reported once. Whatever else is asked of it will fail too.
-                broken = [RuntimeError] if self._case.session.devices.broken else []
-                with suppress(*broken), conditions:
-                    if begun:
-                        hooks.pytest_runtest_teardown(item=item, nextitem=nextitem)
-                    synchronize(run.devices)
-
-            if self._phase("setup", setup).passed and not self._setup_only:
-                self._phase("call", lambda: self._call(trial, run))
-            trial.values = run.recorder.values or run.asserted.values
-            if self.runs == 1:
-                isolation = self._case.session.isolation
-                self._inherited = isolation.inherited()
-                trial.details.left_alone = isolation.left_alone()
-            folder = compat.own_tmp_path(item)
-            self._phase("teardown", teardown)
-        trial.values = run.recorder.values or run.asserted.values
-        trial.details.skipped_values = 0 if run.recorder.values else run.asserted.skipped
-        trial.details.count_subtests = compat.take_failed_subtests(item)
+            compat.close_request(item)
+        self._details.count_subtests = compat.take_failed_subtests(item)
         if self.runs > 1 and folder is not None:
-            self._tidy(folder, wanted=trial.fails(reference) and self._case.stage == "run")
+            self._tidy(folder, wanted=trial.fails(reference) and case.stage == "run")
         if self.halted:
             raise Halt(self.halted)
+        if trial.error is not None:
+            self.halted = case.session.devices.broken
+            if not self._failed_before:
+                self._failed_before = True
+                self._stack.enter_context(compat.without_formatting(item))
+        return trial
 
-    def _prepare(
-        self, whole_run: ExitStack, conditions: ExitStack, trial: Trial, run: active.Run
-    ) -> None:
-        item, case, session = self._item, self._case, self._case.session
-        first = self.runs == 1
-        if not first:
+    def _make_as_new(self) -> None:
+        if self.runs > 1:
             for undo in self._rewind:
                 undo()
-        elif case.reruns:
-            self._rewind.append(keep_parameters(item))
-        compat.open_request(item)
-        # Only the first run's warnings are shown, and no run's filters outlive it.
-        whole_run.enter_context(warnings.catch_warnings(record=not first))
-        whole_run.callback(session.isolation.end)
-        trial.details.seeded = session.isolation.begin(item, run.seed, case.plan.asks or not first)
-        if run.seed == case.seed:
+        elif self._case.reruns:
+            self._rewind.append(keep_contents(compat.function_parameters(self._item)))
+        compat.open_request(self._item)
+
+    def _respecting_suite(self, conditions: Conditions) -> Conditions:
+        """With the thread count that the suite has fixed, if it has."""
+        counts = self._case.session.start.thread_counts
+        if conditions.threads and counts:
+            fixed = counts.fixed_for(reversed(self._item.listchain()))
+            return conditions._replace(threads=fixed or conditions.threads)
+        return conditions
+
+    def _seed(self, seed: int) -> Undo:
+        case, isolation = self._case, self._case.session.isolation
+        self._details.seeded = isolation.begin(self._item, seed, case.plan.asks or self.runs > 1)
+        if seed == case.seed:
             for go_back in self._inherited:
                 go_back()
-        if self._hypothesis:
-            whole_run.callback(neighbours.seed_hypothesis(item, run.seed))
-        gpu = gpu_number(conditions.enter_context(run.devices[0])) if run.devices else None
-        session.timeouts.start(conditions, item)
-        given = trial.conditions
-        if given.threads and (fixed := session.thread_counts.fixed_for(item)):
-            given = given._replace(threads=fixed)
-        vary.apply(conditions, given, registry, gpu, trial.sites)
+        return isolation.end
+
+    def _run(
+        self, trial: Trial, run: active.Run, reference: Trial | None, last: bool
+    ) -> Path | None:
+        """Returns the run's `tmp_path`."""
+        item, hooks, session = self._item, self._hooks, self._case.session
+
+        def setup() -> None:
+            __tracebackhide__ = True
+            hooks.pytest_runtest_setup(item=item)
+
+        def teardown() -> None:
+            __tracebackhide__ = True
+            # With the real next item, wider fixtures would go, and with them any further run.
+            final = last and not trial.fails(reference)
+            nextitem = self._nextitem if final else item.parent
+            # A broken GPU was reported once. Whatever else is asked of it will fail too.
+            with suppress(*[RuntimeError] * bool(session.devices.broken)), neighbourly:
+                hooks.pytest_runtest_teardown(item=item, nextitem=nextitem)
+                synchronize(run.devices)
+
+        with ExitStack() as neighbourly:
+            if self._case.is_hypothesis_test:
+                with problems.contained("seed Hypothesis"):
+                    neighbourly.callback(neighbours.seed_hypothesis(item, run.seed))
+            session.timeouts.start(neighbourly, item)
+            if self._phase("setup", setup).passed and not self._setup_only:
+                self._phase("call", lambda: self._call(trial, run))
+            trial.values = run.values()
+            if self.runs == 1:
+                self._inherited = session.isolation.rewinds()
+                self._details.inheritance = session.isolation.inheritance()
+            folder = compat.own_tmp_path(item)
+            self._phase("teardown", teardown)
+        return folder
 
     def _call(self, trial: Trial, run: active.Run) -> None:
         __tracebackhide__ = True
-        item = self._item
+        item, case = self._item, self._case
         with ExitStack() as stack:
-            if isinstance(item, pytest.Function) and not self._hypothesis:
+            if isinstance(item, pytest.Function) and not case.is_hypothesis_test:
                 code = trial.conditions.trace and getattr(
                     inspect.unwrap(item.obj), "__code__", None
                 )
                 if code:
                     trace = Recorder()
                     trial.trace = trace.values
-                    stack.enter_context(tracing(code, registry, trace))
-                if self._case.plan.asks or self._case.session.options.baseline:
-                    capture.record_return(stack, item)
+                    stack.enter_context(tracing(code, trace))
+                if case.plan.asks or case.session.options.baseline:
+                    stack.callback(compat.wrap_test(item, capture.recording))
             self._hooks.pytest_runtest_call(item=item)
-        synchronize(run.devices)
+        if not case.session.devices.broken:  # else an earlier test did it, and has been told
+            synchronize(run.devices)
 
     def _phase(
         self, when: Literal["setup", "call", "teardown"], action: Callable[[], None]
@@ -205,37 +203,31 @@ class InProcess:
             elif when == "setup":
                 self._setup_error = error
             if when == "call" and (self._case.requested or self._case.session.options.diagnose):
-                self._trial.operands = _digest_of_numbers(operands(error))
+                with problems.contained("look at the failed statement"):
+                    self._trial.operands = digest_of_operands(error)
             if self._failed_before:  # the first failure's frames may serve a post-mortem
                 release_frames(error)
         return report
 
     def _keep(self, report: pytest.TestReport, error: BaseException | None) -> None:
         trial, is_subtest = self._trial, hasattr(report, "context")
-        trial.details.reports.append(report)
+        self._details.reports.append(report)
+        if report.passed:
+            return
         xfailed = report.skipped and hasattr(report, "wasxfail")
         # A strict xfail that passes is reported as failed, but is judged over all the runs.
         xpassed = error is None and str(report.longrepr).startswith("[XPASS(strict)]")
         if report.skipped and not is_subtest:
-            trial.skipped = True
+            trial.skipped = compat.skip_reason(report)
         if trial.error is None and (
             (report.failed and not xpassed) or (xfailed and not is_subtest)
         ):
             trial.error = type(error).__name__ if error is not None else "a failure"
+            if error is not None and problems.is_shortage(error):
+                trial.shortage = problems.headline(error)
 
     def _tidy(self, folder: Path, *, wanted: bool) -> None:
         """Keep the latest `tmp_path`, so that the next gets a new name, and that of the failure."""
         if self._spare_folder is not None:
             shutil.rmtree(self._spare_folder, ignore_errors=True)
         self._spare_folder = None if wanted else folder
-
-
-def _digest_of_numbers(variables: dict[str, object]) -> str:
-    """By this, diagnosis tells apart the runs of a bare `assert` that fails every time."""
-    recorder = Recorder(copy=False)
-    for name, value in variables.items():
-        parts = value if isinstance(value, list | tuple) else [value]
-        # Not strings, which are as likely to be temporary paths.
-        if all(isinstance(each, int | float) or hasattr(type(each), "dtype") for each in parts):
-            recorder.offer(name, value, registry.loaded(), "")
-    return fingerprint(recorder.values) if recorder.values else ""

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pytest_gpudet._diagnosis.diagnosis import Diagnosis, from_runs
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.runners.fresh_process import Fresh
@@ -13,20 +14,23 @@ from pytest_gpudet._runs.reruns import rerun
 _RERUNS_FOR_DIAGNOSIS = 60
 
 
-def search(case: Case, runner: InProcess) -> Findings:
+def search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
     options, child, fresh = case.session.options, case.session.start.child, Fresh(case)
     if child is not None and case.requested:
-        return child.run(runner)
+        return child.run(runner), Diagnosis()
     seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
     findings = sweep(runner, fresh, case.schedule, case.seed, seeds)
     wanted = (options.rerun or options.diagnose) and not findings.interrupted
-    if wanted and findings.failed and not _expected(case, findings):
-        case.start_budget()
-        with findings.surviving_ctrl_c():
-            _rerun(case, runner, findings)
-            if options.diagnose and not findings.halted and findings.first.details.seeded:
-                _diagnose(case, runner, fresh, findings)
-    return findings
+    if not (wanted and findings.failed) or findings.last.void or _expected(case, findings):
+        return findings, from_runs(findings)
+    case.start_budget()
+    findings = _rerun(case, runner, findings)
+    if options.diagnose and not findings.halted and findings.first.details.seeded:
+        return findings, _diagnose(case, runner, fresh, findings)
+    diagnosis = from_runs(findings)
+    if diagnosis.cause == "inconclusive" and (runner.halted or findings.interrupted):
+        return findings, Diagnosis()  # it was not for want of time
+    return findings, diagnosis
 
 
 def _expected(case: Case, findings: Findings) -> bool:
@@ -35,18 +39,17 @@ def _expected(case: Case, findings: Findings) -> bool:
     return not any(report.failed for report in findings.last.details.reports)
 
 
-def _rerun(case: Case, runner: InProcess, findings: Findings) -> None:
+def _rerun(case: Case, runner: InProcess, findings: Findings) -> Findings:
     options = case.session.options
     affordable = int(options.budget / 10 / findings.seconds)  # the experiments need the rest
     limit = options.rerun or max(4, min(_RERUNS_FOR_DIAGNOSIS, affordable))
     case.begin_stage("rerun", limit)
-    rerun(runner, case.schedule, findings, limit)
-    if findings.cause == "inconclusive" and (runner.halted or findings.interrupted):
-        findings.cause = None  # it was not for want of time
+    return rerun(runner, case.schedule, findings, limit)
 
 
-def _diagnose(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) -> None:
-    from pytest_gpudet._diagnosis import Subject, diagnose
+def _diagnose(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) -> Diagnosis:
+    from pytest_gpudet._diagnosis.lab import Subject
+    from pytest_gpudet._diagnosis.procedure import diagnose
 
     session, item = case.session, case.item
     earlier = session.earlier().items()
@@ -60,4 +63,4 @@ def _diagnose(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) -
         drawers=session.isolation.drawers(item),
     )
     case.begin_stage("experiment")
-    diagnose(runner, fresh, subject, findings)
+    return diagnose(runner, fresh, subject, findings)

@@ -1,73 +1,19 @@
 """The devices of this process: which there are, which a test gets, and whether they still work."""
 
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from pytest_gpudet._devices.device import Device, lock_key, release_memory, synchronize
 from pytest_gpudet._devices.discovery import Discovery, discover
-from pytest_gpudet._harness.config import startup
+from pytest_gpudet._harness.config.home import home_is_first, worker_number
 from pytest_gpudet._harness.config.options import Options
-from pytest_gpudet._libraries import registry
-from pytest_gpudet._report.text import counted
+from pytest_gpudet._report.words import counted
 
 if TYPE_CHECKING:
     from pytest_gpudet._devices.leases import Leases
-    from pytest_gpudet._libraries.loading import Overlay
-
-
-class _Entered(threading.local):
-    def __init__(self) -> None:
-        self.stack: list[tuple[Device, Overlay | None]] = []
-
-
-_entered = _Entered()
-
-
-class Device:
-    """`str()` gives `cuda:0` or `cpu:0`, and `with device:` makes it current."""
-
-    def __init__(self, index: int, uuid: str | None = None) -> None:
-        self._name = f"{'cuda' if uuid else 'cpu'}:{index}"
-        self._gpu = index if uuid else None
-        self._key = uuid or f"cpu-{index}"
-
-    def __repr__(self) -> str:
-        return self._name
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Device) and other._key == self._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __enter__(self) -> "Device":
-        gpu = self._gpu
-        overlay = None if gpu is None else registry.overlay(lambda library: library.use_gpu(gpu))
-        _entered.stack.append((self, overlay))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if overlay := _entered.stack.pop()[1]:
-            overlay.close()
-
-
-def current_device() -> Device | None:
-    return _entered.stack[-1][0] if _entered.stack else None
-
-
-def gpu_number(device: Device) -> int | None:
-    return device._gpu
-
-
-def synchronize(devices: Sequence[Device]) -> None:
-    """Wait for the devices, so that an asynchronous error is raised in the test that caused it."""
-    __tracebackhide__ = True
-    gpus = [device._gpu for device in devices if device._gpu is not None]
-    for library in registry.loaded():
-        library.synchronize(gpus)
 
 
 class TooFewDevices(Exception):
@@ -106,11 +52,11 @@ class Devices:
         if count > len(pool):
             kind = "GPUs" if on_gpus else "CPU devices"
             raise TooFewDevices(f"needs {count} {kind}, found {len(pool)}")
-        home = 0 if on_gpus and startup.home_is_first() else startup.worker_number() % len(pool)
+        home = 0 if on_gpus and home_is_first() else worker_number() % len(pool)
         ordered = pool[home:] + pool[:home]
         # A pytest started by a holder would wait for others while its own lender's device idles.
         lent = self._leases.lent_keys()
-        return sorted(ordered, key=lambda device: device._key not in lent)[:count]
+        return sorted(ordered, key=lambda device: lock_key(device) not in lent)[:count]
 
     @contextmanager
     def lease(
@@ -119,10 +65,15 @@ class Devices:
         if not devices or not self.pool or self._options.lock == ("none",):
             yield
             return
-        names = {device._key: str(device) for device in devices}
+        names = {lock_key(device): str(device) for device in devices}
         if worker := os.environ.get("PYTEST_XDIST_WORKER"):
             holder += f" on {worker}"
-        with self._leases.hold(names, holder, waiting):
+
+        def hand_over() -> None:
+            if not self.broken:
+                release_memory(devices)
+
+        with self._leases.hold(names, holder, waiting, hand_over):
             yield
 
     @cached_property

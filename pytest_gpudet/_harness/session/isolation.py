@@ -1,8 +1,8 @@
-"""Streams for each test, module and wide fixture, except where the suite seeds itself."""
+"""Seed each test, module and wider fixture by itself, except where the suite seeds itself."""
 
 import os
 import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -10,37 +10,61 @@ import pytest
 
 from pytest_gpudet._harness import neighbours
 from pytest_gpudet._harness.config.options import Options
+from pytest_gpudet._harness.session.builds import Builds
 from pytest_gpudet._harness.session.names import Names
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._libraries.adapter import Undo
-from pytest_gpudet._seeding.generators import Streams, WatchedStreams, sources
+from pytest_gpudet._patching.attributes import Undo
+from pytest_gpudet._patching.ownership import Owner, owner
+from pytest_gpudet._seeding.generators import Seeding, WatchedSeeding, checkpoints, positions
 from pytest_gpudet._seeding.seeds import derive
 from pytest_gpudet._values import active
 
+_EVERYWHERE = None  # the scope of what a helper module seeds, as it is imported only once
+
 
 class Pin(NamedTuple):
-    """A generator that the user's code has seeded, and that is therefore left to it."""
+    """Where the suite has seeded a generator, which is therefore left to it."""
 
     by: str
-    scope: Any = None  # the node whose tests alone decide its stream, if there is one
+    scope: Any = None  # the node whose tests alone decide its numbers, if there is one
+
+
+class Inheritance(NamedTuple):
+    """The generators that were left to the suite in one run, and those that the run drew from."""
+
+    pins: Mapping[str, Pin] = {}
+    drawn: Container[str] = ()
+
+    def described(self) -> list[tuple[str, str, bool]]:
+        return [(name, pin.by, name in self.drawn) for name, pin in self.pins.items()]
+
+    def scope(self, item: pytest.Item) -> Any:
+        """What must run for the test to draw the same numbers. None: all that was selected."""
+        scopes = [pin.scope for name, pin in self.pins.items() if name in self.drawn]
+        return None if None in scopes else min([item, *scopes], key=lambda x: len(x.listchain()))
 
 
 class Isolation:
     def __init__(
-        self, config: pytest.Config, names: Names, base_seed: int, options: Options
+        self, config: pytest.Config, names: Names, base_seed: int, options: Options, builds: Builds
     ) -> None:
         self._names = names
         self._base_seed = base_seed
+        self.builds = builds
         self._all = options.isolate == "all"
         self._searching = bool(options.rerun or options.diagnose or options.sweep)
         self.wanted: Container[str] = ()  # fixtures to seed even within a test that is not seeded
         self._drawers: dict[tuple[object, str | None], str] = {}  # by scope and fixture
-        self._unseeded: list[Undo] = []
         self._randomly = neighbours.Randomly.find(config)
         self._pins: dict[object, dict[str, Pin]] = {}
-        self._streams: Streams | None = None
+        self._seeding: Seeding | None = None
         self._test: tuple[pytest.Item, bool] | None = None
-        self._inherited: dict[str, tuple[Pin, Callable[[], bool], Undo]] = {}
+        # Of the generators that the test in progress did not get from us, as it began:
+        self._left: dict[str, Pin] = {}
+        self._positions: dict[str, object] = {}
+        self._checkpoints: list[Undo] = []
+
+    # What the suite has seeded
 
     def pin(self, node: object, generators: set[str], pin: Pin) -> None:
         # Under pytest-randomly, no such seed ever reached a test.
@@ -52,58 +76,67 @@ class Isolation:
 
     def _pins_on(self, node: Any) -> dict[str, Pin]:
         found: dict[str, Pin] = {}
-        for each in node.listchain():
+        for each in (_EVERYWHERE, *node.listchain()):
             found |= self._pins.get(each, {})
         return found
 
+    def _unpin(self, node: object, generators: set[str]) -> None:
+        for name in generators:
+            self._pins.get(node, {}).pop(name, None)
+
+    def _helper_seeds(self, module: str, generator: str) -> bool:
+        """A module has seeded a generator as it was imported. That stands if it is the user's."""
+        if own := _is_own(module):
+            self.pin(_EVERYWHERE, {generator}, Pin(f"the import of {module}"))
+        return own
+
+    # Tests
+
     def begin(self, item: pytest.Item, seed: int, asks: bool) -> bool:
-        """Seed a run. False if this test is not ours to seed."""
+        """Seed a run. `asks`: for our seeds over the suite's. False if it is not ours to seed."""
         ours, self._test = asks or self._all, (item, asks)
         if ours:
             left = self._pins_on(item) if self._pins and not asks else {}
-            self._streams = Streams(registry, seed, left)
-            if left or self._inherited:
-                self._inherit(left)
+            self._seeding = Seeding(seed, left, None if asks else self._helper_seeds)
+            if left or self._checkpoints:
+                self._note_start(left)
         else:
-            self._mark_unseeded()
+            self._note_unseeded()
         if self._randomly is not None:
             self._randomly.hand_over(seed if ours else None)
         return ours
 
     def end(self) -> None:
-        streams, self._streams, self._test = self._streams, None, None
-        self._unseeded = []
-        if streams is not None:
-            streams.close()
+        seeding, self._seeding, self._test = self._seeding, None, None
+        if seeding is not None:
+            seeding.close()
 
-    def _mark_unseeded(self) -> None:
-        if self._searching:
-            self._unseeded = [source.checkpoint() for source in sources(registry)]
+    def _note_unseeded(self) -> None:
+        self._left, self._checkpoints = {}, list(checkpoints().values()) if self._searching else []
 
-    def _inherit(self, left: dict[str, Pin]) -> None:
-        """Note where the generators that are left to the suite stand, as the test proper starts."""
-        self._inherited = {}
-        for source in sources(registry):
-            if source.name in left:
+    def _note_start(self, left: dict[str, Pin]) -> None:
+        self._positions = positions() if left else {}
+        self._left = {name: pin for name, pin in left.items() if name in self._positions}
+        self._checkpoints = [x for name, x in checkpoints().items() if name in left] if left else []
 
-                def moved(source: Any = source, start: object = source.position()) -> bool:
-                    return bool(source.position() != start)
-
-                self._inherited[source.name] = left[source.name], moved, source.checkpoint()
-
-    def inherited(self) -> list[Undo]:
+    def rewinds(self) -> list[Undo]:
         """What gives a rerun the numbers that this run had from its suite."""
-        return self._unseeded or [go_back for _, _, go_back in self._inherited.values()]
+        return self._checkpoints
+
+    def inheritance(self) -> Inheritance:
+        now = positions() if self._left else {}
+        drawn = {name for name in self._left if now.get(name) != self._positions[name]}
+        return Inheritance(self._left, drawn)
 
     def drawers(self, item: pytest.Item) -> list[str]:
         """What drew numbers for the test beforehand, from the base seed and not from its own."""
-        names = (None, *getattr(item, "fixturenames", ())) if self._drawers else ()
+        if not self._drawers:
+            return []
+        names = (None, *getattr(item, "fixturenames", ()))
         keys = ((node, name) for node in item.listchain() for name in names)
         return [self._drawers[key] for key in keys if key in self._drawers]
 
-    def left_alone(self) -> dict[str, tuple[Pin, bool]]:
-        """The generators left to the suite in this run, and whether the test drew from each."""
-        return {name: (pin, moved()) for name, (pin, moved, _) in self._inherited.items()}
+    # Modules
 
     @contextmanager
     def collecting(self, collector: pytest.Collector) -> Iterator[None]:
@@ -112,22 +145,19 @@ class Isolation:
             return
         name = self._names.of(collector).stable
         seed = derive(self._base_seed, f"collection of {name}")
-        streams = self._watch(seed, collector, importing=True)
+        seeding = WatchedSeeding(seed, self._pins_on(collector), count_draws=self._searching)
         is_folder = isinstance(collector, pytest.Directory)
         claimed: set[str] = set()
 
         def claim(node: object, by: str) -> None:
-            self.pin(node, (seeded := streams.seeded_by_user()) - claimed, Pin(by))
+            self.pin(node, (seeded := seeding.seeded_by_user()) - claimed, Pin(by))
             claimed.update(seeded)
 
         def after_import(module: str) -> None:
-            """A helper module runs once, for its first importer, but seeds for them all."""
-            file = getattr(sys.modules.get(module), "__file__", None) or "site-packages"
-            if "-packages" in file or not file.startswith(str(collector.config.rootpath)):
-                return
-            if file == str(collector.path) or os.path.basename(file) == "conftest.py":
-                return
-            claim(collector.session, f"the import of {module}")
+            file = _file_of(module)
+            is_helper = file != str(collector.path) and os.path.basename(file) != "conftest.py"
+            if is_helper and _is_own(module):
+                claim(_EVERYWHERE, f"the import of {module}")
 
         previous, registry.after_import = registry.after_import, after_import
         try:
@@ -135,72 +165,86 @@ class Isolation:
         finally:
             registry.after_import = previous
             claim(collector, by := f"the {'conftest in' if is_folder else 'import of'} {name}")
-            if self._searching and streams.drew():
+            if self._searching and seeding.drew():
                 self._drawers[collector, None] = by
-            streams.close()
+            seeding.close()
 
-    def _watch(self, seed: int, node: object, *, importing: bool) -> WatchedStreams:
-        left = self._pins_on(node)
-        return WatchedStreams(
-            registry, seed, left, importing=importing, count_draws=self._searching
-        )
+    # Wider fixtures
 
     @contextmanager
     def wide_fixture(self, fixturedef: Any, request: Any) -> Iterator[None]:
         """Around a fixture's set-up. Its teardown, often within another test, is covered too."""
         scope, name = request.node, fixturedef.argname
         label = f"{self._names.of(scope).stable} {name} {request.param_index}"
+        label, rebuilt = self.builds.name(label, fixturedef, request, self._test and self._test[0])
         teardown = ExitStack()
         fixturedef.addfinalizer(teardown.close)  # finalizers run last to first
         pin = Pin(f"the fixture {name}", None if isinstance(scope, pytest.Session) else scope)
         seeded: set[str] = set()
+        count_draws = self._searching or rebuilt > 0
 
-        def keep(streams: WatchedStreams) -> None:
-            seeded.update(streams.seeded_by_user())
+        def keep(seeding: WatchedSeeding) -> None:
+            seeded.update(seeding.seeded_by_user())
             self.pin(scope, seeded, pin)
-            if self._searching and streams.drew():
+            if count_draws and seeding.drew():
                 self._drawers[scope, name] = pin.by
+                self.builds.drew(name, rebuilt)
 
         def before_teardown() -> None:
             teardown.callback(self._unpin, scope, seeded)
             teardown.enter_context(
-                self._apart(name, f"teardown of {label}", WatchedStreams.seeded_by_user)
+                self._outside_test(name, f"teardown of {label}", WatchedSeeding.seeded_by_user)
             )
 
         try:
-            with self._apart(name, f"fixture {label}", keep):
+            with self._outside_test(name, f"fixture {label}", keep, count_draws):
                 yield
         finally:
             fixturedef.addfinalizer(before_teardown)
 
-    def _unpin(self, node: object, generators: set[str]) -> None:
-        for name in generators:
-            self._pins.get(node, {}).pop(name, None)
-
     @contextmanager
-    def _apart(
-        self, fixture: str, label: str, after: Callable[[WatchedStreams], object]
+    def _outside_test(
+        self,
+        fixture: str,
+        label: str,
+        after: Callable[[WatchedSeeding], object],
+        count_draws: bool = False,
     ) -> Iterator[None]:
-        """Run code that is no part of the test in progress, on streams of its own."""
-        run, active.run = active.run, None
-        streams, self._streams = self._streams, None
+        """Run code that is no part of the test in progress, with a seed of its own."""
+        seeding, self._seeding = self._seeding, None
         test, self._test = self._test, None
+
+        def lets_seed(module: str, generator: str) -> bool:
+            self._helper_seeds(module, generator)
+            return True  # whoever's module it is, the fixture has seeded by importing it
+
         try:
-            if test is None or (streams is None and fixture not in self.wanted):
-                yield
-                return
-            item, asks = test
-            resume = streams and streams.suspend()
-            own = self._watch(derive(self._base_seed, label), item, importing=False)
-            try:
-                yield
-            finally:
-                after(own)
-                own.close()
-                if resume:
-                    resume(left := {} if asks else self._pins_on(item))
-                    self._inherit(left)
+            with active.As(None):
+                if test is None or (seeding is None and fixture not in self.wanted):
+                    yield
+                    return
+                item, asks = test
+                resume = seeding and seeding.suspend()
+                seed, left = derive(self._base_seed, label), self._pins_on(item)
+                own = WatchedSeeding(seed, left, lets_seed, count_draws=count_draws)
+                try:
+                    yield
+                finally:
+                    after(own)
+                    own.close()
+                    if resume:
+                        resume(left := {} if asks else self._pins_on(item))
+                        self._note_start(left)
         finally:
-            active.run, self._streams, self._test = run, streams, test
-            if test is not None and streams is None:
-                self._mark_unseeded()
+            self._seeding, self._test = seeding, test
+            if test is not None and seeding is None:
+                self._note_unseeded()
+
+
+def _file_of(module: str) -> str:
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) else "<no file>"
+
+
+def _is_own(module: str) -> bool:
+    return owner(_file_of(module)) is Owner.USER

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_gpudet._patching import ownership
+
 
 class Name(NamedTuple):
     stable: str  # for seeds and baselines
@@ -41,14 +43,14 @@ class Names:
         return Name(outer.stable + own, outer.argument + own, outer.is_module)
 
     def shorten(self, site: str) -> str:
-        """A `file:line` from the folder where pytest was started, if it lies within."""
-        return site.removeprefix(f"{self._start}{os.sep}")
+        """A `file:line` as it is shown to the user."""
+        return ownership.shorten(site, str(self._start))
 
     def _of_path(self, path: Path) -> Name:
         if path.is_relative_to(self._root):
             inside = path.relative_to(self._root)
             # A virtual environment often lies in the checkout, and its packages are not ours.
-            if not {"site-packages", "dist-packages"} & set(inside.parts):
+            if not ownership.is_installed(str(inside)):
                 return Name(inside.as_posix(), self.path_argument(path))
         parts, folder = [path.name.removesuffix(".py")], path.parent
         while (folder / "__init__.py").is_file():

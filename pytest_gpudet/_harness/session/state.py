@@ -1,10 +1,11 @@
 """One process's share of a pytest invocation."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
 
@@ -13,12 +14,13 @@ from pytest_gpudet._harness.config.options import read_options
 from pytest_gpudet._harness.config.plan import Plan, plan_for
 from pytest_gpudet._harness.config.startup import startup
 from pytest_gpudet._harness.results.reproduce import Commands
+from pytest_gpudet._harness.session.builds import Builds
 from pytest_gpudet._harness.session.isolation import Isolation, Pin
 from pytest_gpudet._harness.session.names import Name, Names
-from pytest_gpudet._harness.session.thread_counts import ThreadCounts
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._report.crash_note import Trail
+from pytest_gpudet._report.crash_note import NoteFile
 from pytest_gpudet._report.progress import Progress
+from pytest_gpudet._report.words import header, printable
 from pytest_gpudet._seeding.seeds import MAX_SEED, derive, fresh_seed
 
 if TYPE_CHECKING:
@@ -29,30 +31,49 @@ _LAST_SEED = "gpudet/seed"
 _Node = pytest.Module | pytest.Item
 
 
+class Orders(NamedTuple):
+    """What the xdist controller tells a worker, or a parent its fresh process."""
+
+    base_seed: int
+    run_id: str
+    notes_folder: str | None
+
+
 class Session:
+    """Made as pytest is configured. It learns of the tests in `prepare`, once they are collected,
+    and each test that has run joins its `history`."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.start = startup(config)
         self.options = options = read_options(config, config.option)
-        if self.start.child is not None:
-            self.start.child.restrain(options)
-        # What the xdist controller sent, or the parent of a fresh process. None: we are in charge.
-        self.orders: dict[str, Any] | None = getattr(config, "workerinput", {}).get("gpudet") or (
-            self.start.child.orders if self.start.child else None
-        )
+        child, sent = self.start.child, getattr(config, "workerinput", {}).get("gpudet")
+        self.orders: Orders | None = Orders(*sent) if sent else None
+        """None: this process is in charge."""
+        if child is not None and child.has_runs:
+            self.orders = Orders(child.request.base_seed, "", None)
         self.baseline = self._read_baseline()
-        self.base_seed: int = self.orders["seed"] if self.orders else self._choose_seed()
-        self.run_id: str = self.orders["run"] if self.orders else os.urandom(6).hex()
+        self.base_seed = self.orders.base_seed if self.orders else self._choose_seed()
+        self.run_id = self.orders.run_id if self.orders else os.urandom(6).hex()
         self.names = Names(config)
-        self.isolation = Isolation(config, self.names, self.base_seed, options)
-        self.thread_counts = ThreadCounts(options)
+        # A baseline must hold whatever ran before, and so however often a fixture was built.
+        builds = Builds(
+            by_parameters=self.baseline is None or self.baseline.distinct_fixtures,
+            by_count=options.baseline is None,
+        )
+        if child is not None:
+            child.restrain(options)
+        self.isolation = Isolation(config, self.names, self.base_seed, options, builds)
         self.commands = Commands(config, options, self.names, self.start, self.base_seed)
         self.timeouts = neighbours.Timeouts()
         self.progress = Progress(wanted=self.orders is None)
-        self.trail = Trail(None, "", 0)
+        self.note = NoteFile(None, "", 0)
+        self._interruptible = False
         self.plans: dict[pytest.Item, Plan] = {}
         self.modules: list[pytest.Module] = []  # what it has imported
         self.history: list[pytest.Item] = []  # what this process has run
+        if self.start.preallocation is not None:
+            self.start.preallocation.turn_off()
         if options.devices == "cuda" and not self.orders and not self.devices.pool:
             problem = self.devices.discovery.problem
             raise pytest.UsageError(f"--gpudet-devices=cuda found no usable GPU: {problem}")
@@ -70,9 +91,10 @@ class Session:
         return neighbours.retriers(self.config)
 
     @cached_property
-    def trail_folder(self) -> Path | None:
+    def notes_folder(self) -> Path | None:
+        """Where each process keeps its crash note."""
         if self.orders:
-            return Path(self.orders["trails"]) if self.orders["trails"] else None
+            return Path(self.orders.notes_folder) if self.orders.notes_folder else None
         try:
             return self.config.cache.mkdir("gpudet")
         except (AttributeError, OSError):  # no cache plugin, or a read-only checkout
@@ -105,8 +127,8 @@ class Session:
             self.config.cache.set(_LAST_SEED, self.base_seed)
 
     def leave_to_conftests(self, root: pytest.Session) -> None:
-        """The generators that they have seeded so far, in a hook or at import."""
-        seeded = self.start.streams.seeded_by_user() - self.isolation.pinned()
+        """Leave them the generators that they have seeded so far, in a hook or at import."""
+        seeded = self.start.seeding.seeded_by_user() - self.isolation.pinned()
         self.isolation.pin(root, seeded, Pin("a conftest"))
 
     def load_random_sources(self) -> None:
@@ -114,6 +136,7 @@ class Session:
         if not results:
             return
         from pytest_gpudet._libraries.custom import Custom, RandomSource
+        from pytest_gpudet._values.recorder import comparable
 
         extra = {}
         for result in results:
@@ -123,7 +146,7 @@ class Session:
                         "pytest_gpudet_random_sources must return a list of "
                         f"RandomSource(name, seed, get_state, set_state), got {result!r}"
                     )
-                extra[source.name] = custom = Custom(source)
+                extra[source.name] = custom = Custom(source, comparable)
                 try:
                     custom.replace(MAX_SEED)()
                 except Exception as error:
@@ -133,22 +156,55 @@ class Session:
         self.config.add_cleanup(lambda: setattr(registry, "extra", previous))
 
     def prepare(self, items: list[pytest.Item]) -> None:
-        """Once the tests are collected."""
+        """Plan the tests, once they are collected."""
+        self.start.collected()
         self.plans = {item: plan for item in items if (plan := plan_for(item, self.options))}
         if self.options.isolate == "marked":
             asking = (item for item, plan in self.plans.items() if plan.asks)
             self.isolation.wanted = {
                 n for item in asking for n in getattr(item, "fixturenames", ())
             }
-        if (child := self.start.child) and child.orders and items:
+        if (child := self.start.child) and child.has_runs and items:
             # The earlier tests are there for what they leave behind; the last is the one asked for.
             self.plans = {item: plan._replace(processes=0) for item, plan in self.plans.items()}
             self.plans.setdefault(items[-1], Plan(asks=self.options.test_seed is not None))
         if items and not self.config.option.collectonly:
             worker = getattr(self.config, "workerinput", {}).get("workerid", "main")
-            self.trail.close()
-            self.trail = Trail(self.trail_folder, f"{self.run_id}-{worker}", self.base_seed)
-            self.config.add_cleanup(self.trail.close)
+            self.note.close()
+            self.note = NoteFile(self.notes_folder, f"{self.run_id}-{worker}", self.base_seed)
+            self.config.add_cleanup(self.note.close)
+        if any(plan.processes for plan in self.plans.values()):
+            self.start.share_gpus().turn_off()
+        if self.plans:
+            self.catch_sigterm()
+
+    def catch_sigterm(self) -> None:
+        """Only a process that has something to finish or clean up does."""
+        if not self._interruptible:
+            from pytest_gpudet._harness.session.sigterm import interrupt_on_sigterm
+
+            self._interruptible = True
+            self.config.add_cleanup(interrupt_on_sigterm())
+
+    def header(self) -> list[str]:
+        lines = [header(self.base_seed)]
+        if self.start.preallocation and self.start.preallocation.turned_off:
+            lines.append(
+                "gpudet: XLA_PYTHON_CLIENT_PREALLOCATE=false, so that JAX leaves GPU memory for "
+                "other processes"
+            )
+        return lines
+
+    def show_problems(self, nodeid: str = "") -> None:
+        """As warnings, but past the filters, which might make errors of them."""
+        while self.start.problems:
+            text = printable(self.start.problems.pop(0))
+            warning = warnings.WarningMessage(
+                pytest.PytestWarning(text), pytest.PytestWarning, "pytest-gpudet", 0
+            )
+            given = {"warning_message": warning, "nodeid": nodeid, "location": None}
+            when = "runtest" if nodeid else "collect"
+            self.config.hook.pytest_warning_recorded.call_historic(kwargs={**given, "when": when})
 
     def _read_baseline(self) -> "Baseline | None":
         if (path := self.options.baseline) is None:

@@ -3,37 +3,46 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import Library, Parts, Raw, Undo
+from pytest_gpudet._libraries.adapter import Library, Parts, Raw
 from pytest_gpudet._libraries.cupy.memory import Fill
 from pytest_gpudet._libraries.cupy.random import CuPyRandom
-from pytest_gpudet._libraries.numpy import unpack_array
+from pytest_gpudet._libraries.graphs import require_no_capture
+from pytest_gpudet._libraries.numpy import unpack_array, without_repeats
+from pytest_gpudet._patching.attributes import Undo, together
 
 _BUSY_BYTES = 16 * 2**20
 
 
 class CuPy(Library):
+    needs = ("ndarray", "ElementwiseKernel", "_core")
+
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.source = CuPyRandom(module.random)
         self._fill: Fill | None = None
+        self._fill_streams: dict[int, Any] = {}
+        self._captured: list[Any] = []  # the streams on which a capture has begun
 
     def unpack(self, value: Any) -> Raw | Parts | None:
         if not isinstance(value, self.module.ndarray):
             return None
+        require_no_capture()
         with value.device as device:
             device.synchronize()  # `get` waits for one stream only
             return unpack_array(value.get(), borrowed=False, from_gpu=True)
 
     def keep(self, value: Any) -> Undo | None:
-        if not isinstance(value, self.module.ndarray) or 0 in value.strides:
+        if not isinstance(value, self.module.ndarray):
             return None
+        shape, distinct = value.shape, value[without_repeats(value.strides)]
         with value.device:
-            copy = value.copy()
+            copy = distinct.copy()
 
         def restore() -> None:
             with value.device:
-                value.shape = copy.shape
-                value[...] = copy
+                if value.shape != shape:
+                    value.shape = shape
+                distinct[...] = copy
 
         return restore
 
@@ -53,8 +62,36 @@ class CuPy(Library):
         for index in sorted({*gpus, *(self._fill.gpus if self._fill else ())}):
             self.module.cuda.Device(index).synchronize()
 
+    def release_memory(self, gpus: Collection[int]) -> None:
+        in_use = getattr(self.module.cuda.get_allocator(), "__self__", None)
+        for pool in (self.module.get_default_memory_pool(), in_use):
+            for index in gpus if hasattr(pool, "free_all_blocks") else ():
+                with self.module.cuda.Device(index):
+                    pool.free_all_blocks()  # type: ignore[union-attr]
+
+    def watch_captures(self) -> Undo:
+        from pytest_gpudet._patching.functions import patch
+
+        def begin(frame: object, real: Any, stream: Any, *args: Any, **kwargs: Any) -> None:
+            real(stream, *args, **kwargs)
+            self._captured.append(stream)
+
+        kinds = self.module.cuda.Stream, self.module.cuda.ExternalStream
+        return together(self._captured.clear, *(patch(x, "begin_capture", begin) for x in kinds))
+
+    def capturing(self) -> bool:
+        self._captured[:] = [each for each in self._captured if each.is_capturing()]
+        if self._captured:
+            return True
+        try:
+            current = self.module.cuda.get_current_stream()
+        except RuntimeError:  # CuPy is imported, and has no GPU to use
+            return False
+        # The null stream cannot be captured, and asking about it would create a context.
+        return bool(current.ptr and current.is_capturing())
+
     def fill_gpu_memory(self, byte: int) -> Undo:
-        fill = self._fill = Fill(self.module.cuda, byte)
+        fill = self._fill = Fill(self.module.cuda, byte, self._fill_streams)
         return fill.stop
 
     def busywork(self, gpu: int) -> Callable[[], object]:

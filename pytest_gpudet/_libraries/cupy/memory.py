@@ -1,17 +1,23 @@
 """Fill the device memory that CuPy hands out, whoever allocates it."""
 
+import bisect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+
+from pytest_gpudet._libraries import problems, registry
 
 
 class Fill:
     """In force from its creation until `stop`."""
 
-    def __init__(self, cuda: Any, byte: int) -> None:
+    def __init__(self, cuda: Any, byte: int, streams: dict[int, Any]) -> None:
+        """`streams` keeps a stream of our own for each GPU, from one run to the next."""
         self.gpus: set[int] = set()  # those on which it has filled memory
         self._cuda = cuda
         self._byte: int | None = byte
+        self._streams = streams
+        self._used = _Ranges()  # memory on which this run may have queued work
         self._allocator = _Filling(cuda.get_allocator(), self._fill)
         self._undo = ExitStack()
         self._wrap_allocator()
@@ -39,39 +45,60 @@ class Fill:
 
         def allocated(*, mem_ptr: int, size: int, **details: object) -> None:
             if mem_ptr and self._cuda.get_allocator() is not self._allocator:
-                self._fill(mem_ptr, size)
+                self._fill(mem_ptr, size, True)
+
+        def freed(*, mem_ptr: int, mem_size: int, **details: object) -> None:
+            self._used.add(mem_ptr, mem_size)
 
         hook = self._cuda.MemoryHook()
-        hook.malloc_postprocess = allocated
+        hook.malloc_postprocess, hook.free_postprocess = allocated, freed
         hooks = self._cuda.memory_hook.get_memory_hooks()  # this thread's
         hooks[name := f"gpudet-{id(self)}"] = hook
         self._undo.callback(hooks.pop, name, None)
 
-    def _fill(self, address: int, size: int) -> None:
+    def _fill(self, address: int, size: int, ready: bool) -> None:
+        """The fill is over before the user has the memory, who may write it from any stream.
+
+        It does not wait for the user's stream, since that would hide races. So while that stream
+        is busy, it leaves alone memory that queued work may yet use, or that is not yet `ready`.
+        """
         if self._byte is None or not size:
             return
-        runtime, stream = self._cuda.runtime, self._cuda.get_current_stream()
-        if stream.is_capturing():
-            return
-        self.gpus.add(runtime.getDevice())
-        # On an idle stream, the user may rightly write the memory from another one, so the fill
-        # must end first. On a busy stream, a wait could hide a race.
-        idle = stream.done
-        runtime.memsetAsync(address, self._byte, size, stream.ptr)
-        if idle:
-            stream.synchronize()
+        try:
+            if registry.capturing():
+                return
+            if (ready and not self._used.overlaps(address, size)) or self._stream_is_idle():
+                runtime = self._cuda.runtime
+                self.gpus.add(gpu := runtime.getDevice())
+                if gpu not in self._streams:
+                    self._streams[gpu] = self._cuda.Stream(non_blocking=True)
+                runtime.memsetAsync(address, self._byte, size, self._streams[gpu].ptr)
+                self._streams[gpu].synchronize()
+        except Exception as error:
+            self._byte = None
+            if not problems.is_cuda_error(error):  # the test will come upon that by itself
+                problems.note("fill CuPy's memory", error)
+        finally:
+            self._used.add(address, size)
+
+    def _stream_is_idle(self) -> bool:
+        return bool(self._cuda.get_current_stream().done)
 
 
 class _Filling:
     """An allocator that passes for the one it wraps: code finds the pool as its `__self__`."""
 
-    def __init__(self, wrapped: Callable[[int], Any], fill: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, wrapped: Callable[[int], Any], fill: Callable[[int, int, bool], None]
+    ) -> None:
         self.wrapped = wrapped
         self._fill = fill
 
     def __call__(self, size: int) -> Any:
         memory = self.wrapped(size)
-        self._fill(memory.ptr, size)
+        # The library's own pool and plain cudaMalloc give memory that any stream may use at once.
+        ready = type(memory.mem).__name__ in ("PooledMemory", "Memory")
+        self._fill(memory.ptr, size, ready)
         return memory
 
     def __getattr__(self, name: str) -> Any:
@@ -82,3 +109,19 @@ class _Filling:
 
     def __hash__(self) -> int:
         return hash(self.wrapped)
+
+
+class _Ranges:
+    """A set of addresses, kept as the sorted starts and ends of its runs."""
+
+    def __init__(self) -> None:
+        self._edges: list[int] = []
+
+    def add(self, start: int, size: int) -> None:
+        low = bisect.bisect_left(self._edges, start)
+        high = bisect.bisect_right(self._edges, start + size)
+        self._edges[low:high] = [start] * (low % 2 == 0) + [start + size] * (high % 2 == 0)
+
+    def overlaps(self, start: int, size: int) -> bool:
+        low = bisect.bisect_right(self._edges, start)
+        return low % 2 == 1 or low != bisect.bisect_left(self._edges, start + size)

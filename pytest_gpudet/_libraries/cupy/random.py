@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import Source, Undo
+from pytest_gpudet._libraries.adapter import Source
+from pytest_gpudet._patching.attributes import Undo
 
 
 class CuPyRandom(Source):
@@ -41,8 +42,9 @@ class CuPyRandom(Source):
     def set_state(self, state: Any) -> None:
         self._module._random_states = state
 
-    def shield(self) -> Undo:
-        return self.replace(getattr(self.get_state(), "seed", 0))
+    def shield(self) -> tuple[Undo, Callable[[], bool]]:
+        seed = getattr(self.get_state(), "seed", 0)
+        return self.replace(seed), self.watch(seed)
 
     def position(self) -> object:
         for state in self.get_state().values():

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import Library, Parts, Raw, Undo
+from pytest_gpudet._libraries.adapter import Library, Parts, Raw
+from pytest_gpudet._patching.attributes import Undo
 
+_WARN_ON_WRITE = 1 << 31  # the flag of what `broadcast_arrays` gives, which warns if it is written
 _X87_BITS, _X87_BYTES = 63, 10  # an x87 long double is stored with padding after it
 
 
@@ -35,7 +37,14 @@ def _name(dtype: object) -> str:
     return str(dtype)  # slow enough to show
 
 
+def without_repeats(strides: Iterable[int]) -> tuple[Any, ...]:
+    """An index that leaves one element along each axis that an array is broadcast over."""
+    return (*(slice(None if step else 1) for step in strides), ...)
+
+
 class NumPy(Library):
+    needs = ("ndarray", "ufunc")
+
     def unpack(self, value: Any) -> Raw | Parts | None:
         np = self.module
         if not isinstance(value, np.ndarray | np.generic):
@@ -50,16 +59,17 @@ class NumPy(Library):
         np = self.module
         if not isinstance(value, np.ndarray) or isinstance(value, np.memmap):
             return None
-        if not value.flags.writeable or 0 in value.strides:
+        if value.flags.num & _WARN_ON_WRITE or not value.flags.writeable:
             return None
-        copy, mask = np.array(value), deepcopy(getattr(value, "_mask", None))
+        shape, size, distinct = value.shape, value.size, without_repeats(value.strides)
+        copy, mask = np.array(np.asarray(value)[distinct]), deepcopy(getattr(value, "_mask", None))
 
         def restore() -> None:
-            if not value.flags.writeable or value.size != copy.size:
+            if not value.flags.writeable or value.size != size:
                 return
-            if value.shape != copy.shape:
-                value.shape = copy.shape
-            np.copyto(np.asarray(value), copy)
+            if value.shape != shape:
+                value.shape = shape
+            np.copyto(np.asarray(value)[distinct], copy)
             if mask is not None:
                 value._mask = deepcopy(mask)
 
@@ -76,6 +86,8 @@ class NumPy(Library):
 
 class NumPyTesting(Library):
     """`cupy.testing` hands its arguments on to these, so it needs no adapter."""
+
+    needs = ("assert_allclose", "assert_array_max_ulp")
 
     def assertions(self) -> Iterable[Callable[..., object]]:
         return [

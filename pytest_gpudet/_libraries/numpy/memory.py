@@ -8,7 +8,7 @@ import functools
 import sys
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import Undo
+from pytest_gpudet._patching.attributes import Undo
 
 # Slots in NumPy's C API table, which are part of its ABI.
 _SET_HANDLER, _GET_HANDLER = 304, 305

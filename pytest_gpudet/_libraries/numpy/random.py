@@ -5,13 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import Library, Source, Undo
+from pytest_gpudet._libraries.adapter import Library, Source
+from pytest_gpudet._patching.attributes import Undo
 
 _MT19937_BYTES = 625 * 4  # the key and the position in it
 
 
 class NumPyRandom(Library, Source):
     name = "numpy.random"
+    needs = ("mtrand",)
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -78,6 +80,19 @@ class NumPyRandom(Library, Source):
             memory = (ctypes.c_char * _MT19937_BYTES).from_address(current.ctypes.state_address)
             self._seen = current, memory, memory.raw
         return None
+
+    def shield(self) -> tuple[Undo, Callable[[], bool]]:
+        outer, state = self.get_state()
+        if type(outer) is not self.module.MT19937:
+            return super().shield()
+        seeded = self.watch(0)  # which swaps in a new generator, so that `outer` is not touched
+        self._random.set_state(state)
+
+        def undo() -> None:
+            self._set(outer)
+            self._random.set_state(state)
+
+        return undo, seeded
 
     def watch(self, seed: int) -> Callable[[], bool]:
         # `numpy.random.seed(n)` clears the SeedSequence that a new generator has.

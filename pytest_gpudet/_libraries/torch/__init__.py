@@ -5,7 +5,11 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import Library, Parts, Raw, Source, Undo
+from pytest_gpudet._libraries.adapter import Library, Parts, Raw
+from pytest_gpudet._libraries.graphs import require_no_capture
+from pytest_gpudet._libraries.numpy import without_repeats
+from pytest_gpudet._libraries.torch.random import TorchRandom
+from pytest_gpudet._patching.attributes import Undo, together
 
 _SWITCHES = (
     "backends.cuda.matmul.allow_tf32",
@@ -13,6 +17,14 @@ _SWITCHES = (
     "backends.cudnn.benchmark",
     "backends.cudnn.deterministic",
     "backends.mkldnn.enabled",
+    # Once any of these is set, reading the older flags for TF32 raises.
+    "backends.fp32_precision",
+    "backends.cuda.matmul.fp32_precision",
+    "backends.cudnn.fp32_precision",
+    "backends.cudnn.conv.fp32_precision",
+    "backends.cudnn.rnn.fp32_precision",
+    "backends.mkldnn.matmul.fp32_precision",
+    "backends.mkldnn.conv.fp32_precision",
     "are_deterministic_algorithms_enabled",
     "get_default_dtype",
     "get_float32_matmul_precision",
@@ -29,16 +41,19 @@ _SPARSE_PARTS = {
 
 
 class Torch(Library):
+    needs = ("Tensor", "default_generator", "_C")
+
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        self.source = _TorchRandom(module)
-        self._threads: int = module.get_num_threads()
+        self.source = TorchRandom(module)
+        self._graphs: set[int] = set()  # those being captured
 
     def unpack(self, value: Any) -> Raw | Parts | None:
         torch = self.module
         if not isinstance(value, torch.Tensor) or value.is_meta:
             return None
         if value.is_cuda:
+            require_no_capture()
             torch.cuda.synchronize(value.device)
         tensor = value.detach()
         if tensor.is_nested:
@@ -66,14 +81,16 @@ class Torch(Library):
             return partial(value.set_state, value.get_state())
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
             return None
-        if value.is_nested or value.is_inference() or not value.is_leaf or 0 in value.stride():
+        if value.is_nested or value.is_inference() or not value.is_leaf:
             return None
-        copy, grad = value.detach().clone(), None if value.grad is None else value.grad.clone()
         data, requires_grad = value.data, value.requires_grad  # as they are before `unsqueeze_`
+        distinct = data[without_repeats(value.stride())]
+        copy, grad = distinct.clone(), None if value.grad is None else value.grad.clone()
 
         def restore() -> None:
             if value.is_leaf:
-                value.data = data.copy_(copy)
+                distinct.copy_(copy)
+                value.data = data
                 value.requires_grad_(requires_grad)
                 value.grad = None if grad is None else grad.clone()
 
@@ -99,8 +116,34 @@ class Torch(Library):
             for index in gpus or [cuda.current_device()]:
                 cuda.synchronize(index)
 
-    def thread_counts(self) -> tuple[int, int]:
-        return self._threads, self.module.get_num_threads()
+    def release_memory(self, gpus: Collection[int]) -> None:
+        if self.module.cuda.is_initialized():
+            self.module.cuda.empty_cache()
+
+    def watch_captures(self) -> Undo | None:
+        from pytest_gpudet._patching.functions import patch
+
+        def begin(frame: object, real: Any, graph: object, *args: Any, **kwargs: Any) -> None:
+            real(graph, *args, **kwargs)
+            self._graphs.add(id(graph))
+
+        def end(frame: object, real: Any, graph: object, *args: Any, **kwargs: Any) -> None:
+            self._graphs.discard(id(graph))
+            real(graph, *args, **kwargs)
+
+        kind = self.module.cuda.CUDAGraph
+        begins, ends = patch(kind, "capture_begin", begin), patch(kind, "capture_end", end)
+        return together(self._graphs.clear, begins, ends)
+
+    def capturing(self) -> bool:
+        cuda = self.module.cuda
+        return bool(self._graphs or (cuda.is_initialized() and cuda.is_current_stream_capturing()))
+
+    def thread_setters(self) -> Iterable[tuple[object, str]]:
+        return [(self.module, "set_num_threads")]
+
+    def thread_count(self) -> int:
+        return int(self.module.get_num_threads())
 
     def limit_threads(self, count: int) -> Undo:
         previous = self.module.get_num_threads()
@@ -128,62 +171,8 @@ class Torch(Library):
             try:
                 value = attrgetter(name)(self.module)
                 found[f"torch.{name}"] = str(value() if callable(value) else value)
-            except (AttributeError, RuntimeError):  # the old TF32 flags, once the new are used
+            except AttributeError:  # in another version
                 continue
+            except RuntimeError:
+                found[f"torch.{name}"] = "see fp32_precision"
         return found
-
-
-class _TorchRandom(Source):
-    """The generators themselves: `torch.manual_seed` formats a stack trace on each call."""
-
-    name = "torch"
-
-    def __init__(self, torch: Any) -> None:
-        self._cpu = torch.default_generator
-        self._cuda = torch.cuda
-        self._has_cuda = torch.backends.cuda.is_built()
-
-    def _gpus(self) -> Any:
-        return self._cuda.default_generators if self._cuda.is_initialized() else ()
-
-    def seed(self, seed: int) -> None:
-        self._cpu.manual_seed(seed)
-        if not self._has_cuda:
-            return
-
-        def seed_gpus() -> None:
-            for generator in self._cuda.default_generators:
-                generator.manual_seed(seed)
-
-        if self._cuda.is_initialized():
-            seed_gpus()
-        else:  # PyTorch calls it when CUDA starts, if it ever does
-            self._cuda._lazy_seed_tracker.queue_seed_all(seed_gpus, [])
-
-    def get_state(self) -> Any:
-        if not self._has_cuda:
-            return self._cpu.get_state(), (), None
-        queued = None if self._cuda.is_initialized() else dict(vars(self._cuda._lazy_seed_tracker))
-        return self._cpu.get_state(), [each.get_state() for each in self._gpus()], queued
-
-    def set_state(self, state: Any) -> None:
-        cpu, gpus, queued = state
-        self._cpu.set_state(cpu)
-        if not self._has_cuda:
-            return
-        for generator, gpu in zip(self._gpus(), gpus, strict=False):
-            generator.set_state(gpu)
-        if queued is not None:
-            vars(self._cuda._lazy_seed_tracker).update(queued)
-            if self._cuda.is_initialized():  # it started meanwhile: begin as it would have
-                for seed_gpus, _ in filter(None, queued["call_order"]):
-                    seed_gpus()
-
-    def position(self) -> object:
-        # CUDA starting is no draw, so a GPU counts only once it has moved from its seed.
-        offsets = {i: each.get_offset() for i, each in enumerate(self._gpus()) if each.get_offset()}
-        state = self._cpu.get_state()
-        return bytes(state.numpy()), offsets
-
-    def watch(self, seed: int) -> Callable[[], bool]:
-        return lambda: any(each.initial_seed() != seed for each in (self._cpu, *self._gpus()))

@@ -7,23 +7,21 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import pytest
-
-from pytest_gpudet._harness import compat
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._libraries.adapter import Undo
+from pytest_gpudet._patching.attributes import Undo
 
 _DEEPEST = 20
 
 
-def keep_parameters(item: pytest.Item) -> Undo:
-    """Contents are put back in place, not copied, since a test may check a value's identity.
+def keep_contents(values: Iterable[object]) -> Undo:
+    """Returns what gives these values their present contents back.
 
-    What cannot be kept or put back is left as the test leaves it.
+    That is done in place, since a test may check a value's identity. What cannot be kept or put
+    back is left as the test leaves it.
     """
     seen: dict[int, object] = {}
     undos: list[Undo] = []
-    for value in compat.function_parameters(item):
+    for value in values:
         with suppress(Exception):
             undos += _keep(value, seen, 0)
 

@@ -1,0 +1,48 @@
+"""What is concluded about a failure, and what the runs alone allow one to conclude."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pytest_gpudet._diagnosis.causes import Cause
+from pytest_gpudet._diagnosis.evidence import Evidence
+from pytest_gpudet._runs.findings import Findings
+from pytest_gpudet._runs.rates import runs_to_see
+from pytest_gpudet._runs.trials import Process
+
+_MOST_REPEATS = 10_000  # in a reproduce command
+
+
+class Recipe(NamedTuple):
+    """What it takes to bring a failure back, beyond the test's own schedule and seed."""
+
+    repeats: int = 0
+    processes: int = 0
+    shake: tuple[str, ...] = ()
+    process: Process | None = None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: Cause | None = None
+    culprit: str | None = None  # file:line, or the earlier test that is to blame
+    evidence: tuple[Evidence, ...] = ()
+    recipe: Recipe = field(default_factory=Recipe)
+    halted: str | None = None  # why the experiments ended early
+    interrupted: bool = False
+
+
+def from_runs(findings: Findings) -> Diagnosis:
+    """The diagnosis that takes no experiment."""
+    same, others = findings.same_seed, findings.other_seeds
+    if findings.varies:
+        repeats = 0
+        if findings.last.process is None and same and same.failures:
+            # The failure itself is one more sample. Two runs are the fewest that can differ.
+            repeats = runs_to_see(same.failures + 1, same.runs + findings.runs) + 1
+        return Diagnosis(Cause.NONDETERMINISTIC, recipe=Recipe(min(repeats, _MOST_REPEATS)))
+    if not findings.reran:
+        return Diagnosis()
+    if not (same and same.failures and others):
+        return Diagnosis(Cause.INCONCLUSIVE)
+    everywhere = len(others.failing_seeds) == others.seeds
+    return Diagnosis(Cause.ALWAYS_FAILS if everywhere else Cause.SEED_DEPENDENT)

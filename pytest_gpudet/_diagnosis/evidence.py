@@ -1,0 +1,70 @@
+"""What an experiment can show. Evidence is a kind of fact and its numbers, until it is printed."""
+
+import enum
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Evidence(NamedTuple):
+    fact: "Fact"
+    data: Mapping[str, object]
+
+    def __str__(self) -> str:
+        return self.fact.value.format_map(self.data)
+
+
+class Fact(enum.Enum):
+    """Each value is the sentence for that fact. Call a member with its data to get evidence."""
+
+    def __call__(self, **data: object) -> Evidence:
+        return Evidence(self, data)
+
+    # In this process
+    FOLLOWS = (
+        "The result follows {what}: two choices gave two results, {times} runs out of {times} each."
+    )
+    CURED = (
+        "With {what}, {runs:,} runs agree. Without, the result changed {changes:,} times in "
+        "{control:,} runs."
+    )
+    NEEDS_CONTENTION = (
+        "Under contention, the result changed {changes:,} times in {runs:,} runs. Without, "
+        "{control:,} runs agree."
+    )
+
+    # In fresh processes
+    FOLLOWS_MALLOC = (
+        "The result follows the byte that malloc's blocks are filled with, in {runs} runs."
+    )
+    CURED_IN_FRESH = (
+        "With {setting}, {runs:,} runs agree in each of two fresh processes. Without, they vary "
+        "in both."
+    )
+    PASSES_WITH = "It passes with {setting} in 5 fresh processes, and fails without in 6."
+    FOLLOWS_READING = (
+        "The result follows {what} as the process reads it once: two choices gave two results, in "
+        "{times} fresh processes each."
+    )
+    SAME_SEQUENCE = "Two fresh processes gave the same sequence of {runs:,} results."
+    ONLY_FIRST = "In each of two fresh processes, only the first of {runs:,} runs was different."
+    FOLLOWS_HASH = "PYTHONHASHSEED={one} and {other} gave two results, in {times} processes each."
+    PROCESSES_DIFFER = (
+        "{runs} runs agree within each process, but two fresh processes differ at one hash seed."
+    )
+    OTHER_BASE_SEEDS = "It fails at {seeds} other base seeds too."
+    LUCKY_BASE_SEED = "It passes at --gpudet-seed={seed}, which changes what {drawers} drew."
+    ONLY_HERE = "It fails in this process, and passes alone in two fresh ones."
+
+    # After other tests
+    PASSES_ALONE = "In fresh processes, it passed {times} of {times} times alone, and never after:"
+    EARLIER_TEST = "  {name}"
+    EARLIER_IMPORT = "  the import of {name}"
+    LEFT_CHANGED = "Left changed: {change}"
+
+    # By elimination
+    ROUNDING = "The differences are of rounding size."
+    LARGE_ON_GPU = "The difference is too large for rounding, and it arises on the GPU."
+    LARGE_WITH_THREADS = "The difference is too large for rounding, and the test starts threads."
+    RULED_OUT = "Memory fill, OS entropy, the clock and fresh processes explain nothing."
+    UNEXPLAINED = "No experiment showed why."
+    UNCHANGED = "No experiment changed the outcome."

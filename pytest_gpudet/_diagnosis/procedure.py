@@ -1,0 +1,48 @@
+"""Make the experiments in turn. A wrong cause is worse than `nondeterministic`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pytest_gpudet._diagnosis.causes import Cause
+from pytest_gpudet._diagnosis.diagnosis import Diagnosis, from_runs
+from pytest_gpudet._diagnosis.evidence import Fact
+from pytest_gpudet._diagnosis.experiments import EXPERIMENTS
+from pytest_gpudet._diagnosis.lab import Conclusion, Lab, Subject
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._runs.findings import CTRL_C, Findings
+from pytest_gpudet._runs.trials import FreshRunner, Halt, Runner
+
+
+def diagnose(run: Runner, fresh: FreshRunner, subject: Subject, findings: Findings) -> Diagnosis:
+    """The first cause whose experiment shows it. What was found survives any early end."""
+    best = from_runs(findings)
+    try:
+        for best in _ever_better(Lab(run, fresh, subject, findings), best):  # noqa: B007, B020
+            pass
+    except Halt as halt:
+        return replace(best, halted=best.halted or str(halt))
+    except KeyboardInterrupt:
+        return replace(best, halted=CTRL_C, interrupted=True)
+    except Exception as error:
+        problems.note("finish the diagnosis", error)
+        return replace(best, halted="An error in gpudet itself ended the search.")
+    return best
+
+
+def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
+    conclusion = None
+    for experiment in EXPERIMENTS:
+        try:
+            if conclusion := experiment(lab):
+                break
+        except Halt as halt:  # where fresh processes fail, the other experiments may yet tell
+            lab.halted = lab.halted or str(halt)
+    if conclusion is None and lab.varies:
+        conclusion = Conclusion(Cause.NONDETERMINISTIC, [Fact.UNEXPLAINED()], lab.parting_by_chance)
+    if conclusion is None:
+        unchanged = [Fact.UNCHANGED()] * (lab.halted is None)
+        yield replace(known, evidence=(*lab.remarks, *unchanged), halted=lab.halted)
+        return
+    evidence, recipe = (*lab.remarks, *conclusion.evidence), conclusion.recipe or known.recipe
+    yield (known := Diagnosis(conclusion.cause, None, evidence, recipe, lab.halted))
+    yield replace(known, culprit=conclusion.culprit())

@@ -1,0 +1,70 @@
+"""Set an attribute for a while. Every patch goes through here, and so follows one rule:
+
+A name is put back only if it still holds what we put there. Otherwise someone has replaced it
+since, perhaps a wider fixture with a mock, and theirs stands. They may restore ours later, so
+whatever we put in place must pass calls through once its patch has ended.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeAlias
+
+Undo: TypeAlias = Callable[[], Any]
+
+lock = threading.RLock()
+"""Held while anything that all threads share is patched, seeded or put back."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+
+_ABSENT = object()
+
+
+def replace(holder: object, name: str, value: object) -> Undo:
+    """Set `holder.name` until the result is called."""
+    with lock:
+        previous = _own(holder, name)
+        setattr(holder, name, value)
+
+    def undo() -> None:
+        with lock:
+            if _own(holder, name) is not value:
+                return
+            if previous is _ABSENT:
+                delattr(holder, name)
+            else:
+                setattr(holder, name, previous)
+
+    return undo
+
+
+def _own(holder: object, name: str) -> object:
+    """Without inheritance or binding, so that a class gets back exactly what it had."""
+    if isinstance(holder, type | ModuleType):
+        return vars(holder).get(name, _ABSENT)
+    return getattr(holder, name, _ABSENT)
+
+
+def replace_variable(name: str, value: str) -> Undo:
+    """Set an environment variable until the result is called."""
+    with lock:
+        previous, os.environ[name] = os.environ.get(name), value
+
+    def undo() -> None:
+        with lock:
+            if os.environ.get(name) != value:
+                return
+            if previous is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = previous
+
+    return undo
+
+
+def together(*undos: Undo | None) -> Undo:
+    """One undo for several, which are called last to first."""
+    return lambda: [undo() for undo in reversed(undos) if undo]

@@ -1,0 +1,49 @@
+"""The JSON report. Keys may be added to it, and none may change."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from pytest_gpudet._report.result import FailedRun, Result
+
+FORMAT = 1
+
+
+def document(
+    base_seed: int, environment: Mapping[str, Any], results: Sequence[Result]
+) -> dict[str, Any]:
+    tests = [_test(result) for result in results]
+    return {"format": FORMAT, "seed": base_seed, "environment": environment, "tests": tests}
+
+
+def _test(result: Result) -> dict[str, Any]:
+    entry = {
+        "nodeid": result.nodeid,
+        "outcome": result.outcome,
+        "seed": result.seed,
+        "devices": result.devices,
+        "runs": result.runs,
+        "values": [value._asdict() for value in result.values],
+        "difference": result.failed_run and _difference(result.failed_run),
+        "same_seed": result.same_seed and asdict(result.same_seed),
+        "other_seeds": result.other_seeds and asdict(result.other_seeds),
+        "cause": result.cause,
+        "culprit": result.culprit,
+        "reproduce": result.reproduce,
+    }
+    if result.diagnosis is not None:
+        entry |= {"halted": result.halted, "verified": result.verified and asdict(result.verified)}
+    return entry
+
+
+def _difference(run: FailedRun) -> dict[str, Any] | None:
+    if run.comparison is None:
+        return None
+    first = run.comparison.first[0]
+    measures = ("count", "first_index", "max_ulps", "max_abs", "max_rel")
+    return {
+        **first.key._asdict(),
+        "run": run.number,
+        "device": run.device,
+        **{name: getattr(first, name) for name in measures},
+    }

@@ -1,0 +1,98 @@
+"""All that is reported of one test. The terminal, JUnit and JSON are each rendered from this."""
+
+import base64
+import pickle
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from pytest_gpudet._diagnosis.diagnosis import Diagnosis
+    from pytest_gpudet._runs.rates import SeedTally, Tally
+    from pytest_gpudet._values.difference import Comparison
+
+
+class Value(NamedTuple):
+    name: str
+    occurrence: int
+    dtype: str
+    shape: tuple[int, ...]
+    digest: str
+
+
+class FailedRun(NamedTuple):
+    """The run at which a test failed, by raising or by giving other values."""
+
+    number: int
+    total: int
+    device: str | None = None
+    first_device: str | None = None
+    hash_seed: int | None = None  # if it was in a fresh process
+    error: str | None = None  # what it raised there, or why it could not be made
+    void: bool = False  # it could not be made
+    comparison: "Comparison | None" = None  # with the first run
+
+
+class BaselineCheck(NamedTuple):
+    state: Literal["same", "changed", "new", "empty"]
+    file: str = ""
+    mismatches: tuple[str, ...] = ()  # if they fail the test
+    changes: tuple[str, ...] = ()  # in the environment, since the file was written
+    entry: tuple[str, dict[str, Any]] | None = None  # the name and digests, for an update
+
+
+class SuiteSeeded(NamedTuple):
+    """A generator that was left to the suite."""
+
+    generator: str
+    by: str
+    drew: bool  # the test drew from it
+
+
+@dataclass(frozen=True)
+class Result:
+    nodeid: str
+    base_seed: int
+    seed: int | None  # None: we did not seed it
+    outcome: str = "passed"
+
+    # How it ran
+    devices: tuple[str, ...] = ()
+    machine: str | None = None  # what those devices are
+    runs: int | None = 1  # None: its process died
+    repeated: bool = False
+    swept: bool = False
+    suite_seeded: tuple[SuiteSeeded, ...] = ()
+    drawers: tuple[str, ...] = ()  # what drew numbers for it from the base seed
+
+    # What it computed
+    compared: bool = False  # it had values
+    values: tuple[Value, ...] = ()  # listed only for the JSON report
+    skipped_values: int = 0
+    baseline: BaselineCheck | None = None
+
+    # How it failed
+    failed_run: FailedRun | None = None
+    same_seed: "Tally | None" = None
+    other_seeds: "SeedTally | None" = None
+    diagnosis: "Diagnosis | None" = None
+    halted: str | None = None  # why reruns or experiments ended early
+    remarks: tuple[str, ...] = ()  # on a broken GPU, a dead process, or an error of our own
+    reproduce: str | None = None
+    verified: "Tally | None" = None  # the tries of that command
+
+    @property
+    def cause(self) -> str | None:
+        return self.diagnosis.cause if self.diagnosis else None
+
+    @property
+    def culprit(self) -> str | None:
+        return self.diagnosis.culprit if self.diagnosis else None
+
+    def pack(self) -> str:
+        """As ASCII, which is safe on a report that xdist sends to its controller."""
+        return base64.b64encode(pickle.dumps(self)).decode()
+
+    @staticmethod
+    def unpack(packed: str) -> "Result":
+        result: Result = pickle.loads(base64.b64decode(packed))
+        return result

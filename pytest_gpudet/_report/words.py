@@ -1,0 +1,18 @@
+"""Small pieces of English."""
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"
+
+
+def printable(text: str) -> str:
+    """With escapes for lone surrogates, which stand for bad bytes and cannot be sent or stored."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def footer(seed: object, base_seed: object, command: object) -> str:
+    return f"Seed {seed}, base seed {base_seed}.\nReproduce: {command}"
+
+
+def header(base_seed: int) -> str:
+    return f"gpudet: --gpudet-seed={base_seed}"

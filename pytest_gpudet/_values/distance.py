@@ -1,0 +1,160 @@
+"""How far apart two arrays are. They are read in chunks, so that this takes little memory."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pytest_gpudet._values.flatten import LIST_OF
+from pytest_gpudet._values.recorder import Leaf
+
+_CHUNK_BYTES = 2**18
+# Bytes in a component, and bits in its significand.
+_FLOATS = {
+    "bfloat16": (2, 8),
+    "float16": (2, 11),
+    "float32": (4, 24),
+    "float64": (8, 53),
+    "complex64": (4, 24),
+    "complex128": (8, 53),
+}
+
+
+class Distance(NamedTuple):
+    pair: tuple[str, str]  # the first two elements that differ
+    count: int  # type: ignore[assignment]
+    first_index: tuple[int, ...]
+    max_ulps: int | None
+    max_abs: float | None
+    max_rel: float | None
+    rounding: bool
+
+
+def measure(a: Leaf, b: Leaf) -> Distance:
+    """For leaves of one type, with their data, that differ somewhere."""
+    dtype = a.dtype.removeprefix(LIST_OF)
+    count, first, errors = 0, 0, _Errors(dtype)
+    for places, x, y in _unequal(a, b):
+        first = first if count else int(places[0])
+        count += len(places)
+        if is_numeric(dtype):
+            errors.add(x, y)
+    rows = [_rows(leaf)[first] for leaf in (a, b)]
+    shown = [_show(dtype, row) for row in rows]
+    if shown[0] == shown[1]:  # two NaNs
+        shown = [f"{shown[0]} (0x{bytes(row)[::-1].hex()})" for row in rows]
+    return Distance(
+        (shown[0], shown[1]),
+        count,
+        tuple(int(index) for index in np.unravel_index(first, a.shape)) if a.shape else (),
+        max(errors.ulps, default=None),
+        max(errors.absolute, default=None),
+        max(errors.relative, default=None),
+        errors.are_rounding(a),
+    )
+
+
+def is_numeric(dtype: str) -> bool:
+    return dtype in _FLOATS or dtype.removeprefix("u") in ("int8", "int16", "int32", "int64")
+
+
+def numbers(leaf: Leaf) -> Iterator[Any]:
+    """A numeric leaf's elements as float64, a chunk at a time. A complex one gives two."""
+    for _, rows in _chunks(leaf):
+        yield _as_float64(leaf.dtype.removeprefix(LIST_OF), rows)
+
+
+def _rows(leaf: Leaf) -> Any:
+    """The bytes of each element."""
+    return np.frombuffer(leaf.data, np.uint8).reshape(math.prod(leaf.shape), -1)
+
+
+def _chunks(leaf: Leaf) -> Iterator[tuple[int, Any]]:
+    rows = _rows(leaf)
+    step = max(_CHUNK_BYTES // rows.shape[1], 1)
+    return ((start, rows[start : start + step]) for start in range(0, len(rows), step))
+
+
+def _unequal(a: Leaf, b: Leaf) -> Iterator[tuple[Any, Any, Any]]:
+    """For each chunk with differences: their flat indices, and their bytes on each side."""
+    for (start, x), (_, y) in zip(_chunks(a), _chunks(b), strict=True):
+        word = f"u{math.gcd(x.shape[1], 8)}"
+        if len(places := np.flatnonzero((x.view(word) != y.view(word)).any(axis=1))):
+            yield start + places, x[places], y[places]
+
+
+class _Errors:
+    """The largest error of each kind in each chunk, among the elements that differ."""
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
+        self.ulps: list[int] = []
+        self.absolute: list[float] = []
+        self.relative: list[float] = []
+        self._finite = self._whole = self._single = True
+        self._largest = 0.0
+
+    def add(self, x: Any, y: Any) -> None:
+        with np.errstate(all="ignore"):
+            a, b = _as_float64(self._dtype, x), _as_float64(self._dtype, y)
+            if self._dtype in _FLOATS:
+                self.ulps += _max_ulps(_FLOATS[self._dtype][0], x, y, ~(np.isnan(a) | np.isnan(b)))
+            error, size = np.abs(a - b), np.maximum(np.abs(a), np.abs(b))
+            if self._dtype not in _FLOATS:  # large integers lose their last digits as floats
+                i, j = _decode(self._dtype, x), _decode(self._dtype, y)
+                error = (np.maximum(i, j) - np.minimum(i, j)).view(f"u{i.itemsize}").astype(float)
+            finite, both = np.isfinite(error), np.concatenate([a, b])
+            if finite.any():
+                self.absolute.append(float(error[finite].max()))
+                self.relative.append(
+                    float((error / size).max(where=finite & (size > 0), initial=0))
+                )
+            self._finite &= bool(finite.all())
+            self._whole &= bool((both == np.rint(both)).all())
+            self._single &= bool((both.astype(np.float32) == both).all())
+            self._largest = max(self._largest, float(size.max()))
+
+    def are_rounding(self, whole: Leaf) -> bool:
+        """Whether the two agree in half their digits, measured against the largest element.
+
+        ULPs would not do: where a sum nearly cancels, rounding alone moves it by millions of them.
+        """
+        if self._dtype not in _FLOATS or not self._finite:
+            return False
+        bits, error = _FLOATS[self._dtype][1], max(self.absolute)
+        if self._single:  # as after float(x) or x.item()
+            bits = min(bits, 24)
+        if self._whole and self._largest < 2**bits:
+            return error == 0  # sums of whole numbers are exact in any order
+        scale = max(np.abs(x).max(where=np.isfinite(x), initial=0) for x in numbers(whole))
+        return bool(error <= scale * 2 ** (-bits / 2))
+
+
+def _decode(dtype: str, rows: Any) -> Any:
+    if dtype == "bfloat16":
+        return (rows.reshape(-1).view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return rows.reshape(-1).view(dtype)
+
+
+def _as_float64(dtype: str, rows: Any) -> Any:
+    decoded = _decode(dtype, rows)
+    with np.errstate(all="ignore"):
+        return decoded.view(decoded.real.dtype).astype(np.float64)
+
+
+def _show(dtype: str, row: Any) -> str:
+    try:
+        return str(_decode(dtype, row)[0])
+    except (TypeError, ValueError):  # a dtype that NumPy lacks
+        return "0x" + bytes(row)[::-1].hex()
+
+
+def _max_ulps(width: int, x: Any, y: Any, are_numbers: Any) -> list[int]:
+    """The largest distance between pairs of numbers, if any: a NaN is at none from anything."""
+    if not are_numbers.any():
+        return []
+    sign = np.uint64(1 << (8 * width - 1))
+    i, j = (rows.reshape(-1).view(f"u{width}")[are_numbers].astype(np.uint64) for rows in (x, y))
+    low, high = np.minimum(i & ~sign, j & ~sign), np.maximum(i & ~sign, j & ~sign)
+    return [int(np.where((i ^ j) & sign, high + low, high - low).max())]
