@@ -115,6 +115,13 @@ class Project:
             self.command(*arguments), cwd=self.path, env=self.environment(**env or {}), **options
         )
 
+    def wait_for_note(self, text):
+        """Until a running pytest has said this in its crash note."""
+        deadline, folder = time.monotonic() + _PATIENCE, self.path / ".pytest_cache/d/gpudet"
+        while not any(text.encode() in each.read_bytes() for each in folder.glob("*")):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
     def _execute(self, command, env, cwd):
         done = subprocess.run(
             command,
@@ -124,6 +131,7 @@ class Project:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
+            errors="backslashreplace",
             timeout=_PATIENCE,
         )
         report = json.loads(self._report.read_text()) if self._report.exists() else None

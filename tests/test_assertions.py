@@ -80,3 +80,21 @@ def test_making_a_generator_is_no_draw():
     with assert_no_draws():
         gpuops.default_generator("cuda:17")
         np.random.default_rng(0).random()
+
+
+def test_seeded_on_several_threads_leaves_imports_and_generators_as_they_were():
+    script = """if True:
+        import importlib._bootstrap as bootstrap, random, sys, numpy as np
+        from concurrent.futures import ThreadPoolExecutor
+        from pytest_gpudet import seeded
+        def state(): return bootstrap._find_and_load, random.getstate(), str(np.random.get_state())
+        def work(seed):
+            for _ in range(500):
+                with seeded(seed): random.random()
+        before = state()
+        sys.setswitchinterval(1e-6)
+        with ThreadPoolExecutor(4) as pool: list(pool.map(work, range(4)))
+        assert state() == before
+        import colorsys
+    """
+    assert subprocess.run([sys.executable, "-W", "error", "-c", script]).returncode == 0

@@ -145,3 +145,61 @@ def test_an_unusable_folder_is_an_error_and_not_a_run_without_locks(project):
         "test_waits": "error",
         "test_free": "passed",
     }
+
+
+def test_a_stopped_waiter_does_not_block_a_free_device(project, holder):
+    with project.start("-k", "waits") as waiter:
+        project.wait_for_note("waiting for cpu:0")
+        waiter.send_signal(signal.SIGSTOP)
+        try:
+            project.write("", "release")
+            holder.wait()
+            project.run("-k", "waits", "--gpudet-lock-timeout=60").expect(0)
+        finally:
+            waiter.send_signal(signal.SIGCONT)
+        assert "1 passed" in waiter.communicate()[0]
+
+
+def test_a_holder_says_that_its_lock_file_was_deleted(project, holder):
+    (project.locks / "cpu-0.lock").unlink()
+    project.write("", "release")
+    output = holder.communicate()[0]
+    assert "The lease on cpu:0 was broken" in output
+    assert "1 passed, 2 deselected, 1 warning" in output
+
+
+@pytest.mark.parametrize("workers", [[], ["-n1"]])
+def test_a_mark_to_lock_by_that_no_test_has_is_named(project, workers):
+    project.write(
+        "[pytest]\nmarkers = gpu: needs one\n  cuda\ngpudet_lock = GPU, cuda", "pytest.ini"
+    )
+    project.write("import pytest\n@pytest.mark.gpu\ndef test_it(): pass")
+    result = project.run("-Werror", *workers).expect(0, "the mark 'GPU'", "Did you mean 'gpu'?")
+    assert "'cuda'" not in result.output
+
+
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+
+
+@pytest.mark.parametrize(
+    ("flags", "conftest", "expected"),
+    [
+        ([], "", None),
+        (["-n2"], "", "false"),
+        (["--gpudet-diagnose"], "", "false"),
+        (["--gpudet-diagnose"], f"import os; os.environ.setdefault('{PREALLOCATE}', '1')", "1"),
+    ],
+)
+def test_jax_does_not_preallocate_where_processes_share_a_device(
+    project, flags, conftest, expected
+):
+    project.env.pop(PREALLOCATE, None)
+    project.write("", "jax.py")
+    project.env["PYTHONPATH"] = str(project.path)
+    project.write(conftest, "conftest.py")
+    project.write(
+        f"import os\ndef test_it(): assert os.environ.get('{PREALLOCATE}') == {expected!r}"
+    )
+    assert (f"gpudet: {PREALLOCATE}=false" in project.run(*flags).expect(0).output) == (
+        expected == "false"
+    )

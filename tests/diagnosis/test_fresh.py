@@ -130,3 +130,72 @@ def test_shaking_fails_no_sound_test(project):
     result = project.run("--gpudet-repeat=9", "--gpudet-shake=all", "--timeout=100", "-W", "error")
     result.expect(0, "5 passed in ")
     assert "days" not in result.output
+
+
+def test_a_skip_or_a_shortage_in_a_fresh_process_is_reported_as_that(project):
+    project.write("""
+        import os, signal, pytest
+        pytestmark = pytest.mark.deterministic(repeats=1, processes=1)
+        def fresh(action): "PYTHONHASHSEED" in os.environ and action()
+        def fail(error): raise error
+        def test_skips(): fresh(lambda: pytest.skip("the resource is busy"))
+        def test_memory(): fresh(lambda: fail(RuntimeError("RESOURCE_EXHAUSTED: 46 GiB")))
+        def test_device(): fresh(lambda: fail(RuntimeError("CUDA error: busy or unavailable")))
+        def test_killed(): fresh(lambda: os.kill(os.getpid(), signal.SIGKILL))
+    """)
+    project.write(
+        """
+        import os, pytest
+        if "PYTHONHASHSEED" in os.environ: pytest.skip("the port is taken", allow_module_level=True)
+        @pytest.mark.deterministic(processes=1)
+        def test_module_skips(): pass
+    """,
+        "test_module.py",
+    )
+    result = project.run("-rs", "--gpudet-diagnose").expect(
+        1, "3 failed, 2 skipped", "resource is busy", "port is taken", "ran out of memory", "46 GiB"
+    )
+    assert {(each["cause"], each["difference"]) for each in result.tests.values()} == {(None, None)}
+
+
+def test_a_clock_that_was_bound_earlier_moves_too(project):
+    project.write("""
+        import dataclasses, datetime, time, pytest, time_machine
+        @dataclasses.dataclass
+        class Job:
+            at: datetime.datetime = dataclasses.field(default_factory=datetime.datetime.now)
+            day: datetime.date = dataclasses.field(default_factory=datetime.date.today)
+            started: float = dataclasses.field(default_factory=time.time)
+        def test_sound(clock=time.time_ns):
+            job = Job()
+            assert abs(job.at.timestamp() - time.time()) < 100 > abs(job.started - clock() / 1e9)
+            assert abs((job.day - datetime.date.today()).days) <= 1
+        def test_stamp(): return Job().day.year
+        @pytest.fixture(scope="module")
+        def frozen():
+            with time_machine.travel(86400 * 400, tick=False): yield
+        def test_the_suites_own_time_stands(frozen): return time.time()
+    """)
+    result = project.run("--gpudet-repeat=4", "--gpudet-shake=clock")
+    assert list(result.outcomes.values()) == ["passed", "failed", "passed"], result
+
+
+@pytest.mark.parametrize("name", ["test_importlib_loader.py", "site-packages.txt/test_pytest.py"])
+def test_a_files_name_does_not_change_the_cause(project, name):
+    project.write("import os\ndef test_it():\n    return os.urandom(8)", name)
+    result = project.run("--gpudet-repeat=3", "--gpudet-diagnose")
+    assert (result.test["cause"], result.test["culprit"]) == ("unseeded-entropy", f"{name}:3")
+
+
+@pytest.mark.parametrize("file", ["conftest.py", "test_it.py"])
+def test_a_thread_count_that_the_suite_sets_stands_even_if_it_is_the_default(project, file):
+    test = """
+        from threadpoolctl import threadpool_info, threadpool_limits
+        import numpy
+        def test_it(): return threadpool_info()[0]["num_threads"]
+    """
+    project.write(test)
+    project.write(test + "    threadpool_limits(test_it())", file)
+    project.run("--gpudet-repeat=3", "--gpudet-shake=threads").expect(0)
+    project.write(test + "    with threadpool_limits(test_it()): pass", file)
+    project.run("--gpudet-repeat=3", "--gpudet-shake=threads").expect(1, "differs")

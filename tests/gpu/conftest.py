@@ -5,6 +5,7 @@ import CuPy and define kernels, but only its tests and fixtures may use a device
 """
 
 import importlib.util
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,34 @@ def new_project(tmp_path_factory):
 @pytest.fixture
 def project(new_project):
     return new_project()
+
+
+@pytest.fixture(scope="session")
+def new_torch_project(new_project):
+    """As `new_project`, for PyTorch: the real one on a GPU, and the stand-in on the simulator."""
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch")
+    built_for_cuda = not metadata.version("torch").endswith("+cpu")
+    if built_for_cuda == simgpu.simulated():
+        pytest.skip("needs PyTorch's CUDA build on a GPU, or its CPU build on the simulator")
+
+    def make():
+        project = new_project()
+        project.env |= {"SIMGPU_TORCH": "1", "SIMGPU_ORDER": "forward"}
+        return project
+
+    return make
+
+
+@pytest.fixture
+def torch_project(new_torch_project):
+    return new_torch_project()
+
+
+@pytest.fixture
+def on_simulator():
+    if not simgpu.simulated():
+        pytest.skip("needs the simulator")
 
 
 @pytest.fixture(scope="session")

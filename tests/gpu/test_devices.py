@@ -2,11 +2,13 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import cupy
 import pytest
 
 from pytest_gpudet import deterministic
+from pytest_gpudet._devices import probe
 from pytest_gpudet._devices.discovery import discover
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -165,3 +167,41 @@ def test_a_lock_belongs_to_the_gpu_whatever_its_number(project, two_gpus, names)
         run(f"{names[1]},{names[0]}").expect(1, "cuda:0", "test_holder.py::test_holder")
         holder.communicate("\n")
     assert holder.returncode == 0
+
+
+FIRST_GPU = """
+    import os, pathlib
+    from pytest_gpudet._devices.probe import probe
+    def test_it({fixture}):
+        uuid = probe("libcuda.so.1")["gpus"][0][0]
+        pathlib.Path(os.environ["PYTEST_XDIST_WORKER"]).write_text(uuid)
+"""
+
+
+def first_gpus(project, conftest, *, leases):
+    """Each of two workers' `cuda:0`."""
+    project.write(conftest, "conftest.py")
+    text = FIRST_GPU.format(fixture="gpudet" * leases)
+    if not leases:
+        text = text.replace("from pytest_gpudet._devices.probe", "from probe")
+        project.write(Path(probe.__file__).read_text(), "probe.py")
+    project.write(text)
+    project.run("-n2", "--dist=each").expect(0, "2 passed")
+    return [project.read(worker) for worker in ("gw0", "gw1")]
+
+
+@pytest.mark.skipif(VISIBLE in os.environ, reason=f"needs {VISIBLE} unset")
+@pytest.mark.parametrize("leases", [False, True])
+def test_a_conftest_can_choose_the_gpu_itself(project, two_gpus, leases):
+    conftest = f"""
+        import os
+        if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+            os.environ.setdefault("{VISIBLE}", str(1 - int(worker[2:])))
+    """
+    assert first_gpus(project, conftest, leases=leases) == [gpu.uuid for gpu in two_gpus[::-1]]
+
+
+@pytest.mark.parametrize("leases", [False, True])
+def test_the_gpus_are_renumbered_only_for_a_suite_that_leases_them(project, two_gpus, leases):
+    conftest = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
+    assert first_gpus(project, conftest, leases=leases) == [two_gpus[0].uuid, two_gpus[leases].uuid]

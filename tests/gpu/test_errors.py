@@ -86,3 +86,17 @@ def test_an_error_that_does_not_stick_stops_nothing(project):
     project.write(SUITE.format(culprit="@deterministic\n    def test_culprit(): cupy.empty(2**45)"))
     result = project.run().expect(1, "OutOfMemoryError", "1 failed, 4 passed")
     assert BROKEN not in result.output
+
+
+@pytest.mark.usefixtures("on_simulator")
+def test_a_device_that_is_taken_for_now_is_not_broken_for_good(project):
+    project.write("""
+        import os, cupy, pytest
+        def test_another_process_takes_it(): os.environ["SIMGPU_TAKEN"] = "1"
+        def test_needs_it(gpudet): cupy.zeros(1)
+        def test_only_leases_it(gpudet): pass
+        def test_it_is_let_go(): del os.environ["SIMGPU_TAKEN"]
+        def test_after(gpudet): return cupy.zeros(1)
+    """)
+    result = project.run().expect(1, "cudaErrorDevicesUnavailable", "1 failed, 4 passed")
+    assert "unusable" not in result.output

@@ -115,6 +115,31 @@ def test_the_fill_does_not_wait_for_a_busy_stream_which_would_hide_races(monkeyp
         assert set(y.tolist()) == {2}
 
 
+@pytest.mark.parametrize("reused", [False, True])
+def test_the_fill_does_not_land_on_a_result_from_behind_a_busy_stream(monkeypatch, reused):
+    monkeypatch.setenv("SIMGPU_ORDER", "forward")
+    side, other = cupy.cuda.Stream(non_blocking=True), cupy.empty(1, "int32")
+    with filling(2):
+        if reused:
+            fresh_bytes()
+        kernels.write_late(other, 1)
+        out = cupy.empty(1000, "uint8")
+        out.data.memset_async(7, 1000, side)
+        side.synchronize()
+        assert set(out.tolist()) == {7}
+
+
+def test_the_fill_spares_freed_memory_that_queued_work_will_read(monkeypatch):
+    monkeypatch.setenv("SIMGPU_ORDER", "forward")
+    x, y, other = cupy.full(1000, 7, "uint8"), cupy.empty(1000, "uint8"), cupy.empty(1, "int32")
+    with filling(2):
+        kernels.write_late(other, 1)
+        y.data.copy_from_device_async(x.data, 1000)
+        del x
+        cupy.empty(1000, "uint8")
+        assert set(y.tolist()) == {7}
+
+
 def test_the_fill_stays_out_of_a_captured_graph():
     with cupy.cuda.Stream(non_blocking=True) as stream:
         cupy.empty(4, "uint8")

@@ -128,3 +128,38 @@ def test_ctrl_c_during_a_search_keeps_the_failure(project, flags):
     result = project.run(*flags.split()).expect(2, "Run 2 of 3 differs", "Ctrl-C", "Reproduce: ")
     assert (result.test["outcome"], result.test["cause"]) == ("failed", "nondeterministic")
     assert (project.path / "torn down").exists()
+
+
+@pytest.mark.parametrize("workers", [[], ["-n1"]])
+def test_sigterm_writes_the_report_and_leaves_no_child_or_folder(project, workers):
+    project.write("""
+        import os, time, pytest
+        def test_first(gpudet): pass
+        @pytest.mark.deterministic(processes=1)
+        def test_slow():
+            if "PYTHONHASHSEED" in os.environ:
+                print(os.getpid(), file=open("new", "w"), flush=True); os.rename("new", "child")
+                time.sleep(200)
+    """)
+    (temporary := project.path / "temporary").mkdir()
+    env = {"TMPDIR": str(temporary)}
+    with project.start("--gpudet-report=r.json", *workers, env=env, start_new_session=True) as job:
+        wait_for(project.path / "child")
+        os.killpg(job.pid, signal.SIGTERM)
+        job.communicate(timeout=90)
+    assert job.returncode == pytest.ExitCode.INTERRUPTED
+    assert [each["outcome"] for each in json.loads(project.read("r.json"))["tests"]] == ["passed"]
+    assert not os.path.exists(f"/proc/{project.read('child').strip()}/cwd")
+    assert list(temporary.iterdir()) == []
+
+
+def test_a_forked_child_still_dies_of_sigterm(project):
+    project.write("""
+        import multiprocessing, time, pytest
+        @pytest.mark.deterministic(repeats=20)
+        def test_it():
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[100])
+            child.start(); child.terminate(); child.join()
+            assert child.exitcode == -15
+    """)
+    project.run().expect(0)

@@ -17,6 +17,8 @@ def test_parameters_of_many_kinds_are_put_back(project):
             (bytearray(2), lambda x: x.pop() + len(x)),
             (np.arange(4), reshape),
             (np.ma.array([1.0, 2, 3]), mask),
+            (np.ones(4)[:, None], lambda x: x.__imul__(2)),
+            (np.lib.stride_tricks.as_strided(np.ones(1), (9,), (0,)), lambda x: x[:1].__imul__(2)),
             (Box(np.ones(2)), rebind),
             (np.random.default_rng(0), lambda x: x.random()),
             (np.random.RandomState(0), lambda x: x.normal()),
@@ -24,7 +26,7 @@ def test_parameters_of_many_kinds_are_put_back(project):
         ])
         def test_it(value, use): return use(value)
     """)
-    project.run().expect(0, "11 passed")
+    project.run().expect(0, "13 passed")
 
 
 def test_what_a_wider_fixture_made_of_its_parameter_stands(project):

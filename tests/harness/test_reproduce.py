@@ -1,5 +1,6 @@
 """Every kind of command that we print is run, and brings back the same failure."""
 
+import os
 import subprocess
 import sys
 
@@ -114,3 +115,34 @@ def test_after_python_m_pytest_which_adds_the_current_folder(project):
 def test_the_command_shows_in_every_style(project, flag):
     project.write(FAILS)
     project.run(flag).expect(1, "base seed 1207.\nReproduce: pytest test_it.py::test_it")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["-c", os.devnull], ["-c", "tests/other.ini"], ["--rootdir=tests"], ["--rootdir=.."]],
+    ids=["no ini", "another ini", "a lower rootdir", "a higher rootdir"],
+)
+def test_with_another_configuration(project, flags):
+    for name in ("pytest.ini", "tests/other.ini"):
+        project.write("[pytest]", name)
+    project.write("[pytest]\npython_functions = none", "tests/sub/pytest.ini")
+    project.write(FAILS, "tests/sub/test_it.py")
+    check(project, project.run("-p", "no:cacheprovider", *flags))
+
+
+@pytest.mark.parametrize("flags", [[], ["--gpudet-isolate=marked"]])
+def test_after_a_sweep_of_a_suite_that_seeds_itself(project, flags):
+    project.write("import random; random.seed(0)", "conftest.py")
+    project.write(FAILS)
+    check(project, project.run("--gpudet-sweep=3", *flags))
+
+
+def test_after_reruns_of_a_hypothesis_test(project):
+    project.write("""
+        from hypothesis import Phase, given, settings, strategies as st
+        @settings(phases=[Phase.generate])
+        @given(st.floats(0, 1))
+        def test_it(x):
+            if 0.1 < x < 0.4: raise ValueError(f"drew <{x}>")
+    """)
+    check(project, project.run("--gpudet-rerun=2"))

@@ -76,6 +76,9 @@ def test_an_unedited_suite(project):
         def test_parameters_start_afresh(x, layer, draws):
             layer(x.unsqueeze_(0) * torch.rand(4, 3, generator=draws))
             return x.requires_grad_(), layer.eval().state_dict()
+        @pytest.mark.parametrize("x", [torch.ones(1).expand(3)])
+        @pytest.mark.deterministic
+        def test_an_expanded_tensor_starts_afresh(x): return x[:1].mul_(2)
         def test_pinned():
             assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(0))
     """,
@@ -94,10 +97,24 @@ def test_shaking_leaves_a_thread_count_that_the_suite_has_fixed(project):
     project.write("""
         import pytest, torch
         @pytest.fixture(scope="module")
-        def one(): torch.set_num_threads(1)
+        def one(): torch.set_num_threads(torch.get_num_threads())
         def test_it(one): return torch.get_num_threads()
     """)
     flags = "--gpudet-repeat=4", "--gpudet-shake=threads"
     project.run(*flags, "test_at_import.py").expect(0)
+    project.write(
+        f"import torch; torch.set_num_threads(torch.get_num_threads()){count}", "test_default.py"
+    )
+    project.run(*flags, "test_default.py").expect(0)
     result = project.run(*flags, "test_it.py", "test_shaken.py")
     result.expect(1, "1 failed, 1 passed", "FAILED test_shaken.py")
+
+
+def test_the_audit_shows_tf32_however_it_was_set(project):
+    project.write("""
+        import torch
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        def test_it(): pass
+    """)
+    settings = project.run().expect(0).report["environment"]["settings"]
+    assert settings["torch.backends.cuda.matmul.fp32_precision"] == "tf32"

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import pytest
@@ -307,3 +308,96 @@ def test_forks_share_no_pinned_entropy(project):
             return first
     """)
     project.run("--gpudet-pin-entropy").expect(0)
+
+
+SEEDS_AT_IMPORT = (
+    "import random, numpy as np, gpuops; random.seed(0); np.random.seed(0); gpuops.seed(0)"
+)
+FIRST_DRAWS = """
+    import random, numpy as np, gpuops
+    def check():
+        assert np.random.rand() == 0.5488135039273248 and random.random() == 0.8444218515250481
+        assert gpuops.default_generator("cpu").state == (0, 0)
+"""
+
+
+@pytest.mark.parametrize("folder", ["ml-packages", "my-site-packages.old", "importlib", "pytest_x"])
+def test_a_folders_name_does_not_make_its_code_a_librarys(project, folder):
+    project.write(SEEDS_AT_IMPORT, f"{folder}/helper.py")
+    project.write("import helper\ndef test_a(): pass", f"{folder}/test_a.py")
+    project.write(FIRST_DRAWS + "    test_b = check", f"{folder}/test_b.py")
+    project.run(cwd=folder).expect(0, "2 passed")
+
+
+@pytest.mark.parametrize("scope", ["session", "module", "function"])
+def test_a_seed_set_by_what_a_fixture_imports_stands_as_it_does_without_us(project, scope):
+    project.write(SEEDS_AT_IMPORT, "helper.py")
+    project.write(
+        FIRST_DRAWS
+        + f"""
+    import pytest
+    @pytest.fixture(scope="{scope}", autouse=True)
+    def app(): import helper
+    def test_a(): check()
+    """
+    )
+    project.write(
+        "import numpy as np\ndef test_b(): assert np.random.rand() == 0.7151893663724195",
+        "test_later.py",
+    )
+    project.run().expect(0, "2 passed")
+
+
+REBUILT = """
+    import random, pytest
+    made = set()
+    @pytest.fixture(scope="session", params=["a", "b"])
+    def backend(request): return request.param
+    @pytest.fixture(scope="session")
+    def engine(backend): pass
+    def unique():
+        name = random.getrandbits(60)
+        assert name not in made
+        made.add(name)
+        return name
+    @pytest.fixture(scope="session")
+    def db(engine): return unique()
+    @pytest.fixture(scope="module")
+    def table(): return unique()
+    @pytest.fixture(scope="class")
+    def row(): return random.random()
+"""
+
+
+def test_a_fixture_that_is_built_again_draws_anew_and_the_command_knows(project):
+    project.write(REBUILT, "conftest.py")
+    project.write("def test_b(backend): pass", "test_other.py")
+    project.write("""
+        import pytest
+        def test_fails(db, table): raise ValueError(f"drew <{db} {table}>")
+        @pytest.mark.deterministic(processes=1)
+        def test_marked(db, table, row): return db, table, row
+    """)
+    result = project.run().expect(1, "2 failed, 4 passed")
+    first = random.Random(derive(1207, "fixture  db 0") + (0x9E3779B9 << 32)).getrandbits(60)
+    assert f"drew <{first} " in result.output  # as in every release
+    for name in ("test_fails[a]", "test_fails[b]"):
+        again = project.shell(result.tests[name]["reproduce"]).expect(1)
+        assert re.search(r"ValueError: drew <\d+ \d+>", again.output)[0] in result.output
+    assert result.tests["test_fails[b]"]["reproduce"].startswith("GPUDET_REBUILT=table=1 ")
+
+
+def test_a_long_chain_of_imports_fits_as_it_does_without_us(project):
+    for n in range(125):
+        project.write(f"import link{n + 1}" * (n < 124), f"link{n}.py")
+    project.write("""
+        import sys, pytest
+        def test_it():
+            before = sys.getrecursionlimit()
+            import link0
+            assert sys.getrecursionlimit() == before == 1000
+            import sets_limit
+            assert sys.getrecursionlimit() == 5000
+    """)
+    project.write("import sys; sys.setrecursionlimit(5000)", "sets_limit.py")
+    project.run().expect(0)

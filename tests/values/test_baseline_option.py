@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.project import wait_for
+
 SUITE = """
     import os, numpy as np
     def test_a():
@@ -81,3 +83,39 @@ def test_a_test_that_is_left_unseeded_is_not_stored(project):
     )
     project.run(*UPDATE, "--gpudet-isolate=marked").expect(0, "1 new")
     project.run(*CHECK, "--gpudet-isolate=marked").expect(0, "1 same, 0 changed, 0 new")
+
+
+def test_two_updates_at_once_keep_both_entries(project):
+    project.write(
+        """
+        import pathlib, time
+        from pytest_gpudet._values.baseline import Baseline
+        write = Baseline.write
+        def write_slowly(self, path):
+            pathlib.Path("writing").touch(); time.sleep(2); write(self, path)
+        def pytest_configure(config):
+            if config.option.keyword == "test_a": Baseline.write = write_slowly
+    """,
+        "conftest.py",
+    )
+    with project.start(*UPDATE, "-k", "test_a") as first:
+        wait_for(project.path / "writing")
+        project.run(*UPDATE, "-k", "test_b").expect(0)
+        first.communicate()
+    assert len(json.loads(project.read("base.json"))["tests"]) == 2
+
+
+def test_a_second_operand_is_compared_unless_the_entry_was_stored_without_it(project):
+    project.write("""
+        import os, numpy as np
+        def test_it(): np.testing.assert_array_less(np.zeros(2), np.full(2, len(os.environ["X"])))
+    """)
+    project.run(*UPDATE, env={"X": "a"}).expect(0)
+    project.run(*CHECK, env={"X": "ab"}).expect(1, "assert_array_less(y)  was")
+    stored = json.loads(project.read("base.json"))
+    stored["tests"] = {
+        name: {key: entry[key] for key in ("seed", "values")}
+        for name, entry in stored["tests"].items()
+    }
+    project.write(json.dumps(stored), "base.json")
+    project.run(*CHECK, env={"X": "ab"}).expect(0, "1 same")

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import decimal
 import fractions
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -157,3 +158,32 @@ def test_cycles_and_deep_nests_are_refused():
         assert_same_bits(cycle, cycle)
     with pytest.raises(ValueError, match="more than 100 deep"):
         assert_same_bits(nest, nest)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "complex64", "int8"])
+def test_describing_a_large_difference_takes_less_memory_than_the_array(dtype):
+    x = np.ones(40 * 2**20 // np.dtype(dtype).itemsize, dtype)
+    a, b = snapshot(x), snapshot(x * 2)
+    tracemalloc.start()
+    found = next(differences(a, b))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (found.count, found.max_abs, found.max_rel) == (x.size, 1, 0.5)
+    assert peak < x.nbytes
+
+
+def test_names_that_spell_one_path_take_a_number_of_steps_that_grows_linearly():
+    class Counting(dict):
+        lookups = 0
+
+        def __contains__(self, key):
+            self.lookups += 1
+            return super().__contains__(key)
+
+    recorder = Recorder()
+    recorder.values = Counting()
+    for step in range(1000):
+        recorder.add("y", [step, "a"], [])
+        recorder.add("y[0]", step, [])
+    assert [key.occurrence for key in recorder.values if key.name == "y[0]"] == [*range(1, 2001)]
+    assert recorder.values.lookups < 20_000

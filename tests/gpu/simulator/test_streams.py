@@ -1,10 +1,14 @@
 """Streams keep CUDA's promises about order, and no others."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
 import cupy
 import pytest
 from cupy.cuda import Stream
 
 import gpuops
+from tests.gpu import kernels
 from tests.simgpu import activity, assert_no_waiting
 
 
@@ -82,3 +86,40 @@ def test_dropout_is_one_launch_on_the_arrays_device_and_stream_and_never_waits()
     with x.device, Stream() as stream, activity() as seen:
         gpuops.dropout(x)
     assert seen == [("launch", "dropout_float32", 1, stream.ptr)]
+
+
+@pytest.mark.parametrize("order", ["forward", "reverse", "shuffle"])
+def test_a_stalled_stream_runs_late_and_holds_up_only_what_must_follow_it(x, monkeypatch, order):
+    monkeypatch.setenv("SIMGPU_ORDER", order)
+    kernels.write_late(cupy.empty(1, "int32"), 1)
+    x.data.memset_async(1, 1)
+    free, following = Stream(non_blocking=True), Stream(non_blocking=True)
+    following.wait_event(Stream.null.record())
+    blocking = write(x, 2)
+    assert not any(each.done for each in (Stream.null, following, blocking))
+    assert x.get(stream=free) == 0
+    assert x.get(stream=blocking) == 2
+
+
+def in_another_thread(action):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(action).exception()
+
+
+@pytest.mark.parametrize(
+    ("mode", "wait", "breaks"),
+    [
+        ("Relaxed", lambda: cupy.cuda.Device().synchronize(), True),
+        ("Relaxed", lambda: Stream(non_blocking=True).synchronize(), False),
+        ("ThreadLocal", lambda: Stream(non_blocking=True).synchronize(), False),
+        ("Global", lambda: Stream(non_blocking=True).synchronize(), True),
+    ],
+    ids=["device", "relaxed", "thread-local", "global"],
+)
+def test_another_threads_wait_may_break_a_capture(mode, wait, breaks):
+    stream = Stream(non_blocking=True)
+    stream.begin_capture(getattr(cupy.cuda.runtime, f"streamCaptureMode{mode}"))
+    error = in_another_thread(wait)
+    assert bool(error) == breaks, error
+    with pytest.raises(RuntimeError, match="Invalidated") if breaks else nullcontext():
+        stream.end_capture()
