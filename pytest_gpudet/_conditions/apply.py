@@ -1,38 +1,71 @@
-"""Put a run's conditions into effect."""
+"""Put a run's conditions into effect. A new one is a module here, and a few lines below."""
 
 from contextlib import ExitStack
 
 from pytest_gpudet._conditions import clock, contention, entropy, listing, memory, threads
 from pytest_gpudet._conditions.conditions import Conditions
-from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.problems import contained
+from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._tracing.sites import Sites
+from pytest_gpudet._tracing.trace import Trace
+from pytest_gpudet._tracing.watch import Observed, watch
+from pytest_gpudet._values import channel
+from pytest_gpudet._values.active import Run
 
 
 def apply(
-    stack: ExitStack, conditions: Conditions, gpu: int | None, sites: dict[str, list[str]]
-) -> None:
-    """Until `stack` closes. The lines that use entropy, a clock or threads are added to `sites`."""
-    if (byte := conditions.gpu_fill) is not None:
-        fill = registry.overlay("fill the GPU memory of", lambda each: each.fill_gpu_memory(byte))
-        stack.callback(fill.close)
-    if conditions.host_fill is not None:
+    stack: ExitStack,
+    given: Conditions,
+    gpu: int | None,
+    run: Run,
+    sites: dict[str, dict[str, Place]],
+) -> Observed | None:
+    """Until `stack` closes. The lines that use what is controlled are added to `sites`."""
+
+    def noting(kind: str) -> Sites:
+        return Sites(kind, sites.setdefault(kind, {}), describe=given.describe_sites)
+
+    by_site = None if given.odd_fill is None else memory.by_site(given, noting("memory"))
+    if given.gpu_fill is not None:
+        memory.fill_gpus(stack, by_site or given.gpu_fill)
+    if given.host_fill is not None:
         with contained("fill host memory"):
-            memory.fill(stack, conditions.host_fill)
-    if conditions.threads is not None:
+            raw = given.host_fill if given.malloc_fill is None else given.malloc_fill
+            memory.fill_host(stack, by_site or given.host_fill, raw)
+    if given.threads is not None:
         with contained("size the thread pools"):
-            threads.limit(stack, conditions.threads)
-    if conditions.contention:
+            threads.limit(stack, given.threads)
+    if given.contention:
         with contained("make contention"):
             contention.contend(stack, gpu)
-    if conditions.serial:
+    if given.serial:
         with contained("run threads one at a time"):
-            threads.serialize(stack, sites.setdefault("threads", []))
-    if conditions.listing is not None:
+            threads.serialize(stack, noting("threads"))
+    if given.listing is not None:
         with contained("reorder folder listings"):
-            listing.reorder(stack, conditions.listing)
-    if conditions.entropy is not None:
+            listing.reorder(stack, given.listing)
+    if given.children:
+        with contained("reach child processes"):
+            from pytest_gpudet._conditions import children
+
+            stack.callback(channel.listen())
+            children.reach(stack, given)
+    if given.entropy is not None:
         with contained("pin entropy"):
-            entropy.control(stack, conditions, sites.setdefault("entropy", []))
-    if conditions.clock_shift is not None or conditions.clock_start is not None:
+            entropy.control(stack, given, noting("entropy"))
+    if given.clock_shift is not None or given.clock_start is not None:
         with contained("set the clock"):
-            clock.control(stack, conditions, sites.setdefault("clock", []))
+            clock.control(stack, given, noting("clock"))
+    if not (given.trace or given.replay or given.held or given.fill_ops or given.switch):
+        return None
+    with contained("watch the test"):
+        return watch(
+            stack,
+            run,
+            trace=Trace() if given.trace else None,
+            replay=given.replay,
+            held=given.held,
+            fill=(by_site or given.host_fill) if given.fill_ops else None,
+            switch=given.switch,
+        )
+    return None

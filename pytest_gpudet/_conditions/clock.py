@@ -14,10 +14,11 @@ from typing import Any
 
 from pytest_gpudet._conditions import file_times
 from pytest_gpudet._conditions.conditions import CLOCK_STEP, Conditions
-from pytest_gpudet._patching.callers import find_caller, frame_owner, note
+from pytest_gpudet._patching.callers import find_caller, frame_owner
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.ownership import Owner
 from pytest_gpudet._patching.wall_clock import real_time_ns, take_over
+from pytest_gpudet._tracing.sites import Sites
 
 _TICK = 0.001  # a simulated clock moves at each reading, so that a loop that waits for it ends
 _STOPWATCHES = ("monotonic", "perf_counter", "process_time")
@@ -27,7 +28,7 @@ _POLLS = 50  # readings by one line that show it to be waiting
 
 
 class _Clock:
-    def __init__(self, conditions: Conditions, sites: list[str]) -> None:
+    def __init__(self, conditions: Conditions, sites: Sites) -> None:
         self._conditions = conditions
         self._sites = sites
         self._readings = itertools.count()
@@ -41,7 +42,7 @@ class _Clock:
             return None
         if (caller := find_caller(frame)) is None:
             return None
-        note(self._sites, caller)
+        self._sites.note(caller, frame)
         start, shift = self._conditions.clock_start, self._conditions.clock_shift
         if start is None:
             return real_time_ns() + int(shift * 1e9) if shift else None
@@ -51,7 +52,7 @@ class _Clock:
     def _is_ahead(self, site: str) -> bool:
         """Whether this line gets the later time. The odd site does, and so does a line that waits,
         since it may be waiting for a deadline that the odd site has set."""
-        if site == self._conditions.odd_site:
+        if site in self._conditions.odd_sites:
             self._since_odd = self._since_odd or Counter()
             return True
         if self._since_odd is not None:
@@ -79,7 +80,7 @@ class _Clock:
             self._slept += seconds
 
 
-def control(stack: ExitStack, conditions: Conditions, sites: list[str]) -> None:
+def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> None:
     """With neither a shift nor a start in `conditions`, it only takes notes."""
     clock = _Clock(conditions, sites)
     if (undo := take_over(lambda: clock.read(sys._getframe(2)))) is not None:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 # Moves every field of a date and time, down to the fraction of a second.
 CLOCK_STEP = 400 * 86400 + 7 * 3600 + 11 * 60 + 13.37
+UNFILLED = -1
 
 
 class Conditions(NamedTuple):
@@ -21,5 +22,22 @@ class Conditions(NamedTuple):
     clock_start: float | None = None  # all clocks are simulated, from this time
     entropy: int | None = None  # OS entropy is derived from this
     entropy_repeats: bool = False  # and each draw from a line gets the same
-    odd_site: str | None = None  # the one line that gets other entropy, and another time
-    trace: bool = False  # note the test's variables after each line
+    children: bool = False  # spawned processes get that entropy and clock too
+    describe_sites: bool = False  # note the stack and function of each line that reads those
+    odd_sites: frozenset[str] = frozenset()  # lines that get other entropy, time or fill
+    odd_fill: int | None = None  # the byte for those lines. With it, allocating lines are noted
+    malloc_fill: int | None = None  # for what comes straight from malloc: a byte, or UNFILLED
+    fill_ops: bool = False  # what PyTorch's `empty` returns is filled too, on any device
+    trace: bool = False  # note what each line and op gives
+    replay: bool = False  # run each op again on equal inputs
+    held: frozenset[object] = frozenset()  # ops, by `Place.key`, that repeat their earlier outputs
+    switch: str | None = None  # a library's setting that may make its ops deterministic
+
+
+def moved(pinned: Conditions, steps: int) -> Conditions:
+    """The same things pinned, to other values."""
+    entropy, start = pinned.entropy, pinned.clock_start
+    return pinned._replace(
+        entropy=None if entropy is None else entropy + steps,
+        clock_start=None if start is None else start + steps % 8 * CLOCK_STEP,
+    )

@@ -15,14 +15,15 @@ from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._patching.attributes import Undo, together
-from pytest_gpudet._patching.callers import find_caller, note
+from pytest_gpudet._patching.callers import find_caller
 from pytest_gpudet._patching.functions import patch
+from pytest_gpudet._tracing.sites import Sites
 
 _REPEATS = 1000  # of one draw, and then another: code may be drawing until it gets a new one
 
 
-def control(stack: ExitStack, conditions: Conditions, sites: list[str]) -> None:
-    """If `conditions.entropy` is None, it only takes notes."""
+def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[[], None]:
+    """If `conditions.entropy` is None, it only takes notes. The result starts the draws over."""
     # Counted by route, so that a draw made only in the first run shifts no other.
     draws: Counter[str] = Counter()
     forks: list[int] = []  # that led to this process, so that it draws unlike its siblings
@@ -30,12 +31,12 @@ def control(stack: ExitStack, conditions: Conditions, sites: list[str]) -> None:
     def pinned(frame: FrameType, size: int) -> bytes | None:
         if (caller := find_caller(frame)) is None:
             return None
-        note(sites, caller)
+        sites.note(caller, frame)
         if conditions.entropy is None:
             return None
         draws[caller.route] += 1
         turn = draws[caller.route] // (_REPEATS if conditions.entropy_repeats else 1)
-        odd = caller.site == conditions.odd_site
+        odd = caller.site in conditions.odd_sites
         key = f"{conditions.entropy} {caller.route} {turn} {odd} {forks}"
         return hashlib.shake_128(key.encode()).digest(size)
 
@@ -66,7 +67,12 @@ def control(stack: ExitStack, conditions: Conditions, sites: list[str]) -> None:
         number, child = pinned_number(frame), real()
         if child == 0 and number is not None:  # `random` has just reseeded itself from entropy
             random.seed(number)
-            forks.append(number)
+            # With odd sites about, the child's other draws must not follow that of the fork.
+            forks.append(
+                draws.total() * (not conditions.entropy_repeats)
+                if conditions.describe_sites
+                else number
+            )
         return child
 
     def temporary_names(frame: FrameType, real: Callable[[], Iterator[str]]) -> Iterator[str]:
@@ -87,3 +93,4 @@ def control(stack: ExitStack, conditions: Conditions, sites: list[str]) -> None:
         return together(*(patch(*each, reseed) for each in library.entropy_readers()))
 
     stack.enter_context(registry.overlay("pin the entropy of", pin_library))
+    return draws.clear

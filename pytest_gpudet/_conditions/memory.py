@@ -1,23 +1,52 @@
-"""Fill fresh host memory, so that a read of what was never written shows."""
+"""Fill new memory, so that a read of what was never written shows."""
 
 import ctypes
 import functools
 import os
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
+from pytest_gpudet._conditions.conditions import UNFILLED, Conditions
 from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.adapter import Byte
+from pytest_gpudet._patching.callers import find_caller, frame_owner
+from pytest_gpudet._patching.ownership import Owner
+from pytest_gpudet._tracing.sites import Sites
 
 _M_PERTURB = -6
 NO_SMALL_BLOCK_CACHE = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 """glibc does not fill the blocks in this cache, which can only be turned off at start-up."""
 
 
-def fill(stack: ExitStack, byte: int) -> None:
-    fill = registry.overlay("fill the memory of", lambda library: library.fill_host_memory(byte))
+def fill_gpus(stack: ExitStack, byte: Byte) -> None:
+    fill = registry.overlay("fill the GPU memory of", lambda each: each.fill_gpu_memory(byte))
     stack.callback(fill.close)
-    if mallopt := _mallopt():
+
+
+def by_site(conditions: Conditions, sites: Sites) -> Callable[[], int]:
+    """Chooses each allocation's byte by the line that asks for it, and notes that line."""
+
+    def choose() -> int:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame_owner(frame) is Owner.RUNNER:  # our own allocator
+            frame = frame.f_back
+        if frame is not None and (caller := find_caller(frame)):
+            sites.note(caller, frame)
+            if caller.site in conditions.odd_sites:
+                return conditions.odd_fill or 0
+        return conditions.host_fill or 0
+
+    return choose
+
+
+def fill_host(stack: ExitStack, arrays: Byte, byte: int) -> None:
+    """`byte` is for what comes straight from malloc."""
+    fill = registry.overlay("fill the memory of", lambda library: library.fill_host_memory(arrays))
+    stack.callback(fill.close)
+    if byte != UNFILLED and (mallopt := _mallopt()):
         given = os.environ.get("MALLOC_PERTURB_", "")
         stack.callback(mallopt, _M_PERTURB, int(given) if given.isdecimal() else 0)
         # glibc fills with the complement of the low byte, and takes 0 to mean off.

@@ -10,9 +10,10 @@ from types import FrameType
 from typing import Any
 
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._patching.callers import find_caller, frame_owner, note
+from pytest_gpudet._patching.callers import find_caller, frame_owner
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.ownership import Owner
+from pytest_gpudet._tracing.sites import Sites
 
 _POLL, _IDLE_POLLS, _LONGEST_TURN = 0.001, 5, 1.0
 
@@ -36,20 +37,20 @@ def _find_pools(module_count: int) -> Any:
     return ThreadpoolController()
 
 
-def serialize(stack: ExitStack, sites: list[str]) -> None:
+def serialize(stack: ExitStack, sites: Sites) -> None:
     """Let each new thread, and each task given to a pool, finish before its starter goes on."""
     from concurrent.futures import ThreadPoolExecutor
 
     def start(frame: FrameType, real: Callable[..., None], thread: threading.Thread) -> None:
         real(thread)
         if caller := find_caller(frame):
-            note(sites, caller)
+            sites.note(caller, frame)
             _wait(lambda: not thread.is_alive(), [thread])
 
     def submit(frame: FrameType, real: Any, pool: Any, /, *args: Any, **kwargs: Any) -> Any:
         future = real(pool, *args, **kwargs)
         if caller := find_caller(frame):
-            note(sites, caller)
+            sites.note(caller, frame)
             _wait(future.done, list(pool._threads))
         return future
 

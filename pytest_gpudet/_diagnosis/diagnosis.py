@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.evidence import Evidence
+from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.rates import runs_to_see
 from pytest_gpudet._runs.trials import Process
@@ -21,14 +22,30 @@ class Recipe(NamedTuple):
     process: Process | None = None
 
 
+class Source(NamedTuple):
+    """An op or a line that gives other bits from equal inputs."""
+
+    place: Place
+    alike: int = 0  # further modules in which the same op and line do
+    evidence: tuple[Evidence, ...] = ()
+    remedy: tuple[Evidence, ...] = ()  # if there is a better one than the cause's
+    library: str = ""  # of the array that first differs
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     cause: Cause | None = None
-    culprit: str | None = None  # file:line, or the earlier test that is to blame
+    sources: tuple[Source, ...] = ()  # the first to occur comes first
+    earlier_test: str | None = None  # the one to blame, for `order-dependent`
     evidence: tuple[Evidence, ...] = ()
     recipe: Recipe = field(default_factory=Recipe)
     halted: str | None = None  # why the experiments ended early
     interrupted: bool = False
+    direct: bool = False  # the fault itself was seen, so one try of the command is enough
+
+    @property
+    def culprit(self) -> str | None:
+        return self.earlier_test or next((each.place.where for each in self.sources), None)
 
 
 def from_runs(findings: Findings) -> Diagnosis:

@@ -31,8 +31,27 @@ class Fact(enum.Enum):
         "Under contention, the result changed {changes:,} times in {runs:,} runs. Without, "
         "{control:,} runs agree."
     )
+    CHANGES_FIXTURE = (
+        "Each run changes the value of the fixture {name}, which the next run then gets."
+    )
+
+    # Op by op
+    REPLAYED = "{replays} replays on equal inputs gave {results} results."
+    HELD = (
+        "With what is named below held steady, {runs:,} runs agree. Without, the result changed "
+        "{changes:,} times in {control:,} runs."
+    )
+    TWO_CAUSES = "It has two causes, {one} and {other}. With the ops that vary held steady:"
+    ONLY_COMPILED = (
+        "Tracing turns torch.compile off, and the runs then agree. So the op is in compiled code, "
+        "where it cannot be seen."
+    )
+    IN_GRAPH = "The test launches a CUDA graph, whose ops cannot be seen. Run it without the graph."
 
     # In fresh processes
+    SAME_AS_HERE = (
+        "A fresh process gave {runs:,} different results, beginning with the same two as this one."
+    )
     FOLLOWS_MALLOC = (
         "The result follows the byte that malloc's blocks are filled with, in {runs} runs."
     )
@@ -60,6 +79,17 @@ class Fact(enum.Enum):
     EARLIER_TEST = "  {name}"
     EARLIER_IMPORT = "  the import of {name}"
     LEFT_CHANGED = "Left changed: {change}"
+
+    # Remedies for one source
+    CURES = "{setting} cures it: tried, {runs:,} runs agree."
+    CURES_REPLAY = "{setting} cures it: tried, its replays agree."
+    CURES_PROCESSES = "{setting} cures it: tried, {processes} fresh processes agree."
+    IGNORED = "{setting} does not cure it: tried, and it still varies."
+    REFUSED = "PyTorch has no deterministic form of this op."
+    REFUSES_OTHERS = "Under {setting}, PyTorch refuses {ops}. Add warn_only=True."
+    REPLACEMENT = "{name} gives the same bits every time."
+    OWN_COPY = "Give the test a copy of the fixture's value, or the fixture function scope."
+    ADVICE = "{text}"
 
     # By elimination
     ROUNDING = "The differences are of rounding size."

@@ -1,33 +1,36 @@
 """The experiments, in the order in which they are made. A new cause is a new row.
 
-Earlier tests come first, because what they leave behind can pass for any other cause. Then the
-cheap ones, in this process; then those that need fresh processes; then what is left.
+An op that varies on replay is direct evidence, and comes first. Then earlier tests, because what
+they leave behind can pass for any other cause. Then the cheap experiments, in this process; then
+those that need fresh processes; then what is left.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from pytest_gpudet._conditions.conditions import CLOCK_STEP
-from pytest_gpudet._diagnosis import fresh_process, in_process, order
+from pytest_gpudet._diagnosis import fresh_process, in_process, ops, order, state
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.fresh_process import CuredBy, ReadOnce
 from pytest_gpudet._diagnosis.in_process import Cures, Follows
-from pytest_gpudet._diagnosis.lab import Conclusion, Lab
+from pytest_gpudet._diagnosis.lab import Experiment
 from pytest_gpudet._diagnosis.screen import Screened
 from pytest_gpudet._runs.schedule import FILLS, THREADS
 
-EXPERIMENTS: Sequence[Callable[[Lab], Conclusion | None]] = (
-    order.order_dependent,
+IN_PROCESS: Sequence[Experiment] = (
     Follows(
         Cause.UNINITIALIZED_MEMORY,
         "the byte that new memory is filled with",
-        lambda lab: [{"gpu_fill": byte, "host_fill": byte} for byte in FILLS[:6]],
+        lambda lab: [{"gpu_fill": byte, "host_fill": byte, "fill_ops": True} for byte in FILLS[:6]],
         shake="memory",
+        reads="memory",
     ),
     Follows(
         Cause.CLOCK,
         "the time on a simulated clock",
-        lambda lab: [{"clock_start": time.time() + step * CLOCK_STEP} for step in range(8)],
+        lambda lab: [
+            {"clock_start": time.time() + step * CLOCK_STEP, "children": True} for step in range(8)
+        ],
         shake="clock",
         reads="clock",
     ),
@@ -50,20 +53,35 @@ EXPERIMENTS: Sequence[Callable[[Lab], Conclusion | None]] = (
         shake="threads",
         steady_only=True,
     ),
-    Cures(Cause.UNSEEDED_ENTROPY, "OS entropy pinned", lambda lab: {"entropy": 0}, reads="entropy"),
     Cures(
-        Cause.CLOCK, "a simulated clock", lambda lab: {"clock_start": time.time()}, reads="clock"
+        Cause.UNSEEDED_ENTROPY,
+        "OS entropy pinned",
+        lambda lab: {"entropy": 0, "children": True},
+        reads="entropy",
+    ),
+    Cures(
+        Cause.CLOCK,
+        "a simulated clock",
+        lambda lab: {"clock_start": time.time(), "children": True},
+        reads="clock",
     ),
     Cures(None, "one thread in each native pool", lambda lab: {"threads": 1}),
     Cures(None, "Python threads one at a time", lambda lab: {"serial": True}, reads="threads"),
-    Cures(  # threads take pinned entropy in the order in which they happen to ask
+    Cures(  # threads and workers take pinned entropy in the order in which they happen to ask
         Cause.UNSEEDED_ENTROPY,
         "OS entropy the same at each draw",
-        lambda lab: {"entropy": 0, "entropy_repeats": True},
+        lambda lab: {"entropy": 0, "entropy_repeats": True, "children": True},
         reads="entropy",
     ),
     Cures(None, "no contention", lambda lab: {"contention": False}),
     in_process.comes_with_contention,
+)
+EXPERIMENTS: Sequence[Experiment] = (
+    ops.plain_ops,
+    order.order_dependent,
+    *IN_PROCESS,
+    state.long_sequence,
+    ops.OpsAndMore(IN_PROCESS),
     Screened(
         fresh_process.hash_order,
         ReadOnce(Cause.UNSEEDED_ENTROPY, "OS entropy", reads="entropy"),
@@ -72,9 +90,10 @@ EXPERIMENTS: Sequence[Callable[[Lab], Conclusion | None]] = (
         CuredBy(Cause.CUBLAS_WORKSPACE, {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}),
         CuredBy(Cause.RACE, {"CUDA_LAUNCH_BLOCKING": "1"}),
     ),
-    fresh_process.same_sequence,
+    state.same_sequence,
     fresh_process.process_dependent,
     order.only_here,
     fresh_process.base_seed,
+    ops.any_ops,
     in_process.by_elimination,
 )

@@ -4,18 +4,16 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._conditions.conditions import Conditions, moved
 from pytest_gpudet._conditions.memory import NO_SMALL_BLOCK_CACHE
+from pytest_gpudet._diagnosis import locate, remedies
 from pytest_gpudet._diagnosis.causes import Cause
-from pytest_gpudet._diagnosis.diagnosis import Recipe, from_runs
+from pytest_gpudet._diagnosis.diagnosis import Recipe, Source, from_runs
 from pytest_gpudet._diagnosis.evidence import Fact
-from pytest_gpudet._diagnosis.in_process import moved
 from pytest_gpudet._diagnosis.lab import (
     Conclusion,
     Lab,
     follows,
-    line_of,
-    odd_site_out,
     results,
     varies,
 )
@@ -48,13 +46,16 @@ def small_blocks(lab: Lab) -> Conclusion | None:
     ):
         return None
 
-    def culprit() -> str | None:
-        return line_of(*lab.fresh(process, [each._replace(trace=True) for each in runs[:3]])[1:])
+    def sources() -> list[Source]:
+        # Only what comes straight from malloc gets the other byte.
+        usual = locate.traced(runs[0])
+        _, a, b = lab.fresh(process, [usual, usual, usual._replace(malloc_fill=FILLS[1])])
+        return locate.sources(lab, locate.compared(a, b))
 
     return Conclusion(
         Cause.UNINITIALIZED_MEMORY,
         [Fact.FOLLOWS_MALLOC(runs=len(trials))],
-        culprit,
+        sources,
         Recipe(repeats=6, shake=("memory",), process=process),
     )
 
@@ -76,7 +77,7 @@ class CuredBy:
                 if varies(trials) or (trials[0].error and not raised):
                     return None
             evidence = [Fact.CURED_IN_FRESH(setting=setting, runs=len(trials))]
-            return Conclusion(self.cause, evidence, lab.parting_by_chance)
+            return Conclusion(self.cause, evidence, lambda: locate.by_chance(lab))
         if not all(trial.error for trials in controls for trial in trials):
             return None
 
@@ -87,7 +88,7 @@ class CuredBy:
         if not passes(True) or not follows(passes, [False, True], 4):
             return None
         evidence = [Fact.PASSES_WITH(setting=setting)]
-        return Conclusion(self.cause, evidence, lambda: None)
+        return Conclusion(self.cause, evidence)
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,8 @@ class ReadOnce:
         if self.reads == "clock":
             pinned = Conditions(0, clock_start=time.time())
 
-        def run(steps: int, site: str | None = None) -> list[Trial]:
-            process = lab.process(start=moved(pinned, steps)._replace(odd_site=site))
+        def run(steps: int, odd: frozenset[str] = frozenset()) -> list[Trial]:
+            process = lab.process(start=moved(pinned, steps)._replace(odd_sites=odd))
             return lab.fresh(process, [lab.base()] * min(lab.runs_to_show(), 30))
 
         if not follows(lambda steps: lab.view(run(steps)), range(3), times := _times(lab)):
@@ -115,30 +116,9 @@ class ReadOnce:
         return Conclusion(
             self.cause,
             [Fact.FOLLOWS_READING(what=self.what, times=times)],
-            lambda: odd_site_out(lab, sites, run, 2),
+            lambda: locate.readers(lab, list(sites.values()), run, 2),
             Recipe(processes=_PROCESSES) if steady else None,
         )
-
-
-def same_sequence(lab: Lab) -> Conclusion | None:
-    """Runs differ within a process, and yet each process gives the same runs."""
-    a, b = lab.fresh_controls()
-    if not (varies(a) and varies(b)) or results(a[1:]) != results(b[1:]):
-        return None
-    first_only = not varies(a[1:])
-    if not first_only and a[0].result != b[0].result:
-        return None
-    length = next(index for index, trial in enumerate(a) if trial.result != a[0].result) + 1
-
-    def culprit() -> str | None:
-        trials = lab.fresh(lab.process(), [lab.base()._replace(trace=True)] * length)
-        return line_of(trials[0], trials[-1])
-
-    cause, fact = Cause.HIDDEN_STATE, Fact.SAME_SEQUENCE
-    if first_only:
-        cause, fact = Cause.FIRST_RUN, Fact.ONLY_FIRST
-    failing = next((index for index, trial in enumerate(a) if trial.fails(a[0])), 0)
-    return Conclusion(cause, [fact(runs=len(a))], culprit, Recipe(repeats=failing + 1))
 
 
 def hash_order(lab: Lab) -> Conclusion | None:
@@ -151,31 +131,33 @@ def hash_order(lab: Lab) -> Conclusion | None:
     seeds = [lab.subject.hash_seed]
     seeds += [findings.last.process.hash_seed] if findings.last.process else []
     seeds += [hash_seed(findings.seed, n) for n in range(16 if suspect else 5)]
-    traced: dict[int, Trial] = {}
+    seen: dict[int, Trial] = {}
     known = {seeds[0]: [control[0], control[0]]}  # the tries that have been made already
     if findings.last.process:
         known.setdefault(findings.last.process.hash_seed, [findings.last])
 
+    def run(seed: int, conditions: Conditions) -> Trial:
+        return lab.fresh(lab.process(hash_seed=seed), [conditions])[0]
+
     def observe(seed: int) -> object:
         if known.get(seed):
             return known[seed].pop().result
-        process = lab.process(hash_seed=seed)
-        traced[seed] = lab.fresh(process, [lab.base()._replace(trace=True)])[0]
-        return traced[seed].result
+        seen[seed] = run(seed, lab.base())
+        return seen[seed].result
 
     if (pair := follows(observe, list(dict.fromkeys(seeds)), times := _times(lab))) is None:
         return None
-    a, b = (traced[seed] for seed in pair)
+    a, b = (seen[seed] for seed in pair)
     if raising := next((trial for trial in (a, b) if trial.error), None):
         recipe = Recipe(process=raising.process)
     else:  # the command's first fresh process must disagree with its parent
         first = hash_seed(findings.seed, 0)
-        result = traced[first].result if first in traced else observe(first)
+        result = seen[first].result if first in seen else observe(first)
         recipe = Recipe(processes=1, process=(a if a.result != result else b).process)
     return Conclusion(
         Cause.HASH_ORDER,
         [Fact.FOLLOWS_HASH(one=pair[0], other=pair[1], times=times)],
-        lambda: line_of(a, b),
+        lambda: locate.between(lab, lambda which, change: run(pair[which], change(lab.base()))),
         recipe,
     )
 
@@ -184,25 +166,26 @@ def process_dependent(lab: Lab) -> Conclusion | None:
     """The result is steady within a process, and two that were given the same differ."""
     if lab.control().changes or any(map(varies, lab.fresh_controls())):
         return None
-    runs, traced = [lab.base()._replace(trace=True)], list[Trial]()
 
-    def sample_until_two_differ(most: int) -> None:
-        while len(traced) < most and not varies(traced):
-            traced.extend(lab.fresh(lab.process(), runs))
+    def two_that_differ(conditions: Conditions, most: int) -> list[Trial]:
+        trials: list[Trial] = []
+        while len(trials) < most and not varies(trials):
+            trials += lab.fresh(lab.process(), [conditions])
+        return trials[-2:]
 
     if lab.processes_differ is None and lab.findings.last.process is not None:
-        sample_until_two_differ(6)
-    if (pair := lab.processes_differ) is None:
+        two_that_differ(lab.base(), 6)
+    if lab.processes_differ is None:
         return None
 
-    def culprit() -> str | None:
-        sample_until_two_differ(4)
-        return line_of(*(traced[-2:] if varies(traced) else pair))
+    def sources() -> list[Source]:
+        comparison = locate.compared(*two_that_differ(locate.traced(lab.base()), 6))
+        return remedies.for_processes(lab, locate.sources(lab, comparison))
 
     return Conclusion(
         Cause.PROCESS_DEPENDENT,
         [Fact.PROCESSES_DIFFER(runs=len(lab.fresh_controls()[0]))],
-        culprit,
+        sources,
         Recipe(processes=_PROCESSES),
     )
 
@@ -222,4 +205,4 @@ def base_seed(lab: Lab) -> Conclusion | None:
         return None
     drawers = " and ".join(lab.subject.drawers)
     evidence = [Fact.LUCKY_BASE_SEED(seed=lucky, drawers=drawers)]
-    return Conclusion(Cause.SEED_DEPENDENT, evidence, lambda: None)
+    return Conclusion(Cause.SEED_DEPENDENT, evidence)

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_gpudet._conditions.conditions import CLOCK_STEP, Conditions
+from pytest_gpudet._diagnosis import locate, remedies
 from pytest_gpudet._diagnosis.causes import Cause
-from pytest_gpudet._diagnosis.diagnosis import Recipe
+from pytest_gpudet._diagnosis.diagnosis import Recipe, Source
 from pytest_gpudet._diagnosis.evidence import Fact
-from pytest_gpudet._diagnosis.lab import Conclusion, Lab, follows, line_of, odd_site_out
-from pytest_gpudet._runs.trials import Trial
+from pytest_gpudet._diagnosis.lab import Conclusion, Lab, follows
 
 Change = dict[str, Any]
 """Fields of `Conditions`."""
@@ -35,16 +34,19 @@ class Follows:
         if pair is None:
             return None
 
-        def culprit() -> str | None:
+        def sources() -> list[Source]:
+            if self.reads == "memory":
+                return locate.allocations(lab, *pair)
             if self.reads is not None:
-                return _reading_site(lab, pair[0], self.reads)
-            return line_of(*(lab.run(conditions._replace(trace=True)) for conditions in pair))
+                return locate.readers_here(lab, pair[0], self.reads)
+            return locate.between(lab, lambda which, change: lab.run(change(pair[which])))
 
         return Conclusion(
             self.cause,
             [Fact.FOLLOWS(what=self.what, times=times)],
-            culprit,
+            sources,
             Recipe(repeats=len(options), shake=(self.shake,)) if self.shake else Recipe(),
+            steady=pair[0],
         )
 
 
@@ -68,7 +70,9 @@ class Cures:
         if cured.changes or (cured.first.error and not raised_before):
             return None
         # The control again: a state may have settled meanwhile, and a race's rate moves with load.
-        if not lab.sample(lab.base(), 2 * lab.runs_to_trust()).changes:
+        if not lab.sample(
+            lab.base()._replace(children=changed.children), 2 * lab.runs_to_trust()
+        ).changes:
             return None
         evidence = [
             Fact.CURED(
@@ -76,29 +80,22 @@ class Cures:
             )
         ]
         if self.cause is not None and (reads := self.reads) is not None:
-            return Conclusion(self.cause, evidence, lambda: _reading_site(lab, changed, reads))
-        return Conclusion(self.cause or _by_size(lab), evidence, lab.parting_by_chance)
+            return Conclusion(
+                self.cause,
+                evidence,
+                lambda: locate.readers_here(lab, changed, reads),
+                steady=changed,
+            )
+        return Conclusion(self.cause or _by_size(lab), evidence, lambda: _by_chance(lab))
+
+
+def _by_chance(lab: Lab) -> list[Source]:
+    return remedies.for_unordered(lab, locate.by_chance(lab))
 
 
 def _by_size(lab: Lab) -> Cause:
-    difference = lab.difference()
+    difference = locate.difference(lab)
     return Cause.UNORDERED_SUM if difference and difference.rounding else Cause.RACE
-
-
-def _reading_site(lab: Lab, pinned: Conditions, kind: str) -> str | None:
-    def run(attempt: int, site: str | None) -> list[Trial]:
-        return [lab.run(moved(pinned, attempt)._replace(odd_site=site))]
-
-    return odd_site_out(lab, lab.run(pinned).sites[kind], run, lab.afford(lab.runs_to_trust()))
-
-
-def moved(pinned: Conditions, steps: int) -> Conditions:
-    """The same things pinned, to other values."""
-    entropy, start = pinned.entropy, pinned.clock_start
-    return pinned._replace(
-        entropy=None if entropy is None else entropy + steps,
-        clock_start=None if start is None else start + steps % 8 * CLOCK_STEP,
-    )
 
 
 def comes_with_contention(lab: Lab) -> Conclusion | None:
@@ -113,11 +110,15 @@ def comes_with_contention(lab: Lab) -> Conclusion | None:
     quiet = lab.sample(lab.base(), 3 * loaded.runs)
     if quiet.changes:
         return None
-    pair = loaded.first, loaded.other
+
+    def sources() -> list[Source]:
+        sample = lab.sample(locate.traced(loaded.first.conditions), 4 * loaded.runs)
+        return locate.sources(lab, locate.compared(sample.first, sample.other or sample.first))
+
     return Conclusion(
         Cause.RACE,
         [Fact.NEEDS_CONTENTION(changes=loaded.changes, runs=loaded.runs, control=quiet.runs)],
-        lambda: line_of(*pair),
+        sources,
         Recipe(repeats=4 * loaded.runs, shake=("contention",)),
     )
 
@@ -129,7 +130,7 @@ def by_elimination(lab: Lab) -> Conclusion | None:
         return None
     if findings.last.process and not lab.control().changes:
         return None
-    if (difference := lab.difference()) is None:
+    if (difference := locate.difference(lab)) is None:
         return None
     if difference.rounding:
         fact = Fact.ROUNDING
@@ -139,4 +140,4 @@ def by_elimination(lab: Lab) -> Conclusion | None:
         fact = Fact.LARGE_WITH_THREADS
     else:
         return None
-    return Conclusion(_by_size(lab), [fact(), Fact.RULED_OUT()], lab.parting_by_chance)
+    return Conclusion(_by_size(lab), [fact(), Fact.RULED_OUT()], lambda: _by_chance(lab))

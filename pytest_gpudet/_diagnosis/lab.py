@@ -1,22 +1,20 @@
 """What every experiment works with: the two runners, and a control in each."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._diagnosis.causes import Cause
-from pytest_gpudet._diagnosis.diagnosis import Recipe
+from pytest_gpudet._diagnosis.diagnosis import Recipe, Source
 from pytest_gpudet._diagnosis.evidence import Evidence
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.rates import runs_to_see
 from pytest_gpudet._runs.schedule import Schedule
 from pytest_gpudet._runs.trials import FreshRunner, Halt, Process, Runner, Trial
-from pytest_gpudet._tracing.lines import firm, parting
-from pytest_gpudet._values.difference import Difference, differences
 
 _Option = TypeVar("_Option")
 _Result = TypeVar("_Result")
@@ -33,6 +31,9 @@ class Subject(NamedTuple):
     budget: float
     modules: Sequence[str] = ()  # the other test modules that this process imported
     drawers: Sequence[str] = ()  # what drew numbers for the test from the base seed
+    fixtures: Mapping[str, object] = {}  # the values of its wider fixtures
+    has_ops: bool = False  # a library is loaded that shows us its ops
+    extend_time: Callable[[], object] = lambda: None  # to what is kept for locating
 
 
 class Conclusion(NamedTuple):
@@ -40,8 +41,14 @@ class Conclusion(NamedTuple):
 
     cause: Cause
     evidence: Sequence[Evidence]
-    culprit: Callable[[], str | None]  # takes further runs, which the budget may not allow
+    locate: Callable[[], Sequence[Source]] = list  # takes further runs, if the budget allows
     recipe: Recipe | None = None
+    earlier_test: str | None = None
+    direct: bool = False  # the fault itself was seen, and not inferred
+    steady: Conditions | None = None  # under which it does not show
+
+
+Experiment = Callable[["Lab"], Conclusion | None]
 
 
 @dataclass
@@ -78,7 +85,8 @@ class Lab:
     def __init__(
         self, run: Runner, fresh: FreshRunner, subject: Subject, findings: Findings
     ) -> None:
-        self.run, self.subject, self.findings = run, subject, findings
+        self._run, self.subject, self.findings = run, subject, findings
+        self.hidden_by: set[str] = set()  # what has run ops out of our sight
         self.varies = findings.varies  # two runs at one seed have differed
         self.halted: str | None = None  # why some experiment could not be made
         self.remarks: list[Evidence] = []  # from the experiments that showed no cause
@@ -88,6 +96,31 @@ class Lab:
         self._first_trials: dict[str, Trial] = {}
         self.processes_differ: tuple[Trial, Trial] | None = None
         """Two fresh processes that were given the same, and whose first runs differed."""
+
+    def run(self, conditions: Conditions, reference: Trial | None = None) -> Trial:
+        """Make one run in this process."""
+        trial = self._run(conditions, reference)
+        self.hidden_by |= trial.observed.hidden_by if trial.observed else set()
+        return trial
+
+    def holding(self, held: frozenset[object]) -> "Lab":
+        """A new lab, in whose every run these ops are held steady."""
+
+        def run(conditions: Conditions, reference: Trial | None = None, **_: bool) -> Trial:
+            return self._run(conditions._replace(held=held), reference)
+
+        return Lab(run, self._fresh, self.subject, self.findings)
+
+    def begin_locating(self) -> None:
+        self.subject.extend_time()
+        self._no_fresh = None
+
+    def while_there_is_time(self, found: Iterable[_Result], most: int) -> Iterator[_Result]:
+        """What a search finds before the budget ends it."""
+        try:
+            yield from islice(found, most)
+        except Halt as halt:
+            self.halted = self.halted or str(halt)
 
     def afford(self, runs: int, least: int = 6) -> int:
         """Fewer runs of a slow test, so that no one step takes much of the budget."""
@@ -162,45 +195,31 @@ class Lab:
             raise
         start = process.start and (process.start.entropy, process.start.clock_start)
         if not process.before and process.base_seed is None and start in (None, (None, None)):
-            given = repr((process.hash_seed, process.env, runs[0]._replace(trace=False)))
+            given = repr((process.hash_seed, process.env, runs[0]))
             earlier = self._first_trials.setdefault(given, trials[0])
-            if earlier.result != trials[0].result:
+            if earlier.result != trials[0].result and not runs[0].switch:
                 self.processes_differ, self.varies = (earlier, trials[0]), True
         return trials
 
     @once
+    def alone(self) -> list[Trial]:
+        """The test's own schedule in a fresh process, for as long as it takes to fail."""
+        findings = self.findings
+        count = self.runs_to_show() if self.control().changes else findings.runs
+        count = 1 if findings.last.process else count
+        runs = [self.subject.schedule.conditions(findings.seed, index) for index in range(count)]
+        return self.fresh(self.process(), runs)
+
+    @once
     def fresh_controls(self) -> tuple[list[Trial], list[Trial]]:
         """Two fresh processes with nothing changed, which note who reads entropy or the clock."""
-        process, runs = self.process(start=Conditions(0)), [self.base()] * self.runs_to_show()
+        process, runs = (
+            self.process(start=Conditions(0, describe_sites=True)),
+            [self.base()] * self.runs_to_show(),
+        )
         controls = self.fresh(process, runs), self.fresh(process, runs)
         self.varies |= any(map(varies, controls))
         return controls
-
-    @once
-    def traced_pair(self) -> tuple[Trial, Trial] | None:
-        """Two runs that differed by chance, line by line."""
-        if not self.control().changes:
-            return None
-        sample = self.sample(self.base()._replace(trace=True), self.afford(self.runs_to_trust()))
-        return (sample.first, sample.other) if sample.other else None
-
-    @once
-    def difference(self) -> Difference | None:
-        """The first that has a size: in the values, or else in the test's variables."""
-        control, findings = self.control(), self.findings
-        pair = (control.first, control.other) if control.other else (findings.first, findings.last)
-        found = _first_measured(differences(pair[0].values, pair[1].values))
-        if found is None and (traced := self.traced_pair()):
-            found = _first_measured(differences(firm(traced[0].trace), firm(traced[1].trace)))
-            found = found or _first_measured(differences(traced[0].trace, traced[1].trace))
-        return found
-
-    def parting_by_chance(self) -> str | None:
-        return line_of(*self.traced_pair() or (self.findings.first, self.findings.last))
-
-
-def _first_measured(found: Iterable[Difference]) -> Difference | None:
-    return next((each for each in found if each.count is not None), None)
 
 
 def results(trials: Sequence[Trial]) -> list[object]:
@@ -209,12 +228,6 @@ def results(trials: Sequence[Trial]) -> list[object]:
 
 def varies(trials: Sequence[Trial]) -> bool:
     return any(a.result != b.result for a, b in pairwise(trials))
-
-
-def line_of(a: Trial, b: Trial) -> str | None:
-    """Where two runs part: by their traces, or else where the value that differs was taken."""
-    first = next(differences(a.values, b.values), None)
-    return parting(a.trace, b.trace) or (first and first.where) or None
 
 
 def follows(
@@ -233,18 +246,3 @@ def follows(
         if observe(option) != result:
             return None
     return first, other
-
-
-def odd_site_out(
-    lab: Lab, sites: Sequence[str], run: Callable[[int, str | None], list[Trial]], tries: int
-) -> str | None:
-    """Of the lines that read entropy or a clock, the first whose reading reaches the result."""
-    for attempt in range(tries if len(sites) > 1 else 0):
-        usual = lab.view(run(attempt, None))
-        for site in sites:
-            trials = run(attempt, site)
-            # Moving one end of a stopwatch may trip an assertion that has nothing to do with it.
-            tripped = lab.findings.differed and any(trial.error for trial in trials)
-            if lab.view(trials) != usual and not tripped:
-                return site
-    return sites[0] if sites else None

@@ -19,14 +19,13 @@ def order_dependent(lab: Lab) -> Conclusion | None:
     history = [*modules, *lab.subject.history]
     if not history:
         return None
-    count = lab.runs_to_show() if lab.control().changes else findings.runs
-    count = 1 if findings.last.process else count
-    runs = [lab.subject.schedule.conditions(findings.seed, index) for index in range(count)]
+    runs = [trial.conditions for trial in lab.alone()]
     latest: dict[_Tests, Trial] = {}
 
     def as_here(tests: _Tests) -> bool:
         """Whether, after these tests, a fresh process behaves as this one did."""
-        trials = lab.fresh(lab.process(before=[history[index] for index in tests]), runs)
+        process = lab.process(before=[history[index] for index in tests])
+        trials = lab.fresh(process, runs) if tests or latest else lab.alone()
         latest[tests] = trials[0]
         if findings.last.process:
             return trials[0].result == findings.first.result
@@ -52,8 +51,8 @@ def order_dependent(lab: Lab) -> Conclusion | None:
         *((Fact.EARLIER_IMPORT if x in modules else Fact.EARLIER_TEST)(name=x) for x in before),
         *(Fact.LEFT_CHANGED(change=change) for change in changes),
     ]
-    recipe = Recipe(repeats=count, process=lab.process(before=before))
-    return Conclusion(Cause.ORDER_DEPENDENT, evidence, lambda: before[-1], recipe)
+    recipe = Recipe(repeats=len(runs), process=lab.process(before=before))
+    return Conclusion(Cause.ORDER_DEPENDENT, evidence, recipe=recipe, earlier_test=before[-1])
 
 
 def only_here(lab: Lab) -> Conclusion | None:
@@ -61,7 +60,7 @@ def only_here(lab: Lab) -> Conclusion | None:
     if lab.varies or any(each.error for trials in lab.fresh_controls() for each in trials):
         return None
     evidence = [Fact.ONLY_HERE()]
-    return Conclusion(Cause.NONDETERMINISTIC, evidence, lambda: None)
+    return Conclusion(Cause.NONDETERMINISTIC, evidence)
 
 
 def smallest(tests: _Tests, shows: Callable[[_Tests], bool]) -> _Tests:

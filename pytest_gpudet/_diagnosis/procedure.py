@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from pytest_gpudet._diagnosis import locate
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis, from_runs
 from pytest_gpudet._diagnosis.evidence import Fact
@@ -17,8 +18,8 @@ def diagnose(run: Runner, fresh: FreshRunner, subject: Subject, findings: Findin
     """The first cause whose experiment shows it. What was found survives any early end."""
     best = from_runs(findings)
     try:
-        for best in _ever_better(Lab(run, fresh, subject, findings), best):  # noqa: B007, B020
-            pass
+        for better in _ever_better(Lab(run, fresh, subject, findings), best):
+            best = better
     except Halt as halt:
         return replace(best, halted=best.halted or str(halt))
     except KeyboardInterrupt:
@@ -38,11 +39,22 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
         except Halt as halt:  # where fresh processes fail, the other experiments may yet tell
             lab.halted = lab.halted or str(halt)
     if conclusion is None and lab.varies:
-        conclusion = Conclusion(Cause.NONDETERMINISTIC, [Fact.UNEXPLAINED()], lab.parting_by_chance)
+        unexplained = [Fact.UNEXPLAINED()]
+        conclusion = Conclusion(Cause.NONDETERMINISTIC, unexplained, lambda: locate.by_chance(lab))
     if conclusion is None:
         unchanged = [Fact.UNCHANGED()] * (lab.halted is None)
         yield replace(known, evidence=(*lab.remarks, *unchanged), halted=lab.halted)
         return
-    evidence, recipe = (*lab.remarks, *conclusion.evidence), conclusion.recipe or known.recipe
-    yield (known := Diagnosis(conclusion.cause, None, evidence, recipe, lab.halted))
-    yield replace(known, culprit=conclusion.culprit())
+    known = Diagnosis(
+        conclusion.cause,
+        earlier_test=conclusion.earlier_test,
+        evidence=(*conclusion.evidence, *lab.remarks),
+        recipe=conclusion.recipe or known.recipe,
+        direct=conclusion.direct,
+        halted=lab.halted,
+    )
+    yield known
+    lab.begin_locating()
+    sources = tuple(conclusion.locate())
+    evidence = (*conclusion.evidence, *lab.remarks)
+    yield replace(known, sources=sources, evidence=evidence, halted=lab.halted)

@@ -1,13 +1,11 @@
 """Rule out several experiments together, since each fresh process takes a second or more."""
 
 import time
-from collections.abc import Callable
 
-from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._conditions.conditions import Conditions, moved
 from pytest_gpudet._conditions.memory import NO_SMALL_BLOCK_CACHE
 from pytest_gpudet._diagnosis.fresh_process import CuredBy, ReadOnce
-from pytest_gpudet._diagnosis.in_process import moved
-from pytest_gpudet._diagnosis.lab import Conclusion, Lab, results, varies
+from pytest_gpudet._diagnosis.lab import Conclusion, Experiment, Lab, results, varies
 from pytest_gpudet._runs.schedule import FILLS
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._seeding.seeds import hash_seed
@@ -18,7 +16,7 @@ _PROCESSES = 4  # that must agree with the controls
 class Screened:
     """Rows that are tried only if all of their changes, made at once, change something."""
 
-    def __init__(self, *rows: Callable[[Lab], Conclusion | None]) -> None:
+    def __init__(self, *rows: Experiment) -> None:
         self._rows = rows
         self._env = dict(NO_SMALL_BLOCK_CACHE)
         for row in rows:

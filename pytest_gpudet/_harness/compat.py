@@ -198,3 +198,14 @@ def wrap_test(item: Any, wrap: Callable[[Any], Any]) -> Callable[[], None]:
 def skip_reason(report: Any) -> str:
     where_and_why = report.longrepr if isinstance(report.longrepr, tuple) else ("", 0, "")
     return str(where_and_why[2]).removeprefix("Skipped: ") or "no reason was given"
+
+
+def wider_fixtures(item: Any) -> dict[str, object]:
+    """The values of the fixtures that it uses and that outlive it, but for pytest's own."""
+    definitions = getattr(getattr(item, "_request", None), "_fixture_defs", {})
+    return {
+        name: each.cached_result[0]
+        for name, each in definitions.items()
+        if each.scope != "function" and each.cached_result
+        if not getattr(each.func, "__module__", "").startswith("_pytest")
+    }

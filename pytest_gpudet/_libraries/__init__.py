@@ -14,6 +14,8 @@ _ADAPTERS = {
     "cupy": "cupy:CuPy",
     "torch": "torch:Torch",
     "jax": "jax:Jax",
+    "numba": "numba:Numba",
+    "joblib": "joblib:Joblib",
 }
 
 registry = Registry({module: f"{__name__}.{adapter}" for module, adapter in _ADAPTERS.items()})

@@ -1,9 +1,16 @@
 """What the plugin needs from a numerical library. An adapter overrides what applies to it."""
 
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_gpudet._patching.attributes import Undo
+
+if TYPE_CHECKING:
+    from pytest_gpudet._libraries.ops import OpTask
+
+
+Byte = int | Callable[[], int]
+"""What to fill new memory with. A function is asked at each allocation."""
 
 
 class Raw(NamedTuple):
@@ -73,6 +80,8 @@ class Library:
     source: Source | None = None
     needs: tuple[str, ...] = ()
     """Names that the module must have. One without them is a suite's stub, and is left alone."""
+    shows_ops = False
+    """It has `watch_ops`."""
     preallocates = False
     """It takes most of a GPU's memory as it starts."""
 
@@ -84,6 +93,21 @@ class Library:
 
     def unpack(self, value: object) -> Raw | Parts | None:
         """One of this library's arrays, once its device has finished. None for anything else."""
+        return None
+
+    def digest(self, value: object) -> object:
+        """For one of this library's arrays, a digest that waits for no device, if it has one.
+
+        It may be a function that gives the digest once the run is over. None for anything else.
+        """
+        return None
+
+    def generator_state(self, value: object) -> object:
+        """For one of this library's generators, its state as a value. None for anything else."""
+        return None
+
+    def kernel_name(self, value: object) -> str | None:
+        """For one of this library's kernels or compiled functions, its name."""
         return None
 
     def keep(self, value: object) -> Undo | None:
@@ -116,13 +140,24 @@ class Library:
         """Whether a CUDA graph is being captured. Any wait for the device would break it."""
         return False
 
-    def fill_gpu_memory(self, byte: int) -> Undo | None:
+    def fill_gpu_memory(self, byte: Byte) -> Undo | None:
         """Fill new allocations."""
         return None
 
-    def fill_host_memory(self, byte: int) -> Undo | None:
+    def fill_host_memory(self, byte: Byte) -> Undo | None:
         """Fill the new allocations that do not come straight from malloc."""
         return None
+
+    def watch_ops(self, task: "OpTask") -> Undo | None:
+        """See each op that the library runs, and do with it what `task` asks."""
+        return None
+
+    def switches(self, op: str) -> list[str]:
+        """The settings that may make this op deterministic, as the code that a user would write."""
+        return []
+
+    def restart_workers(self) -> None:
+        """End the worker processes that it keeps between calls, so that the next are new."""
 
     def thread_count(self) -> int | None:
         """The size of its own thread pool, if it has one."""

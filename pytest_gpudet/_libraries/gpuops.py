@@ -16,6 +16,9 @@ class GpuOps(Library, Source):
         self.source = self
         self._defaults = module._generator.defaults
 
+    def generator_state(self, value: Any) -> object:
+        return value.state if isinstance(value, self.module.Generator) else None
+
     def seed(self, seed: int) -> None:
         self._defaults.set_state((seed, {}))
 

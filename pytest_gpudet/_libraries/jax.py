@@ -28,6 +28,11 @@ class Jax(Library):
             require_no_capture()
         return unpack_array(np.asarray(value), borrowed=True, from_gpu=from_gpu)
 
+    def kernel_name(self, value: Any) -> str | None:
+        if type(value).__name__ != "PjitFunction" or str(value.__module__).startswith("jax."):
+            return None  # much of jax.numpy is compiled too, and is known by its own name
+        return f"jax.jit({getattr(value, '__name__', '...')})"
+
     def use_gpu(self, index: int) -> Undo | None:
         jax = self.module
         chosen = jax.config.jax_default_device

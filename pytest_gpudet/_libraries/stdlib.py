@@ -21,6 +21,9 @@ class Random(Library, Source):
         # Bound now, so that a test that mocks `random.seed` never sees us call it.
         self._generator = module._inst
 
+    def generator_state(self, value: Any) -> object:
+        return hash(value.getstate()[1]) if type(value) is random.Random else None
+
     def seed(self, seed: int) -> None:
         self._generator.seed(seed)
 

@@ -1,15 +1,35 @@
 """Find the line on whose behalf a patched function was called."""
 
+import os
 from types import FrameType
 from typing import NamedTuple
 
 from pytest_gpudet._patching.ownership import Owner, owner
+
+COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+"""Frames that are only part of a line of the function around them."""
+
+
+class Place(NamedTuple):
+    """Where something happened. What is not known is None."""
+
+    where: str | None  # the deepest file:line of the user's own code
+    stack: tuple[str, ...] = ()  # the user's lines down to that one, and then the library's
+    op: str | None = None  # the op, kernel or library function
+    phase: str | None = None  # "forward" or "backward"
+    module: str | None = None  # a PyTorch module's path and class
+
+    @property
+    def key(self) -> tuple[str | None, str | None, str | None]:
+        """The same for one op on one line, however that was reached."""
+        return self.op, self.where, self.phase
 
 
 class Caller(NamedTuple):
     site: str  # file:line, in the user's code if any is on the stack
     route: str  # the functions from there to the call, which do not move when a file is edited
     importing: bool  # a library made the call while it was being imported
+    frame: FrameType  # that of the site
 
 
 def frame_owner(frame: FrameType) -> Owner:
@@ -26,19 +46,39 @@ def find_caller(frame: FrameType | None) -> Caller | None:
         elif not route_is_whole:
             route.append(frame.f_code.co_name)
         if kind is Owner.USER:
-            return Caller(site_of(frame), " ".join(route), importing)
+            return Caller(site_of(frame), " ".join(route), importing, frame)
         if kind is Owner.LIBRARY:
-            library = library or site_of(frame)
+            library = library or frame
         elif kind is Owner.GENERATED:  # pinned entropy follows the route, which must not change
             route_is_whole |= owner(frame.f_globals.get("__file__") or "") is Owner.USER
         frame = frame.f_back
-    return Caller(library, " ".join(route), importing) if library else None
+    return Caller(site_of(library), " ".join(route), importing, library) if library else None
 
 
 def site_of(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def note(sites: list[str], caller: Caller) -> None:
-    if not caller.importing and caller.site not in sites:
-        sites.append(caller.site)
+def is_pytests(file: str) -> bool:
+    """Whether a frame is pytest calling a hook. The test's own stack begins below that."""
+    return f"{os.sep}pluggy{os.sep}" in file
+
+
+def own_stack(frame: FrameType | None) -> tuple[str, ...]:
+    """The user's lines that led to this frame, outermost first."""
+    sites = []
+    while frame is not None and not is_pytests(frame.f_code.co_filename):
+        if frame_owner(frame) is Owner.USER and frame.f_code.co_name not in COMPREHENSIONS:
+            sites.append(site_of(frame))
+        frame = frame.f_back
+    return tuple(reversed(sites))
+
+
+def library_stack(frame: FrameType | None) -> tuple[str, ...]:
+    """The libraries' lines between the user's deepest one and this frame."""
+    sites = []
+    while frame is not None and (kind := frame_owner(frame)) is not Owner.USER:
+        if kind is Owner.LIBRARY:
+            sites.append(site_of(frame))
+        frame = frame.f_back
+    return tuple(reversed(sites))

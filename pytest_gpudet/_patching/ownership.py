@@ -65,3 +65,8 @@ def shorten(site: str, folder: str) -> str:
     if is_installed(site.removeprefix(folder + os.sep)):
         return re.split(_INSTALLED, site)[-1]
     return site.removeprefix(folder + os.sep)
+
+
+def adopted() -> list[str]:
+    """What to give `adopt` in another process, for the same packages to be the user's there."""
+    return [top + "__init__.py" * top.endswith(os.sep) for top in _own]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from pytest_gpudet._report import text
 from pytest_gpudet._report.result import FailedRun, Result
 
 FORMAT = 1
@@ -17,7 +18,7 @@ def document(
 
 
 def _test(result: Result) -> dict[str, Any]:
-    entry = {
+    entry: dict[str, Any] = {
         "nodeid": result.nodeid,
         "outcome": result.outcome,
         "seed": result.seed,
@@ -31,8 +32,24 @@ def _test(result: Result) -> dict[str, Any]:
         "culprit": result.culprit,
         "reproduce": result.reproduce,
     }
-    if result.diagnosis is not None:
-        entry |= {"halted": result.halted, "verified": result.verified and asdict(result.verified)}
+    if result.outcome in ("failed", "error"):
+        sources = result.diagnosis.sources if result.diagnosis else ()
+        entry |= {
+            "evidence": [
+                *text.evidence(result),
+                *(str(x) for each in sources for x in each.evidence),
+            ],
+            "sources": [
+                {
+                    **each.place._asdict(),
+                    "stack": each.place.stack or None,
+                    "remedy": text.remedy(each, result),
+                }
+                for each in sources
+            ],
+            "halted": result.halted,
+            "verified": result.verified and asdict(result.verified),
+        }
     return entry
 
 

@@ -2,9 +2,13 @@
 
 import textwrap
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result
 from pytest_gpudet._report.words import counted, footer
+
+if TYPE_CHECKING:
+    from pytest_gpudet._diagnosis.diagnosis import Source
 
 _SEEDS_SHOWN = 8
 
@@ -83,10 +87,46 @@ def _cause(result: Result) -> list[str]:
     lines = [*evidence(result), *filter(None, [result.halted])]
     if result.diagnosis is None or (cause := result.diagnosis.cause) is None:
         return lines
-    remedy = cause.remedy
+    sources = result.diagnosis.sources
+    general = [cause.remedy] * (not sources or not all(each.remedy for each in sources))
     if cause == "nondeterministic" and not result.diagnosis.evidence:
-        remedy += " --gpudet-diagnose looks for what."
-    return [f"Cause: {cause_and_culprit(result)}", *(f"  {x}" for x in [*lines, remedy]), ""]
+        general = [f"{cause.remedy} --gpudet-diagnose looks for what."]
+    if len(sources) > 1:
+        noun = "op" if all(each.place.op for each in sources) else "place"
+        heading = f"{cause}, in {counted(len(sources), noun)}"
+    else:
+        heading = cause_and_culprit(result)
+    blocks = [line for each in sources for line in _source(each, alone=len(sources) == 1)]
+    body = [*lines, *[""] * bool(blocks), *blocks, *general]
+    return [f"Cause: {heading}", *(line and f"  {line}" for line in body), ""]
+
+
+def _source(source: "Source", *, alone: bool) -> list[str]:
+    place, details = source.place, []
+    if place.module:
+        details.append(
+            f"in {place.module}" + f", and {source.alike:,} more like it" * bool(source.alike)
+        )
+    if len(place.stack) > 1:
+        details.append(f"reached by {' > '.join(place.stack)}")
+    details += filter(None, [" ".join(map(str, (*source.evidence, *source.remedy)))])
+    if alone and not (place.op or details):
+        return []  # the heading has said it all
+    return [source_heading(source), *(f"  {line}" for line in details)]
+
+
+def source_heading(source: "Source") -> str:
+    place = source.place
+    if place.op is None or place.where is None:
+        return place.op or place.where or ""
+    if place.phase != "backward":
+        return f"{place.op}, at {place.where}"
+    return f"{place.op}{' in backward' * ('backward' not in place.op)}, for {place.where}"
+
+
+def remedy(source: "Source", result: Result) -> str:
+    cause = result.diagnosis and result.diagnosis.cause
+    return " ".join(map(str, source.remedy)) or (cause.remedy if cause else "")
 
 
 def cause_and_culprit(result: Result) -> str:

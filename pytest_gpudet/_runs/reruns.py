@@ -10,10 +10,16 @@ from pytest_gpudet._runs.trials import Halt, Runner
 from pytest_gpudet._seeding.seeds import derive, nth_seed
 
 _ENOUGH = 100  # reruns that all failed
+_PLAIN = 5  # failures that give a rate to within a factor of about two
 
 
-def rerun(run: Runner, schedule: Schedule, findings: Findings, limit: int) -> Findings:
-    """Take turns between the failing seed and others, so that a halt leaves some of each."""
+def rerun(
+    run: Runner, schedule: Schedule, findings: Findings, limit: int, *, briefly: bool = False
+) -> Findings:
+    """Take turns between the failing seed and others, so that a halt leaves some of each.
+
+    `briefly`: stop once it is plain that the test varies, and about how often.
+    """
     same, others = Tally(), deepcopy(findings.other_seeds) or SeedTally()
     swept_runs, swept_failures, varies = others.runs, others.failures, findings.varies
     # A test that failed by differing can only fail again in a pair of runs.
@@ -39,6 +45,8 @@ def rerun(run: Runner, schedule: Schedule, findings: Findings, limit: int) -> Fi
     try:
         while (done := same.runs + (elsewhere := others.runs - swept_runs)) < limit:
             if done >= _ENOUGH and same.failures + others.failures - swept_failures == done:
+                break
+            if briefly and varies and same.failures >= _PLAIN:
                 break
             if elsewhere < same.runs and done + len(pattern) <= limit:
                 at_another_seed()

@@ -39,9 +39,8 @@ def append_trial(folder: Path, trial: Trial, with_data: Container[Key]) -> None:
         key: leaf._replace(data=leaf.data if key in with_data else None)
         for key, leaf in trial.values.items()
     }
-    trace = {key: leaf._replace(data=None) for key, leaf in trial.trace.items()}
     with (folder / _TRIALS).open("ab") as file:
-        pickle.dump(replace(trial, values=values, trace=trace, details=None), file, protocol=5)
+        pickle.dump(replace(trial, values=values, details=None), file, protocol=5)
 
 
 def read_trials(folder: Path, process: Process) -> list[Trial]:

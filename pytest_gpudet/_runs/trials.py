@@ -3,10 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._values.recorder import Values, fingerprint, same_values
+
+if TYPE_CHECKING:
+    from pytest_gpudet._tracing.watch import Observed
 
 
 class Process(NamedTuple):
@@ -32,8 +36,8 @@ class Trial:
     seconds: float = 0.0
     process: Process | None = None  # None: this one
     skipped_values: int = 0  # assertions whose arguments were no values
-    trace: Values = field(default_factory=dict)
-    sites: dict[str, list[str]] = field(default_factory=dict)  # who used entropy, clock, threads
+    observed: "Observed | None" = None
+    sites: dict[str, dict[str, Place]] = field(default_factory=dict)  # by kind, and then by line
     settings: dict[str, str] = field(default_factory=dict)  # as a fresh process had them
     operands: str = ""  # a digest of the numbers in the statement that raised
     details: Any = None  # the runner's own account, for showing

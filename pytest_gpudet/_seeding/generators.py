@@ -129,7 +129,8 @@ class WatchedSeeding(Seeding):
         *,
         count_draws: bool = False,
     ) -> None:
-        self._starts: dict[str, object] | None = {} if count_draws else None
+        self.starts: dict[str, object] | None = {} if count_draws else None
+        """Each generator's position as it was seeded."""
         self._reseeded: dict[str, Callable[[], bool]] = {}
         super().__init__(seed, leave, lets_seed)
 
@@ -138,8 +139,8 @@ class WatchedSeeding(Seeding):
         if source is not None and undo is not None:
             with problems.contained(f"watch {source.name}"):
                 self._reseeded[source.name] = source.watch(self.seed)
-                if self._starts is not None:
-                    self._starts[source.name] = source.position()
+                if self.starts is not None:
+                    self.starts[source.name] = source.position()
         return undo
 
     def _shield(self, library: Library, module: str) -> Undo | None:
@@ -160,7 +161,7 @@ class WatchedSeeding(Seeding):
     def drew(self) -> bool:
         """Whether the code has drawn from a generator that we seeded. Needs `count_draws`."""
         own, now = self.seeded_by_user(), positions()
-        starts = (self._starts or {}).items()
+        starts = (self.starts or {}).items()
         return any(name not in own and now.get(name, start) != start for name, start in starts)
 
     def seeded_by_user(self) -> set[str]:

@@ -1,65 +1,157 @@
-"""Follow a test's variables line by line, to find where two runs part."""
+"""Follow the user's own code statement by statement, at any depth of calls."""
 
-import contextlib
 import sys
-from collections.abc import Iterator
-from itertools import zip_longest
-from types import CodeType, FrameType
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import islice
+from types import FrameType
 from typing import Any
 
-from pytest_gpudet._libraries import registry
-from pytest_gpudet._values.recorder import Recorder, Values, fingerprint
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._patching.attributes import Undo
+from pytest_gpudet._patching.callers import COMPREHENSIONS, Place, own_stack
+from pytest_gpudet._patching.ownership import Owner, owner
+from pytest_gpudet._tracing.callees import library_call
+from pytest_gpudet._tracing.statements import UNKNOWN, Statement, resolve, statements
+from pytest_gpudet._tracing.trace import Seen, Step, Trace
+from pytest_gpudet._values.active import Run
 
-_MOST_LINES = 2000
-_LOOSE = "~"  # marks a lone float or string, which is as likely a timing or a temporary path
+# A line is looked at each time it runs, up to these. After that, at each power of two.
+_MOST_TURNS, _MOST_ELEMENTS = 1000, 2**26
 
 
-@contextlib.contextmanager
-def tracing(code: CodeType, trace: Recorder) -> Iterator[None]:
-    """Offer each variable of `code` to `trace` whenever a line has changed it."""
-    seen: dict[str, str] = {}
-    line, lines_left = code.co_firstlineno, _MOST_LINES
+def follow(enter: Callable[[FrameType], Any], is_paused: Callable[[], bool]) -> Undo:
+    """Until undone, `enter(frame)` gives the trace function for each call of the user's code.
 
-    def after_line(frame: FrameType, event: str, argument: object) -> Any:
-        nonlocal line, lines_left
-        libraries = registry.loaded()
-        for name, value in list(frame.f_locals.items()):
-            if name.startswith("@"):  # pytest's rewritten asserts
-                continue
-            probe, value = Recorder(copy=False), _contents(value)
-            probe.offer(name, value, libraries, "")
-            if probe.values and seen.get(name) != (digest := fingerprint(probe.values)):
-                seen[name] = digest
-                label = _LOOSE + name if type(value) in (float, str) else name
-                trace.offer(label, value, libraries, f"{code.co_filename}:{line}")
-        line, lines_left = frame.f_lineno, lines_left - 1
-        frame.f_trace_lines = lines_left > 0
-        return after_line
-
+    A debugger or a coverage tool that was tracing goes on afterwards.
+    """
     previous = sys.gettrace()
-    sys.settrace(lambda frame, event, argument: after_line if frame.f_code is code else None)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)
+
+    def on_call(frame: FrameType, event: str, argument: object) -> Any:
+        code = frame.f_code
+        if owner(code.co_filename) is not Owner.USER or code.co_name in COMPREHENSIONS:
+            return None
+        return None if is_paused() else enter(frame)
+
+    sys.settrace(on_call)
+    return lambda: sys.settrace(previous)
 
 
-def _contents(value: Any) -> object:
-    """A model stands for its weights."""
-    with contextlib.suppress(Exception):
-        if hasattr(type(value), "state_dict"):
-            return value.state_dict()
-    return value
+class LineTracer:
+    """Adds a step to the trace as each statement ends."""
 
+    def __init__(self, trace: Trace, run: Run) -> None:
+        self._trace, self._run = trace, run
+        self._turns: Counter[object] = Counter()
+        self._elements: Counter[object] = Counter()
+        self._calls: dict[object, tuple[str | None, int]] = {}
+        self._values_seen = 0
+        self._failed = False
 
-def firm(trace: Values) -> Values:
-    return {key: leaf for key, leaf in trace.items() if not key.name.startswith(_LOOSE)}
+    def enter(self, frame: FrameType) -> Any:
+        if self._failed or self._trace.is_full:
+            return None
+        table, callers = statements(frame.f_code.co_filename), own_stack(frame.f_back)
+        self._guarded(self._note_arguments, frame, callers)
+        current: Statement | None = table.get(frame.f_lineno) if frame.f_lasti > 2 else None
+        returning: Statement | None = None
+        line = 0
 
+        def on_event(frame: FrameType, event: str, argument: Any) -> Any:
+            nonlocal current, returning, line
+            following = table.get(frame.f_lineno) if event == "line" else None
+            # The lines of one statement come in any order, and a loop's single line comes again.
+            ended = following is not current or frame.f_lineno == line
+            if current is not None and ended:
+                returning = current if current.returns else returning
+                # After a `return` come the ends of the `with` and `finally` blocks around it.
+                statement = returning or current if event == "return" else current
+                result = argument if event == "return" else UNKNOWN
+                self._guarded(self._note, frame, callers, statement, result)
+            current, line = following, frame.f_lineno
+            frame.f_trace_lines = not (self._failed or self._trace.is_full)
+            return on_event
 
-def parting(a: Values, b: Values) -> str | None:
-    """The first line after which two traces differ."""
-    for x, y in (firm(a), firm(b)), (a, b):
-        for one, other in zip_longest(x.items(), y.items()):
-            if one is None or other is None or (one[0], one[1].bits) != (other[0], other[1].bits):
-                return (one or other)[1].where
-    return None
+        return on_event
+
+    def _guarded(self, note: Callable[..., None], *arguments: object) -> None:
+        try:
+            note(*arguments)
+        except RecursionError:  # the test is near the limit, and may well stay within it
+            pass
+        except Exception as error:
+            self._failed = True
+            problems.note("trace the test's lines", error)
+
+    def _note_arguments(self, frame: FrameType, callers: tuple[str, ...]) -> None:
+        """What the caller has just worked out for this call belongs to the caller's line."""
+        caller, code = frame.f_back, frame.f_code
+        while caller is not None and caller.f_code.co_name in COMPREHENSIONS:
+            caller = caller.f_back
+        if caller is None or owner(caller.f_code.co_filename) is not Owner.USER:
+            return
+        statement = statements(caller.f_code.co_filename).get(caller.f_lineno)
+        if statement is None or len(statement.calls) < 2 or not self._is_due((code, "call")):
+            return
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        look, variables = self._trace.look, frame.f_locals
+        seen = [x for n in names for x in look(n, variables.get(n), objects=False)]
+        if seen:
+            self._add(
+                caller, callers[:-1], statement, [*seen, *self._named(caller, statement, False)]
+            )
+
+    def _note(
+        self,
+        frame: FrameType,
+        callers: tuple[str, ...],
+        statement: Statement,
+        result: object,
+    ) -> None:
+        trace, site = self._trace, (frame.f_code, statement.first)
+        if not self._is_due(site):
+            return
+        before = trace.elements_read
+        seen = [*self._named(frame, statement, True), *self._new_values()]
+        if result is not UNKNOWN:
+            seen += trace.look("return", result)
+        for name, value in frame.f_locals.items():  # the parts of a failed assert
+            if name.startswith("@py_assert"):
+                seen += trace.look(name, value, objects=False)
+        if statement.seeds:
+            seen = [each._replace(firm=True) for each in seen]
+        self._elements[site] += trace.elements_read - before
+        self._add(frame, callers, statement, seen)
+
+    def _is_due(self, site: object) -> bool:
+        self._turns[site] = turn = self._turns[site] + 1
+        return (
+            turn <= _MOST_TURNS and self._elements[site] <= _MOST_ELEMENTS
+        ) or turn.bit_count() == 1
+
+    def _named(self, frame: FrameType, statement: Statement, ended: bool) -> Iterator[Seen]:
+        values = [resolve(node, frame)[0] for _, node, _ in statement.names]
+        for (text, _, assigned), value in zip(statement.names, values, strict=True):
+            if value is UNKNOWN or (assigned and not ended):
+                continue
+            yield from self._trace.look(text, value, objects=ended)
+            if assigned and statement.makes and sum(each is value for each in values) == 1:
+                yield from self._trace.look_at_generator(text, value)  # it has just been seeded
+
+    def _new_values(self) -> Iterator[Seen]:
+        """What the statement has recorded or asserted on, which no variable may hold."""
+        values = self._run.values()
+        count, self._values_seen = len(values) - self._values_seen, len(values)
+        for key in islice(reversed(values), max(count, 0)):
+            leaf = values[key]
+            yield Seen(str(key), leaf.digest, True)
+
+    def _add(
+        self, frame: FrameType, callers: tuple[str, ...], statement: Statement, seen: list[Seen]
+    ) -> None:
+        site = frame.f_code, statement.first
+        if site not in self._calls or (self._calls[site][0] is None and self._turns[site] < 3):
+            self._calls[site] = library_call(statement, frame)
+        op, line = self._calls[site]
+        where = f"{frame.f_code.co_filename}:{line}"
+        self._trace.add(Step(Place(where, (*callers, where), op), tuple(seen), statement.computes))

@@ -1,7 +1,7 @@
 """The run in progress, as `record`, the assertions and the fixture find it."""
 
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_gpudet._devices.device import Device
@@ -16,6 +16,8 @@ class Run:
         self.devices = devices  # the current one first
         self.recorder = recorder
         self.asserted = asserted  # its values count only if `recorder` has none
+        self.memo: dict[object, Any] = {}  # the outputs of held ops, shared by a test's runs
+        self.imports_anew = False  # each run imports the user's modules again
         self.thread = threading.get_ident()
         self.asserting = False  # within an assertion, whose inner ones are not the test's
 

@@ -8,6 +8,7 @@ import pytest
 from pytest_gpudet._diagnosis.lab import Subject, follows
 from pytest_gpudet._diagnosis.order import smallest
 from pytest_gpudet._diagnosis.procedure import diagnose
+from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.repeats import repeat
 from pytest_gpudet._runs.reruns import rerun
 from pytest_gpudet._runs.schedule import Schedule
@@ -25,7 +26,9 @@ def cause_of(result, processes=0, *, can_spawn=True):
         def run(conditions, reference=None, *, last=False):
             recorder = Recorder()
             recorder.add("x", result(conditions, number, next(runs)), [])
-            sites = {kind: [f"{kind}.py:1"] for kind in ("entropy", "clock")} | {"threads": []}
+            sites = {x: {f"{x}.py:1": Place(f"{x}.py:1")} for x in ("entropy", "clock")} | {
+                "threads": {}
+            }
             return Trial(conditions, recorder.values, process=process, sites=sites)
 
         return run

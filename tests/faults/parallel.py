@@ -21,7 +21,7 @@ def test_atomic_adds_in_any_order(gpudet, fixed):
 
 def _all_reduce(parts, fixed):
     total = np.zeros_like(parts[0])
-    for part in parts if fixed else hardware.sample(list(parts), len(parts)):
+    for part in parts if fixed else hardware.sample(list(parts), len(parts)):  # culprit
         total += part
     return total
 
@@ -29,7 +29,7 @@ def _all_reduce(parts, fixed):
 @fault("unordered-sum")
 def test_an_all_reduce_checked_with_a_bare_assert(gpudet, fixed):
     parts = gpudet.rng.normal(size=(12, 50))
-    total = _all_reduce(parts, fixed)  # culprit
+    total = _all_reduce(parts, fixed)
     assert (total == _all_reduce(parts, fixed=True)).all()
 
 
@@ -43,24 +43,25 @@ def _augment(fixed):
         return (own[index] if fixed else rng).random()
 
     with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(work, range(4)))
+        return list(pool.map(work, range(4)))  # culprit
 
 
 @fault("race")
 def test_a_pool_that_shares_a_generator(fixed):
-    noise = _augment(fixed)  # culprit
+    noise = _augment(fixed)
     return np.array(noise)
 
 
 def _copy_on_another_stream(x, fixed):
     """A stand-in for a missing stream wait, which blocking launches hide."""
-    arrived = len(x) if fixed or os.environ.get("CUDA_LAUNCH_BLOCKING") else hardware.randrange(99)
+    waits = fixed or os.environ.get("CUDA_LAUNCH_BLOCKING")
+    arrived = len(x) if waits else hardware.randrange(99)  # culprit
     return np.where(np.arange(len(x)) < arrived, x, 0)
 
 
 @fault("race")
 def test_a_read_before_the_copy_has_arrived(gpudet, fixed):
-    y = _copy_on_another_stream(gpudet.rng.normal(size=100), fixed)  # culprit
+    y = _copy_on_another_stream(gpudet.rng.normal(size=100), fixed)
     gpudet.record("y", y)
 
 
@@ -83,7 +84,7 @@ def test_one_chunk_for_each_thread(gpudet, fixed):
 
 @fault("thread-count")
 def test_one_generator_for_each_thread(gpudet, fixed):
-    workers = 2 if fixed else _threads()  # culprit
+    workers = 2 if fixed else threadpool_info()[0]["num_threads"]  # culprit
     return np.concatenate([rng.random(12 // workers) for rng in gpudet.rng.spawn(workers)])
 
 

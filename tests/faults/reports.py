@@ -19,12 +19,13 @@ def cached_dropout(x, fixed, key):
     if fixed:
         return gpuops.dropout(x)
     seed = gpuops.default_generator("cpu").state[0]
-    return gpuops.dropout(x, generator=_states.setdefault(key, gpuops.Generator(seed)))
+    generator = _states.setdefault(key, gpuops.Generator(seed))
+    return gpuops.dropout(x, generator=generator)  # culprit
 
 
 @fault("hidden-state")
 def test_mxnet_16532_dropout_ignores_the_seed(fixed):
-    assert_respects_seed(lambda: cached_dropout(ONES, fixed, "ignores"))  # culprit
+    assert_respects_seed(lambda: cached_dropout(ONES, fixed, "ignores"))
 
 
 @fault("always-fails")
@@ -65,12 +66,13 @@ _device_generator = np.random.default_rng(0)  # the library's seed never reaches
 
 def build_model(seed, fixed):
     rng = np.random.default_rng(seed) if fixed else _device_generator
-    return {"conv": {"w": rng.normal(size=(4, 3, 3)), "b": np.zeros(4)}, "fc": rng.normal(size=9)}
+    conv = {"w": rng.normal(size=(4, 3, 3)), "b": np.zeros(4)}  # culprit
+    return {"conv": conv, "fc": rng.normal(size=9)}
 
 
 @fault("hidden-state")
 def test_deepwater_two_models_from_one_seed(gpudet, fixed):
-    first = build_model(gpudet.seed, fixed)  # culprit
+    first = build_model(gpudet.seed, fixed)
     assert_same_bits(first, build_model(gpudet.seed, fixed))
 
 
@@ -78,14 +80,14 @@ def blas_product(a, b, fixed):
     """A stand-in for cuBLAS, whose order of summation is free unless its workspace is fixed."""
     order = list(range(len(b)))
     if not fixed and "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
-        hardware.shuffle(order)
+        hardware.shuffle(order)  # culprit
     return sum(np.outer(a[:, k], b[k]) for k in order)
 
 
 @fault("cublas-workspace")
 def test_pytorch_40893_rnn_varies(gpudet, fixed):
     w, h = gpudet.rng.normal(size=(2, 16, 16)).astype("float32")
-    out = np.tanh(blas_product(w, h, fixed))  # culprit
+    out = np.tanh(blas_product(w, h, fixed))
     gpudet.record("out", out)
 
 
@@ -107,7 +109,7 @@ def fused_bidirectional(x, fixed):
     if fixed:
         done.set()
         stream.join()
-    result = out.copy()
+    result = out.copy()  # culprit
     done.set()
     stream.join()
     return result
@@ -116,5 +118,5 @@ def fused_bidirectional(x, fixed):
 @fault("race")
 def test_mxnet_15034_fused_rnn_disagrees_with_its_stack(gpudet, fixed):
     x = gpudet.rng.normal(size=64)
-    fused = fused_bidirectional(x, fixed)  # culprit
+    fused = fused_bidirectional(x, fixed)
     np.testing.assert_allclose(fused, np.tanh([x, x[::-1]]))

@@ -38,7 +38,7 @@ def _compile(fixed):
 
 def _jit_scale(x, fixed):
     """Interprets the first call, and runs a fused form afterwards."""
-    plan = _compile(fixed)
+    plan = _compile(fixed)  # culprit
     warm, plan["warm"] = plan["warm"], True
     return x * np.float32(0.1 * 0.3) if warm else x * np.float32(0.1) * np.float32(0.3)
 
@@ -46,7 +46,7 @@ def _jit_scale(x, fixed):
 @fault("first-run")
 def test_a_jit_that_warms_up(gpudet, fixed):
     x = gpudet.rng.normal(size=100).astype("float32")
-    y = _jit_scale(x, fixed)  # culprit
+    y = _jit_scale(x, fixed)
     gpudet.record("y", y)
 
 

@@ -1,6 +1,8 @@
 """python -m tests.simgpu [--gpus N] [--order ORDER] -- COMMAND..."""
 
 import argparse
+import contextlib
+import hashlib
 import os
 import sys
 from pathlib import Path
@@ -10,6 +12,16 @@ from .build import build_driver, cache
 from .schedule import ORDERS
 
 _MAX_GPUS = 16  # as in libcuda.cpp
+
+
+def _installed() -> Path:
+    """A site-packages with a link to the simulator, which so passes for a library, as CUDA does."""
+    source = Path(__file__).absolute().parent
+    folder = cache() / hashlib.sha256(bytes(source)).hexdigest()[:16] / "site-packages"
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        (folder / "simgpu").symlink_to(source)
+    return folder
 
 
 def environment(gpus: int, order: str) -> dict[str, str]:
@@ -22,6 +34,7 @@ def environment(gpus: int, order: str) -> dict[str, str]:
         "SIMGPU_GPUS": str(gpus),
         "SIMGPU_ORDER": order,
         "SIMGPU_CACHE": str(cache()),
+        "SIMGPU_PACKAGES": str(_installed()),
         "PYTHONPATH": before("PYTHONPATH", Path(__file__).absolute().with_name("site")),
         "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", build_driver().parent),
         "CUPY_COMPILE_WITH_PTX": "1",

@@ -29,6 +29,8 @@ class Startup:
         self.problems: list[str] = []
         """Errors in our own work, which have yet to be shown as warnings."""
         config.add_cleanup(replace(problems, "listener", self._note))
+        if "GPUDET_CHANNEL" in os.environ:  # a pytest that a test has started keeps its own values
+            del os.environ["GPUDET_CHANNEL"]
         self.child: Child | None = None
         self.thread_counts: ThreadCounts | None = None
         self.preallocation: Preallocation | None = None

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import pytest
 
-from pytest_gpudet._diagnosis.diagnosis import Diagnosis
+from pytest_gpudet._diagnosis.diagnosis import Diagnosis, Source
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.options import SHAKES
 from pytest_gpudet._harness.results import annotate
@@ -142,11 +142,20 @@ class Judgement:
 
     def _shortened(self, diagnosis: Diagnosis) -> Diagnosis:
         """With its places as the user would type them."""
-        if diagnosis.culprit is None:
-            return diagnosis
-        if diagnosis.cause == "order-dependent":
-            return replace(diagnosis, culprit=self._session.earlier()[diagnosis.culprit].nodeid)
-        return replace(diagnosis, culprit=self._session.names.shorten(diagnosis.culprit))
+        shorten = self._session.names.shorten
+
+        def shortened(source: Source) -> Source:
+            where, stack = source.place.where, tuple(map(shorten, source.place.stack))
+            return source._replace(
+                place=source.place._replace(where=where and shorten(where), stack=stack)
+            )
+
+        name = diagnosis.earlier_test
+        return replace(
+            diagnosis,
+            sources=tuple(map(shortened, diagnosis.sources)),
+            earlier_test=name and self._session.earlier()[name].nodeid,
+        )
 
     def reports(self, result: Result) -> list[pytest.TestReport]:
         """Those of the run that matters, the teardown's last."""

@@ -43,6 +43,7 @@ class Case:
         self.compares = self.reruns or plan.repeated or options.baseline is not None
         self.is_hypothesis_test = neighbours.is_hypothesis_test(item)
         self.deadline = math.inf
+        self._search_began = 0.0
         self._started = time.time()
         self._command: tuple[int, str] | None = None
         self.begin_stage("run", self.total)
@@ -61,8 +62,10 @@ class Case:
         self.stage, self._count = stage, 0
         self._of_total = f" of {total:,}" if total else ""
 
-    def start_budget(self) -> None:
-        self.deadline = time.monotonic() + self.session.options.budget
+    def allow(self, share: float) -> None:
+        """Let the search use this much of its budget, counted from the first call."""
+        self._search_began = self._search_began or time.monotonic()
+        self.deadline = self._search_began + share * self.session.options.budget
 
     def time_left(self) -> float:
         """Raises `Halt` if there is none."""

@@ -15,6 +15,7 @@ from pytest_gpudet._devices import environment
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.options import Options
 from pytest_gpudet._harness.session.names import Names
+from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs import serialize
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.trials import Halt, Runner, Trial
@@ -39,15 +40,16 @@ class Child:
         self._folder = Path(folder)
         self.request = serialize.read_request(self._folder)
         self._process = self.request.process
-        self._sites: dict[str, list[str]] = {"entropy": [], "clock": []}
+        self._sites: dict[str, dict[str, Place]] = {"entropy": {}, "clock": {}}
         self._nodeid: str | None = None
         if self._process and (start := self._process.start):
             from pytest_gpudet._conditions import clock, entropy
+            from pytest_gpudet._tracing.sites import Sites
 
             stack = ExitStack()
             config.add_cleanup(stack.close)
-            entropy.control(stack, start, self._sites["entropy"])
-            clock.control(stack, start, self._sites["clock"])
+            entropy.control(stack, start, Sites("entropy", self._sites["entropy"]))
+            clock.control(stack, start, Sites("clock", self._sites["clock"]))
         config.pluginmanager.register(self)
 
     @property

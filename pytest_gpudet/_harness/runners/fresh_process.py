@@ -92,7 +92,8 @@ class Fresh:
     def verify(self, command: Command, diagnosis: Diagnosis, seed: int) -> Tally:
         """Run a reproduce command, and count how often it makes this test fail."""
         tally = Tally()
-        wanted = _TRIES if diagnosis.cause in _BY_CHANCE else 1
+        wanted = _TRIES if diagnosis.cause in _BY_CHANCE and not diagnosis.direct else 1
+        self._case.allow(1)
         self._case.begin_stage("try of the reproduce command")
         with contextlib.suppress(Halt):
             while tally.runs < wanted or (not tally.failures and tally.runs < _TRIES):

@@ -1,6 +1,5 @@
 """The runner for this process: set-up, call and teardown, as often as asked, reporting nothing."""
 
-import inspect
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,11 +19,9 @@ from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._runs.scope import trial_scope
 from pytest_gpudet._runs.trials import Halt, Trial
-from pytest_gpudet._tracing.lines import tracing
 from pytest_gpudet._values import active, capture
 from pytest_gpudet._values.frames import digest_of_operands, release_frames
 from pytest_gpudet._values.parameters import keep_contents
-from pytest_gpudet._values.recorder import Recorder
 
 
 @dataclass
@@ -54,6 +51,8 @@ class InProcess:
         self._failed_before = False
         self._setup_error: BaseException | None = None
         self._spare_folder: Path | None = None
+        self._shared: dict[str, object] = {}
+        self._memo: dict[object, Any] = {}
         self.runs = 0
         self.halted: str | None = None
 
@@ -73,6 +72,7 @@ class InProcess:
             if self._case.compares:
                 capture.watch_libraries(stack)
             self._stack = stack
+            stack.callback(self._memo.clear)
             yield
 
     def __call__(
@@ -90,7 +90,9 @@ class InProcess:
             # Only the first run's warnings are shown, and no run's filters outlive it.
             with (
                 warnings.catch_warnings(record=self.runs > 1),
-                trial_scope(given, case.devices, reference, seed=self._seed, copy=copy) as scope,
+                trial_scope(
+                    given, case.devices, reference, seed=self._seed, copy=copy, memo=self._memo
+                ) as scope,
             ):
                 trial, run = scope
                 self._trial, trial.details, trial.conditions = trial, self._details, conditions
@@ -108,6 +110,10 @@ class InProcess:
                 self._failed_before = True
                 self._stack.enter_context(compat.without_formatting(item))
         return trial
+
+    def wider_fixtures(self) -> dict[str, object]:
+        """The values that the test's runs share, by name."""
+        return self._shared
 
     def _make_as_new(self) -> None:
         if self.runs > 1:
@@ -164,6 +170,8 @@ class InProcess:
             if self.runs == 1:
                 self._inherited = session.isolation.rewinds()
                 self._details.inheritance = session.isolation.inheritance()
+            if self.runs == 1 and session.options.diagnose:
+                self._shared = compat.wider_fixtures(item)
             folder = compat.own_tmp_path(item)
             self._phase("teardown", teardown)
         return folder
@@ -172,16 +180,9 @@ class InProcess:
         __tracebackhide__ = True
         item, case = self._item, self._case
         with ExitStack() as stack:
-            if isinstance(item, pytest.Function) and not case.is_hypothesis_test:
-                code = trial.conditions.trace and getattr(
-                    inspect.unwrap(item.obj), "__code__", None
-                )
-                if code:
-                    trace = Recorder()
-                    trial.trace = trace.values
-                    stack.enter_context(tracing(code, trace))
-                if case.plan.asks or case.session.options.baseline:
-                    stack.callback(compat.wrap_test(item, capture.recording))
+            may_return = isinstance(item, pytest.Function) and not case.is_hypothesis_test
+            if may_return and (case.plan.asks or case.session.options.baseline):
+                stack.callback(compat.wrap_test(item, capture.recording))
             self._hooks.pytest_runtest_call(item=item)
         if not case.session.devices.broken:  # else an earlier test did it, and has been told
             synchronize(run.devices)

@@ -1,5 +1,7 @@
 """Make a test's runs and, if it fails, the reruns and experiments that were asked for."""
 
+from dataclasses import replace
+
 import pytest
 
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis, from_runs
@@ -7,11 +9,14 @@ from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.runners.fresh_process import Fresh
 from pytest_gpudet._harness.runners.in_process import InProcess
+from pytest_gpudet._libraries import registry
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.repeats import sweep
 from pytest_gpudet._runs.reruns import rerun
 
 _RERUNS_FOR_DIAGNOSIS = 60
+# The share of the budget by which each stage ends. The rest is for trying the reproduce command.
+_FOR_RERUNS, _FOR_EXPERIMENTS, _FOR_LOCATING = 0.3, 0.6, 0.85
 
 
 def search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
@@ -23,12 +28,14 @@ def search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
     wanted = (options.rerun or options.diagnose) and not findings.interrupted
     if not (wanted and findings.failed) or findings.last.void or _expected(case, findings):
         return findings, from_runs(findings)
-    case.start_budget()
+    case.allow(_FOR_RERUNS if options.diagnose else 1)
     findings = _rerun(case, runner, findings)
-    if options.diagnose and not findings.halted and findings.first.details.seeded:
+    ended = runner.halted or findings.interrupted
+    if options.diagnose and not ended and findings.first.details.seeded:
+        findings = replace(findings, halted=None)  # only the reruns' share of the time ran out
         return findings, _diagnose(case, runner, fresh, findings)
     diagnosis = from_runs(findings)
-    if diagnosis.cause == "inconclusive" and (runner.halted or findings.interrupted):
+    if diagnosis.cause == "inconclusive" and ended:
         return findings, Diagnosis()  # it was not for want of time
     return findings, diagnosis
 
@@ -44,7 +51,7 @@ def _rerun(case: Case, runner: InProcess, findings: Findings) -> Findings:
     affordable = int(options.budget / 10 / findings.seconds)  # the experiments need the rest
     limit = options.rerun or max(4, min(_RERUNS_FOR_DIAGNOSIS, affordable))
     case.begin_stage("rerun", limit)
-    return rerun(runner, case.schedule, findings, limit)
+    return rerun(runner, case.schedule, findings, limit, briefly=not options.rerun)
 
 
 def _diagnose(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) -> Diagnosis:
@@ -61,6 +68,10 @@ def _diagnose(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) -
         budget=session.options.budget,
         modules=[name for name, path in imported.items() if path != item.path],
         drawers=session.isolation.drawers(item),
+        fixtures=runner.wider_fixtures(),
+        has_ops=any(library.shows_ops for library in registry.loaded()),
+        extend_time=lambda: case.allow(_FOR_LOCATING),
     )
     case.begin_stage("experiment")
+    case.allow(_FOR_EXPERIMENTS)
     return diagnose(runner, fresh, subject, findings)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import Library, Parts, Raw
+from pytest_gpudet._libraries.adapter import Byte, Library, Parts, Raw
 from pytest_gpudet._libraries.cupy.memory import Fill
 from pytest_gpudet._libraries.cupy.random import CuPyRandom
 from pytest_gpudet._libraries.graphs import require_no_capture
@@ -30,6 +30,11 @@ class CuPy(Library):
         with value.device as device:
             device.synchronize()  # `get` waits for one stream only
             return unpack_array(value.get(), borrowed=False, from_gpu=True)
+
+    def kernel_name(self, value: Any) -> str | None:
+        cupy = self.module
+        kinds = cupy.RawKernel, cupy.ElementwiseKernel, cupy.ReductionKernel
+        return str(value.name) if isinstance(value, kinds) else None
 
     def keep(self, value: Any) -> Undo | None:
         if not isinstance(value, self.module.ndarray):
@@ -90,7 +95,7 @@ class CuPy(Library):
         # The null stream cannot be captured, and asking about it would create a context.
         return bool(current.ptr and current.is_capturing())
 
-    def fill_gpu_memory(self, byte: int) -> Undo:
+    def fill_gpu_memory(self, byte: Byte) -> Undo:
         fill = self._fill = Fill(self.module.cuda, byte, self._fill_streams)
         return fill.stop
 

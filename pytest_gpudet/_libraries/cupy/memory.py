@@ -6,16 +6,17 @@ from contextlib import ExitStack
 from typing import Any
 
 from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._libraries.adapter import Byte
 
 
 class Fill:
     """In force from its creation until `stop`."""
 
-    def __init__(self, cuda: Any, byte: int, streams: dict[int, Any]) -> None:
+    def __init__(self, cuda: Any, byte: Byte, streams: dict[int, Any]) -> None:
         """`streams` keeps a stream of our own for each GPU, from one run to the next."""
         self.gpus: set[int] = set()  # those on which it has filled memory
         self._cuda = cuda
-        self._byte: int | None = byte
+        self._byte: Byte | None = byte
         self._streams = streams
         self._used = _Ranges()  # memory on which this run may have queued work
         self._allocator = _Filling(cuda.get_allocator(), self._fill)
@@ -72,7 +73,8 @@ class Fill:
                 self.gpus.add(gpu := runtime.getDevice())
                 if gpu not in self._streams:
                     self._streams[gpu] = self._cuda.Stream(non_blocking=True)
-                runtime.memsetAsync(address, self._byte, size, self._streams[gpu].ptr)
+                byte = self._byte() if callable(self._byte) else self._byte
+                runtime.memsetAsync(address, byte, size, self._streams[gpu].ptr)
                 self._streams[gpu].synchronize()
         except Exception as error:
             self._byte = None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import Library, Parts, Raw
+from pytest_gpudet._libraries.adapter import Byte, Library, Parts, Raw
 from pytest_gpudet._patching.attributes import Undo
 
 _WARN_ON_WRITE = 1 << 31  # the flag of what `broadcast_arrays` gives, which warns if it is written
@@ -75,7 +75,7 @@ class NumPy(Library):
 
         return restore
 
-    def fill_host_memory(self, byte: int) -> Undo:
+    def fill_host_memory(self, byte: Byte) -> Undo:
         from pytest_gpudet._libraries.numpy.memory import fill_new_arrays
 
         return fill_new_arrays(byte)

@@ -8,7 +8,8 @@ import functools
 import sys
 from typing import Any
 
-from pytest_gpudet._patching.attributes import Undo
+from pytest_gpudet._libraries.adapter import Byte
+from pytest_gpudet._patching.attributes import Undo, together
 
 # Slots in NumPy's C API table, which are part of its ABI.
 _SET_HANDLER, _GET_HANDLER = 304, 305
@@ -38,11 +39,15 @@ _new_capsule = ctypes.PYFUNCTYPE(
 _keep_forever = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 
 
-def fill_new_arrays(byte: int) -> Undo:
+_bytes: list[Byte] = []  # the last is in force
+
+
+def fill_new_arrays(byte: Byte) -> Undo:
     get_handler, set_handler = _api()
     previous = get_handler()
-    set_handler(_filling(previous, byte))
-    return lambda: set_handler(previous)
+    set_handler(_filling(previous))
+    _bytes.append(byte)
+    return together(lambda: set_handler(previous), _bytes.pop)
 
 
 @functools.cache
@@ -57,7 +62,7 @@ def _api() -> tuple[Any, Any]:
 
 
 @functools.cache
-def _filling(previous: object, byte: int) -> object:
+def _filling(previous: object) -> object:
     """The handler `previous`, but for its malloc."""
     original = _Handler.from_address(_capsule_pointer(previous, _CAPSULE_NAME))
     handler = _Handler.from_buffer_copy(original)
@@ -66,7 +71,8 @@ def _filling(previous: object, byte: int) -> object:
     @_Malloc  # type: ignore[untyped-decorator]
     def malloc(context: int | None, size: int) -> Any:
         if address := allocate(context, size):
-            ctypes.memset(address, byte, size)
+            for byte in _bytes[-1:]:
+                ctypes.memset(address, byte() if callable(byte) else byte, size)
         return address
 
     handler.malloc = ctypes.cast(malloc, ctypes.c_void_p)

@@ -23,6 +23,11 @@ class NumPyRandom(Library, Source):
         self._spares: list[Any] = []
         self._seen: tuple[Any, Any, bytes] = (None, None, b"")  # a generator, its memory, a copy
 
+    def generator_state(self, value: Any) -> object:
+        if type(value) is self.module.Generator:
+            return value.bit_generator.state
+        return value.get_state(legacy=False) if type(value) is self.module.RandomState else None
+
     def keep(self, value: Any) -> Undo | None:
         if type(value) is self.module.Generator:
             return partial(setattr, value.bit_generator, "state", value.bit_generator.state)

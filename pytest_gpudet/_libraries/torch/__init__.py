@@ -1,9 +1,9 @@
 """PyTorch's tensors, devices, generators and assertions."""
 
 from collections.abc import Callable, Collection, Iterable
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_gpudet._libraries.adapter import Library, Parts, Raw
 from pytest_gpudet._libraries.graphs import require_no_capture
@@ -11,7 +11,10 @@ from pytest_gpudet._libraries.numpy import without_repeats
 from pytest_gpudet._libraries.torch.random import TorchRandom
 from pytest_gpudet._patching.attributes import Undo, together
 
-_SWITCHES = (
+if TYPE_CHECKING:
+    from pytest_gpudet._libraries.ops import OpTask
+
+_SETTINGS = (
     "backends.cuda.matmul.allow_tf32",
     "backends.cudnn.allow_tf32",
     "backends.cudnn.benchmark",
@@ -42,6 +45,7 @@ _SPARSE_PARTS = {
 
 class Torch(Library):
     needs = ("Tensor", "default_generator", "_C")
+    shows_ops = True
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -52,6 +56,8 @@ class Torch(Library):
         torch = self.module
         if not isinstance(value, torch.Tensor) or value.is_meta:
             return None
+        import numpy as np
+
         if value.is_cuda:
             require_no_capture()
             torch.cuda.synchronize(value.device)
@@ -67,9 +73,35 @@ class Torch(Library):
         tensor = tensor.to_dense().cpu().resolve_conj().resolve_neg().contiguous()
         # As bytes, since NumPy has no bfloat16. A lone element may have any stride.
         flat = tensor.as_strided((tensor.numel(),), (1,))
-        data = flat.view(torch.uint8).numpy() if tensor.numel() else b""
+        # Not `numpy()`, after which the user's tensor could never be resized.
+        data = np.from_dlpack(flat.view(torch.uint8)) if tensor.numel() else b""
         dtype, on_host = str(tensor.dtype).removeprefix("torch."), value.device.type == "cpu"
         return Raw(dtype, tuple(tensor.shape), data, on_host and len(data) > 0, not on_host)
+
+    def digest(self, value: Any) -> object:
+        if not isinstance(value, self.module.Tensor):
+            return None
+        return self._digest(value)
+
+    @cached_property
+    def _digest(self) -> Callable[[Any], object]:
+        from pytest_gpudet._libraries.torch.digests import digest
+
+        return digest
+
+    def generator_state(self, value: Any) -> object:
+        on_cpu = type(value) is self.module.Generator and value.device.type == "cpu"
+        return bytes(value.get_state().numpy()) if on_cpu else None
+
+    def watch_ops(self, task: "OpTask") -> Undo:
+        from pytest_gpudet._libraries.torch.dispatch import watch
+
+        return watch(task)
+
+    def switches(self, op: str) -> list[str]:
+        from pytest_gpudet._libraries.torch import switches
+
+        return switches.for_op(op)
 
     def keep(self, value: Any) -> Undo | None:
         torch = self.module
@@ -167,7 +199,7 @@ class Torch(Library):
 
     def settings(self) -> dict[str, str]:
         found = {}
-        for name in _SWITCHES:
+        for name in _SETTINGS:
             try:
                 value = attrgetter(name)(self.module)
                 found[f"torch.{name}"] = str(value() if callable(value) else value)

@@ -7,7 +7,6 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_PACKAGE = os.path.dirname(_HERE)
 
 
 class _Finder:
@@ -17,7 +16,7 @@ class _Finder:
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> ModuleSpec | None:
         if name == "simgpu":
-            return PathFinder.find_spec(name, [os.path.dirname(_PACKAGE)])
+            return PathFinder.find_spec(name, [os.environ["SIMGPU_PACKAGES"]])
         if name.startswith(("cupy.", "cupy_backends.")):
             patch = __import__("simgpu.install").install.PATCHES.get(name)
         elif name in ("torch", "torch._C") and os.environ.get("SIMGPU_TORCH"):

@@ -1,0 +1,157 @@
+"""Once the cause is known, find the lines and ops where it acts."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from pytest_gpudet._conditions.conditions import UNFILLED, Conditions, moved
+from pytest_gpudet._diagnosis.diagnosis import Source
+from pytest_gpudet._diagnosis.evidence import Fact
+from pytest_gpudet._diagnosis.lab import Lab, once
+from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._runs.trials import Trial
+from pytest_gpudet._tracing.parting import Comparison
+from pytest_gpudet._values.difference import Difference, differences
+
+_FILL = 85  # makes ordinary numbers, where 255 would make NaNs
+_MOST_SITES = 8
+_TIME = time.time()
+
+
+def filled(conditions: Conditions) -> Conditions:
+    """With the same byte in all new memory, so that scratch memory agrees between runs."""
+    byte = _FILL if conditions.host_fill is None else conditions.host_fill
+    return conditions._replace(host_fill=byte, gpu_fill=byte, fill_ops=True)
+
+
+def traced(conditions: Conditions) -> Conditions:
+    """With all else held still that could make two traces differ to no effect."""
+    entropy = 0 if conditions.entropy is None else conditions.entropy
+    start = None if conditions.clock_shift else conditions.clock_start or _TIME
+    malloc = UNFILLED if conditions.host_fill is None else conditions.malloc_fill  # it is slow
+    return filled(conditions)._replace(
+        trace=True, entropy=entropy, clock_start=start, malloc_fill=malloc
+    )
+
+
+def compared(a: Trial, b: Trial) -> Comparison | None:
+    traces = [each.observed.trace for each in (a, b) if each.observed and each.observed.trace]
+    return Comparison(*traces) if len(traces) == 2 and a.result != b.result else None
+
+
+def sources(lab: Lab, comparison: Comparison | None) -> list[Source]:
+    """Where two traced runs part. If that cannot be seen, the lab gets a remark on why."""
+    partings = comparison.partings() if comparison else []
+    if lab.hidden_by and not (partings and partings[0].is_op):
+        if comparison is None and "torch.compile" in lab.hidden_by:
+            lab.remarks.append(Fact.ONLY_COMPILED())
+        elif "a CUDA graph" in lab.hidden_by:
+            lab.remarks.append(Fact.IN_GRAPH())
+            return []  # the first line to read the graph's output is not to blame
+    return merged(Source(each.place, library=each.library) for each in partings)
+
+
+def merged(found: Iterable[Source]) -> list[Source]:
+    """One for each op and line, which counts the other modules in which it was found."""
+    groups: dict[object, list[Source]] = {}
+    for source in found:
+        groups.setdefault(source.place.key, []).append(source)
+    return [
+        group[0]._replace(alike=len({each.place.module for each in group}) - 1)
+        for group in groups.values()
+    ]
+
+
+def between(
+    lab: Lab, run: Callable[[int, Callable[[Conditions], Conditions]], Trial]
+) -> list[Source]:
+    """`run(0, change)` and `run(1, change)` make the two runs that are known to differ."""
+    for change in (traced, _only_traced):
+        if comparison := compared(run(0, change), run(1, change)):
+            break
+    return sources(lab, comparison)
+
+
+def _only_traced(conditions: Conditions) -> Conditions:
+    return conditions._replace(trace=True)
+
+
+@once
+def traced_by_chance(lab: Lab) -> Comparison | None:
+    """Two traced runs in this process that happen to differ."""
+    if not lab.control().changes:
+        return None
+    for change in (traced, _only_traced):
+        sample = lab.sample(change(lab.base()), lab.afford(lab.runs_to_trust()))
+        if sample.other is not None:
+            return compared(sample.first, sample.other)
+    return None
+
+
+def by_chance(lab: Lab) -> list[Source]:
+    return sources(lab, traced_by_chance(lab))
+
+
+@once
+def difference(lab: Lab) -> Difference | None:
+    """The first that has a size: in the values, or else in the test's variables."""
+    control, findings = lab.control(), lab.findings
+    a, b = (control.first, control.other) if control.other else (findings.first, findings.last)
+    found = next((each for each in differences(a.values, b.values) if each.count), None)
+    if found is None and (comparison := traced_by_chance(lab)):
+        return comparison.difference()
+    return found
+
+
+def readers(
+    lab: Lab,
+    places: Sequence[Place],
+    run: Callable[[int, frozenset[str]], list[Trial]],
+    tries: int,
+) -> list[Source]:
+    """Of the lines that read entropy or a clock, those whose reading reaches the result.
+
+    `run(attempt, odd)` gives the lines in `odd` another reading than they have otherwise.
+    """
+    for attempt in range(tries if len(places) > 1 else 0):
+        usual = lab.view(run(attempt, frozenset()))
+
+        def reaches(place: Place, attempt: int = attempt, usual: object = usual) -> bool:
+            trials = run(attempt, frozenset([place.where or ""]))
+            # Moving one end of a stopwatch may trip an assertion that has nothing to do with it.
+            tripped = lab.findings.differed and any(trial.error for trial in trials)
+            return lab.view(trials) != usual and not tripped
+
+        if found := list(lab.while_there_is_time(filter(reaches, places), _MOST_SITES)):
+            return [Source(place) for place in found]
+    return [Source(place) for place in places] if len(places) == 1 else []
+
+
+def readers_here(lab: Lab, pinned: Conditions, kind: str) -> list[Source]:
+    pinned = pinned._replace(describe_sites=True)
+
+    def run(attempt: int, odd: frozenset[str]) -> list[Trial]:
+        return [lab.run(moved(pinned, attempt)._replace(odd_sites=odd))]
+
+    places = list(lab.run(pinned).sites[kind].values())
+    return readers(lab, places, run, lab.afford(lab.runs_to_trust()))
+
+
+def allocations(lab: Lab, usual: Conditions, other: Conditions) -> list[Source]:
+    """The lines whose new memory is read unwritten: only theirs gets the other byte."""
+    by_site = usual._replace(odd_fill=other.host_fill)
+    first = lab.run(by_site._replace(describe_sites=True))
+    places, expected = first.sites.get("memory", {}), lab.view([first])
+
+    def search(sites: list[str]) -> Iterable[str]:
+        if sites and lab.view([lab.run(by_site._replace(odd_sites=frozenset(sites)))]) != expected:
+            if len(sites) == 1:
+                yield sites[0]
+            else:
+                yield from search(sites[: len(sites) // 2])
+                yield from search(sites[len(sites) // 2 :])
+
+    if found := list(lab.while_there_is_time(search(list(places)), _MOST_SITES)):
+        return [Source(places[site]) for site in found]
+    # C code allocated it. Give only malloc the other byte, and see where that first shows.
+    options = usual, usual._replace(malloc_fill=other.host_fill)
+    return between(lab, lambda which, change: lab.run(change(options[which])))

@@ -1,0 +1,138 @@
+"""Ops that give other bits from equal inputs. That is direct evidence, and takes one run."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._diagnosis import locate, remedies
+from pytest_gpudet._diagnosis.causes import Cause
+from pytest_gpudet._diagnosis.diagnosis import Source
+from pytest_gpudet._diagnosis.evidence import Fact
+from pytest_gpudet._diagnosis.lab import Conclusion, Experiment, Lab, Sample, once
+from pytest_gpudet._tracing.watch import VaryingOp
+
+_REPLAYED_RUNS = 3  # at most: in any one of them, a race may not show
+_RUNS_TO_REACH = 12
+_MOST_CHECKED = 8
+_CUBLAS = r"aten\.(_cudnn_rnn.*|.*mm)"  # these may only lack a workspace, which is a cause apart
+_DRAWS = r"(?i)rand|normal|bernoulli|uniform|multinomial|dropout|generator"
+
+
+def replay(lab: Lab, conditions: Conditions) -> list[VaryingOp]:
+    observed = lab.run(locate.filled(conditions)._replace(replay=True)).observed
+    return observed.varying if observed else []
+
+
+def holding(lab: Lab, ops: Sequence[VaryingOp]) -> Conditions:
+    return lab.base()._replace(held=frozenset(each.place.key for each in ops))
+
+
+@once
+def _varying(lab: Lab) -> tuple[list[VaryingOp], Sample | None]:
+    """The ops that vary, and the runs in which those were held steady."""
+    ops: dict[object, VaryingOp] = {}
+    sample = None
+    if lab.subject.has_ops and lab.varies and lab.control().changes:
+        for _ in range(_REPLAYED_RUNS):
+            known = {each.place.key for each in ops.values()}
+            for each in replay(lab, lab.base()):
+                ops.setdefault((each.place.key, each.place.module), each)
+            if any(each.place.key not in known for each in ops.values()):
+                sample = lab.sample(holding(lab, [*ops.values()]), lab.afford(lab.runs_to_trust()))
+            if sample and not sample.changes:
+                break
+    return list(ops.values()), sample
+
+
+def plain_ops(lab: Lab) -> Conclusion | None:
+    """As `any_ops`, if no other cause could lie behind those ops."""
+
+    def is_plain(op: VaryingOp) -> bool:
+        name = op.place.op or ""
+        is_python = not name.startswith(("aten.", "triton."))  # and so may read entropy, or count
+        return (op.rounding or not is_python) and not re.fullmatch(_CUBLAS, name)
+
+    return any_ops(lab) if all(map(is_plain, _varying(lab)[0])) else None
+
+
+def any_ops(lab: Lab) -> Conclusion | None:
+    """Some ops vary on replay, and with those held steady the test does not."""
+    ops, sample = _varying(lab)
+    if sample is None or sample.changes:
+        return None
+    ops = _reaching(lab, ops)
+    evidence = [
+        Fact.HELD(runs=sample.runs, changes=lab.control().changes, control=lab.control().runs)
+    ]
+    return Conclusion(_cause(ops), evidence, lambda: _sources(lab, ops, lab.base()), direct=True)
+
+
+def _cause(ops: Sequence[VaryingOp]) -> Cause:
+    return Cause.UNORDERED_SUM if ops[0].rounding else Cause.RACE
+
+
+def _reaching(lab: Lab, ops: list[VaryingOp]) -> list[VaryingOp]:
+    """Without the ops whose variation never gets as far as the result."""
+    keys = list(dict.fromkeys(each.place.key for each in ops))
+    if not 1 < len(keys) <= _MOST_CHECKED:
+        return ops
+    every, runs = _varying(lab)[0], lab.afford(max(_RUNS_TO_REACH, lab.runs_to_trust()))
+
+    def reaches(key: object) -> bool:
+        others = [each for each in every if each.place.key != key]
+        return bool(lab.sample(holding(lab, others), runs).changes)
+
+    keys = list(filter(reaches, keys))
+    return [each for each in ops if each.place.key in keys] or ops
+
+
+def _sources(lab: Lab, ops: Sequence[VaryingOp], base: Conditions) -> list[Source]:
+    found = locate.merged(
+        Source(each.place, evidence=(Fact.REPLAYED(replays=each.replays, results=each.results),))
+        for each in ops
+    )
+    return remedies.try_switches(lab, found, base, [each.place for each in _varying(lab)[0]])
+
+
+@dataclass(frozen=True)
+class OpsAndMore:
+    """Some ops vary, and so does the test with those held steady. It has a second cause."""
+
+    rows: Sequence[Experiment]  # to look for that one with
+
+    def __call__(self, lab: Lab) -> Conclusion | None:
+        ops, sample = _varying(lab)
+        if sample is None or not sample.changes:
+            return None
+        rest = lab.holding(holding(lab, ops).held)
+        second = next(filter(None, (row(rest) for row in self.rows)), None) or _by_trace(rest)
+        if second is None:
+            return None
+        pair = lab.sample(
+            locate.filled(lab.base())._replace(trace=True), lab.afford(_RUNS_TO_REACH)
+        )
+        comparison = locate.compared(pair.first, pair.other or pair.first)
+        first = next(iter(comparison.partings()), None) if comparison else None
+        ops_first = first is None or first.place.key in {each.place.key for each in ops}
+        causes = [_cause(ops), second.cause][:: 1 if ops_first else -1]
+
+        def both() -> list[Source]:
+            others = [remedies.with_cause(each, second.cause) for each in second.locate()]
+            own = _sources(
+                lab,
+                ops,
+                second.steady._replace(held=frozenset()) if second.steady else holding(lab, ops),
+            )
+            return own + others if ops_first else others + own
+
+        evidence = [Fact.TWO_CAUSES(one=causes[0], other=causes[1]), *second.evidence]
+        return Conclusion(causes[0], evidence, both, direct=True)
+
+
+def _by_trace(lab: Lab) -> Conclusion | None:
+    """Held ops do not carry over to a fresh process, so the trace must tell what it can."""
+    if not (found := locate.by_chance(lab)):
+        return None
+    cause = Cause.HIDDEN_STATE if re.search(_DRAWS, found[0].place.op or "") else None
+    return Conclusion(cause or Cause.NONDETERMINISTIC, [], lambda: found)

@@ -1,0 +1,68 @@
+"""State that outlives a run: a generator, a cache, a wider fixture's value."""
+
+from pytest_gpudet._diagnosis import locate
+from pytest_gpudet._diagnosis.causes import Cause
+from pytest_gpudet._diagnosis.diagnosis import Recipe, Source
+from pytest_gpudet._diagnosis.evidence import Fact
+from pytest_gpudet._diagnosis.lab import Conclusion, Lab, results, varies
+from pytest_gpudet._runs.trials import Trial
+from pytest_gpudet._tracing.state import state_of
+
+_TELLING = 4  # results, all different, that no chance would give twice
+
+
+def long_sequence(lab: Lab) -> Conclusion | None:
+    """Every run differs, and a fresh process gives the same runs. Two or three processes tell."""
+    findings = lab.findings
+    if not lab.control().changes or lab.control().changes < lab.control().runs - 1:
+        return None
+    alone = lab.alone()
+    if len(set(results(alone))) < max(len(alone), _TELLING):
+        return None
+    ours = results([findings.first, findings.last]) if findings.runs == 2 else []
+    if ours == results(alone[:2]) and findings.last.process is None:
+        return _hidden_state(lab, alone, Fact.SAME_AS_HERE)
+    if results(lab.fresh(lab.process(), [each.conditions for each in alone])) == results(alone):
+        return _hidden_state(lab, alone, Fact.SAME_SEQUENCE)
+    return None
+
+
+def same_sequence(lab: Lab) -> Conclusion | None:
+    """Runs differ within a process, and yet each process gives the same runs."""
+    a, b = lab.fresh_controls()
+    if not (varies(a) and varies(b)) or results(a[1:]) != results(b[1:]):
+        return None
+    if varies(a[1:]):
+        return _hidden_state(lab, a, Fact.SAME_SEQUENCE) if a[0].result == b[0].result else None
+    evidence = [Fact.ONLY_FIRST(runs=len(a))]
+    return Conclusion(Cause.FIRST_RUN, evidence, lambda: _in_fresh_process(lab, a), _recipe(a))
+
+
+def _hidden_state(lab: Lab, sequence: list[Trial], fact: Fact) -> Conclusion:
+    changed = changed_fixtures(lab)
+
+    def sources() -> list[Source]:
+        found = locate.by_chance(lab) or _in_fresh_process(lab, sequence)
+        return [each._replace(remedy=(Fact.OWN_COPY(),) * bool(changed)) for each in found]
+
+    evidence = [fact(runs=len(sequence)), *(Fact.CHANGES_FIXTURE(name=name) for name in changed)]
+    return Conclusion(Cause.HIDDEN_STATE, evidence, sources, _recipe(sequence))
+
+
+def changed_fixtures(lab: Lab) -> list[str]:
+    """The wider fixtures whose values one more run changes."""
+    if not (shared := lab.subject.fixtures):
+        return []
+    before = {name: state_of(value) for name, value in shared.items()}
+    lab.run(lab.base())
+    return [name for name, value in shared.items() if state_of(value) != before[name]]
+
+
+def _in_fresh_process(lab: Lab, sequence: list[Trial]) -> list[Source]:
+    length = next(n for n, trial in enumerate(sequence) if trial.result != sequence[0].result) + 1
+    trials = lab.fresh(lab.process(), [locate.traced(lab.base())] * length)
+    return locate.sources(lab, locate.compared(trials[0], trials[-1]))
+
+
+def _recipe(sequence: list[Trial]) -> Recipe:
+    return Recipe(next((n for n, trial in enumerate(sequence) if trial.fails(sequence[0])), 0) + 1)

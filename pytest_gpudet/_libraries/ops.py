@@ -1,0 +1,54 @@
+"""What can be asked of a library that shows us each op it runs, and what comes back."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from pytest_gpudet._libraries.adapter import Byte
+from pytest_gpudet._patching.callers import Place
+
+
+class OpLog(Protocol):
+    """Where a traced run's ops are written down."""
+
+    def measure(self, array: Any) -> object:
+        """What the log keeps of an array."""
+
+    def add_op(
+        self,
+        place: Place,
+        makers: Collection[int],
+        inputs: Sequence[object],
+        outputs: Sequence[object],
+        draws: bool,
+    ) -> int:
+        """`makers` are the steps that made its inputs, and `inputs` the measures of all others.
+
+        `draws`: from a generator that it was given. Returns this step's number.
+        """
+
+
+class Replayed(NamedTuple):
+    """An op that gave other bits from equal inputs."""
+
+    place: Place
+    replays: int
+    results: int  # how many different ones those gave
+    outputs: tuple[Any, Any]  # two of them
+
+
+@dataclass
+class OpTask:
+    """One run's work on ops. Any of its parts may be asked for together."""
+
+    is_paused: Callable[[], bool]  # the code that is running is no part of the test
+    log: OpLog | None = None
+    on_varying: Callable[[Replayed], object] | None = None  # given: run each op again on copies
+    held: Collection[object] = ()  # the keys of places whose ops give what they gave before
+    memo: dict[object, Any] = field(default_factory=dict)  # which is kept here between runs
+    fill: Byte | None = None  # for what `empty` returns
+    switch: str | None = None  # one of the library's `switches`, to keep on throughout
+
+    # Filled in as the run goes:
+    refused: set[Place] = field(default_factory=set)  # they have no deterministic form
+    hidden_by: set[str] = field(default_factory=set)  # what runs ops out of our sight

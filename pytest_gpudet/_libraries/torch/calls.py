@@ -1,0 +1,122 @@
+"""One call of an op or a Triton kernel: what it reads, what it writes, and how to make it again."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from pytest_gpudet._patching.callers import Place
+
+_NESTS = (list, tuple)
+# Ops that compute nothing, or that must not run twice.
+_IDLE = re.compile(
+    r"aten\.(.*empty.*|resize_.*|set_|record_stream|_local_scalar_dense|is_.*|sym_.*|_?pin_memory"
+    r"|_unsafe_view|lift_fresh|_assert.*|_print)$|(_?c10d|profiler|prim\.|inductor|streams\.).*"
+)
+_RESHAPES = r"aten\.((_unsafe_)?view|t|transpose|permute|(un)?squeeze|detach|alias|_reshape_alias)"
+# Outputs that are scratch memory, which an op may leave unwritten: a seed, a workspace, a reserve.
+_SCRATCH = re.compile(r"philox|rng_state|unused|debug_attn_mask")
+_SCRATCH_BY_NUMBER = {
+    "aten.mkldnn_rnn_layer": {3},
+    "aten._cudnn_rnn": {3},
+    "aten.miopen_rnn": {3},
+    "aten._cudnn_init_dropout_state": {0},
+    "aten.cudnn_batch_norm": {3},
+    "aten._batch_norm_with_update": {3},
+    "aten._embedding_bag": {1, 2, 3},
+    "aten._embedding_bag_forward_only": {1, 2, 3},
+    "aten._ctc_loss": {1},
+    "aten.log_sigmoid_forward": {1},
+}
+
+
+class Kind(NamedTuple):
+    """What is the same for every call of one op."""
+
+    name: str
+    idle: bool = False
+    reshapes: bool = False  # it computes nothing, and nor does its backward
+    is_empty: bool = False  # it returns new memory, unwritten
+    elementwise: bool = False
+    draws: bool = False
+    writes: tuple[tuple[int, str], ...] | None = None  # the arguments that it changes; None: any
+    scratch: frozenset[int] = frozenset()
+
+
+@functools.cache
+def kind_of(op: Any) -> Kind:
+    if (schema := getattr(op, "_schema", None)) is None:  # a higher-order op, such as `cond`
+        return Kind(str(op), idle=True)
+    name = schema.name.replace("::", ".")
+    named = {n for n, each in enumerate(schema.returns) if _SCRATCH.search(each.name)}
+    written = (
+        (number, each.name)
+        for number, each in enumerate(schema.arguments)
+        if each.alias_info and each.alias_info.is_write
+    )
+    return Kind(
+        name,
+        idle=op.is_view or torch.Tag.inplace_view in op.tags or bool(_IDLE.match(name)),
+        reshapes=bool(re.fullmatch(_RESHAPES, name)),
+        is_empty=bool(re.match(r"aten\.(new_)?empty", name)),
+        elementwise=torch.Tag.pointwise in op.tags and name.startswith("aten."),
+        draws=torch.Tag.nondeterministic_seeded in op.tags,
+        writes=tuple(written),
+        scratch=frozenset(named | _SCRATCH_BY_NUMBER.get(name, set())),
+    )
+
+
+class Call(NamedTuple):
+    kind: Kind
+    place: Place
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def arguments(self) -> list[Any]:
+        return leaves((*self.args, *self.kwargs.values()))
+
+    def generators(self) -> list[Any]:
+        given = (*self.args, *self.kwargs.values())
+        return [each for each in given if type(each) is torch.Generator]
+
+    def written(self) -> list[Any]:
+        if self.kind.writes is None:
+            return tensors(self.arguments())
+        given = len(self.args)
+        return tensors(
+            [self.args[n] if n < given else self.kwargs.get(name) for n, name in self.kind.writes]
+        )
+
+    def outputs(self, result: Any) -> list[Any]:
+        """What it has written and returned, but for scratch memory."""
+        if self.kind.scratch:
+            parts = result if isinstance(result, tuple) else (result,)
+            result = [each for n, each in enumerate(parts) if n not in self.kind.scratch]
+        return list({id(each): each for each in (*self.written(), *tensors([result]))}.values())
+
+    @property
+    def may_be_unfinished(self) -> bool:
+        """Whether it is a copy that does not block, whose result the host may not read yet."""
+        if self.kind.name == "aten.copy_":
+            return self.args[2:] == (True,) or bool(self.kwargs.get("non_blocking"))
+        return self.kind.name == "aten._to_copy" and bool(self.kwargs.get("non_blocking"))
+
+
+def leaves(nest: Any) -> list[Any]:
+    found = []
+    for each in nest:
+        if isinstance(each, _NESTS):
+            found += leaves(each)
+        else:
+            found.append(each)
+    return found
+
+
+def tensors(nest: Any) -> list[Any]:
+    return [each for each in leaves(nest) if isinstance(each, torch.Tensor)]

@@ -1,0 +1,104 @@
+"""Digests of tensors. They depend on each element's position, and wait for no device."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+import xxhash
+
+from pytest_gpudet._libraries import registry
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_is_plain: dict[int, bool] = {}
+_CHUNK = 2**22  # words, to bound the scratch memory on a GPU
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys([torch.sparse_csr, torch.sparse_bsr], ("col_indices", "values")),
+    **dict.fromkeys([torch.sparse_csc, torch.sparse_bsc], ("row_indices", "values")),
+}
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is just elements in memory, at some strides."""
+    if type(tensor) not in _PLAIN:
+        return False
+    keys = torch._C._dispatch_keys(tensor).raw_repr()  # they settle it, and are quick to get
+    if keys not in _is_plain:
+        _is_plain[keys] = (
+            tensor.layout == torch.strided
+            and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+            and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+            and not (torch._is_functional_tensor(tensor) or tensor._is_zerotensor())
+        )
+    return _is_plain[keys]
+
+
+def digest(tensor: Any) -> object:
+    """On a GPU, a function that gives the digest later. "" for a tensor that cannot be read."""
+    plain = is_plain(tensor)
+    if plain and tensor.is_cpu and tensor.is_contiguous() and not _is_lazy(tensor):
+        return _on_host(tensor, tensor)
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        if not plain:
+            parts = _SPARSE_PARTS.get(tensor.layout) if type(tensor) in _PLAIN else None
+            return _joined([digest(getattr(tensor.detach(), each)()) for each in parts or ()])
+        if tensor.is_cpu:
+            return _on_host(tensor, _dense(tensor))
+        if registry.capturing():  # no kernel runs, and ours must not enter the graph
+            return ""
+        kind, total = (tensor.dtype, *tensor.shape), _on_device(_dense(tensor))
+
+    def read() -> str:
+        if total.is_cuda:
+            torch.cuda.synchronize(total.device)
+        return f"{kind} {int(total)}"
+
+    return read
+
+
+def resolved(measure: object) -> object:
+    return measure() if callable(measure) else measure
+
+
+def _joined(parts: list[object]) -> object:
+    if any(map(callable, parts)):
+        return lambda: " ".join(str(resolved(each)) for each in parts)
+    return " ".join(map(str, parts))
+
+
+def _dense(tensor: Any) -> Any:
+    """The same elements with no gaps, in the order in which they lie in memory."""
+    if _is_lazy(tensor):
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.is_contiguous():
+        return tensor
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.detach().permute(order).contiguous()
+
+
+def _is_lazy(tensor: Any) -> bool:
+    return bool(tensor.is_conj() or tensor.is_neg())
+
+
+def _on_host(tensor: Any, dense: Any) -> int:
+    memory = _bytes_of_size(dense.nbytes).from_address(dense.data_ptr()) if dense.nbytes else b""
+    return xxhash.xxh3_64_intdigest(memory, hash((tensor.element_size(), *tensor.shape)) % 2**64)
+
+
+@functools.lru_cache(maxsize=1024)
+def _bytes_of_size(size: int) -> Any:
+    return ctypes.c_char * size
+
+
+def _on_device(tensor: Any) -> Any:
+    """A sum of integers, which no order changes, of each word mixed with its position."""
+    flat = tensor.detach().as_strided((tensor.numel(),), (1,))
+    words = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
+    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
+    for start in range(0, len(words), _CHUNK):
+        chunk = words[start : start + _CHUNK]
+        mixed = torch.arange(start + 1, start + 1 + len(chunk), device=tensor.device)
+        mixed.mul_(0x5851F42D4C957F2D).add_(chunk).mul_(0x14057B7EF767814F)
+        total += mixed.bitwise_xor_(mixed >> 31).mul_(0x2C1B3C6D0A9B7F35).sum()
+    return total

@@ -1,0 +1,183 @@
+"""See each op that PyTorch runs, and each Triton kernel, through a dispatch mode."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._libraries.ops import OpLog, OpTask
+from pytest_gpudet._libraries.torch import switches
+from pytest_gpudet._libraries.torch.calls import Call, Kind, kind_of, tensors
+from pytest_gpudet._libraries.torch.digests import is_plain
+from pytest_gpudet._libraries.torch.places import Places
+from pytest_gpudet._libraries.torch.replay import Holder, Replayer
+from pytest_gpudet._patching.attributes import Undo
+from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._patching.functions import patch
+
+_NOWHERE = Place(None)
+_TRITON = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
+
+
+def watch(task: OpTask) -> Undo:
+    watcher = _Watcher(task)
+    with ExitStack() as stack:
+        # On a GPU, backward would run on another thread, where autograd counts its nodes apart.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for module, name in _TRITON.items():
+            if module in sys.modules:
+                stack.callback(patch(getattr(sys.modules[module], name), "run", watcher.launch))
+        stack.callback(patch(torch.cuda.CUDAGraph, "replay", watcher.replay_graph))
+        if task.switch is not None:
+            stack.enter_context(switches.trying(task.switch))
+        stack.enter_context(_Mode(watcher, task.log is not None))
+        return stack.pop_all().close
+
+
+class _Mode(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, watcher: "_Watcher", beside_line_tracer: bool) -> None:
+        super().__init__()
+        self._watcher = watcher
+        # Our own work is twice as fast with no trace function. From 3.12 on, switching costs more.
+        self._untraced = beside_line_tracer and sys.version_info < (3, 12)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled under this mode, and importing Dynamo takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        if (kind := kind_of(op)).reshapes:
+            return op(*args, **kwargs or {})
+        tracer = sys.gettrace() if self._untraced else None
+        if tracer is None or not kind.name.startswith("aten."):
+            return self._watcher.run(kind, sys._getframe(1), op, args, kwargs or {})
+        sys.settrace(None)
+        try:
+            return self._watcher.run(kind, sys._getframe(1), op, args, kwargs or {})
+        finally:
+            sys.settrace(tracer)
+
+
+class _Watcher:
+    def __init__(self, task: OpTask) -> None:
+        self._task = task
+        self._places = Places(task.hidden_by)
+        self._replayer = Replayer(task, task.on_varying) if task.on_varying else None
+        self._holder = Holder(task) if task.held else None
+        self._makers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._read: weakref.WeakKeyDictionary[Any, dict[Any, object]] = weakref.WeakKeyDictionary()
+        self._needs_places = bool(task.log or task.on_varying or task.held)
+        self._failed = self._launching = False
+
+    def launch(self, frame: FrameType, real: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if kwargs.get("warmup") or self._launching:
+            return real(kernel, *args, **kwargs)
+        kind = Kind(f"triton.{kernel.fn.__name__}")
+        self._launching = True
+        try:
+            with torch._C._DisableTorchDispatch():
+                return self.run(kind, frame, lambda *a, **k: real(kernel, *a, **k), args, kwargs)
+        finally:
+            self._launching = False
+
+    def replay_graph(self, frame: FrameType, real: Callable[[Any], None], graph: Any) -> None:
+        self._task.hidden_by.add("a CUDA graph")
+        self._makers.clear()  # it may write to any tensor
+        self._read.clear()
+        real(graph)
+
+    def run(self, kind: Kind, frame: FrameType, function: Any, args: Any, kwargs: Any) -> Any:
+        """The op runs once whatever goes wrong in our own work, which is then given up."""
+        __tracebackhide__ = True
+        task, call, before = self._task, None, None
+        try:
+            if task.switch is not None:  # again, since the test may have set the opposite
+                switches.turn_on(task.switch)
+            if not self._failed and not task.is_paused():
+                call = self._call(kind, frame, function, args, kwargs)
+            if call is not None and not kind.idle:
+                if self._replayer is not None:
+                    self._replayer.check(call)
+                before = task.log and self._inputs(task.log, call)
+        except Exception as error:
+            call = self._give_up(error)
+        if call is None:
+            return function(*args, **kwargs)
+        result = self._holder.run(call) if self._holder and not kind.idle else call.run()
+        try:
+            if kind.is_empty and task.fill is not None:
+                _fill(result, task.fill() if callable(task.fill) else task.fill)
+            if task.log and before:
+                self._note(task.log, call, *before, result)
+        except Exception as error:
+            self._give_up(error)
+        return result
+
+    def _give_up(self, error: Exception) -> Call | None:
+        self._failed = True
+        if not problems.is_cuda_error(error):
+            problems.note("follow PyTorch's ops", error)
+        return None
+
+    def _call(
+        self, kind: Kind, frame: FrameType, function: Any, args: Any, kwargs: Any
+    ) -> Call | None:
+        if not self._needs_places:
+            return Call(kind, _NOWHERE, function, args, kwargs) if kind.is_empty else None
+        makes_node = torch.is_grad_enabled() and any(x.requires_grad for x in tensors(args))
+        if kind.idle and not (makes_node or kind.is_empty):
+            return None
+        place = self._places.of(kind.name, frame, makes_node)
+        return place and Call(kind, place, function, args, kwargs)
+
+    def _inputs(self, log: OpLog, call: Call) -> tuple[set[int], list[object]]:
+        """The steps that made its tensors, and a measure of all that came from elsewhere."""
+        makers, others, numbers = set(), [], []
+        for each in call.arguments():
+            if not isinstance(each, torch.Tensor):
+                numbers += [each] * isinstance(each, int | float | complex)
+            elif not is_plain(each):
+                others.append(log.measure(each))
+            elif (maker := self._makers.get(storage := each.untyped_storage())) is not None:
+                makers.add(maker)
+            else:  # such as a weight, which many ops read
+                known, part = self._read.setdefault(storage, {}), (each.data_ptr(), each.nbytes)
+                if part not in known:
+                    known[part] = log.measure(each)
+                others.append(known[part])
+        if call.kind.draws and not call.generators():  # it only passes on the global one's state
+            others.append(log.measure(torch.get_rng_state()))
+        return makers, [*others, repr(numbers)]
+
+    def _note(
+        self, log: OpLog, call: Call, makers: set[int], inputs: list[object], result: Any
+    ) -> None:
+        outputs = call.outputs(result)
+        readable = [] if call.may_be_unfinished else outputs
+        step = log.add_op(
+            call.place,
+            makers,
+            inputs,
+            [log.measure(each) for each in readable],
+            bool(call.generators()),
+        )
+        for each in filter(is_plain, tensors([result, outputs])):
+            self._makers[each.untyped_storage()] = step
+
+
+def _fill(tensor: Any, byte: int) -> None:
+    if is_plain(tensor) and tensor.numel() and (tensor.is_cpu or not registry.capturing()):
+        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        whole.set_(tensor.untyped_storage()).fill_(byte)

@@ -1,0 +1,79 @@
+"""Name the library function or kernel that a line of the user's code calls."""
+
+import ast
+import re
+import sys
+from itertools import islice
+from types import FrameType, ModuleType
+
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._patching.ownership import Owner, owner
+from pytest_gpudet._tracing.statements import PASSING, Statement, last_name, resolve, statements
+
+# Where a line calls several library functions, one with such a name is the likely one.
+_LIKELY = re.compile(r"\bat\b|scatter|segment|cumsum|bincount|rand|rng|empty|shuffle|sample")
+
+
+def library_call(statement: Statement, frame: FrameType) -> tuple[str | None, int]:
+    """The library function or kernel that a statement calls, if that is plain, and its line."""
+    found = [(each, *name) for each in statement.calls if (name := _callee(each.func, frame))]
+    likely = [each for each in found if each[2]] or [x for x in found if _LIKELY.search(x[1])]
+    if not likely and len({name for _, name, _ in found}) != 1:
+        return None, statement.first
+    call, chosen, _ = (likely or found)[0]
+    return chosen, call.func.end_lineno or statement.first
+
+
+def call_in_progress(frame: FrameType) -> str | None:
+    """The library function that a frame is calling now."""
+    code = frame.f_code
+    *_, last_line, _, last_column = next(islice(code.co_positions(), frame.f_lasti // 2, None))
+    statement = statements(code.co_filename).get(frame.f_lineno)
+    for call in statement.calls if statement else ():
+        if (call.end_lineno, call.end_col_offset) == (last_line, last_column):
+            return (_callee(call.func, frame, passing=True) or [None])[0]
+    return library_call(statement, frame)[0] if statement else None
+
+
+def _callee(node: ast.expr, frame: FrameType, *, passing: bool = False) -> tuple[str, bool] | None:
+    """Its name, and whether it is a kernel. None for the user's own functions, and unknown ones."""
+    if isinstance(node, ast.Call) and last_name(node.func) == "get_function" and node.args:
+        name, known = resolve(node.args[0], frame)
+        return (name, True) if known and isinstance(name, str) else None
+    if isinstance(node, ast.Subscript):  # as in kernel[grid](...)
+        node = node.value if not resolve(node, frame)[1] else node
+    if not passing and PASSING.fullmatch(last_name(node)):
+        return None
+    value, whole = resolve(node, frame)
+    for library in registry.loaded() if whole else ():
+        if kernel := library.kernel_name(value):
+            return kernel, True
+    name = _dotted(node, frame)
+    return (name, False) if name else None
+
+
+def _dotted(node: ast.expr, frame: FrameType) -> str | None:
+    """A library's public name for something, such as `numpy.random.Generator.random`."""
+    value, whole = resolve(node, frame)
+    if whole and isinstance(value, ModuleType):
+        return None if _is_own(value.__name__) else value.__name__
+    if isinstance(node, ast.Subscript) and not whole:
+        return _dotted(node.value, frame)
+    if isinstance(node, ast.Attribute):
+        in_module = isinstance(resolve(node.value, frame)[0], ModuleType)
+        if (in_module or not whole) and (outer := _dotted(node.value, frame)):
+            return f"{outer}.{node.attr}"
+    if not whole:
+        return None
+    named = value if callable(value) and hasattr(value, "__qualname__") else type(value)
+    module = getattr(named, "__module__", None) or type(value).__module__
+    if _is_own(module) or module == "builtins":
+        return None
+    public = re.sub(r"\._.*", "", module)
+    is_ufunc = type(value).__name__ == "ufunc"
+    return f"{public}.{value.__name__ if is_ufunc else named.__qualname__}"
+
+
+def _is_own(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return isinstance(file, str) and owner(file) is Owner.USER

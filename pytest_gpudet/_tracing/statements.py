@@ -1,0 +1,165 @@
+"""What a line of the user's code names and calls, from its source and its frame."""
+
+import ast
+import functools
+import inspect
+import linecache
+import re
+from collections.abc import Iterator, Mapping
+from types import FrameType, MemberDescriptorType
+from typing import Any, NamedTuple
+
+UNKNOWN: Any = object()
+# Calls that only convert, look up, check or record what they are given.
+PASSING = re.compile(
+    r"record|assert.*|approx|(all|is)close|print|len|range|zip|enumerate|isinstance|super"
+    r"|int|float|bool|str|list|tuple|dict|items|keys|values|get|setdefault|append|extend"
+    r"|(as)?(any)?array|asnumpy|astype|copy|clone|detach|cpu|numpy|item|tolist|block_until_ready"
+    r"|state_dict|reshape|ravel|arange|(zeros|ones|full)(_like)?|u?(int|float)(8|16|32|64)"
+)
+
+
+class Statement(NamedTuple):
+    """A simple statement, or the head of a compound one, with whatever shares its lines."""
+
+    first: int
+    last: int
+    names: tuple[tuple[str, ast.expr, bool], ...]  # each with its text, and whether it is assigned
+    calls: tuple[ast.Call, ...]  # outermost first
+    computes: bool  # it does more than hand on, record or check a value that it was given
+    makes: bool  # its outermost call is no mere conversion or look-up
+    seeds: bool
+    returns: bool
+
+
+@functools.lru_cache(maxsize=256)
+def statements(file: str) -> dict[int, Statement]:
+    """By each of their lines. Empty if the source cannot be had."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError, RecursionError):
+        return {}
+    groups: dict[int, list[tuple[ast.AST, ast.AST]]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.stmt) and (parts := _own_expressions(node)):
+            lines = range(node.lineno, max(each.end_lineno or 0 for each in parts) + 1)
+            group = next((groups[line] for line in lines if line in groups), [])
+            group += [(node, each) for each in parts]
+            groups |= dict.fromkeys(lines, group)
+    made: dict[int, Statement] = {}
+    for group in groups.values():
+        if id(group) not in made:
+            made[id(group)] = _statement(group)
+    return {line: made[id(group)] for line, group in groups.items()}
+
+
+def _own_expressions(node: ast.stmt) -> list[ast.expr]:
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return []
+    children = [*ast.iter_child_nodes(node)]
+    children += [x for each in getattr(node, "items", ()) for x in ast.iter_child_nodes(each)]
+    return [each for each in children if isinstance(each, ast.expr)]
+
+
+def _statement(group: list[Any]) -> Statement:
+    nodes = [node for _, part in group for node in ast.walk(part)]
+    calls = tuple(node for node in nodes if isinstance(node, ast.Call))
+    called = [last_name(call.func) for call in calls]
+    makes = any(not PASSING.fullmatch(name) for name in called)
+    hands_on = all(isinstance(each, ast.Return | ast.Assert | ast.Expr) for each, _ in group)
+    operates = any(isinstance(node, ast.BinOp | ast.comprehension | ast.Yield) for node in nodes)
+    names = {
+        (text := ast.unparse(node)): (text, node, isinstance(getattr(node, "ctx", 0), ast.Store))
+        for _, part in reversed(group)
+        for node in _references(part)
+    }
+    return Statement(
+        min(each.lineno for each, _ in group),
+        max(part.end_lineno for _, part in group),
+        tuple(names.values()),
+        calls,
+        computes=makes or operates or not hands_on,
+        makes=bool(called) and not PASSING.fullmatch(called[0]),
+        seeds=any("seed" in name.lower() for name in called),
+        returns=any(isinstance(each, ast.Return) for each, _ in group),
+    )
+
+
+def _references(node: ast.AST) -> Iterator[ast.expr]:
+    """The longest chains of names, such as `self.layer.weight` or `params["w"]`."""
+    if isinstance(node, ast.expr) and _is_chain(node):
+        yield node
+        children: Any = [node.slice] if isinstance(node, ast.Subscript) else []
+    else:
+        children = ast.iter_child_nodes(node)
+    for child in children:
+        yield from _references(child)
+
+
+def _is_chain(node: ast.expr) -> bool:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        if isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Constant | ast.Name):
+            return False
+        node = node.value
+    return isinstance(node, ast.Name)
+
+
+def last_name(node: ast.expr) -> str:
+    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "?")
+
+
+def resolve(node: ast.expr, frame: FrameType) -> tuple[Any, bool]:
+    """The value of a chain, as far as it can be followed without running anyone's code, and
+    whether that was to its end."""
+    if isinstance(node, ast.Constant):
+        return node.value, True
+    if isinstance(node, ast.Name):
+        scopes = frame.f_locals, frame.f_globals, frame.f_builtins
+        value = next((scope[node.id] for scope in scopes if node.id in scope), UNKNOWN)
+        return value, value is not UNKNOWN
+    if not isinstance(node, ast.Attribute | ast.Subscript):
+        return UNKNOWN, False
+    holder, whole = resolve(node.value, frame)
+    if not whole:
+        return holder, False
+    if isinstance(node, ast.Attribute):
+        value = _attribute(holder, node.attr)
+    else:
+        value = _item(holder, *resolve(node.slice, frame))
+    return (holder, False) if value is UNKNOWN else (value, True)
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    own = attributes(holder)
+    if name in own:
+        return own[name]
+    for registry_name in ("_parameters", "_buffers", "_modules"):  # of a PyTorch module
+        if isinstance(registered := own.get(registry_name), dict) and name in registered:
+            return registered[name]
+    found = inspect.getattr_static(holder, name, UNKNOWN)
+    return UNKNOWN if hasattr(type(found), "__get__") else found
+
+
+def attributes(value: Any) -> Mapping[str, Any]:
+    """Those that the object itself holds, in its dict or its slots."""
+    try:
+        own: Mapping[str, Any] = object.__getattribute__(value, "__dict__")
+        return own
+    except AttributeError:
+        slots = vars(type(value)).items() if "__slots__" in vars(type(value)) else ()
+        members = ((name, each) for name, each in slots if isinstance(each, MemberDescriptorType))
+        return {name: getattr(value, name, None) for name, _ in members}
+
+
+def _is_sequence(value: Any) -> bool:
+    kind = type(value)
+    is_array = (kind.__module__, kind.__name__) == ("numpy", "ndarray") and value.ndim > 0
+    return kind in (list, tuple) or is_array
+
+
+def _item(holder: Any, key: Any, known: bool) -> Any:
+    if known and type(key) in (int, str) and isinstance(holder, dict):
+        return dict.get(holder, key, UNKNOWN)
+    if known and type(key) is int and _is_sequence(holder):
+        return holder[key] if -len(holder) <= key < len(holder) else UNKNOWN
+    return UNKNOWN

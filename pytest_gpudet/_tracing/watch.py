@@ -1,0 +1,73 @@
+"""Watch a run: trace it, replay its ops, or hold some of them steady."""
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._libraries.adapter import Byte
+from pytest_gpudet._libraries.ops import OpTask, Replayed
+from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._tracing.lines import LineTracer, follow
+from pytest_gpudet._tracing.trace import Trace
+from pytest_gpudet._values import active
+from pytest_gpudet._values.difference import differences
+from pytest_gpudet._values.recorder import Recorder
+
+
+class VaryingOp(NamedTuple):
+    """An op that gave other bits from equal inputs."""
+
+    place: Place
+    replays: int
+    results: int
+    rounding: bool  # the differences are small enough for the order of a sum to explain
+
+
+@dataclass
+class Observed:
+    """What watching a run has shown."""
+
+    trace: Trace | None = None
+    varying: list[VaryingOp] = field(default_factory=list)
+    refused: set[Place] = field(default_factory=set)  # ops that have no deterministic form
+    hidden_by: set[str] = field(default_factory=set)
+
+
+def watch(
+    stack: ExitStack,
+    run: active.Run,
+    *,
+    trace: Trace | None = None,
+    replay: bool = False,
+    held: Collection[object] = (),
+    fill: Byte | None = None,
+    switch: str | None = None,
+) -> Observed:
+    """Until `stack` closes. Imports and wider fixtures are left out: only a first run has them."""
+    observed = Observed(trace)
+
+    def is_paused() -> bool:
+        return active.run is not run or (registry.import_depth > 0 and not run.imports_anew)
+
+    def on_varying(found: Replayed) -> None:
+        small = _is_rounding(*found.outputs)
+        observed.varying.append(VaryingOp(found.place, found.replays, found.results, small))
+
+    task = OpTask(is_paused, trace, on_varying if replay else None, held, run.memo, fill, switch)
+    observed.refused, observed.hidden_by = task.refused, task.hidden_by
+    if trace is not None:
+        stack.callback(problems.contained("read the trace")(trace.finish))
+    stack.enter_context(registry.overlay("watch the ops of", lambda each: each.watch_ops(task)))
+    if trace is not None:
+        stack.callback(follow(LineTracer(trace, run).enter, is_paused))
+    return observed
+
+
+def _is_rounding(a: Any, b: Any) -> bool:
+    first, second = Recorder(), Recorder()
+    first.offer("", a, registry.loaded(), "")
+    second.offer("", b, registry.loaded(), "")
+    found = [each.rounding for each in differences(first.values, second.values)]
+    return bool(found) and all(found)
