@@ -25,17 +25,17 @@ def rows(root: Path) -> Iterator[Row]:
     for cause, seed in _SEEDS.items():
         text = f"{_IMPORTS}def test_it(): return np.random.default_rng({seed}).random(100)"
         flags = "--gpudet-repeat=3", "--gpudet-processes=2"
-        yield _row(f"diagnosis of {cause}", 10, Suite(root, text), cause, *flags)
+        yield timed(f"diagnosis of {cause}", 10, Suite(root, text), cause, *flags)
 
     text = trivial(1000, "import numpy as np")
     text = text.replace("test_377(): pass", "test_377(): np.set_printoptions(precision=2)")
     text += "\ndef test_it(): assert str(np.array([0.125])) == '[0.125]'"
     for label, flags in _WORKERS.items():
         work = f"a polluter among 1,000 tests{label}"
-        yield _row(work, 30, Suite(root, text), "order-dependent", *flags)
+        yield timed(work, 30, Suite(root, text), "order-dependent", *flags)
 
 
-def _row(work: str, limit: float, suite: Suite, cause: str, *flags: str) -> Row:
+def timed(work: str, limit: float, suite: Suite, cause: str, *flags: str) -> Row:
     start = time.perf_counter()
     suite.ours("--gpudet-diagnose", "--gpudet-report=report.json", *flags, status=1)
     seconds = time.perf_counter() - start

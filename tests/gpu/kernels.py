@@ -34,5 +34,5 @@ def write_to_nowhere():
 def mirror(x, *, syncthreads):
     """Reverses each run of 1024 elements, through shared memory."""
     y = cupy.empty_like(x)
-    _module.get_function("mirror")((x.size // 1024,), (1024,), (x, y, syncthreads))
+    _module.get_function("mirror")((x.size // 1024,), (1024,), (x, y, syncthreads))  # mirror
     return y

@@ -118,3 +118,9 @@ def test_the_audit_shows_tf32_however_it_was_set(project):
     """)
     settings = project.run().expect(0).report["environment"]["settings"]
     assert settings["torch.backends.cuda.matmul.fp32_precision"] == "tf32"
+
+
+def test_a_tensor_that_was_compared_can_still_be_resized():
+    x = torch.ones(2)
+    assert_same_bits(x, x)
+    assert x.resize_(1000)[:2].tolist() == [1, 1]

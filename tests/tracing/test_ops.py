@@ -1,0 +1,272 @@
+"""Replaying and tracing PyTorch's ops, in this process."""
+
+import inspect
+import itertools
+import random
+import subprocess
+import sys
+import tracemalloc
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._diagnosis.locate import filled, traced
+from pytest_gpudet._runs.scope import trial_scope
+from pytest_gpudet._tracing.parting import Comparison
+
+torch = pytest.importorskip("torch")
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
+
+_turns, _coin = itertools.count(), itertools.cycle([0, 1])
+_own = torch.Generator().manual_seed(0)
+_orders = itertools.cycle(np.array([[0, 1, 2, 3], [1, 0, 2, 3]]))
+
+
+@torch.library.custom_op("gpudet_test::wobble_", mutates_args=["x"])
+def wobble_(x: torch.Tensor) -> None:
+    x.view(-1)[0] += next(_turns) * 2**-22
+
+
+@torch.library.custom_op("gpudet_test::wobble", mutates_args=[])
+def wobble(x: torch.Tensor) -> torch.Tensor:
+    return x + next(_turns) % 64 * 2**-7
+
+
+@torch.library.custom_op("gpudet_test::steady", mutates_args=[])
+def steady(x: torch.Tensor) -> torch.Tensor:
+    """Its gradient is what varies."""
+    return x + random.random()
+
+
+steady.register_autograd(lambda context, gradient: wobble(gradient))
+
+
+class Custom(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x * 2)
+    backward = staticmethod(lambda context, gradient: wobble(gradient))
+
+
+def observe(function, conditions):
+    with trial_scope(conditions) as (trial, _):
+        function()
+    return trial.observed
+
+
+def text_at(where):
+    file, _, line = where.rpartition(":")
+    assert file == __file__
+    return inspect.getsourcelines(sys.modules[__name__])[0][int(line) - 1].strip()
+
+
+def sources(function):
+    varying = observe(function, filled(Conditions(0))._replace(replay=True)).varying
+    return [(x.place.op, x.place.phase, text_at(x.place.where), x.place.module) for x in varying]
+
+
+def parting(function):
+    a, b = (observe(function, traced(Conditions(0))).trace for _ in range(2))
+    return [(each.place.op, text_at(each.place.where)) for each in Comparison(a, b).partings()]
+
+
+class Layer(torch.nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return steady(y)
+
+
+def test_each_source_is_listed_and_no_op_that_passes_a_difference_on():
+    def step():
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Sequential(Layer(4, 4)))
+        x = torch.ones(2, 4)
+        wobble_(x[1])
+        y = Custom.apply(model(x))
+        y.sum().backward()
+        torch.optim.Adam(model.parameters(), foreach=True).step()
+
+    assert sources(step) == [
+        ("gpudet_test.wobble_", "forward", "wobble_(x[1])", None),
+        ("gpudet_test.wobble", "backward", "y = Custom.apply(model(x))", None),
+        ("gpudet_test.wobble", "backward", "return steady(y)", "1.0 (Layer)"),
+    ]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_and_autocast_keep_the_forward_line(reentrant):
+    def step():
+        model, x = torch.nn.Sequential(Layer(4, 4)), torch.ones(2, 4, requires_grad=True)
+        with torch.autocast("cpu"):
+            y = checkpoint(model, x, use_reentrant=reentrant)
+        y.sum().backward()
+
+    assert sources(step) == [("gpudet_test.wobble", "backward", "return steady(y)", "0 (Layer)")]
+
+
+def test_an_op_in_an_optimizer_is_found():
+    class Optimizer(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            wobble_(self.param_groups[0]["params"][0])
+
+    [(op, _, line, _)] = sources(lambda: Optimizer(torch.nn.Linear(2, 2).parameters()).step())
+    assert (op, line) == ("gpudet_test.wobble_", 'wobble_(self.param_groups[0]["params"][0])')
+
+
+def sound_step():
+    nn, x = torch.nn, torch.randn(5, 3, 16)
+    models = [
+        nn.TransformerEncoderLayer(16, 2, 32),
+        nn.LSTM(16, 16, 2, dropout=0.5),
+        nn.GRU(16, 16, bidirectional=True),
+        nn.Sequential(nn.Conv1d(3, 3, 3), nn.BatchNorm1d(3), nn.Dropout(), nn.LogSigmoid()),
+    ]
+    for model in models:
+        y = model(x)
+        (y[0] if isinstance(y, tuple) else y).square().sum().backward()
+        torch.optim.AdamW(model.parameters()).step()
+    nn.EmbeddingBag(9, 4)(torch.randint(9, (3, 2))).sum().backward()
+    with warnings.catch_warnings(action="ignore"):
+        (x[0].to_sparse() @ x[1].T).conj()
+    torch.vmap(torch.sin)(x)
+    torch.randn(3, generator=torch.Generator().manual_seed(1))
+    return [each for model in models for each in model.state_dict().values()]
+
+
+def test_sound_models_have_no_source_and_replay_changes_nothing():
+    results = []
+    assert sources(lambda: results.append(sound_step())) == []
+    assert parting(lambda: results.append(sound_step())) == []
+    assert all(map(torch.equal, results[0], results[1]))
+
+
+def swapped():
+    x = torch.arange(4.0)
+    y = x[torch.from_numpy(next(_orders))]
+    return y.sum()
+
+
+def signs():
+    x = torch.ones(4)
+    x[:2] *= (-1) ** next(_coin)
+    return x.abs()
+
+
+def in_place():
+    x = torch.zeros(4)
+    torch._foreach_add_([x], next(_coin))
+    return x + 1
+
+
+def own_generator():
+    x = torch.zeros(4)
+    x.normal_(generator=_own)
+    return x + torch.rand(4)
+
+
+def beside_infinity():
+    x = torch.tensor([-torch.inf, torch.nan, 1.0])
+    y = x + next(_coin)
+    return y * 2
+
+
+def branches():
+    x = torch.ones(4)
+    if next(_coin):
+        x = x * 2
+        x = x + 1
+    else:
+        x = x - 1
+    return x.sum()
+
+
+def loops():
+    x = torch.ones(4)
+    for _ in range(next(_coin) + 2):
+        x = x * 2
+    return x.sum()
+
+
+def through_numpy():
+    x = torch.zeros(4)
+    x.numpy()[1] = next(_coin)
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "op", "line"),
+    [
+        (swapped, None, "y = x[torch.from_numpy(next(_orders))]"),
+        (signs, None, "x[:2] *= (-1) ** next(_coin)"),
+        (in_place, None, "torch._foreach_add_([x], next(_coin))"),
+        (own_generator, "aten.normal_", "x.normal_(generator=_own)"),
+        (beside_infinity, None, "y = x + next(_coin)"),
+        (branches, None, "if next(_coin):"),
+        (loops, None, "for _ in range(next(_coin) + 2):"),
+        (through_numpy, None, "x.numpy()[1] = next(_coin)"),
+    ],
+)
+def test_two_traces_part_at_the_right_line(function, op, line):
+    assert parting(function) == [(op, line)]
+
+
+def test_equal_nans_and_a_slice_of_empty_are_no_difference():
+    def step():
+        x = torch.empty(1000)[:500]
+        x[:250] = torch.nan
+        return x[:250] * 2
+
+    assert parting(step) == []
+
+
+def test_a_trace_keeps_no_tensor():
+    def step():
+        x = torch.ones(2**20)
+        for _ in range(50):
+            alive.append(weakref.ref((x := x + 1).untyped_storage()))
+        assert sum(each() is not None for each in alive) == 1
+
+    alive = []
+    observe(lambda: torch.ones(1) + 1, traced(Conditions(0)))
+    tracemalloc.start()
+    trace = observe(step, traced(Conditions(0))).trace
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert len(trace.steps) > 100
+    assert held < 2**20
+
+
+def test_the_digest_for_devices_depends_on_every_bit_and_its_place():
+    from pytest_gpudet._libraries.torch.digests import _on_device
+
+    x = torch.tensor([1.0, 2.0, -0.0, torch.nan, -torch.inf])
+    others = [x[[1, 0, 2, 3, 4]], x * torch.tensor([-1, -1, 1, 1, 1]), x + 0, x.roll(1), x.half()]
+    assert len({int(_on_device(each)) for each in (x, *others)}) == 6
+    assert _on_device(x) == _on_device(x.clone())
+
+
+TRITON = """
+    import itertools, torch, triton, triton.language as tl
+    from pytest_gpudet._conditions.conditions import Conditions
+    from pytest_gpudet._runs.scope import trial_scope
+    turns = itertools.count()
+    @triton.jit
+    def add(x, varies: tl.constexpr):
+        tl.store(x + tl.arange(0, 4), tl.load(x + tl.arange(0, 4)) + (next(turns) if varies else 1))
+    with trial_scope(Conditions(0, replay=True)) as (trial, _):
+        x = torch.zeros(4)
+        add[(1,)](x, False)
+        assert x.tolist() == [1] * 4
+        add[(1,)](x, varies=True)
+    print([(each.place.op, each.place.where[-12:]) for each in trial.observed.varying])
+"""
+
+
+def test_a_triton_kernel_is_replayed(project):
+    pytest.importorskip("triton")
+    command = [sys.executable, project.write(TRITON, "script.py")]
+    done = subprocess.run(
+        command, env={**project.env, "TRITON_INTERPRET": "1"}, capture_output=True
+    )
+    assert done.stdout.strip() == b"[('triton.add', 'script.py:12')]", done.stderr.decode()

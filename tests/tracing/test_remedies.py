@@ -1,0 +1,114 @@
+"""Each op's cure is tried, and what hides an op is named."""
+
+import pytest
+
+from tests.tracing.marks import found, marked_lines
+
+pytest.importorskip("torch")
+
+OPS = """
+    import os, random, warnings, torch
+    hardware = random.Random(os.getpid())
+
+    def op(name, steady):
+        @torch.library.custom_op(f"lib::{name}", mutates_args=[])
+        def run(x: torch.Tensor) -> torch.Tensor:
+            return x * (1 + (not steady()) * hardware.randrange(256) * 2**-23)
+        return run
+
+    def refuses():
+        if torch.are_deterministic_algorithms_enabled():
+            warnings.warn("lib::refused does not have a deterministic implementation")
+
+    cured = op("cured", torch.are_deterministic_algorithms_enabled)
+    conv = op("conv", lambda: torch.backends.cudnn.deterministic)
+    refused, ignored, unused = op("refused", refuses), op("ignored", bool), op("unused", bool)
+
+    @torch.library.custom_op("lib::tuned_conv", mutates_args=[])
+    def tuned(x: torch.Tensor) -> torch.Tensor:
+        return x * (1 + torch.backends.cudnn.benchmark * os.getpid() * 2**-23)
+"""
+
+
+@pytest.fixture
+def project(project):
+    project.write(OPS, "site-packages/lib.py")
+    project.env["PYTHONPATH"] = "site-packages"
+    return project
+
+
+def test_a_setting_may_cure_an_op_refuse_it_or_silently_leave_it(project):
+    project.write("""
+        import lib, torch
+        def test_it():
+            x = torch.full((4,), 0.3)
+            a = lib.cured(x)
+            lib.unused(x)
+            b = lib.conv(x)
+            c = lib.refused(x)
+            d = lib.ignored(x)
+            return a, b, c, d
+        def test_after():
+            assert not torch.are_deterministic_algorithms_enabled()
+            assert not torch.backends.cudnn.deterministic
+    """)
+    result = project.run("--gpudet-repeat=5", "--gpudet-diagnose", "-Werror")
+    result.expect(1, "Cause: unordered-sum, in 4 ops", "1 failed, 1 passed")
+    remedies = {
+        x["op"]: x["remedy"].partition(": tried")[0] for x in result.tests["test_it"]["sources"]
+    }
+    assert remedies == {
+        "lib.cured": "torch.use_deterministic_algorithms(True) cures it",
+        "lib.conv": "torch.backends.cudnn.deterministic = True cures it",
+        "lib.refused": "PyTorch has no deterministic form of this op.",
+        "lib.ignored": "torch.use_deterministic_algorithms(True) does not cure it",
+    }
+
+
+def test_an_op_that_reaches_no_value_is_not_blamed_and_one_that_does_joins_another_cause(project):
+    project.write("""
+        import lib, numpy as np, pytest, torch
+        @pytest.mark.parametrize("used", [False, True])
+        def test_it(used):
+            y = lib.cured(torch.full((4,), 0.3))  # op
+            noise = np.random.default_rng().random()  # entropy
+            return y * used, noise
+    """)
+    entropy = marked_lines(project)["entropy"], "numpy.random.default_rng"
+    flags = "--gpudet-repeat=5", "--gpudet-diagnose"
+    assert found(project.run(*flags, "-k", "False").test) == ("unseeded-entropy", [entropy])
+    result = project.run(*flags, "-k", "True").expect(1, "unordered-sum and unseeded-entropy")
+    assert found(result.test) == (
+        "unordered-sum",
+        [(marked_lines(project)["op"], "lib.cured"), entropy],
+    )
+    assert "cures it" in result.test["sources"][0]["remedy"]
+
+
+def test_autotuning_is_turned_off_to_see(project):
+    project.write("""
+        import lib, torch
+        def test_it():
+            torch.backends.cudnn.benchmark = True
+            return lib.tuned(torch.full((4,), 0.3))  # tuned
+    """)
+    result = project.run("--gpudet-repeat=2", "--gpudet-processes=1", "--gpudet-diagnose")
+    result.expect(1, "cudnn.benchmark = False cures it: tried, 4 fresh processes agree")
+    assert found(result.test) == (
+        "process-dependent",
+        [(marked_lines(project)["tuned"], "lib.tuned_conv")],
+    )
+
+
+def test_it_says_when_compilation_hides_the_op(project):
+    project.write("""
+        import itertools, torch
+        turns = itertools.count()
+        def backend(graph, inputs): return lambda x: [graph(x)[0] + next(turns)]
+        step = torch.compile(lambda x: x.sin(), backend=backend, fullgraph=True)
+        def test_it(): return step(torch.ones(2))
+        def test_still_compiled(): assert step(torch.ones(2))[0] > 1
+    """)
+    result = project.run("--gpudet-repeat=3", "--gpudet-diagnose")
+    result.expect(1, "the op is in compiled code", "1 failed, 1 passed")
+    assert result.tests["test_it"]["sources"] == []
