@@ -94,16 +94,3 @@ class Backend(Protocol):
         It completes `adjoint.h` with what comes through the weights from step t + 1, then goes
         back through the gates of step t. So -1 leaves the gradient of the initial state.
         """
-
-
-def backend_for(device: str) -> Backend:
-    if device == "cpu":
-        from gpuops import _numpy
-
-        return _numpy
-    try:
-        from gpuops import _cuda
-    except ModuleNotFoundError as error:
-        error.add_note(f"{device} needs CuPy: install pytest-gpudet[cuda12] or [cuda13]")
-        raise
-    return _cuda

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from gpuops import _checks
 from gpuops._arrays import Array, device_of, require
-from gpuops._backend import Mask, backend_for
+from gpuops._backend import Mask
+from gpuops._dispatch import backend_for
 from gpuops._generator import Generator, draw, resolve
 
 _DTYPES = ("float16", "float32", "float64")

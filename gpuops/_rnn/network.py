@@ -7,7 +7,8 @@ from typing import Any, Self, TypeAlias
 
 from gpuops import _checks
 from gpuops._arrays import Array, device_of, require
-from gpuops._backend import Backend, Cell, backend_for
+from gpuops._backend import Backend, Cell
+from gpuops._dispatch import backend_for
 from gpuops._generator import Generator, draw, resolve
 from gpuops._rnn import parameters
 from gpuops._rnn.scan import Weights
