@@ -1,4 +1,4 @@
-"""What kind of array an op was given, and where it lives."""
+"""Checks of array arguments: their type, device, dtype and shape."""
 
 import sys
 from typing import Any, TypeAlias

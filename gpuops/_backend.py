@@ -1,4 +1,4 @@
-"""The primitives that the ops are written against."""
+"""The primitives that the NumPy and CUDA backends both provide, and the types that they take."""
 
 import enum
 from collections.abc import Callable
@@ -6,14 +6,14 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from gpuops._arrays import Array
-from gpuops._generator import Stream
+from gpuops._generator import Draw
 
 
 class Mask(NamedTuple):
-    """All that it takes to compute a dropout mask, as often as needed."""
+    """The definition of a dropout mask. The mask is computed from it at each use, never stored."""
 
-    stream: Stream
-    threshold: int  # an element is kept if its word is at least this
+    draw: Draw
+    threshold: int  # an element is kept if its random word is at least this
     scale: float
     shape: tuple[int, ...]  # the array's, with 1 along the axes that share the mask
 
@@ -32,25 +32,29 @@ class Cell(enum.IntEnum):
 
 
 class Tape(NamedTuple):
-    """What the steps of one layer and direction write. Step t goes from h[t] to h[t + 1]."""
+    """The arrays that one layer and direction fills going forward, and reads going backward.
 
-    gates: Array  # (steps, batch, gates * hidden): the input's share, then each gate's value
+    Step t computes h[t + 1] from h[t]. A gate's argument is the sum of an input term,
+    `x @ weight_ih.T + bias_ih`, and a hidden term, `h @ weight_hh.T + bias_hh`.
+    """
+
+    gates: Array  # (steps, batch, gates * hidden): the input term, replaced by the gate's value
     h: Array  # (steps + 1, batch, hidden)
-    memory: Array  # like h: an LSTM's cell, or the hidden share of a GRU's new gate; else empty
+    memory: Array  # like h: an LSTM's cell, or the hidden term of a GRU's new gate; else empty
 
 
-class Adjoint(NamedTuple):
+class TapeGradients(NamedTuple):
     """The gradients that the backward steps read and write."""
 
-    out: Array  # of h[1:], from above
-    input: Array  # of the input's share of the gates
-    hidden: Array  # of the hidden state's share: the same array, except in a GRU
-    h: Array  # (batch, hidden): carried from step to step, less what passes through the weights
+    out: Array  # of h[1:], through the layer's output
+    input: Array  # of the gates' input term
+    hidden: Array  # of their hidden term: the same array as `input`, except in a GRU
+    h: Array  # (batch, hidden): of the current h, without the part through the next step's weights
     c: Array  # likewise, of an LSTM's cell; else empty
 
 
 class Backend(Protocol):
-    """Each primitive that returns an array returns a new, C-contiguous one."""
+    """The primitives of one kind of device. Every array returned is new and C-contiguous."""
 
     # These work on their argument's device.
 
@@ -76,10 +80,10 @@ class Backend(Protocol):
         """Return when the work asked for so far is done."""
 
     def product(self, a: Array, b: Array, plus: Array | None = None) -> Array:
-        """`a @ b + plus`, where `plus` is a row or a matrix, and `a` or `b` may be a `.T`."""
+        """Return `a @ b + plus`. `plus` is a row or a matrix, and `a` or `b` may be a `.T`."""
 
     def column_sums(self, a: Array) -> Array:
-        """The product of a row of ones and `a`."""
+        """Sum each column, in the order in which `product` sums."""
 
     def forward_step(
         self, cell: Cell, weight: Array, bias: Array, tape: Tape
@@ -87,10 +91,10 @@ class Backend(Protocol):
         """A function that takes step t."""
 
     def backward_step(
-        self, cell: Cell, weight: Array, tape: Tape, adjoint: Adjoint
+        self, cell: Cell, weight: Array, tape: Tape, grads: TapeGradients
     ) -> Callable[[int], None]:
         """A function that takes step t back, to be called for t from the last step down to -1.
 
-        It completes `adjoint.h` with what comes through the weights from step t + 1, then goes
+        It completes `grads.h` with what comes through the weights from step t + 1, then goes
         back through the gates of step t. So -1 leaves the gradient of the initial state.
         """

@@ -7,7 +7,7 @@ from gpuops import _checks
 from gpuops._arrays import Array, device_of, require
 from gpuops._backend import Mask
 from gpuops._dispatch import backend_for
-from gpuops._generator import Generator, draw, resolve
+from gpuops._generator import Generator, next_draw, resolve
 
 _DTYPES = ("float16", "float32", "float64")
 
@@ -49,7 +49,7 @@ def dropout_vjp(
 
     mask = None
     if training and 0 < p < 1:
-        mask = Mask(draw(generator), math.floor(p * 2**32), 1 / (1 - p), mask_shape)
+        mask = Mask(next_draw(generator), math.floor(p * 2**32), 1 / (1 - p), mask_shape)
 
     def apply(array: Array) -> Array:
         if mask is not None:

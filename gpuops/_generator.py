@@ -15,15 +15,15 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class Stream(NamedTuple):
-    """The random words of one call. Each is a pure function of these fields and its index."""
+class Draw(NamedTuple):
+    """Identifies the random numbers of one call. Each is computed from these and its index."""
 
     seed: int
     call: int
 
 
 class Generator:
-    """A source of random streams, one for each call that draws. Thread-safe."""
+    """A source of random numbers for dropout and initial weights. Thread-safe."""
 
     def __init__(self, seed: int) -> None:
         self._state = (_checks.uint64("seed", seed), 0)
@@ -44,28 +44,29 @@ class Generator:
         return "<gpuops.Generator seed={} calls={}>".format(*self._state)
 
 
-def draw(generator: Generator) -> Stream:
-    """Take the generator's next stream."""
+def next_draw(generator: Generator) -> Draw:
+    """Advance the generator by one call, and return that call's draw."""
     with _lock:
         seed, calls = generator._state
         generator._state = (seed, (calls + 1) % 2**64)
-    return Stream(seed, calls)
+    return Draw(seed, calls)
 
 
 class _Defaults:
-    """The devices' generators, each made when it is first asked for."""
+    """The default generator of each device, made when it is first asked for."""
 
     def __init__(self) -> None:
         self.generators: dict[str, Generator] = {}
         self.seed = int.from_bytes(os.urandom(8), "little")
 
     def get_state(self) -> tuple[int, dict[str, tuple[int, int]]]:
-        """The common seed, and the state of each generator that has moved from it."""
+        """Return the common seed, and the state of each generator that is not at its start."""
         with _lock:
             states = ((name, each._state) for name, each in self.generators.items())
             return self.seed, {name: state for name, state in states if state != (self.seed, 0)}
 
     def set_state(self, state: tuple[int, dict[str, tuple[int, int]]]) -> None:
+        """Restore what `get_state` returned."""
         with _lock:
             self.seed, moved = state
             for name, each in self.generators.items():
@@ -76,7 +77,7 @@ defaults = _Defaults()
 
 
 def default_generator(device: object) -> Generator:
-    """The generator that ops on `device`, "cpu" or "cuda:N", use unless they are given one."""
+    """Return the generator that ops on `device`, "cpu" or "cuda:N", use when given none."""
     name = _checks.device_name(device)
     with _lock:
         if name not in defaults.generators:
@@ -94,7 +95,7 @@ def seed(s: int, device: object = None) -> None:
 
 
 def resolve(generator: object, device: str) -> Generator:
-    """The generator that an op's `generator` argument stands for."""
+    """Check an op's `generator` argument, and return it or the device's default."""
     if generator is None:
         return default_generator(device)
     if not isinstance(generator, Generator):

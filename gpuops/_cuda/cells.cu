@@ -1,5 +1,5 @@
 // One time step of each cell, as one launch: the recurrent product, then the gates. These are the
-// operations of gpuops/_numpy/cells.py in the same order. cells.py here repeats the tiles' sizes.
+// operations of gpuops/_numpy/cells.py in the same order. The tile sizes are also in cells.py.
 
 #include "activations.cuh"
 #include "tile.cuh"
@@ -11,18 +11,18 @@ enum Cell : int { kTanh, kRelu, kGru, kLstm };
 using ForwardShape = Shape<32, 32, 4, 16>;
 using BackwardShape = Shape<16, 16, 4, 8>;
 
-// `Tape` and `Adjoint` are explained in gpuops/_backend.py.
+// `Tape` and `TapeGradients` are explained in gpuops/_backend.py.
 template <class R>
 struct Tape {
   R *gates, *h, *memory;
 };
 
 template <class R>
-struct Adjoint {
+struct TapeGradients {
   R *out, *input, *hidden, *h, *c;
 };
 
-// Step t of a layer, and where a sequence's unit is in the arrays.
+// Step t of a layer. Its methods give the index of one unit of one sequence in the tape's arrays.
 struct Step {
   Cell cell;
   i64 steps, batch, units, t;
@@ -34,7 +34,7 @@ struct Step {
   __device__ i64 first_gate(i64 row, i64 unit) const { return (t * batch + row) * width() + unit; }
 };
 
-// `hidden` is the hidden state's share of each of the unit's gates.
+// Computes one unit's gates and new state. `hidden` has the hidden term of each gate.
 template <class R>
 __device__ __forceinline__ void forward_gates(Step step, Tape<R> tape, i64 row, i64 unit,
                                               const R (&hidden)[4]) {
@@ -100,17 +100,18 @@ __device__ __forceinline__ R tanh_slope(R y) {
   return 1 - y * y;
 }
 
-// `d` is the gradient of the unit's new h. Returns what goes straight on to its old h.
+// Computes the gradients of one unit's gates from `d`, that of its new h. Returns the part of the
+// gradient of its old h that does not pass through the weights.
 template <class R>
-__device__ __forceinline__ R backward_gates(Step step, Tape<R> tape, Adjoint<R> adjoint, i64 row,
+__device__ __forceinline__ R backward_gates(Step step, Tape<R> tape, TapeGradients<R> grads, i64 row,
                                             i64 unit, R d) {
   const i64 before = step.before(row, unit), after = step.after(row, unit), next = step.units;
   const R* gate = tape.gates + step.first_gate(row, unit);
-  R* d_input = adjoint.input + step.first_gate(row, unit);
+  R* d_input = grads.input + step.first_gate(row, unit);
   if (step.cell == kLstm) {
     const R i = gate[0], f = gate[next], g = gate[2 * next], o = gate[3 * next];
     const R old_c = tape.memory[before], squashed = tanh(tape.memory[after]);
-    R& d_c = adjoint.c[row * step.units + unit];
+    R& d_c = grads.c[row * step.units + unit];
     const R d_cell = d_c + d * o * tanh_slope(squashed);
     d_input[0] = d_cell * g * sigmoid_slope(i);
     d_input[next] = d_cell * old_c * sigmoid_slope(f);
@@ -124,7 +125,7 @@ __device__ __forceinline__ R backward_gates(Step step, Tape<R> tape, Adjoint<R> 
     const R d_n = d * (1 - z) * tanh_slope(n);
     const R d_z = d * (tape.h[before] - n) * sigmoid_slope(z);
     const R d_r = d_n * tape.memory[after] * sigmoid_slope(r);
-    R* d_hidden = adjoint.hidden + step.first_gate(row, unit);
+    R* d_hidden = grads.hidden + step.first_gate(row, unit);
     d_input[0] = d_r, d_input[next] = d_z, d_input[2 * next] = d_n;
     d_hidden[0] = d_r, d_hidden[next] = d_z, d_hidden[2 * next] = d_n * r;
     return d * z;
@@ -136,12 +137,12 @@ __device__ __forceinline__ R backward_gates(Step step, Tape<R> tape, Adjoint<R> 
 
 template <class R>
 __device__ __forceinline__ void backward(Step step, const R* weight, Tape<R> tape,
-                                         Adjoint<R> adjoint) {
+                                         TapeGradients<R> grads) {
   using S = BackwardShape;
   const Corner corner(S::rows, S::columns, step.units);
   const bool is_last = step.t + 1 == step.steps;
   const i64 terms = is_last ? 0 : step.width();
-  const R* d_later = adjoint.hidden + step.first_gate(step.batch, 0);
+  const R* d_later = grads.hidden + step.first_gate(step.batch, 0);
   R through_weights[1];
   sliced_product<S>(through_weights, ByLine<R, S, S::rows>(d_later, terms, corner.row, step.batch),
                     ByTerm<R, S, S::columns>(weight, terms, corner.column, step.units), terms);
@@ -149,12 +150,12 @@ __device__ __forceinline__ void backward(Step step, const R* weight, Tape<R> tap
   const i64 row = corner.row + threadIdx.x / S::columns;
   const i64 unit = corner.column + threadIdx.x % S::columns;
   if (row >= step.batch || unit >= step.units) return;
-  R d_h = adjoint.h[row * step.units + unit];
+  R d_h = grads.h[row * step.units + unit];
   if (!is_last) d_h = through_weights[0] + d_h;
   if (step.t >= 0) {
-    d_h = backward_gates(step, tape, adjoint, row, unit, d_h + adjoint.out[step.before(row, unit)]);
+    d_h = backward_gates(step, tape, grads, row, unit, d_h + grads.out[step.before(row, unit)]);
   }
-  adjoint.h[row * step.units + unit] = d_h;
+  grads.h[row * step.units + unit] = d_h;
 }
 
 // Asking for only one block on a multiprocessor stops the compiler from spilling to fit two.

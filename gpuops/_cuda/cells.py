@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gpuops._arrays import Array
-from gpuops._backend import Adjoint, Cell, Tape
+from gpuops._backend import Cell, Tape, TapeGradients
 from gpuops._cuda.launch import Kernel, Pointer
 from gpuops._cuda.products import BLOCK, tiles
 
@@ -14,9 +14,11 @@ def forward_step(cell: Cell, weight: Array, bias: Array, tape: Tape) -> Callable
     return _step("forward_step", grid, cell, tape, [weight, bias, *tape])
 
 
-def backward_step(cell: Cell, weight: Array, tape: Tape, adjoint: Adjoint) -> Callable[[int], None]:
-    grid = tiles(adjoint.h.shape, (16, 16))
-    return _step("backward_step", grid, cell, tape, [weight, *tape, *adjoint])
+def backward_step(
+    cell: Cell, weight: Array, tape: Tape, grads: TapeGradients
+) -> Callable[[int], None]:
+    grid = tiles(grads.h.shape, (16, 16))
+    return _step("backward_step", grid, cell, tape, [weight, *tape, *grads])
 
 
 def _step(

@@ -1,5 +1,5 @@
-// Dropout. An element's fate depends on its index alone, so any launch geometry gives the same
-// bits. `x` and `y` may be the same array.
+// Dropout. Whether an element is kept depends only on its index, so any launch geometry gives the
+// same bits. `x` and `y` may be the same array.
 
 #include "exact.cuh"
 #include "philox.cuh"
@@ -36,7 +36,7 @@ __device__ __forceinline__ void move(Pack<T>* to, const Pack<T>* from) {
 }
 
 template <class T, class Scale>
-__device__ void dropout(const T* x, T* y, u64 n, Stream stream, u32 threshold, Scale scale) {
+__device__ void dropout(const T* x, T* y, u64 n, Draw draw, u32 threshold, Scale scale) {
   constexpr int size = Pack<T>::size;
   const bool aligned = (u64(x) | u64(y)) % 16 == 0;
   for (u64 first = thread_index() * size; first < n; first += thread_count() * size) {
@@ -50,7 +50,7 @@ __device__ void dropout(const T* x, T* y, u64 n, Stream stream, u32 threshold, S
     }
 #pragma unroll
     for (int start = 0; start < size; start += 4) {
-      const Block block = philox(stream, (first + start) / 4);
+      const Block block = philox(draw, (first + start) / 4);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         pack.item[start + i] = drop(pack.item[start + i], block.word[i], threshold, scale);
@@ -68,14 +68,14 @@ __device__ void dropout(const T* x, T* y, u64 n, Stream stream, u32 threshold, S
 }
 
 template <class T, class Scale>
-__device__ void dropout_shared(const T* x, T* y, u64 n, Stream stream, u32 threshold, Scale scale,
+__device__ void dropout_shared(const T* x, T* y, u64 n, Draw draw, u32 threshold, Scale scale,
                                const SharedAxes& axes) {
   for (u64 i = thread_index(); i < n; i += thread_count()) {
     u64 at = i;
     for (u64 run = 0; run < axes.count; ++run) {
       at = at / axes.outer[run] * axes.inner[run] + at % axes.inner[run];
     }
-    const Block block = philox(stream, at / 4);
+    const Block block = philox(draw, at / 4);
     // Selected rather than indexed, which would move the block to local memory.
     const u32 word = at & 2 ? (at & 1 ? block.word[3] : block.word[2])
                             : (at & 1 ? block.word[1] : block.word[0]);

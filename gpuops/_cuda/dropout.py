@@ -35,7 +35,7 @@ def apply_mask(x: Array, mask: Mask) -> Array:
             y = cupy.empty(x.shape, x.dtype)
         else:
             x = y = copy(x)
-        arguments = [x, y, x.size, *mask.stream, mask.threshold, mask.scale]
+        arguments = [x, y, x.size, *mask.draw, mask.threshold, mask.scale]
         if shared := mask.shape != x.shape:
             arguments.append(_shared_axes(x.shape, mask.shape))
         per_thread = 1 if shared else max(4, 16 // x.itemsize)

@@ -1,4 +1,4 @@
-// Four numbers that move together, in 128-bit words wherever their address allows.
+// Loads and stores of four adjacent numbers, in 128-bit words wherever their address allows.
 
 #include "real.cuh"
 
@@ -21,7 +21,7 @@ __device__ __forceinline__ const Four<R>& four_at(const R* first) {
 
 __device__ __forceinline__ bool is_aligned(const void* address) { return i64(address) % 16 == 0; }
 
-// Four elements from `first`, and zeros in place of those beyond `available`.
+// Loads four elements one by one, with zeros in place of those beyond `available`.
 template <class R>
 __device__ __forceinline__ Four<R> load_each(const R* first, i64 available) {
   Four<R> four;

@@ -14,7 +14,7 @@ OPTIONS = ("--std=c++17", "--fmad=false")
 
 
 def source(file: str) -> str:
-    """A file's text with its headers pasted in: CuPy's cache would not see a header change."""
+    """Return a file's text with its headers pasted in, so that CuPy's cache sees them change."""
     seen: set[str] = set()
 
     def read(name: str) -> str:
@@ -34,7 +34,7 @@ def _module(file: str) -> Any:
 
 @functools.cache
 def _function(file: str, name: str, device: int) -> Any:
-    """Loaded on the current device, whose number is only the cache's key."""
+    """Load a kernel on the current device, whose number is only the cache's key."""
     return _module(file).get_function(name)
 
 

@@ -3,7 +3,7 @@
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
-struct Stream {
+struct Draw {
   u64 seed;
   u64 call;
 };
@@ -12,10 +12,10 @@ struct Block {
   u32 word[4];
 };
 
-__device__ __forceinline__ Block philox(Stream stream, u64 block) {
+__device__ __forceinline__ Block philox(Draw draw, u64 block) {
   u32 c0 = u32(block), c1 = u32(block >> 32);
-  u32 c2 = u32(stream.call), c3 = u32(stream.call >> 32);
-  u32 k0 = u32(stream.seed), k1 = u32(stream.seed >> 32);
+  u32 c2 = u32(draw.call), c3 = u32(draw.call >> 32);
+  u32 k0 = u32(draw.seed), k1 = u32(draw.seed >> 32);
 #pragma unroll
   for (int round = 0; round < 10; ++round) {
     const u64 p0 = u64(0xD2511F53u) * c0;

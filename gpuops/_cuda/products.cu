@@ -1,4 +1,4 @@
-// Matrix products and column sums. gpuops/_cuda/products.py repeats the tiles' sizes.
+// Matrix products and column sums. The tile sizes are also in products.py.
 
 #include "tile.cuh"
 

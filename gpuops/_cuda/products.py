@@ -11,7 +11,7 @@ BLOCK = (256,)
 
 
 def tiles(shape: tuple[int, ...], tile: tuple[int, ...]) -> tuple[int]:
-    """The grid with one block for each tile."""
+    """Return the grid with one block for each tile."""
     return (math.prod(-(-size // step) for size, step in zip(shape, tile, strict=True)),)
 
 

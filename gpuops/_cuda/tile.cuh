@@ -20,7 +20,7 @@ struct Shape {
   __device__ static int row() { return threadIdx.x % slice_threads / (columns / 4) * thread_rows; }
   __device__ static int column() { return threadIdx.x % (columns / 4) * 4; }
 
-  // Counted from slice 0's first term, the term that is at this place in shared memory.
+  // Returns which term is at this place in shared memory, counting from slice 0's first.
   __device__ static constexpr int term(int place) { return place / depth * kRun + place % depth; }
 };
 
@@ -33,8 +33,8 @@ using Staged = R[S::slices * S::depth][lines + 4];
 // their way while those in shared memory are summed. That takes `count` passes of the block, in
 // each of which a thread reads four elements.
 
-// A line's terms are adjacent. `index_of` gives a line's row in the matrix. For a line beyond the
-// product's edge any row will do, because its sums are never stored.
+// An operand stored line by line. `index_of` gives a line's row in the matrix. For a line beyond
+// the product's edge any row will do, because its sums are never stored.
 template <class R, class S, int lines>
 struct ByLine {
   static constexpr int per_run = S::depth / 4, pass = kThreads / (S::slices * per_run);
@@ -80,7 +80,7 @@ struct ByLine {
   }
 };
 
-// A term's lines are adjacent.
+// An operand stored term by term.
 template <class R, class S, int lines>
 struct ByTerm {
   static constexpr int per_term = lines / 4, pass = kThreads / per_term;
@@ -126,7 +126,7 @@ struct alignas(16) Stage {
   Staged<R, S, S::columns> right;
 };
 
-// A thread's outputs.
+// The outputs that one thread sums.
 template <class R, class S>
 struct Patch {
   Four<R> row[S::thread_rows] = {};
@@ -173,8 +173,8 @@ __device__ __forceinline__ void sum_runs(Stage<R, S>& stage, Left& left, Right& 
   }
 }
 
-// The product of a shape with several slices. The outputs are dealt out afresh: a thread gets
-// `count` adjacent ones, from number `threadIdx.x * count` of the tile in row-major order.
+// Computes a block's tile with several slices, and adds their sums up. Each thread then holds
+// `count` adjacent outputs, from number `threadIdx.x * count` of the tile in row-major order.
 template <class S, class R, int count, class Left, class Right>
 __device__ __forceinline__ void sliced_product(R (&total)[count], Left left, Right right,
                                                i64 terms) {
@@ -202,7 +202,7 @@ __device__ __forceinline__ void sliced_product(R (&total)[count], Left left, Rig
   });
 }
 
-// The first row and column of this block's tile. The grid has one dimension, the only long one.
+// The first row and column of this block's tile. The grid has only x, since y ends at 65,535.
 struct Corner {
   i64 row, column;
 

@@ -1,6 +1,6 @@
-"""exp, sigmoid and tanh from exactly rounded operations. _cuda/activations.cuh is their twin.
+"""exp, sigmoid and tanh from exactly rounded operations. _cuda/activations.cuh has the same.
 
-NumPy's own vary with the CPU. Callers silence floating-point warnings.
+NumPy's own results vary with the CPU. Callers silence floating-point warnings.
 """
 
 import math

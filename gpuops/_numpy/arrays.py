@@ -8,7 +8,7 @@ from gpuops._arrays import Array
 
 
 def using(device: str) -> AbstractContextManager[object]:
-    # A GPU overflows in silence, so the CPU does too.
+    # A GPU gives no floating-point warnings, so neither does this backend.
     return np.errstate(all="ignore")
 
 
@@ -29,4 +29,4 @@ def from_host(array: Array) -> Array:
 
 
 def wait() -> None:
-    """NumPy's work is done when its call returns."""
+    """Do nothing: NumPy has finished its work when a call returns."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpuops._arrays import Array
-from gpuops._backend import Adjoint, Cell, Tape
+from gpuops._backend import Cell, Tape, TapeGradients
 from gpuops._numpy.activations import relu, sigmoid, tanh
 from gpuops._numpy.products import product
 
@@ -36,9 +36,11 @@ def forward_step(cell: Cell, weight: Array, bias: Array, tape: Tape) -> Callable
     return step
 
 
-def backward_step(cell: Cell, weight: Array, tape: Tape, adjoint: Adjoint) -> Callable[[int], None]:
+def backward_step(
+    cell: Cell, weight: Array, tape: Tape, grads: TapeGradients
+) -> Callable[[int], None]:
     gates, h, memory = tape
-    d_out, d_input, d_hidden, d_h, d_c = adjoint
+    d_out, d_input, d_hidden, d_h, d_c = grads
 
     def step(t: int) -> None:
         if t + 1 < len(gates):
@@ -74,7 +76,7 @@ def backward_step(cell: Cell, weight: Array, tape: Tape, adjoint: Adjoint) -> Ca
 
 
 def _split(gates: Array, count: int) -> Array:
-    """Views of each gate's columns."""
+    """Return a view of each gate's columns."""
     return gates.reshape(len(gates), count, gates.shape[1] // count).swapaxes(0, 1)
 
 

@@ -25,11 +25,11 @@ def apply_mask(x: Array, mask: Mask) -> Array:
     threshold = np.uint32(mask.threshold)
     if mask.shape == y.shape:
         flat = bits.reshape(-1)
-        for where, chunk in words(mask.stream, y.size):
+        for where, chunk in words(mask.draw, y.size):
             flat[where] *= chunk >= threshold
     else:
         keep = np.empty(mask.shape, bool)
-        for where, chunk in words(mask.stream, keep.size):
+        for where, chunk in words(mask.draw, keep.size):
             keep.reshape(-1)[where] = chunk >= threshold
         bits *= keep
     return y

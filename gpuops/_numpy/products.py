@@ -9,7 +9,7 @@ from gpuops._arrays import Array
 
 _RUN = 64  # terms that are summed on their own before they join the total
 
-# These change the speed alone.
+# These affect only the speed, never a result.
 _TILE_BYTES = 1 << 16  # of outputs summed together
 _BATCH_BYTES = 1 << 19  # of terms multiplied together, to fit in the L2 cache
 _LONG_ROW = 256
@@ -37,7 +37,7 @@ def column_sums(a: Array) -> Array:
 
 
 def _tile(left: Array, right: Array) -> Array:
-    """The sum over k of the outer products of left[k] and right[k]."""
+    """Return the sum over k of the outer products of left[k] and right[k]."""
     total, run = np.zeros((2, left.shape[1], right.shape[1]), left.dtype)
     batch = max(1, min(_BATCH_BYTES // total.nbytes, _RUN, len(left)))
     scratch = np.empty((batch, *total.shape), left.dtype)

@@ -9,7 +9,7 @@ from gpuops import _checks
 from gpuops._arrays import Array, device_of, require
 from gpuops._backend import Backend, Cell
 from gpuops._dispatch import backend_for
-from gpuops._generator import Generator, draw, resolve
+from gpuops._generator import Generator, next_draw, resolve
 from gpuops._rnn import parameters
 from gpuops._rnn.scan import Weights
 from gpuops._rnn.stack import Stack
@@ -20,7 +20,7 @@ State: TypeAlias = Any
 
 @dataclass(frozen=True, eq=False)
 class Gradients:
-    """Each is shaped like what it is the gradient of."""
+    """The gradients of a call's input, initial state and parameters, in their shapes."""
 
     x: Array
     state: State
@@ -68,7 +68,9 @@ class _Network:
         generator = resolve(self.generator, self.device)
         backend = backend_for(self.device)
         with backend.using(self.device):  # a device that is not there fails before the draw
-            first = parameters.initial(self._shapes, self.hidden_size, self.dtype, draw(generator))
+            first = parameters.initial(
+                self._shapes, self.hidden_size, self.dtype, next_draw(generator)
+            )
             self.params = {name: backend.from_host(array) for name, array in first.items()}
 
     def load_params(self, mapping: Mapping[str, Any]) -> None:
@@ -78,7 +80,7 @@ class _Network:
         self.params.update(loaded)
 
     def to(self, device: object) -> Self:
-        """A copy on `device`. It draws nothing, and shares a generator that was given."""
+        """Return a copy on `device`. It draws nothing, and shares a generator that was given."""
         moved = copy.copy(self)
         moved.device = _checks.device_name(device)
         moved.params = self._copies(self.params, moved.device)
@@ -87,7 +89,7 @@ class _Network:
     def __call__(
         self, x: Array, state: State = None, *, training: bool = False
     ) -> tuple[Array, State]:
-        """The last layer's output at every step, and the final state, which starts as zeros."""
+        """Return the last layer's output at every step, and the final state."""
         return self._forward(x, state, training, keep=False)[0]
 
     def vjp(
@@ -226,13 +228,13 @@ class RNN(_Network):
 
 @dataclass(eq=False)
 class LSTM(_Network):
-    """The equations, shapes and parameters of `torch.nn.LSTM`. Its state is the pair `(h, c)`."""
+    """A long short-term memory network, as `torch.nn.LSTM`. Its state is the pair `(h, c)`."""
 
     _cell = Cell.LSTM
 
 
 @dataclass(eq=False)
 class GRU(_Network):
-    """The equations, shapes and parameters of `torch.nn.GRU`."""
+    """A network of gated recurrent units, as `torch.nn.GRU`."""
 
     _cell = Cell.GRU

@@ -1,4 +1,4 @@
-"""A network's parameters: their names and shapes, their first values, and checks of them."""
+"""A network's parameters: their names and shapes, their initial values, and checks of them."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpuops._arrays import Array, device_of
-from gpuops._generator import Stream
+from gpuops._generator import Draw
 from gpuops._numpy.philox import words
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
@@ -20,7 +20,7 @@ def key(field: str, layer: int, direction: int) -> str:
 def shapes(
     inputs: int, hidden: int, *, gates: int, layers: int, directions: int, bias: bool
 ) -> Shapes:
-    """In the order of a `torch.nn` module's `state_dict`."""
+    """Return each parameter's name and shape, in the order of `torch.nn`'s `state_dict`."""
     found: Shapes = {}
     width = gates * hidden
     for layer in range(layers):
@@ -35,11 +35,11 @@ def shapes(
     return found
 
 
-def initial(shapes: Shapes, hidden: int, dtype: str, stream: Stream) -> dict[str, Array]:
-    """Uniform within 1 / sqrt(hidden) of zero: one word of the stream for each element in turn."""
+def initial(shapes: Shapes, hidden: int, dtype: str, draw: Draw) -> dict[str, Array]:
+    """Return weights uniform within 1 / sqrt(hidden) of zero, from one random word each."""
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
     values = np.empty(ends[-1], dtype)
-    for where, chunk in words(stream, values.size):
+    for where, chunk in words(draw, values.size):
         values[where] = ((chunk.astype(np.float64) + 0.5) / 2**31 - 1) / math.sqrt(hidden)
     parts = zip(shapes.items(), np.split(values, ends[:-1]), strict=True)
     return {name: part.reshape(shape) for (name, shape), part in parts}
@@ -57,7 +57,7 @@ def require_names(params: object, shapes: Shapes) -> None:
 
 
 def on_host(name: str, value: Any) -> Array:
-    """A NumPy array, from an array on any device or from a PyTorch tensor on the CPU."""
+    """Convert an array on any device, or a PyTorch tensor on the CPU, to a NumPy array."""
     if hasattr(value, "numpy"):
         value = value.detach().numpy() if hasattr(value, "detach") else value.numpy()
     return value if device_of(name, value) == "cpu" else value.get()

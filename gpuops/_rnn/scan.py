@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuops._arrays import Array
-from gpuops._backend import Adjoint, Backend, Cell, Tape
+from gpuops._backend import Backend, Cell, Tape, TapeGradients
 
 
 class Weights(NamedTuple):
@@ -51,8 +51,8 @@ class Scan:
         d_input = backend.empty(tape.gates.shape, x.dtype)
         d_hidden = backend.empty(tape.gates.shape, x.dtype) if cell is Cell.GRU else d_input
         d_c = d_state[1] if cell is Cell.LSTM else backend.empty((0,), x.dtype)
-        adjoint = Adjoint(d_out, d_input, d_hidden, d_state[0], d_c)
-        step = backend.backward_step(cell, weights.weight_hh, tape, adjoint)
+        grads = TapeGradients(d_out, d_input, d_hidden, d_state[0], d_c)
+        step = backend.backward_step(cell, weights.weight_hh, tape, grads)
         for t in reversed(range(-1, len(x))):
             step(t)
 

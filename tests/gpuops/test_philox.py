@@ -1,6 +1,6 @@
 import pytest
 
-from gpuops._generator import Stream
+from gpuops._generator import Draw
 from gpuops._numpy import philox
 from tests.gpuops import scalar
 
@@ -18,20 +18,20 @@ KNOWN_ANSWERS = [
 
 @pytest.mark.parametrize(("counter", "key", "answer"), KNOWN_ANSWERS, ids=["zeros", "ones", "pi"])
 def test_philox_gives_the_published_answers(counter, key, answer):
-    stream = Stream(seed=key[0] + (key[1] << 32), call=counter[2] + (counter[3] << 32))
-    assert philox.blocks(stream, counter[0] + (counter[1] << 32), 1).tolist() == [answer]
+    draw = Draw(seed=key[0] + (key[1] << 32), call=counter[2] + (counter[3] << 32))
+    assert philox.blocks(draw, counter[0] + (counter[1] << 32), 1).tolist() == [answer]
     assert scalar.philox(counter, key) == answer
 
 
 def test_the_block_number_carries_into_its_high_word():
     first = 2**32 - 2
     expected = [scalar.word(5, 6, i) for i in range(4 * first, 4 * first + 16)]
-    assert philox.blocks(Stream(5, 6), first, 4).ravel().tolist() == expected
+    assert philox.blocks(Draw(5, 6), first, 4).ravel().tolist() == expected
 
 
 def test_chunks_of_words_join_without_a_seam():
     count, covered = 200_003, 0
-    chunks = list(philox.words(Stream(7, 8), count))
+    chunks = list(philox.words(Draw(7, 8), count))
     assert len(chunks) > 2
     for where, chunk in chunks:
         assert (where.start, where.stop) == (covered, covered + len(chunk))

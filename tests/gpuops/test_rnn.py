@@ -3,6 +3,7 @@ import math
 import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -176,6 +177,20 @@ def test_a_copy_is_equal_and_independent(clone):
     twin, expected = clone(net), net(x)
     each(lambda array: array.fill(0), net.params)
     assert_same_bits(twin(x), expected)
+
+
+def test_networks_pickled_by_the_first_release_open_and_run():
+    stored = pickle.loads(Path(__file__).with_name("networks-1.pickle").read_bytes())
+    shared = {"generator": gpuops.Generator(5)}
+    built = [
+        gpuops.RNN(2, 3, nonlinearity="relu", bias=False, **shared),
+        gpuops.LSTM(2, 2, num_layers=2, dropout=0.5, batch_first=True, **shared),
+        gpuops.GRU(2, 1, bidirectional=True, dtype="float64", **shared),
+    ]
+    for old, new in zip(stored, built, strict=True):
+        given = arguments(new, 3, 2)
+        assert repr(old) == repr(new)
+        assert_same_bits(*(results(net, *given, training=True) for net in (old.to("cpu"), new)))
 
 
 def test_load_params_copies():
