@@ -56,20 +56,14 @@ class TapeGradients(NamedTuple):
 class Backend(Protocol):
     """The primitives of one kind of device. Every array returned is new and C-contiguous."""
 
-    # These work on their argument's device.
-
-    def copy(self, x: Array) -> Array: ...
-
-    def zeros_like(self, x: Array) -> Array: ...
-
-    def apply_mask(self, x: Array, mask: Mask) -> Array: ...
-
     def using(self, device: str) -> AbstractContextManager[object]:
-        """The block in which the primitives below are called."""
+        """Select the device. Every other primitive must be called inside this block."""
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array: ...
+
+    def copy(self, x: Array) -> Array: ...
 
     def assign(self, target: Array, source: Array) -> None:
         """Copy the bits, between any layouts."""
@@ -78,6 +72,9 @@ class Backend(Protocol):
 
     def wait(self) -> None:
         """Return when the work asked for so far is done."""
+
+    def apply_mask(self, x: Array, y: Array, mask: Mask) -> None:
+        """Write the dropout of `x`, which is not empty, to the C-contiguous `y`."""
 
     def product(self, a: Array, b: Array, plus: Array | None = None) -> Array:
         """Return `a @ b + plus`. `plus` is a row or a matrix, and `a` or `b` may be a `.T`."""

@@ -4,42 +4,52 @@ import contextlib
 import numbers
 import operator
 import re
+import reprlib
 from typing import Any
 
 import numpy as np
 
 
+def shown(value: object) -> str:
+    """Return a short `repr` for an error message."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return "a number too long to print"
+
+
 def integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
+        raise TypeError(f"{name} must be an integer, got {shown(value)}")
     return operator.index(value)
 
 
 def positive(name: str, value: object) -> int:
     number = integer(name, value)
     if number < 1:
-        raise ValueError(f"{name} must be at least 1, got {number}")
+        raise ValueError(f"{name} must be at least 1, got {shown(number)}")
     return number
 
 
 def uint64(name: str, value: object) -> int:
     number = integer(name, value)
     if not 0 <= number < 2**64:
-        raise ValueError(f"{name} must be from 0 to 2**64 - 1, got {number}")
+        raise ValueError(f"{name} must be from 0 to 2**64 - 1, got {shown(number)}")
     return number
 
 
 def probability(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number from 0 to 1, got {value!r}")
-    if not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} must be from 0 to 1, got {value!r}")
+        raise TypeError(f"{name} must be a number from 0 to 1, got {shown(value)}")
+    number: Any = value
+    if not 0 <= number <= 1:  # before float(), which overflows on a huge integer or fraction
+        raise ValueError(f"{name} must be from 0 to 1, got {shown(value)}")
     return float(value)
 
 
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
+        raise TypeError(f"{name} must be True or False, got {shown(value)}")
     return bool(value)
 
 

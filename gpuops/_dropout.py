@@ -7,7 +7,7 @@ from gpuops import _checks
 from gpuops._arrays import Array, device_of, require
 from gpuops._backend import Mask
 from gpuops._dispatch import backend_for
-from gpuops._generator import Generator, next_draw, resolve
+from gpuops._generator import Draw, Generator, draws_from
 
 _DTYPES = ("float16", "float32", "float64")
 
@@ -41,34 +41,49 @@ def dropout_vjp(
     shape, dtype = x.shape, x.dtype.name
     if dtype not in _DTYPES:
         raise TypeError(f"x must have dtype float16, float32 or float64, got {dtype}")
-    p = _checks.probability("p", p)
-    training = _checks.flag("training", training)
-    mask_shape = _mask_shape(shape, axes)
-    generator = resolve(generator, device)
-    backend = backend_for(device)
-
-    mask = None
-    if training and 0 < p < 1:
-        mask = Mask(next_draw(generator), math.floor(p * 2**32), 1 / (1 - p), mask_shape)
-
-    def apply(array: Array) -> Array:
-        if mask is not None:
-            return backend.apply_mask(array, mask)
-        return backend.zeros_like(array) if training and p == 1 else backend.copy(array)
+    p = _checks.probability("p", p) * _checks.flag("training", training)
+    masker = Masker(p, mask_shape(shape, axes), dtype, device, draws_from(generator, device))
 
     def backward(dy: Array) -> Array:
         require("dy", dy, shape, dtype, device)
-        return apply(dy)
+        return masker(dy)
 
-    return apply(x), backward
+    return masker(x), backward
 
 
-def _mask_shape(shape: tuple[int, ...], axes: int | Sequence[int]) -> tuple[int, ...]:
+class Masker:
+    """Applies one dropout mask to an array, and later to its gradients. The first call draws it."""
+
+    def __init__(
+        self, p: float, shape: tuple[int, ...], dtype: str, device: str, draw: Callable[[], Draw]
+    ) -> None:
+        self._p, self._shape, self._dtype, self._device, self._draw = p, shape, dtype, device, draw
+        self._mask: Mask | None = None
+
+    def __call__(self, x: Array) -> Array:
+        p, backend = self._p, backend_for(self._device)
+        with backend.using(self._device):
+            if p == 0:
+                return backend.copy(x)
+            if p == 1:
+                return backend.zeros(x.shape, self._dtype)
+            y = backend.empty(x.shape, self._dtype)  # first, so that a failure draws nothing
+            if self._mask is None:
+                self._mask = Mask(self._draw(), math.floor(p * 2**32), 1 / (1 - p), self._shape)
+            if y.size:
+                backend.apply_mask(x, y, self._mask)
+            return y
+
+
+def mask_shape(shape: tuple[int, ...], axes: int | Sequence[int]) -> tuple[int, ...]:
+    """Check `axes`, and return `shape` with 1 along each of them."""
     shared: set[int] = set()
     for given in axes if isinstance(axes, tuple | list | range) else (axes,):
         axis = _checks.integer("an axis in axes", given)
         if not -len(shape) <= axis < len(shape):
-            raise ValueError(f"axes has axis {axis}, but x has {len(shape)} dimensions")
+            raise ValueError(
+                f"axes has axis {_checks.shown(axis)}, but x has {len(shape)} dimensions"
+            )
         if axis % len(shape) in shared:
             raise ValueError(f"axes names axis {axis % len(shape)} twice: {axes!r}")
         shared.add(axis % len(shape))

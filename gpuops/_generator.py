@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuops import _checks
@@ -44,7 +45,7 @@ class Generator:
         return "<gpuops.Generator seed={} calls={}>".format(*self._state)
 
 
-def next_draw(generator: Generator) -> Draw:
+def _next_draw(generator: Generator) -> Draw:
     """Advance the generator by one call, and return that call's draw."""
     with _lock:
         seed, calls = generator._state
@@ -94,10 +95,10 @@ def seed(s: int, device: object = None) -> None:
         default_generator(device).state = (s, 0)
 
 
-def resolve(generator: object, device: str) -> Generator:
-    """Check an op's `generator` argument, and return it or the device's default."""
+def draws_from(generator: object, device: str) -> Callable[[], Draw]:
+    """Check an op's `generator` argument, and return a function that takes its next draw."""
     if generator is None:
-        return default_generator(device)
+        generator = defaults.generators.get(device) or default_generator(device)
     if not isinstance(generator, Generator):
         raise TypeError(f"generator must be a gpuops.Generator or None, got {generator!r}")
-    return generator
+    return lambda: _next_draw(generator)

@@ -1,8 +1,8 @@
 """The CUDA backend. Importing it imports CuPy."""
 
-from gpuops._cuda.arrays import assign, empty, from_host, using, wait, zeros
+from gpuops._cuda.arrays import assign, copy, empty, from_host, using, wait, zeros
 from gpuops._cuda.cells import backward_step, forward_step
-from gpuops._cuda.dropout import apply_mask, copy, zeros_like
+from gpuops._cuda.dropout import apply_mask
 from gpuops._cuda.products import column_sums, product
 
 __all__ = [
@@ -18,5 +18,4 @@ __all__ = [
     "using",
     "wait",
     "zeros",
-    "zeros_like",
 ]

@@ -24,10 +24,19 @@ def zeros(shape: tuple[int, ...], dtype: str) -> Array:
     return cupy.zeros(shape, dtype)
 
 
+def copy(x: Array) -> Array:
+    y = cupy.empty(x.shape, x.dtype)
+    assign(y, x)
+    return y
+
+
 def assign(target: Array, source: Array) -> None:
-    # As integers, so that no float instruction gets the chance to flush a subnormal.
-    bits = f"u{source.itemsize}"
-    cupy.copyto(target.view(bits), source.view(bits))
+    if target.flags.c_contiguous and source.flags.c_contiguous:
+        target.data.copy_from_device_async(source.data, source.nbytes)
+    else:
+        # As integers, so that no float instruction gets the chance to flush a subnormal.
+        bits = f"u{source.itemsize}"
+        cupy.copyto(target.view(bits), source.view(bits))
 
 
 def from_host(array: Array) -> Array:

@@ -1,15 +1,15 @@
-"""Dropout's primitives on a GPU."""
+"""Dropout on a GPU."""
 
 import functools
 import itertools
 import math
 from typing import Any
 
-import cupy
 import numpy as np
 
 from gpuops._arrays import Array
 from gpuops._backend import Mask
+from gpuops._cuda.arrays import assign
 from gpuops._cuda.launch import Kernel, Pointer
 
 _THREADS = 256
@@ -18,30 +18,16 @@ _MAX_RUNS = 32  # NumPy allows 64 axes, and every other one can start a run
 _SHARED_AXES = np.dtype([("count", "u8"), ("outer", "u8", _MAX_RUNS), ("inner", "u8", _MAX_RUNS)])
 
 
-def copy(x: Array) -> Array:
-    with x.device:
-        # As integers, so that no float instruction gets the chance to flush a subnormal.
-        return x.view(f"u{x.itemsize}").copy("C").view(x.dtype)
-
-
-def zeros_like(x: Array) -> Array:
-    with x.device:
-        return cupy.zeros(x.shape, x.dtype)
-
-
-def apply_mask(x: Array, mask: Mask) -> Array:
-    with x.device:
-        if x.flags.c_contiguous:
-            y = cupy.empty(x.shape, x.dtype)
-        else:
-            x = y = copy(x)
-        arguments = [x, y, x.size, *mask.draw, mask.threshold, mask.scale]
-        if shared := mask.shape != x.shape:
-            arguments.append(_shared_axes(x.shape, mask.shape))
-        per_thread = 1 if shared else max(4, 16 // x.itemsize)
-        blocks = min(-(-x.size // (per_thread * _THREADS)), _MAX_BLOCKS)
-        _kernel(x.dtype.name, shared)((blocks,), (_THREADS,), *arguments)
-    return y
+def apply_mask(x: Array, y: Array, mask: Mask) -> None:
+    if not x.flags.c_contiguous:
+        assign(y, x)
+        x = y
+    arguments = [x, y, x.size, *mask.draw, mask.threshold, mask.scale]
+    if shared := mask.shape != x.shape:
+        arguments.append(_shared_axes(x.shape, mask.shape))
+    per_thread = 1 if shared else max(4, 16 // x.itemsize)
+    blocks = min(-(-x.size // (per_thread * _THREADS)), _MAX_BLOCKS)
+    _kernel(x.dtype.name, shared)((blocks,), (_THREADS,), *arguments)
 
 
 @functools.cache

@@ -1,8 +1,8 @@
 """The NumPy backend."""
 
-from gpuops._numpy.arrays import assign, empty, from_host, using, wait, zeros
+from gpuops._numpy.arrays import assign, copy, empty, from_host, using, wait, zeros
 from gpuops._numpy.cells import backward_step, forward_step
-from gpuops._numpy.dropout import apply_mask, copy, zeros_like
+from gpuops._numpy.dropout import apply_mask
 from gpuops._numpy.products import column_sums, product
 
 __all__ = [
@@ -18,5 +18,4 @@ __all__ = [
     "using",
     "wait",
     "zeros",
-    "zeros_like",
 ]

@@ -20,12 +20,15 @@ def zeros(shape: tuple[int, ...], dtype: str) -> Array:
     return np.zeros(shape, dtype)
 
 
+def copy(x: Array) -> Array:
+    return np.array(x, x.dtype.name, order="C")
+
+
 def assign(target: Array, source: Array) -> None:
     target[...] = source
 
 
-def from_host(array: Array) -> Array:
-    return np.array(array, array.dtype.name, order="C")
+from_host = copy
 
 
 def wait() -> None:

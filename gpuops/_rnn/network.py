@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self, TypeAlias
 
+import numpy as np
+
 from gpuops import _checks
 from gpuops._arrays import Array, device_of, require
 from gpuops._backend import Backend, Cell
 from gpuops._dispatch import backend_for
-from gpuops._generator import Generator, next_draw, resolve
+from gpuops._generator import Generator, draws_from
 from gpuops._rnn import parameters
 from gpuops._rnn.scan import Weights
 from gpuops._rnn.stack import Stack
@@ -57,6 +59,14 @@ class _Network:
         self.dtype = _checks.dtype_name(self.dtype, ("float32", "float64"))
         self.device = _checks.device_name(self.device)
         self._directions = 1 + self.bidirectional
+        parameters.require_room(
+            self.input_size,
+            self.hidden_size,
+            self.num_layers,
+            self._directions,
+            self._cell.gates,
+            np.dtype(self.dtype).itemsize,
+        )
         self._shapes = parameters.shapes(
             self.input_size,
             self.hidden_size,
@@ -65,13 +75,14 @@ class _Network:
             directions=self._directions,
             bias=self.bias,
         )
-        generator = resolve(self.generator, self.device)
+        draw = draws_from(self.generator, self.device)
         backend = backend_for(self.device)
-        with backend.using(self.device):  # a device that is not there fails before the draw
-            first = parameters.initial(
-                self._shapes, self.hidden_size, self.dtype, next_draw(generator)
-            )
-            self.params = {name: backend.from_host(array) for name, array in first.items()}
+        with backend.using(self.device):
+            # Allocated before the draw, so that a lack of memory leaves the generator as it was.
+            reserved = [backend.empty(shape, self.dtype) for shape in self._shapes.values()]
+            values = parameters.initial(self._shapes, self.hidden_size, self.dtype, draw)
+            del reserved
+            self.params = {name: backend.from_host(array) for name, array in values.items()}
 
     def load_params(self, mapping: Mapping[str, Any]) -> None:
         """Replace every parameter by a copy of the array of that name, from whichever device."""
@@ -126,7 +137,7 @@ class _Network:
     ) -> tuple[tuple[Array, State], Stack]:
         self._check_input(x)
         dropout = _checks.probability("dropout", self.dropout) * _checks.flag("training", training)
-        generator = resolve(self.generator, self.device)
+        draw = draws_from(self.generator, self.device)
         backend = backend_for(self.device)
 
         def own(array: Array) -> Array:
@@ -137,7 +148,7 @@ class _Network:
         with backend.using(self.device):
             initial = self._state_in(backend, "state", state, x.shape)
             stack = Stack(backend, self._cell, self._weights(backend, own), keep=keep)
-            out, final = stack.forward(own(self._sequence_in(x)), initial, dropout, generator)
+            out, final = stack.forward(own(self._sequence_in(x)), initial, dropout, draw)
             out = self._sequence_out(backend, out, x.shape)
         return (out, self._state_out(final, x.shape)), stack
 

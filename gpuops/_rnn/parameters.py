@@ -1,16 +1,21 @@
 """A network's parameters: their names and shapes, their initial values, and checks of them."""
 
 import math
-from collections.abc import Mapping
+import os
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from gpuops import _checks
 from gpuops._arrays import Array, device_of
 from gpuops._generator import Draw
 from gpuops._numpy.philox import words
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+_OVERHEAD = 2048  # bytes of Python objects for the parameters of one layer and direction
 
 
 def key(field: str, layer: int, direction: int) -> str:
@@ -35,11 +40,32 @@ def shapes(
     return found
 
 
-def initial(shapes: Shapes, hidden: int, dtype: str, draw: Draw) -> dict[str, Array]:
+def require_room(
+    inputs: int, hidden: int, layers: int, directions: int, gates: int, itemsize: int
+) -> None:
+    """Refuse a network that cannot fit in the host's memory, where its weights are drawn.
+
+    A failed allocation is not enough: a system may promise more memory than it has.
+    """
+    columns = inputs + (layers - 1) * directions * hidden + layers * (hidden + 2)
+    if directions * (gates * hidden * columns * itemsize + layers * _OVERHEAD) > _host_memory():
+        sizes = {"input_size": inputs, "hidden_size": hidden, "num_layers": layers}
+        given = ", ".join(f"{name}={_checks.shown(size)}" for name, size in sizes.items())
+        raise ValueError(f"a network with {given} is too large for this machine's memory")
+
+
+def _host_memory() -> int:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):  # Windows, where an allocation that is too large fails
+        return sys.maxsize
+
+
+def initial(shapes: Shapes, hidden: int, dtype: str, draw: Callable[[], Draw]) -> dict[str, Array]:
     """Return weights uniform within 1 / sqrt(hidden) of zero, from one random word each."""
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
     values = np.empty(ends[-1], dtype)
-    for where, chunk in words(draw, values.size):
+    for where, chunk in words(draw(), values.size):
         values[where] = ((chunk.astype(np.float64) + 0.5) / 2**31 - 1) / math.sqrt(hidden)
     parts = zip(shapes.items(), np.split(values, ends[:-1]), strict=True)
     return {name: part.reshape(shape) for (name, shape), part in parts}

@@ -35,7 +35,7 @@ class Scan:
         for history, start in zip(histories, initial, strict=True):
             backend.assign(history[0], start)
         step = backend.forward_step(cell, weights.weight_hh, weights.bias_hh, tape)
-        for t in range(steps):
+        for t in range(steps if batch else 0):
             step(t)
 
         self.out = tape.h[1:]
@@ -53,7 +53,7 @@ class Scan:
         d_c = d_state[1] if cell is Cell.LSTM else backend.empty((0,), x.dtype)
         grads = TapeGradients(d_out, d_input, d_hidden, d_state[0], d_c)
         step = backend.backward_step(cell, weights.weight_hh, tape, grads)
-        for t in reversed(range(-1, len(x))):
+        for t in reversed(range(-1, len(x) if x.shape[1] else 0)):
             step(t)
 
         d_bias = backend.column_sums(_rows(d_input))

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from gpuops._arrays import Array
+from gpuops._arrays import Array, device_of
 from gpuops._backend import Backend, Cell
-from gpuops._dropout import dropout_vjp
-from gpuops._generator import Generator
+from gpuops._dropout import Masker
+from gpuops._generator import Draw
 from gpuops._rnn.scan import Scan, Weights
 
 # The reverse direction is the same recurrence on the reversed sequence.
@@ -29,14 +29,17 @@ class Stack:
         self._undo_dropout: dict[int, Callable[[Array], Array]] = {}
 
     def forward(
-        self, x: Array, initial: Sequence[Array], dropout: float, generator: Generator
+        self, x: Array, initial: Sequence[Array], dropout: float, draw: Callable[[], Draw]
     ) -> tuple[Array, list[Array]]:
         """`x` must be C-contiguous, and stay unchanged until the last `backward`."""
         backend = self._backend
         final = [backend.empty(each.shape, x.dtype) for each in initial]
         for layer in range(len(self._weights)):
             if layer and dropout:
-                x, self._undo_dropout[layer] = dropout_vjp(x, dropout, generator=generator)
+                self._undo_dropout[layer] = Masker(
+                    dropout, x.shape, x.dtype.name, device_of("x", x), draw
+                )
+                x = self._undo_dropout[layer](x)
             out = backend.empty((*x.shape[:2], len(self._directions) * self._hidden), x.dtype)
             for direction in self._directions:
                 slot = self._slot(layer, direction)

@@ -75,6 +75,14 @@ def test_a_shared_mask_agrees(gpudet, dtype, axes):
     assert_same_bits(dropout(on_gpu, axes=axes), dropout(x, axes=axes))
 
 
+def test_an_empty_array_allocates_nothing():
+    x, sizes = cupy.empty((0, 2**50), "float32"), []
+    with cupy.cuda.using_allocator(lambda size: sizes.append(size) or x.data):
+        y, backward = gpuops.dropout_vjp(x, axes=0)
+        assert y.shape == backward(x).shape == x.shape
+    assert not any(sizes)
+
+
 @every_dtype
 @pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
 @pytest.mark.parametrize("training", [True, False])

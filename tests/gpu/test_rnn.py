@@ -165,6 +165,16 @@ def test_an_array_on_the_wrong_device_is_refused():
             gpuops.GRU(3, 4, device="cuda:99")
 
 
+def test_a_gpu_that_is_out_of_memory_moves_no_generator():
+    pool, x = cupy.cuda.MemoryPool(), cupy.ones(2**16, "float32")
+    pool.set_limit(2**16)
+    with cupy.cuda.using_allocator(pool.malloc), assert_no_draws():
+        with pytest.raises(MemoryError):
+            gpuops.LSTM(4, 128, device=cupy.cuda.Device())
+        with pytest.raises(MemoryError):
+            gpuops.dropout(x)
+
+
 def test_it_runs_on_the_current_stream(monkeypatch):
     monkeypatch.setenv("SIMGPU_ORDER", "reverse")
     net = build("lstm", 3, 4, num_layers=2, bidirectional=True)

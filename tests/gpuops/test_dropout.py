@@ -1,4 +1,5 @@
 import json
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -97,6 +98,12 @@ def test_a_call_that_needs_no_mask_draws_nothing(p, training, kept):
     assert generator.state == STATE
 
 
+def test_an_empty_array_needs_no_mask_however_large_and_still_counts_as_a_draw():
+    generator, x = at((1, 2)), np.empty((0, 2**50), "float32")
+    y, backward = gpuops.dropout_vjp(x, axes=0, generator=generator)
+    assert (y.shape, backward(x).shape, generator.state) == (x.shape, x.shape, (1, 3))
+
+
 def test_scratch_memory_does_not_grow_with_the_array():
     assert dropout_scratch(2**22) < 1.1 * dropout_scratch(2**18)
 
@@ -107,6 +114,10 @@ def test_scratch_memory_does_not_grow_with_the_array():
         ({"p": -0.1}, ValueError, "p must be from 0 to 1, got -0.1"),
         ({"p": 1.5}, ValueError, "p must be from 0 to 1, got 1.5"),
         ({"p": float("nan")}, ValueError, "p must be from 0 to 1, got nan"),
+        ({"p": 10**400}, ValueError, "p must be from 0 to 1, got 1000"),
+        ({"p": -(10**5000)}, ValueError, "p must be from 0 to 1, got a number too long"),
+        ({"p": Fraction(10**400, 3)}, ValueError, "p must be from 0 to 1, got Fraction"),
+        ({"x": np.broadcast_to(np.float16(1), 2**61)}, MemoryError, "Unable to allocate"),
         ({"p": "0.5"}, TypeError, "p must be a number from 0 to 1, got '0.5'"),
         ({"x": np.ones(3, "int32")}, TypeError, "float32 or float64, got int32"),
         ({"x": [1.0]}, TypeError, "x must be a NumPy or CuPy array, got list"),

@@ -109,7 +109,7 @@ def test_a_sequence_gives_the_same_bits_whole_and_in_chunks(kind, dtype):
 
 
 @every_kind
-@pytest.mark.parametrize(("steps", "batch"), [(3, 0), (0, 2)])
+@pytest.mark.parametrize(("steps", "batch"), [(3, 0), (2**40, 0), (0, 2)])
 def test_empty_input_passes_the_state_through_and_gives_zero_gradients(kind, steps, batch):
     net = build(kind, 5, 7, num_layers=2, bidirectional=True, dropout=0.5)
     x, state, d_out, d_state = arguments(net, steps, batch)
