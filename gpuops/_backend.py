@@ -59,6 +59,9 @@ class Backend(Protocol):
     def using(self, device: str) -> AbstractContextManager[object]:
         """Select the device. Every other primitive must be called inside this block."""
 
+    def is_capturing(self) -> bool:
+        """Tell whether work is being recorded in a CUDA graph, and not run."""
+
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array: ...
@@ -95,3 +98,12 @@ class Backend(Protocol):
         It completes `grads.h` with what comes through the weights from step t + 1, then goes
         back through the gates of step t. So -1 leaves the gradient of the initial state.
         """
+
+
+def refuse_draw_in_capture(backend: Backend, what: str) -> None:
+    """Raise during a graph capture. A draw is made on the host, so a graph cannot repeat it."""
+    if backend.is_capturing():
+        raise RuntimeError(
+            f"{what} draws random numbers, so it cannot be captured in a CUDA graph: "
+            "every replay would use the same ones. Call it outside the capture"
+        )

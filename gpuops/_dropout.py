@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from gpuops import _checks
 from gpuops._arrays import Array, device_of, require
-from gpuops._backend import Mask
+from gpuops._backend import Mask, refuse_draw_in_capture
 from gpuops._dispatch import backend_for
 from gpuops._generator import Draw, Generator, draws_from
 
@@ -67,6 +67,8 @@ class Masker:
                 return backend.copy(x)
             if p == 1:
                 return backend.zeros(x.shape, self._dtype)
+            if self._mask is None:
+                refuse_draw_in_capture(backend, "dropout in training")
             y = backend.empty(x.shape, self._dtype)  # first, so that a failure draws nothing
             if self._mask is None:
                 self._mask = Mask(self._draw(), math.floor(p * 2**32), 1 / (1 - p), self._shape)

@@ -1,6 +1,6 @@
 """The CUDA backend. Importing it imports CuPy."""
 
-from gpuops._cuda.arrays import assign, copy, empty, from_host, using, wait, zeros
+from gpuops._cuda.arrays import assign, copy, empty, from_host, is_capturing, using, wait, zeros
 from gpuops._cuda.cells import backward_step, forward_step
 from gpuops._cuda.dropout import apply_mask
 from gpuops._cuda.products import column_sums, product
@@ -14,6 +14,7 @@ __all__ = [
     "empty",
     "forward_step",
     "from_host",
+    "is_capturing",
     "product",
     "using",
     "wait",

@@ -16,6 +16,10 @@ def using(device: str) -> AbstractContextManager[object]:
     return context
 
 
+def is_capturing() -> bool:
+    return bool(cupy.cuda.get_current_stream().is_capturing())
+
+
 def empty(shape: tuple[int, ...], dtype: str) -> Array:
     return cupy.empty(shape, dtype)
 

@@ -12,6 +12,10 @@ def using(device: str) -> AbstractContextManager[object]:
     return np.errstate(all="ignore")
 
 
+def is_capturing() -> bool:
+    return False
+
+
 def empty(shape: tuple[int, ...], dtype: str) -> Array:
     return np.empty(shape, dtype)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuops import _checks
 from gpuops._arrays import Array, device_of, require
-from gpuops._backend import Backend, Cell
+from gpuops._backend import Backend, Cell, refuse_draw_in_capture
 from gpuops._dispatch import backend_for
 from gpuops._generator import Generator, draws_from
 from gpuops._rnn import parameters
@@ -78,6 +78,7 @@ class _Network:
         draw = draws_from(self.generator, self.device)
         backend = backend_for(self.device)
         with backend.using(self.device):
+            refuse_draw_in_capture(backend, "building a network")
             # Allocated before the draw, so that a lack of memory leaves the generator as it was.
             reserved = [backend.empty(shape, self.dtype) for shape in self._shapes.values()]
             values = parameters.initial(self._shapes, self.hidden_size, self.dtype, draw)
@@ -146,6 +147,8 @@ class _Network:
             return array if plain and not keep else backend.copy(array)
 
         with backend.using(self.device):
+            if self.num_layers > 1 and 0 < dropout < 1:
+                refuse_draw_in_capture(backend, "a network with dropout in training")
             initial = self._state_in(backend, "state", state, x.shape)
             stack = Stack(backend, self._cell, self._weights(backend, own), keep=keep)
             out, final = stack.forward(own(self._sequence_in(x)), initial, dropout, draw)

@@ -133,18 +133,6 @@ def test_it_runs_on_the_current_stream(gpudet, dtype, monkeypatch):
     assert_same_bits(y, dropout(x, 2**-33))
 
 
-def test_it_can_be_captured_in_a_graph_so_it_never_waits(gpudet):
-    x, on_gpu = both(gpudet, (50, 21), "float32")
-    cupy.cuda.Device().synchronize()
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        dropout(on_gpu.T, axes=0)  # compiles it, and leaves its memory in the pool
-        stream.begin_capture()
-        y = dropout(on_gpu.T, axes=0)
-        graph = stream.end_capture()
-        graph.launch()
-    assert_same_bits(y, dropout(x.T, axes=0))
-
-
 @pytest.mark.parametrize(("blocks", "threads"), [(1, 1), (3, 33), (100, 512)])
 def test_the_launch_geometry_does_not_matter(gpudet, blocks, threads):
     x, on_gpu = both(gpudet, 5001, "float32")
