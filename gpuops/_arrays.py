@@ -1,5 +1,6 @@
 """Checks of array arguments: their type, device, dtype and shape."""
 
+import functools
 import sys
 from typing import Any, TypeAlias
 
@@ -15,15 +16,21 @@ def device_of(name: str, array: object) -> str:
         return "cpu"
     cupy = sys.modules.get("cupy")
     if cupy is not None and isinstance(array, cupy.ndarray):
-        return f"cuda:{array.device.id}"
+        return f"cuda:{array.data.device_id}"
     raise TypeError(f"{name} must be a NumPy or CuPy array, got {type(array).__name__}")
+
+
+@functools.lru_cache
+def name_of(dtype: Any) -> str:
+    """Return `dtype.name`, which NumPy takes microseconds to work out at each use."""
+    return str(dtype.name)
 
 
 def require(name: str, array: Array, shape: tuple[int, ...], dtype: str, device: str) -> None:
     """Raise unless `array` has this shape, dtype and device."""
     if (found := device_of(name, array)) != device:
         raise ValueError(f"{name} must be on {device}, got an array on {found}")
-    if array.dtype.name != dtype:
+    if name_of(array.dtype) != dtype:
         raise TypeError(f"{name} must have dtype {dtype}, got {array.dtype.name}")
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")

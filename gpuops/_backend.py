@@ -1,7 +1,6 @@
 """The primitives that the NumPy and CUDA backends both provide, and the types that they take."""
 
 import enum
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -85,19 +84,11 @@ class Backend(Protocol):
     def column_sums(self, a: Array) -> Array:
         """Sum each column, in the order in which `product` sums."""
 
-    def forward_step(
-        self, cell: Cell, weight: Array, bias: Array, tape: Tape
-    ) -> Callable[[int], None]:
-        """A function that takes step t."""
+    def forward_steps(self, cell: Cell, weight: Array, bias: Array, tape: Tape) -> None:
+        """Run every time step, given the gates' input terms and the state before step 0."""
 
-    def backward_step(
-        self, cell: Cell, weight: Array, tape: Tape, grads: TapeGradients
-    ) -> Callable[[int], None]:
-        """A function that takes step t back, to be called for t from the last step down to -1.
-
-        It completes `grads.h` with what comes through the weights from step t + 1, then goes
-        back through the gates of step t. So -1 leaves the gradient of the initial state.
-        """
+    def backward_steps(self, cell: Cell, weight: Array, tape: Tape, grads: TapeGradients) -> None:
+        """Go back over every time step, from the final state's gradient to the initial one's."""
 
 
 def refuse_draw_in_capture(backend: Backend, what: str) -> None:

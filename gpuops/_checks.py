@@ -19,7 +19,7 @@ def shown(value: object) -> str:
 
 
 def integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):  # int is quicker
         raise TypeError(f"{name} must be an integer, got {shown(value)}")
     return operator.index(value)
 
@@ -39,7 +39,7 @@ def uint64(name: str, value: object) -> int:
 
 
 def probability(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):  # float is quicker
         raise TypeError(f"{name} must be a number from 0 to 1, got {shown(value)}")
     number: Any = value
     if not 0 <= number <= 1:  # before float(), which overflows on a huge integer or fraction
@@ -48,7 +48,7 @@ def probability(name: str, value: object) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, got {shown(value)}")
     return bool(value)
 

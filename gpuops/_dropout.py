@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from gpuops import _checks
-from gpuops._arrays import Array, device_of, require
+from gpuops._arrays import Array, device_of, name_of, require
 from gpuops._backend import Mask, refuse_draw_in_capture
 from gpuops._dispatch import backend_for
 from gpuops._generator import Draw, Generator, draws_from
@@ -38,7 +38,7 @@ def dropout_vjp(
 ) -> tuple[Array, Callable[[Array], Array]]:
     """Return `dropout(x, ...)` and `backward(dy)`, which recomputes the mask and draws nothing."""
     device = device_of("x", x)
-    shape, dtype = x.shape, x.dtype.name
+    shape, dtype = x.shape, name_of(x.dtype)
     if dtype not in _DTYPES:
         raise TypeError(f"x must have dtype float16, float32 or float64, got {dtype}")
     p = _checks.probability("p", p) * _checks.flag("training", training)
@@ -80,7 +80,7 @@ class Masker:
 def mask_shape(shape: tuple[int, ...], axes: int | Sequence[int]) -> tuple[int, ...]:
     """Check `axes`, and return `shape` with 1 along each of them."""
     shared: set[int] = set()
-    for given in axes if isinstance(axes, tuple | list | range) else (axes,):
+    for given in axes if isinstance(axes, (tuple, list, range)) else (axes,):
         axis = _checks.integer("an axis in axes", given)
         if not -len(shape) <= axis < len(shape):
             raise ValueError(
@@ -89,4 +89,6 @@ def mask_shape(shape: tuple[int, ...], axes: int | Sequence[int]) -> tuple[int, 
         if axis % len(shape) in shared:
             raise ValueError(f"axes names axis {axis % len(shape)} twice: {axes!r}")
         shared.add(axis % len(shape))
+    if not shared:
+        return shape
     return tuple(1 if axis in shared else size for axis, size in enumerate(shape))

@@ -1,18 +1,18 @@
 """The CUDA backend. Importing it imports CuPy."""
 
 from gpuops._cuda.arrays import assign, copy, empty, from_host, is_capturing, using, wait, zeros
-from gpuops._cuda.cells import backward_step, forward_step
+from gpuops._cuda.cells import backward_steps, forward_steps
 from gpuops._cuda.dropout import apply_mask
 from gpuops._cuda.products import column_sums, product
 
 __all__ = [
     "apply_mask",
     "assign",
-    "backward_step",
+    "backward_steps",
     "column_sums",
     "copy",
     "empty",
-    "forward_step",
+    "forward_steps",
     "from_host",
     "is_capturing",
     "product",

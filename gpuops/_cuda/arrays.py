@@ -1,16 +1,20 @@
 """Making and moving CuPy arrays."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import cupy
 import numpy as np
 
 from gpuops._arrays import Array
 
+_ALREADY_CURRENT = nullcontext()
+
 
 def using(device: str) -> AbstractContextManager[object]:
-    number, count = int(device.removeprefix("cuda:")), cupy.cuda.runtime.getDeviceCount()
-    if number >= count:
+    number = int(device.removeprefix("cuda:"))
+    if number == cupy.cuda.runtime.getDevice():
+        return _ALREADY_CURRENT
+    if number >= (count := cupy.cuda.runtime.getDeviceCount()):
         raise ValueError(f"device must be one of the {count} visible GPUs, got {device}")
     context: AbstractContextManager[object] = cupy.cuda.Device(number)
     return context

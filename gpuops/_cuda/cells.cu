@@ -135,6 +135,8 @@ __device__ __forceinline__ R backward_gates(Step step, Tape<R> tape, TapeGradien
   return 0;
 }
 
+// Adds to the gradient of h what comes through the weights from step t + 1, then goes back through
+// the gates of step t. A last launch with t = -1 completes the gradient of the initial state.
 template <class R>
 __device__ __forceinline__ void backward(Step step, const R* weight, Tape<R> tape,
                                          TapeGradients<R> grads) {

@@ -1,30 +1,30 @@
-"""One time step of each cell on a GPU: one launch, forward or backward."""
+"""The time steps of each cell on a GPU: one launch a step, forward or backward."""
 
-from collections.abc import Callable
+import functools
 
-from gpuops._arrays import Array
+from gpuops._arrays import Array, name_of
 from gpuops._backend import Cell, Tape, TapeGradients
-from gpuops._cuda.launch import Kernel, Pointer
-from gpuops._cuda.products import BLOCK, tiles
+from gpuops._cuda.launch import THREADS, Kernel, Pointer
+from gpuops._cuda.products import tiles
 
 
-def forward_step(cell: Cell, weight: Array, bias: Array, tape: Tape) -> Callable[[int], None]:
-    _, batch, units = tape.h.shape
-    grid = tiles((batch, 4 * units if cell.gates > 1 else units), (32, 32))
-    return _step("forward_step", grid, cell, tape, [weight, bias, *tape])
+def forward_steps(cell: Cell, weight: Array, bias: Array, tape: Tape) -> None:
+    steps, (_, batch, units) = len(tape.gates), tape.h.shape
+    blocks = tiles(batch, 4 * units if cell.gates > 1 else units, 32, 32)
+    kernel = _kernel("forward_step", name_of(weight.dtype), 5)
+    kernel.repeat(
+        blocks, THREADS, weight, bias, *tape, cell, steps, batch, units, last=range(steps)
+    )
 
 
-def backward_step(
-    cell: Cell, weight: Array, tape: Tape, grads: TapeGradients
-) -> Callable[[int], None]:
-    grid = tiles(grads.h.shape, (16, 16))
-    return _step("backward_step", grid, cell, tape, [weight, *tape, *grads])
+def backward_steps(cell: Cell, weight: Array, tape: Tape, grads: TapeGradients) -> None:
+    steps, (_, batch, units) = len(tape.gates), tape.h.shape
+    kernel = _kernel("backward_step", name_of(weight.dtype), 9)
+    arguments = weight, *tape, *grads, cell, steps, batch, units
+    kernel.repeat(tiles(batch, units, 16, 16), THREADS, *arguments, last=reversed(range(-1, steps)))
 
 
-def _step(
-    name: str, grid: tuple[int], cell: Cell, tape: Tape, arrays: list[Array]
-) -> Callable[[int], None]:
-    dtype = tape.h.dtype.name
-    parameters = [Pointer(dtype)] * len(arrays) + ["i4", "i8", "i8", "i8", "i8"]
-    kernel = Kernel("cells.cu", f"{name}_{dtype}", parameters)
-    return kernel.bind(grid, BLOCK, *arrays, cell, len(tape.gates), *tape.h.shape[1:])
+@functools.cache
+def _kernel(name: str, dtype: str, arrays: int) -> Kernel:
+    parameters = [Pointer(dtype)] * arrays + ["i4", "i8", "i8", "i8", "i8"]
+    return Kernel("cells.cu", f"{name}_{dtype}", parameters)

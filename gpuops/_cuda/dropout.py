@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuops._arrays import Array
+from gpuops._arrays import Array, name_of
 from gpuops._backend import Mask
 from gpuops._cuda.arrays import assign
-from gpuops._cuda.launch import Kernel, Pointer
+from gpuops._cuda.launch import THREADS, Kernel, Pointer, blocks_for
 
-_THREADS = 256
-_MAX_BLOCKS = 2**31 - 1
 _MAX_RUNS = 32  # NumPy allows 64 axes, and every other one can start a run
 _SHARED_AXES = np.dtype([("count", "u8"), ("outer", "u8", _MAX_RUNS), ("inner", "u8", _MAX_RUNS)])
 
@@ -26,8 +24,7 @@ def apply_mask(x: Array, y: Array, mask: Mask) -> None:
     if shared := mask.shape != x.shape:
         arguments.append(_shared_axes(x.shape, mask.shape))
     per_thread = 1 if shared else max(4, 16 // x.itemsize)
-    blocks = min(-(-x.size // (per_thread * _THREADS)), _MAX_BLOCKS)
-    _kernel(x.dtype.name, shared)((blocks,), (_THREADS,), *arguments)
+    _kernel(name_of(x.dtype), shared)(blocks_for(x.size, per_thread * THREADS), THREADS, *arguments)
 
 
 @functools.cache

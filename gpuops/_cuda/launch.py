@@ -2,15 +2,19 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
 import cupy
 import numpy as np
+from numpy.typing import DTypeLike
 
 OPTIONS = ("--std=c++17", "--fmad=false")
+THREADS = 256  # in a block, unless a kernel says otherwise
+_MAX_BLOCKS = 2**31 - 1
+_NULL = np.uintp(0)
 
 
 def source(file: str) -> str:
@@ -32,64 +36,72 @@ def _module(file: str) -> Any:
     return cupy.RawModule(code=source(file), options=OPTIONS)
 
 
-@functools.cache
-def _function(file: str, name: str, device: int) -> Any:
-    """Load a kernel on the current device, whose number is only the cache's key."""
-    return _module(file).get_function(name)
-
-
 @dataclass(frozen=True)
 class Pointer:
     """A parameter that takes a C-contiguous array of this dtype on the current device, or None."""
 
-    dtype: str
+    dtype: DTypeLike
 
 
-@dataclass(frozen=True)
 class Kernel:
-    """An `extern "C"` kernel. A parameter is a `Pointer`, or the NumPy dtype of a value."""
+    """An `extern "C"` kernel. Making one is slow, so callers cache it.
 
-    file: str
-    name: str
-    parameters: Sequence[Any]
+    A parameter is a `Pointer`, or the NumPy dtype of a value. A struct is passed as a 0-d array.
+    """
 
-    def __call__(self, grid: tuple[int, ...], block: tuple[int, ...], *arguments: Any) -> None:
-        """Launch on the current device and stream."""
-        if 0 in grid:  # CuPy would launch one block
-            return
+    def __init__(self, file: str, name: str, parameters: Sequence[Pointer | DTypeLike]) -> None:
+        self._file, self._name = file, name
+        self._packers = [self._packer(parameter) for parameter in parameters]
+        self._loaded: dict[int, Any] = {}  # by device
+
+    def __call__(self, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
+        """Launch on the current device and stream, with `shared` bytes of dynamic shared memory."""
+        if blocks:  # for 0, CuPy would launch one block
+            function, packed = self._prepare(self._packers, arguments)
+            function((blocks,), (threads,), packed, shared_mem=shared)
+
+    def repeat(self, blocks: int, threads: int, *arguments: Any, last: Iterable[int]) -> None:
+        """Launch once for each value of the last argument, and check the others only once."""
+        if blocks:
+            function, packed = self._prepare(self._packers[:-1], arguments)
+            grid, block, pack = (blocks,), (threads,), self._packers[-1]
+            for value in last:
+                function(grid, block, (*packed, pack(value)))
+
+    def _prepare(
+        self, packers: Sequence[Callable[[Any], Any]], arguments: Sequence[Any]
+    ) -> tuple[Any, tuple[Any, ...]]:
         device = cupy.cuda.runtime.getDevice()
-        packed = self._pack_all(self.parameters, arguments, device)
-        _function(self.file, self.name, device)(grid, block, packed)
+        for each in arguments:
+            if isinstance(each, cupy.ndarray) and each.data.device_id != device and each.size:
+                raise TypeError(
+                    f"{self._name} runs on cuda:{device}, got an array on {each.device}"
+                )
+        if device not in self._loaded:
+            self._loaded[device] = _module(self._file).get_function(self._name)
+        packed = [pack(each) for pack, each in zip(packers, arguments, strict=True)]
+        return self._loaded[device], tuple(packed)
 
-    def bind(
-        self, grid: tuple[int, ...], block: tuple[int, ...], *arguments: Any
-    ) -> Callable[[int], None]:
-        """A launch that lacks only its last argument, for a loop that cannot afford the checks."""
-        if 0 in grid:
-            return lambda last: None
-        device = cupy.cuda.runtime.getDevice()
-        packed = self._pack_all(self.parameters[:-1], arguments, device)
-        function, scalar = _function(self.file, self.name, device), np.dtype(self.parameters[-1])
-        return lambda last: function(grid, block, (*packed, scalar.type(last)))
-
-    def _pack_all(
-        self, parameters: Sequence[Any], arguments: Sequence[Any], device: int
-    ) -> tuple[Any, ...]:
-        return tuple(self._pack(*pair, device) for pair in zip(parameters, arguments, strict=True))
-
-    def _pack(self, parameter: Any, argument: Any, device: int) -> Any:
+    def _packer(self, parameter: Pointer | DTypeLike) -> Callable[[Any], Any]:
+        """Return the function that checks an argument and converts it for CuPy."""
         if not isinstance(parameter, Pointer):
-            value = np.array(argument, parameter)
-            return value if value.dtype.names else value[()]
-        if argument is None:  # for which CuPy 13 would pass a wild pointer (cupy/cupy#9046)
-            return np.uintp(0)
-        if (
-            argument.dtype != parameter.dtype
-            or not argument.flags.c_contiguous
-            or (argument.size and argument.device.id != device)
-        ):
-            raise TypeError(
-                f"{self.name} takes a C-contiguous {parameter.dtype} array on cuda:{device}, got "
-                f"{argument.dtype} with strides {argument.strides} on cuda:{argument.device.id}"
-            )
-        return argument
+            value = np.dtype(parameter)
+            return functools.partial(np.asarray, dtype=value) if value.names else value.type
+        dtype = np.dtype(parameter.dtype)
+
+        def pack(array: Any) -> Any:
+            if array is None:  # for which CuPy 13 would pass a wild pointer (cupy/cupy#9046)
+                return _NULL
+            if array.dtype != dtype or not array.flags.c_contiguous:
+                raise TypeError(
+                    f"{self._name} takes a C-contiguous {dtype} array, "
+                    f"got {array.dtype} with strides {array.strides}"
+                )
+            return array
+
+        return pack
+
+
+def blocks_for(items: int, per_block: int) -> int:
+    """Return the grid for a kernel that loops over the items that its grid does not reach."""
+    return min(-(-items // per_block), _MAX_BLOCKS)

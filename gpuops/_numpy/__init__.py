@@ -1,18 +1,18 @@
 """The NumPy backend."""
 
 from gpuops._numpy.arrays import assign, copy, empty, from_host, is_capturing, using, wait, zeros
-from gpuops._numpy.cells import backward_step, forward_step
+from gpuops._numpy.cells import backward_steps, forward_steps
 from gpuops._numpy.dropout import apply_mask
 from gpuops._numpy.products import column_sums, product
 
 __all__ = [
     "apply_mask",
     "assign",
-    "backward_step",
+    "backward_steps",
     "column_sums",
     "copy",
     "empty",
-    "forward_step",
+    "forward_steps",
     "from_host",
     "is_capturing",
     "product",

@@ -34,9 +34,8 @@ class Scan:
         histories = (tape.h, tape.memory)[: len(initial)]
         for history, start in zip(histories, initial, strict=True):
             backend.assign(history[0], start)
-        step = backend.forward_step(cell, weights.weight_hh, weights.bias_hh, tape)
-        for t in range(steps if batch else 0):
-            step(t)
+        if batch:
+            backend.forward_steps(cell, weights.weight_hh, weights.bias_hh, tape)
 
         self.out = tape.h[1:]
         self.final = [history[-1] for history in histories]
@@ -52,9 +51,8 @@ class Scan:
         d_hidden = backend.empty(tape.gates.shape, x.dtype) if cell is Cell.GRU else d_input
         d_c = d_state[1] if cell is Cell.LSTM else backend.empty((0,), x.dtype)
         grads = TapeGradients(d_out, d_input, d_hidden, d_state[0], d_c)
-        step = backend.backward_step(cell, weights.weight_hh, tape, grads)
-        for t in reversed(range(-1, len(x) if x.shape[1] else 0)):
-            step(t)
+        if x.shape[1]:
+            backend.backward_steps(cell, weights.weight_hh, tape, grads)
 
         d_bias = backend.column_sums(_rows(d_input))
         d_weights = Weights(

@@ -137,7 +137,7 @@ def test_it_runs_on_the_current_stream(gpudet, dtype, monkeypatch):
 def test_the_launch_geometry_does_not_matter(gpudet, blocks, threads):
     x, on_gpu = both(gpudet, 5001, "float32")
     y = cupy.empty_like(on_gpu)
-    _kernel("float32", False)((blocks,), (threads,), on_gpu, y, x.size, *STATE, 2**31, 2.0)
+    _kernel("float32", False)(blocks, threads, on_gpu, y, x.size, *STATE, 2**31, 2.0)
     assert_same_bits(y, dropout(x, 0.5))
 
 
