@@ -1,8 +1,7 @@
 // Loads and stores of four adjacent numbers, in 128-bit words wherever their address allows.
 
+#include "grid.cuh"
 #include "real.cuh"
-
-using i64 = long long;
 
 template <class R>
 struct alignas(16) Four {

@@ -1,7 +1,6 @@
 // Philox4x32-10, with the key and counter laid out as in gpuops/_numpy/philox.py.
 
-using u32 = unsigned int;
-using u64 = unsigned long long;
+#include "grid.cuh"
 
 struct Draw {
   u64 seed;

@@ -1,14 +1,18 @@
 """Dropout gives NumPy's bits."""
 
+import itertools
+import re
+
 import cupy
 import numpy as np
 import pytest
 
 import gpuops
 from gpuops._cuda import launch
-from gpuops._cuda.dropout import _kernel
+from gpuops._cuda.dropout import _kernel, _merged_axes, _reciprocal
 from pytest_gpudet import assert_no_draws, assert_respects_seed, assert_same_bits, deterministic
 from tests.gpu import kernels
+from tests.gpu.test_static import compiled
 
 # Both halves of the key and of the call count are in use.
 STATE = (0xDEADBEEF_01234567, 2**40 + 5)
@@ -75,6 +79,39 @@ def test_a_shared_mask_agrees(gpudet, dtype, axes):
     assert_same_bits(dropout(on_gpu, axes=axes), dropout(x, axes=axes))
 
 
+@every_dtype
+@pytest.mark.parametrize(
+    "shape", [(3, 2, 5, 2, 3), (2, 3, 7, 49), (3, 2, 8, 16), (2, 3, 4099), (4099, 2, 3)], ids=str
+)
+@deterministic(repeats=1)
+def test_every_set_of_shared_axes_agrees_aligned_or_not(gpudet, dtype, shape):
+    x, on_gpu = both(gpudet, np.prod(shape) + 1, dtype)
+    for count in range(1, len(shape) + 1):
+        for axes in itertools.combinations(range(len(shape)), count):
+            for part in slice(-1), slice(1, None):
+                found, expected = (dropout(a[part].reshape(shape), axes=axes) for a in (on_gpu, x))
+                assert_same_bits({str(axes): found}, {str(axes): expected})
+
+
+def test_the_multiplier_divides_exactly_at_sizes_too_large_to_run():
+    for divisor in 2, 3, 7, 2**31 - 1, 2**32, 2**32 + 1, 10**12 + 39, 2**47 - 1:
+        multiplier, shift = _reciprocal(divisor)
+        last = (2**63 - 1) // divisor * divisor
+        assert multiplier < 2**64
+        for i in 0, divisor - 1, divisor, last - 1, last, 2**63 - 1:
+            assert i * multiplier >> 64 >> shift == i // divisor
+
+
+def test_a_shared_mask_takes_no_division_and_moves_128_bits_at_a_time():
+    entries = compiled(launch.source("dropout.cu"), 90).ptx.split(".entry ")
+    shared = [entry for entry in entries if entry.startswith("dropout_shared")]
+    assert len(shared) >= 3
+    for ptx in shared:
+        assert not re.search(r"\b(div|rem)\.|\.local", ptx)
+        for access in "ld", "st":
+            assert re.search(rf"{access}\.global\.(v4\.[bfu]32|v2\.[bfu]64)", ptx)
+
+
 def test_an_empty_array_allocates_nothing():
     x, sizes = cupy.empty((0, 2**50), "float32"), []
     with cupy.cuda.using_allocator(lambda size: sizes.append(size) or x.data):
@@ -139,6 +176,9 @@ def test_the_launch_geometry_does_not_matter(gpudet, blocks, threads):
     y = cupy.empty_like(on_gpu)
     _kernel("float32", False)(blocks, threads, on_gpu, y, x.size, *STATE, 2**31, 2.0)
     assert_same_bits(y, dropout(x, 0.5))
+    axes = _merged_axes((3, 1667), (1, 1667))
+    _kernel("float32", True)(blocks, threads, on_gpu, y, x.size, *STATE, 2**31, 2.0, axes)
+    assert_same_bits(y, dropout(x.reshape(3, -1), 0.5, axes=0).ravel())
 
 
 def test_it_respects_the_seed_and_draws_nothing_in_inference():
