@@ -18,7 +18,7 @@ class Mask(NamedTuple):
 
 
 class Cell(enum.IntEnum):
-    """The kinds of recurrent cell, numbered as in _cuda/cells.cu."""
+    """The kinds of recurrent cell, numbered as in _cuda/gates.cuh."""
 
     TANH = 0
     RELU = 1
@@ -27,7 +27,7 @@ class Cell(enum.IntEnum):
 
     @property
     def gates(self) -> int:
-        return {Cell.GRU: 3, Cell.LSTM: 4}.get(self, 1)
+        return (1, 1, 3, 4)[self]
 
 
 class Tape(NamedTuple):
@@ -49,11 +49,11 @@ class TapeGradients(NamedTuple):
     input: Array  # of the gates' input term
     hidden: Array  # of their hidden term: the same array as `input`, except in a GRU
     h: Array  # (batch, hidden): of the current h, without the part through the next step's weights
-    c: Array  # likewise, of an LSTM's cell; else empty
+    c: Array  # of an LSTM's current cell; else None
 
 
 class Backend(Protocol):
-    """The primitives of one kind of device. Every array returned is new and C-contiguous."""
+    """The primitives of one kind of device. The arrays that they return are C-contiguous."""
 
     def using(self, device: str) -> AbstractContextManager[object]:
         """Select the device. Every other primitive must be called inside this block."""
@@ -66,6 +66,9 @@ class Backend(Protocol):
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array: ...
 
     def copy(self, x: Array) -> Array: ...
+
+    def plain(self, x: Array) -> Array:
+        """Return `x` if the other primitives can read it as it is, and otherwise a copy."""
 
     def assign(self, target: Array, source: Array) -> None:
         """Copy the bits, between any layouts."""
@@ -84,11 +87,30 @@ class Backend(Protocol):
     def column_sums(self, a: Array) -> Array:
         """Sum each column, in the order in which `product` sums."""
 
-    def forward_steps(self, cell: Cell, weight: Array, bias: Array, tape: Tape) -> None:
-        """Run every time step, given the gates' input terms and the state before step 0."""
+    def put_lengths(self, lengths: Array) -> Array:
+        """Copy a NumPy array of int64 to the device, in a way that a CUDA graph can replay."""
 
-    def backward_steps(self, cell: Cell, weight: Array, tape: Tape, grads: TapeGradients) -> None:
-        """Go back over every time step, from the final state's gradient to the initial one's."""
+    def copy_sequences(self, target: Array, source: Array, lengths: Array, reverse: bool) -> None:
+        """Copy each sequence up to its length, perhaps reversed, and write +0 past its end.
+
+        Both arrays are (steps, batch, features), in any layout.
+        """
+
+    def forward_steps(
+        self, cell: Cell, weight: Array, bias: Array, tape: Tape, lengths: Array | None
+    ) -> None:
+        """Run every time step, given the gates' input terms and the state before step 0.
+
+        Past its length, a sequence keeps its state.
+        """
+
+    def backward_steps(
+        self, cell: Cell, weight: Array, tape: Tape, grads: TapeGradients, lengths: Array | None
+    ) -> None:
+        """Go back over every time step, from the final state's gradient to the initial one's.
+
+        Past its length, a sequence keeps its state's gradient, and those of its gates are +0.
+        """
 
 
 def refuse_draw_in_capture(backend: Backend, what: str) -> None:

@@ -1,8 +1,19 @@
 """The CUDA backend. Importing it imports CuPy."""
 
-from gpuops._cuda.arrays import assign, copy, empty, from_host, is_capturing, using, wait, zeros
+from gpuops._cuda.arrays import (
+    assign,
+    copy,
+    empty,
+    from_host,
+    is_capturing,
+    plain,
+    using,
+    wait,
+    zeros,
+)
 from gpuops._cuda.cells import backward_steps, forward_steps
 from gpuops._cuda.dropout import apply_mask
+from gpuops._cuda.lengths import copy_sequences, put_lengths
 from gpuops._cuda.products import column_sums, product
 
 __all__ = [
@@ -11,11 +22,14 @@ __all__ = [
     "backward_steps",
     "column_sums",
     "copy",
+    "copy_sequences",
     "empty",
     "forward_steps",
     "from_host",
     "is_capturing",
+    "plain",
     "product",
+    "put_lengths",
     "using",
     "wait",
     "zeros",

@@ -38,6 +38,10 @@ def copy(x: Array) -> Array:
     return y
 
 
+def plain(x: Array) -> Array:
+    return x if x.flags.c_contiguous else copy(x)
+
+
 def assign(target: Array, source: Array) -> None:
     if target.flags.c_contiguous and source.flags.c_contiguous:
         target.data.copy_from_device_async(source.data, source.nbytes)

@@ -46,10 +46,11 @@ class Pointer:
 class Kernel:
     """An `extern "C"` kernel. Making one is slow, so callers cache it.
 
-    A parameter is a `Pointer`, or the NumPy dtype of a value. A struct is passed as a 0-d array.
+    A parameter is a `Pointer`, or the NumPy dtype of a value. A struct's argument is a tuple of its
+    fields, or a 0-d array.
     """
 
-    def __init__(self, file: str, name: str, parameters: Sequence[Pointer | DTypeLike]) -> None:
+    def __init__(self, file: str, name: str, parameters: Sequence[Any]) -> None:
         self._file, self._name = file, name
         self._packers = [self._packer(parameter) for parameter in parameters]
         self._loaded: dict[int, Any] = {}  # by device

@@ -28,6 +28,10 @@ def copy(x: Array) -> Array:
     return np.array(x, x.dtype.name, order="C")
 
 
+def plain(x: Array) -> Array:
+    return np.asarray(x, x.dtype.name, order="C")
+
+
 def assign(target: Array, source: Array) -> None:
     target[...] = source
 

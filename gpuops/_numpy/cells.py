@@ -1,4 +1,4 @@
-"""The time steps of each cell. _cuda/cells.cu has the same operations in the same order."""
+"""The time steps of each cell. _cuda/gates.cuh has the same operations in the same order."""
 
 import numpy as np
 
@@ -8,16 +8,30 @@ from gpuops._numpy.activations import relu, sigmoid, tanh
 from gpuops._numpy.products import product
 
 
-def forward_steps(cell: Cell, weight: Array, bias: Array, tape: Tape) -> None:
+def forward_steps(
+    cell: Cell, weight: Array, bias: Array, tape: Tape, lengths: Array | None
+) -> None:
     transposed = np.ascontiguousarray(weight.T)
     for t in range(len(tape.gates)):
         _forward_gates(cell, tape, t, product(tape.h[t], transposed, bias))
+        if lengths is not None:
+            ended = lengths <= t
+            for history in (tape.h, tape.memory) if cell.gates > 1 else (tape.h,):
+                history[t + 1, ended] = history[t, ended]
 
 
-def backward_steps(cell: Cell, weight: Array, tape: Tape, grads: TapeGradients) -> None:
+def backward_steps(
+    cell: Cell, weight: Array, tape: Tape, grads: TapeGradients, lengths: Array | None
+) -> None:
+    carried = (grads.h, grads.c) if cell is Cell.LSTM else (grads.h,)
     for t in reversed(range(len(tape.gates))):
+        ended = np.flatnonzero(() if lengths is None else lengths <= t)
+        before = [each[ended] for each in carried]
         _backward_gates(cell, tape, grads, t)
+        grads.input[t, ended] = grads.hidden[t, ended] = 0
         grads.h[...] = product(grads.hidden[t], weight, grads.h)
+        for each, kept in zip(carried, before, strict=True):
+            each[ended] = kept
 
 
 def _forward_gates(cell: Cell, tape: Tape, t: int, hidden: Array) -> None:

@@ -1,1 +1,5 @@
-"""Recurrent networks: `network` checks arguments, `stack` joins layers, `scan` runs one."""
+"""Recurrent networks.
+
+`network` has the public classes, `call` checks one call, `stack` joins the layers and directions,
+and `scan` runs one of them.
+"""

@@ -1,40 +1,28 @@
-"""RNN, LSTM and GRU: the options, the checks of a call, and the caller's layout."""
+"""RNN, LSTM and GRU: their options and parameters."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
 from gpuops import _checks
-from gpuops._arrays import Array, device_of, require
-from gpuops._backend import Backend, Cell, refuse_draw_in_capture
+from gpuops._arrays import Array, require
+from gpuops._backend import Cell, refuse_draw_in_capture
 from gpuops._dispatch import backend_for
 from gpuops._generator import Generator, draws_from
 from gpuops._rnn import parameters
-from gpuops._rnn.scan import Weights
-from gpuops._rnn.stack import Stack
-
-State: TypeAlias = Any
-"""An array `h`, or for an LSTM the pair `(h, c)`."""
+from gpuops._rnn.call import Call, Gradients, Options, State
 
 
-@dataclass(frozen=True, eq=False)
-class Gradients:
-    """The gradients of a call's input, initial state and parameters, in their shapes."""
-
-    x: Array
-    state: State
-    params: dict[str, Array]
-
-
+# Users' pickles name these classes by this module, and hold their attributes.
 @dataclass(eq=False)
 class _Network:
     input_size: int
     hidden_size: int
-    _: KW_ONLY
     num_layers: int = 1
+    _: KW_ONLY
     bias: bool = True
     batch_first: bool = False
     dropout: float = 0.0
@@ -99,90 +87,56 @@ class _Network:
         return moved
 
     def __call__(
-        self, x: Array, state: State = None, *, training: bool = False
+        self,
+        x: Array,
+        state: State = None,
+        *,
+        training: bool = False,
+        lengths: Sequence[int] | Array | None = None,
     ) -> tuple[Array, State]:
-        """Return the last layer's output at every step, and the final state."""
-        return self._forward(x, state, training, keep=False)[0]
+        """Return the last layer's output at every step, and the final state.
+
+        With `lengths`, each sequence stops at its own length, and its later outputs are +0.
+        """
+        return self._call(x, state, training, lengths).forward(self.params, x, state)
 
     def vjp(
-        self, x: Array, state: State = None, *, training: bool = False
+        self,
+        x: Array,
+        state: State = None,
+        *,
+        training: bool = False,
+        lengths: Sequence[int] | Array | None = None,
     ) -> tuple[tuple[Array, State], Callable[..., Gradients]]:
         """Return `self(x, state)` and `backward(d_out, d_state=None)`.
 
         `backward` draws nothing, may be called many times, and is not affected by later changes
         to `x`, the results or the parameters.
         """
-        (out, final), stack = self._forward(x, state, training, keep=True)
-        shape, backend = out.shape, backend_for(self.device)
+        call = self._call(x, state, training, lengths)
+        params, x = call.copies(self.params, x)
+        saved: list[Array] = []
 
         def backward(d_out: Array, d_state: State = None) -> Gradients:
-            require("d_out", d_out, shape, self.dtype, self.device)
-            with backend.using(self.device):
-                d_final = self._state_in(backend, "d_state", d_state, shape)
-                d_x, d_initial, d_weights = stack.backward(self._sequence_in(d_out), d_final)
-                d_params = {
-                    parameters.key(name, *where): gradient
-                    for where, weights in d_weights.items()
-                    for name, gradient in weights._asdict().items()
-                }
-                return Gradients(
-                    self._sequence_out(backend, d_x, shape),
-                    self._state_out(d_initial, shape),
-                    {name: d_params[name] for name in self._shapes},
-                )
+            return call.backward(params, x, saved, d_out, d_state)
 
-        return (out, final), backward
+        return call.forward(params, x, state, saved), backward
 
-    def _forward(
-        self, x: Array, state: State, training: bool, *, keep: bool
-    ) -> tuple[tuple[Array, State], Stack]:
-        self._check_input(x)
-        dropout = _checks.probability("dropout", self.dropout) * _checks.flag("training", training)
+    def _call(self, x: Array, state: State, training: bool, lengths: object) -> Call:
+        options = Options(
+            self._cell,
+            self.input_size,
+            self.hidden_size,
+            self.num_layers,
+            self._directions,
+            self.batch_first,
+            _checks.probability("dropout", self.dropout) * _checks.flag("training", training),
+            self.dtype,
+            self.device,
+            self._shapes,
+        )
         draw = draws_from(self.generator, self.device)
-        backend = backend_for(self.device)
-
-        def own(array: Array) -> Array:
-            """What `backward` reads must be our own, and kernels read only plain arrays."""
-            plain = array.flags.c_contiguous and self.device != "cpu"
-            return array if plain and not keep else backend.copy(array)
-
-        with backend.using(self.device):
-            if self.num_layers > 1 and 0 < dropout < 1:
-                refuse_draw_in_capture(backend, "a network with dropout in training")
-            initial = self._state_in(backend, "state", state, x.shape)
-            stack = Stack(backend, self._cell, self._weights(backend, own), keep=keep)
-            out, final = stack.forward(own(self._sequence_in(x)), initial, dropout, draw)
-            out = self._sequence_out(backend, out, x.shape)
-        return (out, self._state_out(final, x.shape)), stack
-
-    def _check_input(self, x: Array) -> None:
-        device_of("x", x)
-        if x.ndim not in (2, 3) or x.shape[-1] != self.input_size:
-            leading = "batch, steps" if self.batch_first else "steps, batch"
-            raise ValueError(
-                f"x must have shape ({leading}, {self.input_size}), or (steps, {self.input_size}) "
-                f"for one sequence, got {x.shape}"
-            )
-        require("x", x, x.shape, self.dtype, self.device)
-
-    def _weights(self, backend: Backend, own: Callable[[Array], Array]) -> list[list[Weights]]:
-        """Checked on every call, because `params` is the caller's to change."""
-        parameters.require_names(self.params, self._shapes)
-        for name, shape in self._shapes.items():
-            require(name, self.params[name], shape, self.dtype, self.device)
-
-        def find(name: str) -> Array:
-            if name in self.params:
-                return own(self.params[name])
-            return backend.zeros((self._cell.gates * self.hidden_size,), self.dtype)  # no bias
-
-        return [
-            [
-                Weights(*(find(parameters.key(name, layer, direction)) for name in Weights._fields))
-                for direction in range(self._directions)
-            ]
-            for layer in range(self.num_layers)
-        ]
+        return Call(options, self.params, x, state, lengths, draw)
 
     def _copies(self, params: Mapping[str, Any], device: str) -> dict[str, Array]:
         parameters.require_names(params, self._shapes)
@@ -194,36 +148,6 @@ class _Network:
             copies = {name: backend.from_host(array) for name, array in host.items()}
             backend.wait()  # so that any stream may use them
         return copies
-
-    # Between the caller's layout and the stack's. `shape` is that of the caller's sequence.
-
-    def _sequence_in(self, sequence: Array) -> Array:
-        if sequence.ndim == 2:
-            return sequence[:, None]
-        return sequence.swapaxes(0, 1) if self.batch_first else sequence
-
-    def _sequence_out(self, backend: Backend, sequence: Array, shape: tuple[int, ...]) -> Array:
-        if len(shape) == 2:
-            return sequence[:, 0]
-        return backend.copy(sequence.swapaxes(0, 1)) if self.batch_first else sequence
-
-    def _state_in(
-        self, backend: Backend, name: str, state: State, shape: tuple[int, ...]
-    ) -> list[Array]:
-        batch = () if len(shape) == 2 else (shape[0 if self.batch_first else 1],)
-        expected = (self.num_layers * self._directions, *batch, self.hidden_size)
-        names = [f"{name}'s h", f"{name}'s c"] if self._cell is Cell.LSTM else [name]
-        if state is None:
-            parts = [backend.zeros(expected, self.dtype)] * len(names)
-        else:
-            parts = _checks.pair(name, state, "(h, c)") if self._cell is Cell.LSTM else [state]
-            for label, part in zip(names, parts, strict=True):
-                require(label, part, expected, self.dtype, self.device)
-        return parts if batch else [part[:, None] for part in parts]
-
-    def _state_out(self, parts: Sequence[Array], shape: tuple[int, ...]) -> State:
-        shaped = tuple(part[:, 0] if len(shape) == 2 else part for part in parts)
-        return shaped if self._cell is Cell.LSTM else shaped[0]
 
 
 @dataclass(eq=False)

@@ -45,6 +45,15 @@ NOT_DRAWING = {
     "one layer in training": lambda x: partial(
         results, network(dropout=0.5), x, None, x, None, training=True
     ),
+    "lengths": lambda x: partial(
+        results,
+        network(bidirectional=True),
+        x,
+        None,
+        cupy.ones((3, 2, 8), "f"),
+        None,
+        lengths=[1, 3],
+    ),
     "network's backward": lambda x: partial(
         network(num_layers=2, dropout=0.5).vjp(x, training=True)[1], x
     ),
@@ -86,3 +95,13 @@ def test_a_call_that_draws_nothing_is_replayed_on_new_input(stream, name):
     graph.launch()
     stream.synchronize()
     assert_same_bits(replayed, call())
+
+
+def test_lengths_on_the_device_are_refused_since_checking_them_waits(stream):
+    net, x, lengths = network(), cupy.asarray(FIRST), cupy.ones(2, int)
+    stream.begin_capture()
+    try:
+        with pytest.raises(RuntimeError, match="lengths must be on the host during"):
+            net(x, lengths=lengths)
+    finally:
+        stream.end_capture()

@@ -9,7 +9,7 @@ import pytest
 import gpuops
 from pytest_gpudet import assert_no_draws, assert_same_bits, deterministic
 from tests.gpu import kernels
-from tests.gpuops.networks import DTYPES, KINDS, arguments, build, each, results
+from tests.gpuops.networks import DTYPES, KINDS, arguments, build, each, results, spoil_padding
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES)
@@ -104,6 +104,24 @@ def test_any_layout_of_arguments_and_parameters_agrees(upload):
     assert_same_bits([uploaded, moved.params], [given, net.params])
 
 
+@every_kind
+@every_dtype
+@pytest.mark.parametrize("lengths", [[2, 0, 1], [3, 5, 0, 1, 5, 2]], ids=["short", "long"])
+def test_lengths_agree(kind, dtype, lengths):
+    net = build(kind, 5, 7, num_layers=2, bidirectional=True, dropout=0.3, dtype=dtype)
+    given = spoil_padding(arguments(net, max(lengths), len(lengths)), lengths)
+    expected = assert_agrees(net, given, training=True, lengths=lengths)
+    assert all(np.isfinite(array).all() for array in expected.values())
+
+
+def test_more_lengths_than_one_launch_carries_agree_from_either_side(gpudet):
+    net, lengths = build("gru", 2, 3, batch_first=True), gpudet.rng.integers(4, size=1000)
+    given = arguments(net, 3, len(lengths))
+    out = assert_agrees(net, given, lengths=lengths)["out"]
+    x, state = each(cupy.asarray, given[:2])
+    assert_same_bits(on_gpu(net)(x, state, lengths=cupy.asarray(lengths))[0], out)
+
+
 def test_one_sequence_without_a_batch_axis_agrees():
     net = build("gru", 3, 4, bidirectional=True)
     assert_agrees(net, each(lambda array: array[:, 0], arguments(net, 3, 1)))
@@ -161,6 +179,12 @@ def test_an_array_on_the_wrong_device_is_refused():
                 call()
         with pytest.raises(ValueError, match="x must be on cpu, got an array on cuda:0"):
             on_cpu(here, training=True)
+        with pytest.raises(
+            ValueError, match="lengths must be on the host or with x on cpu, got cu"
+        ):
+            on_cpu(x, training=True, lengths=cupy.ones(3, int))
+        with pytest.raises(ValueError, match="a length must be from 0 to the 2 steps of x, got 3"):
+            net(here, training=True, lengths=cupy.full(3, 3))
         with pytest.raises(ValueError, match=r"one of the \d+ visible GPUs, got cuda:99"):
             gpuops.GRU(3, 4, device="cuda:99")
 

@@ -17,7 +17,9 @@ def test_building_and_running_never_wait_for_the_device():
     options = {"num_layers": 2, "bidirectional": True, "dropout": 0.5, "batch_first": True}
     given = each(cupy.asarray, arguments(build("lstm", 3, 4, **options), 2, 3))
     with simgpu.assert_no_waiting():
-        results(build("lstm", 3, 4, **options, device=cupy.cuda.Device()), *given, training=True)
+        net = build("lstm", 3, 4, **options, device=cupy.cuda.Device())
+        results(net, *given, training=True)
+        results(net, *given, lengths=[1, 2, 0])
 
 
 @needs_the_simulator

@@ -48,6 +48,14 @@ def arguments(net, steps, batch):
     return x, state(), d_out, state()
 
 
+def spoil_padding(given, lengths):
+    """`arguments` with NaN in `x` and `d_out` past each length, where nothing may read them."""
+    x, _, d_out, _ = given
+    for row, length in enumerate(lengths):
+        x[length:, row] = d_out[length:, row] = np.nan
+    return given
+
+
 def results(net, x, state, d_out, d_state, **options):
     """All that a forward and a backward pass give, by name."""
     (out, final), backward = net.vjp(x, state, **options)

@@ -61,6 +61,10 @@ def test_a_bad_option_is_refused(wrong, error, message):
         gpuops.RNN(**{"input_size": 3, "hidden_size": 4, **wrong})
 
 
+def test_num_layers_may_be_the_third_argument():
+    assert [kind(3, 4, 2).num_layers for kind in (gpuops.RNN, gpuops.LSTM, gpuops.GRU)] == [2] * 3
+
+
 def test_only_an_elman_network_takes_a_nonlinearity():
     with refused(TypeError, "GRU.__init__() got an unexpected keyword argument 'nonlinearity'"):
         gpuops.GRU(3, 4, nonlinearity="relu")
@@ -77,6 +81,14 @@ def test_only_an_elman_network_takes_a_nonlinearity():
         ({"state": (H, H, H)}, TypeError, "state must be a pair (h, c), got a tuple of 3"),
         ({"state": (H, H[:1])}, ValueError, "state's c must have shape (2, 6, 4), got (1, 6, 4)"),
         ({"state": (H.astype(int), H)}, TypeError, "state's h must have dtype float32, got int64"),
+        ({"lengths": [5] * 5}, ValueError, "lengths must have shape (6,), one for each sequence"),
+        ({"lengths": np.ones((6, 1), int)}, ValueError, "each sequence, got (6, 1)"),
+        ({"lengths": [5] * 5 + [6]}, ValueError, "must be from 0 to the 5 steps of x, got 6"),
+        ({"lengths": np.full(6, -1)}, ValueError, "must be from 0 to the 5 steps of x, got -1"),
+        ({"lengths": [2**64] * 6}, ValueError, "steps of x, got 18446744073709551616"),
+        ({"lengths": [2.0] * 6}, TypeError, "a length must be an integer, got 2.0"),
+        ({"lengths": ones(6)}, TypeError, "lengths must have an integer dtype, got float32"),
+        ({"lengths": 5}, TypeError, "lengths must be a list or an array of integers, got int"),
         ({"training": 1}, TypeError, "training must be True or False, got 1"),
     ],
 )
