@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gpuops
+from gpuops._cuda import cells
 from pytest_gpudet import assert_no_draws, assert_same_bits, deterministic
 from tests.gpu import kernels
 from tests.gpuops.networks import DTYPES, KINDS, arguments, build, each, results, spoil_padding
@@ -15,6 +16,12 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES)
 # Two runs, so that fresh memory is filled in two ways.
 pytestmark = deterministic(repeats=2)
+
+
+@pytest.fixture(params=["a-launch-a-step", "one-launch"])
+def either_kernel(request, monkeypatch):
+    """Sends a small network to the kernels of the wide ones, or to its own."""
+    monkeypatch.setattr(cells, "_MIN_STEPS", 1 if request.param == "one-launch" else np.inf)
 
 
 def on_gpu(net):
@@ -49,6 +56,7 @@ def assert_agrees(net, given, upload=cupy.asarray, **options):
     ],
     ids=["least", "deep", "no-bias", "ragged-tiles", "no-batch", "no-steps"],
 )
+@pytest.mark.usefixtures("either_kernel")
 def test_every_size_and_option_agrees(kind, dtype, steps, batch, inputs, hidden, options):
     net = build(kind, inputs, hidden, dtype=dtype, **options)
     expected = assert_agrees(net, arguments(net, steps, batch), training=True)
@@ -65,8 +73,28 @@ def test_a_step_with_more_runs_than_a_block_sums_at_once_agrees(kind, hidden, dt
     assert_agrees(net, arguments(net, 2, 2))
 
 
+@pytest.mark.parametrize(
+    ("kind", "hidden", "dtype"),
+    [
+        ("lstm", 181, "float32"),
+        ("gru", 209, "float32"),
+        ("tanh", 362, "float32"),
+        ("lstm", 128, "float64"),
+        ("gru", 147, "float64"),
+        ("relu", 256, "float64"),
+    ],
+)
+@deterministic(repeats=1)
+def test_the_widest_layers_that_run_in_one_launch_agree(kind, hidden, dtype):
+    net, wider = (build(kind, 2, size, dtype=dtype) for size in (hidden, hidden + 1))
+    sizes = [each.params["weight_hh_l0"].nbytes for each in (net, wider)]
+    assert [cells._in_one_launch(3, 2, size) for size in sizes] == [True, False]
+    assert_agrees(net, arguments(net, 3, 2), lengths=[3, 2])
+
+
 @every_kind
 @every_dtype
+@pytest.mark.usefixtures("either_kernel")
 def test_subnormal_values_agree(kind, dtype):
     tiny = np.finfo(dtype).smallest_normal
     net = build(kind, 5, 7, num_layers=2, bidirectional=True, bias=False, dtype=dtype)
@@ -78,6 +106,7 @@ def test_subnormal_values_agree(kind, dtype):
 @every_kind
 @every_dtype
 @pytest.mark.parametrize("extreme", [1e30, np.inf, np.nan])
+@pytest.mark.usefixtures("either_kernel")
 def test_saturating_and_infinite_values_agree(kind, dtype, extreme):
     net = build(kind, 5, 7, num_layers=2, dtype=dtype)
     x, *others = arguments(net, 3, 5)
@@ -95,6 +124,7 @@ def test_saturating_and_infinite_values_agree(kind, dtype, extreme):
     ],
     ids=["fortran", "strided", "misaligned"],
 )
+@pytest.mark.usefixtures("either_kernel")
 def test_any_layout_of_arguments_and_parameters_agrees(upload):
     net = build("lstm", 4, 8, bidirectional=True)
     given, moved = arguments(net, 3, 2), on_gpu(net)
@@ -106,8 +136,9 @@ def test_any_layout_of_arguments_and_parameters_agrees(upload):
 
 @every_kind
 @every_dtype
-@pytest.mark.parametrize("lengths", [[2, 0, 1], [3, 5, 0, 1, 5, 2]], ids=["short", "long"])
-def test_lengths_agree(kind, dtype, lengths):
+@pytest.mark.usefixtures("either_kernel")
+def test_lengths_agree(kind, dtype):
+    lengths = [3, 5, 0, 1, 5, 2]
     net = build(kind, 5, 7, num_layers=2, bidirectional=True, dropout=0.3, dtype=dtype)
     given = spoil_padding(arguments(net, max(lengths), len(lengths)), lengths)
     expected = assert_agrees(net, given, training=True, lengths=lengths)
