@@ -26,6 +26,14 @@ def name_of(dtype: Any) -> str:
     return str(dtype.name)
 
 
+def float_dtype(name: str, array: Array, allowed: tuple[str, ...]) -> str:
+    """Return the name of the array's dtype, which must be one of `allowed`."""
+    if (dtype := name_of(array.dtype)) not in allowed:
+        choices = f"{', '.join(allowed[:-1])} or {allowed[-1]}"
+        raise TypeError(f"{name} must have dtype {choices}, got {dtype}")
+    return dtype
+
+
 def require(name: str, array: Array, shape: tuple[int, ...], dtype: str, device: str) -> None:
     """Raise unless `array` has this shape, dtype and device."""
     if (found := device_of(name, array)) != device:

@@ -81,6 +81,9 @@ class Backend(Protocol):
     def apply_mask(self, x: Array, y: Array, mask: Mask) -> None:
         """Write the dropout of `x`, which is not empty, to the C-contiguous `y`."""
 
+    def add_rows(self, out: Array, index: Array, values: Array) -> None:
+        """Do `index_add` in place. `out` and `values` are C-contiguous matrices, and not empty."""
+
     def product(self, a: Array, b: Array, plus: Array | None = None) -> Array:
         """Return `a @ b + plus`. `plus` is a row or a matrix, and `a` or `b` may be a `.T`."""
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from gpuops import _checks
-from gpuops._arrays import Array, device_of, name_of, require
+from gpuops._arrays import Array, device_of, float_dtype, require
 from gpuops._backend import Mask, refuse_draw_in_capture
 from gpuops._dispatch import backend_for
 from gpuops._generator import Draw, Generator, draws_from
@@ -38,9 +38,7 @@ def dropout_vjp(
 ) -> tuple[Array, Callable[[Array], Array]]:
     """Return `dropout(x, ...)` and `backward(dy)`, which recomputes the mask and draws nothing."""
     device = device_of("x", x)
-    shape, dtype = x.shape, name_of(x.dtype)
-    if dtype not in _DTYPES:
-        raise TypeError(f"x must have dtype float16, float32 or float64, got {dtype}")
+    shape, dtype = x.shape, float_dtype("x", x, _DTYPES)
     p = _checks.probability("p", p) * _checks.flag("training", training)
     masker = Masker(p, mask_shape(shape, axes), dtype, device, draws_from(generator, device))
 

@@ -13,10 +13,12 @@ from gpuops._cuda.arrays import (
 )
 from gpuops._cuda.cells import backward_steps, forward_steps
 from gpuops._cuda.dropout import apply_mask
+from gpuops._cuda.index_add import add_rows
 from gpuops._cuda.lengths import copy_sequences, put_lengths
 from gpuops._cuda.products import column_sums, product
 
 __all__ = [
+    "add_rows",
     "apply_mask",
     "assign",
     "backward_steps",

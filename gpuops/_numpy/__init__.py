@@ -13,10 +13,12 @@ from gpuops._numpy.arrays import (
 )
 from gpuops._numpy.cells import backward_steps, forward_steps
 from gpuops._numpy.dropout import apply_mask
+from gpuops._numpy.index_add import add_rows
 from gpuops._numpy.lengths import copy_sequences, put_lengths
 from gpuops._numpy.products import column_sums, product
 
 __all__ = [
+    "add_rows",
     "apply_mask",
     "assign",
     "backward_steps",

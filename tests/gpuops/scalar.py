@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 
@@ -43,3 +44,28 @@ def dot(row, column):
             run = run + a * b
         total = total + run
     return total
+
+
+def exact_sum(terms):
+    """The float nearest to the sum of an array, by Python's fractions."""
+    real, limits = terms.dtype.type, np.finfo(terms.dtype)
+    if special := [float(term) for term in terms if not np.isfinite(term)]:
+        return real(np.nan if math.isnan(sum(special)) else special[0])
+    total = sum(Fraction(float(term)) for term in terms)
+    if total == 0:
+        return real(-0.0 if np.signbit(terms).all() else 0.0)
+    exponent = total.numerator.bit_length() - total.denominator.bit_length()
+    spacing = Fraction(2) ** (max(exponent, limits.minexp) - limits.nmant)
+    nearest = round(total / spacing) * spacing  # Python rounds ties to even
+    if abs(nearest) >= 2**limits.maxexp:
+        return real(np.inf if total > 0 else -np.inf)
+    return real(nearest)
+
+
+def index_add(x, index, values):
+    y = x.copy()
+    for row, *rest in np.ndindex(x.shape):
+        pairs = [i for i, given in enumerate(index.tolist()) if given in (row, row - len(x))]
+        if pairs:
+            y[row, *rest] = exact_sum(np.append(values[pairs, *rest], x[row, *rest]))
+    return y
