@@ -84,6 +84,9 @@ class Backend(Protocol):
     def add_rows(self, out: Array, index: Array, values: Array) -> None:
         """Do `index_add` in place. `out` and `values` are C-contiguous matrices, and not empty."""
 
+    def prefix_sums(self, x: Array, out: Array) -> None:
+        """Do `cumsum` along axis 1 of 3. Both arrays are C-contiguous, and not empty."""
+
     def product(self, a: Array, b: Array, plus: Array | None = None) -> Array:
         """Return `a @ b + plus`. `plus` is a row or a matrix, and `a` or `b` may be a `.T`."""
 

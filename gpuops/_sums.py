@@ -2,6 +2,7 @@
 
 import math
 
+from gpuops import _checks
 from gpuops._arrays import Array, device_of, float_dtype, require
 from gpuops._dispatch import backend_for
 
@@ -32,4 +33,26 @@ def index_add(x: Array, index: Array, values: Array) -> Array:
         if out.size and index.size:
             rows = backend.plain(values).reshape(-1, width)
             backend.add_rows(out.reshape(-1, width), index, rows)
+    return out
+
+
+def cumsum(x: Array, axis: int | None = None) -> Array:
+    """Return the running sums along `axis`, or those of the flattened array, as `numpy.cumsum`.
+
+    The order of the additions is fixed, and a prefix of `x` gives a prefix of the result.
+    """
+    device = device_of("x", x)
+    dtype = float_dtype("x", x, _DTYPES)
+    shape = x.shape if axis is not None and x.ndim else (x.size,)
+    axis = 0 if axis is None else _checks.integer("axis", axis)
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"axis is {_checks.shown(axis)}, but x has {x.ndim} dimensions")
+    axis %= len(shape)
+    around_axis = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+    backend = backend_for(device)
+    with backend.using(device):
+        out = backend.empty(shape, dtype)
+        if out.size:
+            backend.prefix_sums(backend.plain(x).reshape(around_axis), out.reshape(around_axis))
     return out

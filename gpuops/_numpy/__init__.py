@@ -12,6 +12,7 @@ from gpuops._numpy.arrays import (
     zeros,
 )
 from gpuops._numpy.cells import backward_steps, forward_steps
+from gpuops._numpy.cumsum import prefix_sums
 from gpuops._numpy.dropout import apply_mask
 from gpuops._numpy.index_add import add_rows
 from gpuops._numpy.lengths import copy_sequences, put_lengths
@@ -30,6 +31,7 @@ __all__ = [
     "from_host",
     "is_capturing",
     "plain",
+    "prefix_sums",
     "product",
     "put_lengths",
     "using",

@@ -41,6 +41,7 @@ NOT_DRAWING = {
     "p=0": lambda x: lambda: gpuops.dropout(x, 0),
     "p=1": lambda x: lambda: gpuops.dropout(x, 1),
     "dropout's backward": lambda x: partial(gpuops.dropout_vjp(x.T, axes=0)[1], x.T),
+    "cumsum": lambda x: partial(gpuops.cumsum, cupy.broadcast_to(x, (50, *x.shape))),
     "index_add": lambda x: partial(gpuops.index_add, x, cupy.asarray([2, 0, 2]), x),
     "network in inference": lambda x: partial(network(num_layers=2, dropout=0.5), x),
     "one layer in training": lambda x: partial(

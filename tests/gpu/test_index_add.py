@@ -15,7 +15,7 @@ pytestmark = deterministic(repeats=2)
 
 
 @pytest.fixture(autouse=True)
-def _no_pool():
+def no_pool():
     """Each array is then an allocation of its own, past whose end the simulator sees a write."""
     with cupy.cuda.using_allocator(None):
         yield

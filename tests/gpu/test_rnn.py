@@ -10,7 +10,16 @@ import gpuops
 from gpuops._cuda import cells
 from pytest_gpudet import assert_no_draws, assert_same_bits, deterministic
 from tests.gpu import kernels
-from tests.gpuops.networks import DTYPES, KINDS, arguments, build, each, results, spoil_padding
+from tests.gpuops.networks import (
+    DTYPES,
+    KINDS,
+    arguments,
+    build,
+    each,
+    one_nan,
+    results,
+    spoil_padding,
+)
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES)
@@ -28,11 +37,6 @@ def on_gpu(net):
     moved = net.to(cupy.cuda.Device())
     moved.generator = copy.copy(net.generator)
     return moved
-
-
-def one_nan(array):
-    array = cupy.asnumpy(array)
-    return np.where(np.isnan(array), array.dtype.type("nan"), array)
 
 
 def assert_agrees(net, given, upload=cupy.asarray, **options):

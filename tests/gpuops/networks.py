@@ -32,6 +32,12 @@ def each(function, value):
     return function(value)
 
 
+def one_nan(array):
+    """On the host, with every NaN the same: which one comes out may differ between devices."""
+    array = array if isinstance(array, np.ndarray) else array.get()
+    return np.where(np.isnan(array), array.dtype.type("nan"), array)
+
+
 def arguments(net, steps, batch):
     """Seeded `(x, state, d_out, d_state)`."""
     rng, directions = np.random.default_rng(2), 1 + net.bidirectional

@@ -69,3 +69,14 @@ def index_add(x, index, values):
         if pairs:
             y[row, *rest] = exact_sum(np.append(values[pairs, *rest], x[row, *rest]))
     return y
+
+
+def cumsum(x):
+    y, size = x.copy(), 1
+    with np.errstate(all="ignore"):
+        while size < len(y):
+            for start in range(size, len(y), size):
+                if start % (32 * size):
+                    y[start : start + size] += y[start - 1]
+            size *= 32
+    return y

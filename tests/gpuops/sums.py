@@ -46,3 +46,15 @@ def hard_sums(dtype):
         terms = terms[np.isfinite(terms)].tolist()
         sums += [[0.0, *terms], [tiny, *terms, *(-term for term in terms)]]
     return sums
+
+
+def special_columns(dtype, length):
+    """Columns of -0, of subnormals, and with an overflow, infinities or a NaN part-way."""
+    limits = np.finfo(dtype)
+    x = np.random.default_rng(6).standard_normal((length, 5)).astype(dtype)
+    x[:, 0] = -0.0
+    x[:, 1] *= limits.tiny / 256
+    x[length // 3 : length // 2, 2] = limits.max / 40
+    x[length // 3, 3], x[-40, 3] = np.inf, -np.inf
+    x[length // 2, 4] = np.nan
+    return x
