@@ -7,6 +7,9 @@ from typing import NamedTuple, Protocol
 from gpuops._arrays import Array
 from gpuops._generator import Draw
 
+BFLOAT16 = "int16"
+"""The dtype in which dropout takes the bits of a bfloat16 tensor, since NumPy has no bfloat16."""
+
 
 class Mask(NamedTuple):
     """The definition of a dropout mask. The mask is computed from it at each use, never stored."""

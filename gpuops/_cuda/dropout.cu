@@ -98,6 +98,7 @@ __device__ __forceinline__ void dropout_shared(const T* x, T* y, u64 n, SharedMa
     dropout_shared(x, y, n, {axes, {seed, call}, threshold}, scale);                        \
   }
 
+KERNELS(bfloat16, BFloat, float)
 KERNELS(float16, Half, float)
 KERNELS(float32, float, float)
 KERNELS(float64, double, double)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuops._arrays import Array, name_of
-from gpuops._backend import Mask
+from gpuops._backend import BFLOAT16, Mask
 from gpuops._cuda.arrays import assign
 from gpuops._cuda.launch import THREADS, Kernel, Pointer, blocks_for
 
@@ -32,9 +32,10 @@ def apply_mask(x: Array, y: Array, mask: Mask) -> None:
 def _kernel(dtype: str, shared: bool) -> Kernel:
     scale = "f8" if dtype == "float64" else "f4"
     parameters = (Pointer(dtype), Pointer(dtype), "u8", "u8", "u8", "u4", scale)
+    name = "bfloat16" if dtype == BFLOAT16 else dtype
     if shared:
-        return Kernel("dropout.cu", f"dropout_shared_{dtype}", (*parameters, _AXES))
-    return Kernel("dropout.cu", f"dropout_{dtype}", parameters)
+        return Kernel("dropout.cu", f"dropout_shared_{name}", (*parameters, _AXES))
+    return Kernel("dropout.cu", f"dropout_{name}", parameters)
 
 
 @functools.lru_cache
