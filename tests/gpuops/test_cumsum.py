@@ -1,3 +1,4 @@
+import json
 import re
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 
 import gpuops
 from pytest_gpudet import assert_same_bits
+from pytest_gpudet.selfcheck import _references, _support
 from tests.gpuops import scalar
 from tests.gpuops.networks import DTYPES, one_nan
 from tests.gpuops.sums import special_columns
@@ -31,6 +33,14 @@ def test_special_values_follow_the_documented_order(dtype):
     y = gpuops.cumsum(x, 0)
     assert_same_bits(one_nan(y), one_nan(scalar.cumsum(x)))
     assert_same_bits(y[:, :2], np.cumsum(x[:, :2], 0))  # -0 stays, and subnormals add exactly
+
+
+@every_dtype
+def test_the_stored_digests_are_those_of_the_documented_order(dtype):
+    x = _references.cumsum_input(dtype)
+    sums = {"flat": scalar.cumsum(x.ravel()), "0": scalar.cumsum(x), "1": scalar.cumsum(x.T).T}
+    stored = json.loads(_support.DIGESTS.read_text())[f"cumsum-{dtype}"]
+    assert stored == {name: _support.digest(y) for name, y in sums.items()}
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (2**40, 0), (70, 3, 1100)], ids=str)

@@ -33,10 +33,10 @@ def test_dropout_follows_the_documented_mask(dtype, p, axes):
     assert_same_bits(y, scalar.dropout(x, p, STATE, axes))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("axes", [(), (1,)])
-def test_the_stored_digests_are_those_of_the_documented_mask(dtype, axes):
-    stored = json.loads(_support.DIGESTS.read_text())[f"dropout-{dtype}{'-shared' * len(axes)}"]
+@pytest.mark.parametrize("case", [case for case in _references.CASES if "dropout" in case])
+def test_the_stored_digests_are_those_of_the_documented_mask(case):
+    stored = json.loads(_support.DIGESTS.read_text())[case]
+    dtype, axes = _references.CASES[case].args
     assert stored == {
         name: _support.digest(scalar.dropout(array, 0.3, _references.STATE, axes))
         for name, array in zip(["y", "dx"], _references.dropout_inputs(dtype), strict=True)

@@ -1,3 +1,4 @@
+import json
 import math
 import re
 
@@ -6,6 +7,7 @@ import pytest
 
 import gpuops
 from pytest_gpudet import assert_same_bits
+from pytest_gpudet.selfcheck import _references, _support
 from tests.gpuops import scalar
 from tests.gpuops.networks import DTYPES
 from tests.gpuops.sums import as_rows, hard_sums, scattered
@@ -30,6 +32,14 @@ def test_special_values_ties_and_overflow_are_exact_together_and_alone(dtype):
     assert_same_bits(gpuops.index_add(*as_rows(sums, dtype)), expected)
     alone = [gpuops.index_add(*as_rows([terms], dtype)) for terms in sums]
     assert_same_bits(np.concatenate(alone), expected)
+
+
+@every_dtype
+def test_the_stored_digest_is_that_of_the_exact_sums(dtype):
+    exact = scalar.index_add(*_references.index_add_inputs(dtype))
+    assert not np.isnan(exact).any()
+    stored = json.loads(_support.DIGESTS.read_text())[f"index-add-{dtype}"]
+    assert stored == {"y": _support.digest(exact)}
 
 
 @every_dtype
