@@ -5,28 +5,33 @@ import numpy as np
 from gpuops._arrays import Array
 from gpuops._numpy.exact_sum import ExactSums
 
-# These bound the scratch memory, and change no result.
+# These keep the work in the cache, and change no result.
 _OUTPUTS = 2**13  # summed together
 _TERMS = 2**15  # added together
 
 
 def add_rows(out: Array, index: Array, values: Array) -> None:
     pairs = np.flatnonzero((index >= -len(out)) & (index < len(out)))
-    rows = index[pairs].astype(np.int64) % len(out)
-    order = np.argsort(rows)
-    pairs, rows = pairs[order], rows[order]
-    starts = np.append(np.flatnonzero(np.diff(rows, prepend=-1)), len(rows))
-
+    rows = index[pairs].astype(np.intp)
     width = min(out.shape[1], _OUTPUTS)
     height = _OUTPUTS // width
-    for first in range(0, len(starts) - 1, height):
-        bounds = starts[first : first + height + 1]
-        touched = rows[bounds[:-1]]
-        targets = np.repeat(np.arange(len(touched)), np.diff(bounds))
+
+    # Number the rows that have pairs, cut them into tiles, and list the pairs tile by tile.
+    numbers = np.zeros(len(out), np.intp)
+    numbers[rows] = 1
+    touched = np.flatnonzero(numbers)
+    numbers[touched] = np.arange(len(touched))
+    tiles, targets = np.divmod(numbers[rows], height)
+    counts = np.bincount(tiles)
+    order = np.argsort(tiles.astype(np.min_scalar_type(len(counts))), kind="stable")  # by radix
+
+    for tile, end in enumerate(np.cumsum(counts)):
+        members = order[end - counts[tile] : end]
+        tile_rows = touched[tile * height : (tile + 1) * height]
         for column in range(0, out.shape[1], width):
             columns = slice(column, column + width)
-            out[touched, columns] = _sum_tile(
-                out[touched, columns], targets, values[:, columns], pairs[bounds[0] : bounds[-1]]
+            out[tile_rows, columns] = _sum_tile(
+                out[tile_rows, columns], targets[members], values[:, columns], pairs[members]
             )
 
 

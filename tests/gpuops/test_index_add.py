@@ -82,6 +82,11 @@ def test_a_negative_index_counts_from_the_end_and_one_out_of_range_is_left_out(d
     assert_same_bits(gpuops.index_add(x, index, values), scalar.index_add(x, index, values))
 
 
+def test_an_index_that_is_all_out_of_range_gives_a_copy():
+    x = np.ones((2, 3))
+    assert_same_bits(gpuops.index_add(x, np.array([2, -3]), x), x)
+
+
 def test_a_row_without_pairs_keeps_its_bits():
     x = np.array([0xFFC12345, 0x80000000, 1, 0], "u4").view("f4")
     y = gpuops.index_add(x, np.array([3]), np.ones(1, "f4"))
