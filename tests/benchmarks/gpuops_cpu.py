@@ -1,4 +1,4 @@
-"""The NumPy path of gpuops beside PyTorch on one thread."""
+"""The NumPy path of gpuops beside PyTorch on one thread, and beside NumPy's own sums."""
 
 import importlib.util
 import tracemalloc
@@ -25,6 +25,25 @@ def rows() -> Iterator[Row]:
         ours, theirs, remark = measure(torch)
         detail = f"{ours * 1e3:.0f} ms against {theirs * 1e3:.1f} ms{remark}"
         yield Row(work, _BESIDE, ours / theirs, target, detail)
+    yield from _sum_rows()
+
+
+def _sum_rows():
+    rng = np.random.default_rng(0)
+    x, values = np.zeros((1000, 64), "float32"), rng.standard_normal((100_000, 64), "float32")
+    index = rng.integers(len(x), size=len(values))
+    index_add = (
+        lambda: gpuops.index_add(x, index, values),
+        lambda: np.add.at(x.copy(), index, values),
+    )
+    cumsum = lambda: gpuops.cumsum(values), lambda: np.cumsum(values)
+    for work, beside, functions, target in (
+        ("NumPy index_add, 100,000 x 64 float32", "numpy.add.at", index_add, 3),
+        ("NumPy cumsum, 6.4M float32", "numpy.cumsum", cumsum, 2),
+    ):
+        ours, theirs = interleaved(*functions, rounds=7)
+        detail = f"{ours * 1e3:.0f} ms against {theirs * 1e3:.0f} ms"
+        yield Row(work, beside, ours / theirs, target, detail)
 
 
 def dropout_scratch(size):
