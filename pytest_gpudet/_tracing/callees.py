@@ -8,7 +8,7 @@ from types import FrameType, ModuleType
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._patching.ownership import Owner, owner
-from pytest_gpudet._tracing.statements import PASSING, Statement, last_name, resolve, statements
+from pytest_gpudet._patching.statements import PASSING, Statement, last_name, resolve, statements
 
 # Where a line calls several library functions, one with such a name is the likely one.
 _LIKELY = re.compile(r"\bat\b|scatter|segment|cumsum|bincount|rand|rng|empty|shuffle|sample")

@@ -12,7 +12,7 @@ from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.callers import COMPREHENSIONS, Place, own_stack
 from pytest_gpudet._patching.ownership import Owner, owner
 from pytest_gpudet._tracing.callees import library_call
-from pytest_gpudet._tracing.statements import UNKNOWN, Statement, resolve, statements
+from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve, statements
 from pytest_gpudet._tracing.trace import Seen, Step, Trace
 from pytest_gpudet._values.active import Run
 

@@ -6,7 +6,7 @@ from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
-from pytest_gpudet._tracing.statements import attributes
+from pytest_gpudet._patching.statements import attributes
 from pytest_gpudet._tracing.trace import Trace, generator_state, is_array
 
 _MOST_PARTS = 100_000

@@ -12,7 +12,7 @@ import xxhash
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Raw
 from pytest_gpudet._patching.callers import Place
-from pytest_gpudet._tracing.statements import attributes
+from pytest_gpudet._patching.statements import attributes
 from pytest_gpudet._values.flatten import flatten
 from pytest_gpudet._values.recorder import Leaf, comparable
 
