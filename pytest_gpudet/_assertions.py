@@ -22,14 +22,28 @@ _FEWEST_SEEDS, _MOST_SEEDS = 3, 64
 def record(name: str, value: _Value) -> _Value:
     """Add a value that every run of the test must give, and return it.
 
-    A name may come many times. Outside a test this does nothing.
+    A name may come many times. It may be called from a wider fixture, another thread or a child
+    process. Outside a test it does nothing.
     """
     __tracebackhide__ = True
-    if (run := active.run) is not None:
-        if not isinstance(name, str):
-            raise TypeError(f"record(name, value) takes a string first, got {type(name).__name__}")
-        run.recorder.add(name, value, registry.loaded(), _call_site())
+    run = active.run
+    if run is None and not _is_a_tests_child():
+        return value
+    if not isinstance(name, str):
+        raise TypeError(f"record(name, value) takes a string first, got {type(name).__name__}")
+    if run is None:
+        from pytest_gpudet._values.run import record_in_child
+
+        record_in_child(name, value, _call_site())
+    else:
+        run.record(name, value, _call_site())
     return value
+
+
+def _is_a_tests_child() -> bool:
+    from pytest_gpudet._values import channel
+
+    return channel.in_child()
 
 
 def _call_site() -> str:
@@ -103,7 +117,7 @@ def assert_no_draws() -> Iterator[None]:
 
 
 def _offer(name: str, /, **operands: object) -> None:
-    from pytest_gpudet._values.capture import offer
+    from pytest_gpudet._values.unasked.assertions import offer
 
     offer(name, operands, _call_site())
 

@@ -9,8 +9,7 @@ from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._tracing.sites import Sites
 from pytest_gpudet._tracing.trace import Trace
 from pytest_gpudet._tracing.watch import Observed, watch
-from pytest_gpudet._values import channel
-from pytest_gpudet._values.active import Run
+from pytest_gpudet._values.run import Run
 
 
 def apply(
@@ -48,7 +47,6 @@ def apply(
         with contained("reach child processes"):
             from pytest_gpudet._conditions import children
 
-            stack.callback(channel.listen())
             children.reach(stack, given)
     if given.entropy is not None:
         with contained("pin entropy"):

@@ -4,6 +4,7 @@ pytest and most of the standard library keep the real time, so waits and time-ou
 """
 
 import itertools
+import math
 import sys
 import time
 from collections import Counter
@@ -14,14 +15,19 @@ from typing import Any
 
 from pytest_gpudet._conditions import file_times
 from pytest_gpudet._conditions.conditions import CLOCK_STEP, Conditions
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.adapter import Library
+from pytest_gpudet._patching.attributes import Undo, together
 from pytest_gpudet._patching.callers import find_caller, frame_owner
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.ownership import Owner
 from pytest_gpudet._patching.wall_clock import real_time_ns, take_over
 from pytest_gpudet._tracing.sites import Sites
 
-_TICK = 0.001  # a simulated clock moves at each reading, so that a loop that waits for it ends
-_STOPWATCHES = ("monotonic", "perf_counter", "process_time")
+# A simulated clock moves at each reading, so that a loop that waits for it ends. By 2**-9 seconds,
+# so that a duration has the same bits whenever it is measured.
+_TICK_NS = 1_953_125
+_STOPWATCHES = ("monotonic", "perf_counter", "process_time", "thread_time")
 # The parts of the standard library that write the time down, or are handed one by the test.
 _STAMPERS = {"email.utils", "gzip", "http.cookiejar", "logging", "sched", "tarfile", "zipfile"}
 _POLLS = 50  # readings by one line that show it to be waiting
@@ -32,7 +38,7 @@ class _Clock:
         self._conditions = conditions
         self._sites = sites
         self._readings = itertools.count()
-        self._slept = 0.0
+        self._slept = 0  # ticks
         self._since_odd: Counter[str] | None = None
         self._caught_up = False
 
@@ -46,8 +52,21 @@ class _Clock:
         start, shift = self._conditions.clock_start, self._conditions.clock_shift
         if start is None:
             return real_time_ns() + int(shift * 1e9) if shift else None
-        ahead = CLOCK_STEP * self._is_ahead(caller.site)
-        return int((start + ahead + self._slept + next(self._readings) * _TICK) * 1e9)
+        ahead = int(CLOCK_STEP) * self._is_ahead(caller.site)
+        ticks = (self._slept + next(self._readings)) * self._conditions.clock_rate
+        return (int(start) + ahead) * 10**9 + ticks * _TICK_NS
+
+    def duration(
+        self, frame: FrameType, real: Callable[..., float], *args: Any, **kwargs: Any
+    ) -> float:
+        """For a function that does its own timing."""
+        measured = real(*args, **kwargs)
+        if (caller := find_caller(frame)) is None:
+            return measured
+        self._sites.note(caller, frame)
+        return (
+            0.25 * self._conditions.clock_rate * (1 + (caller.site in self._conditions.odd_sites))
+        )
 
     def _is_ahead(self, site: str) -> bool:
         """Whether this line gets the later time. The odd site does, and so does a line that waits,
@@ -66,7 +85,7 @@ class _Clock:
         else:
             now = self.read(frame) or 0
         reading = real(*clock_id)
-        return reading if not now else now if isinstance(reading, int) else now / 1e9
+        return reading if not now else now if isinstance(reading, int) else now / 10**9
 
     def as_text(self, frame: FrameType, real: Callable[..., str], when: Any = None) -> str:
         """For `asctime` and `ctime`."""
@@ -77,7 +96,7 @@ class _Clock:
     def sleep(self, frame: FrameType, real: Callable[[float], None], seconds: float) -> None:
         real(seconds)
         if frame_owner(frame) in (Owner.USER, Owner.LIBRARY):
-            self._slept += seconds
+            self._slept += math.ceil(seconds * 1e9 / _TICK_NS)
 
 
 def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> None:
@@ -95,3 +114,11 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> None:
             stack.callback(patch(time, name, clock.stopwatch))
             stack.callback(patch(time, f"{name}_ns", clock.stopwatch))
         stack.callback(patch(time, "sleep", clock.sleep))
+
+        def watch(library: Library) -> Undo:
+            return together(*(patch(*each, clock.duration) for each in library.timers()))
+
+        stack.enter_context(registry.overlay("simulate the timers of", watch))
+        if timeit := sys.modules.get("timeit"):
+            stack.callback(patch(timeit.Timer, "timeit", clock.duration))
+            stack.callback(patch(timeit, "default_timer", clock.stopwatch))

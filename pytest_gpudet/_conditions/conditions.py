@@ -20,6 +20,7 @@ class Conditions(NamedTuple):
     listing: int | None = None  # the number of an order for folder listings
     clock_shift: float | None = None  # seconds added to the wall clock
     clock_start: float | None = None  # all clocks are simulated, from this time
+    clock_rate: int = 1  # and go this fast
     entropy: int | None = None  # OS entropy is derived from this
     entropy_repeats: bool = False  # and each draw from a line gets the same
     children: bool = False  # spawned processes get that entropy and clock too

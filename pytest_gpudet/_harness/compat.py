@@ -1,9 +1,10 @@
 """Every use of pytest's private API, and only here. It serves pytest 8 and 9."""
 
 import argparse
+import ast
 import contextlib
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import pytest
 from _pytest import runner, skipping
 from _pytest.assertion import rewrite, util
 from _pytest.main import FSHookProxy
+
+from pytest_gpudet._patching.attributes import replace, together
 
 _PYTEST_8 = pytest.version_tuple[0] == 8
 is_interactive = runner.check_interactive_exception
@@ -176,9 +179,14 @@ def mark(name: str) -> pytest.MarkDecorator:
     return pytest.MarkDecorator(pytest.Mark(name, (), {}, _ispytest=True), _ispytest=True)
 
 
+def fixtures_in_use(item: Any) -> Mapping[str, Any]:
+    """The definition of each fixture that this run has asked for, by name."""
+    return getattr(getattr(item, "_request", None), "_fixture_defs", {})
+
+
 def own_tmp_path(item: Any) -> Path | None:
     """This run's `tmp_path`, if it is pytest's: a suite may give the name to a folder it keeps."""
-    definition = getattr(getattr(item, "_request", None), "_fixture_defs", {}).get("tmp_path")
+    definition = fixtures_in_use(item).get("tmp_path")
     if definition is None or getattr(definition.func, "__module__", "") != "_pytest.tmpdir":
         return None
     folder: Path | None = definition.cached_result and definition.cached_result[0]
@@ -202,10 +210,34 @@ def skip_reason(report: Any) -> str:
 
 def wider_fixtures(item: Any) -> dict[str, object]:
     """The values of the fixtures that it uses and that outlive it, but for pytest's own."""
-    definitions = getattr(getattr(item, "_request", None), "_fixture_defs", {})
     return {
         name: each.cached_result[0]
-        for name, each in definitions.items()
+        for name, each in fixtures_in_use(item).items()
         if each.scope != "function" and each.cached_result
         if not getattr(each.func, "__module__", "").startswith("_pytest")
     }
+
+
+def pass_on_operands(
+    operands: Callable[[Any], Mapping[Any, str]], take: Callable[[object, str], None]
+) -> Callable[[], Any]:
+    """Until undone, rewritten asserts call `take(value, text)` for each of `operands(statement)`.
+
+    Their messages stay as they are, and their bytecode is cached apart.
+    """
+    rewriter: Any = rewrite.AssertionRewriter
+    real_visit, wanted = rewriter.visit, dict[Any, str]()
+
+    def visit(self: Any, node: ast.AST) -> Any:
+        if isinstance(node, ast.Assert):
+            wanted.clear()
+            wanted.update(operands(node))
+        result = real_visit(self, node)
+        if (text := wanted.pop(node, None)) and isinstance(result[0], ast.Name):
+            value = ast.Name(result[0].id, ast.Load())
+            self.statements.append(ast.Expr(self.helper("_gpudet_take", value, ast.Constant(text))))
+        return result
+
+    vars(rewrite)["_gpudet_take"] = take  # for good, since the modules stay
+    tail = rewrite.PYC_TAIL.replace(rewrite.PYTEST_TAG, f"{rewrite.PYTEST_TAG}-gpudet1")
+    return together(replace(rewriter, "visit", visit), replace(rewrite, "PYC_TAIL", tail))

@@ -14,6 +14,9 @@ _ADAPTERS = {
     "cupy": "cupy:CuPy",
     "torch": "torch:Torch",
     "jax": "jax:Jax",
+    "scipy.sparse": "scipy:Sparse",
+    "cupyx.scipy.sparse": "scipy:CuPySparse",
+    "pandas": "pandas:Pandas",
     "numba": "numba:Numba",
     "joblib": "joblib:Joblib",
 }

@@ -27,6 +27,7 @@ class Parts(NamedTuple):
     """A value made of others, each with the suffix that names it, such as ".indices"."""
 
     parts: Iterable[tuple[str, object]]
+    is_new_kind: bool = False  # the first release refused it, so its baselines do not have it
 
 
 class Unreadable(Exception):
@@ -116,6 +117,26 @@ class Library:
 
     def assertions(self) -> Iterable[Callable[..., object]]:
         """The testing functions whose first two arguments are compared."""
+        return ()
+
+    def checks(self) -> Iterable[Callable[..., object]]:
+        """The Python functions that say whether their first two arguments agree."""
+        return ()
+
+    def watch_checks(self, handler: Callable[..., object]) -> Undo | None:
+        """Patch those that are built in, and so have no code to swap."""
+        return None
+
+    def gradient(self, value: object) -> object:
+        """For one of this library's arrays, the gradient that it holds, if any."""
+        return None
+
+    def rank(self) -> int | None:
+        """This process's, if the library has made it part of a distributed job."""
+        return None
+
+    def timers(self) -> Iterable[tuple[object, str]]:
+        """The functions, as (owner, name), that give the time between two events on a device."""
         return ()
 
     def entropy_readers(self) -> Iterable[tuple[object, str]]:

@@ -22,3 +22,9 @@ def _call(function: str, *arguments: object) -> None:
 def spare_captures() -> None:
     """From now on, this thread's waits do not break a graph capture on another thread."""
     _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(_RELAXED)))
+
+
+def read(target: ctypes.Array[ctypes.c_char], address: int) -> None:
+    """Copy from the current context's device, once that has finished its work."""
+    _call("cuCtxSynchronize")
+    _call("cuMemcpyDtoH_v2", target, ctypes.c_uint64(address), ctypes.c_size_t(len(target)))

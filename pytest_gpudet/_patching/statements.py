@@ -6,6 +6,7 @@ import inspect
 import linecache
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from types import FrameType, MemberDescriptorType
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ class Statement(NamedTuple):
     makes: bool  # its outermost call is no mere conversion or look-up
     seeds: bool
     returns: bool
+    asserts: bool
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,6 +84,7 @@ def _statement(group: list[Any]) -> Statement:
         makes=bool(called) and not PASSING.fullmatch(called[0]),
         seeds=any("seed" in name.lower() for name in called),
         returns=any(isinstance(each, ast.Return) for each, _ in group),
+        asserts=any(isinstance(each, ast.Assert) for each, _ in group),
     )
 
 
@@ -106,6 +109,16 @@ def _is_chain(node: ast.expr) -> bool:
 
 def last_name(node: ast.expr) -> str:
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "?")
+
+
+def current_call(frame: FrameType, name: str | None = None) -> ast.Call | None:
+    """The call that a frame is making now. In a rewritten `assert`, only its name may tell."""
+    code = frame.f_code
+    *_, last_line, _, last_column = next(islice(code.co_positions(), frame.f_lasti // 2, None))
+    statement = statements(code.co_filename).get(frame.f_lineno)
+    calls = [x for x in (statement.calls if statement else ()) if name in (None, last_name(x.func))]
+    exact = (x for x in calls if (x.end_lineno, x.end_col_offset) == (last_line, last_column))
+    return next(exact, calls[0] if name and len(calls) == 1 else None)
 
 
 def resolve(node: ast.expr, frame: FrameType) -> tuple[Any, bool]:

@@ -26,7 +26,8 @@ def type_of(difference: Difference) -> str:
 def _paragraph(difference: Difference) -> str:
     first, *rest = lines(difference)
     indent = " " * min(len(str(difference.key)) + 4, 12)
-    head = f"  {difference.key}  {type_of(difference)}  {first}"
+    line = f" ({difference.where})" * difference.is_named
+    head = f"  {difference.key}{line}  {type_of(difference)}  {first}"
     return "\n".join([head, *(textwrap.indent(line, indent) for line in rest)])
 
 

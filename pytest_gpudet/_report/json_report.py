@@ -60,6 +60,7 @@ def _difference(run: FailedRun) -> dict[str, Any] | None:
     measures = ("count", "first_index", "max_ulps", "max_abs", "max_rel")
     return {
         **first.key._asdict(),
+        **({"where": first.where} if first.is_named else {}),
         "run": run.number,
         "device": run.device,
         **{name: getattr(first, name) for name in measures},

@@ -66,6 +66,7 @@ class Result:
 
     # What it computed
     compared: bool = False  # it had values
+    lacks_values: bool = False  # and fails for that
     values: tuple[Value, ...] = ()  # listed only for the JSON report
     skipped_values: int = 0
     baseline: BaselineCheck | None = None

@@ -11,15 +11,24 @@ from pytest_gpudet._report.words import counted, footer
 _NEW_SHOWN = 10
 
 
-def counts(results: Sequence[Result]) -> Iterator[str]:
+def coverage(results: Sequence[Result]) -> Iterator[str]:
+    """How many of the tests that repeated had anything to compare."""
+    if repeated := [each for each in results if each.repeated]:
+        compared = sum(each.compared for each in repeated)
+        share = 100 * compared // len(repeated)
+        yield f"gpudet: compared the values of {compared:,} of {_tests(len(repeated))} ({share}%)"
+
+
+def counts(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
     """Where the tests ran, and what was compared."""
     for machine, count in Counter(each.machine for each in results if each.machine).items():
         yield f"gpudet: {_tests(count)} ran on {machine}"
     if repeated := [each for each in results if each.repeated]:
         runs = counted(sum(each.runs or 0 for each in repeated), "run")
         yield f"gpudet: {_tests(len(repeated))} repeated, in {runs}"
-    if empty := sum(not each.compared and each.outcome == "passed" for each in repeated):
-        yield f"gpudet: {_tests(empty)} had no values, so only outcomes were compared"
+    if empty := [each for each in repeated if not each.compared and each.outcome == "passed"]:
+        yield f"gpudet: {_tests(len(empty))} had no values, so only outcomes were compared"
+        yield from (f"  no values: {each.nodeid}" for each in empty if verbose)
     if unswept := sum(each.swept and bool(each.drawers) for each in results):
         yield (
             f"gpudet: {_tests(unswept)} had numbers from a wider fixture or an import, which only "

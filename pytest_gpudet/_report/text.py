@@ -20,6 +20,11 @@ def objection(result: Result) -> str | None:
         return _failed_run(run)
     if result.baseline is not None and result.baseline.mismatches:
         return _baseline(result.baseline)
+    if result.lacks_values:
+        return (
+            "The test has no values to compare, and --gpudet-values=required asks for some. "
+            "Return or record what it computes."
+        )
     return None
 
 

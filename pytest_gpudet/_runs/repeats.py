@@ -35,9 +35,14 @@ def repeat(
     return Findings(first, trial, runs, failed, varies=failed and runs > 1 and not trial.void)
 
 
-def sweep(run: Runner, fresh: FreshRunner, schedule: Schedule, seed: int, count: int) -> Findings:
-    """Try `count` seeds, the test's own first. The findings are those of the first that fails."""
-    findings = repeat(run, fresh, schedule, seed, last=count == 1)
+def sweep(
+    run: Runner, fresh: FreshRunner, schedule: Schedule, seed: int, count: int, *, last: bool = True
+) -> Findings:
+    """Try `count` seeds, the test's own first. The findings are those of the first that fails.
+
+    `last`: if all of these runs pass, no other will follow.
+    """
+    findings = repeat(run, fresh, schedule, seed, last=last and count == 1)
     if count == 1:
         return findings
     tally = SeedTally()

@@ -12,7 +12,7 @@ from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._seeding.generators import Seeding
 from pytest_gpudet._values import active, channel
-from pytest_gpudet._values.recorder import Recorder
+from pytest_gpudet._values.run import Run
 
 _NOTHING_MORE = Conditions(0)[3:]  # than a seed, a device and a fill for its memory
 
@@ -25,20 +25,27 @@ def trial_scope(
     *,
     seed: Callable[[int], Undo] = lambda seed: Seeding(seed).close,
     copy: bool = True,
+    everything: bool = False,
     memo: dict[object, Any] | None = None,
-) -> Iterator[tuple[Trial, active.Run]]:
+) -> Iterator[tuple[Trial, Run]]:
     """Run the block as one trial. Its values and time are filled in as the block ends.
 
     `seed` seeds the generators. Values that equal the reference's are not copied, and without
-    `copy` none are. `memo` keeps the outputs of held ops from one trial to the next.
+    `copy` none are. `everything` takes values as --gpudet-values=all does.
+    `memo` keeps the outputs of held ops from one trial to the next.
     """
     trial, started = Trial(conditions), time.perf_counter()
     devices = (*devices[conditions.device :], *devices[: conditions.device])
-    known = reference.values if reference else None
-    run = active.Run(
-        conditions.seed, devices, Recorder(known, copy=copy), Recorder(known, copy=copy)
+    run = Run(
+        conditions.seed,
+        devices,
+        reference.values if reference else None,
+        copy=copy,
+        everything=everything,
     )
     run.memo = run.memo if memo is None else memo
+    for _ in channel.receive():  # from some earlier test's children
+        pass
     with active.As(run), ExitStack() as stack:
         stack.callback(seed(conditions.seed))
         gpu = gpu_number(stack.enter_context(devices[0])) if devices else None
@@ -50,10 +57,9 @@ def trial_scope(
             fill = registry.overlay("fill the GPU memory of", lambda x: x.fill_gpu_memory(byte))
             stack.callback(fill.close)
         yield trial, run
-        for topic, message in channel.receive():
-            if topic == "site":
-                kind, place = message
-                trial.sites.setdefault(kind, {}).setdefault(place.where, place)
+    run.hear_children()
+    for kind, place in run.sites:
+        trial.sites.setdefault(kind, {}).setdefault(place.where or "", place)
     trial.values = run.values()
-    trial.skipped_values = 0 if run.recorder.values else run.asserted.skipped
+    trial.skipped_values = 0 if run.has_recorded and not everything else run.asserted.skipped
     trial.seconds = time.perf_counter() - started

@@ -1,13 +1,13 @@
 """A trial is the outcome and values of one run under stated conditions. A runner makes trials."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._patching.callers import Place
-from pytest_gpudet._values.recorder import Values, fingerprint, same_values
+from pytest_gpudet._values.recorder import Key, Values, fingerprint, same_values
 
 if TYPE_CHECKING:
     from pytest_gpudet._tracing.watch import Observed
@@ -25,7 +25,7 @@ class Process(NamedTuple):
 
 @dataclass
 class Trial:
-    """One run. Its runner fills it in, and nobody changes it afterwards."""
+    """One run. Its runner fills it in."""
 
     conditions: Conditions
     values: Values = field(default_factory=dict)
@@ -46,6 +46,12 @@ class Trial:
     def result(self) -> tuple[bool, str, str]:
         """Equal for two trials that nobody could tell apart."""
         return self.error is not None, fingerprint(self.values), self.operands
+
+    def drop(self, keys: Container[Key]) -> None:
+        """Take out values that have proved to be no results."""
+        if any(key in keys for key in self.values):
+            self.values = {key: leaf for key, leaf in self.values.items() if key not in keys}
+            vars(self).pop("result", None)
 
     def fails(self, reference: "Trial | None") -> bool:
         """Whether it raised, or gave other values than a reference that ran to its end."""

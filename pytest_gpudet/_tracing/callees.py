@@ -3,12 +3,18 @@
 import ast
 import re
 import sys
-from itertools import islice
 from types import FrameType, ModuleType
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._patching.ownership import Owner, owner
-from pytest_gpudet._patching.statements import PASSING, Statement, last_name, resolve, statements
+from pytest_gpudet._patching.statements import (
+    PASSING,
+    Statement,
+    current_call,
+    last_name,
+    resolve,
+    statements,
+)
 
 # Where a line calls several library functions, one with such a name is the likely one.
 _LIKELY = re.compile(r"\bat\b|scatter|segment|cumsum|bincount|rand|rng|empty|shuffle|sample")
@@ -26,12 +32,9 @@ def library_call(statement: Statement, frame: FrameType) -> tuple[str | None, in
 
 def call_in_progress(frame: FrameType) -> str | None:
     """The library function that a frame is calling now."""
-    code = frame.f_code
-    *_, last_line, _, last_column = next(islice(code.co_positions(), frame.f_lasti // 2, None))
-    statement = statements(code.co_filename).get(frame.f_lineno)
-    for call in statement.calls if statement else ():
-        if (call.end_lineno, call.end_col_offset) == (last_line, last_column):
-            return (_callee(call.func, frame, passing=True) or [None])[0]
+    if call := current_call(frame):
+        return (_callee(call.func, frame, passing=True) or [None])[0]
+    statement = statements(frame.f_code.co_filename).get(frame.f_lineno)
     return library_call(statement, frame)[0] if statement else None
 
 

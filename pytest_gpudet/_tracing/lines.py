@@ -11,10 +11,11 @@ from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.callers import COMPREHENSIONS, Place, own_stack
 from pytest_gpudet._patching.ownership import Owner, owner
-from pytest_gpudet._tracing.callees import library_call
 from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve, statements
+from pytest_gpudet._tracing.callees import library_call
 from pytest_gpudet._tracing.trace import Seen, Step, Trace
-from pytest_gpudet._values.active import Run
+from pytest_gpudet._values.recorder import Origin
+from pytest_gpudet._values.run import Run
 
 # A line is looked at each time it runs, up to these. After that, at each power of two.
 _MOST_TURNS, _MOST_ELEMENTS = 1000, 2**26
@@ -45,7 +46,7 @@ class LineTracer:
         self._turns: Counter[object] = Counter()
         self._elements: Counter[object] = Counter()
         self._calls: dict[object, tuple[str | None, int]] = {}
-        self._values_seen = 0
+        self._values_seen: Counter[object] = Counter()
         self._failed = False
 
     def enter(self, frame: FrameType) -> Any:
@@ -140,11 +141,14 @@ class LineTracer:
 
     def _new_values(self) -> Iterator[Seen]:
         """What the statement has recorded or asserted on, which no variable may hold."""
-        values = self._run.values()
-        count, self._values_seen = len(values) - self._values_seen, len(values)
-        for key in islice(reversed(values), max(count, 0)):
-            leaf = values[key]
-            yield Seen(str(key), leaf.digest, True)
+        run = self._run
+        for recorder in filter(None, (run.recorder, run.asserted, run.implicit)):
+            count = len(recorder.values) - self._values_seen[recorder]
+            self._values_seen[recorder] += count
+            for key, leaf in islice(reversed(recorder.values.items()), count):
+                yield Seen(
+                    f"value {key}", leaf.digest, leaf.origin < Origin.CHECKED or bool(leaf.shape)
+                )
 
     def _add(
         self, frame: FrameType, callers: tuple[str, ...], statement: Statement, seen: list[Seen]

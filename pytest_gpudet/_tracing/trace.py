@@ -89,7 +89,7 @@ class Trace:
             for library in libraries:
                 if (digest := library.digest(array)) is not None:
                     return digest
-            return " ".join(self._of_raw(raw) for _, raw, _ in flatten("", array, libraries))
+            return " ".join(self._of_raw(raw) for _, raw, *_ in flatten("", array, libraries))
         except Exception:
             return ""
 

@@ -14,6 +14,7 @@ from pytest_gpudet._tracing.trace import Trace
 from pytest_gpudet._values import active
 from pytest_gpudet._values.difference import differences
 from pytest_gpudet._values.recorder import Recorder
+from pytest_gpudet._values.run import Run
 
 
 class VaryingOp(NamedTuple):
@@ -37,7 +38,7 @@ class Observed:
 
 def watch(
     stack: ExitStack,
-    run: active.Run,
+    run: Run,
     *,
     trace: Trace | None = None,
     replay: bool = False,

@@ -1,17 +1,18 @@
 """Baselines: digests in a committed file, which show when another run gives other bits."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pytest_gpudet._seeding.seeds import MAX_SEED
 from pytest_gpudet._values.files import write_json
-from pytest_gpudet._values.recorder import Origin, Values
+from pytest_gpudet._values.recorder import Key, Origin, Values
 
 FORMAT = 1
-_PARTS = ("values", "more")  # of an entry
+_PARTS = ("values", "more", "all")  # of an entry
 _SHOWN = 5
 
 
@@ -19,16 +20,16 @@ class BaselineError(Exception):
     pass
 
 
-def entry_for(seed: int, values: Values) -> dict[str, Any]:
+def entry_for(seed: int, values: Values, *, everything: bool = False) -> dict[str, Any]:
     """One line of the file for each value, so that a diff shows which changed.
 
-    "values" has those that every release takes, and "more" the rest. So an entry without "more"
-    is still compared as it was when it was stored.
+    "values" has those that every release takes, "more" the others of --gpudet-values=auto, and
+    "all" the rest. Only the parts that both entries have are compared.
     """
-    entry: dict[str, Any] = {"seed": seed, "values": {}, "more": {}}
+    entry: dict[str, Any] = {"seed": seed, **{part: {} for part in _PARTS[: 2 + everything]}}
     for key, leaf in values.items():
-        part = "values" if leaf.origin is Origin.CLASSIC else "more"
-        entry[part][str(key)] = f"{leaf.type} {leaf.digest}"
+        part = (leaf.origin > Origin.CLASSIC) + (leaf.origin >= Origin.CHECKED)
+        entry[_PARTS[part]][str(key)] = f"{leaf.type} {leaf.digest}"
     return entry
 
 
@@ -70,8 +71,18 @@ class Baseline:
     def write(self, path: Path) -> None:
         write_json(path, {"format": FORMAT, **vars(self)}, sort_keys=True)
 
-    def mismatches(self, test: str, entry: Mapping[str, Any]) -> list[str] | None:
-        """What differs, a line each. None if nothing is stored for this test at this seed."""
+    def mismatches(
+        self,
+        test: str,
+        entry: Mapping[str, Any],
+        unordered: Container[str] = (),
+        dropped: Iterable[str] = (),
+    ) -> list[str] | None:
+        """What differs, a line each. None if nothing is stored for this test at this seed.
+
+        `unordered` names values from other threads, which were once numbered as they arrived.
+        `dropped` names those that have proved to be no results.
+        """
         stored = self.tests.get(test)
         if stored is None or stored["seed"] != entry["seed"]:
             return None
@@ -79,13 +90,31 @@ class Baseline:
         old, new = (
             {k: v for part in parts for k, v in each[part].items()} for each in (stored, entry)
         )
+        if "more" not in stored:
+            old, new = _sorted(old, unordered), _sorted(new, unordered)
+        # A check that only one of the runs made.
+        lone = stored["all"].keys() ^ entry["all"].keys() if "all" in parts else set()
+        lone |= set(dropped)
         lines = [
             f"{name}  was {old.get(name, 'absent')}, is {new.get(name, 'absent')}"
             for name in new | old
-            if old.get(name) != new.get(name)
+            if old.get(name) != new.get(name) and name not in lone
         ]
         more = len(lines) - _SHOWN
         return [*lines[:_SHOWN], f"and {more:,} more"] if more > 0 else lines
+
+
+def _sorted(lines: dict[str, str], names: Container[str]) -> dict[str, str]:
+    """With the occurrences of each of `names` in the order of their digests."""
+    groups: dict[str, list[str]] = {}
+    for key, line in lines.items():
+        name = re.sub(r" #\d+$", "", key)
+        groups.setdefault(name if name in names else key, []).append(line)
+    return {
+        str(Key(name, number)): line
+        for name, group in groups.items()
+        for number, line in enumerate(sorted(group), 1)
+    }
 
 
 def _problem(document: Mapping[str, Any]) -> str | None:

@@ -77,6 +77,6 @@ def receive() -> Iterator[tuple[str, Any]]:
             while file.peek(1):
                 messages.append(pickle.load(file))
         except Exception:
-            messages.append(("lost", None))
+            messages.append(("lost", "the child ended while it was sending it"))
         file.truncate(0)
     yield from messages

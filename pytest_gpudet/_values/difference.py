@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_gpudet._values.flatten import TEXT
-from pytest_gpudet._values.recorder import Key, Leaf, Values
+from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
 
 _SHOWN = 5
 
@@ -38,6 +38,7 @@ class Difference:
     max_ulps: int | None = None
     max_abs: float | None = None
     max_rel: float | None = None  # against the larger of the two elements
+    is_named: bool = False  # by us, after a variable or an operand, so its line is worth showing
     rounding: bool = False  # small enough for the order of a sum to explain
 
 
@@ -59,7 +60,16 @@ def differences(a: Values, b: Values) -> Iterator[Difference]:
 
 
 def compare(a: Values, b: Values) -> Comparison:
-    found = list(differences(a, b))
+    """An array that was taken in several ways is shown once, by the user's name for it."""
+    distinct: dict[object, Difference] = {}
+    for each in differences(a, b):
+        x, y = a.get(each.key), b.get(each.key)
+        same = (x.bits, y.bits) if x and y else each.key
+        if (twin := distinct.get(same)) is None or not each.is_named:
+            distinct[each.key if twin else same] = each
+        elif twin.key.name.startswith("assert_"):
+            distinct[same] = each
+    found = list(distinct.values())
     measured = [each for each in found if each.max_abs is not None]
     largest = max(measured, key=lambda each: each.max_abs or 0) if len(measured) > 1 else None
     return Comparison(tuple(found[:_SHOWN]), len(found[_SHOWN:]), largest)
@@ -72,6 +82,7 @@ def _difference(key: Key, a: Leaf | None, b: Leaf | None) -> Difference:
         return Difference(key, leaf.dtype, leaf.shape, leaf.where, leaf.from_gpu, kind)
     where, from_gpu = b.where or a.where, a.from_gpu or b.from_gpu
     found = Difference(key, a.dtype, a.shape, where, from_gpu, Kind.DIGEST, (a.digest, b.digest))
+    found = replace(found, is_named=a.origin >= Origin.CHECKED)
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return replace(found, kind=Kind.TYPE, pair=(a.type, b.type))
     if a.data is None or b.data is None:

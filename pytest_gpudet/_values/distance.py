@@ -56,6 +56,7 @@ def measure(a: Leaf, b: Leaf) -> Distance:
 
 
 def is_numeric(dtype: str) -> bool:
+    dtype = dtype.removeprefix(LIST_OF)
     return dtype in _FLOATS or dtype.removeprefix("u") in ("int8", "int16", "int32", "int64")
 
 

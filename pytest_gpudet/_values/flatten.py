@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import numbers
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_gpudet._libraries.adapter import Library, Parts, Raw, Unreadable
@@ -19,6 +19,7 @@ class Piece(NamedTuple):
     path: str  # the value's name, and the way into it: params['w'][0]
     raw: Raw
     place: tuple[int | str, ...]  # sorts the pieces, whatever the order of a mapping
+    is_new_kind: bool  # see `Parts`
 
 
 def flatten(
@@ -27,6 +28,7 @@ def flatten(
     libraries: Sequence[Library],
     within: tuple[int, ...] = (),
     place: tuple[int | str, ...] = (),
+    is_new_kind: bool = False,
 ) -> Iterator[Piece]:
     """In the value's own order. Raises TypeError for what is no value."""
     __tracebackhide__ = True
@@ -35,16 +37,17 @@ def flatten(
     except Unreadable as reason:
         raise Unreadable(f"cannot compare {path}: {reason}") from None
     if isinstance(unpacked, Raw):
-        yield Piece(path, unpacked, place)
+        yield Piece(path, unpacked, place, is_new_kind)
         return
     if id(value) in within:
         raise ValueError(f"cannot compare {path}: the value contains itself")
     if len(within) >= MAX_DEPTH:
         raise ValueError(f"cannot compare {path[:60]}...: it is nested more than {MAX_DEPTH} deep")
+    is_new_kind |= unpacked.is_new_kind
     by_name = isinstance(value, Mapping)
     for index, (suffix, part) in enumerate(unpacked.parts):
         where = (*place, suffix if by_name else "", index)
-        yield from flatten(path + suffix, part, libraries, (*within, id(value)), where)
+        yield from flatten(path + suffix, part, libraries, (*within, id(value)), where, is_new_kind)
 
 
 def _unpack(value: object, libraries: Sequence[Library]) -> Raw | Parts | None:
@@ -94,10 +97,27 @@ def _unpack_container(path: str, value: object, libraries: Sequence[Library]) ->
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = [(f".{each.name}", getattr(value, each.name)) for each in dataclasses.fields(value)]
         return Parts(parts) if parts else Raw("empty dataclass", (), b"")
+    if isinstance(value, set | frozenset):
+        return Parts([(".members", _members(path, value, libraries))], is_new_kind=True)
+    from pytest_gpudet._libraries import protocols
+
+    if not getattr(value, "is_meta", False) and (array := protocols.unpack(value)):
+        return array
     raise TypeError(
-        f"cannot compare {path}, which is of type {_type_name(value)}. A value is an array, "
-        "number, string, bytes or None, or a mapping, list, tuple or dataclass of those."
+        f"cannot compare {path}, which is of type {_type_name(value)}. A value is an array, model, "
+        "number, string, bytes or None, or a mapping, list, tuple, set or dataclass of those."
     )
+
+
+def _members(path: str, members: Iterable[object], libraries: Sequence[Library]) -> list[object]:
+    """In an order that no hash seed changes."""
+    __tracebackhide__ = True
+
+    def contents(member: object) -> list[tuple[str, str, tuple[int, ...], bytes]]:
+        pieces = flatten(f"{path}.members[]", member, libraries)
+        return [(name, raw.dtype, raw.shape, bytes(raw.data)) for name, raw, *_ in pieces]
+
+    return sorted(members, key=contents)
 
 
 def _numbers(items: Sequence[object], libraries: Sequence[Library]) -> Raw | None:

@@ -1,24 +1,29 @@
 """A run's values, as named leaves with digests."""
 
 import enum
-import threading
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import xxhash
 
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._libraries.adapter import Library
-from pytest_gpudet._values.flatten import flatten
+from pytest_gpudet._libraries.adapter import Library, Raw
+from pytest_gpudet._values.flatten import Piece, flatten
 
 _IMPLICIT_BYTES = 256 * 2**20  # of values that nobody asked for; past that, only digests are kept
+_NUMERIC = re.compile(r"(list of )?(bool|(u?int|b?float|complex)\d)")
 
 
 class Origin(enum.IntEnum):
     """How a value came to be taken."""
 
     CLASSIC = 0  # recorded, returned or asserted on, in a way that every release has taken
+    ADDED = 1  # the same, but of a kind or from a place that the first release did not take
+    # These may turn out to be no results of the test, such as durations.
     OPERAND = 2  # an assertion's second operand
+    CHECKED = 3  # an operand of any other check, under --gpudet-values=all
+    HELD = 4  # a variable of the test, which no check has looked at
 
 
 class Key(NamedTuple):
@@ -38,6 +43,7 @@ class Leaf(NamedTuple):
     from_gpu: bool = False
     origin: Origin = Origin.CLASSIC
     rank: int = 0  # its place among the run's leaves, with each mapping in its own order
+    unordered: bool = False  # from another thread or process, and so numbered by its contents
 
     @property
     def bits(self) -> tuple[str, tuple[int, ...], str]:
@@ -69,23 +75,35 @@ def comparable(value: object) -> object:
     )
 
 
+class _Copies:
+    """The data that a run keeps. An array that it gives twice is kept once."""
+
+    def __init__(self) -> None:
+        self.by_digest: dict[str, Any] = {}
+        self.implicit_bytes = 0
+
+
 class Recorder:
     """Collects one run's values. What equals the reference's is hashed but never copied."""
 
-    def __init__(self, reference: Values | None = None, *, copy: bool = True) -> None:
+    def __init__(
+        self, reference: Values | None = None, *, copy: bool = True, copies: _Copies | None = None
+    ) -> None:
         self.values: Values = {}
         self.skipped = 0
         self._reference = reference or {}
-        self._copy = copy
+        self._copies = copies or (_Copies() if copy else None)
         self._counts: dict[str, int] = {}
         self._bumped: dict[tuple[str, str], int] = {}
-        self._implicit_bytes = 0
-        self._lock = threading.Lock()
+
+    def sibling(self) -> "Recorder":
+        """An empty one for the same run."""
+        return Recorder(self._reference, copy=False, copies=self._copies)
 
     def add(self, name: str, value: object, libraries: Sequence[Library], where: str = "") -> None:
         """Add a value that the user gave. If it is none, this raises and adds nothing."""
         __tracebackhide__ = True
-        self._add(name, value, libraries, where, self._copy, Origin.CLASSIC)
+        self._add(name, flatten(name, value, libraries), where, Origin.CLASSIC, asked=True)
 
     def offer(
         self,
@@ -93,45 +111,54 @@ class Recorder:
         value: object,
         libraries: Sequence[Library],
         where: str,
-        origin: Origin = Origin.CLASSIC,
+        origin: Origin = Origin.ADDED,
     ) -> bool:
-        """Add something that the user never meant as a value. False if it cannot be one."""
+        """Add something that the user never meant as a value. False if it cannot be one.
+
+        As CLASSIC, only the kinds that every release has taken can be.
+        """
         try:
-            copy = self._copy and self._implicit_bytes < _IMPLICIT_BYTES
-            self._implicit_bytes += self._add(name, value, libraries, where, copy, origin)
+            self._add(name, flatten(name, value, libraries), where, origin, asked=False)
         except Exception:
-            self.skipped += origin is Origin.CLASSIC
             return False
         return True
 
+    def adopt(self, leaves: Iterable[tuple[Key, Leaf]]) -> None:
+        """Add another recorder's values."""
+        for key, leaf in leaves:
+            self.values[self._free_key(key.name, *key)] = leaf
+
     def _add(
-        self,
-        name: str,
-        value: object,
-        libraries: Sequence[Library],
-        where: str,
-        copy: bool,
-        origin: Origin,
-    ) -> int:
+        self, name: str, pieces: Iterable[Piece], where: str, origin: Origin, *, asked: bool
+    ) -> None:
         __tracebackhide__ = True
-        with self._lock:
-            found: list[tuple[Any, str, Leaf]] = []
-            size, occurrence = 0, self._counts.get(name, 0) + 1
-            for path, raw, place in flatten(name, value, libraries):
-                digest = xxhash.xxh3_128_hexdigest(raw.data)
-                leaf = self._reference.get(Key(path, occurrence))
-                if leaf is None or leaf.bits != (raw.dtype, raw.shape, digest):
-                    data = None if not copy else raw.data.copy() if raw.borrowed else raw.data
-                    rank = len(self.values) + len(found)
-                    leaf = Leaf(
-                        raw.dtype, raw.shape, digest, data, where, raw.from_gpu, origin, rank
-                    )
-                found.append((place, path, leaf))
-                size += len(raw.data)
-            for _, path, leaf in sorted(found, key=lambda each: each[0]):
-                self.values[self._free_key(name, path, occurrence)] = leaf
-            self._counts[name] = occurrence
-            return size
+        found: list[tuple[Any, str, Leaf]] = []
+        occurrence = self._counts.get(name, 0) + 1
+        for path, raw, place, is_new_kind in pieces:
+            if is_new_kind and origin is Origin.CLASSIC and not asked:
+                raise TypeError(path)
+            if origin >= Origin.CHECKED and not _NUMERIC.match(raw.dtype):
+                continue
+            bits = raw.dtype, raw.shape, xxhash.xxh3_128_hexdigest(raw.data)
+            leaf = self._reference.get(Key(path, occurrence))
+            how = max(origin, Origin(is_new_kind))
+            if leaf is None or leaf.bits != bits or leaf.origin != how or leaf.unordered:
+                data = leaf.data if leaf and leaf.bits == bits else self._keep(raw, bits[2], asked)
+                leaf = Leaf(*bits, data, where, raw.from_gpu, how, len(self.values) + len(found))
+            found.append((place, path, leaf))
+        for _, path, leaf in sorted(found, key=lambda each: each[0]):
+            self.values[self._free_key(name, path, occurrence)] = leaf
+        self._counts[name] = occurrence
+
+    def _keep(self, raw: Raw, digest: str, asked: bool) -> Any:
+        if (copies := self._copies) is None:
+            return None
+        if digest not in copies.by_digest:
+            if not asked and copies.implicit_bytes >= _IMPLICIT_BYTES:
+                return None
+            copies.implicit_bytes += 0 if asked else len(raw.data)
+            copies.by_digest[digest] = raw.data.copy() if raw.borrowed else raw.data
+        return copies.by_digest[digest]
 
     def _free_key(self, name: str, path: str, occurrence: int) -> Key:
         """Two names can spell one path, as "y[0]" and a list "y" do. The later one moves up."""

@@ -85,3 +85,28 @@ def test_contention_runs_beside_the_test_and_changes_nothing(project):
     )
     project.run("--gpudet-shake=contention", "-Werror").expect(0)
     assert project.read("runs").splitlines() == ["False True", "True True"] * 2
+
+
+class Foreign:
+    """Another library's array, which speaks only one protocol."""
+
+    def __init__(self, array):
+        self._array = array
+        self.__cuda_array_interface__ = array.__cuda_array_interface__
+
+
+@pytest.mark.parametrize("with_cupy", [True, False])
+def test_anything_with_a_cuda_array_interface_is_a_value(monkeypatch, with_cupy):
+    x = np.arange(24.0).reshape(4, 6)
+    on_gpu = cupy.asarray(x)
+    foreign = [Foreign(on_gpu), Foreign(on_gpu[::-2, 1:]), Foreign(on_gpu[:0])]
+    if not with_cupy:
+        monkeypatch.delitem(sys.modules, "cupy")
+    assert_same_bits(foreign, [x, x[::-2, 1:], x[:0]])
+
+
+def test_a_sparse_array_equals_its_host_twin():
+    sparse = pytest.importorskip("scipy.sparse")
+    on_gpu = pytest.importorskip("cupyx.scipy.sparse", exc_type=ImportError)
+    matrix = sparse.csr_matrix([[0, 1.5], [2, 0]])
+    assert_same_bits(on_gpu.csr_matrix(matrix), matrix)

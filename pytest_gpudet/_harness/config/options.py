@@ -12,7 +12,8 @@ from pytest_gpudet._harness import compat
 from pytest_gpudet._seeding.seeds import MAX_SEED
 
 MAX_REPEATS, MAX_PROCESSES, MAX_DEVICES = 100_000, 1000, 1024
-SHAKES = ("memory", "threads", "listing", "clock", "contention")
+SHAKES = ("memory", "threads", "listing", "clock", "contention", "streams")
+_AUDIT = {"repeat": 5, "values": "all", "shake": ("memory", "streams"), "diagnose": True}
 
 
 class Options:
@@ -36,6 +37,8 @@ class Options:
     pin_entropy: bool = False
     baseline: Path | None = None
     baseline_update: bool = False
+    values: str = "auto"
+    audit: bool = False
 
     def __init__(self) -> None:
         self.flagged: set[str] = set()  # given on the command line, and so stronger than a marker
@@ -79,9 +82,12 @@ def _seed(text: str) -> int | str:
     return "last" if text.lower() == "last" else _whole(0, MAX_SEED).parse(text)
 
 
-def _isolate(text: str) -> str:
-    _require(text.lower() in ("all", "marked"))
-    return text.lower()
+def _one_of(*words: str) -> _Kind:
+    def parse(text: str) -> str:
+        _require(text.lower() in words)
+        return text.lower()
+
+    return _Kind("|".join(words), f"{', '.join(words[:-1])} or {words[-1]}", parse)
 
 
 def _devices(text: str) -> str:
@@ -131,7 +137,7 @@ _ROWS: dict[str, tuple[_Kind, str]] = {
     ),
     "budget": (_SECONDS, "the time for one test's reruns and diagnosis (default: 300)"),
     "isolate": (
-        _Kind("all|marked", "all or marked", _isolate),
+        _one_of("all", "marked"),
         "which tests get seeds of their own (default: all)",
     ),
     "devices": (
@@ -157,6 +163,11 @@ _ROWS: dict[str, tuple[_Kind, str]] = {
     "pin_entropy": (_SWITCH, "within tests, derive OS entropy from the seed"),
     "baseline": (_FILE, "compare values with the digests stored in FILE"),
     "baseline_update": (_SWITCH, "store the digests of the tests that pass in the baseline"),
+    "values": (
+        _one_of("auto", "all", "required"),
+        "all: compare what tests check and hold too. required: and fail a test that has nothing",
+    ),
+    "audit": (_SWITCH, "repeat, shake and diagnose every test of an unedited suite"),
 }
 
 
@@ -174,15 +185,20 @@ def add_options(parser: pytest.Parser) -> None:
 
 def read_options(config: pytest.Config, flags: object) -> Options:
     """`flags` is an argparse namespace."""
-    options = Options()
+    options, given_names = Options(), set()
     for name, (kind, _) in _ROWS.items():
         key = f"gpudet_{name}"
         if (given := compat.raw_ini(config, key)) not in (None, "", []):
             folder = config.inipath.parent if config.inipath else config.invocation_params.dir
             setattr(options, name, _parse(f"the ini key {key}", kind, given, folder))
+            given_names.add(name)
         if (given := getattr(flags, key, None)) is not None:
             setattr(options, name, _parse(flag(name), kind, given, config.invocation_params.dir))
             options.flagged.add(name)
+    for name, value in _AUDIT.items() if options.audit else ():
+        if name not in given_names | options.flagged:
+            setattr(options, name, value)
+            options.flagged |= {name} if "audit" in options.flagged else set()
     if options.baseline_update and options.baseline is None:
         raise pytest.UsageError("--gpudet-baseline-update needs --gpudet-baseline=FILE")
     if options.report and options.report.is_dir():

@@ -59,6 +59,10 @@ class Startup:
             from pytest_gpudet._harness.config.home import move_home
 
             self._home = move_home(self._config, options)
+        if options.values != "auto":
+            from pytest_gpudet._values.unasked import checks
+
+            self._config.add_cleanup(compat.pass_on_operands(checks.operands, checks.take_operand))
         if options.diagnose or "threads" in options.shake:
             from pytest_gpudet._conditions.thread_counts import ThreadCounts
 

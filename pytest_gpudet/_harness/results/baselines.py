@@ -1,6 +1,6 @@
 """Check a test against the baseline, and write the baseline."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,15 @@ from pytest_gpudet._report.result import BaselineCheck
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._values.baseline import Baseline, entry_for, is_empty
 from pytest_gpudet._values.files import updating
+from pytest_gpudet._values.recorder import Key
 
 
-def check(session: Session, name: str, trial: Trial) -> BaselineCheck:
+def check(session: Session, name: str, trial: Trial, dropped: Iterable[Key]) -> BaselineCheck:
     baseline, options = session.baseline, session.options
-    entry = entry_for(trial.conditions.seed, trial.values)
+    entry = entry_for(trial.conditions.seed, trial.values, everything=options.values != "auto")
+    unordered = {key.name for key, leaf in trial.values.items() if leaf.unordered}
     to_store = (name, entry) if options.baseline_update else None
-    lines = baseline.mismatches(name, entry) if baseline else None
+    lines = baseline.mismatches(name, entry, unordered, map(str, dropped)) if baseline else None
     if baseline is None or lines is None:
         return BaselineCheck("new" if trial.values else "empty", entry=to_store)
     if not lines or options.baseline_update:

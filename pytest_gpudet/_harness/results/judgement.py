@@ -17,7 +17,7 @@ from pytest_gpudet._report import text
 from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result, SuiteSeeded, Value
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.trials import Trial
-from pytest_gpudet._values.difference import compare
+from pytest_gpudet._values.difference import Comparison, Difference, compare
 
 
 class Judgement:
@@ -28,11 +28,17 @@ class Judgement:
         shows_last = (findings.failed or last.skipped) and last.process is None
         self._shown: Details = (last if shows_last else findings.first).details
         self._first: Details = findings.first.details
+        called = any(report.when == "call" for report in self._shown.reports)  # --setup-only
+        self._passed = called and not (findings.failed or last.skipped)
         self._baseline = self._check_baseline()
+        options = case.session.options
+        required = options.values == "required" and bool(case.plan.repeated or options.baseline)
+        self._lacks_values = required and self._passed and not findings.first.values
         self._objects = bool(
             findings.differed
             or (findings.failed and last.process)
             or (self._baseline and self._baseline.mismatches)
+            or self._lacks_values
         )
         """It fails on our account, though none of its runs in this process raised."""
         self._excuse = compat.expected_failure(case.item) if self._objects else None
@@ -41,14 +47,13 @@ class Judgement:
 
     def _check_baseline(self) -> BaselineCheck | None:
         findings = self._findings
-        called = any(report.when == "call" for report in self._shown.reports)  # --setup-only
-        if findings.failed or findings.last.skipped or not called:
-            return None
-        if self._session.options.baseline is None or not self._shown.seeded:
+        if not self._passed or self._session.options.baseline is None or not self._shown.seeded:
             return None
         from pytest_gpudet._harness.results import baselines
 
-        return baselines.check(self._session, self._case.name.stable, findings.first)
+        return baselines.check(
+            self._session, self._case.name.stable, findings.first, self._case.dropped
+        )
 
     @cached_property
     def command(self) -> Command | None:
@@ -104,6 +109,7 @@ class Judgement:
             suite_seeded=tuple(SuiteSeeded(*each) for each in self._first.inheritance.described()),
             drawers=tuple(session.isolation.drawers(case.item)),
             compared=bool(first.values),
+            lacks_values=self._lacks_values,
             values=tuple(
                 Value(key.name, key.occurrence, *leaf.bits) for key, leaf in listed.items()
             ),
@@ -133,8 +139,17 @@ class Judgement:
             hash_seed=last.process and last.process.hash_seed,
             error=last.error if last.process else None,
             void=last.void,
-            comparison=compare(findings.first.values, last.values) if findings.differed else None,
+            comparison=self._comparison() if findings.differed else None,
         )
+
+    def _comparison(self) -> Comparison:
+        found = compare(self._findings.first.values, self._findings.last.values)
+
+        def shortened(each: Difference) -> Difference:
+            return replace(each, where=self._session.names.shorten(each.where))
+
+        largest = found.largest and shortened(found.largest)
+        return replace(found, first=tuple(map(shortened, found.first)), largest=largest)
 
     def _device(self, trial: Trial) -> str | None:
         devices = self._case.devices

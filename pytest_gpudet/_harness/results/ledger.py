@@ -78,6 +78,10 @@ class Ledger:
     def summary(self) -> Iterator[str]:
         session, results = self._session, self.results
         config, options = session.config, session.options
+        if results and (options.audit or options.values != "auto"):
+            from pytest_gpudet._report.summary import coverage
+
+            yield from coverage(results)
         if results or config.option.verbose < 0:  # -q hides the header
             seed, *jax = session.header()
             yield from [seed, *jax * (config.option.verbose < 0 and "jax" in sys.modules)]
@@ -86,7 +90,7 @@ class Ledger:
             return
         from pytest_gpudet._report import summary
 
-        yield from summary.counts(results)
+        yield from summary.counts(results, verbose=verbose)
         if options.baseline is not None:
             updating = options.baseline_update
             written = updating and not self.problems

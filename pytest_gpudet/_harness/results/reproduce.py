@@ -17,7 +17,7 @@ from pytest_gpudet._harness.session.names import Names
 
 # Our flags that shape a run, as against those that look into one.
 _OURS = (
-    *("repeat", "processes", "shake", "pin_entropy", "test_seed", "isolate", "baseline"),
+    *("repeat", "values", "processes", "shake", "pin_entropy", "test_seed", "isolate", "baseline"),
     *("devices", "lock", "lock_dir"),
 )
 _CONFIG_FILES = (

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 import pytest
@@ -12,6 +12,7 @@ from pytest_gpudet._harness import neighbours
 from pytest_gpudet._harness.config.plan import Plan
 from pytest_gpudet._runs.schedule import Schedule
 from pytest_gpudet._runs.trials import Halt
+from pytest_gpudet._values.recorder import Key
 
 if TYPE_CHECKING:
     from pytest_gpudet._harness.session.state import Session
@@ -38,10 +39,18 @@ class Case:
         child = session.start.child
         self.requested = child is not None and child.is_target(self.name.stable)
         """A parent process has named the runs to make."""
-        self.reruns = bool(self.total > 1 or options.rerun or options.diagnose or self.requested)
+        self.reruns = bool(
+            self.total > 1
+            or options.rerun
+            or options.diagnose
+            or options.baseline
+            or self.requested
+        )
         """It may run more than once."""
-        self.compares = self.reruns or plan.repeated or options.baseline is not None
+        self.compares = self.reruns or plan.repeated
+        self.takes_everything = self.compares and options.values != "auto"
         self.is_hypothesis_test = neighbours.is_hypothesis_test(item)
+        self.dropped: Collection[Key] = ()  # values that proved to be no results
         self.deadline = math.inf
         self._search_began = 0.0
         self._started = time.time()

@@ -19,9 +19,10 @@ from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._runs.scope import trial_scope
 from pytest_gpudet._runs.trials import Halt, Trial
-from pytest_gpudet._values import active, capture
 from pytest_gpudet._values.frames import digest_of_operands, release_frames
 from pytest_gpudet._values.parameters import keep_contents
+from pytest_gpudet._values.run import Run
+from pytest_gpudet._values.unasked import assertions
 
 
 @dataclass
@@ -70,7 +71,11 @@ class InProcess:
         with ExitStack() as stack:
             stack.enter_context(compat.diverted(self._item, hooks))
             if self._case.compares:
-                capture.watch_libraries(stack)
+                assertions.watch_libraries(stack)
+            if self._case.takes_everything:
+                from pytest_gpudet._values.unasked import checks
+
+                checks.watch(stack)
             self._stack = stack
             stack.callback(self._memo.clear)
             yield
@@ -91,7 +96,13 @@ class InProcess:
             with (
                 warnings.catch_warnings(record=self.runs > 1),
                 trial_scope(
-                    given, case.devices, reference, seed=self._seed, copy=copy, memo=self._memo
+                    given,
+                    case.devices,
+                    reference,
+                    seed=self._seed,
+                    copy=copy,
+                    everything=case.takes_everything,
+                    memo=self._memo,
                 ) as scope,
             ):
                 trial, run = scope
@@ -139,9 +150,7 @@ class InProcess:
                 go_back()
         return isolation.end
 
-    def _run(
-        self, trial: Trial, run: active.Run, reference: Trial | None, last: bool
-    ) -> Path | None:
+    def _run(self, trial: Trial, run: Run, reference: Trial | None, last: bool) -> Path | None:
         """Returns the run's `tmp_path`."""
         item, hooks, session = self._item, self._hooks, self._case.session
 
@@ -166,6 +175,8 @@ class InProcess:
             session.timeouts.start(neighbourly, item)
             if self._phase("setup", setup).passed and not self._setup_only:
                 self._phase("call", lambda: self._call(trial, run))
+            run.shared = session.fixture_values.of(item)
+            run.hear_children()
             trial.values = run.values()
             if self.runs == 1:
                 self._inherited = session.isolation.rewinds()
@@ -176,13 +187,18 @@ class InProcess:
             self._phase("teardown", teardown)
         return folder
 
-    def _call(self, trial: Trial, run: active.Run) -> None:
+    def _call(self, trial: Trial, run: Run) -> None:
         __tracebackhide__ = True
         item, case = self._item, self._case
         with ExitStack() as stack:
             may_return = isinstance(item, pytest.Function) and not case.is_hypothesis_test
+            if may_return and run.implicit is not None:
+                from pytest_gpudet._values.unasked.held import holding
+
+                name, shared = getattr(item, "originalname", item.name), compat.wider_fixtures(item)
+                stack.callback(compat.wrap_test(item, lambda test: holding(test, name, shared)))
             if may_return and (case.plan.asks or case.session.options.baseline):
-                stack.callback(compat.wrap_test(item, capture.recording))
+                stack.callback(compat.wrap_test(item, assertions.recording))
             self._hooks.pytest_runtest_call(item=item)
         if not case.session.devices.broken:  # else an earlier test did it, and has been told
             synchronize(run.devices)

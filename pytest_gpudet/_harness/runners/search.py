@@ -1,5 +1,6 @@
 """Make a test's runs and, if it fails, the reruns and experiments that were asked for."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,8 @@ from pytest_gpudet._libraries import registry
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.repeats import sweep
 from pytest_gpudet._runs.reruns import rerun
+from pytest_gpudet._runs.sieve import Sieve
+from pytest_gpudet._runs.trials import Halt
 
 _RERUNS_FOR_DIAGNOSIS = 60
 # The share of the budget by which each stage ends. The rest is for trying the reproduce command.
@@ -24,20 +27,34 @@ def search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
     if child is not None and case.requested:
         return child.run(runner), Diagnosis()
     seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
-    findings = sweep(runner, fresh, case.schedule, case.seed, seeds)
+    sieve = Sieve(runner, fresh)
+    findings = sweep(
+        sieve.run, sieve.fresh, case.schedule, case.seed, seeds, last=options.baseline is None
+    )
+    if options.baseline and not findings.failed and _baseline_needs_sifting(case, findings):
+        with suppress(Halt):
+            sieve.sift(findings.first)
+    case.dropped = sieve.dropped
     wanted = (options.rerun or options.diagnose) and not findings.interrupted
     if not (wanted and findings.failed) or findings.last.void or _expected(case, findings):
         return findings, from_runs(findings)
     case.allow(_FOR_RERUNS if options.diagnose else 1)
-    findings = _rerun(case, runner, findings)
+    findings = _rerun(case, sieve, findings)
     ended = runner.halted or findings.interrupted
     if options.diagnose and not ended and findings.first.details.seeded:
         findings = replace(findings, halted=None)  # only the reruns' share of the time ran out
-        return findings, _diagnose(case, runner, fresh, findings)
+        return findings, _diagnose(case, runner, sieve, fresh.hash_seed, findings)
     diagnosis = from_runs(findings)
     if diagnosis.cause == "inconclusive" and ended:
         return findings, Diagnosis()  # it was not for want of time
     return findings, diagnosis
+
+
+def _baseline_needs_sifting(case: Case, findings: Findings) -> bool:
+    """Whether the values differ from the stored ones, perhaps only in what is no result."""
+    from pytest_gpudet._harness.results import baselines
+
+    return baselines.check(case.session, case.name.stable, findings.first, ()).state == "changed"
 
 
 def _expected(case: Case, findings: Findings) -> bool:
@@ -46,15 +63,25 @@ def _expected(case: Case, findings: Findings) -> bool:
     return not any(report.failed for report in findings.last.details.reports)
 
 
-def _rerun(case: Case, runner: InProcess, findings: Findings) -> Findings:
+def _rerun(case: Case, sieve: Sieve, findings: Findings) -> Findings:
     options = case.session.options
     affordable = int(options.budget / 10 / findings.seconds)  # the experiments need the rest
     limit = options.rerun or max(4, min(_RERUNS_FOR_DIAGNOSIS, affordable))
     case.begin_stage("rerun", limit)
-    return rerun(runner, case.schedule, findings, limit, briefly=not options.rerun)
+    try:
+        if options.diagnose:  # an experiment must not take scratch memory or a time for the result
+            sieve.sift(findings.first)
+            findings.last.drop(sieve.dropped)
+    except Halt as halt:
+        return replace(findings, reran=True, halted=str(halt))
+    except KeyboardInterrupt:
+        return findings.interrupt()
+    return rerun(sieve.run, case.schedule, findings, limit, briefly=not options.rerun)
 
 
-def _diagnose(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) -> Diagnosis:
+def _diagnose(
+    case: Case, runner: InProcess, sieve: Sieve, hash_seed: int, findings: Findings
+) -> Diagnosis:
     from pytest_gpudet._diagnosis.lab import Subject
     from pytest_gpudet._diagnosis.procedure import diagnose
 
@@ -64,7 +91,7 @@ def _diagnose(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) -
     subject = Subject(
         case.schedule,
         history=[name for name, node in earlier if isinstance(node, pytest.Item)],
-        hash_seed=fresh.hash_seed,
+        hash_seed=hash_seed,
         budget=session.options.budget,
         modules=[name for name, path in imported.items() if path != item.path],
         drawers=session.isolation.drawers(item),
@@ -74,4 +101,4 @@ def _diagnose(case: Case, runner: InProcess, fresh: Fresh, findings: Findings) -
     )
     case.begin_stage("experiment")
     case.allow(_FOR_EXPERIMENTS)
-    return diagnose(runner, fresh, subject, findings)
+    return diagnose(sieve.run, sieve.fresh, subject, findings)

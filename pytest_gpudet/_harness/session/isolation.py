@@ -11,13 +11,13 @@ import pytest
 from pytest_gpudet._harness import neighbours
 from pytest_gpudet._harness.config.options import Options
 from pytest_gpudet._harness.session.builds import Builds
+from pytest_gpudet._harness.session.fixture_values import FixtureValues
 from pytest_gpudet._harness.session.names import Names
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.ownership import Owner, owner
 from pytest_gpudet._seeding.generators import Seeding, WatchedSeeding, checkpoints, positions
 from pytest_gpudet._seeding.seeds import derive
-from pytest_gpudet._values import active
 
 _EVERYWHERE = None  # the scope of what a helper module seeds, as it is imported only once
 
@@ -46,11 +46,18 @@ class Inheritance(NamedTuple):
 
 class Isolation:
     def __init__(
-        self, config: pytest.Config, names: Names, base_seed: int, options: Options, builds: Builds
+        self,
+        config: pytest.Config,
+        names: Names,
+        base_seed: int,
+        options: Options,
+        builds: Builds,
+        fixture_values: FixtureValues,
     ) -> None:
         self._names = names
         self._base_seed = base_seed
         self.builds = builds
+        self._fixture_values = fixture_values
         self._all = options.isolate == "all"
         self._searching = bool(options.rerun or options.diagnose or options.sweep)
         self.wanted: Container[str] = ()  # fixtures to seed even within a test that is not seeded
@@ -192,12 +199,16 @@ class Isolation:
 
         def before_teardown() -> None:
             teardown.callback(self._unpin, scope, seeded)
+            teardown.enter_context(self._fixture_values.recording(None))
             teardown.enter_context(
                 self._outside_test(name, f"teardown of {label}", WatchedSeeding.seeded_by_user)
             )
 
         try:
-            with self._outside_test(name, f"fixture {label}", keep, count_draws):
+            with (
+                self._fixture_values.recording(fixturedef),
+                self._outside_test(name, f"fixture {label}", keep, count_draws),
+            ):
                 yield
         finally:
             fixturedef.addfinalizer(before_teardown)
@@ -219,22 +230,21 @@ class Isolation:
             return True  # whoever's module it is, the fixture has seeded by importing it
 
         try:
-            with active.As(None):
-                if test is None or (seeding is None and fixture not in self.wanted):
-                    yield
-                    return
-                item, asks = test
-                resume = seeding and seeding.suspend()
-                seed, left = derive(self._base_seed, label), self._pins_on(item)
-                own = WatchedSeeding(seed, left, lets_seed, count_draws=count_draws)
-                try:
-                    yield
-                finally:
-                    after(own)
-                    own.close()
-                    if resume:
-                        resume(left := {} if asks else self._pins_on(item))
-                        self._note_start(left)
+            if test is None or (seeding is None and fixture not in self.wanted):
+                yield
+                return
+            item, asks = test
+            resume = seeding and seeding.suspend()
+            seed, left = derive(self._base_seed, label), self._pins_on(item)
+            own = WatchedSeeding(seed, left, lets_seed, count_draws=count_draws)
+            try:
+                yield
+            finally:
+                after(own)
+                own.close()
+                if resume:
+                    resume(left := {} if asks else self._pins_on(item))
+                    self._note_start(left)
         finally:
             self._seeding, self._test = seeding, test
             if test is not None and seeding is None:

@@ -15,9 +15,11 @@ from pytest_gpudet._harness.config.plan import Plan, plan_for
 from pytest_gpudet._harness.config.startup import startup
 from pytest_gpudet._harness.results.reproduce import Commands
 from pytest_gpudet._harness.session.builds import Builds
+from pytest_gpudet._harness.session.fixture_values import FixtureValues
 from pytest_gpudet._harness.session.isolation import Isolation, Pin
 from pytest_gpudet._harness.session.names import Name, Names
 from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._report.crash_note import NoteFile
 from pytest_gpudet._report.progress import Progress
 from pytest_gpudet._report.words import header, printable
@@ -63,7 +65,10 @@ class Session:
         )
         if child is not None:
             child.restrain(options)
-        self.isolation = Isolation(config, self.names, self.base_seed, options, builds)
+        self.fixture_values = FixtureValues()
+        self.isolation = Isolation(
+            config, self.names, self.base_seed, options, builds, self.fixture_values
+        )
         self.commands = Commands(config, options, self.names, self.start, self.base_seed)
         self.timeouts = neighbours.Timeouts()
         self.progress = Progress(wanted=self.orders is None)
@@ -175,7 +180,12 @@ class Session:
             self.config.add_cleanup(self.note.close)
         if any(plan.processes for plan in self.plans.values()):
             self.start.share_gpus().turn_off()
-        if self.plans:
+        if self.plans and not self.config.option.collectonly:
+            from pytest_gpudet._values import channel
+
+            self.fixture_values.wanted = True
+            with contained("listen to child processes"):
+                self.config.add_cleanup(channel.listen())
             self.catch_sigterm()
 
     def catch_sigterm(self) -> None:

@@ -1,6 +1,6 @@
 """CuPy's arrays and devices."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from pytest_gpudet._libraries.adapter import Byte, Library, Parts, Raw
@@ -50,6 +50,12 @@ class CuPy(Library):
                 distinct[...] = copy
 
         return restore
+
+    def checks(self) -> Iterable[Callable[..., object]]:
+        return [self.module.allclose, self.module.isclose, self.module.array_equal]
+
+    def timers(self) -> Iterable[tuple[object, str]]:
+        return [(self.module.cuda, "get_elapsed_time")]
 
     def use_gpu(self, index: int) -> Undo:
         runtime = self.module.cuda.runtime

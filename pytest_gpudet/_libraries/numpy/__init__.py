@@ -75,6 +75,10 @@ class NumPy(Library):
 
         return restore
 
+    def checks(self) -> Iterable[Callable[..., object]]:
+        np = self.module
+        return [np.allclose, np.isclose, np.array_equal, np.array_equiv]
+
     def fill_host_memory(self, byte: Byte) -> Undo:
         from pytest_gpudet._libraries.numpy.memory import fill_new_arrays
 

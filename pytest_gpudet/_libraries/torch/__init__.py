@@ -6,7 +6,6 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpudet._libraries.adapter import Library, Parts, Raw
-from pytest_gpudet._libraries.graphs import require_no_capture
 from pytest_gpudet._libraries.numpy import without_repeats
 from pytest_gpudet._libraries.torch.random import TorchRandom
 from pytest_gpudet._patching.attributes import Undo, together
@@ -34,13 +33,6 @@ _SETTINGS = (
     "get_num_threads",
     "is_grad_enabled",
 )
-_SPARSE_PARTS = {
-    "torch.sparse_coo": ("indices", "values"),
-    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
-    "torch.sparse_bsr": ("crow_indices", "col_indices", "values"),
-    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
-    "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
-}
 
 
 class Torch(Library):
@@ -53,30 +45,15 @@ class Torch(Library):
         self._graphs: set[int] = set()  # those being captured
 
     def unpack(self, value: Any) -> Raw | Parts | None:
-        torch = self.module
-        if not isinstance(value, torch.Tensor) or value.is_meta:
+        if not isinstance(value, (self.module.Tensor, self.module.nn.Module)):
             return None
-        import numpy as np
+        from pytest_gpudet._libraries.torch.values import unpack
 
-        if value.is_cuda:
-            require_no_capture()
-            torch.cuda.synchronize(value.device)
-        tensor = value.detach()
-        if tensor.is_nested:
-            return Parts([("", list(tensor.unbind()))])
-        if tensor.is_quantized:
-            return Parts([(".int_repr", tensor.int_repr()), (".dequantize", tensor.dequantize())])
-        if names := _SPARSE_PARTS.get(str(tensor.layout)):
-            tensor = tensor.cpu().coalesce() if tensor.is_sparse else tensor
-            parts = [(f".{name}", getattr(tensor, name)()) for name in names]
-            return Parts([(".shape", tuple(tensor.shape)), *parts])
-        tensor = tensor.to_dense().cpu().resolve_conj().resolve_neg().contiguous()
-        # As bytes, since NumPy has no bfloat16. A lone element may have any stride.
-        flat = tensor.as_strided((tensor.numel(),), (1,))
-        # Not `numpy()`, after which the user's tensor could never be resized.
-        data = np.from_dlpack(flat.view(torch.uint8)) if tensor.numel() else b""
-        dtype, on_host = str(tensor.dtype).removeprefix("torch."), value.device.type == "cpu"
-        return Raw(dtype, tuple(tensor.shape), data, on_host and len(data) > 0, not on_host)
+        return unpack(value)
+
+    def gradient(self, value: Any) -> object:
+        has_one = isinstance(value, self.module.Tensor) and (value.is_leaf or value.retains_grad)
+        return value.grad if has_one else None
 
     def digest(self, value: Any) -> object:
         if not isinstance(value, self.module.Tensor):
@@ -130,6 +107,23 @@ class Torch(Library):
 
     def assertions(self) -> Iterable[Callable[..., object]]:
         return [self.module.testing.assert_close]
+
+    def watch_checks(self, handler: Callable[..., object]) -> Undo:
+        from pytest_gpudet._patching.functions import patch
+
+        torch, names = self.module, ("allclose", "equal")
+        undo = together(*(patch(torch, name, handler) for name in names))
+        for name in names:  # TorchScript knows its built-in functions by identity
+            torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
+        return undo
+
+    def rank(self) -> int | None:
+        distributed = self.module.distributed
+        is_member = distributed.is_available() and distributed.is_initialized()
+        return int(distributed.get_rank()) if is_member else None
+
+    def timers(self) -> Iterable[tuple[object, str]]:
+        return [(self.module.cuda.Event, "elapsed_time")]
 
     def entropy_readers(self) -> Iterable[tuple[object, str]]:
         return [(self.module, "seed"), (self.module.random, "seed")]

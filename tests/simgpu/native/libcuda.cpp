@@ -132,7 +132,9 @@ Status cuThreadExchangeStreamCaptureMode(int* mode) {
 
 int simThreadCaptureMode() { return capture_mode; }
 
-// Device memory is host memory. These two do not wait for the streams, as their callers have.
+// Device memory is host memory. These know nothing of the streams, which are in Python.
+Status cuCtxSynchronize() { return success; }
+
 Status cuMemsetD8_v2(void* target, unsigned char byte, size_t size) {
   memset(target, byte, size);
   return success;

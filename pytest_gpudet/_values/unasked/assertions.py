@@ -16,6 +16,8 @@ from pytest_gpudet._patching.code_swap import intercept
 from pytest_gpudet._values import active
 from pytest_gpudet._values.recorder import Origin
 
+_CONSTANTS = (int, bool, str, bytes, type(None))
+
 
 def recording(test: Callable[..., Any]) -> Callable[..., Any]:
     """A test that records what `test` returns, and itself returns None, as pytest wants."""
@@ -55,21 +57,26 @@ def _last_line(test: Callable[..., Any]) -> str:
 def offer(name: str, operands: dict[str, object], where: str) -> None:
     """Take what an assertion compares, if every run will make that assertion in the same turn."""
     run = active.run
-    if run is None or run.asserting or run.recorder.values:
+    if run is None or run.asserting or run.is_fixture or run.thread != threading.get_ident():
         return
-    if run.thread != threading.get_ident() or registry.import_depth:
+    if (run.has_recorded and run.implicit is None) or (
+        registry.import_depth and not run.imports_anew
+    ):
         return
-    (_, first), *others = operands.items()
-    run.asserted.offer(name, first, registry.loaded(), where)
+    (parameter, first), *others = operands.items()
+    asserted, libraries = run.asserted, registry.loaded()
+    if not asserted.offer(name, first, libraries, where, Origin.CLASSIC):
+        # Under a name of its own, so that it moves no value of an older baseline.
+        asserted.skipped += not asserted.offer(f"{name}({parameter})", first, libraries, where)
     for parameter, value in others:
-        if not _is_a_bound(value, first):
-            label = f"{name}({parameter})"
-            run.asserted.offer(label, value, registry.loaded(), where, Origin.OPERAND)
+        origin = Origin.CHECKED if _is_a_bound(value, first) else Origin.OPERAND
+        if origin is Origin.OPERAND or (run.implicit and type(value) not in _CONSTANTS):
+            asserted.offer(f"{name}({parameter})", value, libraries, where, origin)
 
 
 def _is_a_bound(value: object, first: object) -> bool:
     """Whether a second operand is a plain constant to hold the first against, as in x > 0."""
-    if type(value) in (int, bool, str, bytes, type(None)):
+    if type(value) in _CONSTANTS:
         return True
     items = value if isinstance(value, list | tuple) else [value]
     plain = all(type(each) in (int, float, complex, bool) for each in items)

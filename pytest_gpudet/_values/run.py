@@ -1,0 +1,136 @@
+"""Gather one run's values from wherever they come: its thread, other threads, child processes."""
+
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from pytest_gpudet._devices.device import Device
+from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._values import channel
+from pytest_gpudet._values.recorder import Key, Leaf, Origin, Recorder, Values
+
+
+class Stray(NamedTuple):
+    """What one call of `record` gave in another thread or process."""
+
+    name: str
+    leaves: Values
+    rank: int | None = None  # in a distributed job, whose ranks each keep their own order
+
+    @property
+    def order(self) -> tuple[Any, ...]:
+        """By its contents, since the order of arrival depends on timing."""
+        contents = [(key.name, leaf.bits) for key, leaf in self.leaves.items()]
+        return (self.name, 1, contents) if self.rank is None else (self.name, 0, self.rank)
+
+
+class Run:
+    def __init__(
+        self,
+        seed: int,
+        devices: tuple[Device, ...] = (),
+        reference: Values | None = None,
+        *,
+        copy: bool = True,
+        everything: bool = False,
+    ) -> None:
+        self.seed = seed
+        self.devices = devices  # the current one first
+        self.recorder = Recorder(reference, copy=copy)  # what it records and returns
+        self.asserted = self.recorder.sibling()  # what it gives to the libraries' assertions
+        self.implicit = self.recorder.sibling() if everything else None  # all else that it has
+        self.shared: list[Values] = []  # what its wider fixtures recorded
+        self.sites: list[tuple[str, Place]] = []  # what its child processes read
+        self.memo: dict[object, Any] = {}  # the outputs of held ops, shared by a test's runs
+        self.imports_anew = False  # each run imports the user's modules again
+        self.is_fixture = False  # it stands for a wider fixture's set-up
+        self.thread = threading.get_ident()
+        self.asserting = False  # within an assertion, whose inner ones are not the test's
+        self._pid = os.getpid()
+        self._from_threads: list[Stray] = []
+        self._from_children: list[Stray] = []
+
+    @property
+    def has_recorded(self) -> bool:
+        return bool(self.recorder.values or self._from_threads)
+
+    def record(self, name: str, value: object, where: str) -> None:
+        __tracebackhide__ = True
+        if os.getpid() != self._pid:
+            record_in_child(name, value, where)
+        elif self.is_fixture:
+            with problems.contained(f"collect {name} from a wider fixture"):
+                self._record(name, value, where)
+        else:
+            self._record(name, value, where)
+
+    def _record(self, name: str, value: object, where: str) -> None:
+        __tracebackhide__ = True
+        if threading.get_ident() == self.thread:
+            self.recorder.add(name, value, registry.loaded(), where)
+        else:
+            (alone := self.recorder.sibling()).add(name, value, registry.loaded(), where)
+            self._from_threads.append(Stray(name, alone.values))
+
+    def take(self, name: str, value: object, where: str, origin: Origin, code: str) -> None:
+        """Add the numerical results in something that the test checks or holds."""
+        from pytest_gpudet._values.unasked.search import results
+
+        if self.implicit is None or os.getpid() != self._pid:
+            return
+        try:
+            for path, found in results(name, value, code):
+                self.implicit.offer(path, found, registry.loaded(), where, origin)
+        except Exception as error:
+            problems.note(f"look into {name}", error)
+
+    def hear_children(self) -> None:
+        for topic, message in channel.receive():
+            if topic == "value":
+                self._from_children.append(message)
+            elif topic == "site":
+                self.sites.append(message)
+            else:
+                problems.listener(f"gpudet lost a value from a child process: {message}")
+
+    def values(self) -> Values:
+        """So far."""
+        own = self.recorder.values if self.has_recorded else self.asserted.values
+        implicit = self.implicit.values if self.implicit else {}
+        more = self._from_threads or self._from_children or self.shared
+        if not (more or self.implicit):
+            return own
+        merged = self.recorder.sibling()
+        merged.values.update(own)
+        for strays, origin in (self._from_threads, None), (self._from_children, Origin.ADDED):
+            for stray in sorted(strays, key=lambda each: each.order):
+                merged.adopt(_marked(stray.leaves, origin, unordered=True))
+        for values in self.shared:
+            merged.adopt(_marked(values, Origin.ADDED))
+        if self.implicit and self.has_recorded:
+            merged.adopt(_marked(self.asserted.values, Origin.CHECKED))
+        merged.adopt(implicit.items())
+        return merged.values
+
+
+def _marked(
+    values: Values, origin: Origin | None, *, unordered: bool = False
+) -> Iterable[tuple[Key, Leaf]]:
+    for key, leaf in values.items():
+        yield (
+            key,
+            leaf._replace(origin=origin or leaf.origin, unordered=unordered or leaf.unordered),
+        )
+
+
+def record_in_child(name: str, value: object, where: str) -> None:
+    """Send a value to the process that runs the test, or word that it could not be taken."""
+    try:
+        (recorder := Recorder()).add(name, value, registry.loaded(), where)
+        ranks = (library.rank() for library in registry.loaded())
+        rank = next((each for each in ranks if each is not None), None)
+        channel.send("value", Stray(name, recorder.values, rank))
+    except Exception as error:
+        channel.send("lost", problems.headline(error))

@@ -1,0 +1,1 @@
+"""Values of tests that record none: what they return, check and hold."""

@@ -1,0 +1,113 @@
+"""Under --gpudet-values=all: the operands of a test's numeric checks, whatever they look like."""
+
+import ast
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.adapter import Library
+from pytest_gpudet._patching.attributes import Undo, together
+from pytest_gpudet._patching.callers import frame_owner, site_of
+from pytest_gpudet._patching.code_swap import intercept
+from pytest_gpudet._patching.ownership import Owner
+from pytest_gpudet._patching.statements import current_call, last_name, statements
+from pytest_gpudet._values import active
+from pytest_gpudet._values.recorder import Origin
+from pytest_gpudet._values.run import Run
+
+_COMPARES = re.compile(r"(?i)close|equal|equiv|same|match|compare")
+_CHECKS = re.compile(r"(?i)test|assert|check|verify|expect|close|equal|same|compare")
+_WATCHED = re.compile(r"(np|numpy|cp|cupy)\.(allclose|isclose|array_equal)|torch\.(allclose|equal)")
+_UNITTEST = (
+    *("Equal", "NotEqual", "AlmostEqual", "Less", "LessEqual", "Greater", "GreaterEqual"),
+    *("ListEqual", "TupleEqual", "SequenceEqual", "DictEqual"),
+)
+_LONGEST_NAME = 60
+
+
+def operands(statement: ast.Assert) -> dict[ast.AST, str]:
+    """The parts of an `assert` that it compares, each with its text."""
+    found: list[ast.expr] = []
+    for node in ast.walk(statement.test):
+        if isinstance(node, ast.Compare):
+            if not any(isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn) for op in node.ops):
+                found += [node.left, *node.comparators]
+        elif isinstance(node, ast.Call) and not _WATCHED.fullmatch(ast.unparse(node.func)):
+            name = last_name(node.func)
+            receiver = [node.func.value] if isinstance(node.func, ast.Attribute) else []
+            if _COMPARES.search(name):
+                found += [*receiver, *node.args[:2]]
+            elif name in ("isfinite", "isnan", "isinf"):
+                found += [*receiver, *node.args[:1]]
+    skipped = ast.Constant | ast.Starred | ast.NamedExpr
+    return {each: _text(each) for each in found if not isinstance(each, skipped)}
+
+
+def _text(node: ast.expr) -> str:
+    text = ast.unparse(node)
+    return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 3]}..."
+
+
+def take_operand(value: object, text: str) -> None:
+    """What a rewritten `assert` calls for each of its operands."""
+    if (run := _run()) is not None:
+        run.take(text, value, site_of(sys._getframe(1)), Origin.CHECKED, text)
+
+
+def _run() -> Run | None:
+    """The run in progress, if every run will make this check in the same turn."""
+    run = active.run
+    if run is None or run.implicit is None or run.asserting or run.thread != threading.get_ident():
+        return None
+    return None if registry.import_depth and not run.imports_anew else run
+
+
+def watch(stack: ExitStack) -> None:
+    """Until `stack` closes, see the calls of `allclose` and its kin, and of unittest's checks."""
+
+    def watch_library(library: Library) -> Undo:
+        return together(_intercept_all(library.checks()), library.watch_checks(_builtin_check))
+
+    stack.enter_context(registry.overlay("watch the checks of", watch_library))
+    if case := getattr(sys.modules.get("unittest"), "TestCase", None):
+        stack.callback(_intercept_all(getattr(case, f"assert{name}") for name in _UNITTEST))
+
+
+def _intercept_all(functions: Iterable[Callable[..., object]]) -> Undo:
+    return together(*(intercept(function, _check) for function in functions))
+
+
+def _check(real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    is_method = real.__code__.co_varnames[0] == "self"
+    names = real.__code__.co_varnames[is_method : is_method + 2]
+    given = kwargs | dict(zip(names, args[is_method:], strict=False))
+    _take(sys._getframe(2), real.__name__, {name: given.get(name) for name in names})
+    return real(*args, **kwargs)
+
+
+def _builtin_check(frame: FrameType, real: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    given = kwargs | dict(zip(("input", "other"), args, strict=False))
+    _take(frame, real.__name__, {name: given.get(name) for name in ("input", "other")})
+    return real(*args, **kwargs)
+
+
+def _take(frame: FrameType, function: str, given: dict[str, object]) -> None:
+    """Only from a test or its helpers. The code under test may make checks of its own."""
+    if (run := _run()) is None or frame_owner(frame) is not Owner.USER:
+        return
+    statement = statements(frame.f_code.co_filename).get(frame.f_lineno)
+    in_test = "@pytest_ar" in frame.f_globals or _CHECKS.search(frame.f_code.co_qualname)
+    if not (in_test or (statement and statement.asserts)):
+        return
+    call = current_call(frame, function)
+    for number, (parameter, value) in enumerate(given.items()):
+        nodes = call.args[number : number + 1] if call else []
+        text = _text(nodes[0]) if nodes else f"{function}({parameter})"
+        run.take(text, value, site_of(frame), Origin.CHECKED, text)

@@ -1,0 +1,87 @@
+"""Under --gpudet-values=all: the arrays and models that a test function holds when it ends."""
+
+import dis
+import functools
+import inspect
+import linecache
+import sys
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any
+
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._values import active
+from pytest_gpudet._values.recorder import Origin
+
+_MOST_EVENTS = 5000  # to wait for the test's own function, behind its decorators
+
+
+def holding(test: Callable[..., Any], name: str, shared: Container[str]) -> Callable[..., Any]:
+    """`test`, but its variables are taken as it ends. `shared` names those of wider fixtures."""
+    code = getattr(inspect.unwrap(test), "__code__", None)
+
+    def call(*args: Any, **kwargs: Any) -> object:
+        __tracebackhide__ = True
+        with _taking_variables(code, name, shared):
+            return test(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> object:
+        __tracebackhide__ = True
+        with _taking_variables(code, name, shared):
+            return await test(*args, **kwargs)
+
+    if inspect.isasyncgenfunction(test):
+        return test
+    return functools.wraps(test)(call_async if inspect.iscoroutinefunction(test) else call)
+
+
+@contextmanager
+def _taking_variables(code: CodeType | None, name: str, shared: Container[str]) -> Iterator[None]:
+    """A frame that is kept keeps its variables. A profile function finds it, and is gone at once,
+    so the test runs at full speed, and debuggers and coverage keep their trace function."""
+    __tracebackhide__ = True
+    previous, frames, events = sys.getprofile(), list[FrameType](), iter(range(_MOST_EVENTS))
+    if previous is not None and not callable(previous):
+        problems.listener("gpudet cannot see a test's variables while a profiler is running.")
+        yield
+        return
+
+    def find(frame: FrameType, event: str, argument: object) -> None:
+        if event == "call" and (frame.f_code is code or frame.f_code.co_name == name):
+            frames[:] = [frame]
+        if (frames and frames[0].f_code.co_name == name) or next(events, None) is None:
+            sys.setprofile(previous)
+
+    sys.setprofile(find)
+    try:
+        yield
+    finally:
+        if sys.getprofile() is find:
+            sys.setprofile(previous)
+        if frames:
+            frame = frames.pop()
+            take_variables(frame.f_locals, frame.f_code, shared)
+
+
+def take_variables(variables: Mapping[str, object], code: CodeType, shared: Container[str]) -> None:
+    if (run := active.run) is None:
+        return
+    file, lines = code.co_filename, _last_assignments(code)
+    for name, value in list(variables.items()):
+        if name.isidentifier() and not name.startswith("__") and name not in shared:
+            line = lines.get(name, code.co_firstlineno)
+            run.take(name, value, f"{file}:{line}", Origin.HELD, linecache.getline(file, line))
+
+
+@functools.lru_cache(maxsize=16)
+def _last_assignments(code: CodeType) -> dict[str, int]:
+    lines = {}
+    for each in dis.get_instructions(code):
+        stores = each.opname.startswith("STORE_") and each.opname not in ("STORE_ATTR",)
+        if stores and each.positions and each.positions.lineno:
+            names = each.argval if isinstance(each.argval, tuple) else [each.argval]
+            # From Python 3.13 on, one instruction may store two names, or store one and load one.
+            for name in names[: each.opname.count("STORE")]:
+                lines[name] = each.positions.lineno
+    return lines

@@ -1,0 +1,221 @@
+"""--gpudet-values and --gpudet-audit, on tests that were written without us in mind."""
+
+import json
+
+import pytest
+
+from tests.project import Project
+
+# Each call of `drift` gives a little more, so that a fault shows in every second run.
+HEAD = """
+import dataclasses, itertools, math, os, time, timeit, unittest, uuid, datetime
+import numpy as np, pytest, torch
+
+steps = itertools.count()
+def drift(): return 1 + next(steps) * 1e-9
+def noisy(): return np.ones(3) * drift()
+"""
+
+VARYING = """
+def test_allclose(): assert np.allclose(noisy(), 1)  # noisy()
+def test_second_operand(): assert np.allclose(np.ones(3), noisy())  # noisy()
+def test_array_equal(): assert not np.array_equal(noisy(), np.zeros(3))  # noisy()
+def test_torch_allclose():
+    assert torch.allclose(torch.tensor(noisy()), torch.ones(3).double())  # torch.tensor(noisy())
+def test_torch_equal():
+    assert not torch.equal(torch.tensor(noisy()), torch.zeros(3).double())  # torch.tensor(noisy())
+def test_method():
+    assert torch.tensor(noisy()).allclose(torch.ones(3).double())  # torch.tensor(noisy())
+def test_approx(): assert drift() == pytest.approx(1)  # drift()
+def test_approx_first(): assert pytest.approx(drift()) == 1  # pytest.approx(drift())
+def test_isclose(): assert math.isclose(drift(), 1, abs_tol=0.1)  # drift()
+def test_bare(): assert abs(noisy() - 1).max() < 0.1  # abs(noisy() - 1).max()
+def test_all(): assert (noisy() > 0).all()  # noisy()
+def check(x): assert x.sum() > 0  # x.sum()
+def test_helper(): check(noisy())
+def test_held():
+    out = noisy()  # out
+    assert out.shape == (3,)
+def test_item():
+    loss = torch.tensor(noisy()).sum().item()  # loss
+def test_losses():
+    losses = [drift() for _ in range(3)]  # losses
+def test_gradient():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 1)).double()  # model.0.weight.grad
+    model(torch.tensor(noisy())).sum().backward()
+@dataclasses.dataclass
+class Output: logits: object
+def test_record_object():
+    result = Output({"a": [noisy()]})  # result.logits['a'][0]
+def test_beside_record(gpudet):
+    gpudet.record("same", 1)
+    np.testing.assert_allclose(noisy(), 1)  # assert_allclose
+@unittest.mock.patch("os.getcwd", os.getcwd)
+def test_decorated():
+    out = noisy()  # out
+class TestCase(unittest.TestCase):
+    def test_almost(self): self.assertAlmostEqual(drift(), 1, 3)  # drift()
+    def test_true(self): self.assertTrue(np.allclose(noisy(), 1))  # noisy()
+"""
+
+SOUND = """
+def test_stopwatch():
+    start = time.perf_counter()
+    out = np.random.rand(3)
+    taken = time.perf_counter() - start
+    assert taken < 100
+def test_list_of_times():
+    out, laps = np.ones(2), []
+    for _ in range(3):
+        start = time.monotonic()
+        laps.append(time.monotonic() - start)
+    mean = np.mean(np.array(laps))
+def test_imported_clock():
+    out, best = np.ones(2), min(timeit.repeat(lambda: None, number=10))
+def test_timestamps():
+    out, stamp, day = np.ones(2), time.time(), datetime.datetime.now().timestamp()
+    assert stamp > 0
+def test_cpu_time():
+    out, used = np.ones(2), time.process_time()
+def test_paths_and_ids(tmp_path):
+    file, name, address, pid = tmp_path / "x.npy", uuid.uuid4(), id(object()), os.getpid()
+    np.save(file, np.arange(3.0))
+    modified = file.stat().st_mtime
+    assert name.hex != str(file) and (np.load(file) == np.arange(3)).all()
+def test_half_filled():
+    scratch, other = np.empty(1000), torch.empty(1000)
+    scratch[:500] = other[:500] = 1
+    assert np.allclose(scratch[:500], 1)
+def test_waits():
+    out, end = np.ones(2), time.monotonic() + 0.002
+    while time.monotonic() < end:
+        assert out.sum() == 2
+def test_huge_view():
+    view = np.broadcast_to(np.ones(1), (2**20, 2**20))
+    out = view[0, :2] + 1
+def test_objects_with_cycles():
+    out, loop = np.ones(2), []
+    loop += [loop, {"a": loop}, np.array([object()])]
+def test_variables_die_with_their_names():
+    import weakref
+    out = np.ones(3)
+    assert np.allclose(out, 1) and out.sum() == 3
+    alive = weakref.ref(out)
+    del out
+    assert alive() is None
+"""
+
+
+@pytest.fixture(scope="module")
+def suite(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("unedited"))
+    project.write(f"import unittest.mock{HEAD}{VARYING}", "test_varying.py")
+    project.write(HEAD + SOUND, "test_sound.py")
+    return project
+
+
+def test_every_style_of_check_is_seen_under_its_own_name_and_line(suite):
+    result = suite.run("test_varying.py", "--gpudet-repeat=2", "--gpudet-values=all").expect(1)
+    lines = enumerate(suite.read("test_varying.py").splitlines(), 1)
+    marked = [(text.split("  # ")[1], number) for number, text in lines if "  # " in text]
+    assert set(result.outcomes.values()) == {"failed"}
+    assert len(marked) == len(result.tests)
+    for name, number in marked:
+        assert f"  {name} (test_varying.py:{number})" in result.output
+
+
+def test_under_auto_those_checks_are_left_alone(suite):
+    result = suite.run("test_varying.py", "--gpudet-repeat=2", "-v").expect(0)
+    assert "test_varying.py::test_allclose\n" in result.output.partition("had no values")[2]
+
+
+def test_times_names_and_scratch_memory_are_no_values(suite):
+    result = suite.run("test_sound.py", "--gpudet-audit", "--gpudet-processes=1").expect(0)
+    assert "compared the values of 11 of 11 tests (100%)" in result.output
+
+
+def test_a_result_beside_a_stopwatch_and_memory_that_is_looked_at_still_count(project):
+    project.write("""
+        import itertools, time, numpy as np
+        steps = itertools.count()
+        def test_timed():
+            start = time.perf_counter()
+            out = np.ones(2) * next(steps)
+            elapsed = time.perf_counter() - start
+        def test_looked_at():
+            scratch = np.empty(1000)
+            assert not np.array_equal(scratch, np.arange(1000))
+        def test_seeded_by_the_clock():
+            x = np.random.default_rng(time.time_ns()).random(3)
+            assert (x < 1).all()
+    """)
+    result = project.run("--gpudet-audit").expect(1)
+    causes = [each["cause"] for each in result.tests.values()]
+    assert causes == ["hidden-state", "uninitialized-memory", "clock"]
+    assert "  elapsed (" not in result.output
+
+
+def test_required_fails_a_test_that_has_nothing(project):
+    project.write("def test_none(): assert 'a' in 'abc'\ndef test_some(): x = 0.5")
+    result = project.run("--gpudet-repeat=2", "--gpudet-values=required").expect(1)
+    assert result.outcomes == {"test_none": "failed", "test_some": "passed"}
+
+
+def test_each_part_of_the_audit_can_be_overridden(project):
+    project.write("def test_it(): x = 0.5")
+    assert project.run("--gpudet-audit").expect(0).test["runs"] == 5
+    assert project.run("--gpudet-audit", "-o", "gpudet_repeat=2").expect(0).test["runs"] == 2
+    project.run("--gpudet-audit", "--gpudet-values=auto").expect(0, "0 of 1 test")
+
+
+def test_it_leaves_coverage_debuggers_and_failure_messages_as_they_are(project):
+    project.plugins.append("pytest_cov")
+    project.write("""
+        import sys, numpy as np
+        def test_traced():
+            seen, before = [], sys.gettrace()
+            sys.settrace(lambda *event: seen.append(event))
+            (lambda: None)()
+            sys.settrace(before)
+            out = np.ones(2)
+            assert seen and sys.getprofile() is None
+        def test_fails():
+            assert abs(np.ones(1)).max() < 0.5
+    """)
+    flags = "--gpudet-repeat=2", "--gpudet-values=all", "--cov=.", "--cov-report=json"
+    result = project.run(*flags).expect(1, "assert np.float64(1.0) < 0.5", "array([1.]) = abs(")
+    assert result.outcomes["test_traced"] == "passed"
+    assert json.loads(project.read("coverage.json"))["files"]["test_it.py"]["missing_lines"] in (
+        [],
+        [5, 6],  # which coverage cannot see without us either
+    )
+
+
+def test_a_baseline_serves_under_either_setting(project):
+    project.write("""
+        import os, time, numpy as np
+        def test_it():
+            out, now = np.full(2, float(os.environ["X"])), time.time()
+            np.testing.assert_allclose(np.ones(2), 1)
+    """)
+    baseline, everything = "--gpudet-baseline=b.json", "--gpudet-values=all"
+    project.run(baseline, "--gpudet-baseline-update", env={"X": "1"}).expect(0)
+    project.run(baseline, everything, env={"X": "2"}).expect(0)
+    project.run(baseline, "--gpudet-baseline-update", everything, env={"X": "1"}).expect(0)
+    project.run(baseline, everything, env={"X": "1"}).expect(0)
+    project.run(baseline, env={"X": "2"}).expect(0)
+    project.run(baseline, everything, env={"X": "2"}).expect(1, "out  was")
+
+
+def test_a_model_of_gpuops_layers_passes_the_audit(project):
+    project.write("""
+        import torch, gpuops.torch as ops
+        def test_it():
+            lstm, drop = ops.LSTM(3, 4, 2, dropout=0.3), ops.Dropout(0.2)
+            optimizer = torch.optim.SGD(lstm.parameters(), 0.1)
+            for _ in range(2):
+                out = drop(lstm(torch.randn(5, 2, 3))[0])
+                ops.index_add(out, torch.tensor([0, 0, 1, 4, 4]), out).square().sum().backward()
+                optimizer.step()
+    """)
+    project.run("--gpudet-audit").expect(0, "1 of 1 test")
