@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from pytest_gpudet._conditions import clock, contention, entropy, listing, memory, threads
+from pytest_gpudet._conditions import clock, contention, entropy, listing, memory, threads, waits
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._patching.callers import Place
@@ -37,6 +37,9 @@ def apply(
     if given.contention:
         with contained("make contention"):
             contention.contend(stack, gpu)
+    if given.wait_from is not None or given.keep_from is not None:
+        with contained("guard the test's lines"):
+            waits.guard_lines(stack, given, gpu, run.is_paused, sites.setdefault("guard", {}))
     if given.serial:
         with contained("run threads one at a time"):
             threads.serialize(stack, noting("threads"))

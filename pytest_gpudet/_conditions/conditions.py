@@ -1,6 +1,9 @@
 """What can be varied or pinned in a run."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from pytest_gpudet._libraries.stalls import Side
 
 # Moves every field of a date and time, down to the fraction of a second.
 CLOCK_STEP = 400 * 86400 + 7 * 3600 + 11 * 60 + 13.37
@@ -17,6 +20,9 @@ class Conditions(NamedTuple):
     threads: int | None = None  # the size of native thread pools
     serial: bool = False  # Python threads run one after another
     contention: bool = False
+    stall: "Side | None" = None  # the streams that are held back
+    wait_from: int | None = None  # from this turn of the user's lines on, each waits for the GPU
+    keep_from: int | None = None  # or none of their arrays is freed
     listing: int | None = None  # the number of an order for folder listings
     clock_shift: float | None = None  # seconds added to the wall clock
     clock_start: float | None = None  # all clocks are simulated, from this time

@@ -47,7 +47,8 @@ class Cause(enum.StrEnum):
         "unordered-sum",
         "Usually float atomics. Sum in a fixed order: sort, then reduce by segment.",
     )
-    RACE = "race", "Add the missing wait, barrier or lock; compute-sanitizer can check a kernel."
+    RACE = "race", "Add the missing wait, barrier or lock."
+    OUT_OF_BOUNDS = "out-of-bounds", "Check the index against the array's size, in the kernel."
     CUBLAS_WORKSPACE = "cublas-workspace", "Set CUBLAS_WORKSPACE_CONFIG=:4096:8 before CUDA starts."
     DEVICE_DEPENDENT = (
         "device-dependent",

@@ -48,6 +48,25 @@ class Fact(enum.Enum):
     )
     IN_GRAPH = "The test launches a CUDA graph, whose ops cannot be seen. Run it without the graph."
 
+    # With streams held back
+    STALLED = (
+        "With {side} held back, {times} runs out of {times} give another result than when each "
+        "line waits for the GPU."
+    )
+    STALLED_INSIDE = (
+        "With {side} held back, {times} runs out of {times} give another result. No wait between "
+        "lines cures it, so the race is within one call."
+    )
+    TOO_EARLY = "It runs too early: a wait for the GPU before it cures the test, and one after not."
+    FREED = "It frees an array that queued work has yet to use: keeping that cures the test."
+    WAIT = "Have it wait for the other stream, or for the copy."
+    KEEP = "Keep the array until that stream has finished, or call record_stream on it."
+
+    # Under compute-sanitizer
+    SANITIZED = "compute-sanitizer's {tool} saw it."
+    KERNEL_LINE = "{direction} at {line}{text}"
+    BAD_ACCESS = "Check how the kernel works out that address."
+
     # In fresh processes
     SAME_AS_HERE = (
         "A fresh process gave {runs:,} different results, beginning with the same two as this one."

@@ -1,15 +1,15 @@
 """The experiments, in the order in which they are made. A new cause is a new row.
 
-An op that varies on replay is direct evidence, and comes first. Then earlier tests, because what
-they leave behind can pass for any other cause. Then the cheap experiments, in this process; then
-those that need fresh processes; then what is left.
+Direct evidence comes first: an op that varies on replay, or a stall that changes the result. Then
+earlier tests, because what they leave behind can pass for any other cause. Then the cheap
+experiments, in this process; then those that need fresh processes; then what is left.
 """
 
 import time
 from collections.abc import Sequence
 
 from pytest_gpudet._conditions.conditions import CLOCK_STEP
-from pytest_gpudet._diagnosis import fresh_process, in_process, ops, order, state
+from pytest_gpudet._diagnosis import fresh_process, in_process, ops, order, state, streams
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.fresh_process import CuredBy, ReadOnce
 from pytest_gpudet._diagnosis.in_process import Cures, Follows
@@ -78,6 +78,7 @@ IN_PROCESS: Sequence[Experiment] = (
 )
 EXPERIMENTS: Sequence[Experiment] = (
     ops.plain_ops,
+    streams.if_likely,
     order.order_dependent,
     *IN_PROCESS,
     state.long_sequence,
@@ -95,5 +96,6 @@ EXPERIMENTS: Sequence[Experiment] = (
     order.only_here,
     fresh_process.base_seed,
     ops.any_ops,
+    streams.held_back,
     in_process.by_elimination,
 )

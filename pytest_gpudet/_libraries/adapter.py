@@ -7,6 +7,7 @@ from pytest_gpudet._patching.attributes import Undo
 
 if TYPE_CHECKING:
     from pytest_gpudet._libraries.ops import OpTask
+    from pytest_gpudet._libraries.stalls import Stalls
 
 
 Byte = int | Callable[[], int]
@@ -162,7 +163,7 @@ class Library:
         return False
 
     def fill_gpu_memory(self, byte: Byte) -> Undo | None:
-        """Fill new allocations."""
+        """Fill new allocations, of pinned host memory too."""
         return None
 
     def fill_host_memory(self, byte: Byte) -> Undo | None:
@@ -190,6 +191,14 @@ class Library:
 
     def limit_threads(self, count: int) -> Undo | None:
         """Size the thread pools that threadpoolctl does not reach."""
+        return None
+
+    def stall_streams(self, stalls: "Stalls") -> Undo | None:
+        """Ask `stalls` before work is queued on a stream."""
+        return None
+
+    def expose_kernels(self, keep: Callable[[str], object]) -> Undo | None:
+        """For a sanitizer: pool no memory, number the kernels' lines, and `keep` their sources."""
         return None
 
     def busywork(self, gpu: int) -> Callable[[], object] | None:

@@ -3,8 +3,10 @@
 import ctypes
 import functools
 import sys
+from contextlib import suppress
 
 NAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_CLOCK_RATE = 13  # CU_DEVICE_ATTRIBUTE_CLOCK_RATE
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
@@ -22,6 +24,28 @@ def _call(function: str, *arguments: object) -> None:
 def spare_captures() -> None:
     """From now on, this thread's waits do not break a graph capture on another thread."""
     _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(_RELAXED)))
+
+
+def has_started() -> bool:
+    """Whether this process has a context on a GPU. Asking does not start CUDA."""
+    count, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    with suppress(OSError):
+        _call("cuDeviceGetCount", ctypes.byref(count))
+        for gpu in range(count.value):
+            _call("cuDevicePrimaryCtxGetState", gpu, ctypes.byref(flags), ctypes.byref(active))
+            if active.value:
+                return True
+    return False
+
+
+def clock_khz(gpu: int) -> int:
+    _call("cuDeviceGetAttribute", ctypes.byref(rate := ctypes.c_int()), _CLOCK_RATE, gpu)
+    return rate.value
+
+
+def fill(address: int, byte: int, size: int) -> None:
+    """On the current context's device."""
+    _call("cuMemsetD8_v2", ctypes.c_uint64(address), ctypes.c_ubyte(byte), ctypes.c_size_t(size))
 
 
 def read(target: ctypes.Array[ctypes.c_char], address: int) -> None:

@@ -61,6 +61,7 @@ class Result:
     runs: int | None = 1  # None: its process died
     repeated: bool = False
     swept: bool = False
+    sanitized: bool = False
     suite_seeded: tuple[SuiteSeeded, ...] = ()
     drawers: tuple[str, ...] = ()  # what drew numbers for it from the base seed
 
@@ -73,6 +74,7 @@ class Result:
 
     # How it failed
     failed_run: FailedRun | None = None
+    sanitizer_objects: bool = False
     same_seed: "Tally | None" = None
     other_seeds: "SeedTally | None" = None
     diagnosis: "Diagnosis | None" = None

@@ -26,6 +26,8 @@ def counts(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
     if repeated := [each for each in results if each.repeated]:
         runs = counted(sum(each.runs or 0 for each in repeated), "run")
         yield f"gpudet: {_tests(len(repeated))} repeated, in {runs}"
+    if sanitized := sum(each.sanitized for each in results):
+        yield f"gpudet: {_tests(sanitized)} ran under compute-sanitizer"
     if empty := [each for each in repeated if not each.compared and each.outcome == "passed"]:
         yield f"gpudet: {_tests(len(empty))} had no values, so only outcomes were compared"
         yield from (f"  no values: {each.nodeid}" for each in empty if verbose)

@@ -20,6 +20,8 @@ def objection(result: Result) -> str | None:
         return _failed_run(run)
     if result.baseline is not None and result.baseline.mismatches:
         return _baseline(result.baseline)
+    if result.sanitizer_objects:
+        return "The test passes, but compute-sanitizer found a fault in a kernel."
     if result.lacks_values:
         return (
             "The test has no values to compare, and --gpudet-values=required asks for some. "
@@ -114,7 +116,9 @@ def _source(source: "Source", *, alone: bool) -> list[str]:
         )
     if len(place.stack) > 1:
         details.append(f"reached by {' > '.join(place.stack)}")
-    details += filter(None, [" ".join(map(str, (*source.evidence, *source.remedy)))])
+    sentences = list(map(str, (*source.evidence, *source.remedy)))
+    quotes_code = any(each.fact.name == "KERNEL_LINE" for each in source.evidence)
+    details += sentences if quotes_code else filter(None, [" ".join(sentences)])
     if alone and not (place.op or details):
         return []  # the heading has said it all
     return [source_heading(source), *(f"  {line}" for line in details)]

@@ -2,13 +2,19 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from pytest_gpudet._conditions.conditions import CLOCK_STEP, Conditions
+
+if TYPE_CHECKING:
+    from pytest_gpudet._libraries.stalls import Side
 
 # 255 makes NaNs and -1, 0 is what faulty code hopes for; some faults answer alike to 85 and 170.
 _TELLING = (255, 0, 85, 170, 127, 1)
 FILLS = (*_TELLING, *(byte for byte in range(256) if byte not in _TELLING))
 THREADS = (2, 1, 4, 3)
+# The others first: that costs nothing in a test that has none, and tells us whether it has.
+_STALLS: "tuple[Side | None, ...]" = (None, "others", "default")
 
 
 @dataclass(frozen=True)
@@ -33,10 +39,11 @@ class Schedule:
         return Conditions(
             seed,
             device=run // self.repeats % self.devices,
-            gpu_fill=fill if self.fill or "memory" in shake else None,
+            gpu_fill=fill if self.fill or "memory" in shake or "streams" in shake else None,
             host_fill=fill if "memory" in shake else None,
             threads=THREADS[run % len(THREADS)] if "threads" in shake else None,
             contention="contention" in shake and run % 2 == 1,
+            stall=_STALLS[run % len(_STALLS)] if "streams" in shake else None,
             listing=run if "listing" in shake else None,
             clock_shift=run % 8 * CLOCK_STEP if "clock" in shake else None,
             entropy=seed if self.pin_entropy else None,

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._devices.device import Device, gpu_number
@@ -13,6 +13,9 @@ from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._seeding.generators import Seeding
 from pytest_gpudet._values import active, channel
 from pytest_gpudet._values.run import Run
+
+if TYPE_CHECKING:
+    from pytest_gpudet._libraries.stalls import Side
 
 _NOTHING_MORE = Conditions(0)[3:]  # than a seed, a device and a fill for its memory
 
@@ -56,6 +59,8 @@ def trial_scope(
         elif (byte := conditions.gpu_fill) is not None:  # all that most runs ask for
             fill = registry.overlay("fill the GPU memory of", lambda x: x.fill_gpu_memory(byte))
             stack.callback(fill.close)
+        if conditions.stall is not None:
+            _stall(stack, conditions.stall, trial, run)
         yield trial, run
     run.hear_children()
     for kind, place in run.sites:
@@ -63,3 +68,14 @@ def trial_scope(
     trial.values = run.values()
     trial.skipped_values = 0 if run.has_recorded and not everything else run.asserted.skipped
     trial.seconds = time.perf_counter() - started
+
+
+def _stall(stack: ExitStack, side: "Side", trial: Trial, run: Run) -> None:
+    from pytest_gpudet._libraries.stalls import Stalls
+
+    def note() -> None:
+        trial.stalls, trial.ops_were_seen = stalls.count, stalls.sees_ops
+
+    stalls = Stalls(side, run.memo)
+    stack.callback(note)
+    stack.enter_context(registry.overlay("stall the streams of", lambda x: x.stall_streams(stalls)))

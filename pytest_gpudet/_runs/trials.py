@@ -21,6 +21,10 @@ class Process(NamedTuple):
     before: Sequence[str] = ()  # the tests that it runs first, and modules that it only imports
     start: Conditions | None = None  # the entropy and clock, from before the first conftest
     base_seed: int | None = None  # for what wider fixtures and modules draw
+    under: Sequence[str] = ()  # a command that runs it
+    kernels_to: str | None = (
+        None  # it is being sanitized, and leaves kernels' sources in this folder
+    )
 
 
 @dataclass
@@ -36,6 +40,8 @@ class Trial:
     seconds: float = 0.0
     process: Process | None = None  # None: this one
     skipped_values: int = 0  # assertions whose arguments were no values
+    stalls: int = 0  # how often a stream was held back
+    ops_were_seen: bool = False  # for that, by means that may change what an op does
     observed: "Observed | None" = None
     sites: dict[str, dict[str, Place]] = field(default_factory=dict)  # by kind, and then by line
     settings: dict[str, str] = field(default_factory=dict)  # as a fresh process had them

@@ -11,7 +11,6 @@ from pytest_gpudet._libraries.ops import OpTask, Replayed
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._tracing.lines import LineTracer, follow
 from pytest_gpudet._tracing.trace import Trace
-from pytest_gpudet._values import active
 from pytest_gpudet._values.difference import differences
 from pytest_gpudet._values.recorder import Recorder
 from pytest_gpudet._values.run import Run
@@ -46,23 +45,22 @@ def watch(
     fill: Byte | None = None,
     switch: str | None = None,
 ) -> Observed:
-    """Until `stack` closes. Imports and wider fixtures are left out: only a first run has them."""
+    """Until `stack` closes."""
     observed = Observed(trace)
-
-    def is_paused() -> bool:
-        return active.run is not run or (registry.import_depth > 0 and not run.imports_anew)
 
     def on_varying(found: Replayed) -> None:
         small = _is_rounding(*found.outputs)
         observed.varying.append(VaryingOp(found.place, found.replays, found.results, small))
 
-    task = OpTask(is_paused, trace, on_varying if replay else None, held, run.memo, fill, switch)
+    task = OpTask(
+        run.is_paused, trace, on_varying if replay else None, held, run.memo, fill, switch
+    )
     observed.refused, observed.hidden_by = task.refused, task.hidden_by
     if trace is not None:
         stack.callback(problems.contained("read the trace")(trace.finish))
     stack.enter_context(registry.overlay("watch the ops of", lambda each: each.watch_ops(task)))
     if trace is not None:
-        stack.callback(follow(LineTracer(trace, run).enter, is_paused))
+        stack.callback(follow(LineTracer(trace, run).enter, run.is_paused))
     return observed
 
 

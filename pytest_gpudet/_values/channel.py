@@ -5,6 +5,7 @@ import os
 import pickle
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from pytest_gpudet._patching.attributes import Undo, lock, replace_variable
@@ -13,10 +14,10 @@ VARIABLE = "GPUDET_CHANNEL"  # the listener's process id, and the file's path
 
 
 class _Listener:
-    def __init__(self) -> None:
+    def __init__(self, folder: Path | None) -> None:
         import tempfile
 
-        self.descriptor, self.path = tempfile.mkstemp(prefix="gpudet-")
+        self.descriptor, self.path = tempfile.mkstemp(prefix="gpudet-", dir=folder)
         self.pid = os.getpid()
         self.unset = replace_variable(VARIABLE, f"{self.pid} {self.path}")
 
@@ -24,13 +25,13 @@ class _Listener:
 _listener: _Listener | None = None
 
 
-def listen() -> Undo:
+def listen(folder: Path | None = None) -> Undo:
     """Until undone, what children that start from now on send is kept for `receive`."""
     global _listener
     with lock:
         if _listener is not None and _listener.pid == os.getpid():
             return lambda: None
-        _listener = _Listener()
+        _listener = _Listener(folder)
     atexit.register(_stop)
     return _stop
 

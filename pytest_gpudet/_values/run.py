@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pytest_gpudet._devices.device import Device
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._patching.callers import Place
-from pytest_gpudet._values import channel
+from pytest_gpudet._values import active, channel
 from pytest_gpudet._values.recorder import Key, Leaf, Origin, Recorder, Values
 
 
@@ -43,7 +43,7 @@ class Run:
         self.implicit = self.recorder.sibling() if everything else None  # all else that it has
         self.shared: list[Values] = []  # what its wider fixtures recorded
         self.sites: list[tuple[str, Place]] = []  # what its child processes read
-        self.memo: dict[object, Any] = {}  # the outputs of held ops, shared by a test's runs
+        self.memo: dict[object, Any] = {}  # shared by a test's runs, as for held ops' outputs
         self.imports_anew = False  # each run imports the user's modules again
         self.is_fixture = False  # it stands for a wider fixture's set-up
         self.thread = threading.get_ident()
@@ -55,6 +55,10 @@ class Run:
     @property
     def has_recorded(self) -> bool:
         return bool(self.recorder.values or self._from_threads)
+
+    def is_paused(self) -> bool:
+        """Whether an import or a wider fixture is running, which only a first run has."""
+        return active.run is not self or (registry.import_depth > 0 and not self.imports_anew)
 
     def record(self, name: str, value: object, where: str) -> None:
         __tracebackhide__ = True

@@ -43,7 +43,7 @@ def test_a_missing_wait_between_streams(gpudet, fixed):
             row.fill(1)
         if fixed:
             stream.synchronize()
-    return rows.get()
+    return rows.get()  # culprit
 
 
 @fault("uninitialized-memory")

@@ -1,10 +1,13 @@
 """CuPy's arrays as values."""
 
+import sys
+
 import cupy
 import numpy as np
 import pytest
 
 from pytest_gpudet import assert_same_bits
+from tests import simgpu
 from tests.gpu import kernels
 
 
@@ -106,6 +109,8 @@ def test_anything_with_a_cuda_array_interface_is_a_value(monkeypatch, with_cupy)
 
 
 def test_a_sparse_array_equals_its_host_twin():
+    if simgpu.simulated():
+        pytest.skip("needs cuSPARSE")
     sparse = pytest.importorskip("scipy.sparse")
     on_gpu = pytest.importorskip("cupyx.scipy.sparse", exc_type=ImportError)
     matrix = sparse.csr_matrix([[0, 1.5], [2, 0]])

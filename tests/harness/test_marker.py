@@ -177,10 +177,10 @@ def test_a_value_is_copied_when_it_is_recorded(project):
         def test_it():
             shared[:] = 1; record("x", shared); shared[:] = next(counter)
         @deterministic
-        def test_bad(): record("x", {"a": [1, {2}]})
+        def test_bad(): record("x", {"a": [1, object()]})
     """,
     )
-    result = project.run().expect(1, "TypeError: cannot compare x['a'][1], which is of type set")
+    result = project.run().expect(1, "TypeError: cannot compare x['a'][1], which is of type object")
     assert result.outcomes == {"test_it": "passed", "test_bad": "failed"}
 
 

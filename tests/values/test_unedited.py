@@ -130,8 +130,9 @@ def test_under_auto_those_checks_are_left_alone(suite):
 
 
 def test_times_names_and_scratch_memory_are_no_values(suite):
-    result = suite.run("test_sound.py", "--gpudet-audit", "--gpudet-processes=1").expect(0)
+    result = suite.run("test_sound.py", "--gpudet-audit").expect(0)
     assert "compared the values of 11 of 11 tests (100%)" in result.output
+    suite.run("test_sound.py", "-k", "paths", "--gpudet-audit", "--gpudet-processes=1").expect(0)
 
 
 def test_a_result_beside_a_stopwatch_and_memory_that_is_looked_at_still_count(project):

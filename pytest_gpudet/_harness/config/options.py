@@ -39,6 +39,7 @@ class Options:
     baseline_update: bool = False
     values: str = "auto"
     audit: bool = False
+    sanitize: bool = False
 
     def __init__(self) -> None:
         self.flagged: set[str] = set()  # given on the command line, and so stronger than a marker
@@ -168,6 +169,7 @@ _ROWS: dict[str, tuple[_Kind, str]] = {
         "all: compare what tests check and hold too. required: and fail a test that has nothing",
     ),
     "audit": (_SWITCH, "repeat, shake and diagnose every test of an unedited suite"),
+    "sanitize": (_SWITCH, "run each test that holds a GPU once more, under compute-sanitizer"),
 }
 
 

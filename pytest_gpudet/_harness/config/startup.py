@@ -68,7 +68,8 @@ class Startup:
 
             self.thread_counts = ThreadCounts()
             self._config.add_cleanup(self.thread_counts.collected)
-        if options.diagnose or options.processes or self._shares_devices(options, in_worker):
+        starts_others = options.diagnose or options.processes or options.sanitize
+        if starts_others or self._shares_devices(options, in_worker):
             self.share_gpus()
 
     def _shares_devices(self, options: Options, in_worker: bool) -> bool:

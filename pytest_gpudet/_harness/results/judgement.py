@@ -39,6 +39,7 @@ class Judgement:
             or (findings.failed and last.process)
             or (self._baseline and self._baseline.mismatches)
             or self._lacks_values
+            or (case.sanitizer_objects and not findings.failed)
         )
         """It fails on our account, though none of its runs in this process raised."""
         self._excuse = compat.expected_failure(case.item) if self._objects else None
@@ -110,6 +111,8 @@ class Judgement:
             drawers=tuple(session.isolation.drawers(case.item)),
             compared=bool(first.values),
             lacks_values=self._lacks_values,
+            sanitized=case.was_sanitized or case.sanitizer_objects,
+            sanitizer_objects=case.sanitizer_objects,
             values=tuple(
                 Value(key.name, key.occurrence, *leaf.bits) for key, leaf in listed.items()
             ),

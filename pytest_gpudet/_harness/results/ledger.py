@@ -86,11 +86,13 @@ class Ledger:
             seed, *jax = session.header()
             yield from [seed, *jax * (config.option.verbose < 0 and "jax" in sys.modules)]
         verbose = config.option.verbose > 0 and not config.option.collectonly
-        if not (results or verbose or options.baseline):
+        if not (results or verbose or options.baseline or options.sanitize):
             return
         from pytest_gpudet._report import summary
 
         yield from summary.counts(results, verbose=verbose)
+        if options.sanitize and not any(each.devices for each in results):
+            yield "gpudet: none was sanitized, as no test held a GPU; try --gpudet-lock=all"
         if options.baseline is not None:
             updating = options.baseline_update
             written = updating and not self.problems

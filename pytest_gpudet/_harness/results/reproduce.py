@@ -18,7 +18,7 @@ from pytest_gpudet._harness.session.names import Names
 # Our flags that shape a run, as against those that look into one.
 _OURS = (
     *("repeat", "values", "processes", "shake", "pin_entropy", "test_seed", "isolate", "baseline"),
-    *("devices", "lock", "lock_dir"),
+    *("devices", "lock", "lock_dir", "sanitize"),
 )
 _CONFIG_FILES = (
     *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),

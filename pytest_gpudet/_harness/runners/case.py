@@ -51,6 +51,7 @@ class Case:
         self.takes_everything = self.compares and options.values != "auto"
         self.is_hypothesis_test = neighbours.is_hypothesis_test(item)
         self.dropped: Collection[Key] = ()  # values that proved to be no results
+        self.was_sanitized = self.sanitizer_objects = False
         self.deadline = math.inf
         self._search_began = 0.0
         self._started = time.time()

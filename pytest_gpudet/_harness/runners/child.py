@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import signal
 import sys
 from collections.abc import Generator
@@ -15,6 +16,8 @@ from pytest_gpudet._devices import environment
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.options import Options
 from pytest_gpudet._harness.session.names import Names
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.loading import Overlay
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs import serialize
 from pytest_gpudet._runs.findings import Findings
@@ -37,8 +40,8 @@ class Child:
     def __init__(self, config: pytest.Config, folder: str) -> None:
         if sys.platform == "linux":  # die with the parent, even if that is killed outright
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        self._folder = Path(folder)
-        self.request = serialize.read_request(self._folder)
+        self.folder = Path(folder)  # the parent removes it, however this process ends
+        self.request = serialize.read_request(self.folder)
         self._process = self.request.process
         self._sites: dict[str, dict[str, Place]] = {"entropy": {}, "clock": {}}
         self._nodeid: str | None = None
@@ -50,6 +53,8 @@ class Child:
             config.add_cleanup(stack.close)
             entropy.control(stack, start, Sites("entropy", self._sites["entropy"]))
             clock.control(stack, start, Sites("clock", self._sites["clock"]))
+        if self._process and (kernels := self._process.kernels_to):
+            config.add_cleanup(_expose_kernels(Path(kernels)).close)
         config.pluginmanager.register(self)
 
     @property
@@ -60,6 +65,7 @@ class Child:
     def restrain(self, options: Options) -> None:
         """Turn off the options that would search further, or write the parent's files."""
         options.rerun, options.diagnose, options.report = 0, False, None
+        options.sanitize &= not self.has_runs
         if self.has_runs or options.baseline_update:
             options.baseline, options.baseline_update = None, False
 
@@ -68,7 +74,7 @@ class Child:
 
     def run(self, runner: Runner) -> Findings:
         """Make the requested runs, whatever their outcomes."""
-        (self._folder / serialize.STARTED).touch()
+        (self.folder / serialize.STARTED).touch()
         settings = environment.settings()
         digests = self.request.digests
         first: Trial | None = None
@@ -88,7 +94,7 @@ class Child:
                 for key, leaf in trial.values.items()
                 if digests and digests.get(key) != leaf.digest
             }
-            serialize.append_trial(self._folder, trial, differing)
+            serialize.append_trial(self.folder, trial, differing)
             digests = None if differing else digests
         assert first is not None
         return Findings(first, first, 1, first.fails(None))
@@ -97,7 +103,7 @@ class Child:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         option = vars(config.option)
         option.update({name: value for name, value in _OVERRIDES.items() if name in option})
-        option.update(basetemp=self._folder / "temp", log_file=str(self._folder / "log"))
+        option.update(basetemp=self.folder / "temp", log_file=str(self.folder / "log"))
         if self.has_runs:
             config.args = list(self.request.files)
         return (yield)
@@ -118,11 +124,20 @@ class Child:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.skipped:  # perhaps the test's own module
             reason = compat.skip_reason(report)
-            (self._folder / serialize.SKIPPED).write_text(reason, "ascii", "backslashreplace")
+            (self.folder / serialize.SKIPPED).write_text(reason, "ascii", "backslashreplace")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed and report.nodeid == self._nodeid:
-            (self._folder / serialize.FAILED).touch()
+            (self.folder / serialize.FAILED).touch()
 
     def pytest_sessionfinish(self) -> None:
         gc.freeze()  # pytest collects five times as it ends, which takes a second with PyTorch
+
+
+def _expose_kernels(folder: Path) -> Overlay:
+    numbers = itertools.count()
+
+    def keep(source: str) -> None:
+        (folder / f"{next(numbers)}.cu").write_text(source, "utf-8", "replace")
+
+    return registry.overlay("prepare the kernels of", lambda library: library.expose_kernels(keep))

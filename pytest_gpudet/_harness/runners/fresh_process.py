@@ -131,8 +131,9 @@ class Fresh:
                 handed_down = {
                     name: os.environ[name] for name in _HANDED_DOWN if name in os.environ
                 }
+                under = request.process.under if request.process else ()
                 status = self._wait(
-                    [sys.executable, *program, *ours, *arguments],
+                    [*under, sys.executable, *program, *ours, *arguments],
                     {**session.start.environ, **handed_down, **env, REQUEST: str(folder)},
                     folder / "output",
                 )

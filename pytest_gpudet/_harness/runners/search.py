@@ -5,17 +5,19 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_gpudet._devices.device import gpu_numbers
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis, from_runs
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.runners.fresh_process import Fresh
 from pytest_gpudet._harness.runners.in_process import InProcess
-from pytest_gpudet._libraries import registry
-from pytest_gpudet._runs.findings import Findings
+from pytest_gpudet._libraries import driver, registry
+from pytest_gpudet._runs.findings import CTRL_C, Findings
 from pytest_gpudet._runs.repeats import sweep
 from pytest_gpudet._runs.reruns import rerun
 from pytest_gpudet._runs.sieve import Sieve
 from pytest_gpudet._runs.trials import Halt
+from pytest_gpudet._runs.watching import Unwatched
 
 _RERUNS_FOR_DIAGNOSIS = 60
 # The share of the budget by which each stage ends. The rest is for trying the reproduce command.
@@ -23,11 +25,38 @@ _FOR_RERUNS, _FOR_EXPERIMENTS, _FOR_LOCATING = 0.3, 0.6, 0.85
 
 
 def search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
-    options, child, fresh = case.session.options, case.session.start.child, Fresh(case)
-    if child is not None and case.requested:
+    if (child := case.session.start.child) is not None and case.requested:
         return child.run(runner), Diagnosis()
+    findings, diagnosis = _search(case, runner)
+    if program := _sanitizer_for(case, findings, diagnosis):
+        from pytest_gpudet._harness.runners.sanitize import sanitized
+
+        try:
+            diagnosis = sanitized(case, findings, diagnosis, program)
+        except KeyboardInterrupt:
+            diagnosis = replace(diagnosis, halted=CTRL_C, interrupted=True)
+    return findings, diagnosis
+
+
+def _sanitizer_for(case: Case, findings: Findings, diagnosis: Diagnosis) -> str | None:
+    """The program, if it was asked for or may tell where in a kernel a race is."""
+    if case.session.options.sanitize:
+        ran = any(report.when == "call" for report in findings.first.details.reports)
+        wanted = ran and gpu_numbers(case.devices) and not findings.last.skipped
+    else:
+        between_streams = "streams" in diagnosis.recipe.shake
+        wanted = diagnosis.cause == "race" and not between_streams and driver.has_started()
+    if not wanted or findings.interrupted or diagnosis.interrupted:
+        return None
+    from pytest_gpudet._devices import sanitizer
+
+    return sanitizer.find()
+
+
+def _search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
+    options, fresh = case.session.options, Fresh(case)
     seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
-    sieve = Sieve(runner, fresh)
+    sieve = Sieve(Unwatched(runner), fresh)
     findings = sweep(
         sieve.run, sieve.fresh, case.schedule, case.seed, seeds, last=options.baseline is None
     )

@@ -82,6 +82,22 @@ class Session:
         if options.devices == "cuda" and not self.orders and not self.devices.pool:
             problem = self.devices.discovery.problem
             raise pytest.UsageError(f"--gpudet-devices=cuda found no usable GPU: {problem}")
+        if options.sanitize and not self.orders:
+            self._require_sanitizer()
+
+    def _require_sanitizer(self) -> None:
+        from pytest_gpudet._devices import sanitizer
+        from pytest_gpudet._devices.device import gpu_numbers
+
+        if not gpu_numbers(self.devices.pool):
+            asked = self.options.devices.startswith("cpu")
+            why = "--gpudet-devices names the CPU" if asked else self.devices.discovery.problem
+            raise pytest.UsageError(f"--gpudet-sanitize needs a GPU: {why}")
+        if sanitizer.find() is None:
+            raise pytest.UsageError(
+                "--gpudet-sanitize needs compute-sanitizer. It comes with the CUDA toolkit, and "
+                "with `pip install nvidia-cuda-sanitizer-api`"
+            )
 
     @cached_property
     def devices(self) -> "Devices":
@@ -185,7 +201,7 @@ class Session:
 
             self.fixture_values.wanted = True
             with contained("listen to child processes"):
-                self.config.add_cleanup(channel.listen())
+                self.config.add_cleanup(channel.listen(child.folder if child else None))
             self.catch_sigterm()
 
     def catch_sigterm(self) -> None:

@@ -1,7 +1,7 @@
 """CuPy's arrays and devices."""
 
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_gpudet._libraries.adapter import Byte, Library, Parts, Raw
 from pytest_gpudet._libraries.cupy.memory import Fill
@@ -10,7 +10,8 @@ from pytest_gpudet._libraries.graphs import require_no_capture
 from pytest_gpudet._libraries.numpy import unpack_array, without_repeats
 from pytest_gpudet._patching.attributes import Undo, together
 
-_BUSY_BYTES = 16 * 2**20
+if TYPE_CHECKING:
+    from pytest_gpudet._libraries.stalls import Stalls
 
 
 class CuPy(Library):
@@ -105,15 +106,24 @@ class CuPy(Library):
         fill = self._fill = Fill(self.module.cuda, byte, self._fill_streams)
         return fill.stop
 
+    def stall_streams(self, stalls: "Stalls") -> Undo:
+        from pytest_gpudet._libraries.cupy.streams import stall
+
+        return stall(stalls, at_once=bool(self._fill_streams))  # else it may never use a GPU
+
+    def expose_kernels(self, keep: Callable[[str], object]) -> Undo:
+        from pytest_gpudet._patching.functions import patch
+
+        def with_lines(
+            frame: object, real: Any, source: str, options: Any = (), *args: Any, **kwargs: Any
+        ) -> Any:
+            keep(source)
+            return real(source, (*options, "-lineinfo"), *args, **kwargs)
+
+        self.module.cuda.set_allocator(None)
+        return patch(self.module.cuda.compiler, "_compile_module_with_cache", with_lines)
+
     def busywork(self, gpu: int) -> Callable[[], object]:
-        cuda = self.module.cuda
-        with cuda.Device(gpu):
-            stream = cuda.Stream(non_blocking=True)
-            memory = cuda.MemoryPointer(cuda.Memory(_BUSY_BYTES), 0)  # not from the user's pool
+        from pytest_gpudet._libraries.cupy.streams import busywork
 
-        def work() -> None:
-            with cuda.Device(gpu):
-                memory.memset_async(0, _BUSY_BYTES, stream)
-                stream.synchronize()
-
-        return work
+        return busywork(gpu)

@@ -1,12 +1,14 @@
 """Fill the device memory that CuPy hands out, whoever allocates it."""
 
 import bisect
+import ctypes
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.adapter import Byte
+from pytest_gpudet._patching.attributes import replace
 
 
 class Fill:
@@ -23,6 +25,7 @@ class Fill:
         self._undo = ExitStack()
         self._wrap_allocator()
         self._watch_pools()
+        self._wrap_pinned()
 
     def stop(self) -> None:
         self._byte = None  # the user may have kept our allocator, to call it or to put it back
@@ -40,6 +43,17 @@ class Fill:
     def _unwrap_allocator(self) -> None:
         if self._cuda.get_allocator() is self._allocator:  # else the user's newer one stands
             self._cuda.set_allocator(self._allocator.wrapped)
+
+    def _wrap_pinned(self) -> None:
+        real = self._cuda.alloc_pinned_memory
+
+        def allocate(size: int) -> Any:
+            memory = real(size)
+            if (byte := self._byte) is not None:
+                ctypes.memset(memory.ptr, byte() if callable(byte) else byte, size)
+            return memory
+
+        self._undo.callback(replace(self._cuda, "alloc_pinned_memory", allocate))
 
     def _watch_pools(self) -> None:
         """A fixture or the test may yet replace our allocator, most likely with another pool's."""

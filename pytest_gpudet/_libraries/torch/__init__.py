@@ -5,13 +5,14 @@ from functools import cached_property, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from pytest_gpudet._libraries.adapter import Library, Parts, Raw
+from pytest_gpudet._libraries.adapter import Byte, Library, Parts, Raw
 from pytest_gpudet._libraries.numpy import without_repeats
 from pytest_gpudet._libraries.torch.random import TorchRandom
 from pytest_gpudet._patching.attributes import Undo, together
 
 if TYPE_CHECKING:
     from pytest_gpudet._libraries.ops import OpTask
+    from pytest_gpudet._libraries.stalls import Stalls
 
 _SETTINGS = (
     "backends.cuda.matmul.allow_tf32",
@@ -176,20 +177,31 @@ class Torch(Library):
         self.module.set_num_threads(count)
         return lambda: self.module.set_num_threads(previous)
 
-    def busywork(self, gpu: int) -> Callable[[], object] | None:
-        torch = self.module
-        if not torch.cuda.is_initialized():
+    def fill_gpu_memory(self, byte: Byte) -> None:
+        if self.module.cuda.is_initialized():
+            # The complement: a first run gets new memory, most likely zeros, and the second not.
+            self._fill((byte() if callable(byte) else byte) ^ 0xFF)
+
+    @cached_property
+    def _fill(self) -> Callable[[int], None]:
+        from pytest_gpudet._libraries.torch.memory import Fill
+
+        return Fill()
+
+    def stall_streams(self, stalls: "Stalls") -> Undo | None:
+        if not self.module.cuda.is_initialized():
             return None
-        stream = torch.cuda.Stream(gpu)
-        with torch.cuda.stream(stream):
-            tensor = torch.zeros(2**22, device=f"cuda:{gpu}")
+        from pytest_gpudet._libraries.torch.streams import Stalling
 
-        def work() -> None:
-            with torch.cuda.stream(stream):
-                tensor.add_(1)
-            stream.synchronize()
+        stalls.sees_ops = True
+        return partial(Stalling(stalls).__enter__().__exit__, None, None, None)
 
-        return work
+    def busywork(self, gpu: int) -> Callable[[], object] | None:
+        if not self.module.cuda.is_initialized():
+            return None
+        from pytest_gpudet._libraries.torch.streams import busywork
+
+        return busywork(gpu)
 
     def settings(self) -> dict[str, str]:
         found = {}

@@ -59,9 +59,7 @@ def offer(name: str, operands: dict[str, object], where: str) -> None:
     run = active.run
     if run is None or run.asserting or run.is_fixture or run.thread != threading.get_ident():
         return
-    if (run.has_recorded and run.implicit is None) or (
-        registry.import_depth and not run.imports_anew
-    ):
+    if (run.has_recorded and run.implicit is None) or run.is_paused():
         return
     (parameter, first), *others = operands.items()
     asserted, libraries = run.asserted, registry.loaded()

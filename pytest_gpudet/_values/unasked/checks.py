@@ -64,7 +64,7 @@ def _run() -> Run | None:
     run = active.run
     if run is None or run.implicit is None or run.asserting or run.thread != threading.get_ident():
         return None
-    return None if registry.import_depth and not run.imports_anew else run
+    return None if run.is_paused() else run
 
 
 def watch(stack: ExitStack) -> None:

@@ -109,6 +109,12 @@ Status cuDeviceGetUuid_v2(char* uuid, int device) {
   return success;
 }
 
+Status cuDeviceGetAttribute(int* value, int attribute, int device) {
+  if (Status status = check(device)) return status;
+  *value = attribute == 13 ? 1000000 : 0;  // only the clock rate, in kHz
+  return success;
+}
+
 Status cuDevicePrimaryCtxRetain(void** context, int device) {
   if (Status status = check(device)) return status;
   has_context[device] = true;

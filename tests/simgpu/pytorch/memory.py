@@ -1,6 +1,7 @@
 """The caching allocators: a freed block goes at once to the next request on the same stream."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,11 +37,13 @@ class Block:
 
 
 blocks: list[Block] = []
+requests: Counter[int] = Counter()
 
 
 def allocate(size: int, device: int) -> Block:
     """`device` may be HOST, for pinned memory, whose sizes are powers of two."""
     stream, in_graph = current_stream(), runtime.streamIsCapturing(current_stream())
+    requests[device] += 1
     if device == HOST:
         size, stream = 1 << max(size - 1, 0).bit_length(), 0
     else:
@@ -79,7 +82,10 @@ def statistics(device: int) -> dict[str, Any]:
     own = [each for each in blocks if each.device == device]
     reserved, used = sum(each.size for each in own), sum(b.size for b in own if not b.free)
     if device == HOST:
-        return {"allocated_bytes": {"current": reserved}}
+        return {
+            "allocated_bytes": {"current": reserved},
+            "active_requests": {"allocated": requests[HOST]},
+        }
     return {
         "allocated_bytes": {"all": {"current": used}},
         "reserved_bytes": {"all": {"current": reserved}},

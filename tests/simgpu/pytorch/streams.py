@@ -74,6 +74,10 @@ class EventBase:
         runtime.eventSynchronize(self.cuda_event)
 
     @cuda_call
+    def query(self) -> bool:
+        return runtime.eventQuery(self.cuda_event) == 0
+
+    @cuda_call
     def elapsed_time(self, end: Any) -> float:
         return runtime.eventElapsedTime(self.cuda_event, end.cuda_event)
 

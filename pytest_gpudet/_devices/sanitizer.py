@@ -1,0 +1,96 @@
+"""NVIDIA's compute-sanitizer: where it is, how it is called, and what it has found."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+NAME = "compute-sanitizer"
+TOOLS = ("memcheck", "racecheck")  # not initcheck, which objects to sound code in the libraries
+# Within a pool's block an overrun is no error.
+UNPOOLED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+
+
+class Access(NamedTuple):
+    kernel: str
+    path: str
+    line: int | None
+    direction: str = ""  # "read" or "write"
+    text: str = ""  # of that line, if its source is known
+
+
+class Finding(NamedTuple):
+    tool: str
+    what: str
+    accesses: tuple[Access, ...]
+
+    @property
+    def is_out_of_bounds(self) -> bool:
+        return self.tool == "memcheck" and bool(re.search(r"(?i)out.of.(bounds|range)", self.what))
+
+
+def find() -> str | None:
+    """On the path, in a CUDA toolkit, or in the wheel nvidia-cuda-sanitizer-api."""
+    toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    folders = [Path(each, "bin") for each in toolkits if each]
+    folders += [found for each in sys.path for found in Path(each).glob(f"nvidia/*/{NAME}")]
+    return shutil.which(NAME) or shutil.which(NAME, path=os.pathsep.join(map(str, folders)))
+
+
+def command(program: str, tool: str, report: Path) -> tuple[str, ...]:
+    # By default it gives a program ten seconds to start CUDA, and collection may take longer.
+    return program, "--tool", tool, "--launch-timeout", "0", "--xml", "--save", str(report)
+
+
+def read(report: bytes, tool: str, sources: Sequence[str] = ()) -> list[Finding]:
+    """One for each fault, however many threads met it. A report that was cut off gives what it has.
+
+    `sources` are the texts that were compiled, from files that are gone by now.
+    """
+    parser: ElementTree.XMLPullParser[ElementTree.Element] = ElementTree.XMLPullParser(["end"])
+    findings: dict[Finding, None] = {}
+    with suppress(ElementTree.ParseError):
+        parser.feed(report)
+        for *_, record in parser.read_events():
+            # Records of failed API calls have no level. They only follow from a fault.
+            if not isinstance(record, ElementTree.Element) or record.findtext("level") != "Error":
+                continue
+            accesses = (each._replace(text=_text(each, sources)) for each in _accesses(record))
+            what = record.findtext("what/text") or "An error"
+            if record.findtext("kind") != "Api":
+                findings[Finding(tool, what, tuple(dict.fromkeys(accesses)))] = None
+    return list(findings)
+
+
+def _accesses(record: ElementTree.Element) -> Iterator[Access]:
+    for holder in (record, *record.iterfind("what/source"), *record.iterfind("what/destination")):
+        if (where := holder.find("where")) is not None:
+            line = where.findtext("line", "")
+            direction = holder.findtext("direction") or holder.findtext("what/direction", "")
+            yield Access(
+                where.findtext("func", ""),
+                where.findtext("path", ""),
+                int(line) if line.isdecimal() else None,
+                direction.lower(),
+            )
+
+
+def source_of(access: Access, sources: Sequence[str]) -> list[str]:
+    """The texts that may hold its line."""
+    if os.path.isfile(access.path):
+        return [Path(access.path).read_text("utf-8", "replace")]
+    name = re.escape(re.split(r"[<(]", access.kernel)[0].split()[-1]) if access.kernel else "$^"
+    return [each for each in sources if re.search(rf"\bvoid\b[^;{{]*\b{name}\s*\(", each)]
+
+
+def _text(access: Access, sources: Sequence[str]) -> str:
+    if not access.line:
+        return ""
+    lines = (each.split("\n")[access.line - 1 : access.line] for each in source_of(access, sources))
+    texts = {each[0].strip() for each in lines if each}
+    return texts.pop() if len(texts) == 1 else ""

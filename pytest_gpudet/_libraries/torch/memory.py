@@ -1,0 +1,73 @@
+"""Before a run, fill what PyTorch's allocators hold unused, since that is what they hand out."""
+
+import sys
+import threading
+from typing import Any
+
+import torch
+
+from pytest_gpudet._libraries import driver, problems, registry
+from pytest_gpudet._patching.callers import own_stack
+
+_NO_POOL = (0, 0)  # the memory of any other belongs to a graph or to the user, used or not
+_LARGEST_PINNED = 2**24
+
+
+class Fill:
+    def __init__(self) -> None:
+        self._statistics: object = None  # of pinned memory, as we left them
+        self._seeded = self._largest = 0  # bytes of it
+
+    def __call__(self, byte: int) -> None:
+        try:
+            if not (registry.capturing() or _user_has_threads()):
+                self._fill(byte)
+        except RuntimeError as error:
+            if not problems.is_cuda_error(error):  # the test will come upon that by itself
+                raise
+
+    def _fill(self, byte: int) -> None:
+        if torch.cuda.get_allocator_backend() == "native":
+            _fill_free_blocks(byte)
+        if hasattr(torch.cuda, "host_memory_stats") and hasattr(torch._C, "_host_emptyCache"):
+            self._fill_pinned(byte)
+
+    def _fill_pinned(self, byte: int) -> None:
+        """That allocator does not list its blocks. So drop them, and leave one of each size."""
+        before = torch.cuda.host_memory_stats()
+        if before == self._statistics or not _pinned_bytes(before):
+            return
+        torch.cuda.synchronize()
+        torch._C._host_emptyCache()
+        freed = _pinned_bytes(before) - _pinned_bytes(torch.cuda.host_memory_stats())
+        self._largest = min(max(self._largest, freed - self._seeded), _LARGEST_PINNED)
+        sizes = [2**power for power in range(self._largest.bit_length())]
+        for size in sizes:
+            torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).fill_(byte)
+        self._seeded, self._statistics = sum(sizes), torch.cuda.host_memory_stats()
+
+
+def _pinned_bytes(statistics: dict[str, Any]) -> int:
+    """Used or not. The name depends on the version."""
+    return max(int(statistics.get(f"{x}_bytes.current", 0)) for x in ("reserved", "allocated"))
+
+
+def _fill_free_blocks(byte: int) -> None:
+    """Through the driver, so that the allocator's statistics stay as they are."""
+    free: dict[int, list[dict[str, Any]]] = {}
+    for segment in torch.cuda.memory_snapshot():
+        if tuple(segment["segment_pool_id"]) == _NO_POOL:
+            blocks = (each for each in segment["blocks"] if each["state"] == "inactive")
+            free.setdefault(segment["device"], []).extend(blocks)
+    for gpu, of_gpu in free.items():
+        with torch.cuda.device(gpu):
+            torch.cuda.synchronize()  # queued work may still be using a free block
+            for block in of_gpu:
+                driver.fill(block["address"], byte, block["size"])
+            torch.cuda.synchronize()
+
+
+def _user_has_threads() -> bool:
+    """One of them could be given a block just before we fill it."""
+    frames = sys._current_frames()
+    return any(own_stack(frames[each]) for each in frames.keys() - {threading.get_ident()})

@@ -1,0 +1,66 @@
+"""Our own kernels beside a test's: one that holds a stream back, and one that keeps a GPU busy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pytest_gpudet._libraries.stalls import Stalls
+from pytest_gpudet._libraries.torch.calls import tensors
+from pytest_gpudet._patching.wall_clock import real_time_ns
+
+_WIDTH, _MOST_ROWS = 2**21, 1000  # so wide a sum takes no scratch memory from the test's pool
+_BUSY_NANOSECONDS = 4_000_000
+
+
+class Stalling(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, stalls: Stalls) -> None:
+        super().__init__()
+        self._stalls = stalls
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or compiled functions would run eagerly, and give other bits
+
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        kwargs = kwargs or {}
+        if not getattr(op, "is_view", False) and _is_on_gpu(args, kwargs):
+            is_copy = op is torch.ops.aten.copy_.default
+            if kwargs.get("non_blocking") or (is_copy and any(args[2:])):
+                self._stalls.note_overlap()
+            stream = torch.cuda.current_stream()
+            self._stalls.before_work(stream.device_index, stream.cuda_stream, _spin)
+        return op(*args, **kwargs)
+
+
+def _is_on_gpu(args: Any, kwargs: dict[str, Any]) -> bool:
+    target = getattr(kwargs.get("device"), "type", None)
+    return target == "cuda" or any(each.is_cuda for each in tensors(args))
+
+
+def _spin(cycles: int) -> Callable[[], bool]:
+    torch.cuda._sleep(cycles)
+    end: Any = torch.cuda.current_stream().record_event()
+    return lambda: bool(end.query())
+
+
+def busywork(gpu: int) -> Callable[[], object]:
+    """A sum over many copies of one row, with as many as make it take a few milliseconds."""
+    stream, rows = torch.cuda.Stream(gpu), 1
+    with torch.cuda.stream(stream):
+        row, total = torch.zeros(2, _WIDTH, dtype=torch.float32, device=f"cuda:{gpu}")
+
+    def work() -> None:
+        nonlocal rows
+        started = real_time_ns()
+        with torch.cuda.stream(stream):
+            torch.sum(row.expand(rows, _WIDTH), 0, out=total)
+        stream.synchronize()
+        fitting = rows * _BUSY_NANOSECONDS // max(real_time_ns() - started, 1)
+        rows = max(1, min(fitting, 8 * rows, _MOST_ROWS))
+
+    return work
