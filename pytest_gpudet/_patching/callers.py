@@ -1,6 +1,7 @@
 """Find the line on whose behalf a patched function was called."""
 
 import os
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import NamedTuple
 
@@ -53,6 +54,12 @@ def find_caller(frame: FrameType | None) -> Caller | None:
             route_is_whole |= owner(frame.f_globals.get("__file__") or "") is Owner.USER
         frame = frame.f_back
     return Caller(site_of(library), " ".join(route), importing, library) if library else None
+
+
+def call_for_user(function: Callable[..., object], arguments: Iterable[object]) -> object:
+    """The ops that this runs are the user's, though the function may be a library's."""
+    __tracebackhide__ = True
+    return function(*arguments)
 
 
 def site_of(frame: FrameType) -> str:

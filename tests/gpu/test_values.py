@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 import pytest
 
-from pytest_gpudet import assert_same_bits
+from pytest_gpudet import assert_batch_invariant, assert_same_bits
 from tests import simgpu
 from tests.gpu import kernels
 
@@ -115,3 +115,10 @@ def test_a_sparse_array_equals_its_host_twin():
     on_gpu = pytest.importorskip("cupyx.scipy.sparse", exc_type=ImportError)
     matrix = sparse.csr_matrix([[0, 1.5], [2, 0]])
     assert_same_bits(on_gpu.csr_matrix(matrix), matrix)
+
+
+def test_batch_invariance():
+    x = cupy.arange(12, dtype="float32").reshape(4, 3)
+    assert_batch_invariant(lambda x: x * 2, x, axis=1)
+    with pytest.raises(AssertionError, match="A leak"):
+        assert_batch_invariant(lambda x: x - x[:1], x)

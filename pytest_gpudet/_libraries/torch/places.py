@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pytest_gpudet._patching.callers import COMPREHENSIONS, Place, is_pytests
+from pytest_gpudet._patching.callers import COMPREHENSIONS, Place, call_for_user, is_pytests
 from pytest_gpudet._patching.ownership import Owner, owner
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -69,6 +69,7 @@ class Places:
         modules: list[Any] = []
         applied: tuple[int, int] | None = None
         recomputing: bool | None = None
+        for_user = False
         while frame is not None:
             code = frame.f_code
             file = code.co_filename
@@ -76,7 +77,8 @@ class Places:
                 if code.co_name not in COMPREHENSIONS or not own:
                     own.append(self._site(file, frame.f_lineno))
             elif kind is Owner.RUNNER:
-                if not own:
+                for_user |= code is call_for_user.__code__
+                if not (own or for_user):
                     return None
                 if is_pytests(file):
                     break

@@ -1,5 +1,6 @@
 """The functions that tests call. They work outside pytest too."""
 
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -97,6 +98,24 @@ def assert_respects_seed(fn: Callable[[], object]) -> None:
         "Called again without reseeding, it gave the same bits, at each of "
         f"{_MOST_SEEDS} seeds. It does not advance its generator."
     )
+
+
+def assert_batch_invariant(fn: Callable[..., object], *arrays: object, axis: int = 0) -> None:
+    """Fail unless each row of `fn(*arrays)` has the same bits in any batch.
+
+    That is: alone, in batches of other sizes, at another position, and beside other rows. Every
+    array is batched along `axis`.
+    """
+    __tracebackhide__ = True
+    from pytest_gpudet._assertions.batches import objection
+    from pytest_gpudet._assertions.rows import Rows
+
+    if not callable(fn):
+        raise TypeError(f"assert_batch_invariant takes a function first, got {type(fn).__name__}")
+    rows = Rows(fn, arrays, operator.index(axis))
+    _offer("assert_batch_invariant", result=rows.result)
+    if message := objection(rows):
+        raise AssertionError(message)
 
 
 @contextmanager

@@ -1,0 +1,134 @@
+"""Whether a row gives the same bits in any batch, and if not, what it is about the batch."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+from pytest_gpudet._assertions.rows import Batch, Rows
+from pytest_gpudet._libraries.problems import contained
+from pytest_gpudet._patching.callers import Place, call_for_user
+from pytest_gpudet._report.differences import describe
+from pytest_gpudet._tracing.subsets import where_they_part
+from pytest_gpudet._values.difference import Comparison, compare
+from pytest_gpudet._values.recorder import same_values
+
+_EVERY_SIZE_TO, _ROWS_SHOWN = 32, 8
+
+
+class _Change(NamedTuple):
+    """One row gave other bits in two batches. The second has every row of the first."""
+
+    row: int
+    first: Batch
+    second: Batch
+    comparison: Comparison
+
+
+_Pairs = Iterable[tuple[Batch, Batch, Iterable[tuple[int, int]]]]
+"""Two batches, and the positions in each that hold the same row."""
+
+
+def objection(rows: Rows) -> str | None:
+    __tracebackhide__ = True
+    whole = tuple(range(rows.count))
+    if unsteady := _first_change(rows, [(whole, whole, zip(whole, whole, strict=True))]):
+        return _unsteady(unsteady)
+    sizes = _sizes(rows.count)
+
+    def smallest(pairs: Callable[[int], _Pairs]) -> _Change | None:
+        return _first_change(rows, chain.from_iterable(map(pairs, sizes)))
+
+    leak, moved = smallest(_other_neighbours), smallest(_other_position)
+    resized = _other_size(rows, sizes)
+    if leak and len(leak.second) > 2:
+        row = leak.row
+        leak = _first_change(rows, (((row, row), (row, x), [(0, 0)]) for x in whole)) or leak
+    if (change := leak or moved or resized) is None:
+        return None
+    broken = {"beside other rows": leak, "at another position": moved}
+    broken["alone, and in batches of other sizes"] = resized
+    lines = [
+        _verdict(change, leak, moved),
+        "",
+        *(f"  {name}: {'differs' if found else 'same'}" for name, found in broken.items()),
+        "",
+        f"The smallest batch that shows it has {len(change.second)} rows. Row {change.row}, in the "
+        f"batch {_spelled(change.first)} and then in {_spelled(change.second)}:",
+        describe(change.comparison),
+    ]
+    with contained("find where the batches part"):
+        lines += _located(rows, change)
+    return "\n".join(lines)
+
+
+def _sizes(count: int) -> list[int]:
+    """Kernels are chosen by size, most often around a power of two."""
+    powers = (2**n + step for n in range(count.bit_length() + 1) for step in (-1, 0, 1))
+    return sorted(x for x in {*range(_EVERY_SIZE_TO), *powers, count} if 2 <= x <= count)
+
+
+def _other_neighbours(size: int) -> _Pairs:
+    """Half of the rows stay, and copies of one of them take the place of the others."""
+    for bit in range((size - 1).bit_length()):
+        for side in (0, 1):
+            kept = [row for row in range(size) if row >> bit & 1 == side]
+            other = tuple(row if row >> bit & 1 == side else kept[0] for row in range(size))
+            yield other, tuple(range(size)), zip(kept, kept, strict=True)
+
+
+def _other_position(size: int) -> _Pairs:
+    rows = tuple(range(size))
+    for other in dict.fromkeys([rows[1:] + rows[:1], rows[::-1]]):
+        yield rows, other, ((row, position) for position, row in enumerate(other))
+
+
+def _other_size(rows: Rows, sizes: Iterable[int]) -> _Change | None:
+    __tracebackhide__ = True
+    alone = [rows.of((row,))[0] for row in range(rows.count)]
+    for batch in (tuple(range(size)) for size in sizes):
+        for row, values in enumerate(rows.of(batch)):
+            if not same_values(alone[row], values):
+                return _Change(row, (row,), batch, compare(alone[row], values))
+    return None
+
+
+def _first_change(rows: Rows, pairs: _Pairs) -> _Change | None:
+    __tracebackhide__ = True
+    for first, second, positions in pairs:
+        a, b = rows.of(first), rows.of(second)
+        for i, j in positions:
+            if not same_values(a[i], b[j]):
+                return _Change(first[i], first, second, compare(a[i], b[j]))
+    return None
+
+
+def _unsteady(change: _Change) -> str:
+    return (
+        "The function gives other bits for the same batch, so nothing can be said of other "
+        f"batches. Turn dropout off, or use --gpudet-diagnose.\n\n{describe(change.comparison)}"
+    )
+
+
+def _verdict(change: _Change, leak: _Change | None, moved: _Change | None) -> str:
+    if leak:
+        return "A leak: a row's bits follow the contents of other rows."
+    what = "its position in the batch" if moved else "the size of the batch"
+    if all(each.rounding for each in change.comparison.first):
+        return f"Rounding: a row's bits follow {what}, as when that decides the order of a sum."
+    return f"A row's values follow {what}, and differ by more than rounding."
+
+
+def _spelled(batch: Batch) -> str:
+    return f"[{', '.join([*map(str, batch[:_ROWS_SHOWN]), *['...'] * (len(batch) > _ROWS_SHOWN)])}]"
+
+
+def _located(rows: Rows, change: _Change) -> Iterator[str]:
+    first, second = rows.arguments(change.first), rows.arguments(change.second)
+    place: Place | None = where_they_part(
+        lambda: call_for_user(rows.fn, first), lambda: call_for_user(rows.fn, second)
+    )
+    if place is not None and place.where is not None:
+        where = place.where.removeprefix(os.path.join(os.getcwd(), ""))
+        yield f"\nThey part {f'in {place.op}, ' * bool(place.op)}at {where}"
+        yield from [f"  in {place.module}"] * bool(place.module)

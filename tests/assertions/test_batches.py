@@ -1,0 +1,175 @@
+"""assert_batch_invariant: what it says broke, and where."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+import gpuops
+from pytest_gpudet import assert_batch_invariant, seeded
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+X = np.random.default_rng(0).normal(size=(12, 5)).astype("float32")
+
+
+@pytest.fixture(autouse=True)
+def _same_numbers():
+    with seeded(0):
+        yield
+
+
+def message(fn, *arrays, **options):
+    with pytest.raises(AssertionError) as failure:
+        assert_batch_invariant(fn, *arrays, **options)
+    return str(failure.value)
+
+
+def culprit(code):
+    lines, first = inspect.getsourcelines(code)
+    [number] = (n for n, line in enumerate(lines, first) if line.endswith("# culprit\n"))
+    return f"test_batches.py:{number}"
+
+
+class Normed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(5)
+
+    def forward(self, x):
+        hidden = x.relu() + 1
+        hidden = self.norm(hidden)  # culprit
+        return hidden * 2
+
+
+def test_a_batch_statistic_is_a_leak_with_its_op_line_and_module():
+    model, x = Normed(), torch.randn(6, 5, 3)
+    text = message(model, x)
+    assert text.startswith("A leak")
+    assert "has 2 rows" in text
+    assert "in aten.native_batch_norm, at" in text
+    assert f"{culprit(Normed)}\n  in norm (BatchNorm1d)" in text
+    assert_batch_invariant(model.eval(), x)
+
+
+def test_a_librarys_own_function_is_located_too():
+    text = message(nn.BatchNorm1d(5), torch.randn(6, 5, 3))
+    assert "in aten.native_batch_norm, at" in text
+
+
+class Pooled(nn.Module):
+    """Pads each batch to its longest sequence, and forgets to mask the padding."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(9, 4)
+
+    def forward(self, tokens, lengths):
+        vectors = self.embedding(tokens)
+        padded = vectors[:, : lengths.max()]  # culprit
+        return {"pooled": [padded.amax(1)], "extra": None}
+
+
+def test_padding_that_is_not_masked_is_a_leak():
+    lengths = torch.tensor([2, 2, 2, 2, 2, 6])
+    tokens = torch.randint(1, 9, (6, 6)) * (torch.arange(6) < lengths[:, None])
+    model = Pooled()
+    model.embedding.weight.data[0] = 9
+    text = message(model, tokens, lengths)
+    assert text.startswith("A leak")
+    assert "has 2 rows" in text
+    assert "result['pooled'][0]" in text
+    assert culprit(Pooled) in text
+
+
+class Wide(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.product = nn.Linear(1024, 256)
+
+    def forward(self, x):
+        return self.product(x * 2).relu()  # culprit
+
+
+def test_a_product_whose_kernel_follows_the_size_is_rounding():
+    model, x = Wide(), torch.randn(16, 1024)
+    if torch.equal(model(x), torch.cat([model(row[None]) for row in x])):
+        pytest.skip("this BLAS sums alike at every size")
+    text = message(model, x)
+    assert text.startswith("Rounding")
+    assert "beside other rows: same" in text
+    assert "in aten.addmm, at" in text
+    assert culprit(Wide) in text
+
+
+def centred(x):
+    doubled = x * 2
+    mean = np.mean(doubled, axis=0)  # culprit
+    return doubled - mean
+
+
+def chunked(x):
+    squares = x * x
+    order = slice(None, None, -1 if len(x) > 6 else 1)
+    return np.cumsum(squares[:, order], axis=1)[:, -1]  # culprit
+
+
+def test_in_numpy():
+    assert "in numpy.mean, at" in message(centred, X)
+    assert culprit(centred) in message(centred, X)
+    text = message(chunked, X)
+    assert text.startswith("Rounding: a row's bits follow the size")
+    assert "has 7 rows" in text
+    assert culprit(chunked) in text
+
+
+def test_position_and_size_are_told_apart():
+    text = message(lambda x: x + np.arange(len(x))[:, None], X)
+    assert "follow its position in the batch, and differ by more than rounding" in text
+    text = message(lambda x: x / len(x), X)
+    assert "at another position: same" in text
+    assert "follow the size of the batch, and differ by more than rounding" in text
+
+
+def test_in_jax():
+    jax = pytest.importorskip("jax")
+    x = jax.numpy.asarray(X[:3])
+    assert_batch_invariant(jax.jit(lambda x: {"y": x * 2}), x)
+    assert message(jax.jit(lambda x: x - x.max()), x).startswith("A leak")
+
+
+def test_gpuops_networks_pass_with_their_states_and_lengths():
+    net = gpuops.LSTM(5, 7, num_layers=2, bidirectional=True)
+    x = np.random.default_rng(1).normal(size=(4, 9, 5)).astype("float32")
+    assert_batch_invariant(net, x, axis=1)
+    lengths = np.arange(9)[None] % 4 + 1
+    assert_batch_invariant(lambda x, n: net(x, lengths=n[0]), x, lengths, axis=1)
+
+
+def test_the_arguments_are_left_as_they_were():
+    x = X.copy()
+    assert_batch_invariant(lambda x: np.multiply(x, 2, out=x), x, axis=-1)
+    assert (x == X).all()
+
+
+def test_a_function_that_varies_by_itself_is_not_blamed_on_the_batch():
+    assert "for the same batch" in message(nn.Dropout(), torch.ones(8, 8))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "text"),
+    [
+        ((X, X), TypeError, "takes a function"),
+        ((abs,), TypeError, "at least one array"),
+        ((abs, [1, 2]), TypeError, "array 1 is of type list"),
+        ((abs, np.float32(1)), ValueError, "has no axis 0"),
+        ((np.add, X, X[:3]), ValueError, r"\[12, 3\] rows"),
+        ((abs, X[:1]), ValueError, "at least 2 rows"),
+        ((np.sum, X), ValueError, "no axis with an entry for each row"),
+        ((np.squeeze, X), ValueError, "no axis with an entry for each row"),
+        ((lambda x: None, X), ValueError, "returned no array"),
+    ],
+)
+def test_bad_input_gets_a_clear_error(arguments, error, text):
+    with pytest.raises(error, match=text):
+        assert_batch_invariant(*arguments)
