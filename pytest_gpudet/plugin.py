@@ -12,7 +12,7 @@ from pytest_gpudet._harness.config import marker, options
 from pytest_gpudet._harness.config.plan import unknown_locks
 from pytest_gpudet._harness.config.startup import startup
 from pytest_gpudet._harness.results.ledger import Ledger
-from pytest_gpudet._harness.session.state import Orders, Session
+from pytest_gpudet._harness.session.state import SESSION, Orders, Session
 from pytest_gpudet._harness.unmarked import UnmarkedTests
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._patching import ownership
@@ -21,8 +21,6 @@ from pytest_gpudet._values import active
 
 if TYPE_CHECKING:
     from pytest_gpudet._harness.fixture import Gpudet
-
-_SESSION = pytest.StashKey[Session]()
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -41,7 +39,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 @pytest.hookimpl(trylast=True)  # after the cache is there
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", marker.HELP)
-    session = config.stash[_SESSION] = Session(config)
+    session = config.stash[SESSION] = Session(config)
     config.pluginmanager.register(session.timeouts)
     ledger = None if hasattr(config, "workerinput") else Ledger(session)
     if ledger is not None:
@@ -57,7 +55,7 @@ def gpudet(request: pytest.FixtureRequest) -> Iterator["Gpudet"]:
     """This run's `seed`, `rng`, `device`, `devices` and `xp`, and `record(name, value)`."""
     from pytest_gpudet._harness.fixture import Gpudet, lease_late
 
-    session, run = request.config.stash[_SESSION], active.run
+    session, run = request.config.stash[SESSION], active.run
     with ExitStack() as stack:
         if run is not None and "gpudet" in request.node.fixturenames:
             yield Gpudet(run.seed, run.devices)
@@ -72,7 +70,9 @@ class _Running:
         self._session, self._ledger = session, ledger
         self._unmarked = UnmarkedTests(session)
         # Whether even a passed report may concern us. In most suites, none ever does.
-        self._attentive = bool(session.options.report or getattr(session.config.option, "tx", None))
+        self._attentive = bool(
+            session.options.lists_tests or getattr(session.config.option, "tx", None)
+        )
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self) -> Generator[None, object, object]:
@@ -146,7 +146,9 @@ class _Running:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         given, output = self._session.options, getattr(session.config, "workeroutput", None)
-        if output is not None and (given.report or given.baseline or session.config.option.verbose):
+        if output is not None and (
+            given.lists_tests or given.baseline or session.config.option.verbose
+        ):
             from pytest_gpudet._devices import environment
 
             output["gpudet"] = environment.settings()
@@ -184,7 +186,8 @@ class _Reporting:
         if not session.config.option.collectonly and session.notes_folder:
             self._crashes = list(crash_note.abandoned(session.notes_folder))
         given = session.options
-        if given.report or given.baseline_update or getattr(session.config.option, "tx", None):
+        writes = given.lists_tests or given.baseline_update or given.known_update
+        if writes or getattr(session.config.option, "tx", None):
             session.catch_sigterm()
 
     def pytest_report_header(self) -> list[str]:
@@ -212,6 +215,7 @@ class _Reporting:
     def pytest_configure_node(self, node: Any) -> None:
         session = self._session
         folder = str(session.notes_folder) if session.notes_folder else None
+        session.config.add_cleanup(session.forget_searches)
         node.workerinput["gpudet"] = tuple(Orders(session.base_seed, session.run_id, folder))
 
     @pytest.hookimpl(optionalhook=True)
@@ -231,7 +235,7 @@ class _Reporting:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         with contained("write its summary"):
-            for line in self._ledger.summary():
+            for line in self._ledger.summary() if self._session.has_summary else ():
                 terminalreporter.write_line(line)
         self._session.show_problems()
 

@@ -24,7 +24,10 @@ class Cause(enum.StrEnum):
         "order-dependent",
         "Have the earlier test put back what it changes, best with a fixture.",
     )
-    UNSEEDED_ENTROPY = "unseeded-entropy", "Give that generator a seed, such as gpudet.seed."
+    UNSEEDED_ENTROPY = (
+        "unseeded-entropy",
+        "Give that generator a seed. In a test, gpudet.seed is one.",
+    )
     CLOCK = "clock", "Pass the time in, or keep it out of seeds and results."
     HIDDEN_STATE = (
         "hidden-state",

@@ -1,7 +1,8 @@
 """What is concluded about a failure, and what the runs alone allow one to conclude."""
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.evidence import Evidence
@@ -32,6 +33,10 @@ class Source(NamedTuple):
     library: str = ""  # of the array that first differs
 
 
+Probe: TypeAlias = Callable[[Any, Collection[object]], list[Source] | None]
+"""See `probes`."""
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     cause: Cause | None = None
@@ -42,6 +47,8 @@ class Diagnosis:
     halted: str | None = None  # why the experiments ended early
     interrupted: bool = False
     direct: bool = False  # the fault itself was seen, so one try of the command is enough
+    probe: Probe | None = None  # what shows the same fault in another test
+    like: str | None = None  # the test whose probe showed it in this one
 
     @property
     def culprit(self) -> str | None:

@@ -110,6 +110,10 @@ class Fact(enum.Enum):
     OWN_COPY = "Give the test a copy of the fixture's value, or the fixture function scope."
     ADVICE = "{text}"
 
+    # After a like failure
+    CONFIRMED = "A few runs confirm that it fails as {test} does."
+    TRIED_THERE = "Remedies were tried there."
+
     # By elimination
     ROUNDING = "The differences are of rounding size."
     LARGE_ON_GPU = "The difference is too large for rounding, and it arises on the GPU."

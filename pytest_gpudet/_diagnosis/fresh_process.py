@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pytest_gpudet._conditions.conditions import Conditions, moved
 from pytest_gpudet._conditions.memory import NO_SMALL_BLOCK_CACHE
-from pytest_gpudet._diagnosis import locate, remedies
+from pytest_gpudet._diagnosis import locate, probes, remedies
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Recipe, Source, from_runs
 from pytest_gpudet._diagnosis.evidence import Fact
@@ -159,6 +159,7 @@ def hash_order(lab: Lab) -> Conclusion | None:
         [Fact.FOLLOWS_HASH(one=pair[0], other=pair[1], times=times)],
         lambda: locate.between(lab, lambda which, change: run(pair[which], change(lab.base()))),
         recipe,
+        probe=probes.Hashing(pair),
     )
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_gpudet._diagnosis import locate, remedies
+from pytest_gpudet._diagnosis import locate, probes, remedies
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Recipe, Source
-from pytest_gpudet._diagnosis.evidence import Fact
+from pytest_gpudet._diagnosis.evidence import Evidence, Fact
 from pytest_gpudet._diagnosis.lab import Conclusion, Lab, follows
 
 Change = dict[str, Any]
@@ -26,13 +26,16 @@ class Follows:
     steady_only: bool = False  # the control has one option already, so it cannot explain variation
 
     def __call__(self, lab: Lab) -> Conclusion | None:
-        options = [lab.base()._replace(**change) for change in self.options(lab)]
+        changes = self.options(lab)
+        options = [lab.base()._replace(**change) for change in changes]
         if len(options) < 2 or (self.steady_only and lab.control().changes):
             return None
         times = 10 if lab.control().changes else 5
         pair = follows(lambda conditions: lab.view([lab.run(conditions)]), options, times)
         if pair is None:
             return None
+
+        one, other = (tuple(changes[options.index(each)].items()) for each in pair)
 
         def sources() -> list[Source]:
             if self.reads == "memory":
@@ -47,6 +50,7 @@ class Follows:
             sources,
             Recipe(repeats=len(options), shake=(self.shake,)) if self.shake else Recipe(),
             steady=pair[0],
+            probe=probes.Reading(self.reads) if self.reads else probes.Parting((one, other)),
         )
 
 
@@ -85,17 +89,19 @@ class Cures:
                 evidence,
                 lambda: locate.readers_here(lab, changed, reads),
                 steady=changed,
+                probe=probes.Reading(reads),
             )
-        return Conclusion(self.cause or _by_size(lab), evidence, lambda: _by_chance(lab))
+        return _by_size_and_chance(lab, evidence)
 
 
-def _by_chance(lab: Lab) -> list[Source]:
-    return remedies.for_unordered(lab, locate.by_chance(lab))
-
-
-def _by_size(lab: Lab) -> Cause:
+def _by_size_and_chance(lab: Lab, evidence: Sequence[Evidence]) -> Conclusion:
     difference = locate.difference(lab)
-    return Cause.UNORDERED_SUM if difference and difference.rounding else Cause.RACE
+    return Conclusion(
+        Cause.UNORDERED_SUM if difference and difference.rounding else Cause.RACE,
+        evidence,
+        lambda: remedies.for_unordered(lab, locate.by_chance(lab)),
+        probe=probes.Parting(),
+    )
 
 
 def comes_with_contention(lab: Lab) -> Conclusion | None:
@@ -140,4 +146,4 @@ def by_elimination(lab: Lab) -> Conclusion | None:
         fact = Fact.LARGE_WITH_THREADS
     else:
         return None
-    return Conclusion(_by_size(lab), [fact(), Fact.RULED_OUT()], lambda: _by_chance(lab))
+    return _by_size_and_chance(lab, [fact(), Fact.RULED_OUT()])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._diagnosis.causes import Cause
-from pytest_gpudet._diagnosis.diagnosis import Recipe, Source
+from pytest_gpudet._diagnosis.diagnosis import Probe, Recipe, Source
 from pytest_gpudet._diagnosis.evidence import Evidence
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.rates import runs_to_see
@@ -33,6 +33,7 @@ class Subject(NamedTuple):
     drawers: Sequence[str] = ()  # what drew numbers for the test from the base seed
     fixtures: Mapping[str, object] = {}  # the values of its wider fixtures
     has_ops: bool = False  # a library is loaded that shows us its ops
+    crash: str = ""  # the line at which it raised, and the message
     extend_time: Callable[[], object] = lambda: None  # to what is kept for locating
 
 
@@ -46,6 +47,7 @@ class Conclusion(NamedTuple):
     earlier_test: str | None = None
     direct: bool = False  # the fault itself was seen, and not inferred
     steady: Conditions | None = None  # under which it does not show
+    probe: Probe | None = None
 
 
 Experiment = Callable[["Lab"], Conclusion | None]
@@ -97,8 +99,10 @@ class Lab:
         self.processes_differ: tuple[Trial, Trial] | None = None
         """Two fresh processes that were given the same, and whose first runs differed."""
 
-    def run(self, conditions: Conditions, reference: Trial | None = None) -> Trial:
-        """Make one run in this process."""
+    def run(
+        self, conditions: Conditions, reference: Trial | None = None, *, last: bool = False
+    ) -> Trial:
+        """Make one run in this process. It is never the last."""
         trial = self._run(conditions, reference)
         self.hidden_by |= trial.observed.hidden_by if trial.observed else set()
         return trial

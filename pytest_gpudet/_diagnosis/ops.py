@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_gpudet._conditions.conditions import Conditions
-from pytest_gpudet._diagnosis import locate, remedies
+from pytest_gpudet._diagnosis import locate, probes, remedies
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Source
 from pytest_gpudet._diagnosis.evidence import Fact
@@ -65,7 +65,13 @@ def any_ops(lab: Lab) -> Conclusion | None:
     evidence = [
         Fact.HELD(runs=sample.runs, changes=lab.control().changes, control=lab.control().runs)
     ]
-    return Conclusion(_cause(ops), evidence, lambda: _sources(lab, ops, lab.base()), direct=True)
+    return Conclusion(
+        _cause(ops),
+        evidence,
+        lambda: _sources(lab, ops, lab.base()),
+        direct=True,
+        probe=probes.Replay(),
+    )
 
 
 def _cause(ops: Sequence[VaryingOp]) -> Cause:

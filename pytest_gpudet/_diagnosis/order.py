@@ -8,6 +8,7 @@ from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Recipe
 from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._diagnosis.lab import Conclusion, Lab
+from pytest_gpudet._diagnosis.probes import After
 from pytest_gpudet._runs.trials import Trial
 
 _Tests = tuple[int, ...]  # places in the history
@@ -52,7 +53,13 @@ def order_dependent(lab: Lab) -> Conclusion | None:
         *(Fact.LEFT_CHANGED(change=change) for change in changes),
     ]
     recipe = Recipe(repeats=len(runs), process=lab.process(before=before))
-    return Conclusion(Cause.ORDER_DEPENDENT, evidence, recipe=recipe, earlier_test=before[-1])
+    return Conclusion(
+        Cause.ORDER_DEPENDENT,
+        evidence,
+        recipe=recipe,
+        earlier_test=before[-1],
+        probe=After(tuple(before)),
+    )
 
 
 def only_here(lab: Lab) -> Conclusion | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_gpudet._diagnosis import locate
+from pytest_gpudet._diagnosis import locate, probes
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis, from_runs
 from pytest_gpudet._diagnosis.evidence import Fact
@@ -40,9 +40,16 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
             lab.halted = lab.halted or str(halt)
     if conclusion is None and lab.varies:
         unexplained = [Fact.UNEXPLAINED()]
-        conclusion = Conclusion(Cause.NONDETERMINISTIC, unexplained, lambda: locate.by_chance(lab))
+        conclusion = Conclusion(
+            Cause.NONDETERMINISTIC,
+            unexplained,
+            lambda: locate.by_chance(lab),
+            probe=probes.Parting(),
+        )
     if conclusion is None:
         unchanged = [Fact.UNCHANGED()] * (lab.halted is None)
+        always = known.cause == Cause.ALWAYS_FAILS and unchanged and lab.subject.crash
+        known = replace(known, probe=probes.Always(lab.subject.crash) if always else None)
         yield replace(known, evidence=(*lab.remarks, *unchanged), halted=lab.halted)
         return
     known = Diagnosis(
@@ -57,4 +64,5 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
     lab.begin_locating()
     sources = tuple(conclusion.locate())
     evidence = (*conclusion.evidence, *lab.remarks)
-    yield replace(known, sources=sources, evidence=evidence, halted=lab.halted)
+    probe = conclusion.probe if (sources or known.earlier_test) and not lab.halted else None
+    yield replace(known, sources=sources, evidence=evidence, halted=lab.halted, probe=probe)

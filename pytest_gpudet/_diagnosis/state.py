@@ -1,6 +1,6 @@
 """State that outlives a run: a generator, a cache, a wider fixture's value."""
 
-from pytest_gpudet._diagnosis import locate
+from pytest_gpudet._diagnosis import locate, probes
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Recipe, Source
 from pytest_gpudet._diagnosis.evidence import Fact
@@ -46,7 +46,9 @@ def _hidden_state(lab: Lab, sequence: list[Trial], fact: Fact) -> Conclusion:
         return [each._replace(remedy=(Fact.OWN_COPY(),) * bool(changed)) for each in found]
 
     evidence = [fact(runs=len(sequence)), *(Fact.CHANGES_FIXTURE(name=name) for name in changed)]
-    return Conclusion(Cause.HIDDEN_STATE, evidence, sources, _recipe(sequence))
+    return Conclusion(
+        Cause.HIDDEN_STATE, evidence, sources, _recipe(sequence), probe=probes.Parting()
+    )
 
 
 def changed_fixtures(lab: Lab) -> list[str]:

@@ -113,12 +113,14 @@ def _judged(case: Case, findings: Findings, diagnosis: Diagnosis) -> _Ending:
     judgement = Judgement(case, findings, diagnosis)
     result, interrupted = judgement.result(), findings.interrupted or diagnosis.interrupted
     wanted = case.session.options.diagnose and findings.failed and not findings.last.void
-    if wanted and not interrupted and judgement.command is not None:
+    wanted = wanted and not (case.is_program and findings.first.error)
+    if wanted and not (interrupted or diagnosis.like) and judgement.command is not None:
         try:
             tries = Fresh(case).verify(judgement.command, diagnosis, findings.seed)
             result = replace(result, verified=tries)
         except KeyboardInterrupt:  # it ends the search, but must not lose the failure
             result, interrupted = replace(result, halted=CTRL_C), True
+    case.end_search(diagnosis)
     return _Ending(judgement.reports(result), result, interrupted)
 
 

@@ -46,7 +46,7 @@ class UnmarkedTests:
 
     def annotate(self, report: pytest.TestReport) -> None:
         session = self._session
-        if self._item is None or not (report.failed or self._result or session.options.report):
+        if self._item is None or not (report.failed or self._result or session.options.lists_tests):
             return
         from pytest_gpudet._harness.results import annotate
         from pytest_gpudet._report.result import Result

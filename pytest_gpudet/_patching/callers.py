@@ -25,6 +25,11 @@ class Place(NamedTuple):
         """The same for one op on one line, however that was reached."""
         return self.op, self.where, self.phase
 
+    @property
+    def origin(self) -> tuple[str | None, str | None]:
+        """The op and the deepest line, a library's if there is one: the same whoever calls that."""
+        return self.op, self.stack[-1] if self.where in self.stack else self.where
+
 
 class Caller(NamedTuple):
     site: str  # file:line, in the user's code if any is on the stack

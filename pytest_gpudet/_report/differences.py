@@ -3,6 +3,7 @@
 import math
 import textwrap
 
+from pytest_gpudet._report.words import counted
 from pytest_gpudet._values.difference import Comparison, Difference, Kind
 
 
@@ -53,5 +54,5 @@ def lines(difference: Difference) -> list[str]:
     if not difference.shape:
         return [f"{pair}{ulps}", *errors]
     size = math.prod(difference.shape)
-    head = f"{count:,} of {size:,} elements differ{'s' * (count == 1)}{ulps}"
+    head = f"{count:,} of {counted(size, 'element')} differ{'s' * (count == 1)}{ulps}"
     return [head, f"first at {list(difference.first_index or ())}: {pair}", *errors]

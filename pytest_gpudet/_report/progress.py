@@ -1,4 +1,4 @@
-"""A line of progress on a terminal, drawn after pytest's own text and erased before its next."""
+"""Progress: on a terminal, a line that is erased before pytest's next text; in a log, new lines."""
 
 import contextlib
 import os
@@ -11,22 +11,31 @@ from pathlib import Path
 from pytest_gpudet._report import crash_note
 
 _QUIET, _PERIOD = 1.0, 0.1  # seconds before the first drawing, and between drawings
+_LOG_QUIET, _LOG_PERIOD = 10.0, 30.0
 # Save the cursor, stop wrapping, dim the text; then erase the rest of the line and undo all three.
 _FRAME = "\x1b7\x1b[?7l\x1b[2m{}\x1b[0m\x1b[K\x1b[?7h\x1b8"
 
 
 class Progress:
     def __init__(self, wanted: bool) -> None:
-        self._wanted = wanted and os.environ.get("TERM") != "dumb"
-        self._drawn_at = 0.0
+        self._wanted = wanted
+        self._drawn_at = self._logged_at = 0.0
         self._lock = threading.Lock()
 
     def show(self, text: str, started: float) -> None:
         if not self._wanted:
             return
         now = time.time()
-        if now - started >= _QUIET and now - self._drawn_at >= _PERIOD:
-            self._draw(" " + "".join(filter(str.isprintable, text)), now)
+        if now - started < _QUIET or now - self._drawn_at < _PERIOD:
+            return
+        text = "".join(filter(str.isprintable, text))
+        self._draw(f" {text}", now)
+        is_ours = not text.endswith(": run 1 of 1")  # else the test itself is slow
+        if is_ours and now - started >= _LOG_QUIET and now - self._logged_at >= _LOG_PERIOD:
+            self._logged_at = now
+            with contextlib.suppress(OSError, ValueError):
+                if not _is_terminal():
+                    print(f"\ngpudet: {text}, after {now - started:.0f} s", flush=True)
 
     def erase(self) -> None:
         if self._drawn_at:
@@ -35,7 +44,7 @@ class Progress:
     def _draw(self, text: str, now: float) -> None:
         with self._lock, contextlib.suppress(OSError, ValueError):
             self._drawn_at = now
-            if sys.stdout.isatty():
+            if _is_terminal():
                 sys.stdout.write(_FRAME.format(text))
                 sys.stdout.flush()
 
@@ -51,7 +60,7 @@ class Progress:
                     name = oldest.nodeid.partition("::")[2]
                     self.show(f"{name}: {oldest.status}", int(oldest.started) / 1000)
 
-        if not (self._wanted and sys.stdout.isatty()):
+        if not self._wanted:
             return lambda: None
         thread = threading.Thread(target=watch, name="gpudet progress", daemon=True)
         thread.start()
@@ -62,3 +71,7 @@ class Progress:
             self.erase()
 
         return finish
+
+
+def _is_terminal() -> bool:
+    return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"

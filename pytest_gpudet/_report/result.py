@@ -54,6 +54,8 @@ class Result:
     base_seed: int
     seed: int | None  # None: we did not seed it
     outcome: str = "passed"
+    name: str = ""  # which holds whatever the selection
+    known: bool = False  # the file of known offenders lists it
 
     # How it ran
     devices: tuple[str, ...] = ()
@@ -74,6 +76,7 @@ class Result:
 
     # How it failed
     failed_run: FailedRun | None = None
+    message: str = ""  # as in pytest's short summary
     sanitizer_objects: bool = False
     same_seed: "Tally | None" = None
     other_seeds: "SeedTally | None" = None
@@ -90,6 +93,10 @@ class Result:
     @property
     def culprit(self) -> str | None:
         return self.diagnosis.culprit if self.diagnosis else None
+
+    @property
+    def differed(self) -> bool:
+        return bool(self.failed_run and self.failed_run.comparison)
 
     def pack(self) -> str:
         """As ASCII, which is safe on a report that xdist sends to its controller."""

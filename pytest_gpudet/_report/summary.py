@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from pytest_gpudet._report.groups import Group
 from pytest_gpudet._report.result import Result
 from pytest_gpudet._report.words import counted, footer
 
-_NEW_SHOWN = 10
+_NEW_SHOWN, _GROUPS_SHOWN, _NAMES_SHOWN = 10, 6, 2
 
 
 def coverage(results: Sequence[Result]) -> Iterator[str]:
@@ -50,6 +51,39 @@ def baseline(results: Sequence[Result], *, updating: bool, written: bool) -> Ite
         new = [each.nodeid for each in results if each.baseline and each.baseline.state == "new"]
         yield from (f"  new: {nodeid}" for nodeid in new[:_NEW_SHOWN])
         yield from [f"  and {len(new) - _NEW_SHOWN:,} more"] * (len(new) > _NEW_SHOWN)
+
+
+def known(results: Sequence[Result], added: int | None) -> Iterator[str]:
+    listed = [each for each in results if each.known]
+    if count := sum(each.differed for each in listed):
+        yield f"gpudet: {counted(count, 'known offender')} differed"
+    if steady := [x for x in listed if x.outcome == "passed" and (x.runs or 0) > 1]:
+        yield f"gpudet: {counted(len(steady), 'known offender')} no longer differed:"
+        yield from (f"  {each.nodeid}" for each in steady)
+    if added is not None:
+        yield f"gpudet: added {_tests(added)} to the known offenders"
+
+
+def failures(groups: Sequence[Group], *, verbose: bool) -> Iterator[str]:
+    """One paragraph for each thing to fix."""
+    total = sum(len(each.results) for each in groups)
+    yield f"gpudet: {counted(total, 'failure')} in {counted(len(groups), 'group')}"
+    shown = groups if verbose else groups[:_GROUPS_SHOWN]
+    for group in shown:
+        yield f"\n  {_tests(len(group.results))}: {group.title}"
+        if len(group.culprits) > 1:
+            yield f"    Reached from {_some(group.culprits, verbose)}"
+        yield f"    In {_some([each.nodeid for each in group.results], verbose)}"
+        yield f"    {group.remedy}"
+        yield from [f"    Reproduce: {group.example.reproduce}"] * bool(group.example.reproduce)
+    if len(groups) > len(shown):
+        yield f"\n  and {counted(len(groups) - len(shown), 'more group')}; -v shows them"
+    yield ""
+
+
+def _some(names: Sequence[str], verbose: bool) -> str:
+    more = 0 if verbose else max(len(names) - _NAMES_SHOWN, 0)
+    return ", ".join(names[: len(names) - more]) + f" and {more:,} more" * bool(more)
 
 
 def commands(results: Sequence[Result]) -> Iterator[str]:

@@ -8,7 +8,8 @@ from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result
 from pytest_gpudet._report.words import counted, footer
 
 if TYPE_CHECKING:
-    from pytest_gpudet._diagnosis.diagnosis import Source
+    from pytest_gpudet._diagnosis.causes import Cause
+    from pytest_gpudet._diagnosis.diagnosis import Diagnosis, Source
 
 _SEEDS_SHOWN = 8
 
@@ -95,9 +96,8 @@ def _cause(result: Result) -> list[str]:
     if result.diagnosis is None or (cause := result.diagnosis.cause) is None:
         return lines
     sources = result.diagnosis.sources
-    general = [cause.remedy] * (not sources or not all(each.remedy for each in sources))
-    if cause == "nondeterministic" and not result.diagnosis.evidence:
-        general = [f"{cause.remedy} --gpudet-diagnose looks for what."]
+    has_own = bool(sources) and all(each.remedy for each in sources)
+    general = [general_remedy(cause, result.diagnosis)] * (not has_own)
     if len(sources) > 1:
         noun = "op" if all(each.place.op for each in sources) else "place"
         heading = f"{cause}, in {counted(len(sources), noun)}"
@@ -136,6 +136,11 @@ def source_heading(source: "Source") -> str:
 def remedy(source: "Source", result: Result) -> str:
     cause = result.diagnosis and result.diagnosis.cause
     return " ".join(map(str, source.remedy)) or (cause.remedy if cause else "")
+
+
+def general_remedy(cause: "Cause", diagnosis: "Diagnosis") -> str:
+    is_unexamined = cause == "nondeterministic" and not (diagnosis.evidence or diagnosis.halted)
+    return cause.remedy + " --gpudet-diagnose looks for what." * is_unexamined
 
 
 def cause_and_culprit(result: Result) -> str:

@@ -17,9 +17,8 @@ def repeat(
 
     def attempt(index: int, reference: Trial | None) -> Trial:
         if index < schedule.runs:
-            return run(
-                schedule.conditions(seed, index), reference, last=last and index == total - 1
-            )
+            is_last = last and index == total - 1
+            return run(schedule.conditions(seed, index), reference, last=is_last)
         process = Process(hash_seed(seed, index - schedule.runs))
         conditions = schedule.conditions(seed, 0)
         try:
@@ -29,9 +28,14 @@ def repeat(
 
     first = trial = attempt(0, None)
     runs, failed = 1, first.fails(None)
+    differed = None
     while runs < total and not failed and not trial.skipped:
         trial = attempt(runs, first)
         runs, failed = runs + 1, trial.fails(first)
+        if failed and trial.error is None and schedule.may_differ:
+            differed, failed = differed or (trial, runs), False
+    if differed and not failed:
+        (trial, runs), failed = differed, True
     return Findings(first, trial, runs, failed, varies=failed and runs > 1 and not trial.void)
 
 
@@ -50,7 +54,8 @@ def sweep(
         for n in range(1, count):
             other = repeat(run, fresh, schedule, nth_seed(seed, n))
             tally.add(other.seed, other.runs, other.failed)
-            if other.failed and not findings.failed:
+            excused = findings.differed and schedule.may_differ and not other.differed
+            if other.failed and (excused or not findings.failed):
                 findings = other
     except Halt as halt:
         findings = replace(findings, halted=str(halt))

@@ -27,6 +27,7 @@ class Schedule:
     fill: bool = False
     shake: Collection[str] = ()
     pin_entropy: bool = False
+    may_differ: bool = False  # the runs go on after a difference, since one of them may yet raise
 
     @property
     def runs(self) -> int:

@@ -23,8 +23,10 @@ class Sieve:
     the trials that it has handed out too.
     """
 
-    def __init__(self, run: Runner, fresh: FreshRunner) -> None:
-        self._run, self._fresh = run, fresh
+    def __init__(self, run: Runner, fresh: FreshRunner, *, has_assertions: bool = True) -> None:
+        """Without assertions to tell what matters, an array that was computed from a time or from
+        scratch memory is a result. Only the times and the memory themselves are none."""
+        self._run, self._fresh, self._has_assertions = run, fresh, has_assertions
         self.dropped: set[Key] = set()
         self._sifted: set[int] = set()  # at these seeds
 
@@ -83,8 +85,10 @@ class Sieve:
                 is_no_result = reads_clock and first.error is not None and _is_numbers(leaf)
             elif moved(again):
                 is_no_result = _is_numbers(leaf) and _looks_measured(key, leaf)
-            elif leaf.origin is Origin.HELD:  # no assertion has looked at it
+            elif leaf.origin is Origin.HELD and (self._has_assertions or _is_numbers(leaf)):
                 is_no_result = moved(refilled) or moved(slower) or moved(later)
+            elif leaf.origin is Origin.HELD and moved(refilled):
+                is_no_result = _is_fill(usual[key], refilled[key])
             elif moved(later):
                 is_no_result = _is_timestamp(usual[key], later[key])
             else:
@@ -103,6 +107,16 @@ def _looks_measured(key: Key, leaf: Leaf) -> bool:
     file, _, line = leaf.where.rpartition(":")
     code = linecache.getline(file, int(line)) if line.isdecimal() else ""
     return bool(_MEASURED.search(f"{key.name} {code.partition('#')[0]}"))
+
+
+def _is_fill(a: Leaf, b: Leaf) -> bool:
+    """Whether they differ only where they hold the two bytes that memory was filled with."""
+    import numpy as np
+
+    if a.data is None or b.data is None or a.type != b.type:
+        return True
+    x, y = np.frombuffer(a.data, np.uint8), np.frombuffer(b.data, np.uint8)
+    return bool(((x == y) | ((x ^ y == 255) & ((x == 0) | (y == 0)))).all())
 
 
 def _is_timestamp(a: Leaf, b: Leaf) -> bool:

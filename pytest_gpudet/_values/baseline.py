@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_gpudet._seeding.seeds import MAX_SEED
 from pytest_gpudet._values.files import write_json
-from pytest_gpudet._values.recorder import Key, Origin, Values
+from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
 
 FORMAT = 1
 _PARTS = ("values", "more", "all")  # of an entry
@@ -31,6 +31,13 @@ def entry_for(seed: int, values: Values, *, everything: bool = False) -> dict[st
         part = (leaf.origin > Origin.CLASSIC) + (leaf.origin >= Origin.CHECKED)
         entry[_PARTS[part]][str(key)] = f"{leaf.type} {leaf.digest}"
     return entry
+
+
+def with_numbers(entry: Mapping[str, Any], values: Values) -> dict[str, Any]:
+    """To store. No comparison rests on the numbers: they only describe a mismatch."""
+    from pytest_gpudet._values.sketch import sketch
+
+    return {**entry, "numbers": {str(k): x for k, leaf in values.items() if (x := sketch(leaf))}}
 
 
 def is_empty(entry: Mapping[str, Any]) -> bool:
@@ -77,11 +84,12 @@ class Baseline:
         entry: Mapping[str, Any],
         unordered: Container[str] = (),
         dropped: Iterable[str] = (),
+        leaves: Mapping[str, Leaf] = {},
     ) -> list[str] | None:
         """What differs, a line each. None if nothing is stored for this test at this seed.
 
         `unordered` names values from other threads, which were once numbered as they arrived.
-        `dropped` names those that have proved to be no results.
+        `dropped` names those that have proved to be no results. `leaves` are the entry's.
         """
         stored = self.tests.get(test)
         if stored is None or stored["seed"] != entry["seed"]:
@@ -95,13 +103,21 @@ class Baseline:
         # A check that only one of the runs made.
         lone = stored["all"].keys() ^ entry["all"].keys() if "all" in parts else set()
         lone |= set(dropped)
-        lines = [
-            f"{name}  was {old.get(name, 'absent')}, is {new.get(name, 'absent')}"
-            for name in new | old
-            if old.get(name) != new.get(name) and name not in lone
-        ]
-        more = len(lines) - _SHOWN
-        return [*lines[:_SHOWN], f"and {more:,} more"] if more > 0 else lines
+        names = [name for name in new | old if old.get(name) != new.get(name) and name not in lone]
+        lines = []
+        for name in names[:_SHOWN]:
+            was, now = old.get(name, "absent"), new.get(name, "absent")
+            lines.append(f"{name}  was {was}, is {now}")
+            if name in leaves and was.rpartition(" ")[0] == leaves[name].type:
+                lines += _movement(stored.get("numbers"), name, leaves[name])
+        return lines + [f"and {len(names) - _SHOWN:,} more"] * (len(names) > _SHOWN)
+
+
+def _movement(numbers: object, name: str, leaf: Leaf) -> list[str]:
+    from pytest_gpudet._values.sketch import movement, sketch
+
+    old = numbers.get(name) if isinstance(numbers, dict) else None
+    return [f"  {words}"] if old and (words := movement(old, sketch(leaf))) else []
 
 
 def _sorted(lines: dict[str, str], names: Container[str]) -> dict[str, str]:

@@ -40,6 +40,7 @@ class Difference:
     max_rel: float | None = None  # against the larger of the two elements
     is_named: bool = False  # by us, after a variable or an operand, so its line is worth showing
     rounding: bool = False  # small enough for the order of a sum to explain
+    cells: tuple[str, ...] = ()  # a picture of where: rows of digits, from 0 (none) to 4 (all)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pytest_gpudet._values.flatten import LIST_OF
 from pytest_gpudet._values.recorder import Leaf
 
 _CHUNK_BYTES = 2**18
+_CELLS = (16, 48)
 # Bytes in a component, and bits in its significand.
 _FLOATS = {
     "bfloat16": (2, 8),
@@ -29,13 +30,16 @@ class Distance(NamedTuple):
     max_abs: float | None
     max_rel: float | None
     rounding: bool
+    cells: tuple[str, ...]
 
 
 def measure(a: Leaf, b: Leaf) -> Distance:
     """For leaves of one type, with their data, that differ somewhere."""
     dtype = a.dtype.removeprefix(LIST_OF)
     count, first, errors = 0, 0, _Errors(dtype)
+    grid = _Grid(a.shape)
     for places, x, y in _unequal(a, b):
+        grid.add(places)
         first = first if count else int(places[0])
         count += len(places)
         if is_numeric(dtype):
@@ -52,6 +56,7 @@ def measure(a: Leaf, b: Leaf) -> Distance:
         max(errors.absolute, default=None),
         max(errors.relative, default=None),
         errors.are_rounding(a),
+        grid.levels(),
     )
 
 
@@ -83,6 +88,26 @@ def _unequal(a: Leaf, b: Leaf) -> Iterator[tuple[Any, Any, Any]]:
         word = f"u{math.gcd(x.shape[1], 8)}"
         if len(places := np.flatnonzero((x.view(word) != y.view(word)).any(axis=1))):
             yield start + places, x[places], y[places]
+
+
+class _Grid:
+    """Counts differing elements in the cells of a small picture. The last axis runs across."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._size = math.prod(shape[:-1]), shape[-1] if shape else 1
+        self._counts = np.zeros(np.minimum(self._size, _CELLS), np.int64)
+
+    def add(self, places: Any) -> None:
+        (rows, columns), high, wide = self._size, len(self._counts), len(self._counts[0])
+        cells = places // columns * high // rows * wide + places % columns * wide // columns
+        self._counts += np.bincount(cells, minlength=high * wide).reshape(high, wide)
+
+    def levels(self) -> tuple[str, ...]:
+        """A digit for each cell: the quarters of its elements that differ, rounded up."""
+        pairs = zip(self._size, self._counts.shape, strict=True)
+        sides = [np.diff(-(-np.arange(cells + 1) * size // cells)) for size, cells in pairs]
+        quarters = -(-4 * self._counts // np.outer(*sides))
+        return tuple("".join(map(str, row)) for row in quarters.tolist())
 
 
 class _Errors:

@@ -119,3 +119,19 @@ def test_a_second_operand_is_compared_unless_the_entry_was_stored_without_it(pro
     }
     project.write(json.dumps(stored), "base.json")
     project.run(*CHECK, env={"X": "ab"}).expect(0, "1 same")
+
+
+def test_a_mismatch_says_about_how_far_a_value_moved(project):
+    project.write("""
+        import os, numpy as np
+        def test_it(gpudet):
+            x, step = np.linspace(-3, 3, 10_000), float(os.environ["STEP"])
+            gpudet.record("all", x + step * np.cos(np.arange(10_000.0)) * 2**0.5)
+            gpudet.record("one", 1 + step)
+            gpudet.record("nan", np.where(x * step > 0, np.nan, x))
+    """)
+    project.run("--gpudet-baseline=b.json", "--gpudet-baseline-update", env={"STEP": "0"}).expect(0)
+    result = project.run("--gpudet-baseline=b.json", env={"STEP": "1e-6"})
+    result.expect(1, "about 1e-06, at a size of 1 ", "had 0 NaNs and infinities, and has 5,000")
+    moved = float(result.output.partition("it moved by about ")[2].partition(",")[0])
+    assert 0.3e-6 < moved < 3e-6

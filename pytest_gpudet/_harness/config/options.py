@@ -1,5 +1,6 @@
 """The flags and ini keys: one row each."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable
@@ -40,15 +41,27 @@ class Options:
     values: str = "auto"
     audit: bool = False
     sanitize: bool = False
+    known: Path | None = None
+    known_update: bool = False
+    html: Path | None = None
+    total_budget: float | None = None
 
     def __init__(self) -> None:
         self.flagged: set[str] = set()  # given on the command line, and so stronger than a marker
+
+    @property
+    def lists_tests(self) -> bool:
+        """Whether a file is to have every test's result."""
+        return bool(self.report or self.html)
 
 
 class _Kind(NamedTuple):
     metavar: str | None  # None: a switch
     takes: str
     parse: Callable[[str], Any]  # raises ValueError
+
+    def for_argparse(self) -> dict[str, Any]:
+        return {"metavar": self.metavar} if self.metavar else {"action": "store_true"}
 
 
 def _require(condition: object) -> None:
@@ -121,7 +134,7 @@ def _shake(text: str) -> tuple[str, ...]:
 _SECONDS = _Kind("SECONDS", "a number of seconds, 0 or more", _seconds)
 _SWITCH = _Kind(None, "true or false", _switch)
 _FILE = _Kind("FILE", "a file's path", _path)
-_ROWS: dict[str, tuple[_Kind, str]] = {
+ROWS: dict[str, tuple[_Kind, str]] = {
     "repeat": (
         _whole(1, MAX_REPEATS),
         "run every test N times at one seed, and compare its values",
@@ -170,6 +183,13 @@ _ROWS: dict[str, tuple[_Kind, str]] = {
     ),
     "audit": (_SWITCH, "repeat, shake and diagnose every test of an unedited suite"),
     "sanitize": (_SWITCH, "run each test that holds a GPU once more, under compute-sanitizer"),
+    "known": (_FILE, "xfail the tests listed in FILE, if their runs only differ"),
+    "known_update": (_SWITCH, "add the tests that differ to that file"),
+    "html": (_FILE, "write the report as one web page"),
+    "total_budget": (
+        _SECONDS,
+        "the time for all reruns and diagnosis together (default: no limit)",
+    ),
 }
 
 
@@ -179,44 +199,46 @@ def flag(name: str) -> str:
 
 def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("gpudet", "determinism (pytest-gpudet)")
-    for name, (kind, text) in _ROWS.items():
-        form: Any = {"metavar": kind.metavar} if kind.metavar else {"action": "store_true"}
-        group.addoption(flag(name), default=None, help=text, **form)
+    for name, (kind, text) in ROWS.items():
+        group.addoption(flag(name), default=None, help=text, **kind.for_argparse())
         parser.addini(f"gpudet_{name}", f"as {flag(name)}", default=None)
 
 
 def read_options(config: pytest.Config, flags: object) -> Options:
     """`flags` is an argparse namespace."""
     options, given_names = Options(), set()
-    for name, (kind, _) in _ROWS.items():
+    for name, (kind, _) in ROWS.items():
         key = f"gpudet_{name}"
         if (given := compat.raw_ini(config, key)) not in (None, "", []):
             folder = config.inipath.parent if config.inipath else config.invocation_params.dir
-            setattr(options, name, _parse(f"the ini key {key}", kind, given, folder))
+            setattr(options, name, parse(f"the ini key {key}", kind, given, folder))
             given_names.add(name)
         if (given := getattr(flags, key, None)) is not None:
-            setattr(options, name, _parse(flag(name), kind, given, config.invocation_params.dir))
+            setattr(options, name, parse(flag(name), kind, given, config.invocation_params.dir))
             options.flagged.add(name)
     for name, value in _AUDIT.items() if options.audit else ():
         if name not in given_names | options.flagged:
             setattr(options, name, value)
             options.flagged |= {name} if "audit" in options.flagged else set()
-    if options.baseline_update and options.baseline is None:
-        raise pytest.UsageError("--gpudet-baseline-update needs --gpudet-baseline=FILE")
-    if options.report and options.report.is_dir():
-        raise pytest.UsageError(
-            f"--gpudet-report takes a file's path; {options.report} is a folder"
-        )
-    if (
-        options.report
-        and options.baseline
-        and options.report.resolve() == options.baseline.resolve()
-    ):
-        raise pytest.UsageError("--gpudet-report would overwrite --gpudet-baseline; name two files")
+    _check_files(options)
     return options
 
 
-def _parse(name: str, kind: _Kind, given: object, folder: Path) -> object:
+def _check_files(options: Options) -> None:
+    for name in ("baseline", "known"):
+        if getattr(options, f"{name}_update") and getattr(options, name) is None:
+            raise pytest.UsageError(f"{flag(name)}-update needs {flag(name)}=FILE")
+    names = ("report", "html", "known", "baseline")
+    files = {name: path for name in names if (path := getattr(options, name))}
+    for name in ("report", "html"):
+        if name in files and files[name].is_dir():
+            raise pytest.UsageError(f"{flag(name)} takes a file's path; {files[name]} is a folder")
+    for one, other in itertools.combinations(files, 2):
+        if files[one].resolve() == files[other].resolve():
+            raise pytest.UsageError(f"{flag(one)} would overwrite {flag(other)}; name two files")
+
+
+def parse(name: str, kind: _Kind, given: object, folder: Path) -> object:
     text = ",".join(map(str, given)) if isinstance(given, list) else str(given)
     try:
         value = kind.parse(text.strip())

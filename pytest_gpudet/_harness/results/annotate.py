@@ -30,6 +30,12 @@ def add_text(report: pytest.TestReport, text: str) -> None:
         report.sections.append((_SECTION, text))
 
 
+def begin_short_line(report: pytest.TestReport, text: str) -> None:
+    """Of pytest's short summary, which cuts each line to the terminal's width."""
+    if crash := getattr(report.longrepr, "reprcrash", None):
+        crash.message = f"{printable(text)}: {crash.message.removeprefix('Failed: ')}"
+
+
 def add_properties(report: pytest.TestReport, result: Result) -> None:
     if ours := junit.properties(result):
         others = [each for each in report.user_properties if each[0] not in ours]

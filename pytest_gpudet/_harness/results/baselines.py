@@ -8,7 +8,7 @@ from pytest_gpudet._devices import environment
 from pytest_gpudet._harness.session.state import Session
 from pytest_gpudet._report.result import BaselineCheck
 from pytest_gpudet._runs.trials import Trial
-from pytest_gpudet._values.baseline import Baseline, entry_for, is_empty
+from pytest_gpudet._values.baseline import Baseline, entry_for, is_empty, with_numbers
 from pytest_gpudet._values.files import updating
 from pytest_gpudet._values.recorder import Key
 
@@ -17,8 +17,9 @@ def check(session: Session, name: str, trial: Trial, dropped: Iterable[Key]) -> 
     baseline, options = session.baseline, session.options
     entry = entry_for(trial.conditions.seed, trial.values, everything=options.values != "auto")
     unordered = {key.name for key, leaf in trial.values.items() if leaf.unordered}
-    to_store = (name, entry) if options.baseline_update else None
-    lines = baseline.mismatches(name, entry, unordered, map(str, dropped)) if baseline else None
+    to_store = (name, with_numbers(entry, trial.values)) if options.baseline_update else None
+    leaves = {str(key): leaf for key, leaf in trial.values.items()}
+    lines = baseline and baseline.mismatches(name, entry, unordered, map(str, dropped), leaves)
     if baseline is None or lines is None:
         return BaselineCheck("new" if trial.values else "empty", entry=to_store)
     if not lines or options.baseline_update:

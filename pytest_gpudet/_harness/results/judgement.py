@@ -43,6 +43,8 @@ class Judgement:
         )
         """It fails on our account, though none of its runs in this process raised."""
         self._excuse = compat.expected_failure(case.item) if self._objects else None
+        if findings.differed and case.is_known and self._excuse is None:
+            self._excuse = "its runs are known to differ"
         raised = any(report.failed for report in self._shown.reports)
         self._failed = self._excuse is None and (raised or self._objects)
 
@@ -102,6 +104,8 @@ class Judgement:
             case.item.nodeid,
             session.base_seed,
             findings.seed if self._shown.seeded else None,
+            name=case.name.stable,
+            known=case.is_known,
             devices=tuple(map(str, case.devices)),
             machine=session.devices.describe() if case.devices else None,
             runs=findings.runs,
@@ -193,8 +197,11 @@ class Judgement:
             skip(item, call, f"in a fresh process: {last.skipped}")
         if self._failed:
             with contained("explain the failure"):
+                failed = next(each for each in reports if each.failed)
                 if explanation := text.explanation(result):
-                    annotate.add_text(next(each for each in reports if each.failed), explanation)
+                    annotate.add_text(failed, explanation)
+                if result.cause:
+                    annotate.begin_short_line(failed, text.cause_and_culprit(result))
         return list(reports)
 
 

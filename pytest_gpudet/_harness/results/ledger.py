@@ -24,6 +24,8 @@ class Ledger:
         self._session = session
         self._outcomes: dict[tuple[str, object], str] = {}
         self._results: dict[tuple[str, object], Result] = {}
+        self._messages: dict[tuple[str, object], str] = {}
+        self._added: int | None = None  # to the known offenders
         self.settings: dict[str, str] = {}  # as xdist's workers had them
         self.problems: list[str] = []  # files that could not be written
 
@@ -38,10 +40,14 @@ class Ledger:
         key = report.nodeid, getattr(report, "worker_id", None)  # --dist=each runs a test on each
         outcomes = (self._outcomes.pop(key, "passed"), _outcome(report))
         outcome = min(outcomes, key=_WORST_FIRST.index)
+        if report.failed and (crash := getattr(report.longrepr, "reprcrash", None)):
+            self._messages.setdefault(key, crash.message)
         if packed is not None:
             from pytest_gpudet._report.result import Result
 
-            self._results[key] = replace(Result.unpack(packed), outcome=outcome)
+            self._results[key] = replace(
+                Result.unpack(packed), outcome=outcome, message=self._messages.pop(key, "")
+            )
         elif report.when != "teardown":
             self._outcomes[key] = outcome
 
@@ -89,6 +95,7 @@ class Ledger:
         if not (results or verbose or options.baseline or options.sanitize):
             return
         from pytest_gpudet._report import summary
+        from pytest_gpudet._report.groups import grouped
 
         yield from summary.counts(results, verbose=verbose)
         if options.sanitize and not any(each.devices for each in results):
@@ -97,9 +104,15 @@ class Ledger:
             updating = options.baseline_update
             written = updating and not self.problems
             yield from summary.baseline(results, updating=updating, written=written)
+        yield from summary.known(results, self._added)
+        groups = [each for each in grouped(results) if each.example.cause]
+        if sum(len(each.results) for each in groups) > 1:
+            yield from summary.failures(groups, verbose=verbose)
         hidden = config.getoption("showcapture", "all") != "all"
         if hidden or config.option.tbstyle in ("no", "line"):
-            yield from summary.commands(results)
+            alike = {x.nodeid for each in groups if each.culprits for x in each.results}
+            alike -= {each.example.nodeid for each in groups}
+            yield from summary.commands([each for each in results if each.nodeid not in alike])
         if verbose:
             yield from summary.environment(self.environment())
 
@@ -120,6 +133,21 @@ class Ledger:
                 from pytest_gpudet._values.files import write_json
 
                 write_json(options.report, json_report.document(seed, self.environment(), results))
+        if options.known and options.known_update:
+            with self._writing(f"the known offenders {options.known}"):
+                from pytest_gpudet._harness.results import known
+                from pytest_gpudet._report.text import cause_and_culprit
+
+                new = (each for each in results if each.differed and each.outcome == "failed")
+                self._added = known.update(
+                    options.known, {x.name: cause_and_culprit(x) for x in new}
+                )
+        if options.html:
+            with self._writing(f"the page {options.html}"):
+                from pytest_gpudet._report.html import page
+                from pytest_gpudet._values.files import write_text
+
+                write_text(options.html, page(seed, self.environment(), results))
 
     @contextmanager
     def _writing(self, what: str) -> Iterator[None]:

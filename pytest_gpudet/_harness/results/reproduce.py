@@ -28,11 +28,12 @@ _CONFIG_FILES = (
 
 class Command(NamedTuple):
     env: Mapping[str, str]
-    arguments: Sequence[str]
+    arguments: Sequence[str]  # pytest's
+    typed: str | None = None  # if the user would start it by another command
 
     def __str__(self) -> str:
         settings = "".join(f"{name}={shlex.quote(value)} " for name, value in self.env.items())
-        return f"{settings}pytest {shlex.join(self.arguments)}"
+        return settings + (self.typed or f"pytest {shlex.join(self.arguments)}")
 
 
 class Commands:
@@ -86,10 +87,12 @@ class Commands:
                 # The flag may be in addopts. Give it an empty cache, and spare the user's own.
                 folder = f"{config.getini('cache_dir')}/ordered"
                 arguments += ["-o", f"cache_dir={folder}", "--cache-clear"]
-        arguments += [f"--gpudet-seed={self._base_seed}", *self._our_flags(overrides)]
-        return Command({**self._env(), **(env or {})}, arguments)
+        return Command({**self._env(), **(env or {})}, [*arguments, *self.our_flags(overrides)])
 
-    def _our_flags(self, overrides: Mapping[str, object]) -> Iterator[str]:
+    def our_flags(self, overrides: Mapping[str, object]) -> list[str]:
+        return [f"--gpudet-seed={self._base_seed}", *self._flagged(overrides)]
+
+    def _flagged(self, overrides: Mapping[str, object]) -> Iterator[str]:
         for name in _OURS:
             value = overrides.get(name)
             if value is None and name in self._options.flagged:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_gpudet._devices.device import Device
+from pytest_gpudet._diagnosis.diagnosis import Diagnosis
 from pytest_gpudet._harness import neighbours
 from pytest_gpudet._harness.config.plan import Plan
 from pytest_gpudet._runs.schedule import Schedule
@@ -27,6 +28,7 @@ class Case:
         self.name = session.names.of(item)
         self.seed = session.seed_for(self.name) if plan.pinned_seed is None else plan.pinned_seed
         self.devices: Sequence[Device] = ()
+        self.is_known = any(x in session.known for x in (self.name.stable, item.nodeid))
         self.schedule = Schedule(
             repeats=plan.repeats,
             devices=max(plan.devices, 1) if plan.across_devices else 1,
@@ -34,6 +36,7 @@ class Case:
             fill=plan.repeated,
             shake=options.shake,
             pin_entropy=options.pin_entropy,
+            may_differ=self.is_known,
         )
         self.total = (self.schedule.runs + plan.processes) * plan.seeds
         child = session.start.child
@@ -50,9 +53,11 @@ class Case:
         self.compares = self.reruns or plan.repeated
         self.takes_everything = self.compares and options.values != "auto"
         self.is_hypothesis_test = neighbours.is_hypothesis_test(item)
+        self.is_program = hasattr(item, "gpudet_is_program")  # given to the `gpudet` command
         self.dropped: Collection[Key] = ()  # values that proved to be no results
         self.was_sanitized = self.sanitizer_objects = False
-        self.deadline = math.inf
+        self.budget, self.deadline = options.budget, math.inf
+        self._searching = False
         self._search_began = 0.0
         self._started = time.time()
         self._command: tuple[int, str] | None = None
@@ -72,10 +77,24 @@ class Case:
         self.stage, self._count = stage, 0
         self._of_total = f" of {total:,}" if total else ""
 
+    def begin_search(self) -> None:
+        """Into a failure. That counts against the total budget too."""
+        self._searching = True
+        if (total := self.session.options.total_budget) is not None:
+            self.budget = max(min(self.budget, total - self.session.searches.seconds()), 0)
+
+    def end_search(self, diagnosis: Diagnosis) -> None:
+        if self._searching:
+            from pytest_gpudet._diagnosis.precedents import Precedent
+
+            is_new = diagnosis.probe is not None and diagnosis.like is None
+            precedent = Precedent(self.item.nodeid, diagnosis) if is_new else None
+            self.session.searches.add(time.monotonic() - self._search_began, precedent)
+
     def allow(self, share: float) -> None:
         """Let the search use this much of its budget, counted from the first call."""
         self._search_began = self._search_began or time.monotonic()
-        self.deadline = self._search_began + share * self.session.options.budget
+        self.deadline = self._search_began + share * self.budget
 
     def time_left(self) -> float:
         """Raises `Halt` if there is none."""
@@ -84,7 +103,12 @@ class Case:
         return left
 
     def out_of_time(self) -> Halt:
-        return Halt(f"The time budget ran out (--gpudet-budget={self.session.options.budget:g}).")
+        options = self.session.options
+        if self.budget < options.budget:
+            return Halt(
+                f"The time budget ran out (--gpudet-total-budget={options.total_budget:g})."
+            )
+        return Halt(f"The time budget ran out (--gpudet-budget={options.budget:g}).")
 
     def announce(self, seed: int) -> None:
         """Before each run: check the budget, show progress, and leave word in case of a crash."""

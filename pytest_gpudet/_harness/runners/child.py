@@ -65,6 +65,7 @@ class Child:
     def restrain(self, options: Options) -> None:
         """Turn off the options that would search further, or write the parent's files."""
         options.rerun, options.diagnose, options.report = 0, False, None
+        options.html, options.known, options.known_update = None, None, False
         options.sanitize &= not self.has_runs
         if self.has_runs or options.baseline_update:
             options.baseline, options.baseline_update = None, False

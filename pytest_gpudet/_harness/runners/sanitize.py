@@ -40,8 +40,10 @@ def sanitized(case: Case, findings: Findings, known: Diagnosis, program: str) ->
     case.sanitizer_objects = True
     first, sources = found[0][0], tuple(_source(*each) for each in found[:_MOST_SHOWN])
     cause = Cause.RACE if first.tool == "racecheck" else Cause.OUT_OF_BOUNDS
-    if cause == known.cause and known.sources:  # which also know the line that launched it
-        return replace(known, sources=(*known.sources, *sources))
+    if cause == known.cause and known.sources:  # which know the line that launched it
+        head, *rest = known.sources
+        more = (each for source in sources for each in source.evidence)
+        return replace(known, sources=(head._replace(evidence=(*head.evidence, *more)), *rest))
     if first.tool == "memcheck" and not first.is_out_of_bounds:
         cause = Cause.INCONCLUSIVE
         sources = tuple(each._replace(remedy=(Fact.BAD_ACCESS(),)) for each in sources)

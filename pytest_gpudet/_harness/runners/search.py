@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -12,12 +13,17 @@ from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.runners.fresh_process import Fresh
 from pytest_gpudet._harness.runners.in_process import InProcess
 from pytest_gpudet._libraries import driver, registry
+from pytest_gpudet._libraries.problems import contained
+from pytest_gpudet._runs.apart import Apart, carries_state
 from pytest_gpudet._runs.findings import CTRL_C, Findings
 from pytest_gpudet._runs.repeats import sweep
 from pytest_gpudet._runs.reruns import rerun
 from pytest_gpudet._runs.sieve import Sieve
 from pytest_gpudet._runs.trials import Halt
 from pytest_gpudet._runs.watching import Unwatched
+
+if TYPE_CHECKING:
+    from pytest_gpudet._diagnosis.lab import Subject
 
 _RERUNS_FOR_DIAGNOSIS = 60
 # The share of the budget by which each stage ends. The rest is for trying the reproduce command.
@@ -43,9 +49,11 @@ def _sanitizer_for(case: Case, findings: Findings, diagnosis: Diagnosis) -> str 
     if case.session.options.sanitize:
         ran = any(report.when == "call" for report in findings.first.details.reports)
         wanted = ran and gpu_numbers(case.devices) and not findings.last.skipped
+        wanted = wanted and not (findings.failed and _expected(case, findings))
     else:
         between_streams = "streams" in diagnosis.recipe.shake
-        wanted = diagnosis.cause == "race" and not between_streams and driver.has_started()
+        is_new_race = diagnosis.cause == "race" and not diagnosis.like
+        wanted = is_new_race and not between_streams and driver.has_started()
     if not wanted or findings.interrupted or diagnosis.interrupted:
         return None
     from pytest_gpudet._devices import sanitizer
@@ -56,10 +64,14 @@ def _sanitizer_for(case: Case, findings: Findings, diagnosis: Diagnosis) -> str 
 def _search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
     options, fresh = case.session.options, Fresh(case)
     seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
-    sieve = Sieve(Unwatched(runner), fresh)
+    sieve = Sieve(Unwatched(runner), fresh, has_assertions=not case.is_program)
     findings = sweep(
         sieve.run, sieve.fresh, case.schedule, case.seed, seeds, last=options.baseline is None
     )
+    if case.is_program and carries_state(sieve.fresh, fresh.hash_seed, findings):
+        sieve = Sieve(Apart(fresh, fresh.hash_seed, findings.first), fresh, has_assertions=False)
+        with suppress(Halt):
+            findings = sweep(sieve.run, sieve.fresh, case.schedule, findings.seed, 1)
     if options.baseline and not findings.failed and _baseline_needs_sifting(case, findings):
         with suppress(Halt):
             sieve.sift(findings.first)
@@ -67,6 +79,19 @@ def _search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
     wanted = (options.rerun or options.diagnose) and not findings.interrupted
     if not (wanted and findings.failed) or findings.last.void or _expected(case, findings):
         return findings, from_runs(findings)
+    case.begin_search()
+    if options.diagnose:
+        case.allow(_FOR_RERUNS)
+        try:  # an experiment must not take scratch memory or a time for the result
+            sieve.sift(findings.first)
+            findings.last.drop(sieve.dropped)
+            like = _like_an_earlier(case, runner, sieve, fresh.hash_seed, findings)
+        except Halt as halt:
+            findings, like = replace(findings, halted=str(halt)), None
+        except KeyboardInterrupt:
+            return findings.interrupt(), from_runs(findings)
+        if like is not None:
+            return _rerun(case, sieve, findings) if options.rerun else findings, like
     case.allow(_FOR_RERUNS if options.diagnose else 1)
     findings = _rerun(case, sieve, findings)
     ended = runner.halted or findings.interrupted
@@ -87,6 +112,11 @@ def _baseline_needs_sifting(case: Case, findings: Findings) -> bool:
 
 
 def _expected(case: Case, findings: Findings) -> bool:
+    """Whether a failure needs no search."""
+    if case.is_program and findings.first.error and not case.session.options.rerun:
+        return True  # most likely a wrong argument or a plain bug, which its traceback shows
+    if findings.differed and case.is_known:
+        return True
     if findings.differed or findings.last.process:
         return compat.expected_failure(case.item) is not None
     return not any(report.failed for report in findings.last.details.reports)
@@ -94,40 +124,53 @@ def _expected(case: Case, findings: Findings) -> bool:
 
 def _rerun(case: Case, sieve: Sieve, findings: Findings) -> Findings:
     options = case.session.options
-    affordable = int(options.budget / 10 / findings.seconds)  # the experiments need the rest
+    affordable = int(case.budget / 10 / findings.seconds)  # the experiments need the rest
     limit = options.rerun or max(4, min(_RERUNS_FOR_DIAGNOSIS, affordable))
     case.begin_stage("rerun", limit)
-    try:
-        if options.diagnose:  # an experiment must not take scratch memory or a time for the result
-            sieve.sift(findings.first)
-            findings.last.drop(sieve.dropped)
-    except Halt as halt:
-        return replace(findings, reran=True, halted=str(halt))
-    except KeyboardInterrupt:
-        return findings.interrupt()
     return rerun(sieve.run, case.schedule, findings, limit, briefly=not options.rerun)
+
+
+def _like_an_earlier(
+    case: Case, runner: InProcess, sieve: Sieve, hash_seed: int, findings: Findings
+) -> Diagnosis | None:
+    from pytest_gpudet._diagnosis.lab import Lab
+    from pytest_gpudet._diagnosis.precedents import confirm
+
+    if not (precedents := case.session.searches.precedents()) or not findings.first.details.seeded:
+        return None
+    case.begin_stage("experiment")
+    with contained("compare the failure with earlier ones"), suppress(Halt):
+        subject = _subject(case, runner, hash_seed, findings)
+        return confirm(Lab(sieve.run, sieve.fresh, subject, findings), precedents)
+    return None
 
 
 def _diagnose(
     case: Case, runner: InProcess, sieve: Sieve, hash_seed: int, findings: Findings
 ) -> Diagnosis:
-    from pytest_gpudet._diagnosis.lab import Subject
     from pytest_gpudet._diagnosis.procedure import diagnose
+
+    case.begin_stage("experiment")
+    case.allow(_FOR_EXPERIMENTS)
+    return diagnose(sieve.run, sieve.fresh, _subject(case, runner, hash_seed, findings), findings)
+
+
+def _subject(case: Case, runner: InProcess, hash_seed: int, findings: Findings) -> "Subject":
+    from pytest_gpudet._diagnosis.lab import Subject
 
     session, item = case.session, case.item
     earlier = session.earlier().items()
     imported = {name: node.path for name, node in earlier if isinstance(node, pytest.Module)}
-    subject = Subject(
+    crashes = (getattr(x.longrepr, "reprcrash", "") for x in findings.first.details.reports)
+    return Subject(
         case.schedule,
         history=[name for name, node in earlier if isinstance(node, pytest.Item)],
         hash_seed=hash_seed,
-        budget=session.options.budget,
+        budget=case.budget,
         modules=[name for name, path in imported.items() if path != item.path],
         drawers=session.isolation.drawers(item),
         fixtures=runner.wider_fixtures(),
         has_ops=any(library.shows_ops for library in registry.loaded()),
+        crash=str(next(filter(None, crashes), "")),
         extend_time=lambda: case.allow(_FOR_LOCATING),
     )
-    case.begin_stage("experiment")
-    case.allow(_FOR_EXPERIMENTS)
-    return diagnose(sieve.run, sieve.fresh, subject, findings)

@@ -1,8 +1,9 @@
 """One process's share of a pytest invocation."""
 
 import os
+import shutil
 import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -27,6 +28,7 @@ from pytest_gpudet._seeding.seeds import MAX_SEED, derive, fresh_seed
 
 if TYPE_CHECKING:
     from pytest_gpudet._harness.session.devices import Devices
+    from pytest_gpudet._harness.session.searches import Searches
     from pytest_gpudet._values.baseline import Baseline
 
 _LAST_SEED = "gpudet/seed"
@@ -65,6 +67,7 @@ class Session:
         )
         if child is not None:
             child.restrain(options)
+        self.known = self._read_known()
         self.fixture_values = FixtureValues()
         self.isolation = Isolation(
             config, self.names, self.base_seed, options, builds, self.fixture_values
@@ -73,6 +76,7 @@ class Session:
         self.timeouts = neighbours.Timeouts()
         self.progress = Progress(wanted=self.orders is None)
         self.note = NoteFile(None, "", 0)
+        self.has_summary = True
         self._interruptible = False
         self.plans: dict[pytest.Item, Plan] = {}
         self.modules: list[pytest.Module] = []  # what it has imported
@@ -126,6 +130,20 @@ class Session:
         folder = tempfile.TemporaryDirectory(prefix="gpudet-", ignore_cleanup_errors=True)
         self.config.add_cleanup(folder.cleanup)
         return Path(folder.name)
+
+    @cached_property
+    def searches(self) -> "Searches":
+        from pytest_gpudet._harness.session.searches import Searches
+
+        return Searches(self._searches_folder() if self.orders else None)
+
+    def forget_searches(self) -> None:
+        """Once xdist's workers have ended."""
+        if folder := self._searches_folder():
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _searches_folder(self) -> Path | None:
+        return self.notes_folder and self.notes_folder / f"searches-{self.run_id}"
 
     def seed_for(self, name: Name) -> int:
         if self.options.test_seed is not None:
@@ -232,6 +250,21 @@ class Session:
             when = "runtest" if nodeid else "collect"
             self.config.hook.pytest_warning_recorded.call_historic(kwargs={**given, "when": when})
 
+    def _read_known(self) -> Container[str]:
+        path = self.options.known
+        if path is None or (self.options.known_update and not path.exists()):
+            return ()
+        from pytest_gpudet._harness.results import known
+
+        if not path.exists():
+            raise pytest.UsageError(
+                f"--gpudet-known: {path} does not exist; --gpudet-known-update creates it"
+            )
+        try:
+            return known.Known(known.read(path))
+        except known.KnownError as error:
+            raise pytest.UsageError(f"--gpudet-known: {error}") from None
+
     def _read_baseline(self) -> "Baseline | None":
         if (path := self.options.baseline) is None:
             return None
@@ -264,3 +297,6 @@ class Session:
                 f"{self.baseline.seed}; leave it out, or start another baseline"
             )
         return self.baseline.seed
+
+
+SESSION = pytest.StashKey[Session]()

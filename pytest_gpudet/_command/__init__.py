@@ -1,0 +1,86 @@
+"""The `gpudet` command. It hands a program to pytest as one test, so the engine is the same."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import pytest
+
+from pytest_gpudet._harness.config import options
+
+SAVED = "GPUDET_SAVED_VARIABLES"  # those that we set for pytest, as the program should see them
+_FOR_PYTEST = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
+# These would catch what the program logs, warns or raises, or leave files beside it.
+_UNWANTED = (
+    *("cacheprovider", "faulthandler", "logging", "threadexception", "unraisableexception"),
+    "warnings",
+)
+_FOR_SUITES = ("audit", "isolate")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = _parse(sys.argv[1:] if arguments is None else arguments)
+    flags = [
+        options.flag(name) + f"={value}" * (value is not True)
+        for name, value in vars(given).items()
+        if name != "program" and value is not None
+    ]
+    if not sys.flags.safe_path:
+        del sys.path[0]  # our own folder, or the current one; the program's takes its place
+    os.environ[SAVED] = json.dumps({name: os.environ.get(name) for name in _FOR_PYTEST})
+    os.environ.update(_FOR_PYTEST)
+    status = pytest.main([*pytest_arguments(given.program), *flags])
+    return {0: 0, pytest.ExitCode.USAGE_ERROR: 2, pytest.ExitCode.INTERRUPTED: 130}.get(status, 1)
+
+
+def pytest_arguments(program: Sequence[str]) -> list[str]:
+    """For a pytest that reads none of the project's settings, and prints nothing."""
+    return [
+        *("-p", "pytest_gpudet.plugin", "-p", "pytest_gpudet._command.plugin"),
+        *(f"-pno:{name}" for name in _UNWANTED),
+        *("-c", os.devnull, "--rootdir=.", "--noconftest", "--assert=plain"),
+        *("-s", "-qq", "--no-summary", "-o", "console_output_style=classic"),
+        *("-o", "gpudet_audit=true", "-o", "gpudet_processes=1"),
+        f"--program={json.dumps(list(program))}",
+    ]
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="gpudet",
+        usage="gpudet [OPTIONS] SCRIPT [ARGS...]\n       gpudet [OPTIONS] -m MODULE [ARGS...]",
+        description="Run a program several times at one seed, and say where its results differ. "
+        "The exit status is 0 if it repeats, and 1 if not.",
+        allow_abbrev=False,
+    )
+    takes_value = set()
+    for name, (kind, text) in options.ROWS.items():
+        if name not in _FOR_SUITES:
+            parser.add_argument(_flag(name), default=None, help=text, **kind.for_argparse())
+            takes_value |= {_flag(name)} if kind.metavar else set()
+    # argparse would take the program's own flags for ours.
+    ours, rest = [], list(arguments)
+    while rest and rest[0].startswith("-") and rest[0] not in ("-m", "--"):
+        ours += [rest.pop(0) for _ in rest[: 1 + (rest[0] in takes_value)]]
+    given = parser.parse_args(ours)
+    for name, value in vars(given).items():
+        try:
+            if value is not None:
+                options.parse(_flag(name), options.ROWS[name][0], value, Path())
+        except pytest.UsageError as error:
+            parser.error(str(error))
+    given.program = rest = rest[1:] if rest[:1] == ["--"] else rest
+    if rest in ([], ["-m"]):
+        parser.error("name a script, or a module after -m")
+    if rest[0] != "-m" and not os.path.isfile(rest[0]):
+        parser.error(f"there is no file {rest[0]!r}")
+    if given.sanitize and given.lock is None:
+        given.lock = "all"
+    return given
+
+
+def _flag(name: str) -> str:
+    return options.flag(name).replace("gpudet-", "")

@@ -1,0 +1,49 @@
+"""A failure that looks like one already diagnosed needs only that one's probe."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytest_gpudet._diagnosis.diagnosis import Diagnosis, Probe, Recipe, Source
+from pytest_gpudet._diagnosis.evidence import Fact
+from pytest_gpudet._diagnosis.lab import Lab
+from pytest_gpudet._diagnosis.probes import After, Always, Hashing
+
+_PROCESSES = 4  # in a reproduce command
+
+
+class Precedent(NamedTuple):
+    test: str
+    diagnosis: Diagnosis
+
+
+def confirm(lab: Lab, precedents: Sequence[Precedent]) -> Diagnosis | None:
+    """None unless a probe of this very test shows the sources that a precedent has."""
+    by_probe: dict[Probe, list[Precedent]] = {}
+    for each in precedents:
+        if each.diagnosis.probe is not None:
+            by_probe.setdefault(each.diagnosis.probe, []).append(each)
+    for probe in sorted(by_probe, key=lambda x: isinstance(x, After | Always | Hashing)):
+        alike = by_probe[probe]
+        found = probe(lab, {x for each in alike for x in _origins(each.diagnosis.sources)})
+        for each in alike if found is not None else ():
+            if _origins(found or ()) == _origins(each.diagnosis.sources):
+                return _like(each, found or [], lab)
+    return None
+
+
+def _origins(sources: Iterable[Source]) -> set[object]:
+    return {each.place.origin for each in sources}
+
+
+def _like(precedent: Precedent, found: Sequence[Source], lab: Lab) -> Diagnosis:
+    known = precedent.diagnosis
+    remedies = {each.place.origin: each.remedy for each in known.sources}
+    sources = tuple(each._replace(remedy=remedies[each.place.origin]) for each in found)
+    evidence = [Fact.CONFIRMED(test=precedent.test)]
+    evidence += [Fact.TRIED_THERE()] * any(each.remedy for each in sources)
+    # The hash seeds that show it follow from each test's own seed.
+    recipe = Recipe(processes=_PROCESSES) if isinstance(known.probe, Hashing) else known.recipe
+    return replace(
+        known, sources=sources, evidence=tuple(evidence), recipe=recipe, like=precedent.test
+    )

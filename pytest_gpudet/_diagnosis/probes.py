@@ -1,0 +1,135 @@
+"""Cheap experiments that tell whether a failure has the same cause and source as an earlier one.
+
+A conclusion names the probe that suits it. Each probe makes a few runs of the new test, and gives
+the sources that it sees there, or None if the cause is not at work.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._diagnosis import locate
+from pytest_gpudet._diagnosis.diagnosis import Source
+from pytest_gpudet._diagnosis.lab import Lab, varies
+from pytest_gpudet._runs.reruns import rerun
+from pytest_gpudet._runs.trials import Trial
+
+Change = tuple[tuple[str, Any], ...]
+"""Fields of `Conditions`, with their values."""
+
+_PINS: dict[str, dict[str, Any]] = {
+    "entropy": {"entropy": 0, "children": True},
+    "clock": {"clock_start": 1.8e9, "children": True},
+    "memory": {"gpu_fill": 255, "host_fill": 255, "fill_ops": True, "odd_fill": 0},
+}
+_RERUNS = 6
+
+
+def _base(lab: Lab) -> Conditions:
+    return lab.findings.last.conditions
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Pinned, the test is steady. It moves with the suspect lines' readings, and with no others."""
+
+    kind: str
+
+    def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
+        pinned = _base(lab)._replace(**_PINS[self.kind])
+        first = lab.run(pinned._replace(describe_sites=True))
+        places = first.sites.get(self.kind, {})
+
+        def moves(*odd: str) -> bool:
+            trial = lab.run(pinned._replace(odd_sites=frozenset(odd)), first)
+            return lab.view([trial]) != lab.view([first])
+
+        found = [site for site, place in places.items() if place.origin in suspects and moves(site)]
+        others = places.keys() - found
+        if not found or moves(*others) or moves(*others):  # twice, in case it varies by chance
+            return None
+        return [Source(places[site]) for site in found]
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Ops vary on replay, and with those held the test is steady."""
+
+    def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
+        if not (lab.varies and lab.subject.has_ops):
+            return None
+        observed = lab.run(locate.filled(_base(lab))._replace(replay=True)).observed
+        places = [each.place for each in observed.varying] if observed else []
+        if not places or any(each.origin not in suspects for each in places):
+            return None
+        if lab.sample(_base(lab)._replace(held=frozenset(x.key for x in places)), 3).changes:
+            return None
+        return locate.merged(map(Source, places))
+
+
+@dataclass(frozen=True)
+class Parting:
+    """Two traced runs, with entropy, the clock and new memory pinned, part at the suspect line."""
+
+    changes: tuple[Change, Change] = ((), ())  # if these differ, each must be steady
+
+    def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
+        if not lab.varies or lab.findings.last.process:
+            return None
+        one, other = (locate.traced(_base(lab)._replace(**dict(x))) for x in self.changes)
+        if max(one.device, other.device) >= lab.subject.schedule.devices:
+            return None
+        first = lab.run(one)
+        if one != other and lab.run(one, first).result != first.result:
+            return None
+        return locate.sources(lab, locate.compared(first, lab.run(other, first))) or None
+
+
+@dataclass(frozen=True)
+class Hashing:
+    """Two fresh processes, each steady, part at the suspect line when their hash seeds differ."""
+
+    seeds: tuple[int, int]
+
+    def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
+        if lab.findings.last.process is None:
+            return None
+        runs = [locate.traced(_base(lab))] * 2
+        a, b = (lab.fresh(lab.process(hash_seed=seed), runs) for seed in self.seeds)
+        if varies(a) or varies(b):
+            return None
+        return locate.sources(lab, locate.compared(a[0], b[0])) or None
+
+
+@dataclass(frozen=True)
+class After:
+    """In fresh processes it raises after these tests, and passes alone."""
+
+    before: tuple[str, ...]
+
+    def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
+        if lab.varies or not {*lab.subject.history, *lab.subject.modules} >= set(self.before):
+            return None
+        raises = _in_fresh_process(lab, self.before).error and not _in_fresh_process(lab).error
+        return [] if raises else None
+
+
+@dataclass(frozen=True)
+class Always:
+    """It raises the same error from the same line, at other seeds and in a fresh process too."""
+
+    crash: str
+
+    def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
+        if lab.varies or lab.subject.crash != self.crash:
+            return None
+        seen = rerun(lab.run, lab.subject.schedule, lab.findings, _RERUNS)
+        failures = sum(each.failures for each in (seen.same_seed, seen.other_seeds) if each)
+        return (
+            [] if failures == _RERUNS and not seen.varies and _in_fresh_process(lab).error else None
+        )
+
+
+def _in_fresh_process(lab: Lab, before: tuple[str, ...] = ()) -> Trial:
+    return lab.fresh(lab.process(before=before), [_base(lab)])[0]

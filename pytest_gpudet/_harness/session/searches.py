@@ -1,0 +1,43 @@
+"""What the searches of one invocation share, among xdist's workers too: diagnoses, and time."""
+
+import os
+import pickle
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_gpudet._diagnosis.precedents import Precedent
+
+
+class _Search(NamedTuple):
+    seconds: float
+    precedent: Precedent | None
+
+
+class Searches:
+    def __init__(self, folder: Path | None) -> None:
+        """Workers leave a file in `folder` for each search. Without one, each knows its own."""
+        self._folder = folder
+        self._known: dict[str, _Search] = {}
+
+    def add(self, seconds: float, precedent: Precedent | None) -> None:
+        name = f"{os.getpid()}-{len(self._known)}.search"
+        self._known[name] = search = _Search(seconds, precedent)
+        if self._folder is not None:
+            with suppress(OSError):
+                self._folder.mkdir(exist_ok=True)
+                (draft := self._folder / f"{name}.draft").write_bytes(pickle.dumps(search))
+                draft.replace(self._folder / name)
+
+    def seconds(self) -> float:
+        return sum(each.seconds for each in self._all())
+
+    def precedents(self) -> list[Precedent]:
+        return [each.precedent for each in self._all() if each.precedent]
+
+    def _all(self) -> list[_Search]:
+        with suppress(OSError):
+            for path in self._folder.glob("*.search") if self._folder else ():
+                if path.name not in self._known:
+                    self._known[path.name] = pickle.loads(path.read_bytes())
+        return list(self._known.values())

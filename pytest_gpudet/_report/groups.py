@@ -1,0 +1,54 @@
+"""Failures that have one cause and one source, and so one fix."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from pytest_gpudet._report import text
+from pytest_gpudet._report.result import Result
+
+
+class Group(NamedTuple):
+    results: list[Result]
+
+    @property
+    def example(self) -> Result:
+        """One that was diagnosed in full, if there is one."""
+        return min(self.results, key=lambda each: bool(each.diagnosis and each.diagnosis.like))
+
+    @property
+    def culprits(self) -> list[str]:
+        """There are several where the users' lines all lead to one line of a library."""
+        return list(dict.fromkeys(each.culprit for each in self.results if each.culprit))
+
+    @property
+    def title(self) -> str:
+        example = self.example
+        if example.diagnosis is None or example.cause is None:
+            return "no cause was looked for"
+        if not (sources := example.diagnosis.sources):
+            return text.cause_and_culprit(example)
+        origins = dict.fromkeys(
+            each.place.origin if len(self.culprits) > 1 else (each.place.op, each.place.where)
+            for each in sources
+        )
+        places = (f"in {op} at {at}" if op and at else f"from {at or op}" for op, at in origins)
+        return f"{example.cause}, {' and '.join(places)}"
+
+    @property
+    def remedy(self) -> str:
+        example = self.example
+        if example.diagnosis is None or (cause := example.diagnosis.cause) is None:
+            return ""
+        remedies = dict.fromkeys(text.remedy(each, example) for each in example.diagnosis.sources)
+        return " ".join(remedies) or text.general_remedy(cause, example.diagnosis)
+
+
+def grouped(results: Iterable[Result]) -> list[Group]:
+    """The failures among these, the largest group first."""
+    groups: dict[object, Group] = {}
+    for each in sorted(results, key=lambda each: each.nodeid):
+        if each.outcome in ("failed", "error"):
+            sources = each.diagnosis.sources if each.diagnosis else ()
+            origins = frozenset(source.place.origin for source in sources)
+            groups.setdefault((each.cause, origins or each.culprit), Group([])).results.append(each)
+    return sorted(groups.values(), key=lambda x: (x.example.cause is None, -len(x.results)))

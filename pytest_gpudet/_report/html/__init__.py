@@ -1,0 +1,127 @@
+"""The report as one web page. All text goes through `_tag`, which escapes it."""
+
+import html
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+from pytest_gpudet._devices.environment import flat
+from pytest_gpudet._diagnosis.diagnosis import Source
+from pytest_gpudet._report import text
+from pytest_gpudet._report.groups import Group, grouped
+from pytest_gpudet._report.html.pictures import heat_map, rate_bar
+from pytest_gpudet._report.result import Result
+from pytest_gpudet._report.words import counted, printable
+
+_GROUPS_OPEN = 3
+
+
+class _Markup(str):
+    """Text that is HTML already."""
+
+
+def _tag(name: str, *parts: str, **attributes: str) -> _Markup:
+    """`name` may end in ".class"."""
+    name, _, style = name.partition(".")
+    attributes |= {"class": style} if style else {}
+    head = "".join(f' {key}="{html.escape(value)}"' for key, value in attributes.items())
+    body = "".join(x if isinstance(x, _Markup) else html.escape(x) for x in parts)
+    return _Markup(f"<{name}{head}>{body}</{name}>")
+
+
+def page(base_seed: int, environment: Mapping[str, Any], results: Sequence[Result]) -> str:
+    groups = grouped(results)
+    failures = sum(len(each.results) for each in groups)
+    title = f"{counted(failures, 'failure')} in {counted(len(groups), 'group')}"
+    empty = [x.nodeid for x in results if x.repeated and not x.compared and x.outcome == "passed"]
+    known = [x.nodeid for x in results if x.known and x.differed]
+    settings = {"base seed": base_seed, **flat(environment)}
+    rows = (_tag("tr", _tag("th", x), _tag("td", str(y))) for x, y in settings.items())
+    body = _tag(
+        "main",
+        _tag("p.brand", "pytest-gpudet"),
+        _tag("h1", title if groups else "No failures"),
+        _tag("p.quiet", " · ".join(_totals(results))),
+        *(_group(each, is_open=n < _GROUPS_OPEN) for n, each in enumerate(groups)),
+        *_names("Known offenders that differed", known),
+        *_names("Tests with no values, of which only outcomes were compared", empty),
+        _tag("details.card", _tag("summary", "Environment"), _tag("table", *rows)),
+    )
+    frame = resources.files(__name__).joinpath("frame.html").read_text("utf-8")
+    return printable(frame.replace("<main></main>", body))
+
+
+def _totals(results: Sequence[Result]) -> Iterator[str]:
+    yield from (f"{n:,} {name}" for name, n in Counter(x.outcome for x in results).most_common())
+    if repeated := [each for each in results if each.repeated]:
+        compared = sum(each.compared for each in repeated)
+        yield f"values compared in {compared:,} of {counted(len(repeated), 'repeated test')}"
+
+
+def _names(heading: str, names: Sequence[str]) -> Iterator[str]:
+    if names:
+        summary = _tag("summary", _tag("span.count", f"{len(names):,}"), heading)
+        yield _tag("details.card", summary, _list("ul.names", sorted(names)))
+
+
+def _list(name: str, items: Iterable[str]) -> _Markup:
+    return _tag(name, *(_tag("li", each) for each in items))
+
+
+def _group(group: Group, *, is_open: bool) -> _Markup:
+    example, count = group.example, len(group.results)
+    others = [each for each in group.results if each is not example]
+    parts: list[str] = [_tag("summary", _tag("span.count bad", f"{count:,}"), group.title)]
+    parts += [_tag("p.remedy", group.remedy)] * bool(group.remedy)
+    parts += [_tag("h3", example.nodeid), *_failure(example)]
+    if others:
+        tests = (_tag("details.test", _heading(each), *_failure(each)) for each in others)
+        more = _tag("summary", counted(len(others), "more test"))
+        parts.append(_tag("details.more", more, *tests))
+    return _tag("details.card", *parts, **{"open": ""} if is_open else {})
+
+
+def _heading(result: Result) -> _Markup:
+    return _tag("summary", result.nodeid, _tag("span.quiet", f" {result.culprit or ''}"))
+
+
+def _failure(result: Result) -> Iterator[str]:
+    if message := text.objection(result) or result.message:
+        yield _tag("pre", message)
+    yield _tag("div.figures", *_figures(result))
+    for source in result.diagnosis.sources if result.diagnosis else ():
+        yield _source(source)
+    if sentences := [*text.evidence(result), *filter(None, [result.halted]), *result.remarks]:
+        yield _list("ul", dict.fromkeys(sentences))
+    if result.reproduce:
+        yield _tag("div.command", _tag("code", result.reproduce), _tag("button", "Copy"))
+
+
+def _source(source: Source) -> _Markup:
+    place = source.place
+    heading = text.source_heading(source) + f", in {place.module}" * bool(place.module)
+    lines = (_tag("b", each) if each == place.where else each for each in place.stack)
+    evidence = (_tag("p", str(each)) for each in source.evidence)
+    return _tag("div.source", _tag("h4", heading), _list("ol", lines), *evidence)
+
+
+def _figures(result: Result) -> Iterator[str]:
+    run = result.failed_run
+    differences = run.comparison.first if run and run.comparison else ()
+    if pictured := next((each for each in differences if each.cells and each.shape), None):
+        caption = (
+            f"Where {pictured.key} {list(pictured.shape)} differs. The last axis runs across; a "
+            "stronger colour is a larger share."
+        )
+        yield _tag("figure", _Markup(heat_map(pictured.cells)), _tag("figcaption", caption))
+    same, others, rates = result.same_seed, result.other_seeds, []
+    if same:
+        rates.append((same.failures, same.runs, "reruns at this seed"))
+    elif run and run.number > 1:
+        rates.append((1, run.number - 1, "runs after the first"))
+    if others and others.seeds:
+        rates.append((len(others.failing_seeds), others.seeds, "other seeds"))
+    for failures, runs, what in rates:
+        caption = f"{failures:,} of {runs:,} {what} failed. The bar is the 95% interval."
+        yield _tag("figure", _Markup(rate_bar(failures, runs)), _tag("figcaption", caption))
