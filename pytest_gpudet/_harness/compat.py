@@ -165,6 +165,20 @@ def diverted(item: Any, hooks: Hooks) -> Iterator[None]:
         del session.gethookproxy
 
 
+def has_plain_reports(item: Any, hooks: Any) -> bool:
+    """Whether only code that we know has a say in the item's reports."""
+    makers = {each.function.__module__ for each in hooks.pytest_runtest_makereport.get_hookimpls()}
+    known = {f"_pytest.{name}" for name in ("runner", "skipping", "tmpdir", "unittest")}
+    return type(item) is pytest.Function and makers <= known
+
+
+def passes_plainly(item: Any) -> bool:
+    """For such an item: whether the report of a phase that did not raise would just say so."""
+    return not item.stash.get(skipping.xfailed_key, None) and "tmp_path" not in fixtures_in_use(
+        item
+    )
+
+
 def take_failed_subtests(item: Any) -> Callable[[], object]:
     """Forget pytest 9's count of the item's failed subtests. The result brings it back."""
     module = sys.modules.get("_pytest.subtests")

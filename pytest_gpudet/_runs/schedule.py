@@ -37,9 +37,12 @@ class Schedule:
     def conditions(self, seed: int, run: int) -> Conditions:
         """For a run counted from 0. Past the last, the devices start over and the rest goes on."""
         shake, fill = self.shake, FILLS[run % len(FILLS)]
+        device = run // self.repeats % self.devices
+        if not (shake or self.pin_entropy):
+            return Conditions(seed, device, fill if self.fill else None)
         return Conditions(
             seed,
-            device=run // self.repeats % self.devices,
+            device,
             gpu_fill=fill if self.fill or "memory" in shake or "streams" in shake else None,
             host_fill=fill if "memory" in shake else None,
             threads=THREADS[run % len(THREADS)] if "threads" in shake else None,

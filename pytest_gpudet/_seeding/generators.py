@@ -100,6 +100,16 @@ class Seeding:
             for each in closing:
                 each.close()
 
+    def restart(self, seed: int) -> None:
+        """As closing it and making a new one, but faster."""
+        self.seed, undos = seed, self._overlay.undos
+        for library, undo in list(undos.items()):
+            try:
+                if undo and library.source:
+                    undos[library] = library.source.replace_again(seed, undo)
+            except Exception as error:
+                problems.note(f"seed {library}", error)
+
     def suspend(self) -> Callable[[Container[str]], None]:
         """Close for a while. The result resumes each generator, given which to leave by then."""
         places = {name: undo for name, undo in checkpoints().items() if name not in self.leave}

@@ -67,7 +67,7 @@ def send(topic: str, message: object) -> None:
 
 def receive() -> Iterator[tuple[str, Any]]:
     """What has been sent since the last call. A message that was cut short comes as "lost"."""
-    if _listener is None or not os.fstat(_listener.descriptor).st_size:
+    if _listener is None or not os.lseek(_listener.descriptor, 0, os.SEEK_END):
         return
     from filelock import lock_descriptor
 

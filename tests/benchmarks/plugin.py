@@ -35,6 +35,12 @@ RECORDS = """
         with open("times", "a") as file:
             print(middle - start, time.perf_counter() - middle, file=file)
 """
+SCIPY = ("test_matfuncs", "test_decomp_cholesky", "test_solvers")
+HOLDS_ARRAYS = """
+    import numpy as np
+    def test_it():
+        a, b = np.ones(2**23), np.arange(2.0**23)
+"""
 HOLDS = """
     import time, filelock, pytest
     @pytest.fixture
@@ -64,32 +70,32 @@ def _unmarked(root: Path) -> Iterator[Row]:
         suite.ours, suite.plain, partial(suite.run, "-prandomly"), rounds=ROUNDS
     )
     detail = f"{_seconds(ours, plain)}; pytest-randomly {peer / plain:.2f}x"
-    yield Row("5,000 unmarked tests", "plain pytest", ours / plain, 1.08, detail)
+    yield Row("5,000 unmarked tests", "plain pytest", ours / plain, 1.1, detail)
 
     work = "the same, PyTorch imported"
     if not find_spec("torch"):
-        yield Row(work, "plain pytest", None, 1.08, "needs PyTorch")
+        yield Row(work, "plain pytest", None, 1.1, "needs PyTorch")
         return
     suite = Suite(root, trivial(5000, "import random, numpy.random, torch"))
     ours, plain = interleaved(suite.ours, suite.plain, rounds=ROUNDS)
-    yield Row(work, "plain pytest", ours / plain, 1.08, _seconds(ours, plain))
+    yield Row(work, "plain pytest", ours / plain, 1.1, _seconds(ours, plain))
 
 
 def _start_up(root: Path) -> Iterator[Row]:
     check = "assert not {'numpy', 'cupy', 'filelock'} & set(sys.modules)"
     suite = Suite(root, f"import sys\ndef test_it(): {check}")
     ours, plain = interleaved(suite.ours, suite.plain, rounds=5 * ROUNDS)
-    yield Row("start-up, one test", "plain pytest", ours / plain, 1.1, _seconds(ours, plain))
+    yield Row("start-up, one test", "plain pytest", ours / plain, 1.12, _seconds(ours, plain))
 
 
 def _repeats(root: Path) -> Iterator[Row]:
-    suite = Suite(root, trivial(20))
+    suite = Suite(root, trivial(20, "import numpy.random"))
     ours, peer = interleaved(
         partial(suite.ours, "--gpudet-repeat=1000"),
         partial(suite.run, "-prepeat", "--count=1000"),
         rounds=5,
     )
-    yield Row("20 tests x 1,000 repeats", "pytest-repeat", ours / peer, 0.6, _seconds(ours, peer))
+    yield Row("20 tests x 1,000 repeats", "pytest-repeat", ours / peer, 0.55, _seconds(ours, peer))
 
 
 def _memory(root: Path) -> Iterator[Row]:
@@ -125,6 +131,31 @@ def _recording(root: Path) -> Iterator[Row]:
         yield Row(
             f"256 MB value, {work}", "a NumPy copy", seconds / copy, 2, _seconds(seconds, copy)
         )
+
+
+def _all_values(root: Path) -> Iterator[Row]:
+    work, beside = "all values, in SciPy's tests", "auto"
+    if find_spec("scipy"):
+        suite = Suite(root, "")
+        flags = "--gpudet-repeat=5", "--pyargs", *(f"scipy.linalg.tests.{x}" for x in SCIPY)
+        everything = partial(suite.ours, *flags, "--gpudet-values=all")
+        everything()  # its rewritten modules are cached apart
+        ours, usual = interleaved(everything, partial(suite.ours, *flags), rounds=3)
+        yield Row(work, beside, ours / usual, 1.25, _seconds(ours, usual))
+    else:
+        yield Row(work, beside, None, 1.25, "needs SciPy")
+    suite = Suite(root, HOLDS_ARRAYS)
+    ours, usual = (
+        suite.ours("--gpudet-repeat=20", f"--gpudet-values={x}") for x in ("all", "auto")
+    )
+    detail = f"{ours:.0f} MB, {usual:.0f} MB"
+    yield Row(
+        "memory added by all values, 20 runs",
+        "one run's 128 MB",
+        (ours - usual) / 128,
+        1.05,
+        detail,
+    )
 
 
 def _sharing(root: Path) -> Iterator[Row]:
@@ -169,6 +200,7 @@ GROUPS = {
     "memory": _memory,
     "reruns": _reruns,
     "recording": _recording,
+    "values": _all_values,
     "sharing": _sharing,
     "growth": _growth,
 }

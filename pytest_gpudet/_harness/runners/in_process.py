@@ -3,7 +3,7 @@
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -49,6 +49,13 @@ class InProcess:
         self._setup_only = item.config.getoption("setuponly", False)
         self._trial = Trial(Conditions(0))
         self._details = Details()
+        # Making a report takes a fifth of a quick run, and that of a later run is rarely shown.
+        self._has_plain_reports = compat.has_plain_reports(item, self._hooks)
+        self._reports_can_wait = False
+        self._unreported: list[pytest.CallInfo[None]] = []
+        self._may_return = bool(case.plan.asks or case.session.options.baseline)
+        is_function = isinstance(item, pytest.Function) and not case.is_hypothesis_test
+        self._wraps = is_function and (self._may_return or case.takes_everything)
         self._failed_before = False
         self._setup_error: BaseException | None = None
         self._spare_folder: Path | None = None
@@ -77,6 +84,7 @@ class InProcess:
 
                 checks.watch(stack)
             self._stack = stack
+            stack.callback(self._case.session.isolation.end)
             stack.callback(self._memo.clear)
             yield
 
@@ -88,7 +96,8 @@ class InProcess:
         case, item = self._case, self._item
         case.announce(conditions.seed)
         self.runs += 1
-        self._details = Details()
+        self._details, self._unreported = Details(), []
+        self._reports_can_wait = reference is not None and self._has_plain_reports
         self._make_as_new()
         given, copy = self._respecting_suite(conditions), case.reruns
         try:
@@ -110,6 +119,8 @@ class InProcess:
                 folder = self._run(trial, run, reference, last)
         finally:
             compat.close_request(item)
+        if self._unreported and trial.fails(reference):
+            self._catch_up()
         self._details.count_subtests = compat.take_failed_subtests(item)
         if self.runs > 1 and folder is not None:
             self._tidy(folder, wanted=trial.fails(reference) and case.stage == "run")
@@ -148,7 +159,8 @@ class InProcess:
         if seed == case.seed:
             for go_back in self._inherited:
                 go_back()
-        return isolation.end
+        # Later runs are all seeded alike, so the generators need not be put back between them.
+        return isolation.end if self.runs == 1 else lambda: None
 
     def _run(self, trial: Trial, run: Run, reference: Trial | None, last: bool) -> Path | None:
         """Returns the run's `tmp_path`."""
@@ -163,18 +175,22 @@ class InProcess:
             # With the real next item, wider fixtures would go, and with them any further run.
             final = last and not trial.fails(reference)
             nextitem = self._nextitem if final else item.parent
-            # A broken GPU was reported once. Whatever else is asked of it will fail too.
-            with suppress(*[RuntimeError] * bool(session.devices.broken)), neighbourly:
+            try:
                 hooks.pytest_runtest_teardown(item=item, nextitem=nextitem)
                 synchronize(run.devices)
+            except RuntimeError:
+                if not session.devices.broken:  # which was told once, and fails all that follows
+                    raise
+            finally:
+                neighbourly.close()
 
         with ExitStack() as neighbourly:
             if self._case.is_hypothesis_test:
                 with problems.contained("seed Hypothesis"):
                     neighbourly.callback(neighbours.seed_hypothesis(item, run.seed))
             session.timeouts.start(neighbourly, item)
-            if self._phase("setup", setup).passed and not self._setup_only:
-                self._phase("call", lambda: self._call(trial, run))
+            if self._phase("setup", setup) and not self._setup_only:
+                self._phase("call", lambda: self._call(run))
             run.shared = session.fixture_values.of(item)
             run.hear_children()
             trial.values = run.values()
@@ -187,27 +203,37 @@ class InProcess:
             self._phase("teardown", teardown)
         return folder
 
-    def _call(self, trial: Trial, run: Run) -> None:
+    def _call(self, run: Run) -> None:
         __tracebackhide__ = True
         item, case = self._item, self._case
-        with ExitStack() as stack:
-            may_return = isinstance(item, pytest.Function) and not case.is_hypothesis_test
-            if may_return and run.implicit is not None:
-                from pytest_gpudet._values.unasked.held import holding
-
-                name, shared = getattr(item, "originalname", item.name), compat.wider_fixtures(item)
-                stack.callback(compat.wrap_test(item, lambda test: holding(test, name, shared)))
-            if may_return and (case.plan.asks or case.session.options.baseline):
-                stack.callback(compat.wrap_test(item, assertions.recording))
+        unwrap = compat.wrap_test(item, self._wrapped) if self._wraps else None
+        try:
             self._hooks.pytest_runtest_call(item=item)
+        finally:
+            if unwrap:
+                unwrap()
         if not case.session.devices.broken:  # else an earlier test did it, and has been told
             synchronize(run.devices)
 
+    def _wrapped(self, test: Callable[..., Any]) -> Callable[..., Any]:
+        """So that what it returns, and perhaps what it holds, become its values."""
+        if self._case.takes_everything:
+            from pytest_gpudet._values.unasked.held import holding
+
+            name = getattr(self._item, "originalname", self._item.name)
+            test = holding(test, name, compat.wider_fixtures(self._item))
+        return assertions.recording(test) if self._may_return else test
+
     def _phase(
         self, when: Literal["setup", "call", "teardown"], action: Callable[[], None]
-    ) -> pytest.TestReport:
+    ) -> bool:
+        """Whether it passed."""
         item = self._item
         call = pytest.CallInfo.from_call(action, when, self._reraise)
+        if self._reports_can_wait and call.excinfo is None and compat.passes_plainly(item):
+            self._unreported.append(call)
+            return True
+        self._catch_up()
         report: pytest.TestReport = self._hooks.pytest_runtest_makereport(item=item, call=call)
         error = call.excinfo.value if call.excinfo else None
         if error is not None and compat.is_interactive(call, report):
@@ -224,9 +250,16 @@ class InProcess:
                     self._trial.operands = digest_of_operands(error)
             if self._failed_before:  # the first failure's frames may serve a post-mortem
                 release_frames(error)
-        return report
+        return report.passed
+
+    def _catch_up(self) -> None:
+        while self._unreported:
+            call = self._unreported.pop(0)
+            report = self._hooks.pytest_runtest_makereport(item=self._item, call=call)
+            self._details.reports.append(report)
 
     def _keep(self, report: pytest.TestReport, error: BaseException | None) -> None:
+        self._catch_up()  # before a subtest's
         trial, is_subtest = self._trial, hasattr(report, "context")
         self._details.reports.append(report)
         if report.passed:

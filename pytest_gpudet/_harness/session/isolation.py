@@ -102,7 +102,9 @@ class Isolation:
     def begin(self, item: pytest.Item, seed: int, asks: bool) -> bool:
         """Seed a run. `asks`: for our seeds over the suite's. False if it is not ours to seed."""
         ours, self._test = asks or self._all, (item, asks)
-        if ours:
+        if self._seeding is not None:  # from the test's previous run
+            self._seeding.restart(seed)
+        elif ours:
             left = self._pins_on(item) if self._pins and not asks else {}
             self._seeding = Seeding(seed, left, None if asks else self._helper_seeds)
             if left or self._checkpoints:
