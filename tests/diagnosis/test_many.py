@@ -105,7 +105,10 @@ def test_the_total_budget_ends_every_later_search(project):
 
 def test_a_long_search_shows_in_a_log(project):
     project.write(
-        "from pytest_gpudet._report import progress\nprogress._QUIET = progress._LOG_QUIET = 0",
+        """
+        from pytest_gpudet._report import progress
+        progress._QUIET = progress._PERIOD = progress._LOG_QUIET = 0
+    """,
         "conftest.py",
     )
     project.write("def test_it(): assert False")

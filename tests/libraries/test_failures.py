@@ -53,7 +53,7 @@ def test_each_method_of_each_adapter_may_raise(project, flags):
     for name, each in result.tests.items():
         assert each["outcome"] == ("passed" if "passes" in name else "failed"), name
         assert "passes" in name or each["reproduce"]
-    assert result.output.count("- ValueError") >= 2 * len(METHODS)
+    assert result.output.count("ValueError: its own") >= 2 * len(METHODS)
 
 
 def test_a_users_generator_may_raise_later(project):

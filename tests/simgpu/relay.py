@@ -123,9 +123,9 @@ class _Server:
 
 def _inherited_options(config: pytest.Config) -> list[str]:
     """The base seed, and the flags that say how often to run a test and how to show a failure."""
-    from pytest_gpudet.plugin import _SESSION
+    from pytest_gpudet._harness.session.state import SESSION
 
-    options = [f"--gpudet-seed={config.stash[_SESSION].base_seed}", f"--tb={config.option.tbstyle}"]
+    options = [f"--gpudet-seed={config.stash[SESSION].base_seed}", f"--tb={config.option.tbstyle}"]
     options += ["--showlocals"] * config.option.showlocals + ["-v"] * config.option.verbose
     for name in ("repeat", "test-seed", "sweep", "rerun", "budget", "processes", "shake"):
         if (value := config.getoption(f"--gpudet-{name}")) is not None:
