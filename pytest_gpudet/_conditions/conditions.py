@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from pytest_gpudet._libraries.stalls import Side
+    from pytest_gpudet._libraries.cuda.stalls import Side
 
 # Moves every field of a date and time, down to the fraction of a second.
 CLOCK_STEP = 400 * 86400 + 7 * 3600 + 11 * 60 + 13.37

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from pytest_gpudet._libraries import driver, problems, registry
+from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._libraries.cuda import driver
 
 _SWITCH_INTERVAL = 1e-6
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_gpudet._libraries import driver
+from pytest_gpudet._libraries.cuda import driver
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _PATIENCE = 120  # seconds; a driver that is not kept loaded starts slowly on a large machine

@@ -1,1 +1,1 @@
-"""Finding why a test failed, by experiment. A new cause is a row in `experiments.py`."""
+"""Finding why a test failed, by experiment. A new cause is a row in `experiments`."""

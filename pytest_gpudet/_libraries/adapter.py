@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pytest_gpudet._patching.attributes import Undo
 
 if TYPE_CHECKING:
+    from pytest_gpudet._libraries.cuda.stalls import Stalls
     from pytest_gpudet._libraries.ops import OpTask
-    from pytest_gpudet._libraries.stalls import Stalls
 
 
 Byte = int | Callable[[], int]

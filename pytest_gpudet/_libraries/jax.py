@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from pytest_gpudet._libraries.adapter import Library, Parts, Raw
-from pytest_gpudet._libraries.graphs import require_no_capture
+from pytest_gpudet._libraries.cuda.graphs import require_no_capture
 from pytest_gpudet._libraries.numpy import unpack_array
 from pytest_gpudet._patching.attributes import Undo
 

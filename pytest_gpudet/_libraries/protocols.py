@@ -4,9 +4,9 @@ import ctypes
 import sys
 from typing import Any
 
-from pytest_gpudet._libraries import driver
 from pytest_gpudet._libraries.adapter import Parts, Unreadable
-from pytest_gpudet._libraries.graphs import require_no_capture
+from pytest_gpudet._libraries.cuda import driver
+from pytest_gpudet._libraries.cuda.graphs import require_no_capture
 
 _HOST_DEVICES = (1, 3)  # DLPack's ordinary and pinned host memory
 

@@ -26,7 +26,7 @@ class Sparse(Library):
 class CuPySparse(Sparse):
     def _on_host(self, value: Any) -> Any:
         """Since summing duplicates on a GPU is itself not deterministic."""
-        from pytest_gpudet._libraries.graphs import require_no_capture
+        from pytest_gpudet._libraries.cuda.graphs import require_no_capture
 
         require_no_capture()
         value.data.device.synchronize()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from pytest_gpudet._conditions.conditions import CLOCK_STEP, Conditions
 
 if TYPE_CHECKING:
-    from pytest_gpudet._libraries.stalls import Side
+    from pytest_gpudet._libraries.cuda.stalls import Side
 
 # 255 makes NaNs and -1, 0 is what faulty code hopes for; some faults answer alike to 85 and 170.
 _TELLING = (255, 0, 85, 170, 127, 1)

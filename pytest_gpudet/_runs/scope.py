@@ -15,7 +15,7 @@ from pytest_gpudet._values import active, channel
 from pytest_gpudet._values.run import Run
 
 if TYPE_CHECKING:
-    from pytest_gpudet._libraries.stalls import Side
+    from pytest_gpudet._libraries.cuda.stalls import Side
 
 _NOTHING_MORE = Conditions(0)[3:]  # than a seed, a device and a fill for its memory
 
@@ -71,7 +71,7 @@ def trial_scope(
 
 
 def _stall(stack: ExitStack, side: "Side", trial: Trial, run: Run) -> None:
-    from pytest_gpudet._libraries.stalls import Stalls
+    from pytest_gpudet._libraries.cuda.stalls import Stalls
 
     def note() -> None:
         trial.stalls, trial.ops_were_seen = stalls.count, stalls.sees_ops

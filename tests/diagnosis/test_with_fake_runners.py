@@ -5,8 +5,8 @@ import random
 
 import pytest
 
+from pytest_gpudet._diagnosis.experiments.order import smallest
 from pytest_gpudet._diagnosis.lab import Subject, follows
-from pytest_gpudet._diagnosis.order import smallest
 from pytest_gpudet._diagnosis.procedure import diagnose
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.repeats import repeat

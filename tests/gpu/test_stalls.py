@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from pytest_gpudet._libraries.stalls import Stalls
+from pytest_gpudet._libraries.cuda.stalls import Stalls
 from tests.gpu import races
 
 FLAGS = "--gpudet-repeat=4", "--gpudet-shake=streams"
@@ -80,7 +80,7 @@ def test_an_op_that_acts_otherwise_when_it_is_seen_is_not_the_tests_fault(torch_
 def test_a_test_without_a_gpu_starts_none(project):
     project.write("""
         import cupy, pytest
-        from pytest_gpudet._libraries import driver
+        from pytest_gpudet._libraries.cuda import driver
         @pytest.mark.deterministic(devices=0)
         def test_it(): assert not driver.has_started()
     """)

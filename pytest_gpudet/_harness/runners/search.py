@@ -12,7 +12,8 @@ from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.runners.fresh_process import Fresh
 from pytest_gpudet._harness.runners.in_process import InProcess
-from pytest_gpudet._libraries import driver, registry
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.cuda import driver
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._runs.apart import Apart, carries_state
 from pytest_gpudet._runs.findings import CTRL_C, Findings

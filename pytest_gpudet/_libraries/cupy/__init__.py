@@ -4,14 +4,14 @@ from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpudet._libraries.adapter import Byte, Library, Parts, Raw
+from pytest_gpudet._libraries.cuda.graphs import require_no_capture
 from pytest_gpudet._libraries.cupy.memory import Fill
 from pytest_gpudet._libraries.cupy.random import CuPyRandom
-from pytest_gpudet._libraries.graphs import require_no_capture
 from pytest_gpudet._libraries.numpy import unpack_array, without_repeats
 from pytest_gpudet._patching.attributes import Undo, together
 
 if TYPE_CHECKING:
-    from pytest_gpudet._libraries.stalls import Stalls
+    from pytest_gpudet._libraries.cuda.stalls import Stalls
 
 
 class CuPy(Library):

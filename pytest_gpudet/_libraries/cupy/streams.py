@@ -8,7 +8,7 @@ from typing import Any
 
 import cupy
 
-from pytest_gpudet._libraries.stalls import Stalls, cycles
+from pytest_gpudet._libraries.cuda.stalls import Stalls, cycles
 from pytest_gpudet._patching.attributes import Undo, replace
 from pytest_gpudet._patching.callers import frame_owner
 from pytest_gpudet._patching.functions import patch

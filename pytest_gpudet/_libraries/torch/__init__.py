@@ -11,8 +11,8 @@ from pytest_gpudet._libraries.torch.random import TorchRandom
 from pytest_gpudet._patching.attributes import Undo, together
 
 if TYPE_CHECKING:
+    from pytest_gpudet._libraries.cuda.stalls import Stalls
     from pytest_gpudet._libraries.ops import OpTask
-    from pytest_gpudet._libraries.stalls import Stalls
 
 _SETTINGS = (
     "backends.cuda.matmul.allow_tf32",

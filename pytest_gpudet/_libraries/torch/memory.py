@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from pytest_gpudet._libraries import driver, problems, registry
+from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._libraries.cuda import driver
 from pytest_gpudet._patching.callers import own_stack
 
 _NO_POOL = (0, 0)  # the memory of any other belongs to a graph or to the user, used or not

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pytest_gpudet._libraries.stalls import Stalls
+from pytest_gpudet._libraries.cuda.stalls import Stalls
 from pytest_gpudet._libraries.torch.calls import tensors
 from pytest_gpudet._patching.wall_clock import real_time_ns
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pytest_gpudet._libraries.adapter import Parts, Raw, Unreadable
-from pytest_gpudet._libraries.graphs import require_no_capture
+from pytest_gpudet._libraries.cuda.graphs import require_no_capture
 
 _SPARSE_PARTS = {
     torch.sparse_coo: ("indices", "values"),

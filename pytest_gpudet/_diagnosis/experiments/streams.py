@@ -7,8 +7,8 @@ from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Recipe, Source
 from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._diagnosis.lab import Conclusion, Lab, once
-from pytest_gpudet._libraries import driver
-from pytest_gpudet._libraries.stalls import Side
+from pytest_gpudet._libraries.cuda import driver
+from pytest_gpudet._libraries.cuda.stalls import Side
 
 _SIDES: dict[Side, str] = {"default": "the default stream", "others": "the other streams"}
 _FILLS = (85, 170)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Literal, TypeAlias
 
-from pytest_gpudet._libraries import driver, problems, registry
+from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._libraries.cuda import driver
 from pytest_gpudet._patching.callers import find_caller, frame_owner
 from pytest_gpudet._patching.ownership import Owner
 from pytest_gpudet._patching.wall_clock import real_time_ns

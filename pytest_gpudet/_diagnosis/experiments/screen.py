@@ -4,7 +4,7 @@ import time
 
 from pytest_gpudet._conditions.conditions import Conditions, moved
 from pytest_gpudet._conditions.memory import NO_SMALL_BLOCK_CACHE
-from pytest_gpudet._diagnosis.fresh_process import CuredBy, ReadOnce
+from pytest_gpudet._diagnosis.experiments.fresh_process import CuredBy, ReadOnce
 from pytest_gpudet._diagnosis.lab import Conclusion, Experiment, Lab, results, varies
 from pytest_gpudet._runs.schedule import FILLS
 from pytest_gpudet._runs.trials import Trial

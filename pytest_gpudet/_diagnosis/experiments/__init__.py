@@ -9,12 +9,19 @@ import time
 from collections.abc import Sequence
 
 from pytest_gpudet._conditions.conditions import CLOCK_STEP
-from pytest_gpudet._diagnosis import fresh_process, in_process, ops, order, state, streams
 from pytest_gpudet._diagnosis.causes import Cause
-from pytest_gpudet._diagnosis.fresh_process import CuredBy, ReadOnce
-from pytest_gpudet._diagnosis.in_process import Cures, Follows
+from pytest_gpudet._diagnosis.experiments import (
+    fresh_process,
+    in_process,
+    ops,
+    order,
+    state,
+    streams,
+)
+from pytest_gpudet._diagnosis.experiments.fresh_process import CuredBy, ReadOnce
+from pytest_gpudet._diagnosis.experiments.in_process import Cures, Follows
+from pytest_gpudet._diagnosis.experiments.screen import Screened
 from pytest_gpudet._diagnosis.lab import Experiment
-from pytest_gpudet._diagnosis.screen import Screened
 from pytest_gpudet._runs.schedule import FILLS, THREADS
 
 IN_PROCESS: Sequence[Experiment] = (
