@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from pytest_gpudet._diagnosis.causes import Cause
-from pytest_gpudet._diagnosis.evidence import Evidence
+from pytest_gpudet._diagnosis.evidence import Evidence, Fact
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.rates import runs_to_see
@@ -49,6 +49,12 @@ class Diagnosis:
     direct: bool = False  # the fault itself was seen, so one try of the command is enough
     probe: Probe | None = None  # what shows the same fault in another test
     like: str | None = None  # the test whose probe showed it in this one
+
+    @property
+    def replayed(self) -> bool:
+        """Whether each source is an op that was seen to vary on equal inputs."""
+        facts = ({each.fact for each in source.evidence} for source in self.sources)
+        return bool(self.sources) and all(Fact.REPLAYED in each for each in facts)
 
     @property
     def culprit(self) -> str | None:

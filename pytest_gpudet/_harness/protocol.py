@@ -114,7 +114,8 @@ def _judged(case: Case, findings: Findings, diagnosis: Diagnosis) -> _Ending:
     result, interrupted = judgement.result(), findings.interrupted or diagnosis.interrupted
     wanted = case.session.options.diagnose and findings.failed and not findings.last.void
     wanted = wanted and not (case.is_program and findings.first.error)
-    if wanted and not (interrupted or diagnosis.like) and judgement.command is not None:
+    wanted = wanted and not (diagnosis.like or _was_seen_alone(case, diagnosis))
+    if wanted and not interrupted and judgement.command is not None:
         try:
             tries = Fresh(case).verify(judgement.command, diagnosis, findings.seed)
             result = replace(result, verified=tries)
@@ -122,6 +123,15 @@ def _judged(case: Case, findings: Findings, diagnosis: Diagnosis) -> _Ending:
             result, interrupted = replace(result, halted=CTRL_C), True
     case.end_search(diagnosis)
     return _Ending(judgement.reports(result), result, interrupted)
+
+
+def _was_seen_alone(case: Case, diagnosis: Diagnosis) -> bool:
+    """Whether an op varied on replay in a process that has had no other test.
+
+    The reproduce command would only start such a process again.
+    """
+    session = case.session
+    return diagnosis.replayed and not session.history and len(session.modules) <= 1
 
 
 def _finish_teardown(

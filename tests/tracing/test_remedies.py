@@ -85,6 +85,19 @@ def test_an_op_that_reaches_no_value_is_not_blamed_and_one_that_does_joins_anoth
     assert "cures it" in result.test["sources"][0]["remedy"]
 
 
+def test_an_op_needs_a_fresh_process_only_if_other_tests_came_before(project):
+    project.write("""
+        import lib, torch
+        with open("processes", "a") as file: file.write("x")
+        def test_before(): pass
+        def test_it(): return lib.cured(torch.full((4,), 0.3))
+    """)
+    flags = "--gpudet-repeat=5", "--gpudet-diagnose"
+    project.run(*flags, "test_it.py::test_it").expect(1, "lib.cured, at test_it.py:4")
+    assert project.read("processes") == "x"
+    project.run(*flags).expect(1, "Verified: it failed in 1 of 1 try")
+
+
 def test_autotuning_is_turned_off_to_see(project):
     project.write("""
         import lib, torch

@@ -68,37 +68,35 @@ def kind_of(op: Any) -> Kind:
     )
 
 
-class Call(NamedTuple):
-    kind: Kind
-    place: Place
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+class Call:
+    __slots__ = ("args", "function", "kind", "kwargs", "others", "place", "tensors")
+
+    def __init__(
+        self, kind: Kind, place: Place, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> None:
+        self.kind, self.place, self.function = kind, place, function
+        self.args, self.kwargs = args, kwargs
+        self.tensors: list[Any] = []  # among its arguments, at any depth
+        self.others: list[Any] = []
+        _sort((*args, *kwargs.values()), self.tensors, self.others)
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
 
-    def arguments(self) -> list[Any]:
-        return leaves((*self.args, *self.kwargs.values()))
-
     def generators(self) -> list[Any]:
-        given = (*self.args, *self.kwargs.values())
-        return [each for each in given if type(each) is torch.Generator]
-
-    def written(self) -> list[Any]:
-        if self.kind.writes is None:
-            return tensors(self.arguments())
-        given = len(self.args)
-        return tensors(
-            [self.args[n] if n < given else self.kwargs.get(name) for n, name in self.kind.writes]
-        )
+        return [each for each in self.others if type(each) is torch.Generator]
 
     def outputs(self, result: Any) -> list[Any]:
         """What it has written and returned, but for scratch memory."""
-        if self.kind.scratch:
+        writes, scratch, given = self.kind.writes, self.kind.scratch, len(self.args)
+        if type(result) is torch.Tensor and writes == () and not scratch:  # as most ops
+            return [result]
+        if scratch:
             parts = result if isinstance(result, tuple) else (result,)
-            result = [each for n, each in enumerate(parts) if n not in self.kind.scratch]
-        return list({id(each): each for each in (*self.written(), *tensors([result]))}.values())
+            result = [each for n, each in enumerate(parts) if n not in scratch]
+        written = [self.args[n] if n < given else self.kwargs.get(name) for n, name in writes or ()]
+        found = tensors([self.tensors if writes is None else written, result])
+        return list({id(each): each for each in found}.values())
 
     @property
     def may_be_unfinished(self) -> bool:
@@ -108,15 +106,15 @@ class Call(NamedTuple):
         return self.kind.name == "aten._to_copy" and bool(self.kwargs.get("non_blocking"))
 
 
-def leaves(nest: Any) -> list[Any]:
-    found = []
+def _sort(nest: Any, tensors: list[Any], others: list[Any]) -> None:
     for each in nest:
         if isinstance(each, _NESTS):
-            found += leaves(each)
+            _sort(each, tensors, others)
         else:
-            found.append(each)
-    return found
+            (tensors if isinstance(each, torch._C.TensorBase) else others).append(each)
 
 
 def tensors(nest: Any) -> list[Any]:
-    return [each for each in leaves(nest) if isinstance(each, torch.Tensor)]
+    found: list[Any] = []
+    _sort(nest, found, [])
+    return found

@@ -14,7 +14,7 @@ from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.ops import OpLog, OpTask
 from pytest_gpudet._libraries.torch import switches
 from pytest_gpudet._libraries.torch.calls import Call, Kind, kind_of, tensors
-from pytest_gpudet._libraries.torch.digests import is_plain
+from pytest_gpudet._libraries.torch.digests import is_plain, plain_digest
 from pytest_gpudet._libraries.torch.places import Places
 from pytest_gpudet._libraries.torch.replay import Holder, Replayer
 from pytest_gpudet._patching.attributes import Undo
@@ -22,6 +22,7 @@ from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._patching.functions import patch
 
 _NOWHERE = Place(None)
+_NUMBERS = (int, float, complex)
 _TRITON = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
 
 
@@ -136,26 +137,28 @@ class _Watcher:
     ) -> Call | None:
         if not self._needs_places:
             return Call(kind, _NOWHERE, function, args, kwargs) if kind.is_empty else None
-        makes_node = torch.is_grad_enabled() and any(x.requires_grad for x in tensors(args))
+        call = Call(kind, _NOWHERE, function, args, kwargs)
+        makes_node = torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors)
         if kind.idle and not (makes_node or kind.is_empty):
             return None
-        place = self._places.of(kind.name, frame, makes_node)
-        return place and Call(kind, place, function, args, kwargs)
+        if (place := self._places.of(kind.name, frame, makes_node)) is None:
+            return None
+        call.place = place
+        return call
 
     def _inputs(self, log: OpLog, call: Call) -> tuple[set[int], list[object]]:
         """The steps that made its tensors, and a measure of all that came from elsewhere."""
-        makers, others, numbers = set(), [], []
-        for each in call.arguments():
-            if not isinstance(each, torch.Tensor):
-                numbers += [each] * isinstance(each, int | float | complex)
-            elif not is_plain(each):
+        makers, others = set(), []
+        numbers = [each for each in call.others if isinstance(each, _NUMBERS)]
+        for each in call.tensors:
+            if not is_plain(each):
                 others.append(log.measure(each))
             elif (maker := self._makers.get(storage := each.untyped_storage())) is not None:
                 makers.add(maker)
             else:  # such as a weight, which many ops read
                 known, part = self._read.setdefault(storage, {}), (each.data_ptr(), each.nbytes)
                 if part not in known:
-                    known[part] = log.measure(each)
+                    known[part] = plain_digest(each)
                 others.append(known[part])
         if call.kind.draws and not call.generators():  # it only passes on the global one's state
             others.append(log.measure(torch.get_rng_state()))
@@ -164,16 +167,11 @@ class _Watcher:
     def _note(
         self, log: OpLog, call: Call, makers: set[int], inputs: list[object], result: Any
     ) -> None:
-        outputs = call.outputs(result)
-        readable = [] if call.may_be_unfinished else outputs
-        step = log.add_op(
-            call.place,
-            makers,
-            inputs,
-            [log.measure(each) for each in readable],
-            bool(call.generators()),
-        )
-        for each in filter(is_plain, tensors([result, outputs])):
+        outputs, measures = call.outputs(result), []
+        if not call.may_be_unfinished:
+            measures = [plain_digest(x) if is_plain(x) else log.measure(x) for x in outputs]
+        step = log.add_op(call.place, makers, inputs, measures, bool(call.generators()))
+        for each in filter(is_plain, tensors([result, outputs]) if call.kind.scratch else outputs):
             self._makers[each.untyped_storage()] = step
 
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.ops import OpTask, Replayed
-from pytest_gpudet._libraries.torch.calls import Call, tensors
+from pytest_gpudet._libraries.torch.calls import Call
 from pytest_gpudet._libraries.torch.digests import digest, is_plain, resolved
 from pytest_gpudet._patching.attributes import Undo
 
@@ -69,7 +69,7 @@ class Replayer:
 def _on_copies(call: Call) -> Call:
     """Tensors that share memory go on sharing it."""
     spans: dict[object, tuple[int, int]] = {}
-    for each in filter(is_plain, tensors(call.arguments())):
+    for each in filter(is_plain, call.tensors):
         start, end = _span(each)
         low, high = spans.get(key := each.untyped_storage()._cdata, (start, end))
         spans[key] = min(low, start - start % _ALIGNMENT), max(high, end)
@@ -87,7 +87,7 @@ def _on_copies(call: Call) -> Call:
 
     with torch.no_grad():
         args, kwargs = tree_map_only(torch.Tensor, twin, (call.args, call.kwargs))
-    return call._replace(args=args, kwargs=kwargs)
+    return Call(call.kind, call.place, call.function, args, kwargs)
 
 
 def _span(tensor: Any) -> tuple[int, int]:
@@ -125,7 +125,7 @@ class Holder:
             return call.run()
         self._calls[call.place.key] += 1
         turn = call.place.key, self._calls[call.place.key]
-        inputs = [resolved(digest(each)) for each in tensors(call.arguments())]
+        inputs = [resolved(digest(each)) for each in call.tensors]
         outputs = call.outputs(result := call.run())
         earlier_inputs, earlier = self._task.memo.get(turn, (None, ()))
         with torch.no_grad():
