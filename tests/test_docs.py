@@ -4,6 +4,7 @@ Within a section, a Python block that begins `# name.py` is a file, and a consol
 with lines of their output, in order; `...` stands for any text. Other Python blocks are scripts.
 """
 
+import importlib.util
 import re
 import sys
 from pathlib import Path
@@ -38,10 +39,16 @@ def squeezed(text):
     return re.sub(r"([ _=-])\1+", r"\1", text).strip()
 
 
+def by_chance(line):
+    """With `...` for the figures that a real race gives anew each time."""
+    is_racy = re.search(r"most 147 ULP|first at|largest error|replays on|values=all", line)
+    return re.sub(r"-?\d[\d.,e+-]*", "...", line) if is_racy else line
+
+
 def assert_shows(result, expected):
     fails = any(re.search(FAILURE, line) for line in expected)
     lines = iter(map(squeezed, result.expect(int(fails)).output.splitlines()))
-    for line in filter(None, map(squeezed, expected)):
+    for line in filter(None, (squeezed(by_chance(x)) for x in expected)):
         pattern = re.compile(".*".join(map(re.escape, line.split("..."))))
         assert any(map(pattern.fullmatch, lines)), f"no line {line!r} in {result}"
 
@@ -49,15 +56,18 @@ def assert_shows(result, expected):
 @pytest.mark.parametrize("blocks", list(sections()))
 def test_the_examples_of_a_section(project, blocks):
     under = ()
+    project.env["OMP_NUM_THREADS"] = "2"  # some faults take two threads
     for language, text in blocks:
         if language == "console":
             for transcript in text.removeprefix("$ ").split("\n$ "):
                 command, *expected = transcript.splitlines()
-                if not re.search("--gpudet-(seed|baseline)", command):
+                if not re.search("--(gpudet-)?(seed|baseline)", command):
                     command += f" --gpudet-seed={BASE_SEED}"
                 assert_shows(project.shell(command, under=under), expected)
         elif name := re.match(r"# (\w+\.py)\n", text):
             project.write(text, name[1])
+            if "import torch" in text and not importlib.util.find_spec("torch"):
+                pytest.skip("needs PyTorch")
             if "import cupy" in text:
                 project.devices, under = "cuda", gpu_command(1)
         else:

@@ -69,5 +69,6 @@ def test_no_twin_is_accused(project, file):
 
 def test_every_cause_has_two_faults():
     count = Counter(fault.cause for fault in planted())
-    # Earlier tests are planted in test_order.py, and a budget that runs out in test_reruns.py.
-    assert {cause for cause in Cause if count[cause] < 2} == {"order-dependent", "inconclusive"}
+    # These are planted in test_order.py, test_reruns.py and test_sanitize.py.
+    elsewhere = {"order-dependent", "inconclusive", "out-of-bounds"}
+    assert {cause for cause in Cause if count[cause] < 2} == elsewhere

@@ -23,10 +23,15 @@ OPS = """
     cured = op("cured", torch.are_deterministic_algorithms_enabled)
     conv = op("conv", lambda: torch.backends.cudnn.deterministic)
     refused, ignored, unused = op("refused", refuses), op("ignored", bool), op("unused", bool)
-
-    @torch.library.custom_op("lib::tuned_conv", mutates_args=[])
-    def tuned(x: torch.Tensor) -> torch.Tensor:
-        return x * (1 + torch.backends.cudnn.benchmark * os.getpid() * 2**-23)
+"""
+# Not with custom_op, whose imports would add seconds to each of many processes.
+TUNED = """
+    import os, torch
+    ops = torch.library.Library("lib", "DEF")
+    ops.define("tuned_conv(Tensor x) -> Tensor")
+    def convolve(x): return x * (1 + torch.backends.cudnn.benchmark * os.getpid() * 2**-23)
+    ops.impl("tuned_conv", convolve, "CPU")
+    tuned = torch.ops.lib.tuned_conv
 """
 
 
@@ -99,6 +104,7 @@ def test_an_op_needs_a_fresh_process_only_if_other_tests_came_before(project):
 
 
 def test_autotuning_is_turned_off_to_see(project):
+    project.write(TUNED, "site-packages/lib.py")
     project.write("""
         import lib, torch
         def test_it():

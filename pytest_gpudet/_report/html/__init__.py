@@ -14,7 +14,7 @@ from pytest_gpudet._report.html.pictures import heat_map, rate_bar
 from pytest_gpudet._report.result import Result
 from pytest_gpudet._report.words import counted, printable
 
-_GROUPS_OPEN = 3
+_FEW_GROUPS = 3  # more are folded, so that they can all be seen at once
 
 
 class _Markup(str):
@@ -43,7 +43,7 @@ def page(base_seed: int, environment: Mapping[str, Any], results: Sequence[Resul
         _tag("p.brand", "pytest-gpudet"),
         _tag("h1", title if groups else "No failures"),
         _tag("p.quiet", " · ".join(_totals(results))),
-        *(_group(each, is_open=n < _GROUPS_OPEN) for n, each in enumerate(groups)),
+        *(_group(each, is_open=len(groups) <= _FEW_GROUPS) for each in groups),
         *_names("Known offenders that differed", known),
         *_names("Tests with no values, of which only outcomes were compared", empty),
         _tag("details.card", _tag("summary", "Environment"), _tag("table", *rows)),
@@ -90,10 +90,9 @@ def _failure(result: Result) -> Iterator[str]:
     if message := text.objection(result) or result.message:
         yield _tag("pre", message)
     yield _tag("div.figures", *_figures(result))
-    for source in result.diagnosis.sources if result.diagnosis else ():
-        yield _source(source)
     if sentences := [*text.evidence(result), *filter(None, [result.halted]), *result.remarks]:
         yield _list("ul", dict.fromkeys(sentences))
+    yield from map(_source, result.diagnosis.sources if result.diagnosis else ())
     if result.reproduce:
         yield _tag("div.command", _tag("code", result.reproduce), _tag("button", "Copy"))
 
@@ -109,7 +108,8 @@ def _source(source: Source) -> _Markup:
 def _figures(result: Result) -> Iterator[str]:
     run = result.failed_run
     differences = run.comparison.first if run and run.comparison else ()
-    if pictured := next((each for each in differences if each.cells and each.shape), None):
+    arrays = (each for each in differences if each.cells and each.shape)
+    if pictured := max(arrays, key=lambda each: min(len(each.shape), 2), default=None):
         caption = (
             f"Where {pictured.key} {list(pictured.shape)} differs. The last axis runs across; a "
             "stronger colour is a larger share."
@@ -122,6 +122,9 @@ def _figures(result: Result) -> Iterator[str]:
         rates.append((1, run.number - 1, "runs after the first"))
     if others and others.seeds:
         rates.append((len(others.failing_seeds), others.seeds, "other seeds"))
-    for failures, runs, what in rates:
-        caption = f"{failures:,} of {runs:,} {what} failed. The bar is the 95% interval."
-        yield _tag("figure", _Markup(rate_bar(failures, runs)), _tag("figcaption", caption))
+    yield _tag("div", *(_rate(*each) for each in rates))
+
+
+def _rate(failures: int, runs: int, what: str) -> _Markup:
+    caption = f"{failures:,} of {runs:,} {what} failed, with the 95% interval"
+    return _tag("figure", _Markup(rate_bar(failures, runs)), _tag("figcaption", caption))
