@@ -40,18 +40,24 @@ def objection(rows: Rows) -> str | None:
         return _first_change(rows, chain.from_iterable(map(pairs, sizes)))
 
     leak, moved = smallest(_other_neighbours), smallest(_other_position)
-    resized = _other_size(rows, sizes)
+    resized, alone = None, "raises an error"
+    try:
+        resized = _other_size(rows, sizes)
+        alone = _word(resized)
+    except Exception:  # a batch statistic may refuse a single row, and its leak says more
+        if not (leak or moved):
+            raise
     if leak and len(leak.second) > 2:
         row = leak.row
         leak = _first_change(rows, (((row, row), (row, x), [(0, 0)]) for x in whole)) or leak
     if (change := leak or moved or resized) is None:
         return None
-    broken = {"beside other rows": leak, "at another position": moved}
-    broken["alone, and in batches of other sizes"] = resized
     lines = [
         _verdict(change, leak, moved),
         "",
-        *(f"  {name}: {'differs' if found else 'same'}" for name, found in broken.items()),
+        f"  beside other rows: {_word(leak)}",
+        f"  at another position: {_word(moved)}",
+        f"  alone, and in batches of other sizes: {alone}",
         "",
         f"The smallest batch that shows it has {len(change.second)} rows. Row {change.row}, in the "
         f"batch {_spelled(change.first)} and then in {_spelled(change.second)}:",
@@ -60,6 +66,10 @@ def objection(rows: Rows) -> str | None:
     with contained("find where the batches part"):
         lines += _located(rows, change)
     return "\n".join(lines)
+
+
+def _word(change: _Change | None) -> str:
+    return "differs" if change else "same"
 
 
 def _sizes(count: int) -> list[int]:

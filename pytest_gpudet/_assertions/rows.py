@@ -36,10 +36,15 @@ class Rows:
         self.fn, self._arrays, self._axis = fn, arrays, axis
         self.count = _count(arrays, axis)
         self.result = self.call(tuple(range(self.count)))
-        whole, single = self._arrays_in(self.result), self._arrays_in(self.call((0,)))
-        if not whole:
+        self._whole = self._arrays_in(self.result)
+        if not self._whole:
             raise ValueError("assert_batch_invariant: the function returned no array")
-        self._axes = {name: self._axis_of(name, x, single.get(name)) for name, x in whole.items()}
+        # Not one row, which a function may squeeze away or refuse.
+        other = (0, 1, 0) if self.count == 2 else (0, 1)
+        found = self._arrays_in(self.call(other))
+        self._axes = {
+            name: self._axis_of(name, found.get(name), len(other)) for name in self._whole
+        }
 
     def arguments(self, batch: Batch) -> list[Any]:
         """New ones, laid out alike whatever the batch."""
@@ -61,6 +66,8 @@ class Rows:
         __tracebackhide__ = True
         found = self._arrays_in(self.call(batch))
         for name, axis in self._axes.items():
+            if len(batch) == 1 and name in found:
+                found[name] = _unsqueezed(found[name], self._whole[name].shape, axis)
             if name not in found or found[name].shape[axis : axis + 1] != (len(batch),):
                 raise _no_rows(name)
         outputs = {Key(name, 1): _Output(found[name], axis) for name, axis in self._axes.items()}
@@ -72,21 +79,29 @@ class Rows:
         labels = (*TEXT, "None", "empty list", "empty mapping", "empty dataclass")
         return {x.path: x.raw for x in pieces if x.raw.dtype not in labels}
 
-    def _axis_of(self, name: str, whole: Raw, single: Raw | None) -> int:
+    def _axis_of(self, name: str, other: Raw | None, rows: int) -> int:
         """That of the arguments if it fits, and otherwise the one that follows the batch."""
         __tracebackhide__ = True
-        sizes = zip(whole.shape, single.shape if single else (), strict=False)
-        fitting = [n for n, pair in enumerate(sizes) if pair == (self.count, 1)]
+        whole = self._whole[name]
+        sizes = zip(whole.shape, other.shape if other else (), strict=False)
+        fitting = [n for n, pair in enumerate(sizes) if pair == (self.count, rows)]
         if not fitting:
             raise _no_rows(name)
         given = self._axis % len(whole.shape)
         return given if given in fitting else fitting[0]
 
 
+def _unsqueezed(raw: Raw, whole: tuple[int, ...], axis: int) -> Raw:
+    """The result for one row, with the batch's axis even if the function has dropped it."""
+    shape = (*whole[:axis], 1, *whole[axis + 1 :])
+    is_squeezed = [x for x in raw.shape if x != 1] == [x for x in shape if x != 1]
+    return raw._replace(shape=shape) if is_squeezed else raw
+
+
 def _no_rows(name: str) -> ValueError:
     return ValueError(
         f"assert_batch_invariant: {name} has no axis with an entry for each row of the batch. "
-        "Have the function return only what has one, and keep that axis for a batch of one"
+        "Have the function return only what has one"
     )
 
 

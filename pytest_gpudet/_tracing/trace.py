@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._libraries.adapter import Raw
+from pytest_gpudet._libraries.adapter import Library, Raw
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._patching.statements import attributes
 from pytest_gpudet._values.flatten import flatten
@@ -49,6 +49,7 @@ class Trace:
         self.kept: dict[object, Leaf] = {}  # by digest
         self.elements_read = 0  # by `look`
         self._kept_bytes = 0
+        self._libraries: dict[type, Library] = {}  # the one that digests each type of array
 
     @property
     def is_full(self) -> bool:
@@ -84,10 +85,12 @@ class Trace:
 
     def measure(self, array: Any) -> Any:
         """A digest. "" if the array cannot be read."""
-        libraries = registry.loaded()
         try:
-            for library in libraries:
+            if (library := self._libraries.get(type(array))) is not None:
+                return library.digest(array)
+            for library in (libraries := registry.loaded()):
                 if (digest := library.digest(array)) is not None:
+                    self._libraries[type(array)] = library
                     return digest
             return " ".join(self._of_raw(raw) for _, raw, *_ in flatten("", array, libraries))
         except Exception:

@@ -52,6 +52,24 @@ def test_a_batch_statistic_is_a_leak_with_its_op_line_and_module():
     assert_batch_invariant(model.eval(), x)
 
 
+@pytest.mark.parametrize("rows", [2, 6])
+def test_a_leak_is_told_even_if_the_function_refuses_a_single_row(rows):
+    text = message(Normed(), torch.randn(rows, 5))
+    assert text.startswith("A leak")
+    assert "other sizes: raises an error" in text
+    assert culprit(Normed) in text
+
+
+def test_with_no_leak_its_error_for_a_single_row_stands():
+    with pytest.raises(ZeroDivisionError):
+        assert_batch_invariant(lambda x: x * (0 // (len(x) - 1)), X)
+
+
+def test_a_single_row_may_be_squeezed():
+    assert_batch_invariant(lambda x: (x.squeeze(), x[:, :1].squeeze()), X)
+    assert "follow the size" in message(lambda x: x.squeeze() * len(x), X)
+
+
 def test_a_librarys_own_function_is_located_too():
     text = message(nn.BatchNorm1d(5), torch.randn(6, 5, 3))
     assert "in aten.native_batch_norm, at" in text
@@ -166,7 +184,6 @@ def test_a_function_that_varies_by_itself_is_not_blamed_on_the_batch():
         ((np.add, X, X[:3]), ValueError, r"\[12, 3\] rows"),
         ((abs, X[:1]), ValueError, "at least 2 rows"),
         ((np.sum, X), ValueError, "no axis with an entry for each row"),
-        ((np.squeeze, X), ValueError, "no axis with an entry for each row"),
         ((lambda x: None, X), ValueError, "returned no array"),
     ],
 )

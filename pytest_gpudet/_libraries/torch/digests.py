@@ -36,17 +36,13 @@ def is_plain(tensor: Any) -> bool:
 
 def digest(tensor: Any) -> object:
     """On a GPU, a function that gives the digest later. "" for a tensor that cannot be read."""
-    if is_plain(tensor):
-        return plain_digest(tensor)
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        parts = _SPARSE_PARTS.get(tensor.layout) if type(tensor) in _PLAIN else None
-        return _joined([digest(getattr(tensor.detach(), each)()) for each in parts or ()])
-
-
-def plain_digest(tensor: Any) -> object:
-    if tensor.is_cpu and tensor.is_contiguous() and not _is_lazy(tensor):
+    plain = is_plain(tensor)
+    if plain and tensor.is_cpu and tensor.is_contiguous() and not _is_lazy(tensor):
         return _on_host(tensor, tensor)
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        if not plain:
+            parts = _SPARSE_PARTS.get(tensor.layout) if type(tensor) in _PLAIN else None
+            return _joined([digest(getattr(tensor.detach(), each)()) for each in parts or ()])
         if tensor.is_cpu:
             return _on_host(tensor, _dense(tensor))
         if registry.capturing():  # no kernel runs, and ours must not enter the graph

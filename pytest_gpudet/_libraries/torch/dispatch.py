@@ -14,7 +14,7 @@ from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.ops import OpLog, OpTask
 from pytest_gpudet._libraries.torch import switches
 from pytest_gpudet._libraries.torch.calls import Call, Kind, kind_of, tensors
-from pytest_gpudet._libraries.torch.digests import is_plain, plain_digest
+from pytest_gpudet._libraries.torch.digests import is_plain
 from pytest_gpudet._libraries.torch.places import Places
 from pytest_gpudet._libraries.torch.replay import Holder, Replayer
 from pytest_gpudet._patching.attributes import Undo
@@ -158,7 +158,7 @@ class _Watcher:
             else:  # such as a weight, which many ops read
                 known, part = self._read.setdefault(storage, {}), (each.data_ptr(), each.nbytes)
                 if part not in known:
-                    known[part] = plain_digest(each)
+                    known[part] = log.measure(each)
                 others.append(known[part])
         if call.kind.draws and not call.generators():  # it only passes on the global one's state
             others.append(log.measure(torch.get_rng_state()))
@@ -167,9 +167,8 @@ class _Watcher:
     def _note(
         self, log: OpLog, call: Call, makers: set[int], inputs: list[object], result: Any
     ) -> None:
-        outputs, measures = call.outputs(result), []
-        if not call.may_be_unfinished:
-            measures = [plain_digest(x) if is_plain(x) else log.measure(x) for x in outputs]
+        outputs = call.outputs(result)
+        measures = [] if call.may_be_unfinished else list(map(log.measure, outputs))
         step = log.add_op(call.place, makers, inputs, measures, bool(call.generators()))
         for each in filter(is_plain, tensors([result, outputs]) if call.kind.scratch else outputs):
             self._makers[each.untyped_storage()] = step
