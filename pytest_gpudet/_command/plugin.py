@@ -19,7 +19,7 @@ from pytest_gpudet._patching.callers import frame_owner
 from pytest_gpudet._patching.ownership import Owner
 from pytest_gpudet._report import summary
 from pytest_gpudet._report.result import Result
-from pytest_gpudet._report.words import counted
+from pytest_gpudet._report.words import counted, some
 from pytest_gpudet._seeding.generators import WatchedSeeding
 from pytest_gpudet._values import active
 
@@ -137,7 +137,9 @@ class _Listener:
             yield "gpudet: its runs differ, as is known."
         elif not result.reproduce:
             runs = counted(result.runs or 0, "run")
-            same = f"gpudet: {runs} gave the same bits (--seed={result.base_seed})."
+            names = dict.fromkeys(re.split(r"[.\[{]", each.name)[0] for each in result.values)
+            same = f"gpudet: {runs} gave the same bits in {some(list(names), 5)}"
+            same += f" (--seed={result.base_seed})."
             yield same if result.compared else _NO_VALUES
 
     def pytest_unconfigure(self) -> None:

@@ -1,17 +1,23 @@
 """Run a script or a module as `python` would, and leave the interpreter ready to do so again."""
 
+import atexit
 import importlib.util
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from pytest_gpudet._command.streams import flush_streams, own_streams
 from pytest_gpudet._patching import ownership
 from pytest_gpudet._patching.attributes import replace
+from pytest_gpudet._patching.callers import frame_owner
+from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._values.unasked.held import take_variables
 
 
@@ -26,22 +32,87 @@ def run(program: Sequence[str], *, quietly: bool) -> None:
     folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program[0]))
     with ExitStack() as stack:
         stack.enter_context(_as_found())
-        stack.enter_context(_redirected([0, 1, 2] if quietly else [0]))
-        sys.path.insert(0, folder)
+        stack.enter_context(own_streams(quietly=quietly))
+        stack.enter_context(_siblings_first(folder))
         sys.argv = ["-m", *program[2:]] if is_module else list(program)
         main = ModuleType("__main__")
         code = _load_module(main, program[1]) if is_module else _load_script(main, program[0])
         ownership.adopt(code.co_filename)
         sys.modules["__main__"], threads = main, set(threading.enumerate())
-        try:
-            exec(code, vars(main))
-        except SystemExit as exit:
-            if exit.code not in (None, 0):
-                raise ProgramError(f"It ended with sys.exit({exit.code!r}).") from None
+        stack.enter_context(_own_ending())
+        _execute(code, main)
         for thread in set(threading.enumerate()) - threads:
             if not (thread.daemon or _is_a_pools(thread)):
                 thread.join()
-        take_variables(vars(main), code, ())
+        take_variables(vars(main), code, {})
+
+
+def _execute(code: CodeType, main: ModuleType) -> None:
+    __tracebackhide__ = True
+    pid, status = os.getpid(), 1
+    try:
+        exec(code, vars(main))
+        status = 0
+    except SystemExit as exit:
+        status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        if status:
+            raise ProgramError(f"It ended with sys.exit({exit.code!r}).") from None
+    except BaseException:
+        if os.getpid() != pid:
+            traceback.print_exc()
+        raise
+    finally:
+        if os.getpid() != pid:  # a child that it forked must not go on as us
+            flush_streams()
+            os._exit(status)
+
+
+@contextmanager
+def _own_ending() -> Iterator[None]:
+    """Its `atexit` functions are called as each run ends, and `os._exit` ends only that run."""
+    pid, thread = os.getpid(), threading.get_ident()
+    functions: list[partial[object]] = []
+
+    def register(frame: FrameType, real: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if frame_owner(frame) is not ownership.Owner.USER:
+            return real(function, *args, **kwargs)
+        functions.append(partial(function, *args, **kwargs))
+        return function
+
+    def unregister(frame: FrameType, real: Any, function: object) -> None:
+        functions[:] = [each for each in functions if each.func != function]
+        real(function)
+
+    def exit_now(frame: FrameType, real: Any, status: int) -> None:
+        if (os.getpid(), threading.get_ident()) != (pid, thread):
+            real(status)
+        functions.clear()
+        raise SystemExit(status)
+
+    with ExitStack() as stack:
+        stack.callback(patch(atexit, "register", register))
+        stack.callback(patch(atexit, "unregister", unregister))
+        stack.callback(patch(os, "_exit", exit_now))
+        try:
+            yield
+        finally:
+            while functions:
+                functions.pop()()
+
+
+@contextmanager
+def _siblings_first(folder: str) -> Iterator[None]:
+    """Even one with the name of a module that pytest has imported, such as `code.py`."""
+    sys.path.insert(0, folder)
+    hidden = {}
+    for file in Path(folder).glob("*.py"):
+        origin = getattr(getattr(sys.modules.get(file.stem), "__spec__", None), "origin", None)
+        if origin not in (None, "built-in", "frozen", str(file)) and file.stem != "__main__":
+            hidden[file.stem] = sys.modules.pop(file.stem)
+    try:
+        yield
+    finally:
+        sys.modules.update(hidden)
 
 
 def _is_a_pools(thread: threading.Thread) -> bool:
@@ -58,9 +129,12 @@ def _load_script(main: ModuleType, name: str) -> CodeType:
 
 def _load_module(main: ModuleType, name: str) -> CodeType:
     __tracebackhide__ = True
-    spec: Any = importlib.util.find_spec(name)
-    if spec is not None and spec.submodule_search_locations is not None:
-        spec = importlib.util.find_spec(name := f"{name}.__main__")
+    try:
+        spec: Any = importlib.util.find_spec(name)
+        if spec is not None and spec.submodule_search_locations is not None:
+            spec = importlib.util.find_spec(name := f"{name}.__main__")
+    except ModuleNotFoundError as error:  # its package, or something that this imports
+        spec, name = None, error.name or name
     if spec is None or (code := spec.loader.get_code(spec.name)) is None:
         raise ProgramError(f"There is no module named {name}.")
     main.__spec__, main.__loader__, main.__package__ = spec, spec.loader, spec.parent
@@ -73,7 +147,7 @@ def _load_module(main: ModuleType, name: str) -> CodeType:
 def _as_found() -> Iterator[None]:
     """The user's own modules are forgotten, so that each run starts them anew. Libraries stay."""
     modules, folder, variables = set(sys.modules), os.getcwd(), dict(os.environ)
-    saved = {name: getattr(sys, name) for name in ("argv", "stdin", "stdout", "stderr")}
+    arguments = sys.argv
     main, undo_path = sys.modules["__main__"], replace(sys, "path", list(sys.path))
     try:
         yield
@@ -83,28 +157,9 @@ def _as_found() -> Iterator[None]:
             if str(file).endswith(".py") and ownership.owner(str(file)) is ownership.Owner.USER:
                 del sys.modules[name]
         sys.modules["__main__"] = main
-        vars(sys).update(saved)
+        sys.argv = arguments
         undo_path()
         os.chdir(folder)
         for name in os.environ.keys() - variables.keys():
             del os.environ[name]
         os.environ.update(variables)
-
-
-@contextmanager
-def _redirected(descriptors: Sequence[int]) -> Iterator[None]:
-    """To nowhere. No run gets any input, since only the first could."""
-
-    def flush() -> None:
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
-
-    flush()
-    with ExitStack() as stack, open(os.devnull, "r+b") as nowhere:
-        for each in descriptors:
-            stack.callback(os.close, saved := os.dup(each))
-            stack.callback(os.dup2, saved, each)
-            os.dup2(nowhere.fileno(), each)
-        stack.callback(flush)
-        yield

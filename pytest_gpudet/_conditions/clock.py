@@ -53,7 +53,9 @@ class _Clock:
         if start is None:
             return real_time_ns() + int(shift * 1e9) if shift else None
         ahead = int(CLOCK_STEP) * self._is_ahead(caller.site)
-        ticks = (self._slept + next(self._readings)) * self._conditions.clock_rate
+        readings = next(self._readings)
+        readings *= readings if self._conditions.clock_drags else 1
+        ticks = (self._slept + readings) * self._conditions.clock_rate
         return (int(start) + ahead) * 10**9 + ticks * _TICK_NS
 
     def duration(

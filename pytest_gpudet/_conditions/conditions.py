@@ -27,6 +27,7 @@ class Conditions(NamedTuple):
     clock_shift: float | None = None  # seconds added to the wall clock
     clock_start: float | None = None  # all clocks are simulated, from this time
     clock_rate: int = 1  # and go this fast
+    clock_drags: bool = False  # each reading takes longer than the one before
     entropy: int | None = None  # OS entropy is derived from this
     entropy_repeats: bool = False  # and each draw from a line gets the same
     children: bool = False  # spawned processes get that entropy and clock too

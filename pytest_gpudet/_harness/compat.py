@@ -248,10 +248,16 @@ def pass_on_operands(
             wanted.update(operands(node))
         result = real_visit(self, node)
         if (text := wanted.pop(node, None)) and isinstance(result[0], ast.Name):
-            value = ast.Name(result[0].id, ast.Load())
-            self.statements.append(ast.Expr(self.helper("_gpudet_take", value, ast.Constant(text))))
+            call = self.helper(
+                "_gpudet_take", ast.Name(result[0].id, ast.Load()), ast.Constant(text)
+            )
+            # A function that was pickled by value may be running in a process without us.
+            has_it = ast.Call(
+                self.builtin("hasattr"), [call.func.value, ast.Constant(call.func.attr)], []
+            )
+            self.statements.append(ast.If(has_it, [ast.Expr(call)], []))
         return result
 
     vars(rewrite)["_gpudet_take"] = take  # for good, since the modules stay
-    tail = rewrite.PYC_TAIL.replace(rewrite.PYTEST_TAG, f"{rewrite.PYTEST_TAG}-gpudet1")
+    tail = rewrite.PYC_TAIL.replace(rewrite.PYTEST_TAG, f"{rewrite.PYTEST_TAG}-gpudet2")
     return together(replace(rewriter, "visit", visit), replace(rewrite, "PYC_TAIL", tail))

@@ -1,6 +1,7 @@
 """What the plugin needs from a numerical library. An adapter overrides what applies to it."""
 
 from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_gpudet._patching.attributes import Undo
@@ -101,6 +102,9 @@ class Library:
     def unpack(self, value: object) -> Raw | Parts | None:
         """One of this library's arrays, once its device has finished. None for anything else."""
         return None
+
+    def hide_ops(self, stack: ExitStack) -> None:
+        """Until `stack` closes, keep ops from whatever the test has set to watch them."""
 
     def digest(self, value: object) -> object:
         """For one of this library's arrays, a digest that waits for no device, if it has one.

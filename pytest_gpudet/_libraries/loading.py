@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import TypeAlias
 
@@ -101,6 +101,15 @@ class Registry:
     def capturing(self) -> bool:
         """Whether any library is capturing a CUDA graph."""
         return any(library.capturing() for library in self.loaded())
+
+    def unobserved(self) -> ExitStack:
+        """A context for reading arrays, in which a test that watches ops does not see ours."""
+        stack = ExitStack()
+        for library in self.loaded():
+            if library.shows_ops:
+                with problems.contained(f"keep its own ops from {library}"):
+                    library.hide_ops(stack)
+        return stack
 
     def each(self, action: str, call: Callable[[Library], object]) -> None:
         """Call a function on each library, and note its errors. `action` is as an overlay's."""

@@ -1,6 +1,6 @@
 """pandas' frames, series, indexes and arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_gpudet._libraries.adapter import Library, Parts
@@ -13,6 +13,10 @@ class Pandas(Library):
         pandas = self.module
         kinds = pandas.DataFrame, pandas.Series, pandas.Index, pandas.api.extensions.ExtensionArray
         return Parts(self._parts(value), is_new_kind=True) if isinstance(value, kinds) else None
+
+    def checks(self) -> Iterator[Callable[..., object]]:
+        for kind in ("frame", "series", "index", "extension_array"):
+            yield getattr(self.module.testing, f"assert_{kind}_equal")
 
     def _parts(self, value: Any) -> Iterator[tuple[str, object]]:
         import numpy as np
@@ -30,9 +34,17 @@ class Pandas(Library):
         else:
             dtype = getattr(value.dtype, "numpy_dtype", value.dtype)
             missing = np.asarray(value.isna())
-            if not isinstance(dtype, np.dtype) or dtype.kind in "OUT":  # text, categories, zones
+            if str(dtype) == "object" and not all(map(_is_told_by_its_text, value)):
+                yield "", [str(x) if _is_told_by_its_text(x) else x for x in value]
+            elif not isinstance(dtype, np.dtype) or dtype.kind in "OUT":  # text, categories, zones
                 yield "", np.array([f"{type(each).__name__} {each}" for each in value], str)
             elif getattr(value.dtype, "na_value", None) is pandas.NA:
                 yield from ((".isna", missing), ("", value.to_numpy(dtype, na_value=0)))
             else:
                 yield "", np.asarray(value)
+
+
+def _is_told_by_its_text(cell: object) -> bool:
+    """An array's text is rounded, and a plain object's is its address."""
+    holds_numbers = isinstance(cell, list | tuple | dict) or hasattr(cell, "__dlpack__")
+    return not holds_numbers and type(cell).__repr__ is not object.__repr__

@@ -24,9 +24,9 @@ class Group(NamedTuple):
     def title(self) -> str:
         example = self.example
         if example.diagnosis is None or example.cause is None:
-            return "no cause was looked for"
+            return f"no cause was looked for{_raised(example)}"
         if not (sources := example.diagnosis.sources):
-            return text.cause_and_culprit(example)
+            return text.cause_and_culprit(example) + _raised(example)
         origins = dict.fromkeys(
             each.place.origin if len(self.culprits) > 1 else (each.place.op, each.place.where)
             for each in sources
@@ -50,5 +50,12 @@ def grouped(results: Iterable[Result]) -> list[Group]:
         if each.outcome in ("failed", "error"):
             sources = each.diagnosis.sources if each.diagnosis else ()
             origins = frozenset(source.place.origin for source in sources)
-            groups.setdefault((each.cause, origins or each.culprit), Group([])).results.append(each)
+            key = each.cause, origins or each.culprit or _raised(each)
+            groups.setdefault(key, Group([])).results.append(each)
     return sorted(groups.values(), key=lambda x: (x.example.cause is None, -len(x.results)))
+
+
+def _raised(result: Result) -> str:
+    """With no culprit, where a test raised is all that tells its failure from others."""
+    is_its_own = result.raised_at and not (result.culprit or text.objection(result))
+    return f", raised at {result.raised_at}" if is_its_own else ""

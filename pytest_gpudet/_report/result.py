@@ -70,13 +70,14 @@ class Result:
     # What it computed
     compared: bool = False  # it had values
     lacks_values: bool = False  # and fails for that
-    values: tuple[Value, ...] = ()  # listed only for the JSON report
+    values: tuple[Value, ...] = ()  # listed only for the JSON report and the command
     skipped_values: int = 0
     baseline: BaselineCheck | None = None
 
     # How it failed
     failed_run: FailedRun | None = None
     message: str = ""  # as in pytest's short summary
+    raised_at: str = ""  # the file and line that it gives
     sanitizer_objects: bool = False
     same_seed: "Tally | None" = None
     other_seeds: "SeedTally | None" = None

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_gpudet._report.groups import Group
 from pytest_gpudet._report.result import Result
-from pytest_gpudet._report.words import counted, footer
+from pytest_gpudet._report.words import counted, footer, some
 
 _NEW_SHOWN, _GROUPS_SHOWN, _NAMES_SHOWN = 10, 6, 2
 
@@ -59,7 +59,7 @@ def known(results: Sequence[Result], added: int | None) -> Iterator[str]:
         yield f"gpudet: {counted(count, 'known offender')} differed"
     if steady := [x for x in listed if x.outcome == "passed" and (x.runs or 0) > 1]:
         yield f"gpudet: {counted(len(steady), 'known offender')} no longer differed:"
-        yield from (f"  {each.nodeid}" for each in steady)
+        yield from (f"  {x.nodeid}{' (it had no values)' * (not x.compared)}" for x in steady)
     if added is not None:
         yield f"gpudet: added {_tests(added)} to the known offenders"
 
@@ -69,21 +69,17 @@ def failures(groups: Sequence[Group], *, verbose: bool) -> Iterator[str]:
     total = sum(len(each.results) for each in groups)
     yield f"gpudet: {counted(total, 'failure')} in {counted(len(groups), 'group')}"
     shown = groups if verbose else groups[:_GROUPS_SHOWN]
+    most = None if verbose else _NAMES_SHOWN
     for group in shown:
         yield f"\n  {_tests(len(group.results))}: {group.title}"
         if len(group.culprits) > 1:
-            yield f"    Reached from {_some(group.culprits, verbose)}"
-        yield f"    In {_some([each.nodeid for each in group.results], verbose)}"
+            yield f"    Reached from {some(group.culprits, most)}"
+        yield f"    In {some([each.nodeid for each in group.results], most)}"
         yield f"    {group.remedy}"
         yield from [f"    Reproduce: {group.example.reproduce}"] * bool(group.example.reproduce)
     if len(groups) > len(shown):
         yield f"\n  and {counted(len(groups) - len(shown), 'more group')}; -v shows them"
     yield ""
-
-
-def _some(names: Sequence[str], verbose: bool) -> str:
-    more = 0 if verbose else max(len(names) - _NAMES_SHOWN, 0)
-    return ", ".join(names[: len(names) - more]) + f" and {more:,} more" * bool(more)
 
 
 def commands(results: Sequence[Result]) -> Iterator[str]:

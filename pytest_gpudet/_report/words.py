@@ -16,3 +16,8 @@ def footer(seed: object, base_seed: object, command: object) -> str:
 
 def header(base_seed: int) -> str:
     return f"gpudet: --gpudet-seed={base_seed}"
+
+
+def some(names: list[str], most: int | None) -> str:
+    shown = names[:most]
+    return ", ".join(shown) + f" and {len(names) - len(shown):,} more" * (len(names) > len(shown))

@@ -44,6 +44,12 @@ class Leaf(NamedTuple):
     origin: Origin = Origin.CLASSIC
     rank: int = 0  # its place among the run's leaves, with each mapping in its own order
     unordered: bool = False  # from another thread or process, and so numbered by its contents
+    unasked: bool = False  # an assertion's first operand, under --gpudet-values=all
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether it may turn out to be no result."""
+        return self.unasked or self.origin >= Origin.OPERAND
 
     @property
     def bits(self) -> tuple[str, tuple[int, ...], str]:
@@ -103,7 +109,8 @@ class Recorder:
     def add(self, name: str, value: object, libraries: Sequence[Library], where: str = "") -> None:
         """Add a value that the user gave. If it is none, this raises and adds nothing."""
         __tracebackhide__ = True
-        self._add(name, flatten(name, value, libraries), where, Origin.CLASSIC, asked=True)
+        with registry.unobserved():
+            self._add(name, flatten(name, value, libraries), where, Origin.CLASSIC, asked=True)
 
     def offer(
         self,
@@ -118,7 +125,8 @@ class Recorder:
         As CLASSIC, only the kinds that every release has taken can be.
         """
         try:
-            self._add(name, flatten(name, value, libraries), where, origin, asked=False)
+            with registry.unobserved():
+                self._add(name, flatten(name, value, libraries), where, origin, asked=False)
         except Exception:
             return False
         return True

@@ -85,8 +85,9 @@ class Run:
         if self.implicit is None or os.getpid() != self._pid:
             return
         try:
-            for path, found in results(name, value, code):
-                self.implicit.offer(path, found, registry.loaded(), where, origin)
+            with registry.unobserved():
+                for path, found in results(name, value, code):
+                    self.implicit.offer(path, found, registry.loaded(), where, origin)
         except Exception as error:
             problems.note(f"look into {name}", error)
 
@@ -107,6 +108,8 @@ class Run:
         if not (more or self.implicit):
             return own
         merged = self.recorder.sibling()
+        if self.implicit and not self.has_recorded:
+            own = {key: leaf._replace(unasked=True) for key, leaf in own.items()}
         merged.values.update(own)
         for strays, origin in (self._from_threads, None), (self._from_children, Origin.ADDED):
             for stray in sorted(strays, key=lambda each: each.order):

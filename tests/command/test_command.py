@@ -102,13 +102,32 @@ def test_what_a_process_can_do_only_once_is_no_fault(project, gpudet, once):
         ("x = 1 / 0", 1, "ZeroDivisionError"),
         ("x = (", 1, "SyntaxError"),
         ("raise SystemExit(3)", 1, "sys.exit(3)"),
-        ("print('hello')", 0, "nothing was compared"),
+        ("RATE = 0.01", 0, "nothing was compared"),
+        ("import os, random\nx = random.SystemRandom().random()\nos._exit(0)", 1, "differs"),
+        ("import random, time\nx = random.Random(time.time()).random()", 1, "Cause: clock"),
         ("\ufeffimport pytest_gpudet as g\r\ndef f(): g.record('é', 1)\r\nf()", 0, "the same bits"),
     ],
 )
 def test_other_endings(project, gpudet, text, status, message):
     project.write(text, "script")
     assert "pytest_gpudet/" not in gpudet("script").expect(status, message).output
+
+
+def test_a_script_may_take_over_its_streams_fork_and_end_as_it_likes(project, gpudet):
+    project.write("RATE = 0.5", "code.py")  # pytest has imported the standard library's
+    project.write("""
+        import atexit, code, io, os, sys
+        sys.stdout = io.TextIOWrapper(sys.stdout.buffer, "utf-8")
+        sys.stderr = os.fdopen(sys.stderr.fileno(), "w")
+        atexit.register(print, "goodbye")
+        if not (child := os.fork()):
+            sys.exit(3)
+        loss = code.RATE * os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        print("loss", loss)
+    """, "script.py")  # fmt: skip
+    assert gpudet("--seed=1", "script.py").expect(0).output.splitlines() == [
+        *("loss 1.5", "goodbye", "", "gpudet: 6 runs gave the same bits in loss (--seed=1).")
+    ]
 
 
 def test_unwritten_memory_counts_once_something_is_computed_from_it(project, gpudet):
@@ -125,3 +144,4 @@ def test_bad_arguments(gpudet):
     gpudet("--repeat=x", "my code/train.py").expect(2, "--repeat takes a whole number")
     gpudet("--nonsense", "my code/train.py").expect(2, "unrecognized arguments")
     gpudet("-m", "missing").expect(1, "no module named missing")
+    gpudet("-m", "missing.part").expect(1, "no module named missing")

@@ -8,7 +8,8 @@ from tests.project import Project
 
 # Each call of `drift` gives a little more, so that a fault shows in every second run.
 HEAD = """
-import dataclasses, itertools, math, os, time, timeit, unittest, uuid, datetime
+import collections, dataclasses, datetime, functools, itertools, math, os, time, timeit
+import unittest, uuid
 import numpy as np, pytest, torch
 
 steps = itertools.count()
@@ -53,6 +54,20 @@ def test_beside_record(gpudet):
 @unittest.mock.patch("os.getcwd", os.getcwd)
 def test_decorated():
     out = noisy()  # out
+def test_other_containers():
+    by_key = {(0, 0.5): collections.deque([noisy()])}  # by_key[(0, 0.5)][0]
+@pytest.fixture(scope="module")
+def shared(): return np.ones(3)
+def test_rebound_fixture(shared):
+    shared = shared * noisy()  # shared
+def test_drawn_beside_a_time():
+    time_step, elapsed = np.random.default_rng().random(), time.time()  # time_step
+def test_drifts_beside_a_time():
+    loss, elapsed = drift(), 0.5  # loss
+def test_computed_from_a_duration():
+    start, _ = time.perf_counter(), time.sleep(0.001)
+    x = np.cos([1e3 * (time.perf_counter() - start)])
+    assert np.isfinite(x).all()  # x
 class TestCase(unittest.TestCase):
     def test_almost(self): self.assertAlmostEqual(drift(), 1, 3)  # drift()
     def test_true(self): self.assertTrue(np.allclose(noisy(), 1))  # noisy()
@@ -90,6 +105,41 @@ def test_waits():
     out, end = np.ones(2), time.monotonic() + 0.002
     while time.monotonic() < end:
         assert out.sum() == 2
+def test_ratio_of_durations():
+    out, a, b = np.ones(2), time.perf_counter(), time.perf_counter()
+    assert 0 <= (b - a) / (time.perf_counter() - a) <= 1
+def test_numpy_assertions(tmp_path):
+    out, start = np.ones(2), time.monotonic()
+    np.testing.assert_array_less(time.monotonic() - start, 100)
+    np.testing.assert_equal(str(tmp_path / "a"), os.path.join(tmp_path, "a"))
+    np.testing.assert_equal(name := str(uuid.uuid4()), name)
+def test_measured_by_the_system(tmp_path):
+    out = np.ones(2)
+    used, before = os.times(), os.path.getmtime(tmp_path)
+    assert before > 0 and used.elapsed > 0
+def check(x): assert np.isfinite(x).all()
+@functools.cache
+def table():
+    check(np.arange(3.0))
+    return np.arange(3.0)
+def test_a_check_that_only_the_first_run_makes():
+    out = table() * 2
+    check(out)
+def test_it_counts_ops():
+    from torch.utils._python_dispatch import TorchDispatchMode
+    seen, x = [], torch.ones(1)
+    class Ops(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return seen.append(op) or op(*args)
+    class Calls(torch.overrides.TorchFunctionMode): __torch_function__ = Ops.__torch_dispatch__
+    for mode in Ops, Calls:
+        with mode(): assert torch.equal(x, x)
+    assert len(seen) == 2
+def test_compiled_assert():
+    def double(x):
+        assert x.shape[0] == 3
+        return 2 * x
+    out = torch.compile(double, backend="eager", fullgraph=True)(torch.ones(3))
 def test_huge_view():
     view = np.broadcast_to(np.ones(1), (2**20, 2**20))
     out = view[0, :2] + 1
@@ -131,7 +181,7 @@ def test_under_auto_those_checks_are_left_alone(suite):
 
 def test_times_names_and_scratch_memory_are_no_values(suite):
     result = suite.run("test_sound.py", "--gpudet-audit").expect(0)
-    assert "compared the values of 11 of 11 tests (100%)" in result.output
+    assert "compared the values of 17 of 17 tests (100%)" in result.output
     suite.run("test_sound.py", "-k", "paths", "--gpudet-audit", "--gpudet-processes=1").expect(0)
 
 
@@ -156,14 +206,39 @@ def test_a_result_beside_a_stopwatch_and_memory_that_is_looked_at_still_count(pr
     assert "  elapsed (" not in result.output
 
 
+def test_an_assert_may_be_sent_to_a_process_that_lacks_the_plugin(project):
+    pytest.importorskip("joblib")
+    project.write("""
+        import joblib
+        def test_it():
+            def half(x):
+                assert x + 1 > 0
+                return x / 2
+            halves = joblib.Parallel(2)(joblib.delayed(half)(x) for x in range(2))
+    """)
+    project.run("--gpudet-repeat=2", "--gpudet-values=all").expect(0, "1 of 1 test")
+
+
+def test_pandas_checks_and_arrays_in_cells(project):
+    pytest.importorskip("pandas")
+    project.write("""
+        import itertools, numpy as np, pandas as pd
+        steps = itertools.count()
+        def noisy(): return np.ones(2) + next(steps) * 1e-13
+        def test_checked(): pd.testing.assert_series_equal(pd.Series(noisy()), pd.Series([1.0] * 2))
+        def test_cells(): frame = pd.DataFrame({"embedding": [noisy()], "label": ["a"]})
+    """)
+    project.run("--gpudet-repeat=2", "--gpudet-values=all").expect(1, "2 failed")
+
+
 def test_required_fails_a_test_that_has_nothing(project):
-    project.write("def test_none(): assert 'a' in 'abc'\ndef test_some(): x = 0.5")
+    project.write("def test_none(): tolerance = 0.5\ndef test_some(): x = abs(-0.5)")
     result = project.run("--gpudet-repeat=2", "--gpudet-values=required").expect(1)
     assert result.outcomes == {"test_none": "failed", "test_some": "passed"}
 
 
 def test_each_part_of_the_audit_can_be_overridden(project):
-    project.write("def test_it(): x = 0.5")
+    project.write("def test_it(): x = abs(-0.5)")
     assert project.run("--gpudet-audit").expect(0).test["runs"] == 5
     assert project.run("--gpudet-audit", "-o", "gpudet_repeat=2").expect(0).test["runs"] == 2
     project.run("--gpudet-audit", "--gpudet-values=auto").expect(0, "0 of 1 test")

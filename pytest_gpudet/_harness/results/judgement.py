@@ -99,7 +99,8 @@ class Judgement:
 
     def result(self) -> Result:
         case, findings, session = self._case, self._findings, self._session
-        first, listed = findings.first, findings.first.values if session.options.report else {}
+        first = findings.first
+        listed = first.values if session.options.report or case.is_program else {}
         result = Result(
             case.item.nodeid,
             session.base_seed,

@@ -24,7 +24,7 @@ class Ledger:
         self._session = session
         self._outcomes: dict[tuple[str, object], str] = {}
         self._results: dict[tuple[str, object], Result] = {}
-        self._messages: dict[tuple[str, object], str] = {}
+        self._crashes: dict[tuple[str, object], tuple[str, str]] = {}
         self._added: int | None = None  # to the known offenders
         self.settings: dict[str, str] = {}  # as xdist's workers had them
         self.problems: list[str] = []  # files that could not be written
@@ -41,12 +41,14 @@ class Ledger:
         outcomes = (self._outcomes.pop(key, "passed"), _outcome(report))
         outcome = min(outcomes, key=_WORST_FIRST.index)
         if report.failed and (crash := getattr(report.longrepr, "reprcrash", None)):
-            self._messages.setdefault(key, crash.message)
+            site = self._session.names.shorten(f"{crash.path}:{crash.lineno}")
+            self._crashes.setdefault(key, (crash.message, site))
         if packed is not None:
             from pytest_gpudet._report.result import Result
 
+            message, site = self._crashes.pop(key, ("", ""))
             self._results[key] = replace(
-                Result.unpack(packed), outcome=outcome, message=self._messages.pop(key, "")
+                Result.unpack(packed), outcome=outcome, message=message, raised_at=site
             )
         elif report.when != "teardown":
             self._outcomes[key] = outcome

@@ -1,6 +1,7 @@
 """PyTorch's tensors, devices, generators and assertions."""
 
 from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
 from functools import cached_property, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -51,6 +52,13 @@ class Torch(Library):
         from pytest_gpudet._libraries.torch.values import unpack
 
         return unpack(value)
+
+    def hide_ops(self, stack: ExitStack) -> None:
+        torch = self.module
+        if torch._C._len_torch_dispatch_stack():
+            stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+        if torch._C._is_torch_function_mode_enabled():
+            stack.enter_context(torch._C.DisableTorchFunction())
 
     def gradient(self, value: Any) -> object:
         has_one = isinstance(value, self.module.Tensor) and (value.is_leaf or value.retains_grad)

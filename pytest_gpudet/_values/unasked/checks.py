@@ -24,7 +24,16 @@ _COMPARES = re.compile(r"(?i)close|equal|equiv|same|match|compare")
 _CHECKS = re.compile(r"(?i)test|assert|check|verify|expect|close|equal|same|compare")
 _WATCHED = re.compile(r"(np|numpy|cp|cupy)\.(allclose|isclose|array_equal)|torch\.(allclose|equal)")
 _UNITTEST = (
-    *("Equal", "NotEqual", "AlmostEqual", "Less", "LessEqual", "Greater", "GreaterEqual"),
+    *(
+        "Equal",
+        "NotEqual",
+        "AlmostEqual",
+        "NotAlmostEqual",
+        "Less",
+        "LessEqual",
+        "Greater",
+        "GreaterEqual",
+    ),
     *("ListEqual", "TupleEqual", "SequenceEqual", "DictEqual"),
 )
 _LONGEST_NAME = 60
@@ -55,8 +64,13 @@ def _text(node: ast.expr) -> str:
 
 def take_operand(value: object, text: str) -> None:
     """What a rewritten `assert` calls for each of its operands."""
-    if (run := _run()) is not None:
+    if not _is_being_compiled() and (run := _run()) is not None:
         run.take(text, value, site_of(sys._getframe(1)), Origin.CHECKED, text)
+
+
+def _is_being_compiled() -> bool:
+    """By torch.compile, which reads this very code, and must find nothing that it refuses."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def _run() -> Run | None:
@@ -87,7 +101,10 @@ def _check(real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     is_method = real.__code__.co_varnames[0] == "self"
     names = real.__code__.co_varnames[is_method : is_method + 2]
     given = kwargs | dict(zip(names, args[is_method:], strict=False))
-    _take(sys._getframe(2), real.__name__, {name: given.get(name) for name in names})
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name == "wrapper":  # a decorator of the check
+        frame = frame.f_back
+    _take(frame, real.__name__, {name: given.get(name) for name in names})
     return real(*args, **kwargs)
 
 

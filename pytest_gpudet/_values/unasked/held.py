@@ -5,7 +5,7 @@ import functools
 import inspect
 import linecache
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
@@ -17,8 +17,10 @@ from pytest_gpudet._values.recorder import Origin
 _MOST_EVENTS = 5000  # to wait for the test's own function, behind its decorators
 
 
-def holding(test: Callable[..., Any], name: str, shared: Container[str]) -> Callable[..., Any]:
-    """`test`, but its variables are taken as it ends. `shared` names those of wider fixtures."""
+def holding(
+    test: Callable[..., Any], name: str, shared: Mapping[str, object]
+) -> Callable[..., Any]:
+    """`test`, but its variables are taken as it ends. `shared` has its wider fixtures' values."""
     code = getattr(inspect.unwrap(test), "__code__", None)
 
     def call(*args: Any, **kwargs: Any) -> object:
@@ -37,7 +39,9 @@ def holding(test: Callable[..., Any], name: str, shared: Container[str]) -> Call
 
 
 @contextmanager
-def _taking_variables(code: CodeType | None, name: str, shared: Container[str]) -> Iterator[None]:
+def _taking_variables(
+    code: CodeType | None, name: str, shared: Mapping[str, object]
+) -> Iterator[None]:
     """A frame that is kept keeps its variables. A profile function finds it, and is gone at once,
     so the test runs at full speed, and debuggers and coverage keep their trace function."""
     __tracebackhide__ = True
@@ -64,12 +68,16 @@ def _taking_variables(code: CodeType | None, name: str, shared: Container[str]) 
             take_variables(frame.f_locals, frame.f_code, shared)
 
 
-def take_variables(variables: Mapping[str, object], code: CodeType, shared: Container[str]) -> None:
+def take_variables(
+    variables: Mapping[str, object], code: CodeType, shared: Mapping[str, object]
+) -> None:
     if (run := active.run) is None:
         return
     file, lines = code.co_filename, _last_assignments(code)
     for name, value in list(variables.items()):
-        if name.isidentifier() and not name.startswith("__") and name not in shared:
+        is_given = name in shared and shared[name] is value
+        is_literal = type(value) in (float, tuple) and any(value is x for x in code.co_consts)
+        if name.isidentifier() and not (name.startswith("__") or is_given or is_literal):
             line = lines.get(name, code.co_firstlineno)
             run.take(name, value, f"{file}:{line}", Origin.HELD, linecache.getline(file, line))
 

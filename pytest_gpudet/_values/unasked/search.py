@@ -1,7 +1,9 @@
 """Pick the numerical results out of something that the user never offered as a value."""
 
+import enum
 import math
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from types import FunctionType, ModuleType
@@ -15,6 +17,7 @@ _MOST_ELEMENTS = 2**28  # more is likely a view or a file, which reading would m
 # A Python integer is as likely a count, a port or an address, unless it comes from such code.
 _FROM_ARRAY = re.compile(r"\.item\(|\.tolist\(|\bint\(.*\b(sum|argmax|argmin|max|min)\(")
 _NOT_RESULTS = ("_pytest", "pluggy", "pytest_gpudet", "logging", "unittest", "torch", "hypothesis")
+_ARRAY_PACKAGES = ("numpy", "scipy", "cupyx", "pandas")
 _PLAIN = (bool, int, str, bytes, type(None))
 
 
@@ -59,15 +62,15 @@ class _Search:
             yield from self.within(path, value.expected, depth, floats=floats)
         elif hasattr(kind, "named_parameters") or _is_array(value):
             yield from _array(path, value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, list | tuple | deque):
             if floats and value and all(type(each) is float for each in value):
-                yield path, value
+                yield path, list(value)
                 return
             for index, part in enumerate(islice(value, _MOST_VISITS)):
                 yield from self.within(f"{path}[{index}]", part, depth + 1, floats=floats)
         elif isinstance(value, dict):
             for key, part in islice(dict.items(value), _MOST_VISITS):
-                if type(key) in (str, int):
+                if _is_spelled_alike(key):
                     yield from self.within(f"{path}[{key!r}]", part, depth + 1, floats=floats)
         elif kind.__module__.partition(".")[0] not in _NOT_RESULTS:
             # Of another object's attributes only arrays count, unless it is a mere record.
@@ -82,8 +85,15 @@ def _is_array(value: Any) -> bool:
     kind = type(value)
     if hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__"):
         return True
-    package = kind.__module__.partition(".")[0]
-    return package in ("numpy", "scipy", "cupyx", "pandas") and hasattr(kind, "shape")
+    packages = (each.__module__.partition(".")[0] for each in kind.__mro__)
+    return hasattr(kind, "shape") and any(each in _ARRAY_PACKAGES for each in packages)
+
+
+def _is_spelled_alike(key: object) -> bool:
+    """Whether a key's `repr` is the same in every run."""
+    if type(key) is tuple:
+        return all(map(_is_spelled_alike, key))
+    return type(key) in (*_PLAIN, float) or isinstance(key, enum.Enum)
 
 
 def _array(path: str, value: Any) -> Iterator[tuple[str, object]]:
