@@ -43,6 +43,28 @@ CUPY = """
         others = [cupy.full(64, 7.0) for _ in range(3)]
         cupy.cuda.Device().synchronize()
         return y, others
+
+    def test_only_passed(fixed):
+        x, host = cupy.random.random(64), cupyx.zeros_pinned(64)
+        cupy.cuda.Device().synchronize()
+        side = cupy.cuda.Stream(non_blocking=True)
+        x.get(stream=side, out=host, blocking=False)
+        if fixed:
+            side.synchronize()
+        copy = host + 0  # only_passed
+        side.synchronize()
+        return copy
+
+    def test_in_place(fixed):
+        x, side = cupy.random.random(64), cupy.cuda.Stream(non_blocking=True)
+        cupy.cuda.Device().synchronize()
+        x += 5
+        if fixed:
+            side.wait_event(cupy.cuda.get_current_stream().record())
+        with side:
+            y = x + 1  # in_place
+        cupy.cuda.Device().synchronize()
+        return y
 """
 
 PYTORCH = """

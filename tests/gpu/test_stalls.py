@@ -52,19 +52,45 @@ def test_stalls_leave_sound_code_and_captures_alone(project):
         def test_an_idle_stream_is_done():
             with cupy.cuda.Stream() as stream:
                 assert stream.done
+        def test_after_a_wait_all_is_done():
+            stream, null = cupy.cuda.Stream(), cupy.cuda.Stream.null
+            for wait in (stream.synchronize, cupy.cuda.Device().synchronize):
+                wait()
+                assert null.done and stream.done
         def test_a_capture():
             x = cupy.ones(4)
             y = x + 1
             cupy.cuda.Device().synchronize()
             with cupy.cuda.Stream(non_blocking=True) as stream:
                 stream.begin_capture()
+                cupy.cuda.Stream(non_blocking=True)
                 with stream:
                     cupy.add(x, 1, out=y)
                 stream.end_capture().launch()
             stream.synchronize()
             return y
     """)
-    assert "could not" not in project.run(*FLAGS).expect(0, "2 passed").output
+    assert "could not" not in project.run(*FLAGS).expect(0, "3 passed").output
+
+
+def test_a_passed_stream_is_stalled_after_each_kind_of_wait_and_the_patches_end(project):
+    project.write("""
+        import cupy, cupyx, pytest
+        REAL = cupy.cuda.Device.synchronize
+        def teardown_module(): assert cupy.cuda.Device.synchronize is REAL
+        @pytest.mark.parametrize("kind", range(4))
+        def test_staging(kind):
+            side = cupy.cuda.Stream(non_blocking=True)
+            host, x, event = cupyx.zeros_pinned(64), cupy.zeros(64), side.record()
+            cupy.cuda.Stream.null.synchronize()
+            waits = side, event, cupy.cuda.Device()
+            waits[kind].synchronize() if kind < 3 else cupy.cuda.runtime.deviceSynchronize()
+            x.set(host, stream=side)
+            host[:] = 1
+            side.synchronize()
+            return x
+    """)
+    project.run(*FLAGS, env=FORWARD).expect(1, "4 failed in")
 
 
 def test_an_op_that_acts_otherwise_when_it_is_seen_is_not_the_tests_fault(torch_project):

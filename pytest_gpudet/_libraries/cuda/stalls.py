@@ -18,7 +18,7 @@ Side: TypeAlias = Literal["default", "others", "neither"]
 _NANOSECONDS = 10_000_000  # that one stall takes
 _MOST, _MOST_FOR_A_LINE = 100, 2  # in one run
 _MOST_ALONE = 4  # for a test that has shown no work beside the default stream's
-_DEFAULT_HANDLES = (0, 1, 2)  # the null, legacy and per-thread streams
+DEFAULT_HANDLES = (0, 1, 2)  # the null, legacy and per-thread streams
 _USUAL_KHZ = 2_000_000
 
 
@@ -42,9 +42,9 @@ class Stalls:
 
         `spin(cycles)` queues the kernel, and gives what tells whether that has ended.
         """
-        if stream not in _DEFAULT_HANDLES:
+        if stream not in DEFAULT_HANDLES:
             self.note_overlap()
-        if self._side != ("default" if stream in _DEFAULT_HANDLES else "others"):
+        if self._side != ("default" if stream in DEFAULT_HANDLES else "others"):
             return
         if self.count >= (_MOST if Stalls in self._memo else _MOST_ALONE):
             return

@@ -1,14 +1,20 @@
 """Our own kernels beside a test's: one that holds a stream back, and one that keeps a GPU busy."""
 
+import ctypes
 import functools
+import gc
 import sys
+import weakref
+from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from types import FrameType
 from typing import Any
 
 import cupy
 
-from pytest_gpudet._libraries.cuda.stalls import Stalls, cycles
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.cuda.stalls import DEFAULT_HANDLES, Stalls, cycles
 from pytest_gpudet._patching.attributes import Undo, replace
 from pytest_gpudet._patching.callers import frame_owner
 from pytest_gpudet._patching.functions import patch
@@ -25,6 +31,7 @@ extern "C" __global__ void gpudet_churn(volatile unsigned* words, unsigned mask,
     words[i & mask] += 1;
 }
 """
+_MOST_STREAMS = 4  # the latest, which are stalled again after a wait for the device
 _WORDS = 2**22
 _THREADS = 256  # on each multiprocessor, which leaves the test's blocks room beside them
 _BUSY_NANOSECONDS = 2_000_000
@@ -35,18 +42,38 @@ def _kernel(name: str) -> Any:
     return cupy.RawKernel(_SOURCE, name)
 
 
-def stall(stalls: Stalls, *, at_once: bool) -> Undo:
-    """CuPy's launches cannot be hooked. Most follow an allocation or a change of stream."""
-    cuda, ends = cupy.cuda, dict[int, Any]()
+class _Opened:
+    """Stands for an extension type, which refuses `setattr`, and sets its methods all the same."""
 
-    def spin(count: int) -> Callable[[], bool]:
-        _kernel("gpudet_spin")((1,), (1,), (cupy.int64(count),))
-        stream = cuda.get_current_stream()
+    def __init__(self, kind: type) -> None:
+        vars(self)["_kind"] = kind
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kind, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        [namespace] = gc.get_referents(vars(self._kind))
+        previous, namespace[name] = namespace[name], value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(self._kind))
+        del previous  # only now that the interpreter's caches do not point to it
+
+
+def stall(stalls: Stalls, *, at_once: bool) -> Undo:
+    """CuPy's launches cannot be hooked. Most follow an allocation, a change of stream or a wait."""
+    cuda, ends = cupy.cuda, dict[int, Any]()
+    made: deque[weakref.ref[Any]] = deque(maxlen=_MOST_STREAMS)
+
+    def spin(stream: Any, count: int) -> Callable[[], bool]:
+        _kernel("gpudet_spin")((1,), (1,), (cupy.int64(count),), stream=stream)
         ends[stream.ptr] = end = stream.record(cuda.Event(disable_timing=True))
         return lambda: bool(end.done)
 
-    def consider(**details: object) -> None:
-        stalls.before_work(cuda.runtime.getDevice(), cuda.get_current_stream().ptr, spin)
+    def consider(*others: Any, **details: object) -> None:
+        """The current stream, and those of the others that are on the current device."""
+        gpu = cuda.runtime.getDevice()
+        here = [each for each in others if each is not None and each.device_id == gpu]
+        for stream in {each.ptr: each for each in (cuda.get_current_stream(), *here)}.values():
+            stalls.before_work(gpu, stream.ptr, functools.partial(spin, stream))
 
     def after(frame: object, real: Any, *args: Any, **kwargs: Any) -> Any:
         result = real(*args, **kwargs)
@@ -57,24 +84,59 @@ def stall(stalls: Stalls, *, at_once: bool) -> Undo:
         stalls.note_overlap()
         return after(frame, real, *args, **kwargs)
 
-    def is_done(real: Any, stream: Any) -> bool:
+    def making(frame: FrameType, real: Any, stream: Any, *args: Any, **kwargs: Any) -> None:
+        """It may never be the current one, if it is only passed as `stream=`."""
+        real(stream, *args, **kwargs)
+        if frame_owner(frame) is not Owner.RUNNER and stream.ptr not in DEFAULT_HANDLES:
+            made.append(weakref.ref(stream))
+            consider(stream)
+
+    def waiting(frame: FrameType, real: Any, *args: Any, **kwargs: Any) -> None:
+        """A wait outlasts our stalls, and the work that follows may allocate nothing."""
+        real(*args, **kwargs)
+        if frame_owner(frame) is not Owner.RUNNER:
+            if args and isinstance(args[0], cuda.Stream | cuda.ExternalStream):
+                consider(args[0])
+            else:
+                consider(*(each() for each in made.copy()))
+
+    def outlast(frame: FrameType, handle: int) -> None:
         """A stream that holds nothing but our stall is idle, for all that the test can know."""
-        if frame_owner(sys._getframe(1)) is not Owner.RUNNER and (end := ends.get(stream.ptr)):
-            end.synchronize()
+        for other, end in list(ends.items()) if frame_owner(frame) is not Owner.RUNNER else ():
+            if other == handle or handle in DEFAULT_HANDLES:  # which waits for the others too
+                end.synchronize()
+
+    def is_done(real: Any, stream: Any) -> bool:
+        outlast(sys._getframe(1), stream.ptr)
         return bool(real.__get__(stream))
+
+    def querying(frame: FrameType, real: Any, stream: int) -> Any:
+        outlast(frame, stream)
+        return real(stream)
+
+    def finish() -> None:
+        """No stall may hold the next run back."""
+        with suppress(cuda.runtime.CUDARuntimeError):  # the test's, which it has come upon
+            while ends and not registry.capturing():
+                ends.popitem()[1].synchronize()
 
     with ExitStack() as stack:
         for kind in (cuda.Stream, cuda.ExternalStream):
             for name in ("__enter__", "__exit__", "use"):
                 stack.callback(patch(kind, name, after))
             stack.callback(replace(kind, "done", property(functools.partial(is_done, kind.done))))
+        for kind in (cuda.Stream, cuda.ExternalStream, cuda.Event, _Opened(cuda.Device)):
+            stack.callback(patch(kind, "synchronize", waiting))
+        stack.callback(patch(cuda.runtime, "deviceSynchronize", waiting))
+        stack.callback(patch(cuda.runtime, "streamQuery", querying))
+        stack.callback(patch(cuda.Stream, "__init__", making))
         stack.callback(patch(cuda, "alloc_pinned_memory", pinning))
         hook = cuda.MemoryHook()
         hook.malloc_postprocess = consider
         hooks = cuda.memory_hook.get_memory_hooks()
         hooks[name := f"gpudet-{id(stalls)}"] = hook
         stack.callback(hooks.pop, name, None)
-        stack.callback(ends.clear)
+        stack.callback(finish)
         if at_once:
             consider()
         return stack.pop_all().close
