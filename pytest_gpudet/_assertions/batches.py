@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from pytest_gpudet._patching.callers import Place, call_for_user
 from pytest_gpudet._report.differences import describe
 from pytest_gpudet._tracing.subsets import where_they_part
 from pytest_gpudet._values.difference import Comparison, compare
-from pytest_gpudet._values.recorder import same_values
+from pytest_gpudet._values.recorder import Values, same_values
 
 _EVERY_SIZE_TO, _ROWS_SHOWN = 32, 8
 
@@ -22,7 +23,20 @@ class _Change(NamedTuple):
     row: int
     first: Batch
     second: Batch
-    comparison: Comparison
+    before: Values
+    after: Values
+
+    @property
+    def comparison(self) -> Comparison:
+        return compare(self.before, self.after)
+
+    @property
+    def is_of_shape(self) -> bool:
+        """Whether no array differs but in its shape, so that no bits could be compared."""
+        a, b = self.before, self.after
+        return a.keys() == b.keys() and all(
+            a[key].bits == b[key].bits or a[key].shape != b[key].shape for key in a
+        )
 
 
 _Pairs = Iterable[tuple[Batch, Batch, Iterable[tuple[int, int]]]]
@@ -99,7 +113,7 @@ def _other_size(rows: Rows, sizes: Iterable[int]) -> _Change | None:
     for batch in (tuple(range(size)) for size in sizes):
         for row, values in enumerate(rows.of(batch)):
             if not same_values(alone[row], values):
-                return _Change(row, (row,), batch, compare(alone[row], values))
+                return _Change(row, (row,), batch, alone[row], values)
     return None
 
 
@@ -109,7 +123,7 @@ def _first_change(rows: Rows, pairs: _Pairs) -> _Change | None:
         a, b = rows.of(first), rows.of(second)
         for i, j in positions:
             if not same_values(a[i], b[j]):
-                return _Change(first[i], first, second, compare(a[i], b[j]))
+                return _Change(first[i], first, second, a[i], b[j])
     return None
 
 
@@ -121,6 +135,12 @@ def _unsteady(change: _Change) -> str:
 
 
 def _verdict(change: _Change, leak: _Change | None, moved: _Change | None) -> str:
+    if change.is_of_shape:
+        return (
+            "A row's shape follows the batch, as when the result is trimmed or padded to its "
+            "longest sequence. If that is meant, have the function pad to a fixed length, or "
+            "return a list with each row cut to its own."
+        )
     if leak:
         return "A leak: a row's bits follow the contents of other rows."
     what = "its position in the batch" if moved else "the size of the batch"
@@ -134,10 +154,10 @@ def _spelled(batch: Batch) -> str:
 
 
 def _located(rows: Rows, change: _Change) -> Iterator[str]:
-    first, second = rows.arguments(change.first), rows.arguments(change.second)
-    place: Place | None = where_they_part(
-        lambda: call_for_user(rows.fn, first), lambda: call_for_user(rows.fn, second)
-    )
+    def call(batch: Batch) -> Callable[[], object]:
+        return partial(call_for_user, rows.fn, rows.arguments(batch))
+
+    place: Place | None = where_they_part(call, change.first, change.second)
     if place is not None and place.where is not None:
         where = place.where.removeprefix(os.path.join(os.getcwd(), ""))
         yield f"\nThey part {f'in {place.op}, ' * bool(place.op)}at {where}"

@@ -1,33 +1,36 @@
 """Call a function on chosen rows of its arguments, and take the rows of what it gives."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._libraries.adapter import Raw
+from pytest_gpudet._libraries.adapter import Library, Raw, Unreadable
 from pytest_gpudet._patching.callers import call_for_user
-from pytest_gpudet._values.flatten import TEXT, flatten
+from pytest_gpudet._values.flatten import LIST_OF, TEXT, flatten
 from pytest_gpudet._values.recorder import Key, Leaf, Values
 
 Batch = tuple[int, ...]
 """Which rows, in order."""
 
+_INDEX = re.compile(r"\[(\d+)\]")  # in a path, that of a list or tuple
+_STRINGS = re.compile(r"<U\d+|\|S\d+")
+_LABELS = (*TEXT, "None", "empty list", "empty mapping", "empty dataclass")
 
-class _Output(NamedTuple):
-    raw: Raw
-    axis: int
 
-    def row(self, position: int) -> Leaf:
-        shape = self.raw.shape
-        width = len(self.raw.data) // max(math.prod(shape), 1)
-        elements = np.frombuffer(self.raw.data, np.uint8).reshape(*shape, width)
-        data = elements.take(position, self.axis).reshape(-1)
-        rest = shape[: self.axis] + shape[self.axis + 1 :]
-        return Leaf(self.raw.dtype, rest, xxhash.xxh3_128_hexdigest(data.tobytes()), data)
+class _Refusals(Library):
+    """Arrays that are values, but whose parts have no rows."""
+
+    def unpack(self, value: Any) -> None:
+        is_tensor = hasattr(type(value), "to_sparse")
+        if hasattr(type(value), "toarray") or (is_tensor and "sparse" in str(value.layout)):
+            raise Unreadable("it is sparse. Have the function return it dense")
+        if isinstance(value, np.ndarray) and value.dtype.kind in "OT":
+            raise Unreadable("it holds Python objects. Have the function return its tolist()")
 
 
 class Rows:
@@ -36,15 +39,25 @@ class Rows:
         self.fn, self._arrays, self._axis = fn, arrays, axis
         self.count = _count(arrays, axis)
         self.result = self.call(tuple(range(self.count)))
-        self._whole = self._arrays_in(self.result)
-        if not self._whole:
-            raise ValueError("assert_batch_invariant: the function returned no array")
+        self._whole = _parts(self.result)
         # Not one row, which a function may squeeze away or refuse.
         other = (0, 1, 0) if self.count == 2 else (0, 1)
-        found = self._arrays_in(self.call(other))
+        found = _parts(self.call(other))
+        lengths = _lengths(found)
+        self._lists = [
+            name
+            for name, length in _lengths(self._whole).items()
+            if (length, lengths.get(name)) == (self.count, len(other))
+        ]
+        listed = tuple(f"{name}[" for name in self._lists)
+        self._lists = [name for name in self._lists if not name.startswith(listed)]
         self._axes = {
-            name: self._axis_of(name, found.get(name), len(other)) for name in self._whole
+            name: self._axis_of(name, found.get(name), len(other))
+            for name, raw in self._whole.items()
+            if raw.dtype not in _LABELS and name not in self._lists and not name.startswith(listed)
         }
+        if not (self._lists or self._axes):
+            raise ValueError("assert_batch_invariant: the function returned no array")
 
     def arguments(self, batch: Batch) -> list[Any]:
         """New ones, laid out alike whatever the batch."""
@@ -64,20 +77,22 @@ class Rows:
     def of(self, batch: Batch) -> list[Values]:
         """What each row of the batch gives."""
         __tracebackhide__ = True
-        found = self._arrays_in(self.call(batch))
+        found = _parts(self.call(batch))
+        rows: list[Values] = [{} for _ in batch]
         for name, axis in self._axes.items():
             if len(batch) == 1 and name in found:
                 found[name] = _unsqueezed(found[name], self._whole[name].shape, axis)
             if name not in found or found[name].shape[axis : axis + 1] != (len(batch),):
                 raise _no_rows(name)
-        outputs = {Key(name, 1): _Output(found[name], axis) for name, axis in self._axes.items()}
-        return [{key: x.row(n) for key, x in outputs.items()} for n in range(len(batch))]
-
-    def _arrays_in(self, result: object) -> dict[str, Raw]:
-        __tracebackhide__ = True
-        pieces = flatten("result", result, registry.loaded())
-        labels = (*TEXT, "None", "empty list", "empty mapping", "empty dataclass")
-        return {x.path: x.raw for x in pieces if x.raw.dtype not in labels}
+            for position, row in enumerate(rows):
+                row[Key(name, 1)] = _leaf(_taken(found[name], position, axis))
+        for name in self._lists:
+            entries = list(_entries(found, name))
+            if {position for position, _, _ in entries} != set(range(len(batch))):
+                raise _no_rows(name)
+            for position, rest, raw in entries:
+                rows[position][Key(f"{name}[row]{rest}", 1)] = _leaf(raw)
+        return rows
 
     def _axis_of(self, name: str, other: Raw | None, rows: int) -> int:
         """That of the arguments if it fits, and otherwise the one that follows the batch."""
@@ -89,6 +104,58 @@ class Rows:
             raise _no_rows(name)
         given = self._axis % len(whole.shape)
         return given if given in fitting else fitting[0]
+
+
+def _parts(result: object) -> dict[str, Raw]:
+    __tracebackhide__ = True
+    libraries = [_Refusals(np), *registry.loaded()]
+    try:
+        return {x.path: x.raw for x in flatten("result", result, libraries)}
+    except Unreadable as error:
+        raise ValueError(f"assert_batch_invariant {error}") from None
+    except TypeError as error:
+        raise TypeError(
+            f"assert_batch_invariant {error} Have the function leave that part out, as "
+            "`lambda x: model(x).logits` does"
+        ) from None
+
+
+def _lengths(parts: dict[str, Raw]) -> dict[str, int]:
+    """Of each list and tuple, by its path."""
+    lengths = {}
+    for path, raw in parts.items():
+        for index in _INDEX.finditer(path):
+            lengths[path[: index.start()]] = int(index[1]) + 1
+        if raw.dtype.startswith(LIST_OF):
+            lengths[path] = raw.shape[0]
+    return lengths
+
+
+def _entries(parts: dict[str, Raw], name: str) -> Iterator[tuple[int, str, Raw]]:
+    """The parts of a list's entries, each with its entry's position and its path from there."""
+    for path, raw in parts.items():
+        if path == name and raw.dtype.startswith(LIST_OF):
+            raw = raw._replace(dtype=raw.dtype.removeprefix(LIST_OF))
+            yield from ((n, "", _taken(raw, n, 0)) for n in range(raw.shape[0]))
+        elif path == name:  # a single row's, squeezed
+            yield 0, "", raw
+        elif path.startswith(name) and (index := _INDEX.match(path, len(name))):
+            yield int(index[1]), path[index.end() :], raw
+
+
+def _taken(raw: Raw, position: int, axis: int) -> Raw:
+    width = len(raw.data) // max(math.prod(raw.shape), 1)
+    elements = np.frombuffer(raw.data, np.uint8).reshape(*raw.shape, width)
+    shape = raw.shape[:axis] + raw.shape[axis + 1 :]
+    return Raw(raw.dtype, shape, elements.take(position, axis).reshape(-1))
+
+
+def _leaf(raw: Raw) -> Leaf:
+    dtype, shape, data = raw.dtype, raw.shape, bytes(raw.data)
+    if data and _STRINGS.fullmatch(dtype):  # as wide as the batch's longest, which is no leak
+        text = str(np.frombuffer(data, dtype).reshape(shape).tolist())
+        dtype, shape, data = "str", (), text.encode("utf-8", "surrogatepass")
+    return Leaf(dtype, shape, xxhash.xxh3_128_hexdigest(data), data)
 
 
 def _unsqueezed(raw: Raw, whole: tuple[int, ...], axis: int) -> Raw:

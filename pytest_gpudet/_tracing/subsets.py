@@ -2,12 +2,16 @@
 
 All the rows of the first batch are in the second. So wherever the code treats rows apart, each
 number of the first call is among those of the second, however it has laid them out.
+
+That holds too if it only moves numbers to another row. Such a leak is found by their positions.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -15,62 +19,188 @@ import xxhash
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._tracing.parting import Comparison
-from pytest_gpudet._tracing.trace import Trace, is_array, keys
+from pytest_gpudet._tracing.trace import Seen, Step, Trace, is_array, keys
 from pytest_gpudet._tracing.watch import watch
 from pytest_gpudet._values import active
 from pytest_gpudet._values.flatten import flatten
 from pytest_gpudet._values.run import Run
 
 _MOST_BYTES = 512 * 2**20  # for one trace
+_Batch = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class _Numbers:
     digest: str
     distinct: Any = field(compare=False)  # their bit patterns, sorted
+    bits: Any = field(
+        compare=False
+    )  # the same in the array's shape, with a last axis for its width
+
+
+class _Change(NamedTuple):
+    """A variable that differs between two batches of one size."""
+
+    name: str
+    one: Any
+    other: Any
+    larger: Any  # with a further row, since two rows have too few orders to tell arrays apart
+    is_mixed: bool | None  # it differs in a row that both have. None if its rows are not known
+
+    @property
+    def values(self) -> object:
+        measures = self.one, self.other, self.larger
+        return tuple(id(x) if isinstance(x, _Numbers) else x for x in measures)
 
 
 class _NumbersTrace(Trace):
     def __init__(self) -> None:
         super().__init__()
-        self._known: dict[str, _Numbers] = {}
+        self._known: dict[object, _Numbers] = {}
         self._bytes = 0
 
     def measure(self, array: Any) -> Any:
         if not is_array(array):
-            return ""
+            return repr(array) if type(array) is float else ""
         try:
             [(_, raw, *_)] = flatten("", array, registry.loaded())
             digest = f"{raw.dtype} {xxhash.xxh3_64_hexdigest(raw.data)}"
-            if digest not in self._known and self._bytes < _MOST_BYTES:
+            if (digest, raw.shape) not in self._known and self._bytes < _MOST_BYTES:
                 width = min(len(raw.data) // int(np.prod(raw.shape)), 8)
-                distinct = np.unique(np.frombuffer(raw.data, f"u{width}"))
-                self._known[digest] = _Numbers(digest, distinct)
-                self._bytes += distinct.nbytes
-            return self._known[digest]
+                bits = np.frombuffer(raw.data, f"u{width}").reshape(*raw.shape, -1).copy()
+                self._known[digest, raw.shape] = new = _Numbers(digest, np.unique(bits), bits)
+                self._bytes += new.distinct.nbytes + bits.nbytes
+            return self._known[digest, raw.shape]
         except Exception:
             return ""
 
 
 class _Subsets(Comparison):
+    def __init__(self, a: Trace, b: Trace, size: int) -> None:
+        super().__init__(a, b)
+        self._size = size
+
     def same(self, one: object, other: object) -> bool:
-        """Plain numbers are left out, since the size of the batch is often one."""
+        """Plain numbers are left out, as the size of the batch is often one. So are positions."""
         if not (isinstance(one, _Numbers) and isinstance(other, _Numbers)):
             return True
-        return one == other or bool(np.isin(one.distinct, other.distinct, assume_unique=True).all())
+        is_integer = one.digest.startswith("int") and one.bits.ndim > 1
+        may_be_positions = is_integer and max(one.distinct[-1], other.distinct[-1]) < self._size
+        return may_be_positions or _is_among(one, other)
 
 
-def where_they_part(part: Callable[[], object], whole: Callable[[], object]) -> Place | None:
-    traces = []
-    for call in (part, whole, part):  # from one line, so that their stacks are alike
-        run, trace = Run(0), _NumbersTrace()
-        run.imports_anew = True  # the caller may be a module's own code
-        with active.As(run), ExitStack() as stack:
-            watch(stack, run, trace=trace)
-            call()
-        traces.append(trace)
-    _forget_state(traces[0], traces[2])
-    return next((each.place for each in _Subsets(*traces[:2]).partings()), None)
+def _is_among(one: _Numbers, other: _Numbers) -> bool:
+    places = other.distinct.searchsorted(one.distinct)
+    return np.array_equal(other.distinct.take(places, mode="clip"), one.distinct)
+
+
+def where_they_part(
+    call: Callable[[_Batch], Callable[[], object]], part: _Batch, whole: _Batch
+) -> Place | None:
+    """`call(batch)` makes the arguments, and gives what calls the function with them."""
+    a, b, again = (_traced(call(batch)) for batch in (part, whole, part))
+    _forget_state(a, again)
+    kept = [n for n, (x, y) in enumerate(zip(part, whole, strict=False)) if x == y]
+    if len(part) == len(whole) and not set(part) >= set(whole):
+        with suppress(Exception):  # the function may refuse a larger batch
+            if place := _where_moved(a, b, _traced(call((*whole, whole[0]))), kept, len(whole)):
+                return place
+    _pool_turns(b)
+    return next((each.place for each in _Subsets(a, b, len(whole)).partings()), None)
+
+
+def _traced(call: Callable[[], object]) -> Trace:
+    run, trace = Run(0), _NumbersTrace()
+    run.imports_anew = True  # the caller may be a module's own code
+    with active.As(run), ExitStack() as stack:
+        watch(stack, run, trace=trace)
+        call()
+    return trace
+
+
+def _where_moved(a: Trace, b: Trace, larger: Trace, kept: list[int], size: int) -> Place | None:
+    """The line that moves numbers into rows that both batches have, if nothing leaves a doubt."""
+    if keys(a) != keys(b):
+        return None
+    place, is_used = None, False
+    known: dict[object, _Change] = {}  # by their values
+    moved: set[str] = set()  # names, since `x = x + 1` shows only the new x
+    ops: dict[object, Place] = {}
+    for step, changes in _changes(a, b, larger, kept, size):
+        if step.is_op:  # views are no ops, so only a line shows all that was done
+            ops = {x.values: step.place for x in changes} | ops
+            continue
+        new = [*{x.values: x for x in changes if x.values not in known}.values()]
+        mixed = [x for x in new if x.is_mixed is not False]
+        if place is not None:
+            uses = any(x.name in moved or (x.is_mixed and x.values in known) for x in changes)
+            if new and uses != bool(mixed):
+                return None  # this line has put them back, or mixes rows by itself
+            is_used |= uses
+        elif mixed:
+            [first, *more] = mixed
+            if more or not first.is_mixed or not _is_among(first.one, first.other):
+                return None  # a statistic, a row in a loop, or a layout that we cannot read
+            apart = (x.other for x in (*known.values(), *changes) if x.is_mixed is False)
+            only_moves = any(np.array_equal(x.distinct, first.other.distinct) for x in apart)
+            if not step.computes or not (only_moves or any(not x.is_mixed for x in changes)):
+                return None  # it may have been given them so
+            place, is_used = ops.get(first.values, step.place), first.name.startswith("return")
+            if not only_moves or place.where != step.place.where:
+                place = step.place._replace(op=None)
+        known |= {x.values: x for x in new}
+        moved = moved - {x.name for x in changes} | {x.name for x in changes if x.is_mixed}
+    return place if is_used else None
+
+
+def _changes(
+    a: Trace, b: Trace, larger: Trace, kept: list[int], size: int
+) -> Iterator[tuple[Step, list[_Change]]]:
+    """What differs at each step. The batch's axis is the one that a further row makes longer."""
+    thirds = dict(zip(keys(larger), larger.steps, strict=True))
+    for key, step, twin in zip(keys(a), a.steps, b.steps, strict=True):
+        theirs = {x.name: x.digest for x in twin.seen}
+        grown = {x.name: x.digest for x in thirds[key].seen} if key in thirds else {}
+        changes = []
+        for name, one, *_ in step.seen:
+            other, third, is_mixed = theirs.get(name), grown.get(name), None
+            if one in ("", other):
+                continue
+            if all(isinstance(x, _Numbers) for x in (one, other, third)):
+                is_mixed = _differs_in(kept, size, one, other, third)
+            changes.append(_Change(name, one, other, third, is_mixed))
+        yield step, changes
+
+
+def _differs_in(rows: list[int], size: int, one: Any, other: Any, larger: Any) -> bool | None:
+    shape = one.bits.shape
+    for axis in range(len(shape) - 1) if other.bits.shape == shape else ():
+        if shape[axis] == size and larger.bits.shape == (
+            *shape[:axis],
+            size + 1,
+            *shape[axis + 1 :],
+        ):
+            return not np.array_equal(one.bits.take(rows, axis), other.bits.take(rows, axis))
+    return None
+
+
+def _pool_turns(trace: Trace) -> None:
+    """A loop over rows meets a row at another turn, so each turn gets the numbers of them all."""
+
+    def kind(step: Step, seen: Seen) -> object:
+        return step.place, re.sub(r"\[\d+\]", "", seen.name), seen.digest.distinct.dtype
+
+    turns: defaultdict[object, dict[str, Any]] = defaultdict(dict)
+    for step in trace.steps:
+        for x in (x for x in step.seen if isinstance(x.digest, _Numbers)):
+            turns[kind(step, x)][x.digest.digest] = x.digest.distinct
+    pools = {key: np.unique(np.hstack([*x.values()])) for key, x in turns.items() if len(x) > 1}
+    for number, step in enumerate(trace.steps):
+        seen = list(step.seen)
+        for n, x in enumerate(seen):
+            if isinstance(x.digest, _Numbers) and kind(step, x) in pools:
+                seen[n] = x._replace(digest=replace(x.digest, distinct=pools[kind(step, x)]))
+        trace.steps[number] = step._replace(seen=tuple(seen))
 
 
 def _forget_state(trace: Trace, again: Trace) -> None:

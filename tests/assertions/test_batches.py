@@ -141,6 +141,95 @@ def test_in_numpy():
     assert culprit(chunked) in text
 
 
+def rolled(x):
+    x = x * 2
+    x = (torch if torch.is_tensor(x) else np).roll(x, 1, 0)  # culprit
+    return x + 1
+
+
+def heads(x):
+    hidden = x.reshape(len(x), 5, 1).swapaxes(0, 1) * 2
+    joined = hidden.reshape(len(x), 5)  # culprit
+    return joined.cumsum(1) + x
+
+
+def recurrent(x):
+    states = [0]
+    for row in x:
+        hidden = row * 2
+        state = hidden + states[-1] / 2  # culprit
+        states.append(state)
+    return states[1:]
+
+
+@pytest.mark.parametrize("x", [X, torch.tensor(X)], ids=["numpy", "torch"])
+@pytest.mark.parametrize("fn", [rolled, heads, recurrent])
+def test_a_leak_that_moves_rows_or_loops_over_them_gets_its_line(fn, x):
+    text = message(fn, x)
+    assert text.startswith("A leak")
+    assert culprit(fn) in text
+
+
+def test_the_op_that_moves_rows_is_named():
+    assert "in aten.roll, at" in message(rolled, torch.tensor(X))
+    assert "in numpy.roll, at" in message(lambda x: np.roll(x, 1, 0), X)
+
+
+def put_back(x):
+    backwards = x[::-1] * 2
+    forwards = backwards[::-1]
+    return np.roll(forwards, 1, 0)  # culprit
+
+
+def only_printed(x):
+    before = np.roll(x, 1, 0)
+    print(before)
+    return x[::-1]  # culprit
+
+
+def routed(x):
+    out, chosen = x * 0, np.flatnonzero(x[:, 0] > 0)
+    out[chosen[:1]] = x[chosen[:1]]  # culprit
+    return out
+
+
+@pytest.mark.parametrize("fn", [put_back, only_printed, routed])
+def test_a_harmless_move_is_not_blamed(fn):
+    text = message(fn, X)
+    assert "They part" not in text or culprit(fn) in text
+
+
+def labels(x, limit=0):
+    return ["cat" if row[0] > limit else "horse" for row in x]
+
+
+@pytest.mark.parametrize("kind", [list, np.array, lambda x: np.array(x, "S")])
+def test_labels_are_compared_whatever_their_width(kind):
+    assert_batch_invariant(lambda x: kind(labels(x)), X)
+    assert message(lambda x: (x, kind(labels(x, x[:, 0].mean()))), X).startswith("A leak")
+
+
+def test_a_list_may_have_an_entry_for_each_row():
+    assert_batch_invariant(lambda x: ([{"boxes": row[row > 0]} for row in x], x.tolist()), X)
+    assert_batch_invariant(lambda x: [float(row[0]) if row[0] > 0 else None for row in x], X)
+    assert_batch_invariant(lambda x: x.argmax(1).squeeze().tolist(), X)
+    text = message(lambda x: [{"y": row - x.max()} for row in x], X)
+    assert text.startswith("A leak")
+    assert "result[row]['y']" in text
+
+
+def test_a_result_trimmed_to_the_longest_sequence_is_not_called_a_leak():
+    lengths = np.arange(len(X)) % 5 + 1
+    text = message(lambda x, n: x[:, : n.max()], X, lengths)
+    assert text.startswith("A row's shape follows the batch")
+    assert_batch_invariant(lambda x, n: [row[:k] for row, k in zip(x, n, strict=True)], X, lengths)
+
+
+def test_scipys_sparse_result_gets_a_clear_error():
+    with pytest.raises(ValueError, match=r"it is sparse\. .* dense"):
+        assert_batch_invariant(pytest.importorskip("scipy.sparse").csr_array, X)
+
+
 def test_position_and_size_are_told_apart():
     text = message(lambda x: x + np.arange(len(x))[:, None], X)
     assert "follow its position in the batch, and differ by more than rounding" in text
@@ -185,6 +274,9 @@ def test_a_function_that_varies_by_itself_is_not_blamed_on_the_batch():
         ((abs, X[:1]), ValueError, "at least 2 rows"),
         ((np.sum, X), ValueError, "no axis with an entry for each row"),
         ((lambda x: None, X), ValueError, "returned no array"),
+        ((lambda x: (x, object()), X), TypeError, r"result\[1\], which .* leave that part out"),
+        ((lambda x: x.astype(object), X), ValueError, r"Python objects.* tolist\(\)"),
+        ((torch.Tensor.to_sparse, torch.tensor(X)), ValueError, "it is sparse"),
     ],
 )
 def test_bad_input_gets_a_clear_error(arguments, error, text):
