@@ -57,6 +57,9 @@ def test_stalls_leave_sound_code_and_captures_alone(project):
             for wait in (stream.synchronize, cupy.cuda.Device().synchronize):
                 wait()
                 assert null.done and stream.done
+        def test_a_device_is_a_device():
+            made, own = cupy.cuda.Device(), cupy.ones(1).device
+            assert made == own and isinstance(own, cupy.cuda.Device) and repr(made) == repr(own)
         def test_a_capture():
             x = cupy.ones(4)
             y = x + 1
@@ -70,14 +73,14 @@ def test_stalls_leave_sound_code_and_captures_alone(project):
             stream.synchronize()
             return y
     """)
-    assert "could not" not in project.run(*FLAGS).expect(0, "3 passed").output
+    assert "could not" not in project.run(*FLAGS).expect(0, "4 passed").output
 
 
 def test_a_passed_stream_is_stalled_after_each_kind_of_wait_and_the_patches_end(project):
     project.write("""
         import cupy, cupyx, pytest
-        REAL = cupy.cuda.Device.synchronize
-        def teardown_module(): assert cupy.cuda.Device.synchronize is REAL
+        REAL = cupy.cuda.Device
+        def teardown_module(): assert cupy.cuda.Device is REAL
         @pytest.mark.parametrize("kind", range(4))
         def test_staging(kind):
             side = cupy.cuda.Stream(non_blocking=True)

@@ -1,8 +1,6 @@
 """Our own kernels beside a test's: one that holds a stream back, and one that keeps a GPU busy."""
 
-import ctypes
 import functools
-import gc
 import sys
 import weakref
 from collections import deque
@@ -42,20 +40,16 @@ def _kernel(name: str) -> Any:
     return cupy.RawKernel(_SOURCE, name)
 
 
-class _Opened:
-    """Stands for an extension type, which refuses `setattr`, and sets its methods all the same."""
+_REAL_DEVICE = cupy.cuda.Device
 
-    def __init__(self, kind: type) -> None:
-        vars(self)["_kind"] = kind
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._kind, name)
+class _LikeDevice(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _REAL_DEVICE)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        [namespace] = gc.get_referents(vars(self._kind))
-        previous, namespace[name] = namespace[name], value
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(self._kind))
-        del previous  # only now that the interpreter's caches do not point to it
+
+class Device(_REAL_DEVICE, metaclass=_LikeDevice):  # type: ignore[misc, valid-type]
+    """Stands for CuPy's while streams are stalled, since that one's methods cannot be patched."""
 
 
 def stall(stalls: Stalls, *, at_once: bool) -> Undo:
@@ -125,8 +119,9 @@ def stall(stalls: Stalls, *, at_once: bool) -> Undo:
             for name in ("__enter__", "__exit__", "use"):
                 stack.callback(patch(kind, name, after))
             stack.callback(replace(kind, "done", property(functools.partial(is_done, kind.done))))
-        for kind in (cuda.Stream, cuda.ExternalStream, cuda.Event, _Opened(cuda.Device)):
+        for kind in (cuda.Stream, cuda.ExternalStream, cuda.Event, Device):
             stack.callback(patch(kind, "synchronize", waiting))
+        stack.callback(replace(cuda, "Device", Device))
         stack.callback(patch(cuda.runtime, "deviceSynchronize", waiting))
         stack.callback(patch(cuda.runtime, "streamQuery", querying))
         stack.callback(patch(cuda.Stream, "__init__", making))
