@@ -9,7 +9,9 @@ from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._diagnosis.lab import Lab, once
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.trials import Trial
+from pytest_gpudet._tracing.callees import POOLS
 from pytest_gpudet._tracing.parting import Comparison
+from pytest_gpudet._tracing.workers import compare_workers
 from pytest_gpudet._values.difference import Difference, differences
 
 _FILL = 85  # makes ordinary numbers, where 255 would make NaNs
@@ -89,6 +91,14 @@ def traced_by_chance(lab: Lab) -> Comparison | None:
 
 def by_chance(lab: Lab) -> list[Source]:
     return sources(lab, traced_by_chance(lab))
+
+
+def within_workers(lab: Lab, found: list[Source]) -> list[Source]:
+    """A line that only collects a pool's results is not to blame. One in its threads may be."""
+    if found and not POOLS.match(found[0].place.op or ""):
+        return found
+    conditions = traced(lab.base())._replace(trace=False, serial=True)
+    return sources(lab, compare_workers(lambda: lab.run(conditions)))
 
 
 @once

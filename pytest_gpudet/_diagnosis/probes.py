@@ -73,6 +73,8 @@ class Parting:
     """Two traced runs, with entropy, the clock and new memory pinned, part at the suspect line."""
 
     changes: tuple[Change, Change] = ((), ())  # if these differ, each must be steady
+    others: frozenset[object] = frozenset()  # the diagnosed test's `other_suspects`
+    exactly: bool = False  # those were never cleared, so a test with fewer may have a plainer cause
 
     def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
         if not lab.varies or lab.findings.last.process:
@@ -80,10 +82,24 @@ class Parting:
         one, other = (locate.traced(_base(lab)._replace(**dict(x))) for x in self.changes)
         if max(one.device, other.device) >= lab.subject.schedule.devices:
             return None
+        others = other_suspects(lab)
+        if not others <= self.others or (self.exactly and others != self.others):
+            return None
         first = lab.run(one)
         if one != other and lab.run(one, first).result != first.result:
             return None
         return locate.sources(lab, locate.compared(first, lab.run(other, first))) or None
+
+
+def other_suspects(lab: Lab) -> frozenset[object]:
+    """Where a second fault could lie that a pair of traced runs would pin, or not get as far as."""
+    pinned = locate.traced(_base(lab))._replace(trace=False, children=True, describe_sites=True)
+    trial = lab.run(pinned._replace(odd_fill=0, replay=lab.subject.has_ops))
+    places = [each.place for each in trial.observed.varying] if trial.observed else []
+    for kind in _PINS:
+        found = trial.sites.get(kind, {}).values()
+        places += [each for each in found if kind != "memory" or "empty" in (each.op or "")]
+    return frozenset(each.origin for each in places)
 
 
 @dataclass(frozen=True)

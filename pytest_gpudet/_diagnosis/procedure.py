@@ -1,6 +1,7 @@
 """Make the experiments in turn. A wrong cause is worse than `nondeterministic`."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from pytest_gpudet._diagnosis import locate, probes
@@ -44,7 +45,7 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
             Cause.NONDETERMINISTIC,
             unexplained,
             lambda: locate.by_chance(lab),
-            probe=probes.Parting(),
+            probe=probes.Parting(exactly=True),
         )
     if conclusion is None:
         unchanged = [Fact.UNCHANGED()] * (lab.halted is None)
@@ -65,4 +66,9 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
     sources = tuple(conclusion.locate())
     evidence = (*conclusion.evidence, *lab.remarks)
     probe = conclusion.probe if (sources or known.earlier_test) and not lab.halted else None
-    yield replace(known, sources=sources, evidence=evidence, halted=lab.halted, probe=probe)
+    known = replace(known, sources=sources, evidence=evidence, halted=lab.halted)
+    yield known
+    with suppress(Halt):  # the diagnosis is whole without a probe
+        if isinstance(probe, probes.Parting):
+            probe = replace(probe, others=probes.other_suspects(lab))
+        yield replace(known, probe=probe)

@@ -5,9 +5,9 @@ import functools
 import inspect
 import linecache
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from types import FrameType, MemberDescriptorType
+from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 UNKNOWN: Any = object()
@@ -18,6 +18,8 @@ PASSING = re.compile(
     r"|(as)?(any)?array|asnumpy|astype|copy|clone|detach|cpu|numpy|item|tolist|block_until_ready"
     r"|state_dict|reshape|ravel|arange|(zeros|ones|full)(_like)?|u?(int|float)(8|16|32|64)"
 )
+_LOGS = ("debug", "info", "warning")
+_FORM = re.compile(r"shape|ndim|size|dim|dtype|device|len|type|isinstance|hasattr")
 
 
 class Statement(NamedTuple):
@@ -32,17 +34,16 @@ class Statement(NamedTuple):
     seeds: bool
     returns: bool
     asserts: bool
+    raises: bool
+    checks_form: bool  # it asserts only on shapes, types and the like
+    hides: bool  # what it is given may act other than through its variables and its result
 
 
 @functools.lru_cache(maxsize=256)
 def statements(file: str) -> dict[int, Statement]:
     """By each of their lines. Empty if the source cannot be had."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError, RecursionError):
-        return {}
     groups: dict[int, list[tuple[ast.AST, ast.AST]]] = {}
-    for node in ast.walk(tree):
+    for node in _nodes(file):
         if isinstance(node, ast.stmt) and (parts := _own_expressions(node)):
             lines = range(node.lineno, max(each.end_lineno or 0 for each in parts) + 1)
             group = next((groups[line] for line in lines if line in groups), [])
@@ -53,6 +54,39 @@ def statements(file: str) -> dict[int, Statement]:
         if id(group) not in made:
             made[id(group)] = _statement(group)
     return {line: made[id(group)] for line, group in groups.items()}
+
+
+def statements_of(code: CodeType) -> dict[int, Statement]:
+    """As `statements`, but a lambda is a `return` of its own, whatever statement holds it."""
+    file = code.co_filename
+    return _of_lambda(file, code) if code.co_name == "<lambda>" else statements(file)
+
+
+@functools.lru_cache(maxsize=256)
+def _of_lambda(file: str, code: CodeType) -> dict[int, Statement]:
+    def holds(body: Any, span: Any) -> bool:
+        begins = (body.lineno, body.col_offset) <= (span[0], span[2])
+        return bool(begins and (span[1], span[3]) <= (body.end_lineno, body.end_col_offset))
+
+    spans = [each for each in code.co_positions() if each[3]]
+    bodies = [
+        x.body
+        for x in _nodes(file)
+        if isinstance(x, ast.Lambda) and x.lineno == code.co_firstlineno
+    ]
+    # Of those that hold equally much of its code, the innermost.
+    body = max(reversed(bodies), key=lambda x: sum(holds(x, each) for each in spans), default=None)
+    if body is None:
+        return {}
+    statement = _statement([(ast.copy_location(ast.Return(body), body), body)])
+    return dict.fromkeys(range(statement.first, statement.last + 1), statement)
+
+
+def _nodes(file: str) -> Iterable[ast.AST]:
+    try:
+        return ast.walk(ast.parse("".join(linecache.getlines(file))))
+    except (SyntaxError, ValueError, RecursionError):
+        return ()
 
 
 def _own_expressions(node: ast.stmt) -> list[ast.expr]:
@@ -85,7 +119,38 @@ def _statement(group: list[Any]) -> Statement:
         seeds=any("seed" in name.lower() for name in called),
         returns=any(isinstance(each, ast.Return) for each, _ in group),
         asserts=any(isinstance(each, ast.Assert) for each, _ in group),
+        raises=any(isinstance(each, ast.Raise) for each, _ in group),
+        checks_form=all(_is_form(each) for each, _ in group),
+        hides=any(_hides(each) for each, _ in group),
     )
+
+
+def _is_form(node: ast.AST) -> bool:
+    """Whether a check, or an operand of one, is the same whatever numbers an array holds."""
+    match node:
+        case ast.Assert(test=x) | ast.Expr(value=x) | ast.UnaryOp(operand=x) | ast.Subscript(x):
+            return _is_form(x)
+        case ast.BoolOp(values=parts) | ast.Tuple(elts=parts):
+            return bool(parts) and all(map(_is_form, parts))
+        case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
+            return True
+        case ast.Compare(left, [ast.Eq() | ast.NotEq()], [right]):
+            return _is_form(left) or _is_form(right)
+        case ast.Compare(left, _, [ast.Constant() | ast.Tuple()]):
+            return _is_form(left)
+        case ast.Call(func, args) if re.fullmatch("assert.*|tuple|list", last_name(func)):
+            return any(map(_is_form, args[:2]))
+        case ast.Call(func):
+            return bool(_FORM.fullmatch(last_name(func)))
+    return isinstance(node, ast.Attribute) and bool(_FORM.fullmatch(node.attr))
+
+
+def _hides(node: ast.AST) -> bool:
+    """A branch may, or a method that is called for its effect."""
+    match node:
+        case ast.Expr(ast.Call(func)):
+            return not (isinstance(func, ast.Name) or last_name(func) in _LOGS)
+    return not isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Return)
 
 
 def _references(node: ast.AST) -> Iterator[ast.expr]:

@@ -13,17 +13,19 @@ from pytest_gpudet._patching.statements import (
     current_call,
     last_name,
     resolve,
-    statements,
+    statements_of,
 )
 
 # Where a line calls several library functions, one with such a name is the likely one.
 _LIKELY = re.compile(r"\bat\b|scatter|segment|cumsum|bincount|rand|rng|empty|shuffle|sample")
+POOLS = re.compile(r"(concurrent\.futures|joblib|multiprocessing|threading)\.")
 
 
 def library_call(statement: Statement, frame: FrameType) -> tuple[str | None, int]:
     """The library function or kernel that a statement calls, if that is plain, and its line."""
     found = [(each, *name) for each in statement.calls if (name := _callee(each.func, frame))]
     likely = [each for each in found if each[2]] or [x for x in found if _LIKELY.search(x[1])]
+    likely = likely or [each for each in found if POOLS.match(each[1])]
     if not likely and len({name for _, name, _ in found}) != 1:
         return None, statement.first
     call, chosen, _ = (likely or found)[0]
@@ -34,7 +36,7 @@ def call_in_progress(frame: FrameType) -> str | None:
     """The library function that a frame is calling now."""
     if call := current_call(frame):
         return (_callee(call.func, frame, passing=True) or [None])[0]
-    statement = statements(frame.f_code.co_filename).get(frame.f_lineno)
+    statement = statements_of(frame.f_code).get(frame.f_lineno)
     return library_call(statement, frame)[0] if statement else None
 
 

@@ -1,6 +1,7 @@
 """Follow the user's own code statement by statement, at any depth of calls."""
 
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -9,24 +10,35 @@ from typing import Any
 
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.attributes import Undo
-from pytest_gpudet._patching.callers import COMPREHENSIONS, Place, own_stack
+from pytest_gpudet._patching.callers import (
+    COMPREHENSIONS,
+    Place,
+    frame_owner,
+    is_pytests,
+    own_stack,
+)
 from pytest_gpudet._patching.ownership import Owner, owner
-from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve, statements
+from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve, statements_of
 from pytest_gpudet._tracing.callees import library_call
-from pytest_gpudet._tracing.trace import Seen, Step, Trace
+from pytest_gpudet._tracing.trace import Seen, Step, Trace, scalars_in
 from pytest_gpudet._values.recorder import Origin
 from pytest_gpudet._values.run import Run
 
 # A line is looked at each time it runs, up to these. After that, at each power of two.
 _MOST_TURNS, _MOST_ELEMENTS = 1000, 2**26
+_MOST_RETURNED = 256  # to one statement
 
 
-def follow(enter: Callable[[FrameType], Any], is_paused: Callable[[], bool]) -> Undo:
+def follow(
+    enter: Callable[[FrameType], Any], is_paused: Callable[[], bool], *, new_threads: bool = False
+) -> Undo:
     """Until undone, `enter(frame)` gives the trace function for each call of the user's code.
 
-    A debugger or a coverage tool that was tracing goes on afterwards.
+    That is in this thread, or else in new ones. A debugger or a coverage tool that was tracing
+    goes on afterwards.
     """
-    previous = sys.gettrace()
+    hooks: Any = threading if new_threads else sys
+    previous = hooks.gettrace()
 
     def on_call(frame: FrameType, event: str, argument: object) -> Any:
         code = frame.f_code
@@ -34,8 +46,8 @@ def follow(enter: Callable[[FrameType], Any], is_paused: Callable[[], bool]) -> 
             return None
         return None if is_paused() else enter(frame)
 
-    sys.settrace(on_call)
-    return lambda: sys.settrace(previous)
+    hooks.settrace(on_call)
+    return lambda: hooks.settrace(previous)
 
 
 class LineTracer:
@@ -47,12 +59,15 @@ class LineTracer:
         self._elements: Counter[object] = Counter()
         self._calls: dict[object, tuple[str | None, int]] = {}
         self._values_seen: Counter[object] = Counter()
+        # By the id of a frame: a digest of its arguments, and what its statement's calls returned.
+        self._given: dict[int, int] = {}
+        self._returned: dict[int, list[Seen]] = {}
         self._failed = False
 
     def enter(self, frame: FrameType) -> Any:
         if self._failed or self._trace.is_full:
             return None
-        table, callers = statements(frame.f_code.co_filename), own_stack(frame.f_back)
+        table, callers = statements_of(frame.f_code), own_stack(frame.f_back)
         self._guarded(self._note_arguments, frame, callers)
         current: Statement | None = table.get(frame.f_lineno) if frame.f_lasti > 2 else None
         returning: Statement | None = None
@@ -69,6 +84,8 @@ class LineTracer:
                 statement = returning or current if event == "return" else current
                 result = argument if event == "return" else UNKNOWN
                 self._guarded(self._note, frame, callers, statement, result)
+            if following is not current:  # not at each turn of an inlined comprehension
+                self._returned.pop(id(frame), None)
             current, line = following, frame.f_lineno
             frame.f_trace_lines = not (self._failed or self._trace.is_full)
             return on_event
@@ -86,21 +103,22 @@ class LineTracer:
 
     def _note_arguments(self, frame: FrameType, callers: tuple[str, ...]) -> None:
         """What the caller has just worked out for this call belongs to the caller's line."""
-        caller, code = frame.f_back, frame.f_code
-        while caller is not None and caller.f_code.co_name in COMPREHENSIONS:
-            caller = caller.f_back
-        if caller is None or owner(caller.f_code.co_filename) is not Owner.USER:
-            return
-        statement = statements(caller.f_code.co_filename).get(caller.f_lineno)
-        if statement is None or len(statement.calls) < 2 or not self._is_due((code, "call")):
+        (caller, is_direct), code = _caller(frame), frame.f_code
+        self._returned.pop(id(frame), None)
+        self._given.pop(id(frame), None)
+        if caller is None or not is_direct or not self._is_due((code, "call")):
             return
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         look, variables = self._trace.look, frame.f_locals
+        if code.co_name != "__hash__":
+            self._given[id(frame)] = scalars_in([variables.get(n) for n in names if n != "self"])
+        statement = statements_of(caller.f_code).get(caller.f_lineno)
+        if statement is None or len(statement.calls) < 2:
+            return
         seen = [x for n in names for x in look(n, variables.get(n), objects=False)]
         if seen:
-            self._add(
-                caller, callers[:-1], statement, [*seen, *self._named(caller, statement, False)]
-            )
+            seen += [*self._named(caller, statement, False), *self._returned.get(id(caller), ())]
+            self._add(caller, callers[:-1], statement, seen, statement.hides)
 
     def _note(
         self,
@@ -110,19 +128,36 @@ class LineTracer:
         result: object,
     ) -> None:
         trace, site = self._trace, (frame.f_code, statement.first)
+        returned, hides = self._returned.get(id(frame), []), statement.hides
         if not self._is_due(site):
             return
         before = trace.elements_read
-        seen = [*self._named(frame, statement, True), *self._new_values()]
+        values = list(self._new_values())
+        seen = [*self._named(frame, statement, True), *values]
         if result is not UNKNOWN:
-            seen += trace.look("return", result)
+            seen += (own := list(trace.look("return", result)))
+            hides |= not self._hand_up(frame, own) and result is not None
         for name, value in frame.f_locals.items():  # the parts of a failed assert
             if name.startswith("@py_assert"):
                 seen += trace.look(name, value, objects=False)
+        seen += returned
         if statement.seeds:
             seen = [each._replace(firm=True) for each in seen]
         self._elements[site] += trace.elements_read - before
-        self._add(frame, callers, statement, seen)
+        self._add(frame, callers, statement, seen, hides or bool(values))
+
+    def _hand_up(self, frame: FrameType, result: list[Seen]) -> bool:
+        """Let the calling statement see a result that no variable may hold. False if it cannot."""
+        caller, given = _caller(frame)[0], self._given.get(id(frame))
+        if caller is None or caller.f_trace is None:
+            return False
+        returned = self._returned.setdefault(id(caller), [])
+        kept = [x for x in result if x.firm or given is not None][: _MOST_RETURNED - len(returned)]
+        for each in kept:
+            # By this name, a number is compared only with one from a call that was given the same.
+            name = f"{frame.f_code.co_name}({'' if each.firm else given}) {len(returned)}"
+            returned.append(each._replace(name=name))
+        return 0 < len(kept) == len(result)
 
     def _is_due(self, site: object) -> bool:
         self._turns[site] = turn = self._turns[site] + 1
@@ -151,11 +186,29 @@ class LineTracer:
                 )
 
     def _add(
-        self, frame: FrameType, callers: tuple[str, ...], statement: Statement, seen: list[Seen]
+        self,
+        frame: FrameType,
+        callers: tuple[str, ...],
+        statement: Statement,
+        seen: list[Seen],
+        hides: bool,
     ) -> None:
         site = frame.f_code, statement.first
         if site not in self._calls or (self._calls[site][0] is None and self._turns[site] < 3):
             self._calls[site] = library_call(statement, frame)
         op, line = self._calls[site]
         where = f"{frame.f_code.co_filename}:{line}"
-        self._trace.add(Step(Place(where, (*callers, where), op), tuple(seen), statement.computes))
+        place, hides = Place(where, (*callers, where), op), hides or statement.seeds
+        self._trace.add(Step(place, tuple(seen), statement.computes, hides=hides))
+
+
+def _caller(frame: FrameType) -> tuple[FrameType | None, bool]:
+    """The user's nearest frame above, and whether no library's lies between."""
+    caller, is_direct = frame.f_back, True
+    while caller is not None and not is_pytests(caller.f_code.co_filename):
+        if frame_owner(caller) is not Owner.USER:
+            is_direct = False
+        elif caller.f_code.co_name not in COMPREHENSIONS:
+            return caller, is_direct
+        caller = caller.f_back
+    return None, False

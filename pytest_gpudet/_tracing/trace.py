@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -41,6 +41,7 @@ class Step(NamedTuple):
     inputs: tuple[Any, ...] = ()  # digests of an op's inputs that no traced op made
     makers: tuple[int, ...] = ()  # the steps that made its other inputs
     draws: bool = False  # an op that was given a generator
+    hides: bool = False  # a statement that may send what it sees out of our sight
 
 
 class Trace:
@@ -82,6 +83,7 @@ class Trace:
                 seen = tuple(each._replace(digest=fetched(each.digest)) for each in step.seen)
                 inputs = tuple(map(fetched, step.inputs))
                 self.steps[number] = step._replace(seen=seen, inputs=inputs)
+        self._libraries.clear()  # a fresh process pickles its trace, and these hold modules
 
     def measure(self, array: Any) -> Any:
         """A digest. "" if the array cannot be read."""
@@ -116,9 +118,7 @@ class Trace:
         if len(scalars) == 1 and type(scalars[0]) is float:  # as from `item()`: keep its size too
             yield Seen(name, self.measure(scalars[0]), False)
         elif scalars:
-            yield Seen(
-                name, xxhash.xxh3_64_intdigest(ascii(list(map(_spelled, scalars))).encode()), False
-            )
+            yield Seen(name, _of_scalars(scalars), False)
 
     def look_at_generator(self, name: str, value: Any) -> Iterator[Seen]:
         if (state := generator_state(value)) is not None:
@@ -128,6 +128,17 @@ class Trace:
 def generator_state(value: object) -> object:
     states = (library.generator_state(value) for library in registry.loaded())
     return next((comparable(state) for state in states if state is not None), None)
+
+
+def scalars_in(values: Sequence[object]) -> int:
+    """A digest of the numbers and strings in them, and in their attributes."""
+    parts = [attributes(x) if _is_plain_object(x) and not is_array(x) else {} for x in values]
+    found = islice(contents("", [*values, *parts], False, set()), _MOST_ITEMS)
+    return _of_scalars(item for _, item in found if type(item) in _SCALARS)
+
+
+def _of_scalars(scalars: Iterable[object]) -> int:
+    return xxhash.xxh3_64_intdigest(ascii(list(map(_spelled, scalars))).encode())
 
 
 def _size(array: Any) -> int:

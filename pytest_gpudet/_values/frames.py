@@ -9,20 +9,39 @@ from contextlib import suppress
 from itertools import islice
 
 from pytest_gpudet._libraries import registry
+from pytest_gpudet._patching.callers import frame_owner
+from pytest_gpudet._patching.ownership import Owner
+from pytest_gpudet._patching.statements import statements
 from pytest_gpudet._values.recorder import Recorder, fingerprint
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_MISUSES = (AttributeError, IndexError, KeyError, NameError, RuntimeError, TypeError, ValueError)
 
 
 def digest_of_operands(error: BaseException) -> str:
     """By this, diagnosis tells apart the runs of a bare `assert` that fails every time."""
-    recorder = Recorder(copy=False)
+    recorder, only_sizes = Recorder(copy=False), _is_about_form(error)
+
+    def counts(value: object) -> bool:  # not strings, which are as likely to be temporary paths
+        is_number = isinstance(value, float) or hasattr(type(value), "dtype")
+        return isinstance(value, int) or (is_number and not only_sizes)
+
     for name, value in _operands(error).items():
+        is_data = only_sizes and isinstance(value, list)  # where a tuple may be a shape
         parts = value if isinstance(value, list | tuple) else [value]
-        # Not strings, which are as likely to be temporary paths.
-        if all(isinstance(each, int | float) or hasattr(type(each), "dtype") for each in parts):
+        if not is_data and all(map(counts, parts)):
             recorder.offer(name, value, registry.loaded(), "")
     return fingerprint(recorder.values) if recorder.values else ""
+
+
+def _is_about_form(error: BaseException) -> bool:
+    """Whether it failed over a shape, a type or a name, which no array's numbers would change."""
+    entries = list(traceback.walk_tb(error.__traceback__))
+    own = [(frame, line) for frame, line in entries if frame_owner(frame) is Owner.USER]
+    statement = statements(own[-1][0].f_code.co_filename).get(own[-1][1]) if own else None
+    if statement is None or statement.raises:
+        return False
+    return statement.checks_form or type(error) in _MISUSES
 
 
 def _operands(error: BaseException) -> dict[str, object]:

@@ -117,3 +117,25 @@ def test_a_long_search_shows_in_a_log(project):
     )
     assert output.count("gpudet: test_it: ") == 1
     assert "\x1b" not in output
+
+
+def test_a_failure_with_a_further_source_is_not_taken_for_an_earlier_one(project):
+    project.write(LIBRARY, "lib.py")
+    project.write("""
+        import lib
+        def test_state(): return lib.state()
+        def test_same(): return lib.state() + 1
+        def test_more(): return lib.state() + lib.entropy()
+    """)
+    project.write(  # a full diagnosis of two faults takes long, and shows nothing more here
+        """
+        from pytest_gpudet._diagnosis import procedure
+        from pytest_gpudet._diagnosis.experiments import state
+        procedure.EXPERIMENTS = [state.long_sequence]
+    """,
+        "conftest.py",
+    )
+    tests = project.run("--gpudet-repeat=4", "--gpudet-diagnose").expect(1).tests
+    assert tests["test_state"]["cause"] == tests["test_same"]["cause"] == "hidden-state"
+    assert "A few runs confirm" in tests["test_same"]["evidence"][0]
+    assert tests["test_more"]["cause"] != "hidden-state"

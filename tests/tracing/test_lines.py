@@ -222,3 +222,23 @@ def test_a_gradient_in_jax_and_the_flag_for_xla(project):
         result
     )
     assert "--xla_gpu_deterministic_ops=true cures it: tried" in result.output
+
+
+def test_state_in_a_worker_thread_is_found_there_or_nowhere(project):
+    project.write("""
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np
+        RNG, LASTING = np.random.default_rng(0), ThreadPoolExecutor(1)
+        def work(n):
+            x = np.arange(3.0) * n
+            return x + RNG.random(3)  # worker
+        def test_new():
+            with ThreadPoolExecutor(1) as pool:
+                return np.stack(list(pool.map(work, range(3))))
+        def test_lasting():
+            return LASTING.submit(work, 1).result()
+    """)
+    tests = project.run("--gpudet-repeat=4", "--gpudet-diagnose").expect(1).tests
+    line = marked_lines(project)["worker"]
+    assert found(tests["test_new"]) == ("hidden-state", [(line, "numpy.random.Generator.random")])
+    assert found(tests["test_lasting"]) == ("hidden-state", [])

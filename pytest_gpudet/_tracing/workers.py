@@ -1,0 +1,46 @@
+"""Trace the user's code in the threads that a run starts.
+
+An ordinary trace leaves them alone, since it would disturb the very race that it looks for.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._tracing.lines import LineTracer, follow
+from pytest_gpudet._tracing.parting import Comparison
+from pytest_gpudet._tracing.trace import Trace
+from pytest_gpudet._values.run import Run
+
+
+def compare_workers(run: Callable[[], object]) -> Comparison:
+    """Of two runs. Lines that saw the same are left out, since tasks may come in any order."""
+    traces = _trace(run), _trace(run)
+    one, other = map(_by_line, traces)
+    for trace in traces:
+        trace.steps = [x for x in trace.steps if one[x.place.stack] != other[x.place.stack]]
+    return Comparison(*traces)
+
+
+def _trace(run: Callable[[], object]) -> Trace:
+    trace, is_over = Trace(), False
+
+    def is_paused() -> bool:  # a thread may outlive the run
+        return is_over or registry.import_depth > 0
+
+    undo = follow(LineTracer(trace, Run(0)).enter, is_paused, new_threads=True)
+    try:
+        run()
+    finally:
+        is_over = True
+        undo()
+    with problems.contained("read the trace"):
+        trace.finish()
+    return trace
+
+
+def _by_line(trace: Trace) -> dict[object, Counter[object]]:
+    found: dict[object, Counter[object]] = defaultdict(Counter)
+    for step in trace.steps:
+        found[step.place.stack].update(each.digest for each in step.seen)
+    return found
