@@ -72,13 +72,13 @@ def test_a_library_that_insists_on_the_workspace(fixed):
 
 
 def _threads():
-    return threadpool_info()[0]["num_threads"]
+    return threadpool_info()[0]["num_threads"]  # culprit
 
 
 @fault("thread-count")
 def test_one_chunk_for_each_thread(gpudet, fixed):
     x = gpudet.rng.normal(size=(1200, 8)).astype("float32")
-    partial = [chunk.sum(axis=0) for chunk in np.split(x, 4 if fixed else _threads())]  # culprit
+    partial = [chunk.sum(axis=0) for chunk in np.split(x, 4 if fixed else _threads())]
     return sum(partial)
 
 
