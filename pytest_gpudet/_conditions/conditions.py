@@ -18,6 +18,7 @@ class Conditions(NamedTuple):
     gpu_fill: int | None = None  # the byte in new allocations
     host_fill: int | None = None
     threads: int | None = None  # the size of native thread pools
+    force_threads: bool = False  # even where the suite has fixed that
     serial: bool = False  # Python threads run one after another
     contention: bool = False
     stall: "Side | None" = None  # the streams that are held back

@@ -124,3 +124,14 @@ def test_a_tensor_that_was_compared_can_still_be_resized():
     x = torch.ones(2)
     assert_same_bits(x, x)
     assert x.resize_(1000)[:2].tolist() == [1, 1]
+
+
+def test_one_thread_is_tried_as_a_cure_though_the_suite_has_fixed_the_count(project):
+    project.write("""
+        import itertools, numpy as np, torch
+        torch.set_num_threads(2)
+        turns = itertools.count()
+        def test_it(): return np.ones(2) + (torch.get_num_threads() > 1) * hash(str(next(turns)))
+    """)
+    result = project.run("--gpudet-repeat=3", "--gpudet-diagnose")
+    result.expect(1, "With one thread in each native pool")

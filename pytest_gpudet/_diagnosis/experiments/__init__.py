@@ -72,7 +72,9 @@ IN_PROCESS: Sequence[Experiment] = (
         lambda lab: {"clock_start": time.time(), "children": True},
         reads="clock",
     ),
-    Cures(None, "one thread in each native pool", lambda lab: {"threads": 1}),
+    Cures(
+        None, "one thread in each native pool", lambda lab: {"threads": 1, "force_threads": True}
+    ),
     Cures(None, "Python threads one at a time", lambda lab: {"serial": True}, reads="threads"),
     Cures(  # threads and workers take pinned entropy in the order in which they happen to ask
         Cause.UNSEEDED_ENTROPY,

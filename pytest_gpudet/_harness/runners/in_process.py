@@ -148,7 +148,7 @@ class InProcess:
     def _respecting_suite(self, conditions: Conditions) -> Conditions:
         """With the thread count that the suite has fixed, if it has."""
         counts = self._case.session.start.thread_counts
-        if conditions.threads and counts:
+        if conditions.threads and counts and not conditions.force_threads:
             fixed = counts.fixed_for(reversed(self._item.listchain()))
             return conditions._replace(threads=fixed or conditions.threads)
         return conditions
