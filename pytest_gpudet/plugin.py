@@ -117,18 +117,23 @@ class _Running:
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        session = self._session
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
+        session, following = self._session, None
         if not session.history:
             session.leave_to_conftests(item.session)
             item.config.add_cleanup(session.start.seeding.detach())
+            item.config.add_cleanup(session.isolation.end)
         if is_unmarked := item not in session.plans:
             self._unmarked.begin(item)
         try:
-            return (yield)
+            result = yield
+            following = None if item.session.shouldstop or item.session.shouldfail else nextitem
+            return result
         finally:
             if is_unmarked:
-                self._unmarked.end()
+                self._unmarked.end(following)
             session.note.clear()
             session.history.append(item)
             if session.start.problems:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import takewhile
 from typing import Any
 
 import pytest
@@ -58,6 +59,32 @@ class Timeouts:
         if self._settings and self._settings[0] is item:
             item.config.hook.pytest_timeout_set_timer(item=item, settings=self._settings[1])
             stack.callback(self.stop, item)
+
+
+class GapBetweenTests:
+    """The time from the end of our `pytest_runtest_protocol` for one test to its next start."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._hook = config.hook
+        self._protocols: list[Any] = []
+        self._is_empty = False
+
+    def is_empty(self) -> bool:
+        """Whether no conftest or plugin runs in it, but for pytest's own and xdist's loop."""
+        if (protocols := self._hook.pytest_runtest_protocol.get_hookimpls()) != self._protocols:
+            self._protocols = protocols
+            outer = takewhile(lambda x: _package(x.function) != "pytest_gpudet", protocols[::-1])
+            loops = self._hook.pytest_runtestloop.get_hookimpls()
+            self._is_empty = all(
+                _package(each.function) == "_pytest"
+                or type(each.plugin).__name__ == "WorkerInteractor"
+                for each in (*outer, *(x for x in loops if not (x.wrapper or x.hookwrapper)))
+            )
+        return self._is_empty
+
+
+def _package(function: object) -> str:
+    return str(getattr(function, "__module__", "")).partition(".")[0]
 
 
 def is_hypothesis_test(item: pytest.Item) -> bool:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_gpudet._harness import neighbours
 from pytest_gpudet._harness.session.state import Session
 from pytest_gpudet._libraries.problems import contained
 
@@ -18,6 +19,7 @@ class UnmarkedTests:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._asks = session.options.test_seed is not None
+        self._gap = neighbours.GapBetweenTests(session.config)
         self._prepared: dict[pytest.Item, tuple[int, bytes]] = {}
         self._item: pytest.Item | None = None
         self._seed: int | None = None
@@ -40,9 +42,14 @@ class UnmarkedTests:
             self._seed = seed
             self._session.note.leave(note)
 
-    def end(self) -> None:
+    def end(self, following: pytest.Item | None) -> None:
+        """`following` is the test that runs next, if that is certain."""
         self._item = None
-        self._session.isolation.end()
+        # To put the generators back is half of a test's cost, and is for others' hooks to see.
+        if following is not None and following in self._prepared and self._gap.is_empty():
+            self._session.isolation.end_before(following)
+        else:
+            self._session.isolation.end()
 
     def annotate(self, report: pytest.TestReport) -> None:
         session = self._session

@@ -100,13 +100,22 @@ class Seeding:
             for each in closing:
                 each.close()
 
+    @property
+    def covers_all(self) -> bool:
+        """Whether every generator is still this one's to seed and to put back."""
+        return not (self.leave or self._kept or self._older) and _open[-1:] == [self]
+
     def restart(self, seed: int) -> None:
         """As closing it and making a new one, but faster."""
         self.seed, undos = seed, self._overlay.undos
-        for library, undo in list(undos.items()):
+        for library in registry.loaded():
+            if (source := library.source) is None:
+                continue
             try:
-                if undo and library.source:
-                    undos[library] = library.source.replace_again(seed, undo)
+                if undo := undos.get(library):
+                    undos[library] = source.replace_again(seed, undo)
+                else:  # it is new, or could not be seeded the last time
+                    undos[library] = self._replace(library)
             except Exception as error:
                 problems.note(f"seed {library}", error)
 

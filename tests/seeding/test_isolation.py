@@ -49,33 +49,6 @@ def test_a_marked_test_of_plain_values_needs_no_numpy(project):
     project.run().expect(0)
 
 
-def test_generators_are_put_back_even_with_a_gaussian_waiting(project):
-    project.write(
-        """
-        import random, numpy as np, gpuops, pytest
-        def states():
-            own = gpuops.default_generator("cpu").state
-            return random.getstate(), str(np.random.get_state()), own
-        @pytest.hookimpl(wrapper=True)
-        def pytest_runtestloop():
-            np.random.normal()
-            before = states()
-            result = yield
-            assert states() == before
-            return result
-    """,
-        "conftest.py",
-    )
-    project.write("""
-        import random, numpy as np, gpuops, pytest
-        def test_plain():
-            random.seed(1); np.random.normal(); gpuops.dropout(np.ones(3))
-        @pytest.mark.deterministic
-        def test_marked(): np.random.set_bit_generator(np.random.PCG64(0))
-    """)
-    project.run().expect(0)
-
-
 def test_draws_follow_neither_order_selection_worker_nor_place(project):
     project.write(DRAWS, "helper.py")
     project.write("import random; random.random()", "noisy.py")

@@ -102,7 +102,7 @@ class Isolation:
     def begin(self, item: pytest.Item, seed: int, asks: bool) -> bool:
         """Seed a run. `asks`: for our seeds over the suite's. False if it is not ours to seed."""
         ours, self._test = asks or self._all, (item, asks)
-        if self._seeding is not None:  # from the test's previous run
+        if self._seeding is not None:  # from the previous run, or the previous test
             self._seeding.restart(seed)
         elif ours:
             left = self._pins_on(item) if self._pins and not asks else {}
@@ -119,6 +119,12 @@ class Isolation:
         seeding, self._seeding, self._test = self._seeding, None, None
         if seeding is not None:
             seeding.close()
+
+    def end_before(self, following: pytest.Item) -> None:
+        """As `end`, but what `following` will seed anew is not put back first."""
+        seeding, is_pinned = self._seeding, self._pins and self._pins_on(following)
+        if seeding is None or is_pinned or not seeding.covers_all:
+            self.end()
 
     def _note_unseeded(self) -> None:
         self._left, self._checkpoints = {}, list(checkpoints().values()) if self._searching else []

@@ -21,6 +21,7 @@ class NumPyRandom(Library, Source):
         self._random = module.mtrand._rand
         self._get, self._set = module.get_bit_generator, module.set_bit_generator
         self._spares: list[Any] = []
+        self._lent: Any = None  # the spare that was last swapped in
         self._seen: tuple[Any, Any, bytes] = (None, None, b"")  # a generator, its memory, a copy
 
     def generator_state(self, value: Any) -> object:
@@ -58,7 +59,7 @@ class NumPyRandom(Library, Source):
 
     def replace(self, seed: int) -> Undo:
         outer, state = self._get(), self._state_if_gaussian_cached()
-        spare = self._spares.pop() if self._spares else self.module.MT19937(0)
+        spare = self._lent = self._spares.pop() if self._spares else self.module.MT19937(0)
         self._set(spare)
         self._random.seed(seed)
 
@@ -68,6 +69,12 @@ class NumPyRandom(Library, Source):
                 self._random.set_state(state)
             self._spares.append(spare)
 
+        return undo
+
+    def replace_again(self, seed: int, undo: Undo) -> Undo:
+        if self._get() is not self._lent:  # the test has set its own, which is not ours to seed
+            return super().replace_again(seed, undo)
+        self._random.seed(seed)
         return undo
 
     def _state_if_gaussian_cached(self) -> Any:
