@@ -84,8 +84,11 @@ def _unmarked(root: Path) -> Iterator[Row]:
 def _start_up(root: Path) -> Iterator[Row]:
     check = "assert not {'numpy', 'cupy', 'filelock'} & set(sys.modules)"
     suite = Suite(root, f"import sys\ndef test_it(): {check}")
-    ours, plain = interleaved(suite.ours, suite.plain, rounds=5 * ROUNDS)
-    yield Row("start-up, one test", "plain pytest", ours / plain, 1.12, _seconds(ours, plain))
+    ours, plain, both = interleaved(
+        suite.ours, suite.plain, partial(suite.ours, "-ptime_machine"), rounds=5 * ROUNDS
+    )
+    detail = f"{_seconds(ours, plain)}; with time-machine's own plugin {both / plain:.2f}x"
+    yield Row("start-up, one test", "plain pytest", ours / plain, 1.12, detail)
 
 
 def _repeats(root: Path) -> Iterator[Row]:

@@ -9,7 +9,7 @@ STATES = """
         return random.getstate(), str(np.random.get_state()), own
 """
 AROUND = """
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def {hook}():
         np.random.normal()  # its twin is now waiting
         before = states()
