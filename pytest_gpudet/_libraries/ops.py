@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from pytest_gpudet._libraries.adapter import Byte
 from pytest_gpudet._patching.callers import Place
+
+OpNote: TypeAlias = tuple[Place, Collection[int], Sequence[object], Sequence[object], bool]
+"""An op's place; the steps that made its inputs; the measures of its other inputs, and of its
+outputs; and whether it was given a generator."""
 
 
 class OpLog(Protocol):
@@ -14,18 +18,8 @@ class OpLog(Protocol):
     def measure(self, array: Any) -> object:
         """What the log keeps of an array."""
 
-    def add_op(
-        self,
-        place: Place,
-        makers: Collection[int],
-        inputs: Sequence[object],
-        outputs: Sequence[object],
-        draws: bool,
-    ) -> int:
-        """`makers` are the steps that made its inputs, and `inputs` the measures of all others.
-
-        `draws`: from a generator that it was given. Returns this step's number.
-        """
+    def add(self, note: OpNote) -> int:
+        """Returns this step's number."""
 
 
 class Replayed(NamedTuple):

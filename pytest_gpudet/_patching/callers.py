@@ -1,5 +1,6 @@
 """Find the line on whose behalf a patched function was called."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -71,6 +72,7 @@ def site_of(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
+@functools.cache
 def is_pytests(file: str) -> bool:
     """Whether a frame is pytest calling a hook. The test's own stack begins below that."""
     return f"{os.sep}pluggy{os.sep}" in file

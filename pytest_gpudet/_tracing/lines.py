@@ -38,11 +38,11 @@ def follow(
     goes on afterwards.
     """
     hooks: Any = threading if new_threads else sys
-    previous = hooks.gettrace()
+    previous, user = hooks.gettrace(), Owner.USER
 
     def on_call(frame: FrameType, event: str, argument: object) -> Any:
         code = frame.f_code
-        if owner(code.co_filename) is not Owner.USER or code.co_name in COMPREHENSIONS:
+        if owner(code.co_filename) is not user or code.co_name in COMPREHENSIONS:
             return None
         return None if is_paused() else enter(frame)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import xxhash
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library, Raw
+from pytest_gpudet._libraries.ops import OpNote
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._patching.statements import attributes
 from pytest_gpudet._values.flatten import flatten
@@ -46,44 +47,26 @@ class Step(NamedTuple):
 
 class Trace:
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Step] = []  # once it is finished
         self.kept: dict[object, Leaf] = {}  # by digest
+        self.is_full = False
         self.elements_read = 0  # by `look`
+        self._notes: list[Step | OpNote] = []
         self._kept_bytes = 0
         self._libraries: dict[type, Library] = {}  # the one that digests each type of array
 
-    @property
-    def is_full(self) -> bool:
-        return len(self.steps) >= _MOST_STEPS
-
-    def add(self, step: Step) -> int:
+    def add(self, note: Step | OpNote) -> int:
+        """Returns the step's number. An op's is made later, which is faster than between ops."""
         if not self.is_full:
-            self.steps.append(step)
-        return len(self.steps) - 1
-
-    def add_op(
-        self,
-        place: Place,
-        makers: Collection[int],
-        inputs: Sequence[object],
-        outputs: Sequence[object],
-        draws: bool,
-    ) -> int:
-        seen = tuple(Seen(f"out{number}", each, True) for number, each in enumerate(outputs))
-        return self.add(Step(place, seen, True, True, tuple(inputs), tuple(makers), draws))
+            self._notes.append(note)
+            self.is_full = len(self._notes) >= _MOST_STEPS
+        return len(self._notes) - 1
 
     def finish(self) -> None:
-        """Once the run is over, fetch the digests that were made on a device."""
-
-        def fetched(digest: Any) -> Any:
-            return digest() if callable(digest) else digest
-
-        for number, step in enumerate(self.steps):
-            if any(map(callable, (*step.inputs, *(each.digest for each in step.seen)))):
-                seen = tuple(each._replace(digest=fetched(each.digest)) for each in step.seen)
-                inputs = tuple(map(fetched, step.inputs))
-                self.steps[number] = step._replace(seen=seen, inputs=inputs)
+        """Once the run is over. It also fetches the digests that were made on a device."""
+        notes, self._notes = self._notes, []
         self._libraries.clear()  # a fresh process pickles its trace, and these hold modules
+        self.steps = list(map(_finished, notes))
 
     def measure(self, array: Any) -> Any:
         """A digest. "" if the array cannot be read."""
@@ -123,6 +106,19 @@ class Trace:
     def look_at_generator(self, name: str, value: Any) -> Iterator[Seen]:
         if (state := generator_state(value)) is not None:
             yield Seen(name, state, True)
+
+
+def _finished(note: Step | OpNote) -> Step:
+    if isinstance(note, Step):
+        seen = (x._replace(digest=x.digest()) if callable(x.digest) else x for x in note.seen)
+        return note._replace(seen=tuple(seen))
+    place, makers, inputs, outputs, draws = note
+    made = tuple(Seen(f"out{n}", _fetched(each), True) for n, each in enumerate(outputs))
+    return Step(place, made, True, True, tuple(map(_fetched, inputs)), tuple(makers), draws)
+
+
+def _fetched(digest: Any) -> Any:
+    return digest() if callable(digest) else digest
 
 
 def generator_state(value: object) -> object:

@@ -211,6 +211,36 @@ def test_two_traces_part_at_the_right_line(function, op, line):
     assert parting(function) == [(op, line)]
 
 
+def test_what_an_op_overwrites_is_no_input_of_it():
+    def step():
+        x = torch.from_numpy(np.array([next(_coin)], np.float32))
+        x.normal_(generator=_own)
+
+    a, b = (observe(step, traced(Conditions(0))).trace for _ in range(2))
+    [one], [other] = ([x for x in trace.steps if x.draws] for trace in (a, b))
+    assert one.inputs == other.inputs
+    assert one.seen != other.seen
+
+
+def test_a_tensor_from_elsewhere_is_not_taken_for_a_dead_one():
+    def step():
+        for _ in range(200):
+            torch.ones(3)
+            torch.from_numpy(np.ones(3)).neg()
+
+    steps = observe(step, traced(Conditions(0))).trace.steps
+    assert [x.makers for x in steps if x.place.op == "aten.neg"] == [()] * 200
+
+
+def test_modules_that_share_their_lines_keep_their_own_paths():
+    def step():
+        model = torch.nn.Sequential(Layer(2, 2), Layer(2, 2), torch.nn.Sequential(Layer(2, 2)))
+        model(torch.ones(1, 2)).sum().backward()
+
+    modules = [module for *_, module in sources(step)]
+    assert modules == ["2.0 (Layer)", "1 (Layer)", "0 (Layer)"]
+
+
 def test_equal_nans_and_a_slice_of_empty_are_no_difference():
     def step():
         x = torch.empty(1000)[:500]

@@ -1,6 +1,5 @@
 """One call of an op or a Triton kernel: what it reads, what it writes, and how to make it again."""
 
-import functools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,13 +8,16 @@ import torch
 
 from pytest_gpudet._patching.callers import Place
 
-_NESTS = (list, tuple)
+_TENSOR, _NUMBERS, _NESTS = torch._C.TensorBase, (int, float, complex), (list, tuple)
+_NOWHERE = Place(None)
+_ITSELF = ((0, "self"),)
 # Ops that compute nothing, or that must not run twice.
 _IDLE = re.compile(
     r"aten\.(.*empty.*|resize_.*|set_|record_stream|_local_scalar_dense|is_.*|sym_.*|_?pin_memory"
     r"|_unsafe_view|lift_fresh|_assert.*|_print)$|(_?c10d|profiler|prim\.|inductor|streams\.).*"
 )
 _RESHAPES = r"aten\.((_unsafe_)?view|t|transpose|permute|(un)?squeeze|detach|alias|_reshape_alias)"
+_OVERWRITES = r"aten\.(bernoulli|normal|uniform|random|exponential|fill|zero)_"
 # Outputs that are scratch memory, which an op may leave unwritten: a seed, a workspace, a reserve.
 _SCRATCH = re.compile(r"philox|rng_state|unused|debug_attn_mask")
 _SCRATCH_BY_NUMBER = {
@@ -39,13 +41,13 @@ class Kind(NamedTuple):
     idle: bool = False
     reshapes: bool = False  # it computes nothing, and nor does its backward
     is_empty: bool = False  # it returns new memory, unwritten
+    overwrites: bool = False  # all of its first argument, without reading it
     elementwise: bool = False
     draws: bool = False
     writes: tuple[tuple[int, str], ...] | None = None  # the arguments that it changes; None: any
     scratch: frozenset[int] = frozenset()
 
 
-@functools.cache
 def kind_of(op: Any) -> Kind:
     if (schema := getattr(op, "_schema", None)) is None:  # a higher-order op, such as `cond`
         return Kind(str(op), idle=True)
@@ -61,6 +63,7 @@ def kind_of(op: Any) -> Kind:
         idle=op.is_view or torch.Tag.inplace_view in op.tags or bool(_IDLE.match(name)),
         reshapes=bool(re.fullmatch(_RESHAPES, name)),
         is_empty=bool(re.match(r"aten\.(new_)?empty", name)),
+        overwrites=bool(re.fullmatch(_OVERWRITES, name)),
         elementwise=torch.Tag.pointwise in op.tags and name.startswith("aten."),
         draws=torch.Tag.nondeterministic_seeded in op.tags,
         writes=tuple(written),
@@ -69,27 +72,36 @@ def kind_of(op: Any) -> Kind:
 
 
 class Call:
-    __slots__ = ("args", "function", "kind", "kwargs", "others", "place", "tensors")
+    __slots__ = ("args", "function", "generators", "kind", "kwargs", "numbers", "place", "tensors")
 
-    def __init__(
-        self, kind: Kind, place: Place, function: Callable[..., Any], args: Any, kwargs: Any
-    ) -> None:
-        self.kind, self.place, self.function = kind, place, function
-        self.args, self.kwargs = args, kwargs
-        self.tensors: list[Any] = []  # among its arguments, at any depth
-        self.others: list[Any] = []
-        _sort((*args, *kwargs.values()), self.tensors, self.others)
+    def __init__(self, kind: Kind, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self.kind, self.function, self.args, self.kwargs = kind, function, args, kwargs
+        self.place = _NOWHERE
+        # Among its arguments, at any depth:
+        self.tensors: list[Any] = []
+        self.numbers: list[complex] = []
+        self.generators: list[Any] = []
+        self._sort((*args, *kwargs.values()) if kwargs else args)
+
+    def _sort(self, nest: Any) -> None:
+        for each in nest:
+            if isinstance(each, _TENSOR):
+                self.tensors.append(each)
+            elif isinstance(each, _NUMBERS):
+                self.numbers.append(each)
+            elif isinstance(each, _NESTS):
+                self._sort(each)
+            elif type(each) is torch.Generator:
+                self.generators.append(each)
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
 
-    def generators(self) -> list[Any]:
-        return [each for each in self.others if type(each) is torch.Generator]
-
     def outputs(self, result: Any) -> list[Any]:
         """What it has written and returned, but for scratch memory."""
         writes, scratch, given = self.kind.writes, self.kind.scratch, len(self.args)
-        if type(result) is torch.Tensor and writes == () and not scratch:  # as most ops
+        is_all = writes == () or (writes == _ITSELF and given and result is self.args[0])
+        if is_all and not scratch and isinstance(result, _TENSOR):  # as for most ops
             return [result]
         if scratch:
             parts = result if isinstance(result, tuple) else (result,)
@@ -106,15 +118,7 @@ class Call:
         return self.kind.name == "aten._to_copy" and bool(self.kwargs.get("non_blocking"))
 
 
-def _sort(nest: Any, tensors: list[Any], others: list[Any]) -> None:
-    for each in nest:
-        if isinstance(each, _NESTS):
-            _sort(each, tensors, others)
-        else:
-            (tensors if isinstance(each, torch._C.TensorBase) else others).append(each)
-
-
 def tensors(nest: Any) -> list[Any]:
-    found: list[Any] = []
-    _sort(nest, found, [])
-    return found
+    if isinstance(nest, _NESTS):
+        return [tensor for each in nest for tensor in tensors(each)]
+    return [nest] if isinstance(nest, _TENSOR) else []

@@ -2,15 +2,15 @@
 
 import ctypes
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
 
 from pytest_gpudet._libraries import registry
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_is_plain: dict[int, bool] = {}
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_forms: dict[int, "_Form"] = {}
 _CHUNK = 2**22  # words, to bound the scratch memory on a GPU
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -19,29 +19,38 @@ _SPARSE_PARTS = {
 }
 
 
-def is_plain(tensor: Any) -> bool:
-    """Whether it is just elements in memory, at some strides."""
-    if type(tensor) not in _PLAIN:
-        return False
+class _Form(NamedTuple):
+    plain: bool = False  # just elements in memory, at some strides
+    readable: bool = False  # and those are on the host, with no conjugation or negation pending
+
+
+def _form(tensor: Any) -> _Form:
+    if type(tensor) not in PLAIN_TYPES:
+        return _Form()
     keys = torch._C._dispatch_keys(tensor).raw_repr()  # they settle it, and are quick to get
-    if keys not in _is_plain:
-        _is_plain[keys] = (
+    if (form := _forms.get(keys)) is None:
+        plain = (
             tensor.layout == torch.strided
             and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
             and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
             and not (torch._is_functional_tensor(tensor) or tensor._is_zerotensor())
         )
-    return _is_plain[keys]
+        form = _forms[keys] = _Form(plain, plain and tensor.is_cpu and not _is_lazy(tensor))
+    return form
+
+
+def is_plain(tensor: Any) -> bool:
+    return _form(tensor).plain
 
 
 def digest(tensor: Any) -> object:
     """On a GPU, a function that gives the digest later. "" for a tensor that cannot be read."""
-    plain = is_plain(tensor)
-    if plain and tensor.is_cpu and tensor.is_contiguous() and not _is_lazy(tensor):
+    plain, readable = _form(tensor)
+    if readable and tensor.is_contiguous():
         return _on_host(tensor, tensor)
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         if not plain:
-            parts = _SPARSE_PARTS.get(tensor.layout) if type(tensor) in _PLAIN else None
+            parts = _SPARSE_PARTS.get(tensor.layout) if type(tensor) in PLAIN_TYPES else None
             return _joined([digest(getattr(tensor.detach(), each)()) for each in parts or ()])
         if tensor.is_cpu:
             return _on_host(tensor, _dense(tensor))
@@ -82,13 +91,14 @@ def _is_lazy(tensor: Any) -> bool:
 
 
 def _on_host(tensor: Any, dense: Any) -> int:
-    memory = _bytes_of_size(dense.nbytes).from_address(dense.data_ptr()) if dense.nbytes else b""
-    return xxhash.xxh3_64_intdigest(memory, hash((tensor.element_size(), *tensor.shape)) % 2**64)
+    size, memory, salt = _layout(tensor.element_size(), tensor.shape)
+    return xxhash.xxh3_64_intdigest(memory.from_address(dense.data_ptr()) if size else b"", salt)
 
 
 @functools.lru_cache(maxsize=1024)
-def _bytes_of_size(size: int) -> Any:
-    return ctypes.c_char * size
+def _layout(element_size: int, shape: Any) -> tuple[int, Any, int]:
+    size = element_size * shape.numel()
+    return size, ctypes.c_char * size, hash((element_size, *shape)) % 2**64
 
 
 def _on_device(tensor: Any) -> Any:

@@ -1,9 +1,9 @@
 """See each op that PyTorch runs, and each Triton kernel, through a dispatch mode."""
 
 import sys
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -11,18 +11,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_gpudet._libraries import problems, registry
-from pytest_gpudet._libraries.ops import OpLog, OpTask
+from pytest_gpudet._libraries.ops import OpTask
 from pytest_gpudet._libraries.torch import switches
-from pytest_gpudet._libraries.torch.calls import Call, Kind, kind_of, tensors
+from pytest_gpudet._libraries.torch.calls import Call, Kind, kind_of
 from pytest_gpudet._libraries.torch.digests import is_plain
 from pytest_gpudet._libraries.torch.places import Places
 from pytest_gpudet._libraries.torch.replay import Holder, Replayer
+from pytest_gpudet._libraries.torch.steps import Steps
 from pytest_gpudet._patching.attributes import Undo
-from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._patching.functions import patch
 
-_NOWHERE = Place(None)
-_NUMBERS = (int, float, complex)
+_KNOWN: dict[int, tuple[Any, Kind, Any]] = {}  # by id: the op, its kind, and what runs it
+_requires_grad = attrgetter("requires_grad")
 _TRITON = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
 
 
@@ -58,16 +58,23 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        if (kind := kind_of(op)).reshapes:
-            return op(*args, **kwargs or {})
+        op, kind, function = _KNOWN.get(id(op)) or _learn(op)
+        if kind.reshapes:
+            return function(*args, **kwargs or {})
         tracer = sys.gettrace() if self._untraced else None
         if tracer is None or not kind.name.startswith("aten."):
-            return self._watcher.run(kind, sys._getframe(1), op, args, kwargs or {})
+            return self._watcher.run(kind, sys._getframe(1), function, args, kwargs or {})
         sys.settrace(None)
         try:
-            return self._watcher.run(kind, sys._getframe(1), op, args, kwargs or {})
+            return self._watcher.run(kind, sys._getframe(1), function, args, kwargs or {})
         finally:
             sys.settrace(tracer)
+
+
+def _learn(op: Any) -> tuple[Any, Kind, Any]:
+    """An op's `__hash__` and `__call__` are in Python, and so worth passing by."""
+    function = op.op if type(op) is torch._ops.OpOverload else op
+    return _KNOWN.setdefault(id(op), (op, kind_of(op), function))
 
 
 class _Watcher:
@@ -76,8 +83,7 @@ class _Watcher:
         self._places = Places(task.hidden_by)
         self._replayer = Replayer(task, task.on_varying) if task.on_varying else None
         self._holder = Holder(task) if task.held else None
-        self._makers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._read: weakref.WeakKeyDictionary[Any, dict[Any, object]] = weakref.WeakKeyDictionary()
+        self._steps = Steps(task.log) if task.log else None
         self._needs_places = bool(task.log or task.on_varying or task.held)
         self._failed = self._launching = False
 
@@ -95,8 +101,8 @@ class _Watcher:
 
     def replay_graph(self, frame: FrameType, real: Callable[[Any], None], graph: Any) -> None:
         self._task.hidden_by.add("a CUDA graph")
-        self._makers.clear()  # it may write to any tensor
-        self._read.clear()
+        if self._steps:
+            self._steps.forget()
         real(graph)
 
     def run(self, kind: Kind, frame: FrameType, function: Any, args: Any, kwargs: Any) -> Any:
@@ -111,7 +117,7 @@ class _Watcher:
             if call is not None and not kind.idle:
                 if self._replayer is not None:
                     self._replayer.check(call)
-                before = task.log and self._inputs(task.log, call)
+                before = self._steps and self._steps.inputs(call)
         except Exception as error:
             call = self._give_up(error)
         if call is None:
@@ -120,8 +126,8 @@ class _Watcher:
         try:
             if kind.is_empty and task.fill is not None:
                 _fill(result, task.fill() if callable(task.fill) else task.fill)
-            if task.log and before:
-                self._note(task.log, call, *before, result)
+            if self._steps and before:
+                self._steps.add(call, before, result)
         except Exception as error:
             self._give_up(error)
         return result
@@ -136,9 +142,9 @@ class _Watcher:
         self, kind: Kind, frame: FrameType, function: Any, args: Any, kwargs: Any
     ) -> Call | None:
         if not self._needs_places:
-            return Call(kind, _NOWHERE, function, args, kwargs) if kind.is_empty else None
-        call = Call(kind, _NOWHERE, function, args, kwargs)
-        makes_node = torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors)
+            return Call(kind, function, args, kwargs) if kind.is_empty else None
+        call = Call(kind, function, args, kwargs)
+        makes_node = torch.is_grad_enabled() and any(map(_requires_grad, call.tensors))
         if kind.idle and not (makes_node or kind.is_empty):
             return None
         if (place := self._places.of(kind.name, frame, makes_node)) is None:
@@ -146,35 +152,7 @@ class _Watcher:
         call.place = place
         return call
 
-    def _inputs(self, log: OpLog, call: Call) -> tuple[set[int], list[object]]:
-        """The steps that made its tensors, and a measure of all that came from elsewhere."""
-        makers, others = set(), []
-        numbers = [each for each in call.others if isinstance(each, _NUMBERS)]
-        for each in call.tensors:
-            if not is_plain(each):
-                others.append(log.measure(each))
-            elif (maker := self._makers.get(storage := each.untyped_storage())) is not None:
-                makers.add(maker)
-            else:  # such as a weight, which many ops read
-                known, part = self._read.setdefault(storage, {}), (each.data_ptr(), each.nbytes)
-                if part not in known:
-                    known[part] = log.measure(each)
-                others.append(known[part])
-        if call.kind.draws and not call.generators():  # it only passes on the global one's state
-            others.append(log.measure(torch.get_rng_state()))
-        return makers, [*others, repr(numbers)]
-
-    def _note(
-        self, log: OpLog, call: Call, makers: set[int], inputs: list[object], result: Any
-    ) -> None:
-        outputs = call.outputs(result)
-        measures = [] if call.may_be_unfinished else list(map(log.measure, outputs))
-        step = log.add_op(call.place, makers, inputs, measures, bool(call.generators()))
-        for each in filter(is_plain, tensors([result, outputs]) if call.kind.scratch else outputs):
-            self._makers[each.untyped_storage()] = step
-
 
 def _fill(tensor: Any, byte: int) -> None:
     if is_plain(tensor) and tensor.numel() and (tensor.is_cpu or not registry.capturing()):
-        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-        whole.set_(tensor.untyped_storage()).fill_(byte)
+        tensor.untyped_storage().fill_(byte)

@@ -87,7 +87,7 @@ def _on_copies(call: Call) -> Call:
 
     with torch.no_grad():
         args, kwargs = tree_map_only(torch.Tensor, twin, (call.args, call.kwargs))
-    return Call(call.kind, call.place, call.function, args, kwargs)
+    return Call(call.kind, call.function, args, kwargs)
 
 
 def _span(tensor: Any) -> tuple[int, int]:
@@ -101,7 +101,7 @@ def _span(tensor: Any) -> tuple[int, int]:
 
 @contextmanager
 def _same_draws(call: Call) -> Iterator[None]:
-    undos: list[Undo] = [partial(each.set_state, each.get_state()) for each in call.generators()]
+    undos: list[Undo] = [partial(each.set_state, each.get_state()) for each in call.generators]
     is_custom = not call.kind.name.startswith("aten.")  # and so may draw from any library
     for library in registry.loaded() if call.kind.draws or is_custom else ():
         if library.source and (is_custom or library.source.name == "torch"):
