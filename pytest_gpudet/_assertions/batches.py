@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import chain
-from typing import NamedTuple
 
 from pytest_gpudet._assertions.rows import Batch, Rows
 from pytest_gpudet._libraries.problems import contained
@@ -17,7 +17,8 @@ from pytest_gpudet._values.recorder import Values, same_values
 _EVERY_SIZE_TO, _ROWS_SHOWN = 32, 8
 
 
-class _Change(NamedTuple):
+@dataclass(frozen=True)
+class _Change:
     """One row gave other bits in two batches. The second has every row of the first."""
 
     row: int
@@ -26,7 +27,7 @@ class _Change(NamedTuple):
     before: Values
     after: Values
 
-    @property
+    @cached_property
     def comparison(self) -> Comparison:
         return compare(self.before, self.after)
 

@@ -1,0 +1,57 @@
+"""Pair the steps of two traces, and tell which of them differ."""
+
+from collections.abc import Iterator
+
+from pytest_gpudet._tracing.trace import Seen, Step, Trace, keys
+
+
+class Pairs:
+    """Steps are paired by their place and turn, so those that only one run took shift no others.
+
+    A pair goes by its step's number in `a`.
+    """
+
+    def __init__(self, a: Trace, b: Trace) -> None:
+        self.a, self.b = a, b
+        numbers = {key: number for number, key in enumerate(keys(b))}
+        # For each step that has a twin, that one's number in the other trace:
+        self.in_b = {n: numbers[key] for n, key in enumerate(keys(a)) if key in numbers}
+        self.in_a = {twin: number for number, twin in self.in_b.items()}
+
+    def same(self, one: object, other: object) -> bool:
+        """Whether two measures agree. One that could not be taken agrees with any."""
+        return one == other or "" in (one, other)
+
+    def pair(self, number: int) -> tuple[Step, Step]:
+        return self.a.steps[number], self.b.steps[self.in_b[number]]
+
+    def unequal(self, number: int) -> Iterator[tuple[Seen, Seen]]:
+        one, other = self.pair(number)
+        theirs = {each.name: each for each in other.seen}
+        for mine in one.seen:
+            if (twin := theirs.get(mine.name)) and not self.same(mine.digest, twin.digest):
+                yield mine, twin
+
+    def differs(self, number: int) -> bool:
+        return next(self.unequal(number), None) is not None
+
+    def is_firm(self, number: int) -> bool:
+        return self.a.steps[number].is_op or any(x.firm for x, _ in self.unequal(number))
+
+    def is_source(self, number: int) -> bool:
+        """Whether it is an op that was given the same in both runs."""
+        one, other = self.pair(number)
+        return (
+            one.is_op
+            and len(one.inputs) == len(other.inputs)
+            and all(map(self.same, one.inputs, other.inputs))
+            and {self.in_b.get(each) for each in one.makers} == set(other.makers)
+            and not any(self._is_tainted(each) for each in one.makers)
+        )
+
+    def _is_tainted(self, number: int) -> bool:
+        """Whether the memory that an op wrote to may differ, in the part that it wrote or not."""
+        if self.differs(number):
+            return True
+        one, other = self.pair(number)
+        return not one.seen and not (one.inputs == other.inputs and self.is_source(number))
