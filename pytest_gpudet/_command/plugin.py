@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_gpudet._command import SAVED, program, pytest_arguments
-from pytest_gpudet._harness.results.reproduce import Command, Commands
+from pytest_gpudet._harness.session.reproduce import Command, Commands
 from pytest_gpudet._harness.session.state import SESSION
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.callers import frame_owner

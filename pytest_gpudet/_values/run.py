@@ -80,7 +80,7 @@ class Run:
 
     def take(self, name: str, value: object, where: str, origin: Origin, code: str) -> None:
         """Add the numerical results in something that the test checks or holds."""
-        from pytest_gpudet._values.unasked.search import results
+        from pytest_gpudet._values.search import results
 
         if self.implicit is None or os.getpid() != self._pid:
             return

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_gpudet._harness.results import known
+from pytest_gpudet._harness.config import known
 
 SUITE = """
     import itertools, os, pytest

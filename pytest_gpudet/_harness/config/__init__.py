@@ -1,1 +1,1 @@
-"""What the user asked for: options, marks, and the plan for each test."""
+"""What the user or a parent process asked for: options, marks, and each test's plan."""

@@ -17,7 +17,7 @@ from pytest_gpudet._seeding.seeds import fresh_seed
 if TYPE_CHECKING:
     from pytest_gpudet._conditions.thread_counts import ThreadCounts
     from pytest_gpudet._devices.preallocation import Preallocation
-    from pytest_gpudet._harness.runners.child import Child
+    from pytest_gpudet._harness.config.child import Child
 
 REQUEST = "GPUDET_REQUEST"  # the folder through which a parent talks to its fresh process
 _KEY = pytest.StashKey["Startup"]()
@@ -36,7 +36,7 @@ class Startup:
         self.preallocation: Preallocation | None = None
         self._home: str | None = None
         if folder := os.environ.pop(REQUEST, None):
-            from pytest_gpudet._harness.runners import child
+            from pytest_gpudet._harness.config import child
 
             self.child = child.Child(config, folder)
         with suppress(pytest.UsageError):  # raised again once all the flags have been read

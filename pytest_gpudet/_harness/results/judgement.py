@@ -9,9 +9,9 @@ from pytest_gpudet._diagnosis.diagnosis import Diagnosis, Source
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.options import SHAKES
 from pytest_gpudet._harness.results import annotate
-from pytest_gpudet._harness.results.reproduce import Command
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.runners.in_process import Details
+from pytest_gpudet._harness.session.reproduce import Command
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._report import text
 from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result, SuiteSeeded, Value
@@ -52,7 +52,7 @@ class Judgement:
         findings = self._findings
         if not self._passed or self._session.options.baseline is None or not self._shown.seeded:
             return None
-        from pytest_gpudet._harness.results import baselines
+        from pytest_gpudet._harness.session import baselines
 
         return baselines.check(
             self._session, self._case.name.stable, findings.first, self._case.dropped

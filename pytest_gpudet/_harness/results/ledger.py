@@ -124,7 +124,7 @@ class Ledger:
         entries = dict(check.entry for check in checks if check and check.entry)
         if options.baseline and entries:
             with self._writing(f"the baseline {options.baseline}"):
-                from pytest_gpudet._harness.results import baselines
+                from pytest_gpudet._harness.session import baselines
 
                 described = self.environment()
                 del described["devices"]
@@ -137,7 +137,7 @@ class Ledger:
                 write_json(options.report, json_report.document(seed, self.environment(), results))
         if options.known and options.known_update:
             with self._writing(f"the known offenders {options.known}"):
-                from pytest_gpudet._harness.results import known
+                from pytest_gpudet._harness.config import known
                 from pytest_gpudet._report.text import cause_and_culprit
 
                 new = (each for each in results if each.differed and each.outcome == "failed")

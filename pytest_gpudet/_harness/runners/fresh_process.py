@@ -15,8 +15,8 @@ from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._devices.device import release_memory
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis
 from pytest_gpudet._harness.config.startup import REQUEST
-from pytest_gpudet._harness.results.reproduce import Command
 from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._harness.session.reproduce import Command
 from pytest_gpudet._runs import serialize
 from pytest_gpudet._runs.rates import Tally
 from pytest_gpudet._runs.serialize import Request

@@ -107,7 +107,7 @@ def _search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
 
 def _baseline_needs_sifting(case: Case, findings: Findings) -> bool:
     """Whether the values differ from the stored ones, perhaps only in what is no result."""
-    from pytest_gpudet._harness.results import baselines
+    from pytest_gpudet._harness.session import baselines
 
     return baselines.check(case.session, case.name.stable, findings.first, ()).state == "changed"
 

@@ -10,9 +10,9 @@ import pytest
 
 from pytest_gpudet._harness import neighbours
 from pytest_gpudet._harness.config.options import Options
+from pytest_gpudet._harness.names import Names
 from pytest_gpudet._harness.session.builds import Builds
 from pytest_gpudet._harness.session.fixture_values import FixtureValues
-from pytest_gpudet._harness.session.names import Names
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.ownership import Owner, owner

@@ -14,11 +14,11 @@ from pytest_gpudet._harness import neighbours
 from pytest_gpudet._harness.config.options import read_options
 from pytest_gpudet._harness.config.plan import Plan, plan_for
 from pytest_gpudet._harness.config.startup import startup
-from pytest_gpudet._harness.results.reproduce import Commands
+from pytest_gpudet._harness.names import Name, Names
 from pytest_gpudet._harness.session.builds import Builds
 from pytest_gpudet._harness.session.fixture_values import FixtureValues
 from pytest_gpudet._harness.session.isolation import Isolation, Pin
-from pytest_gpudet._harness.session.names import Name, Names
+from pytest_gpudet._harness.session.reproduce import Commands
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._report.crash_note import NoteFile
@@ -254,7 +254,7 @@ class Session:
         path = self.options.known
         if path is None or (self.options.known_update and not path.exists()):
             return ()
-        from pytest_gpudet._harness.results import known
+        from pytest_gpudet._harness.config import known
 
         if not path.exists():
             raise pytest.UsageError(

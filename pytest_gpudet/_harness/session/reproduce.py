@@ -12,8 +12,8 @@ import pytest
 
 from pytest_gpudet._harness.config.options import SHAKES, Options, flag
 from pytest_gpudet._harness.config.startup import Startup
-from pytest_gpudet._harness.results.flags import kept_flags
-from pytest_gpudet._harness.session.names import Names
+from pytest_gpudet._harness.names import Names
+from pytest_gpudet._harness.session.flags import kept_flags
 
 # Our flags that shape a run, as against those that look into one.
 _OURS = (

@@ -15,7 +15,7 @@ import pytest
 from pytest_gpudet._devices import environment
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.options import Options
-from pytest_gpudet._harness.session.names import Names
+from pytest_gpudet._harness.names import Names
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.loading import Overlay
 from pytest_gpudet._patching.callers import Place
