@@ -31,6 +31,7 @@ class Conditions(NamedTuple):
     clock_drags: bool = False  # each reading takes longer than the one before
     entropy: int | None = None  # OS entropy is derived from this
     entropy_repeats: bool = False  # and each draw from a line gets the same
+    seed_methods: bool = False  # so is what a generator's `seed()` reads in C, which is slower
     children: bool = False  # spawned processes get that entropy and clock too
     describe_sites: bool = False  # note the stack and function of each line that reads those
     odd_sites: frozenset[str] = frozenset()  # lines that get other entropy, time or fill

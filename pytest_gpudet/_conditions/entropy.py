@@ -4,10 +4,12 @@ import hashlib
 import itertools
 import os
 import random
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -93,4 +95,26 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[
         return together(*(patch(*each, reseed) for each in library.entropy_readers()))
 
     stack.enter_context(registry.overlay("pin the entropy of", pin_library))
+    if conditions.seed_methods:
+        pin_methods = partial(_pin_seed_method, pinned_number)
+        stack.enter_context(registry.overlay("pin the generators of", pin_methods))
     return draws.clear
+
+
+def _pin_seed_method(draw: Callable[[FrameType], int | None], library: Library) -> Undo | None:
+    """A method in C cannot be patched, so a profile function seeds again as that returns."""
+    if (found := library.self_seeding()) is None or sys.getprofile() is not None:
+        return None
+    kind, seed = found
+
+    def on_event(frame: FrameType, event: str, method: Any) -> None:
+        is_seed = event == "c_return" and method.__name__ == "seed"
+        if is_seed and isinstance(method.__self__, kind) and (number := draw(frame)) is not None:
+            seed(method.__self__, number)
+
+    def undo() -> None:
+        if sys.getprofile() is on_event:
+            sys.setprofile(None)
+
+    sys.setprofile(on_event)
+    return undo

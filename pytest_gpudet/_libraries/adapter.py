@@ -153,6 +153,10 @@ class Library:
         """The functions, as (owner, name), that seed `source` from entropy we cannot see."""
         return ()
 
+    def self_seeding(self) -> tuple[type, Callable[[Any, int], object]] | None:
+        """A class of generators whose `seed()` reads entropy in C, and what seeds one of them."""
+        return None
+
     def use_gpu(self, index: int) -> Undo | None:
         """Make a GPU current."""
         return None

@@ -32,3 +32,10 @@ def test_a_parallel_sum(fixed):
 def test_a_helper_that_reseeds_torch(fixed):
     torch.manual_seed(0) if fixed else torch.seed()  # culprit
     return torch.rand(4)
+
+
+@fault("unseeded-entropy")
+def test_a_generator_that_seeds_itself(fixed):
+    generator = torch.Generator()
+    generator.manual_seed(0) if fixed else generator.seed()  # culprit
+    return torch.rand(4, generator=generator)

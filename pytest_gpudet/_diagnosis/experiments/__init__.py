@@ -82,6 +82,12 @@ IN_PROCESS: Sequence[Experiment] = (
         lambda lab: {"entropy": 0, "entropy_repeats": True, "children": True},
         reads="entropy",
     ),
+    Cures(  # apart from the others, since `torch.compile` may trip over a profile function
+        Cause.UNSEEDED_ENTROPY,
+        "OS entropy pinned, in generators' `seed()` too",
+        lambda lab: {"entropy": 0, "seed_methods": True, "children": True},
+        reads="entropy",
+    ),
     Cures(None, "no contention", lambda lab: {"contention": False}),
     in_process.comes_with_contention,
 )

@@ -137,6 +137,9 @@ class Torch(Library):
     def entropy_readers(self) -> Iterable[tuple[object, str]]:
         return [(self.module, "seed"), (self.module.random, "seed")]
 
+    def self_seeding(self) -> tuple[type, Callable[[Any, int], object]] | None:
+        return self.module.Generator, self.module.Generator.manual_seed
+
     def use_gpu(self, index: int) -> Undo | None:
         cuda = self.module.cuda
         if not cuda.is_initialized() and (index == 0 or not cuda.is_available()):
