@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -103,18 +104,24 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[
 
 def _pin_seed_method(draw: Callable[[FrameType], int | None], library: Library) -> Undo | None:
     """A method in C cannot be patched, so a profile function seeds again as that returns."""
-    if (found := library.self_seeding()) is None or sys.getprofile() is not None:
+    if (found := library.self_seeding()) is None or sys.getprofile() or threading.getprofile():
         return None
-    kind, seed = found
+    (kind, seed), is_over = found, False
 
     def on_event(frame: FrameType, event: str, method: Any) -> None:
-        is_seed = event == "c_return" and method.__name__ == "seed"
-        if is_seed and isinstance(method.__self__, kind) and (number := draw(frame)) is not None:
-            seed(method.__self__, number)
+        if is_over:  # in a thread that has outlived the run
+            sys.setprofile(None)
+        elif event == "c_return" and method.__name__ == "seed":
+            generator = method.__self__
+            if isinstance(generator, kind) and (number := draw(frame)) is not None:
+                seed(generator, number)
 
     def undo() -> None:
-        if sys.getprofile() is on_event:
-            sys.setprofile(None)
+        nonlocal is_over
+        is_over = True  # and so this thread's next event ends it here
+        if threading.getprofile() is on_event:
+            threading.setprofile(None)
 
+    threading.setprofile(on_event)
     sys.setprofile(on_event)
     return undo

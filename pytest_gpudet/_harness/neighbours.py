@@ -66,19 +66,22 @@ class GapBetweenTests:
 
     def __init__(self, config: pytest.Config) -> None:
         self._hook = config.hook
-        self._protocols: list[Any] = []
+        self._seen: object = None
         self._is_empty = False
 
     def is_empty(self) -> bool:
-        """Whether no conftest or plugin runs in it, but for pytest's own and xdist's loop."""
-        if (protocols := self._hook.pytest_runtest_protocol.get_hookimpls()) != self._protocols:
-            self._protocols = protocols
+        """Whether no conftest or plugin runs in it, but for pytest's own and xdist's worker."""
+        protocols = self._hook.pytest_runtest_protocol.get_hookimpls()
+        listeners = self._hook.pytest_warning_recorded.get_hookimpls()
+        if self._seen != (protocols, listeners):
+            self._seen = protocols, listeners
             outer = takewhile(lambda x: _package(x.function) != "pytest_gpudet", protocols[::-1])
             loops = self._hook.pytest_runtestloop.get_hookimpls()
+            loops = [each for each in loops if not (each.wrapper or each.hookwrapper)]
             self._is_empty = all(
                 _package(each.function) == "_pytest"
                 or type(each.plugin).__name__ == "WorkerInteractor"
-                for each in (*outer, *(x for x in loops if not (x.wrapper or x.hookwrapper)))
+                for each in (*outer, *listeners, *loops)
             )
         return self._is_empty
 

@@ -108,6 +108,12 @@ class Seeding:
     def restart(self, seed: int) -> None:
         """As closing it and making a new one, but faster."""
         self.seed, undos = seed, self._overlay.undos
+        for library in reversed(registry.extra):  # first, since its state may hold another's
+            try:
+                if undo := undos.pop(library, None):
+                    undo()
+            except Exception as error:
+                problems.note(f"put {library} back", error)
         for library in registry.loaded():
             if (source := library.source) is None:
                 continue

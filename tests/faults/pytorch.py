@@ -1,5 +1,7 @@
 """Faults in real PyTorch code."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import torch
 
@@ -39,3 +41,14 @@ def test_a_generator_that_seeds_itself(fixed):
     generator = torch.Generator()
     generator.manual_seed(0) if fixed else generator.seed()  # culprit
     return torch.rand(4, generator=generator)
+
+
+@fault("unseeded-entropy")
+def test_one_that_does_so_in_a_thread(fixed):
+    def noise():
+        generator = torch.Generator()
+        generator.manual_seed(0) if fixed else generator.seed()  # culprit
+        return torch.rand(4, generator=generator)
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(noise).result()

@@ -92,3 +92,36 @@ def test_a_module_that_seeds_itself_has_its_numbers_after_tests_that_we_seeded(p
         "test_b.py",
     )
     project.run().expect(0, "3 passed")
+
+
+def test_a_hook_for_warnings_finds_them_put_back(project):
+    hook = """
+    before = []
+    def pytest_collection_finish(): before.append(states())
+    def pytest_warning_recorded(): print("put back:", [states()] == before)
+    """
+    project.write(STATES + hook, "conftest.py")
+    project.write(TESTS.format(second="import warnings; warnings.warn('it')"))
+    project.run().expect(0, "put back: True")
+
+
+@pytest.mark.parametrize("flags", [[], ["--gpudet-repeat=4"]])
+def test_a_source_whose_state_holds_numpys_does_not_undo_its_seeding(project, flags):
+    project.write(
+        """
+        import numpy as np
+        from pytest_gpudet import RandomSource
+        def pytest_gpudet_random_sources():
+            return [RandomSource("all", id, np.random.get_state, np.random.set_state)]
+        """,
+        "conftest.py",
+    )
+    project.write("""
+        import numpy as np, pytest
+        from pytest_gpudet._seeding.seeds import derive
+        @pytest.mark.parametrize("n", range(3))
+        def test_it(n, request):
+            seed = derive(5, request.node.nodeid)
+            assert np.random.rand() == np.random.RandomState(seed).rand()
+    """)
+    project.run(*flags, seed=5).expect(0, "3 passed")

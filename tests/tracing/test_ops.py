@@ -188,6 +188,11 @@ def loops():
     return x.sum()
 
 
+def sized():
+    size = 4 + next(_coin)
+    return torch.nn.Embedding(size, 2).weight
+
+
 def through_numpy():
     x = torch.zeros(4)
     x.numpy()[1] = next(_coin)
@@ -204,6 +209,7 @@ def through_numpy():
         (beside_infinity, None, "y = x + next(_coin)"),
         (branches, None, "if next(_coin):"),
         (loops, None, "for _ in range(next(_coin) + 2):"),
+        (sized, None, "size = 4 + next(_coin)"),
         (through_numpy, None, "x.numpy()[1] = next(_coin)"),
     ],
 )

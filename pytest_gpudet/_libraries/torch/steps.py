@@ -26,12 +26,14 @@ class Steps:
 
     def inputs(self, call: Call) -> Inputs:
         """The steps that made its tensors, and a measure of all that came from elsewhere."""
-        makers, others = set(), []
+        makers, others = set[int](), list[object]()
         for each in call.tensors:
             made = self._makers.get(id(storage := _storage(each)))
             if made is not None and made[0]() is storage:
                 makers.add(made[1])
-            elif not (call.kind.overwrites and each is call.args[0]):
+            elif call.kind.overwrites and each is call.args[0]:
+                others.append(is_plain(each) and repr((each.dtype, each.shape, each.stride())))
+            else:
                 others.append(self._measure_once(each, storage))
         if call.kind.draws and not call.generators:  # it only passes on the global one's state
             others.append(self._log.measure(torch.get_rng_state()))
