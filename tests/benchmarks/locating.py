@@ -96,7 +96,7 @@ def rows(root: Path) -> Iterator[Row]:
         return Suite(root, MODEL.format(fault=None) + TRACES.format(**sizes))
 
     for width, depth in (512, 1), (256, 3):  # the same time in large ops, or in many small ones
-        (suite := tracing(width=width, depth=depth, steps=1, rounds=25)).ours()
+        (suite := tracing(width=width, depth=depth, steps=1, rounds=75)).ours()
         ours, plain = suite.numbers("times")
         work, detail = f"a traced step, {depth} x {width} wide", f"{1000 * median(plain):.0f} ms"
         yield Row(work, "an untraced one", median(map(truediv, ours, plain)), 1.5, detail)
