@@ -61,11 +61,12 @@ class Sample:
     runs: int = 1
     changes: int = 0  # between one run and the next
     other: Trial | None = None  # the first that was unlike `first`
+    results: int = 1  # how many different ones there were
 
     @property
     def events(self) -> int:
-        """One odd run makes two changes."""
-        return math.ceil(self.changes / 2)
+        """The fewest odd runs that explain it. One makes two changes, and one new result."""
+        return max(math.ceil(self.changes / 2), self.results - 1)
 
 
 def once(method: Callable[["Lab"], _Result]) -> Callable[["Lab"], _Result]:
@@ -133,7 +134,7 @@ class Lab:
     def sample(self, conditions: Conditions, most: int, *, events: int = 1) -> Sample:
         """Run until the result has changed on `events` occasions, or `most` times."""
         sample = Sample(self.run(conditions))
-        previous = sample.first.result
+        seen = {previous := sample.first.result}
         while sample.runs < most and (
             sample.events < events or (events > 1 and sample.runs < _FEW)
         ):
@@ -142,7 +143,8 @@ class Lab:
             if trial.result != previous:
                 sample.changes += 1
                 sample.other = sample.other or trial
-            previous = trial.result
+            seen.add(previous := trial.result)
+            sample.results = len(seen)
         return sample
 
     @once

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from pytest_gpudet._diagnosis.experiments.order import smallest
-from pytest_gpudet._diagnosis.lab import Subject, follows
+from pytest_gpudet._diagnosis.lab import Lab, Subject, follows
 from pytest_gpudet._diagnosis.procedure import diagnose
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.repeats import repeat
@@ -62,6 +62,23 @@ def test_a_rare_fault_is_cured_by_the_change_that_it_follows(seed):
 @pytest.mark.parametrize("period", [2, 3, 4, 7])
 def test_a_cycle_is_hidden_state_and_not_whatever_was_being_varied(period):
     assert cause_of(lambda conditions, process, run: run % period) == "hidden-state"
+
+
+@pytest.mark.parametrize(
+    ("results", "events"), [("aaaa", 0), ("abaa", 1), ("abab", 2), ("abca", 2), ("abcd", 3)]
+)
+def test_a_sample_counts_the_fewest_odd_runs_that_explain_it(results, events):
+    remaining = iter(results)
+
+    def run(conditions, reference=None):
+        recorder = Recorder()
+        recorder.add("x", next(remaining, results[-1]), [])
+        return Trial(conditions, recorder.values)
+
+    schedule = Schedule(repeats=1)
+    findings = repeat(lambda conditions, *_, **__: Trial(conditions), None, schedule, 0)
+    lab = Lab(run, None, Subject(schedule, [], 1, 300), findings)
+    assert lab.sample(schedule.conditions(0, 0), 4, events=9).events == events
 
 
 def test_a_state_that_settles_is_not_taken_for_a_cure():

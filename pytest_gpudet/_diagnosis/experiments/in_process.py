@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._diagnosis import locate, probes, remedies
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Recipe, Source
@@ -30,9 +31,16 @@ class Follows:
         options = [lab.base()._replace(**change) for change in changes]
         if len(options) < 2 or (self.steady_only and lab.control().changes):
             return None
-        times = 10 if lab.control().changes else 5
-        pair = follows(lambda conditions: lab.view([lab.run(conditions)]), options, times)
-        if pair is None:
+
+        def observe(conditions: Conditions) -> object:
+            return lab.view([lab.run(conditions)])
+
+        control, first = lab.control(), options[0]
+        # Where every run differs, this ends most of these experiments a run sooner.
+        if control.results == control.runs and observe(first) != observe(first):
+            return None
+        times = 10 if control.changes else 5
+        if (pair := follows(observe, options, times)) is None:
             return None
 
         one, other = (tuple(changes[options.index(each)].items()) for each in pair)
