@@ -74,6 +74,7 @@ TRACES = """
             for _ in range({rounds}):
                 print(seconds(traced(Conditions(0))), seconds(Conditions(0)), file=file)
 """
+_TRIES = 5  # of which the median counts
 _FAULTS = {
     "atomic": ("an op that varies", "unordered-sum", 10),
     "generator": ("a module's own generator", "hidden-state", 20),
@@ -88,7 +89,10 @@ def rows(root: Path) -> Iterator[Row]:
         return
     for fault, (work, cause, limit) in _FAULTS.items():
         suite = Suite(root, MODEL.format(fault=fault) + TRAINS)
-        yield timed(work, limit, suite, cause, "--gpudet-repeat=30", "--gpudet-shake=memory")
+        flags = "--gpudet-repeat=30", "--gpudet-shake=memory"
+        tries = [timed(work, limit, suite, cause, *flags) for _ in range(_TRIES)]
+        tries.sort(key=lambda each: each.ratio or 0)
+        yield tries[_TRIES // 2]._replace(detail=", ".join(each.detail for each in tries))
         if not json.loads((suite.folder / "report.json").read_text())["tests"][0]["culprit"]:
             raise RuntimeError(f"{work} was not located")
 
