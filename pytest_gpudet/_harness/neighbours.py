@@ -11,14 +11,14 @@ import pytest
 _RETRIERS = ("flaky", "pytest_rerunfailures", "pytest_retry")
 
 
+def _package(plugin: object) -> str:
+    name = plugin.__name__ if isinstance(plugin, type(sys)) else type(plugin).__module__
+    return name.partition(".")[0]
+
+
 def retriers(config: pytest.Config) -> list[object]:
     """The plugins that could turn one of our failed runs into a pass."""
-
-    def package(plugin: object) -> str:
-        name = plugin.__name__ if isinstance(plugin, type(sys)) else type(plugin).__module__
-        return name.partition(".")[0]
-
-    return [each for each in config.pluginmanager.get_plugins() if package(each) in _RETRIERS]
+    return [each for each in config.pluginmanager.get_plugins() if _package(each) in _RETRIERS]
 
 
 class Randomly:
@@ -75,19 +75,15 @@ class GapBetweenTests:
         listeners = self._hook.pytest_warning_recorded.get_hookimpls()
         if self._seen != (protocols, listeners):
             self._seen = protocols, listeners
-            outer = takewhile(lambda x: _package(x.function) != "pytest_gpudet", protocols[::-1])
+            outer = takewhile(lambda x: _package(x.plugin) != "pytest_gpudet", protocols[::-1])
             loops = self._hook.pytest_runtestloop.get_hookimpls()
             loops = [each for each in loops if not (each.wrapper or each.hookwrapper)]
             self._is_empty = all(
-                _package(each.function) == "_pytest"
+                _package(each.plugin) == "_pytest"
                 or type(each.plugin).__name__ == "WorkerInteractor"
                 for each in (*outer, *listeners, *loops)
             )
         return self._is_empty
-
-
-def _package(function: object) -> str:
-    return str(getattr(function, "__module__", "")).partition(".")[0]
 
 
 def is_hypothesis_test(item: pytest.Item) -> bool:

@@ -70,8 +70,8 @@ class Source:
 
     def replace_again(self, seed: int, undo: Undo) -> Undo:
         """As calling `undo`, which `replace` gave, and then `replace`."""
-        undo()
-        return self.replace(seed)
+        self.seed(seed)
+        return undo
 
     def watch(self, seed: int) -> Callable[[], bool]:
         """Follows `replace(seed)`. The result tells whether anyone has seeded it since.

@@ -12,6 +12,11 @@ OpNote: TypeAlias = tuple[Place, Collection[int], Sequence[object], Sequence[obj
 outputs; and whether it was given a generator."""
 
 
+def resolved(digest: object) -> object:
+    """One that was made on a device is a function, which fetches it."""
+    return digest() if callable(digest) else digest
+
+
 class OpLog(Protocol):
     """Where a traced run's ops are written down."""
 

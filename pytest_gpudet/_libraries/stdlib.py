@@ -33,10 +33,6 @@ class Random(Library, Source):
     def set_state(self, state: Any) -> None:
         self._generator.setstate(state)
 
-    def replace_again(self, seed: int, undo: Undo) -> Undo:
-        self.seed(seed)
-        return undo
-
     def shield(self) -> tuple[Undo, Callable[[], bool]]:
         start = self.get_state()
         return partial(self.set_state, start), partial(self._seeded_since, start)

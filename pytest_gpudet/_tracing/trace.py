@@ -11,7 +11,7 @@ import xxhash
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library, Raw
-from pytest_gpudet._libraries.ops import OpNote
+from pytest_gpudet._libraries.ops import OpNote, resolved
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._patching.statements import attributes
 from pytest_gpudet._values.flatten import flatten
@@ -110,15 +110,11 @@ class Trace:
 
 def _finished(note: Step | OpNote) -> Step:
     if isinstance(note, Step):
-        seen = (x._replace(digest=x.digest()) if callable(x.digest) else x for x in note.seen)
+        seen = (each._replace(digest=resolved(each.digest)) for each in note.seen)
         return note._replace(seen=tuple(seen))
     place, makers, inputs, outputs, draws = note
-    made = tuple(Seen(f"out{n}", _fetched(each), True) for n, each in enumerate(outputs))
-    return Step(place, made, True, True, tuple(map(_fetched, inputs)), tuple(makers), draws)
-
-
-def _fetched(digest: Any) -> Any:
-    return digest() if callable(digest) else digest
+    made = tuple(Seen(f"out{n}", resolved(each), True) for n, each in enumerate(outputs))
+    return Step(place, made, True, True, tuple(map(resolved, inputs)), tuple(makers), draws)
 
 
 def generator_state(value: object) -> object:

@@ -73,7 +73,8 @@ class NumPyRandom(Library, Source):
 
     def replace_again(self, seed: int, undo: Undo) -> Undo:
         if self._get() is not self._lent:  # the test has set its own, which is not ours to seed
-            return super().replace_again(seed, undo)
+            undo()
+            return self.replace(seed)
         self._random.seed(seed)
         return undo
 

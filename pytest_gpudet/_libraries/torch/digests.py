@@ -8,6 +8,7 @@ import torch
 import xxhash
 
 from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.ops import resolved
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _forms: dict[int, "_Form"] = {}
@@ -64,10 +65,6 @@ def digest(tensor: Any) -> object:
         return f"{kind} {int(total)}"
 
     return read
-
-
-def resolved(measure: object) -> object:
-    return measure() if callable(measure) else measure
 
 
 def _joined(parts: list[object]) -> object:

@@ -49,10 +49,6 @@ class TorchRandom(Source):
         elif self._gpus():
             seed_gpus()
 
-    def replace_again(self, seed: int, undo: Undo) -> Undo:
-        self.seed(seed)
-        return undo
-
     def get_state(self) -> Any:
         return self._cpu.get_state(), self._queued() if self._will_start() else self._gpu_states()
 

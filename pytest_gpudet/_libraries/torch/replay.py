@@ -12,9 +12,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._libraries.ops import OpTask, Replayed
+from pytest_gpudet._libraries.ops import OpTask, Replayed, resolved
 from pytest_gpudet._libraries.torch.calls import Call
-from pytest_gpudet._libraries.torch.digests import digest, is_plain, resolved
+from pytest_gpudet._libraries.torch.digests import digest, is_plain
 from pytest_gpudet._patching.attributes import Undo
 
 _REPLAYS = 3
