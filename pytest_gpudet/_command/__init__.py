@@ -19,6 +19,13 @@ _UNWANTED = (
     "warnings",
 )
 _FOR_SUITES = ("audit", "isolate")
+NOT_CHECKED = pytest.ExitCode.NO_TESTS_COLLECTED  # pytest's status for what the command calls 3
+_STATUSES = {
+    pytest.ExitCode.OK: 0,
+    pytest.ExitCode.USAGE_ERROR: 2,
+    NOT_CHECKED: 3,
+    pytest.ExitCode.INTERRUPTED: 130,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,20 +33,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags = [
         options.flag(name) + f"={value}" * (value is not True)
         for name, value in vars(given).items()
-        if name != "program" and value is not None
+        if name in options.ROWS and value is not None
     ]
+    if given.keep_files:
+        flags.append("--keep-files")
     if not sys.flags.safe_path:
         del sys.path[0]  # our own folder, or the current one; the program's takes its place
     os.environ[SAVED] = json.dumps({name: os.environ.get(name) for name in _FOR_PYTEST})
     os.environ.update(_FOR_PYTEST)
     status = pytest.main([*pytest_arguments(given.program), *flags])
-    return {0: 0, pytest.ExitCode.USAGE_ERROR: 2, pytest.ExitCode.INTERRUPTED: 130}.get(status, 1)
+    return _STATUSES.get(pytest.ExitCode(status), 1)
 
 
 def pytest_arguments(program: Sequence[str]) -> list[str]:
     """For a pytest that reads none of the project's settings, and prints nothing."""
     return [
         *("-p", "pytest_gpudet.plugin", "-p", "pytest_gpudet._command.plugin"),
+        *("-p", "pytest_gpudet._command.files"),
         *(f"-pno:{name}" for name in _UNWANTED),
         *("-c", os.devnull, "--rootdir=.", "--noconftest", "--assert=plain"),
         *("-s", "-qq", "--no-summary", "-o", "console_output_style=classic"),
@@ -56,6 +66,11 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         "The exit status is 0 if it repeats, and 1 if not.",
         allow_abbrev=False,
     )
+    parser.add_argument(
+        "--keep-files",
+        action="store_true",
+        help="make every run, and put none of the program's files back between them",
+    )
     takes_value = set()
     for name, (kind, text) in options.ROWS.items():
         if name not in _FOR_SUITES:
@@ -68,7 +83,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     given = parser.parse_args(ours)
     for name, value in vars(given).items():
         try:
-            if value is not None:
+            if name in options.ROWS and value is not None:
                 options.parse(_flag(name), options.ROWS[name][0], value, Path())
         except pytest.UsageError as error:
             parser.error(str(error))

@@ -77,6 +77,8 @@ class _Commands(Commands):
         **overrides: object,
     ) -> Command:
         flags, words = self.our_flags(overrides), self._config.option.program
+        if self._config.option.keep_files:
+            flags.append("--keep-files")
         typed = shlex.join(["gpudet", *(each.replace("gpudet-", "", 1) for each in flags), *words])
         return Command({**self._env(), **(env or {})}, [*pytest_arguments(words), *flags], typed)
 
