@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
+from pytest_gpudet._patching.callers import source_line
 from pytest_gpudet._seeding.generators import Seeding, positions
 from pytest_gpudet._seeding.seeds import check_seed, nth_seed
 from pytest_gpudet._values import active
@@ -116,23 +117,38 @@ def assert_batch_invariant(fn: Callable[..., object], *arrays: object, axis: int
     _offer("assert_batch_invariant", result=rows.result)
     if message := objection(rows):
         raise AssertionError(message)
+    if rows.are_all_equal():
+        raise ValueError(
+            "assert_batch_invariant needs rows that differ. These are all equal, so one that "
+            "leaks into another would not show"
+        )
 
 
 @contextmanager
 def assert_no_draws() -> Iterator[None]:
-    """Fail, naming the generator, if the block advances one."""
+    """Fail, naming the generator and the line, if the block advances one."""
     __tracebackhide__ = True
+    from pytest_gpudet._assertions.draws import FirstDraw
+
     before: dict[str, object] = {}
 
     def note(library: Library) -> None:
         if library.source:
             before[library.source.name] = library.source.position()
 
-    with registry.overlay("read the state of", note):
+    def moved() -> list[str]:
+        return [name for name, now in positions().items() if now != before.get(name, now)]
+
+    # An import's draws may yet be undone, and so are judged only once it has ended.
+    first = FirstDraw(lambda: registry.import_depth == depth and moved())
+    depth = registry.import_depth
+    with registry.overlay("read the state of", note), first.watching(sys._getframe(2)):
         yield
-    moved = [name for name, now in positions().items() if now != before.get(name, now)]
-    if moved:
-        raise AssertionError(f"The block drew from {' and '.join(moved)}, or seeded it.")
+    if names := moved():
+        line = first.why_unknown
+        if first.where:
+            line = f"It first did so at {first.where}:\n    {source_line(first.where)}"
+        raise AssertionError(f"The block drew from {' and '.join(names)}, or seeded it. {line}")
 
 
 def _offer(name: str, /, **operands: object) -> None:

@@ -12,7 +12,7 @@ from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library, Raw, Unreadable
 from pytest_gpudet._patching.callers import call_for_user
 from pytest_gpudet._values.flatten import LIST_OF, TEXT, flatten
-from pytest_gpudet._values.recorder import Key, Leaf, Values
+from pytest_gpudet._values.recorder import Key, Leaf, Values, comparable
 
 Batch = tuple[int, ...]
 """Which rows, in order."""
@@ -70,6 +70,13 @@ class Rows:
                 arguments.append(array.take(index, axis=self._axis))
         return arguments
 
+    def are_all_equal(self) -> bool:
+        """Whether every row of the arguments has the bits of the first."""
+        first = comparable(self.arguments((0,)))
+        if not isinstance(first, str):  # they have no digest, as with arrays of objects
+            return False
+        return all(comparable(self.arguments((n,))) == first for n in range(1, self.count))
+
     def call(self, batch: Batch) -> object:
         __tracebackhide__ = True
         return call_for_user(self.fn, self.arguments(batch))
@@ -110,7 +117,7 @@ def _parts(result: object) -> dict[str, Raw]:
     __tracebackhide__ = True
     libraries = [_Refusals(np), *registry.loaded()]
     try:
-        return {x.path: x.raw for x in flatten("result", result, libraries)}
+        return {x.path: x.raw.dense() for x in flatten("result", result, libraries)}
     except Unreadable as error:
         raise ValueError(f"assert_batch_invariant {error}") from None
     except TypeError as error:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -13,6 +12,7 @@ import pytest
 
 from pytest_gpudet._command import SAVED, program, pytest_arguments
 from pytest_gpudet._harness.session.reproduce import Command, Commands
+from pytest_gpudet._harness.session.secrets import hide
 from pytest_gpudet._harness.session.state import SESSION
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.callers import frame_owner
@@ -79,8 +79,10 @@ class _Commands(Commands):
         flags, words = self.our_flags(overrides), self._config.option.program
         if self._config.option.keep_files:
             flags.append("--keep-files")
-        typed = shlex.join(["gpudet", *(each.replace("gpudet-", "", 1) for each in flags), *words])
-        return Command({**self._env(), **(env or {})}, [*pytest_arguments(words), *flags], typed)
+        start = 2 if words[0] == "-m" else 1
+        shown = [each.replace("gpudet-", "", 1) for each in flags]
+        shown = ["gpudet", *shown, *words[:start], *hide(words[start:])]
+        return Command({**self._env(), **(env or {})}, [*pytest_arguments(words), *flags], shown)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -90,7 +92,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
     config, ours = session.config, session.config.stash[SESSION]
-    ours.commands = _Commands(config, ours.options, ours.names, ours.start, ours.base_seed)
+    ours.commands = _Commands(
+        config, ours.options, ours.names, ours.start, ours.base_seed, ours.isolation.builds
+    )
     ours.has_summary = False
     config.pluginmanager.register(_Listener(config))
     for name, value in json.loads(os.environ.pop(SAVED)).items():
@@ -132,6 +136,7 @@ class _Listener:
         self._lines.append(str(warning_message.message))
 
     def _verdict(self, result: Result) -> Iterator[str]:
+        yield from (f"gpudet: left out {line}" for line in summary.left_out(result))
         if result.baseline and not result.baseline.mismatches:
             updating = self._config.stash[SESSION].options.baseline_update
             yield from summary.baseline([result], updating=updating, written=updating)

@@ -45,7 +45,7 @@ def apply(
             threads.serialize(stack, noting("threads"))
     if given.listing is not None:
         with contained("reorder folder listings"):
-            listing.reorder(stack, given.listing)
+            listing.reorder(stack, given, noting("listing"))
     if given.children:
         with contained("reach child processes"):
             from pytest_gpudet._conditions import children
@@ -56,7 +56,7 @@ def apply(
             entropy.control(stack, given, noting("entropy"))
     if given.clock_shift is not None or given.clock_start is not None:
         with contained("set the clock"):
-            clock.control(stack, given, noting("clock"))
+            run.count_clock_readings = clock.control(stack, given, noting("clock"))
     if not (given.trace or given.replay or given.held or given.fill_ops or given.switch):
         return None
     with contained("watch the test"):

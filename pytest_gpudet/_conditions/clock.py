@@ -5,6 +5,7 @@ pytest and most of the standard library keep the real time, so waits and time-ou
 
 import itertools
 import math
+import os
 import sys
 import time
 from collections import Counter
@@ -14,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from pytest_gpudet._conditions import file_times
-from pytest_gpudet._conditions.conditions import CLOCK_STEP, Conditions
+from pytest_gpudet._conditions.conditions import DATE_STEP, Conditions
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._patching.attributes import Undo, together
@@ -22,11 +23,18 @@ from pytest_gpudet._patching.callers import find_caller, frame_owner
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.ownership import Owner
 from pytest_gpudet._patching.wall_clock import real_time_ns, take_over
+from pytest_gpudet._seeding.seeds import derive
 from pytest_gpudet._tracing.sites import Sites
 
 # A simulated clock moves at each reading, so that a loop that waits for it ends. By 2**-9 seconds,
 # so that a duration has the same bits whenever it is measured.
 _TICK_NS = 1_953_125
+# After this many readings a tick shrinks to about what a reading really takes.
+_LONG_TICKS, _SHORT_TICK = 2**13, 2**-7
+_MOST_LEAD_NS = 240 * 10**9  # over the real time. Further ahead, the user's files might expire
+_ODD_LEAD = 61  # seconds for an odd site, where false dates are forbidden
+# The stopwatches go on from their real readings, which code may have kept from before the run.
+_STOPWATCH_ORIGIN = int(real_time_ns() / 1e9 - time.monotonic())
 _STOPWATCHES = ("monotonic", "perf_counter", "process_time", "thread_time")
 # The parts of the standard library that write the time down, or are handed one by the test.
 _STAMPERS = {"email.utils", "gzip", "http.cookiejar", "logging", "sched", "tarfile", "zipfile"}
@@ -38,7 +46,9 @@ class _Clock:
         self._conditions = conditions
         self._sites = sites
         self._readings = itertools.count()
-        self._slept = 0  # ticks
+        self._ticks = 0.0
+        self._has_slept = False
+        self.own_readings = 0  # by lines of the user's code
         self._since_odd: Counter[str] | None = None
         self._caught_up = False
 
@@ -52,11 +62,17 @@ class _Clock:
         start, shift = self._conditions.clock_start, self._conditions.clock_shift
         if start is None:
             return real_time_ns() + int(shift * 1e9) if shift else None
-        ahead = int(CLOCK_STEP) * self._is_ahead(caller.site)
-        readings = next(self._readings)
-        readings *= readings if self._conditions.clock_drags else 1
-        ticks = (self._slept + readings) * self._conditions.clock_rate
-        return (int(start) + ahead) * 10**9 + ticks * _TICK_NS
+        self.own_readings += frame is caller.frame
+        if self._is_ahead(caller.site):
+            start += _ODD_LEAD if shift is None else -DATE_STEP
+        now = int(start) * 10**9 + round(self._ticks * self._conditions.clock_rate * _TICK_NS)
+        self._ticks += self._next_tick()
+        return min(now, real_time_ns() + _MOST_LEAD_NS)
+
+    def _next_tick(self) -> float:
+        number, pattern = next(self._readings), self._conditions.clock_pattern
+        length = 1 if number < _LONG_TICKS else _SHORT_TICK
+        return length * (1 + derive(pattern, str(number)) % 64 / 64) if pattern else length
 
     def duration(
         self, frame: FrameType, real: Callable[..., float], *args: Any, **kwargs: Any
@@ -66,9 +82,9 @@ class _Clock:
         if (caller := find_caller(frame)) is None:
             return measured
         self._sites.note(caller, frame)
-        return (
-            0.25 * self._conditions.clock_rate * (1 + (caller.site in self._conditions.odd_sites))
-        )
+        seconds = 0.5 if caller.site in self._conditions.odd_sites else 0.25
+        unevenness = self._next_tick() if self._conditions.clock_pattern else 1
+        return seconds * unevenness * self._conditions.clock_rate
 
     def _is_ahead(self, site: str) -> bool:
         """Whether this line gets the later time. The odd site does, and so does a line that waits,
@@ -78,16 +94,28 @@ class _Clock:
             return True
         if self._since_odd is not None:
             self._since_odd[site] += 1
-            self._caught_up |= self._since_odd[site] > (2 if self._slept else _POLLS)
+            self._caught_up |= self._since_odd[site] > (2 if self._has_slept else _POLLS)
         return self._caught_up
 
     def stopwatch(self, frame: FrameType, real: Callable[..., Any], *clock_id: int) -> Any:
         if clock_id == (getattr(time, "CLOCK_REALTIME", None),):
             now = self.read(frame) or real_time_ns()
         else:
-            now = self.read(frame) or 0
+            now = self._read_stopwatch(frame)
         reading = real(*clock_id)
         return reading if not now else now if isinstance(reading, int) else now / 10**9
+
+    def _read_stopwatch(self, frame: FrameType) -> int:
+        """In nanoseconds, or 0 for the real reading. It moves a second for each false date."""
+        if (now := self.read(frame)) is None:
+            return 0
+        dates = round((now - real_time_ns()) / 1e9 / DATE_STEP)
+        return now + (dates - int(dates * DATE_STEP) - _STOPWATCH_ORIGIN) * 10**9
+
+    def usage(self, frame: FrameType, real: Callable[..., Any], *who: int) -> Any:
+        """For `os.times` and `getrusage`, in whose results the floats are times."""
+        measured, now = real(*who), self._read_stopwatch(frame) / 10**9
+        return type(measured)(now if now and type(x) is float else x for x in measured)
 
     def as_text(self, frame: FrameType, real: Callable[..., str], when: Any = None) -> str:
         """For `asctime` and `ctime`."""
@@ -96,13 +124,20 @@ class _Clock:
         return time.asctime(time.localtime(now / 1e9))
 
     def sleep(self, frame: FrameType, real: Callable[[float], None], seconds: float) -> None:
+        if self._conditions.clock_shift is not None and seconds > -DATE_STEP / 2:
+            # It waits for a time that it noted under a later date, as a rate limiter does.
+            seconds = max(seconds - round(seconds / DATE_STEP) * DATE_STEP, 0)
         real(seconds)
         if frame_owner(frame) in (Owner.USER, Owner.LIBRARY):
-            self._slept += math.ceil(seconds * 1e9 / _TICK_NS)
+            self._ticks += math.ceil(seconds * 1e9 / _TICK_NS)
+            self._has_slept = True
 
 
-def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> None:
-    """With neither a shift nor a start in `conditions`, it only takes notes."""
+def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[[], int]:
+    """With neither a shift nor a start in `conditions`, it only takes notes.
+
+    The result tells how often the user's own lines have read a simulated clock.
+    """
     clock = _Clock(conditions, sites)
     if (undo := take_over(lambda: clock.read(sys._getframe(2)))) is not None:
         stack.callback(undo)
@@ -110,12 +145,18 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> None:
             stack.callback(patch(time, name, clock.as_text))
         if conditions.clock_shift:
             file_times.shift(stack, conditions.clock_shift)
+    if conditions.clock_shift or conditions.clock_start is not None:
+        stack.callback(patch(time, "sleep", clock.sleep))
     # Shifting a stopwatch would only break the ones that are already running.
     if conditions.clock_start is not None:
         for name in (*_STOPWATCHES, "clock_gettime"):
             stack.callback(patch(time, name, clock.stopwatch))
             stack.callback(patch(time, f"{name}_ns", clock.stopwatch))
-        stack.callback(patch(time, "sleep", clock.sleep))
+        stack.callback(patch(os, "times", clock.usage))
+        if sys.platform != "win32":
+            import resource
+
+            stack.callback(patch(resource, "getrusage", clock.usage))
 
         def watch(library: Library) -> Undo:
             return together(*(patch(*each, clock.duration) for each in library.timers()))
@@ -124,3 +165,4 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> None:
         if timeit := sys.modules.get("timeit"):
             stack.callback(patch(timeit.Timer, "timeit", clock.duration))
             stack.callback(patch(timeit, "default_timer", clock.stopwatch))
+    return lambda: clock.own_readings

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from pytest_gpudet._libraries.cuda.stalls import Side
 
-# Moves every field of a date and time, down to the fraction of a second.
-CLOCK_STEP = 400 * 86400 + 7 * 3600 + 11 * 60 + 13.37
+# A step to a false date. It moves every field of the date and time, and it goes into the past,
+# where none of the user's files or caches has expired.
+DATE_STEP = -(400 * 86400 + 7 * 3600 + 11 * 60 + 13.37)
+_NEAR_STEP = 13.0  # seconds; the step for a test that has not been offered false dates
 UNFILLED = -1
 
 
@@ -25,16 +27,16 @@ class Conditions(NamedTuple):
     wait_from: int | None = None  # from this turn of the user's lines on, each waits for the GPU
     keep_from: int | None = None  # or none of their arrays is freed
     listing: int | None = None  # the number of an order for folder listings
-    clock_shift: float | None = None  # seconds added to the wall clock
+    clock_shift: float | None = None  # seconds added to the wall clock. None forbids false dates
     clock_start: float | None = None  # all clocks are simulated, from this time
-    clock_rate: int = 1  # and go this fast
-    clock_drags: bool = False  # each reading takes longer than the one before
+    clock_rate: float = 1  # and go this fast
+    clock_pattern: int = 0  # the number of a pattern of uneven ticks; 0 makes them even
     entropy: int | None = None  # OS entropy is derived from this
     entropy_repeats: bool = False  # and each draw from a line gets the same
     seed_methods: bool = False  # so is what a generator's `seed()` reads in C, which is slower
     children: bool = False  # spawned processes get that entropy and clock too
     describe_sites: bool = False  # note the stack and function of each line that reads those
-    odd_sites: frozenset[str] = frozenset()  # lines that get other entropy, time or fill
+    odd_sites: frozenset[str] = frozenset()  # lines that get other entropy, time, fill or listings
     odd_fill: int | None = None  # the byte for those lines. With it, allocating lines are noted
     malloc_fill: int | None = None  # for what comes straight from malloc: a byte, or UNFILLED
     fill_ops: bool = False  # what PyTorch's `empty` returns is filled too, on any device
@@ -44,10 +46,17 @@ class Conditions(NamedTuple):
     switch: str | None = None  # a library's setting that may make its ops deterministic
 
 
+def clock_step(conditions: Conditions) -> float:
+    """How far an experiment may move the clock at a time, in seconds."""
+    return _NEAR_STEP if conditions.clock_shift is None else DATE_STEP
+
+
 def moved(pinned: Conditions, steps: int) -> Conditions:
     """The same things pinned, to other values."""
-    entropy, start = pinned.entropy, pinned.clock_start
+    entropy, start, listing = pinned.entropy, pinned.clock_start, pinned.listing
     return pinned._replace(
         entropy=None if entropy is None else entropy + steps,
-        clock_start=None if start is None else start + steps % 8 * CLOCK_STEP,
+        # At least one step, so that an odd site can be given a later date that is still past.
+        clock_start=None if start is None else start + (1 + steps % 5) * clock_step(pinned),
+        listing=None if listing is None else steps,
     )

@@ -57,6 +57,21 @@ def shift(stack: ExitStack, seconds: float) -> None:
         status = real(*args, **kwargs)
         return shifted(status) if find_caller(frame) else status
 
+    def set_times(frame: FrameType, real: Any, path: Any, times: Any = None, **more: Any) -> None:
+        """A false date must not stay on a file, which the next plain run would find expired."""
+        now = real_time_ns() / 1e9
+
+        def real_time(given: int) -> int:
+            is_false = began <= given / 1e9 - seconds <= now + _LAG
+            return given - int(seconds * 1e9) if is_false else given
+
+        if isinstance(times, tuple) and "ns" not in more:
+            more["ns"], times = tuple(round(each * 1e9) for each in times), None
+        if isinstance(more.get("ns"), tuple):
+            more["ns"] = tuple(map(real_time, more["ns"]))
+        real(path, times, **more)
+
+    stack.callback(patch(os, "utime", set_times))
     for name in ("stat", "lstat", "fstat"):
         stack.callback(patch(os, name, status_of))
-    patch_scandir(stack, lambda entries: Entries([_Entry(each, shifted) for each in entries]))
+    patch_scandir(stack, lambda frame, caller, found: Entries([_Entry(x, shifted) for x in found]))

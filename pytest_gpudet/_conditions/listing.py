@@ -9,9 +9,11 @@ from operator import attrgetter
 from types import FrameType
 from typing import Any
 
+from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._patching.attributes import replace
-from pytest_gpudet._patching.callers import find_caller
+from pytest_gpudet._patching.callers import Caller, find_caller
 from pytest_gpudet._patching.functions import patch
+from pytest_gpudet._tracing.sites import Sites
 
 
 class Entries:
@@ -36,30 +38,40 @@ class Entries:
         self._entries = iter(())
 
 
-def reorder(stack: ExitStack, order: int) -> None:
-    """Order 0 is sorted, 1 is reversed, and each further one is a shuffle."""
+def reorder(stack: ExitStack, conditions: Conditions, sites: Sites) -> None:
+    """Order 0 is sorted, 1 is reversed, and each further one is a shuffle.
 
-    def arrange(entries: list[Any]) -> list[Any]:
+    An odd site gets the next order.
+    """
+
+    def arrange(frame: FrameType, caller: Caller, entries: list[Any]) -> list[Any]:
+        sites.note(caller, frame)
+        order = (conditions.listing or 0) + (caller.site in conditions.odd_sites)
         if order > 1:
             random.Random(order).shuffle(entries)
         return entries[::-1] if order == 1 else entries
 
     def listdir(frame: FrameType, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        names = real(*args, **kwargs)
-        return arrange(sorted(names)) if find_caller(frame) else names
+        names, caller = real(*args, **kwargs), find_caller(frame)
+        return arrange(frame, caller, sorted(names)) if caller else names
+
+    def scanned(frame: FrameType, caller: Caller, entries: Iterable[Any]) -> Entries:
+        return Entries(arrange(frame, caller, sorted(entries, key=attrgetter("name"))))
 
     stack.callback(patch(os, "listdir", listdir))
-    patch_scandir(stack, lambda entries: Entries(arrange(sorted(entries, key=attrgetter("name")))))
+    patch_scandir(stack, scanned)
 
 
-def patch_scandir(stack: ExitStack, change: Callable[[Iterable[Any]], Entries]) -> None:
+def patch_scandir(
+    stack: ExitStack, change: Callable[[FrameType, Caller, Iterable[Any]], Entries]
+) -> None:
     """Until `stack` closes, what `os.scandir` lists for the test goes through `change`."""
 
     def scandir(frame: FrameType, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if find_caller(frame) is None:
+        if (caller := find_caller(frame)) is None:
             return real(*args, **kwargs)
         with real(*args, **kwargs) as entries:
-            return change(entries)
+            return change(frame, caller, entries)
 
     real_scandir = os.scandir
     stack.callback(patch(os, "scandir", scandir))

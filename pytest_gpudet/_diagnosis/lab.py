@@ -1,6 +1,7 @@
 """What every experiment works with: the two runners, and a control in each."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
@@ -89,6 +90,7 @@ class Lab:
         self, run: Runner, fresh: FreshRunner, subject: Subject, findings: Findings
     ) -> None:
         self._run, self.subject, self.findings = run, subject, findings
+        self.now = time.time()  # at which its simulated clocks start
         self.hidden_by: set[str] = set()  # what has run ops out of our sight
         self.varies = findings.varies  # two runs at one seed have differed
         self.halted: str | None = None  # why some experiment could not be made
@@ -167,6 +169,11 @@ class Lab:
     def base(self) -> Conditions:
         """The control's conditions, from which each experiment departs."""
         return self.control().first.conditions
+
+    def simulated_clock(self) -> Conditions:
+        """For a whole fresh process. It may go to false dates only if the test's own runs do."""
+        shift = None if self.findings.first.conditions.clock_shift is None else 0.0
+        return Conditions(0, clock_shift=shift, clock_start=self.now)
 
     def runs_to_trust(self) -> int:
         """Steady runs that it takes to call the control's variation cured."""

@@ -1,7 +1,7 @@
 """Once the cause is known, find the lines and ops where it acts."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from pytest_gpudet._conditions.conditions import UNFILLED, Conditions, moved
 from pytest_gpudet._diagnosis.diagnosis import Source
@@ -16,7 +16,6 @@ from pytest_gpudet._values.difference import Difference, differences
 
 _FILL = 85  # makes ordinary numbers, where 255 would make NaNs
 _MOST_SITES = 8
-_TIME = time.time()
 
 
 def filled(conditions: Conditions) -> Conditions:
@@ -25,10 +24,10 @@ def filled(conditions: Conditions) -> Conditions:
     return conditions._replace(host_fill=byte, gpu_fill=byte, fill_ops=True)
 
 
-def traced(conditions: Conditions) -> Conditions:
+def traced(lab: Lab, conditions: Conditions) -> Conditions:
     """With all else held still that could make two traces differ to no effect."""
     entropy = 0 if conditions.entropy is None else conditions.entropy
-    start = None if conditions.clock_shift else conditions.clock_start or _TIME
+    start = None if conditions.clock_shift else conditions.clock_start or lab.now
     malloc = UNFILLED if conditions.host_fill is None else conditions.malloc_fill  # it is slow
     return filled(conditions)._replace(
         trace=True, entropy=entropy, clock_start=start, malloc_fill=malloc
@@ -67,14 +66,15 @@ def between(
     lab: Lab, run: Callable[[int, Callable[[Conditions], Conditions]], Trial]
 ) -> list[Source]:
     """`run(0, change)` and `run(1, change)` make the two runs that are known to differ."""
-    for change in (traced, _only_traced):
+    for change in _ways_to_trace(lab):
         if comparison := compared(run(0, change), run(1, change)):
             break
     return sources(lab, comparison)
 
 
-def _only_traced(conditions: Conditions) -> Conditions:
-    return conditions._replace(trace=True)
+def _ways_to_trace(lab: Lab) -> list[Callable[[Conditions], Conditions]]:
+    """The second holds nothing still, in case that is what hid the fault."""
+    return [partial(traced, lab), lambda conditions: conditions._replace(trace=True)]
 
 
 @once
@@ -82,7 +82,7 @@ def traced_by_chance(lab: Lab) -> Comparison | None:
     """Two traced runs in this process that happen to differ."""
     if not lab.control().changes:
         return None
-    for change in (traced, _only_traced):
+    for change in _ways_to_trace(lab):
         sample = lab.sample(change(lab.base()), lab.afford(lab.runs_to_trust()))
         if sample.other is not None:
             return compared(sample.first, sample.other)
@@ -97,7 +97,7 @@ def within_workers(lab: Lab, found: list[Source]) -> list[Source]:
     """A line that only collects a pool's results is not to blame. One in its threads may be."""
     if found and not POOLS.match(found[0].place.op or ""):
         return found
-    conditions = traced(lab.base())._replace(trace=False, serial=True)
+    conditions = traced(lab, lab.base())._replace(trace=False, serial=True)
     return sources(lab, compare_workers(lambda: lab.run(conditions)))
 
 

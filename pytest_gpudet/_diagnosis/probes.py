@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._conditions.conditions import Conditions, moved
 from pytest_gpudet._diagnosis import locate
 from pytest_gpudet._diagnosis.diagnosis import Source
 from pytest_gpudet._diagnosis.lab import Lab, varies
@@ -20,7 +20,8 @@ Change = tuple[tuple[str, Any], ...]
 
 _PINS: dict[str, dict[str, Any]] = {
     "entropy": {"entropy": 0, "children": True},
-    "clock": {"clock_start": 1.8e9, "children": True},
+    "clock": {"children": True},
+    "listing": {"listing": 0},
     "memory": {"gpu_fill": 255, "host_fill": 255, "fill_ops": True, "odd_fill": 0},
 }
 _RERUNS = 6
@@ -38,6 +39,8 @@ class Reading:
 
     def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
         pinned = _base(lab)._replace(**_PINS[self.kind])
+        if self.kind == "clock":
+            pinned = moved(pinned._replace(clock_start=lab.now), 0)
         first = lab.run(pinned._replace(describe_sites=True))
         places = first.sites.get(self.kind, {})
 
@@ -79,7 +82,7 @@ class Parting:
     def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
         if not lab.varies or lab.findings.last.process:
             return None
-        one, other = (locate.traced(_base(lab)._replace(**dict(x))) for x in self.changes)
+        one, other = (locate.traced(lab, _base(lab)._replace(**dict(x))) for x in self.changes)
         if max(one.device, other.device) >= lab.subject.schedule.devices:
             return None
         others = other_suspects(lab)
@@ -93,7 +96,9 @@ class Parting:
 
 def other_suspects(lab: Lab) -> frozenset[object]:
     """Where a second fault could lie that a pair of traced runs would pin, or not get as far as."""
-    pinned = locate.traced(_base(lab))._replace(trace=False, children=True, describe_sites=True)
+    pinned = locate.traced(lab, _base(lab))._replace(
+        trace=False, children=True, describe_sites=True
+    )
     trial = lab.run(pinned._replace(odd_fill=0, replay=lab.subject.has_ops))
     places = [each.place for each in trial.observed.varying] if trial.observed else []
     for kind in _PINS:
@@ -111,7 +116,7 @@ class Hashing:
     def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
         if lab.findings.last.process is None:
             return None
-        runs = [locate.traced(_base(lab))] * 2
+        runs = [locate.traced(lab, _base(lab))] * 2
         a, b = (lab.fresh(lab.process(hash_seed=seed), runs) for seed in self.seeds)
         if varies(a) or varies(b):
             return None

@@ -23,6 +23,8 @@ from pytest_gpudet._report.result import Result
 from pytest_gpudet._report.words import footer
 from pytest_gpudet._runs.findings import CTRL_C, Findings
 
+_FALSE_DATES = "The command below gives the test false dates, in the past, so it was not tried."
+
 
 class _Refusal(NamedTuple):
     """Why a test is not run."""
@@ -115,6 +117,8 @@ def _judged(case: Case, findings: Findings, diagnosis: Diagnosis) -> _Ending:
     wanted = case.session.options.diagnose and findings.failed and not findings.last.void
     wanted = wanted and not (case.is_program and findings.first.error)
     wanted = wanted and not (diagnosis.like or _was_seen_alone(case, diagnosis))
+    if "clock" in diagnosis.recipe.shake and "clock" not in case.session.options.shake:
+        wanted, result = False, replace(result, remarks=(*result.remarks, _FALSE_DATES))
     if wanted and not interrupted and judgement.command is not None:
         try:
             tries = Fresh(case).verify(judgement.command, diagnosis, findings.seed)

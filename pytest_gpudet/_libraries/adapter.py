@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import xxhash
+
 from pytest_gpudet._patching.attributes import Undo
 
 if TYPE_CHECKING:
@@ -23,6 +25,18 @@ class Raw(NamedTuple):
     data: Any  # bytes, or a flat uint8 array
     borrowed: bool = False  # `data` is the user's memory, and may yet change
     from_gpu: bool = False
+    spread: Callable[[Any], str] | None = None
+    """If set, `data` is instead a NumPy view that repeats its memory, and this gives its digest."""
+
+    def digest(self) -> str:
+        return (self.spread or xxhash.xxh3_128_hexdigest)(self.data)
+
+    def dense(self) -> "Raw":
+        """The same with its bytes at hand, whatever they cost."""
+        if self.spread is None:
+            return self
+        data = self.data.copy().reshape(-1).view("uint8")
+        return self._replace(data=data, borrowed=False, spread=None)
 
 
 class Parts(NamedTuple):
@@ -58,9 +72,16 @@ class Source:
         state = self.get_state()
         return lambda: self.set_state(state)
 
-    def shield(self) -> tuple[Undo, Callable[[], bool]]:
-        """Before an import. Gives what undoes its draws, and what tells whether it has seeded."""
-        return self.checkpoint(), lambda: False
+    def shield(self, seed: int | None) -> tuple[Undo, Callable[[], bool]]:
+        """Prepare for an import, which draws from `seed`, or else from the present state.
+
+        Returns a function that undoes its draws, and one that tells whether it has seeded.
+        """
+        return self.checkpoint() if seed is None else self.replace(seed), lambda: False
+
+    def has_left(self, seed: int) -> bool:
+        """Whether someone has seeded it since `replace(seed)`."""
+        return False
 
     def replace(self, seed: int) -> Undo:
         """Set the present stream aside, and start that of `seed`."""
@@ -134,7 +155,7 @@ class Library:
         return ()
 
     def watch_checks(self, handler: Callable[..., object]) -> Undo | None:
-        """Patch those that are built in, and so have no code to swap."""
+        """For the built-in ones, call `handler` with the caller, the name and the operands."""
         return None
 
     def gradient(self, value: object) -> object:

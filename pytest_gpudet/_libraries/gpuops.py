@@ -28,9 +28,13 @@ class GpuOps(Library, Source):
     def set_state(self, state: Any) -> None:
         self._defaults.set_state(state)
 
-    def shield(self) -> tuple[Undo, Callable[[], bool]]:
+    def shield(self, seed: int | None) -> tuple[Undo, Callable[[], bool]]:
+        undo = self.checkpoint() if seed is None else self.replace(seed)
         seeds = self._seeds()
-        return self.checkpoint(), lambda: self._seeds() != seeds
+        return undo, lambda: self._seeds() != seeds
+
+    def has_left(self, seed: int) -> bool:
+        return self._seeds() != {seed}
 
     def watch(self, seed: int) -> Callable[[], bool]:
         return lambda: self._seeds() != {seed}

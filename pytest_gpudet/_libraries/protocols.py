@@ -45,13 +45,14 @@ def _through_a_library(function: str, value: object) -> Any:
 def _through_the_driver(interface: dict[str, Any]) -> Any:
     import numpy as np
 
+    from pytest_gpudet._libraries.numpy.views import reach
+
     shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
     if 0 in shape:
         return np.empty(shape, dtype)
     dense = np.lib.stride_tricks.as_strided(np.empty(1, dtype), shape, [0] * len(shape))
     strides = interface.get("strides") or np.empty_like(dense, order="C").strides
-    reaches = [(size - 1) * step for size, step in zip(shape, strides, strict=True)]
-    low, high = sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0) + dtype.itemsize
+    low, high = reach(shape, strides, dtype.itemsize)
     memory = ctypes.create_string_buffer(high - low)
     driver.read(memory, interface["data"][0] + low)
     return np.ndarray(shape, dtype, memoryview(memory), -low, strides)

@@ -33,9 +33,12 @@ class Random(Library, Source):
     def set_state(self, state: Any) -> None:
         self._generator.setstate(state)
 
-    def shield(self) -> tuple[Undo, Callable[[], bool]]:
-        start = self.get_state()
-        return partial(self.set_state, start), partial(self._seeded_since, start)
+    def shield(self, seed: int | None) -> tuple[Undo, Callable[[], bool]]:
+        undo = self.checkpoint() if seed is None else self.replace(seed)
+        return undo, partial(self._seeded_since, self.get_state())
+
+    def has_left(self, seed: int) -> bool:
+        return self._seeded_since(random.Random(seed).getstate())
 
     def watch(self, seed: int) -> Callable[[], bool]:
         self.seed(seed + (0x9E3779B9 << 32))  # far from any seed that a user would pick

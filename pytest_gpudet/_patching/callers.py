@@ -1,6 +1,7 @@
 """Find the line on whose behalf a patched function was called."""
 
 import functools
+import linecache
 import os
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from pytest_gpudet._patching.ownership import Owner, owner
 
+_LONGEST_QUOTE = 160
 COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 """Frames that are only part of a line of the function around them."""
 
@@ -70,6 +72,14 @@ def call_for_user(function: Callable[..., object], arguments: Iterable[object]) 
 
 def site_of(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def source_line(site: str) -> str:
+    """The text at file:line, fit to print on one line. It is empty if it cannot be had."""
+    file, _, number = site.rpartition(":")
+    text = linecache.getline(file, int(number)).strip() if number.isdecimal() else ""
+    text = "".join(each if each.isprintable() else " " for each in text)
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[: _LONGEST_QUOTE - 3]}..."
 
 
 @functools.cache

@@ -1,42 +1,94 @@
-"""See the calls of a Python function, under whatever names it has been imported."""
+"""See the calls of a Python function, under whatever names it has been imported.
 
-import functools
+The function gets a copy of its own code with the body inside a `with` statement. No frame of ours
+comes between it and its caller, so its warnings and its tracebacks point where they always did.
+"""
+
+import ast
 import inspect
+import sys
 from collections.abc import Callable
-from types import FunctionType
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack
+from types import CodeType, FrameType, FunctionType
+from typing import Any, TypeAlias
 
 from pytest_gpudet._patching.attributes import Undo, lock, replace, together
 
+Observer: TypeAlias = Callable[[FrameType], AbstractContextManager[object] | None]
+"""Gets the function's own frame as a call begins, with the arguments in `f_locals`. If it returns
+a context, the call runs within that."""
 
-def _trampoline(*args: Any, _gpudet_detour: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    return _gpudet_detour(args, kwargs)
+_PLACEHOLDER = "the observers of this function"
 
 
-def intercept(
-    function: Callable[..., Any], detour: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-) -> Undo | None:
-    """Until undone, a call goes to `detour(real, args, kwargs)`. It swaps the function's code."""
+def observe(function: Callable[..., Any], observer: Observer) -> Undo | None:
+    """Tell `observer` of each call, until undone. Only a plain Python function can be observed."""
     target = inspect.unwrap(function)
     if not isinstance(target, FunctionType) or target.__closure__:
         return None
     with lock:
-        if target.__code__ is _trampoline.__code__:  # by a pytest that started this one
-            return None
-        real = FunctionType(
-            target.__code__, target.__globals__, target.__name__, target.__defaults__
-        )
-        real.__kwdefaults__ = target.__kwdefaults__
-        keywords = {
-            **(real.__kwdefaults__ or {}),
-            "_gpudet_detour": functools.partial(detour, real),
-        }
-        return together(
-            replace(target, "__signature__", _signature(target)),
-            replace(target, "__kwdefaults__", keywords),
-            replace(target, "__code__", _trampoline.__code__),
-        )
+        if (watch := _watches.get(target.__code__)) is None:
+            watch = _Watch(target.__code__)
+            _watches.update({target.__code__: watch, watch.code: watch})
+        if not watch.observers:
+            watch.unswap = replace(target, "__code__", watch.code)
+        watch.observers.append(observer)
+
+    def undo() -> None:
+        with lock:
+            watch.observers.remove(observer)
+            if not watch.observers:
+                watch.unswap()
+
+    return undo
 
 
-_signature = functools.cache(inspect.signature)
+class _Watch:
+    """The context manager that a function's new code holds among its constants."""
+
+    def __init__(self, original: CodeType) -> None:
+        code = _with_body_in_context(original)
+        constants = (self if each == _PLACEHOLDER else each for each in code.co_consts)
+        self.code = code.replace(co_consts=tuple(constants), co_qualname=original.co_qualname)
+        self.observers: list[Observer] = []
+        self.unswap = together()
+        self._calls: dict[int, ExitStack] = {}  # by the id of the frame
+
+    def __enter__(self) -> None:
+        __tracebackhide__ = True
+        frame = sys._getframe(1)
+        with ExitStack() as stack:
+            for observer in dict.fromkeys(self.observers):  # a pytest within a test adds ours twice
+                if (context := observer(frame)) is not None:
+                    stack.enter_context(context)
+            self._calls[id(frame)] = stack.pop_all()
+
+    def __exit__(self, *exception: Any) -> None:
+        __tracebackhide__ = True
+        self._calls.pop(id(sys._getframe(1))).__exit__(*exception)
+
+
+_watches: dict[CodeType, _Watch] = {}  # by a function's own code, and by its new code
+
+
+def _with_body_in_context(original: CodeType) -> CodeType:
+    lines, first = inspect.getsourcelines(original)
+    is_indented = lines[0][0].isspace()
+    tree: Any = ast.parse("".join(["if True:\n", *lines] if is_indented else lines))
+    ast.increment_lineno(tree, first - 1 - is_indented)
+    definition = tree.body[0].body[0] if is_indented else tree.body[0]
+    start = int(ast.get_docstring(definition) is not None)
+    block = ast.With([ast.withitem(ast.Constant(_PLACEHOLDER))], definition.body[start:])
+    definition.body[start:] = [ast.copy_location(block, block.body[0])]
+    module = compile(
+        ast.fix_missing_locations(tree), original.co_filename, "exec", dont_inherit=True
+    )
+    codes = (each for each in module.co_consts if isinstance(each, CodeType))
+    code = next((each for each in codes if each.co_name == original.co_name), None)
+    if code is None or _names(code) != _names(original):
+        raise OSError(f"the source of {original.co_qualname} is not the one that is running")
+    return code
+
+
+def _names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    return frozenset(code.co_names), frozenset(code.co_varnames)

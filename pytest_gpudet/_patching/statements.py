@@ -236,7 +236,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _item(holder: Any, key: Any, known: bool) -> Any:
-    if known and type(key) in (int, str) and isinstance(holder, dict):
+    if known and type(key) in (int, str) and issubclass(type(holder), dict):
         return dict.get(holder, key, UNKNOWN)
     if known and type(key) is int and _is_sequence(holder):
         return holder[key] if -len(holder) <= key < len(holder) else UNKNOWN

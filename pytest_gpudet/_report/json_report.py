@@ -25,6 +25,7 @@ def _test(result: Result) -> dict[str, Any]:
         "devices": result.devices,
         "runs": result.runs,
         "values": [value._asdict() for value in result.values],
+        "left_out": [each._asdict() for each in result.left_out],
         "difference": result.failed_run and _difference(result.failed_run),
         "same_seed": result.same_seed and asdict(result.same_seed),
         "other_seeds": result.other_seeds and asdict(result.other_seeds),

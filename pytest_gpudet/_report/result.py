@@ -19,6 +19,13 @@ class Value(NamedTuple):
     digest: str
 
 
+class LeftOut(NamedTuple):
+    """Something that a test had, and that was not compared."""
+
+    name: str
+    why: str
+
+
 class FailedRun(NamedTuple):
     """The run at which a test failed, by raising or by giving other values."""
 
@@ -72,6 +79,8 @@ class Result:
     lacks_values: bool = False  # and fails for that
     values: tuple[Value, ...] = ()  # listed only for the JSON report and the command
     skipped_values: int = 0
+    left_out: tuple[LeftOut, ...] = ()
+    not_run_elsewhere: str | None = None  # why the audit's second interpreter could not run it
     baseline: BaselineCheck | None = None
 
     # How it failed

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_gpudet._report.groups import Group
 from pytest_gpudet._report.result import Result
-from pytest_gpudet._report.words import counted, footer, some
+from pytest_gpudet._report.words import counted, footer, reproduce, some
 
 _NEW_SHOWN, _GROUPS_SHOWN, _NAMES_SHOWN = 10, 6, 2
 
@@ -32,6 +32,11 @@ def counts(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
     if empty := [each for each in repeated if not each.compared and each.outcome == "passed"]:
         yield f"gpudet: {_tests(len(empty))} had no values, so only outcomes were compared"
         yield from (f"  no values: {each.nodeid}" for each in empty if verbose)
+    yield from _left_out(results, verbose=verbose)
+    if alone := [each for each in results if each.not_run_elsewhere]:
+        tests = _tests(len(alone))
+        yield f"gpudet: {tests} could not run in the second interpreter{_hint(verbose)}"
+        yield from (f"  {x.nodeid}: {x.not_run_elsewhere}" for x in alone if verbose)
     if unswept := sum(each.swept and bool(each.drawers) for each in results):
         yield (
             f"gpudet: {_tests(unswept)} had numbers from a wider fixture or an import, which only "
@@ -39,6 +44,27 @@ def counts(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
         )
     if skipped := sum(each.skipped_values for each in results):
         yield f"gpudet: assertions skipped, as their arguments are not values: {skipped:,}"
+
+
+def _left_out(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
+    if not (tests := [each for each in results if each.left_out]):
+        return
+    values = counted(sum(len(each.left_out) for each in tests), "value")
+    yield f"gpudet: left out {values} of {_tests(len(tests))}{_hint(verbose)}"
+    for result in tests if verbose else ():
+        yield from (f"  {result.nodeid}: {line}" for line in left_out(result))
+
+
+def left_out(result: Result) -> Iterator[str]:
+    """A line for each reason, with the names of the values."""
+    names: dict[str, list[str]] = {}
+    for name, why in result.left_out:
+        names.setdefault(why, []).append(name)
+    return (f"{some(each, _NEW_SHOWN)} ({why})" for why, each in names.items())
+
+
+def _hint(verbose: bool) -> str:
+    return ":" if verbose else " (-v says which, and why)"
 
 
 def baseline(results: Sequence[Result], *, updating: bool, written: bool) -> Iterator[str]:
@@ -76,7 +102,8 @@ def failures(groups: Sequence[Group], *, verbose: bool) -> Iterator[str]:
             yield f"    Reached from {some(group.culprits, most)}"
         yield f"    In {some([each.nodeid for each in group.results], most)}"
         yield f"    {group.remedy}"
-        yield from [f"    Reproduce: {group.example.reproduce}"] * bool(group.example.reproduce)
+        if group.example.reproduce:
+            yield textwrap.indent(reproduce(group.example.reproduce), "    ")
     if len(groups) > len(shown):
         yield f"\n  and {counted(len(groups) - len(shown), 'more group')}; -v shows them"
     yield ""

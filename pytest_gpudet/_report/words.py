@@ -1,5 +1,8 @@
 """Small pieces of English."""
 
+HIDDEN = "<hidden>"  # stands for a value that could be a secret
+ON_HIDDEN = f"In place of {HIDDEN}, put the value that you gave. It could be a secret."
+
 
 def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"
@@ -11,7 +14,14 @@ def printable(text: str) -> str:
 
 
 def footer(seed: object, base_seed: object, command: object) -> str:
-    return f"Seed {seed}, base seed {base_seed}.\nReproduce: {command}"
+    return f"Seed {seed}, base seed {base_seed}.\n{reproduce(command)}"
+
+
+def reproduce(command: object) -> str:
+    line = f"Reproduce: {command}"
+    if HIDDEN not in line:
+        return line
+    return f"{line}\n  {ON_HIDDEN}"
 
 
 def header(base_seed: int) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pytest_gpudet._conditions.conditions import CLOCK_STEP, Conditions
+from pytest_gpudet._conditions.conditions import DATE_STEP, Conditions
 
 if TYPE_CHECKING:
     from pytest_gpudet._libraries.cuda.stalls import Side
@@ -49,6 +49,6 @@ class Schedule:
             contention="contention" in shake and run % 2 == 1,
             stall=_STALLS[run % len(_STALLS)] if "streams" in shake else None,
             listing=run if "listing" in shake else None,
-            clock_shift=run % 8 * CLOCK_STEP if "clock" in shake else None,
+            clock_shift=run % 8 * DATE_STEP if "clock" in shake else None,
             entropy=seed if self.pin_entropy else None,
         )

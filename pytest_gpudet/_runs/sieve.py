@@ -1,66 +1,85 @@
 """Of the values that nobody asked for, drop those that are no results."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._runs.trials import FreshRunner, Halt, Process, Runner, Trial
-from pytest_gpudet._values.recorder import Key, Origin, Values
+from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
+
+if TYPE_CHECKING:
+    from pytest_gpudet._runs.sifting import Sifting
+
+_UNPAIRED = "only some runs have it, as with a check in a loop that waits, or in a cached function"
 
 
 class Sieve:
-    """A test's two runners, less the values that it has found to be no results.
+    """Wraps a test's two runners, and drops timings and scratch memory from their trials.
 
-    It finds them by experiment, once, when such a value first differs. Then it takes them out of
-    the trials that it has handed out too.
+    It tells those by experiment, when such a value first differs. Then it takes them out of the
+    trials that it has handed out too.
     """
 
-    def __init__(self, run: Runner, fresh: FreshRunner, *, has_assertions: bool = True) -> None:
-        self._run, self._fresh, self._has_assertions = run, fresh, has_assertions
-        self.dropped: set[Key] = set()
-        self._sifted: set[int] = set()  # at these seeds
+    def __init__(self, run: Runner, fresh: FreshRunner) -> None:
+        self._run, self._fresh = run, fresh
+        self.dropped: dict[Key, str] = {}  # each with the reason
+        self._results: set[Key] = set()  # those that were examined and kept, at the present seed
+        self._sifting: tuple[int, Sifting] | None = None
 
     def run(
         self, conditions: Conditions, reference: Trial | None = None, *, last: bool = False
     ) -> Trial:
-        return self._filtered(self._run(conditions, reference, last=last), reference)
+        return self.filtered(self._run(conditions, reference, last=last), reference)
 
     def fresh(
         self, process: Process, runs: Sequence[Conditions], reference: Trial | None = None
     ) -> list[Trial]:
-        return [self._filtered(each, reference) for each in self._fresh(process, runs, reference)]
+        return [self.filtered(each, reference) for each in self._fresh(process, runs, reference)]
 
-    def _filtered(self, trial: Trial, reference: Trial | None) -> Trial:
+    def filtered(self, trial: Trial, reference: Trial | None) -> Trial:
         if self.dropped:
             trial.drop(self.dropped)
         if reference is None or (trial.error is None) != (reference.error is None):
             return trial
         a, b = reference.values, trial.values
-        if a.keys() != b.keys():
-            self.dropped.update(_unpaired(a, b))
-        differing = (key for key in a.keys() & b.keys() if a[key].bits != b[key].bits)
-        if any(a[key].is_doubtful and key not in self.dropped for key in differing):
-            self.sift(reference)
+        if a.keys() != b.keys() and not (trial.skipped or reference.skipped):
+            for key in _unpaired(a, b):
+                self.dropped.setdefault(key, _UNPAIRED)
+        differing = {key: x for key, x in b.items() if key in a and a[key].bits != x.bits}
+        if differing:
+            self._examine(reference, differing)
         if self.dropped:
             trial.drop(self.dropped)
             reference.drop(self.dropped)
         return trial
 
     def sift(self, trial: Trial) -> None:
-        seed = trial.conditions.seed
-        if seed not in self._sifted and any(each.is_doubtful for each in trial.values.values()):
-            from pytest_gpudet._runs.sifting import no_results
+        """Examine each of a trial's values, though no other run has differed in it."""
+        self._examine(trial, dict.fromkeys(trial.values))
+        trial.drop(self.dropped)
 
-            self._sifted.add(seed)
-            try:
-                self.dropped.update(
-                    no_results(self._run, trial, has_assertions=self._has_assertions)
-                )
-            except Halt:
-                raise
-            except Exception as error:
-                problems.note("tell results from times and scratch memory", error)
-            trial.drop(self.dropped)
+    def _examine(self, trial: Trial, others: Mapping[Key, Leaf | None]) -> None:
+        """`others` has the values in doubt, each as another run gave it."""
+        doubtful = [x for x in others if trial.values[x].is_doubtful and x not in self.dropped]
+        if not doubtful:
+            return
+        if self._sifting is None or self._sifting[0] != trial.conditions.seed:
+            from pytest_gpudet._runs.sifting import Sifting
+
+            self._sifting, self._results = (trial.conditions.seed, Sifting(self._run, trial)), set()
+        try:
+            for key in (each for each in doubtful if each not in self._results):
+                if why := self._sifting[1].why_no_result(key, others[key]):
+                    self.dropped[key] = why
+                elif others[key] is not None:
+                    self._results.add(key)
+        except Halt:
+            raise
+        except Exception as error:
+            problems.note("tell results from times and scratch memory", error)
 
 
 def _unpaired(a: Values, b: Values) -> Iterator[Key]:
@@ -69,14 +88,26 @@ def _unpaired(a: Values, b: Values) -> Iterator[Key]:
     Those move the numbers of later checks of the same name, which go too if that is all.
     """
     extra = {key for key in a.keys() ^ b.keys() if (a.get(key) or b[key]).origin >= Origin.CHECKED}
-    yield from extra
-    alike: dict[str, tuple[list[Key], list[Key]]] = {key.name: ([], []) for key in extra}
+    in_a, in_b = _lengths(a), _lengths(b)
+    resized = {name for name in in_a.keys() & in_b.keys() if in_a[name] != in_b[name]}
+    extra = {key for key in extra if _without_indices(key) not in resized}
+    yield from sorted(extra)
+    alike: dict[str, tuple[list[Key], list[Key]]] = {key.name: ([], []) for key in sorted(extra)}
     for side, values in enumerate((a, b)):
         for key in values:
             if key.name in alike:
                 alike[key.name][side].append(key)
-    for in_a, in_b in alike.values():
-        fewer, more = sorted(([a[x].bits for x in in_a], [b[x].bits for x in in_b]), key=len)
+    for one, other in alike.values():
+        fewer, more = sorted(([a[x].bits for x in one], [b[x].bits for x in other]), key=len)
         rest = iter(more)
         if fewer != more[: len(fewer)] and all(each in rest for each in fewer):
-            yield from (*in_a, *in_b)
+            yield from (*one, *other)
+
+
+def _lengths(values: Values) -> Counter[str]:
+    """How many entries each list that the test holds has. Another length is another result."""
+    return Counter(_without_indices(key) for key, x in values.items() if x.origin is Origin.HELD)
+
+
+def _without_indices(key: Key) -> str:
+    return re.sub(r"\[\d+\]", "[]", key.name)

@@ -1,162 +1,278 @@
-"""Tell results from times, names and scratch memory, by running a test with those controlled."""
+"""Tell results from times and scratch memory, by running a test with those under our control."""
 
-import linecache
+import math
 import os
 import re
 import tempfile
-from collections.abc import Iterator
-from typing import Any
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pytest_gpudet._runs.trials import Runner, Trial
-from pytest_gpudet._values.distance import is_numeric, numbers
-from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
+from pytest_gpudet._values.distance import numbers
+from pytest_gpudet._values.flatten import LIST_OF
+from pytest_gpudet._values.recorder import Key, Leaf, Origin
 
-_START, _LATER = 1_800_000_000, 34_567_890  # seconds; whole, so that durations keep their bits
-_CHANGES: dict[str, dict[str, Any]] = {
-    "none": {},
-    "fill": {"host_fill": 0, "gpu_fill": 0},
-    "later": {"clock_start": _START + _LATER},
-    "slower": {"clock_rate": 2},
-    "uneven": {"clock_drags": True},  # which moves a ratio of durations too
-    "entropy": {"entropy": 0},
-}
-_CONFIRMATIONS = 3  # so that a result that varies by chance is not taken to follow a change
-# No simulated clock reaches these measurements. The first are known by what takes them.
-_MEASURES = re.compile(r"os\.times|(st_|get)[acm]time|getrusage|getloadavg|disk_usage|memory_info")
-_MEASURED = re.compile(
-    r"(?i)(?<![a-z])(elapsed|duration|latency|seconds|secs|ms|speed(up)?|throughput|timings?"
-    r"|time(r|it)?|rss|mem(ory)?)(?![a-z])"
-)
+_TIME_TYPES = ("float64", "float32", "int64")
+_MOST_TIMES = 2**20  # elements in one value
+_UNITS = (1, 1e3, 1e6, 1e9)  # in a second
+_STEPS = (20, 40, 10)  # seconds by which the clock is set ahead
+_NUDGE = 1 + 2**-8  # a change of rate that is too small to make a loop end at another turn
+# Rates that move a duration even if it is rounded, or if threads make it uneven.
+_RATES = ((1, 3, 9), (8, 24, 72), (1, 8, 64))
+_PATTERNS = 5
 _UUID_OR_ADDRESS = r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}| at 0x"
 
-
-def no_results(run: Runner, trial: Trial, *, has_assertions: bool) -> Iterator[Key]:
-    """Without assertions to tell what matters, whatever was computed from a time or from scratch
-    memory is a result. Only the times and the memory themselves are none."""
-    sifting, measured = _Sifting(run, trial), set[str]()
-    doubtful = [(key, leaf) for key, leaf in trial.values.items() if leaf.is_doubtful]
-    for key, leaf in sorted(doubtful, key=lambda each: each[1].origin is not Origin.HELD):
-        if key not in sifting.first.values:  # the test did not get that far on a simulated clock
-            is_no_result = sifting.reads_clock and bool(sifting.first.error) and _is_floats(leaf)
-        elif leaf.dtype == "str":
-            is_no_result = _is_a_name(leaf)
-        elif _is_floats(leaf) and _comes_from_measuring(_source(key, leaf), measured):
-            is_no_result = True
-            measured.update(_words(key.name)[: leaf.origin is Origin.HELD])
-        elif sifting.moves(key, "none"):
-            calls = " ".join(re.findall(r"\.\w+|\w+\(", _source(key, leaf)))
-            is_named = _is_floats(leaf) and bool(_MEASURED.search(f"{key.name} {calls}"))
-            is_no_result = is_named and not sifting.is_drawn(key)
-        else:
-            unchecked = leaf.origin is Origin.HELD and has_assertions
-            is_no_result = sifting.is_scratch_or_time(key, unchecked)
-        if is_no_result:
-            yield key
+_Mask = Any  # a boolean for each element of a value
 
 
-class _Sifting:
-    """Runs on a simulated clock and filled memory, each made only when it is first needed."""
+class _Change(NamedTuple):
+    """How an experiment departs from the first run on a simulated clock and filled memory."""
+
+    fill: int = 255
+    ahead: int = 0
+    rate: float = 1
+    pattern: int = 0  # 0 stands for the first run's
+    turn: int = 0  # tells apart runs that are otherwise alike
+
+
+class _Outcome(NamedTuple):
+    trial: Trial
+    real_times: tuple[float, float]  # as it began and ended
+    process_ids: range  # those given out meanwhile
+
+
+class Sifting:
+    """The experiments on one test at one seed. Each run is made only when it is first needed."""
 
     def __init__(self, run: Runner, trial: Trial) -> None:
-        self._run = run
-        self._still = trial.conditions._replace(
-            host_fill=255, gpu_fill=255, fill_ops=True, clock_shift=None, clock_start=_START
-        )
-        self.first = run(self._still)
-        self.reads_clock = bool(self.first.sites.get("clock"))
-        self._runs: dict[tuple[str, int], Values] = {}
+        self._run, self._trial, self._values = run, trial, trial.values
+        self._outcomes: dict[_Change, _Outcome] = {}
+        self._pattern = 1
 
-    def _after(self, key: Key, change: str, turn: int = 0) -> Leaf:
-        if (change, turn) not in self._runs:
-            conditions = self._still._replace(**_CHANGES[change])
-            self._runs[change, turn] = self._run(conditions, self.first).values
-        return self._runs[change, turn].get(key, self.first.values[key])
+    def why_no_result(self, key: Key, other: Leaf | None = None) -> str | None:
+        """What a value is, if it varies and is no result. `other` is what another run gave."""
+        if (leaf := self._values.get(key)) is None:
+            return None
+        if leaf.dtype == "str":
+            return "it is a path, an id or an address" if _is_a_name(leaf) else None
+        if key not in self._first.values:
+            return self._why_unreached(key, leaf)
+        still, seen = self._leaf(key, _Change()), [leaf, *filter(None, [other])]
+        if leaf.origin is Origin.HELD and self._is_scratch(key, seen):
+            return "it is scratch memory, which the test never wrote"
+        if still is None or all(each.bits == still.bits for each in seen):
+            return None
+        if leaf.dtype == f"{LIST_OF}int64" and self._are_identifiers(key, seen):
+            return "it holds addresses or process ids"
+        return self._why_a_time(key, still, seen)
 
-    def moves(self, key: Key, change: str, turn: int = 0) -> bool:
-        return self._after(key, change, turn).bits != self.first.values[key].bits
+    # The runs
 
-    def _follows(self, key: Key, change: str) -> bool:
-        return all(
-            self._after(key, change, turn).bits == self._after(key, change).bits
-            and not self.moves(key, "none", turn)
-            for turn in range(1, 1 + _CONFIRMATIONS)
-        )
+    @cached_property
+    def _first(self) -> Trial:
+        """A test that compares two durations may pass only under some patterns of ticks."""
+        while (trial := self._after(_Change()).trial).error and not self._trial.error:
+            if self._pattern == 3 or not trial.sites.get("clock"):
+                break
+            self._pattern += 1
+            self._outcomes.clear()
+        return trial
 
-    def is_drawn(self, key: Key) -> bool:
-        """From OS entropy, as no measurement is."""
-        tries = (self._after(key, "entropy", turn).bits for turn in range(1, 1 + _CONFIRMATIONS))
-        return all(each == self._after(key, "entropy").bits for each in tries)
+    def _after(self, change: _Change) -> _Outcome:
+        if change not in self._outcomes:
+            began, last_id = time.time(), _last_process_id()
+            conditions = self._trial.conditions._replace(
+                host_fill=change.fill,
+                gpu_fill=change.fill,
+                fill_ops=True,
+                children=True,
+                clock_shift=None,
+                clock_start=math.ceil(began) + change.ahead,  # whole, so durations keep their bits
+                clock_rate=change.rate,
+                clock_pattern=self._pattern + change.pattern,
+            )
+            trial = self._run(conditions, self._trial)
+            given_out = range(last_id + 1, _last_process_id() + 1)
+            self._outcomes[change] = _Outcome(trial, (began, time.time()), given_out)
+        return self._outcomes[change]
 
-    def is_scratch_or_time(self, key: Key, unchecked: bool) -> bool:
-        changes = ["fill", *["later", "slower", "uneven"] * self.reads_clock]
-        if (change := next((each for each in changes if self.moves(key, each)), None)) is None:
+    def _leaf(self, key: Key, change: _Change) -> Leaf | None:
+        """A fresh process sends only the digest of a value that equals the first run's."""
+        leaf, known = self._after(change).trial.values.get(key), self._values[key]
+        return known if leaf is not None and leaf.bits == known.bits else leaf
+
+    def _elements(self, key: Key, change: _Change = _Change()) -> Any:  # noqa: B008
+        """They are NaNs if that run has no value that can be compared with the first one's."""
+        still, leaf = self._leaf(key, _Change()), self._leaf(key, change)
+        assert still is not None
+        return _elements(leaf, still)
+
+    # What a value may be
+
+    def _why_unreached(self, key: Key, leaf: Leaf) -> str | None:
+        """The test did not get as far as this value on a simulated clock."""
+        if not (self._first.error and self._first.sites.get("clock") and _is_floats(leaf)):
+            return None
+        pinned = self._trial.conditions._replace(entropy=0)
+        tries = [self._run(pinned, self._trial).values.get(key) for _ in range(3)]
+        if len({each and each.bits for each in tries}) == 1:
+            return None
+        return "it may be a time; no experiment can tell, as the test fails on a simulated clock"
+
+    def _is_scratch(self, key: Key, seen: Sequence[Leaf]) -> bool:
+        """Whether it differs only where it holds the byte that new memory is filled with."""
+        ones = self._leaf(key, _Change())
+        if ones is None or (len(seen) > 1 and _is_floats(ones)):
             return False
-        a, b = self.first.values[key], self._after(key, change)
-        if change == "fill":
-            is_plain = a.origin is Origin.HELD and _is_fill(a, b)
-        else:
-            is_plain = _is_timestamp(a, b) if change == "later" else _is_duration(a, b)
-        is_from_durations = change in ("slower", "uneven") and _is_floats(a)
-        return is_plain or ((unchecked or is_from_durations) and self._follows(key, change))
+        zeros = self._leaf(key, _Change(fill=0))
+        if (
+            zeros is None
+            or ones.bits == zeros.bits
+            or {x.type for x in (zeros, *seen)} != {ones.type}
+        ):
+            return False
+        if ones.data is None or zeros.data is None:  # it was too large to keep
+            again = (self._leaf(key, _Change(fill=x, turn=1)) for x in (255, 0))
+            return [each and each.bits for each in again] == [ones.bits, zeros.bits]
+        x, y = _bytes(ones), _bytes(zeros)
+        unwritten = (x ^ y == 255) & ((x == 0) | (y == 0))  # PyTorch's GPUs get the complement
+        others = [y, *(_bytes(each) for each in seen if each.data is not None)]
+        return all(((x == each) | unwritten).all() for each in others)
+
+    def _are_identifiers(self, key: Key, seen: Sequence[Leaf]) -> bool:
+        """Whether each integer that varies is an aligned address, or a process that the run had."""
+        x, given_out = self._elements(key), self._after(_Change()).process_ids
+        still = self._leaf(key, _Change())
+        assert still is not None
+        others = [_elements(each, still) for each in seen]
+        varying = np.any([each != x for each in others], axis=0)
+        if all(int(each) in given_out or each == os.getpid() for each in x[varying]):
+            return bool(varying.any())
+        moved = np.concatenate([each[varying] for each in (x, *others)])
+        return bool(((moved % 8 == 0) & (moved >= 2**22) & (moved < 2**48)).all())
+
+    def _why_a_time(self, key: Key, still: Leaf, seen: Sequence[Leaf]) -> str | None:
+        """Each element that varies must be shown to be a timestamp or a duration."""
+        if still.dtype.removeprefix(LIST_OF) not in _TIME_TYPES or still.data is None:
+            return None
+        if math.prod(still.shape) > _MOST_TIMES:
+            return None
+        x = self._elements(key)
+        with np.errstate(all="ignore"):
+            left = np.any([_elements(each, still) != x for each in seen], axis=0) & ~np.isnan(x)
+            if not left.any():
+                return None
+            left &= ~self._real_times(key, left)
+            if left.any() and self._first.sites.get("clock"):
+                left &= ~self._timestamps(key, left)
+                if left.any() and self._are_durations(key, left, _is_floats(still)):
+                    return "it is a duration, or a rate"
+        return None if left.any() else "it is a timestamp"
+
+    def _real_times(self, key: Key, among: _Mask) -> _Mask:
+        """The elements that give the time from a clock that we cannot simulate, as a file's do."""
+        for change in _Change(), _Change(ahead=_STEPS[0]):
+            if among.any():
+                x, (began, ended) = self._elements(key, change), self._after(change).real_times
+                within = [(x / unit > began - 2) & (x / unit < ended + 2) for unit in _UNITS]
+                among = among & np.any(within, axis=0)
+        return among
+
+    def _timestamps(self, key: Key, among: _Mask) -> _Mask:
+        """The elements that move as far as the clock is set ahead, in some unit."""
+        x, start = self._elements(key), self._first.conditions.clock_start or 0
+
+        def keep_step(ahead: int, units: Sequence[float], tolerance: float) -> _Mask:
+            moved = self._elements(key, change := _Change(ahead=ahead)) - x
+            step = (self._after(change).trial.conditions.clock_start or 0) - start
+            return np.any([np.isclose(moved, step * each, tolerance, 0) for each in units], axis=0)
+
+        exactly = keep_step(_STEPS[0], (1 / 86400, 1 / 3600, 1 / 60, *_UNITS), 1e-4)
+        exactly &= (x != np.rint(x)) | (abs(x) > 1e6)  # a small integer may do so by chance
+        roughly = among & ~exactly
+        for ahead in _STEPS:
+            if roughly.any():
+                roughly &= keep_step(ahead, _UNITS, 0.25)
+        return exactly | roughly
+
+    def _are_durations(self, key: Key, left: _Mask, is_floats: bool) -> bool:
+        """A duration is a power of the clock's rate. A result that follows the clock is none."""
+        x = self._elements(key)
+        steady = self._elements(key, _Change(ahead=_STEPS[0])) == x
+        left = left & ~self._powers(key, left & steady, (1, _NUDGE), 0)
+        if is_floats:
+            left &= ~self._ratios(key, left & steady)
+            left &= ~self._remainders(key, left & steady)
+        for rates in _RATES:  # twice each, since chance could keep within so wide a tolerance once
+            left &= ~self._powers(key, self._powers(key, left, rates, 0), rates, 1)
+        return not left.any()
+
+    def _takes_same_path(self, change: _Change) -> bool:
+        """A loop that ends by the clock reads it less often when the clock is faster."""
+        return self._after(change).trial.clock_readings == self._first.clock_readings
+
+    def _powers(self, key: Key, among: _Mask, rates: Sequence[float], turn: int) -> _Mask:
+        power = None
+        for slow, fast in pairwise(_Change(rate=each, turn=turn) for each in rates):
+            if not (among.any() and self._takes_same_path(fast)):
+                return among & False
+            growth = self._elements(key, fast) / self._elements(key, slow)
+            found = np.log(growth) / math.log(fast.rate / slow.rate)
+            power = np.rint(found) if power is None else power
+            among = among & (abs(found - power) < 0.35) & np.isin(abs(power), (1, 2))
+        return among
+
+    def _ratios(self, key: Key, among: _Mask) -> _Mask:
+        """A ratio of durations ignores the rate. Unlike a choice, it moves with each pattern."""
+        x = self._elements(key)
+        if among.any():
+            among = among & np.isclose(self._elements(key, _Change(rate=_NUDGE)), x, 5e-4, 0)
+        if among.any():
+            among &= np.isclose(self._elements(key, _Change(rate=3)), x, 5e-4, 0)
+        if not among.any():
+            return among
+        seen = np.sort([self._elements(key, _Change(pattern=n)) for n in range(_PATTERNS)], axis=0)
+        return among & ((np.diff(seen, axis=0) > 0).sum(axis=0) >= _PATTERNS - 2)
+
+    def _remainders(self, key: Key, among: _Mask) -> _Mask:
+        """A constant less a duration, as the time that is left is."""
+        if not (among.any() and self._takes_same_path(_Change(rate=3))):
+            return among & False
+        x = self._elements(key)
+        nudged, tripled = (self._elements(key, _Change(rate=each)) - x for each in (_NUDGE, 3))
+        return among & (nudged != 0) & np.isclose(nudged / (_NUDGE - 1), tripled / 2, 0.05, 0)
+
+
+def _last_process_id() -> int:
+    with suppress(OSError, ValueError):
+        return int(Path("/proc/loadavg").read_text().split()[-1])
+    return 0
+
+
+def _elements(leaf: Leaf | None, like: Leaf) -> Any:
+    if leaf is None or leaf.data is None or leaf.type != like.type or not len(leaf.data):
+        return np.full(math.prod(like.shape), np.nan)
+    return np.concatenate(list(numbers(leaf)))
+
+
+def _bytes(leaf: Leaf) -> Any:
+    return np.frombuffer(leaf.data, np.uint8)
 
 
 def _is_floats(leaf: Leaf) -> bool:
-    """One Python float, or a list of them."""
-    return (leaf.dtype == "float64" and not leaf.shape) or leaf.dtype == "list of float64"
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text)
-
-
-def _source(key: Key, leaf: Leaf) -> str:
-    """The code that gave a value."""
-    file, _, line = leaf.where.rpartition(":")
-    if leaf.origin is Origin.CHECKED or not line.isdecimal():
-        return key.name
-    return linecache.getline(file, int(line)).partition("#")[0].split("=", 1)[-1]
-
-
-def _comes_from_measuring(code: str, measured: set[str]) -> bool:
-    """Directly, or through one of these variables."""
-    return bool(_MEASURES.search(code) or measured.intersection(_words(code)))
+    """Whether it is one Python float, or a list of them."""
+    return (leaf.dtype == "float64" and not leaf.shape) or leaf.dtype == f"{LIST_OF}float64"
 
 
 def _is_a_name(leaf: Leaf) -> bool:
-    """A path, a random id or an address."""
+    """Whether a text is a path, a random id or an address."""
     text = bytes(leaf.data or b"").decode("utf-8", "replace")
     is_path = os.path.isabs(text) or tempfile.gettempdir() + os.sep in text
     return is_path or bool(re.search(_UUID_OR_ADDRESS, text))
-
-
-def _is_fill(a: Leaf, b: Leaf) -> bool:
-    """Whether they differ only where they hold the two bytes that memory was filled with."""
-    if a.data is None or b.data is None or a.type != b.type:
-        return True
-    x, y = np.frombuffer(a.data, np.uint8), np.frombuffer(b.data, np.uint8)
-    return bool(((x == y) | ((x ^ y == 255) & ((x == 0) | (y == 0)))).all())
-
-
-def _moved_elements(a: Leaf, b: Leaf) -> tuple[Any, Any]:
-    """Those that differ, or two that fit no pattern if the values are not comparable."""
-    if a.data is None or b.data is None or a.type != b.type or not is_numeric(a.dtype):
-        return np.array([np.nan]), np.array([np.nan])
-    x, y = (np.concatenate(list(numbers(each))) for each in (a, b))
-    return x[x != y], y[x != y]
-
-
-def _is_timestamp(a: Leaf, b: Leaf) -> bool:
-    """Whether it moved just as far as the clock did, in some unit."""
-    x, y = _moved_elements(a, b)
-    with np.errstate(all="ignore"):
-        by_a_step = any(np.allclose(y - x, _LATER * 1000**n, 1e-3, 0) for n in range(4))
-        return by_a_step or np.allclose(y / x - 1, _LATER / _START, 1e-3, 0)
-
-
-def _is_duration(a: Leaf, b: Leaf) -> bool:
-    """Whether it doubled on a clock of twice the rate, or halved, as a rate does."""
-    x, y = _moved_elements(a, b)
-    with np.errstate(all="ignore"):
-        return bool((np.isclose(y / x, 2, 1e-2) | np.isclose(x / y, 2, 1e-2)).all())

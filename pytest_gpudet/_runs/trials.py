@@ -1,6 +1,6 @@
 """A trial is the outcome and values of one run under stated conditions. A runner makes trials."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -40,6 +40,9 @@ class Trial:
     seconds: float = 0.0
     process: Process | None = None  # None: this one
     skipped_values: int = 0  # assertions whose arguments were no values
+    left_out: dict[str, str] = field(default_factory=dict)  # what is not among its values, and why
+    clock_readings: int = 0  # of a simulated clock, by the user's own lines
+    problems: Sequence[str] = ()  # the warnings of a fresh process, for its parent to show
     stalls: int = 0  # how often a stream was held back
     ops_were_seen: bool = False  # for that, by means that may change what an op does
     observed: "Observed | None" = None
@@ -53,9 +56,10 @@ class Trial:
         """Equal for two trials that nobody could tell apart."""
         return self.error is not None, fingerprint(self.values), self.operands
 
-    def drop(self, keys: Container[Key]) -> None:
-        """Take out values that have proved to be no results."""
-        if any(key in keys for key in self.values):
+    def drop(self, keys: Mapping[Key, str]) -> None:
+        """Take out values that have proved to be no results. `keys` has the reason for each."""
+        if found := {str(key): keys[key] for key in self.values if key in keys}:
+            self.left_out = self.left_out | found
             self.values = {key: leaf for key, leaf in self.values.items() if key not in keys}
             vars(self).pop("result", None)
 

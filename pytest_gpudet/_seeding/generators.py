@@ -7,6 +7,7 @@ from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.adapter import Library, Source
 from pytest_gpudet._libraries.loading import Overlay
 from pytest_gpudet._patching.attributes import Undo, lock, together
+from pytest_gpudet._seeding.seeds import derive
 
 _Result = TypeVar("_Result")
 _open: list["Seeding"] = []
@@ -41,8 +42,8 @@ def positions() -> dict[str, object]:
 class Seeding:
     """Seeds every generator but those named in `leave`, and puts them back when it is closed.
 
-    An import's draws are undone, since only the first importer would make them. So is its seeding,
-    unless `lets_seed(module, generator)` says that it is to stand.
+    Each import draws numbers of its own. Its draws are undone, since only the first importer would
+    make them. So is its seeding, unless `lets_seed(module, generator)` says that it is to stand.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Seeding:
         self._lets_seed = lets_seed
         self._kept: set[str] = set()  # seeded by the user's code, and so not to be put back
         self._older: list[Overlay] = []
+        self._spent: dict[str, object] = {}  # the position from which an import last drew
         self._open()
 
     def _open(self) -> None:
@@ -72,15 +74,23 @@ class Seeding:
         source, lets_seed = library.source, self._lets_seed
         if source is None or source.name in self.leave:
             return None
-        undo, seeded = source.shield()
+        # Where the code has seeded the generator, the first import to draw gets what it expects.
+        start = source.position()
+        goes_on = self._is_seeded_by_user(source) and self._spent.get(source.name) != start
+        undo, seeded = source.shield(None if goes_on else derive(self.seed, f"import of {module}"))
 
         def finish() -> None:
+            if goes_on and source.position() != start:
+                self._spent[source.name] = start
             if lets_seed is not None and seeded() and lets_seed(module, source.name):
                 self._kept.add(source.name)
             else:
                 undo()
 
         return finish
+
+    def _is_seeded_by_user(self, source: Source) -> bool:
+        return source.has_left(self.seed)
 
     def close(self) -> None:
         with lock:
@@ -108,6 +118,7 @@ class Seeding:
     def restart(self, seed: int) -> None:
         """As closing it and making a new one, but faster."""
         self.seed, undos = seed, self._overlay.undos
+        self._spent.clear()
         for library in reversed(registry.extra):  # first, since its state may hold another's
             try:
                 if undo := undos.pop(library, None):
@@ -170,6 +181,9 @@ class WatchedSeeding(Seeding):
 
     def _shield(self, library: Library, module: str) -> Undo | None:
         return super()._shield(library, module) if self._lets_seed else None
+
+    def _is_seeded_by_user(self, source: Source) -> bool:
+        return source.name in self._reseeded and self._reseeded[source.name]()
 
     def detach(self) -> Undo:
         """Stop watching, and leave the generators as they are. The result puts them back."""

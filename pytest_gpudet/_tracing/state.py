@@ -21,9 +21,10 @@ def _parts(root: object) -> Iterator[object]:
     waiting: deque[Any] = deque([root])
     while waiting:
         value = waiting.popleft()
-        if isinstance(value, bool | int | float | str | bytes):
+        kind = type(value)  # `isinstance` would run the code of a proxy object
+        if issubclass(kind, bool | int | float | str | bytes):
             yield value if value == value else "NaN"
-        elif id(value) in visited or isinstance(value, type | ModuleType | FunctionType):
+        elif id(value) in visited or issubclass(kind, type | ModuleType | FunctionType):
             continue
         elif is_array(value):
             digest = trace.measure(value)
@@ -31,7 +32,7 @@ def _parts(root: object) -> Iterator[object]:
             waiting += [value.grad] if getattr(value, "is_leaf", False) else []
         elif (state := generator_state(value)) is not None:
             yield state
-        elif isinstance(value, dict | list | tuple | set | deque):
+        elif issubclass(kind, dict | list | tuple | set | deque):
             yield len(value)
             waiting += islice(value.values() if isinstance(value, dict) else value, _MOST_PARTS)
         elif not type(value).__module__.startswith(("_pytest", "pathlib", "logging")):

@@ -64,6 +64,8 @@ class _NumbersTrace(Trace):
             return repr(array) if type(array) is float else ""
         try:
             [(_, raw, *_)] = flatten("", array, registry.loaded())
+            if raw.spread:
+                return ""
             digest = f"{raw.dtype} {xxhash.xxh3_64_hexdigest(raw.data)}"
             if (digest, raw.shape) not in self._known and self._bytes < _MOST_BYTES:
                 width = min(len(raw.data) // int(np.prod(raw.shape)), 8)

@@ -82,7 +82,9 @@ class Trace:
             return ""
 
     def _of_raw(self, raw: Raw) -> str:
-        digest = f"{raw.dtype}{list(raw.shape)} {xxhash.xxh3_64_intdigest(raw.data)}"
+        digest = f"{raw.dtype}{list(raw.shape)} {raw.digest()}"
+        if raw.spread:
+            return digest
         if digest not in self.kept and self._kept_bytes + len(raw.data) <= _KEPT_BYTES:
             self._kept_bytes += len(raw.data) + 500  # with the leaf itself
             data = bytes(raw.data)
@@ -160,9 +162,9 @@ def contents(
         return
     visited.add(id(value))
     parts: Iterator[tuple[object, Any]]
-    if isinstance(value, dict):
+    if issubclass(type(value), dict):  # `isinstance` would run the code of a proxy object
         parts = ((key if type(key) in (str, int) else "", x) for key, x in dict.items(value))
-    elif isinstance(value, list | tuple):
+    elif issubclass(type(value), list | tuple):
         parts = enumerate(_ends(value))
     elif objects and _is_plain_object(value):
         for name, part in list(attributes(value).items()):
@@ -183,7 +185,7 @@ def _ends(items: Any) -> Any:
 
 def _is_plain_object(value: Any) -> bool:
     """Not code, nor a PyTorch module or optimizer, whose tensors are seen in their ops."""
-    is_code = isinstance(value, type | ModuleType | FunctionType)
+    is_code = issubclass(type(value), type | ModuleType | FunctionType)
     package = type(value).__module__.partition(".")[0]
     is_known = package in ("_pytest", "pluggy", "pytest_gpudet", "torch")
     return not (is_code or is_known or hasattr(type(value), "named_parameters"))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -95,15 +95,16 @@ class Baseline:
         if stored is None or stored["seed"] != entry["seed"]:
             return None
         parts = [part for part in _PARTS if part in stored and part in entry]
+        if not any(stored[part] for part in parts) and not is_empty(stored):
+            parts = [part for part in _PARTS if part in stored]  # a match must compare something
         old, new = (
-            {k: v for part in parts for k, v in each[part].items()} for each in (stored, entry)
+            {k: v for part in parts for k, v in each.get(part, {}).items()}
+            for each in (stored, entry)
         )
         if "more" not in stored:
             old, new = _sorted(old, unordered), _sorted(new, unordered)
-        # A check that only one of the runs made.
-        lone = stored["all"].keys() ^ entry["all"].keys() if "all" in parts else set()
-        lone |= set(dropped)
-        names = [name for name in new | old if old.get(name) != new.get(name) and name not in lone]
+        excused = {*dropped, *_moved_checks(stored.get("all", {}), entry.get("all", {}))}
+        names = [x for x in new | old if old.get(x) != new.get(x) and x not in excused]
         lines = []
         for name in names[:_SHOWN]:
             was, now = old.get(name, "absent"), new.get(name, "absent")
@@ -111,6 +112,30 @@ class Baseline:
             if name in leaves and was.rpartition(" ")[0] == leaves[name].type:
                 lines += _movement(stored.get("numbers"), name, leaves[name])
         return lines + [f"and {len(names) - _SHOWN:,} more"] * (len(names) > _SHOWN)
+
+
+def _moved_checks(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
+    """The keys of the part "all" whose difference is no change.
+
+    A test may come to check or hold more than is stored, which moves the numbers of later
+    occurrences. And a check in a loop that waits is made more often in one run than in another.
+    """
+    before, now = _by_name(old), _by_name(new)
+    for name, keys in now.items():
+        stored_keys = before.get(name, [])
+        fewer, more = sorted(([old[x] for x in stored_keys], [new[x] for x in keys]), key=len)
+        rest = iter(more)
+        is_gained = len(keys) >= len(stored_keys)
+        if all(each in rest for each in fewer) and (is_gained or set(more) == set(fewer)):
+            yield from (*stored_keys, *keys)
+
+
+def _by_name(lines: Iterable[str]) -> dict[str, list[str]]:
+    """The keys of each name, in the order of their occurrence."""
+    groups: dict[str, list[str]] = {}
+    for key in sorted(lines, key=lambda key: (len(key), key)):
+        groups.setdefault(re.sub(r" #\d+$", "", key), []).append(key)
+    return groups
 
 
 def _movement(numbers: object, name: str, leaf: Leaf) -> list[str]:

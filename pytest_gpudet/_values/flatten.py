@@ -115,7 +115,7 @@ def _members(path: str, members: Iterable[object], libraries: Sequence[Library])
 
     def contents(member: object) -> list[tuple[str, str, tuple[int, ...], bytes]]:
         pieces = flatten(f"{path}.members[]", member, libraries)
-        return [(name, raw.dtype, raw.shape, bytes(raw.data)) for name, raw, *_ in pieces]
+        return [(name, x.dtype, x.shape, bytes(x.dense().data)) for name, x, *_ in pieces]
 
     return sorted(members, key=contents)
 

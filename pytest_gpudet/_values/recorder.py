@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import xxhash
 
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._libraries.adapter import Library, Raw
+from pytest_gpudet._libraries.adapter import Library, Raw, Unreadable
 from pytest_gpudet._values.flatten import Piece, flatten
 
 _IMPLICIT_BYTES = 256 * 2**20  # of values that nobody asked for; past that, only digests are kept
@@ -97,6 +97,7 @@ class Recorder:
     ) -> None:
         self.values: Values = {}
         self.skipped = 0
+        self.unreadable: str | None = None  # why the last refused offer could not be read
         self._reference = reference or {}
         self._copies = copies or (_Copies() if copy else None)
         self._counts: dict[str, int] = {}
@@ -127,7 +128,8 @@ class Recorder:
         try:
             with registry.unobserved():
                 self._add(name, flatten(name, value, libraries), where, origin, asked=False)
-        except Exception:
+        except Exception as error:
+            self.unreadable = str(error) if isinstance(error, Unreadable) else None
             return False
         return True
 
@@ -147,7 +149,7 @@ class Recorder:
                 raise TypeError(path)
             if origin >= Origin.CHECKED and not _NUMERIC.match(raw.dtype):
                 continue
-            bits = raw.dtype, raw.shape, xxhash.xxh3_128_hexdigest(raw.data)
+            bits = raw.dtype, raw.shape, raw.digest()
             leaf = self._reference.get(Key(path, occurrence))
             how = max(origin, Origin(is_new_kind))
             if leaf is None or leaf.bits != bits or leaf.origin != how or leaf.unordered:
@@ -159,7 +161,7 @@ class Recorder:
         self._counts[name] = occurrence
 
     def _keep(self, raw: Raw, digest: str, asked: bool) -> Any:
-        if (copies := self._copies) is None:
+        if (copies := self._copies) is None or raw.spread:
             return None
         if digest not in copies.by_digest:
             if not asked and copies.implicit_bytes >= _IMPLICIT_BYTES:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from pytest_gpudet._devices.device import Device
@@ -43,6 +43,8 @@ class Run:
         self.implicit = self.recorder.sibling() if everything else None  # all else that it has
         self.shared: list[Values] = []  # what its wider fixtures recorded
         self.sites: list[tuple[str, Place]] = []  # what its child processes read
+        self.left_out: dict[str, str] = {}  # what could not be taken as a value, and why
+        self.count_clock_readings: Callable[[], int] = int  # by the user's own lines
         self.memo: dict[object, Any] = {}  # shared by a test's runs, as for held ops' outputs
         self.imports_anew = False  # each run imports the user's modules again
         self.is_fixture = False  # it stands for a wider fixture's set-up
@@ -80,14 +82,17 @@ class Run:
 
     def take(self, name: str, value: object, where: str, origin: Origin, code: str) -> None:
         """Add the numerical results in something that the test checks or holds."""
-        from pytest_gpudet._values.search import results
+        from pytest_gpudet._values.search import Search
 
         if self.implicit is None or os.getpid() != self._pid:
             return
         try:
             with registry.unobserved():
-                for path, found in results(name, value, code):
-                    self.implicit.offer(path, found, registry.loaded(), where, origin)
+                search = Search(self.left_out, is_over=origin is Origin.HELD)
+                for path, found in search.results(name, value, code):
+                    taken = self.implicit.offer(path, found, registry.loaded(), where, origin)
+                    if not taken and self.implicit.unreadable:
+                        self.left_out[path] = self.implicit.unreadable.partition(": ")[2]
         except Exception as error:
             problems.note(f"look into {name}", error)
 

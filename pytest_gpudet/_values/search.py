@@ -4,34 +4,149 @@ import enum
 import math
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._patching.statements import attributes
 
-_MOST_VISITS, _DEEPEST = 2000, 6
-_MOST_ELEMENTS = 2**28  # more is likely a view or a file, which reading would make real
-# A Python integer is as likely a count, a port or an address, unless it comes from such code.
+# Within these bounds, each float is a value of its own. The rest of a variable is searched
+# afterwards, and its numbers are gathered into lists, which cost far less.
+_NEAR_VISITS, _NEAR_DEPTH = 2000, 6
+_MOST_VISITS, _DEEPEST = 200_000, 40
+_MOST_ELEMENTS = 2**28
+# One Python integer is as likely a count, a port or an address, unless it comes from such code.
 _FROM_ARRAY = re.compile(r"\.item\(|\.tolist\(|\bint\(.*\b(sum|argmax|argmin|max|min)\(")
 _NOT_RESULTS = ("_pytest", "pluggy", "pytest_gpudet", "logging", "unittest", "torch", "hypothesis")
 _ARRAY_PACKAGES = ("numpy", "scipy", "cupyx", "pandas")
 _PLAIN = (bool, int, str, bytes, type(None))
 
+_Found = Iterator[tuple[str, object]]
 
-def results(name: str, value: object, code: str = "") -> Iterator[tuple[str, object]]:
-    """The arrays, models, gradients and floats in a value, each with its path.
 
-    `code` is the source text that made the value.
+class _Part(NamedTuple):
+    path: str
+    value: Any
+    depth: int
+    numbers: bool  # Python's numbers count here, as they do not among an object's attributes
+
+
+class Search:
+    """Finds the arrays, models, gradients, floats and lists of integers in one variable.
+
+    It goes by types alone, since even `isinstance` runs the code of a proxy object.
     """
-    if type(value) in _PLAIN or type(value) in (list, tuple):
-        if _FROM_ARRAY.search(code) and _is_whole_numbers(value):
-            return iter([(name, value)])
-        if type(value) in _PLAIN:
-            return iter(())
-    return _Search().within(name, value, 0, floats=True)
+
+    def __init__(self, left_out: dict[str, str], *, is_over: bool) -> None:
+        """`left_out` gets what is passed over. `is_over`: the code that used it has ended."""
+        self._left_out, self._is_over = left_out, is_over
+        self._visited: dict[int, object] = {}
+        self._later: list[Iterable[_Part]] | None = []  # None once the near bounds are lifted
+        self._name = ""
+        self._floats: list[float] = []
+        self._integers: list[int] = []
+
+    def results(self, name: str, value: object, code: str) -> _Found:
+        """Each with its path. `code` is the source text that made the value."""
+        if (
+            type(value) in (int, list, tuple)
+            and _FROM_ARRAY.search(code)
+            and _is_whole_numbers(value)
+        ):
+            yield name, value
+            return
+        self._name = name
+        yield from self._within(_Part(name, value, 0, True))
+        later, self._later = self._later, None
+        for part in chain.from_iterable(later or ()):
+            yield from self._within(part)
+        if self._floats:
+            yield f"{name} (further floats)", self._floats
+        if self._integers:
+            yield f"{name} (further integers)", self._integers
+
+    def _within(self, part: _Part) -> _Found:
+        path, value, depth, numbers = part
+        kind = type(value)
+        if kind in _PLAIN or id(value) in self._visited:
+            return
+        if kind in (float, complex):
+            if numbers and self._later is None:
+                self._floats += [value] if kind is float else [value.real, value.imag]
+            elif numbers:
+                yield path, value
+            return
+        if self._later is not None and (depth > _NEAR_DEPTH or len(self._visited) > _NEAR_VISITS):
+            self._later.append([part])
+            return
+        if depth > _DEEPEST or len(self._visited) > _MOST_VISITS:
+            self._left_out[self._name] = (
+                f"the search of it ended at {_MOST_VISITS:,} objects, or {_DEEPEST} levels deep"
+            )
+            return
+        self._visited[id(value)] = value  # held, so that no other object gets its id
+        if issubclass(kind, type | ModuleType | FunctionType):
+            return
+        if _package(kind) == "_pytest" and kind.__name__.startswith("Approx"):
+            yield from self._within(part._replace(value=value.expected))
+        elif hasattr(kind, "named_parameters") or _is_array(kind):
+            yield from self._array(path, value)
+        elif issubclass(kind, list | tuple | deque):
+            yield from self._sequence(part)
+        elif issubclass(kind, dict):
+            items = [each for each in list(dict.items(value)) if _is_spelled_alike(each[0])]
+            yield from self._each(_Part(f"{path}[{k!r}]", x, depth + 1, numbers) for k, x in items)
+        elif _package(kind) not in _NOT_RESULTS:
+            # Of another object's attributes only arrays count, unless it is a mere record.
+            is_record = hasattr(kind, "__dataclass_fields__") or issubclass(kind, Mapping)
+            for name, x in list(attributes(value).items()):
+                yield from self._within(
+                    _Part(f"{path}.{name}", x, depth + 1, numbers and is_record)
+                )
+
+    def _sequence(self, part: _Part) -> _Found:
+        path, value, depth, numbers = part
+        kinds = set(map(type, value))
+        is_integers = kinds == {int} and type(value) in (list, tuple, deque)
+        if not (numbers and (is_integers or kinds == {float})):
+            if not kinds.issubset(_PLAIN):
+                parts = (_Part(f"{path}[{n}]", x, depth + 1, numbers) for n, x in enumerate(value))
+                yield from self._each(parts)
+        elif is_integers and not -(2**63) <= min(value) <= max(value) < 2**63:
+            yield path, [each % 2**63 for each in value]
+        elif self._later is not None:
+            yield path, list(value)
+        elif is_integers:
+            self._integers += value
+        else:
+            self._floats += value
+
+    def _each(self, parts: Iterator[_Part]) -> _Found:
+        for part in islice(parts, None if self._later is None else _NEAR_VISITS):
+            yield from self._within(part)
+        if self._later is not None:
+            self._later.append(parts)
+
+    def _array(self, path: str, value: Any) -> _Found:
+        if getattr(getattr(value, "dtype", None), "kind", "f") in "OSUTMm":  # text, times, objects
+            return
+        if type(value).__name__ == "memmap":
+            self._left_out[path] = "it is a memory map, which may be far larger than memory"
+        elif _size(value) > _MOST_ELEMENTS:
+            self._left_out[path] = f"it has more than {_MOST_ELEMENTS:,} elements"
+        elif self._is_over and _is_of_raw_pointer(value):
+            self._left_out[path] = "it is a view of a raw pointer, whose memory may have been freed"
+        else:
+            yield path, value
+            for library in registry.loaded():
+                if (gradient := library.gradient(value)) is not None:
+                    yield f"{path}.grad", gradient
+
+
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
 
 
 def _is_whole_numbers(value: Any) -> bool:
@@ -40,73 +155,32 @@ def _is_whole_numbers(value: Any) -> bool:
     return type(value) is int
 
 
-class _Search:
-    def __init__(self) -> None:
-        self._visited: dict[int, object] = {}
-
-    def within(
-        self, path: str, value: Any, depth: int, *, floats: bool
-    ) -> Iterator[tuple[str, object]]:
-        kind = type(value)
-        if kind in _PLAIN:
-            return
-        if kind in (float, complex):
-            yield from [(path, value)] * floats
-            return
-        if id(value) in self._visited or depth > _DEEPEST or len(self._visited) > _MOST_VISITS:
-            return
-        self._visited[id(value)] = value  # held, so that no other object gets its id
-        if isinstance(value, type | ModuleType | FunctionType):
-            return
-        if kind.__module__.startswith("_pytest") and kind.__name__.startswith("Approx"):
-            yield from self.within(path, value.expected, depth, floats=floats)
-        elif hasattr(kind, "named_parameters") or _is_array(value):
-            yield from _array(path, value)
-        elif isinstance(value, list | tuple | deque):
-            if floats and value and all(type(each) is float for each in value):
-                yield path, list(value)
-                return
-            for index, part in enumerate(islice(value, _MOST_VISITS)):
-                yield from self.within(f"{path}[{index}]", part, depth + 1, floats=floats)
-        elif isinstance(value, dict):
-            for key, part in islice(dict.items(value), _MOST_VISITS):
-                if _is_spelled_alike(key):
-                    yield from self.within(f"{path}[{key!r}]", part, depth + 1, floats=floats)
-        elif kind.__module__.partition(".")[0] not in _NOT_RESULTS:
-            # Of another object's attributes only arrays count, unless it is a mere record.
-            is_record = floats and (
-                hasattr(kind, "__dataclass_fields__") or isinstance(value, Mapping)
-            )
-            for name, part in list(attributes(value).items()):
-                yield from self.within(f"{path}.{name}", part, depth + 1, floats=is_record)
-
-
-def _is_array(value: Any) -> bool:
-    kind = type(value)
+def _is_array(kind: type) -> bool:
     if hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__"):
         return True
-    packages = (each.__module__.partition(".")[0] for each in kind.__mro__)
-    return hasattr(kind, "shape") and any(each in _ARRAY_PACKAGES for each in packages)
+    return hasattr(kind, "shape") and any(_package(x) in _ARRAY_PACKAGES for x in kind.__mro__)
+
+
+def _is_of_raw_pointer(array: Any) -> bool:
+    if _package(type(array)) != "numpy" or array.flags.owndata:
+        return False
+    from pytest_gpudet._libraries.numpy.views import is_of_raw_pointer
+
+    return is_of_raw_pointer(array)
 
 
 def _is_spelled_alike(key: object) -> bool:
     """Whether a key's `repr` is the same in every run."""
     if type(key) is tuple:
         return all(map(_is_spelled_alike, key))
-    return type(key) in (*_PLAIN, float) or isinstance(key, enum.Enum)
+    return type(key) in (*_PLAIN, float) or issubclass(type(key), enum.Enum)
 
 
-def _array(path: str, value: Any) -> Iterator[tuple[str, object]]:
-    if getattr(getattr(value, "dtype", None), "kind", "f") in "OSUTMm":  # text, times, objects
-        return
+def _size(array: Any) -> int:
+    """The elements that reading it would go through."""
+    if hasattr(array, "nnz") or "sparse" in str(getattr(array, "layout", "")):
+        return 0
     try:
-        size = math.prod(getattr(value, "shape", ())) if not hasattr(value, "nnz") else 0
+        return int(math.prod(getattr(array, "shape", ())))
     except (RuntimeError, TypeError):  # a nested tensor, or a symbolic one
-        size = 0
-    is_huge = size > _MOST_ELEMENTS and "sparse" not in str(getattr(value, "layout", ""))
-    if is_huge or type(value).__name__ == "memmap":
-        return
-    yield path, value
-    for library in registry.loaded():
-        if (gradient := library.gradient(value)) is not None:
-            yield f"{path}.grad", gradient
+        return 0

@@ -5,10 +5,9 @@ earlier tests, because what they leave behind can pass for any other cause. Then
 experiments, in this process; then those that need fresh processes; then what is left.
 """
 
-import time
 from collections.abc import Sequence
 
-from pytest_gpudet._conditions.conditions import CLOCK_STEP
+from pytest_gpudet._conditions.conditions import clock_step
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.experiments import (
     fresh_process,
@@ -36,7 +35,8 @@ IN_PROCESS: Sequence[Experiment] = (
         Cause.CLOCK,
         "the time on a simulated clock",
         lambda lab: [
-            {"clock_start": time.time() + step * CLOCK_STEP, "children": True} for step in range(8)
+            {"clock_start": lab.now + step * clock_step(lab.base()), "children": True}
+            for step in range(8)
         ],
         shake="clock",
         reads="clock",
@@ -46,6 +46,7 @@ IN_PROCESS: Sequence[Experiment] = (
         "the order of folder listings",
         lambda lab: [{"listing": number} for number in range(6)],
         shake="listing",
+        reads="listing",
     ),
     Follows(
         Cause.DEVICE_DEPENDENT,
@@ -69,7 +70,7 @@ IN_PROCESS: Sequence[Experiment] = (
     Cures(
         Cause.CLOCK,
         "a simulated clock",
-        lambda lab: {"clock_start": time.time(), "children": True},
+        lambda lab: {"clock_start": lab.now, "children": True},
         reads="clock",
     ),
     Cures(

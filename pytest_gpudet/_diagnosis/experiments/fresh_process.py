@@ -1,6 +1,5 @@
 """The kinds of experiment that run in fresh processes."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -48,7 +47,7 @@ def small_blocks(lab: Lab) -> Conclusion | None:
 
     def sources() -> list[Source]:
         # Only what comes straight from malloc gets the other byte.
-        usual = locate.traced(runs[0])
+        usual = locate.traced(lab, runs[0])
         _, a, b = lab.fresh(process, [usual, usual, usual._replace(malloc_fill=FILLS[1])])
         return locate.sources(lab, locate.compared(a, b))
 
@@ -102,9 +101,7 @@ class ReadOnce:
     def __call__(self, lab: Lab) -> Conclusion | None:
         if not (sites := lab.fresh_controls()[0][-1].sites.get(self.reads)):
             return None
-        pinned = Conditions(0, entropy=0)
-        if self.reads == "clock":
-            pinned = Conditions(0, clock_start=time.time())
+        pinned = lab.simulated_clock() if self.reads == "clock" else Conditions(0, entropy=0)
 
         def run(steps: int, odd: frozenset[str] = frozenset()) -> list[Trial]:
             process = lab.process(start=moved(pinned, steps)._replace(odd_sites=odd))
@@ -180,7 +177,7 @@ def process_dependent(lab: Lab) -> Conclusion | None:
         return None
 
     def sources() -> list[Source]:
-        comparison = locate.compared(*two_that_differ(locate.traced(lab.base()), 6))
+        comparison = locate.compared(*two_that_differ(locate.traced(lab, lab.base()), 6))
         return remedies.for_processes(lab, locate.sources(lab, comparison))
 
     return Conclusion(

@@ -52,11 +52,14 @@ class Follows:
                 return locate.readers_here(lab, pair[0], self.reads)
             return locate.between(lab, lambda which, change: lab.run(change(pair[which])))
 
+        recipe = Recipe(repeats=len(options), shake=(self.shake,)) if self.shake else Recipe()
+        if self.shake == "clock" and control.results == control.runs:
+            recipe = Recipe(repeats=len(options))  # every run differs without any false date
         return Conclusion(
             self.cause,
             [Fact.FOLLOWS(what=self.what, times=times)],
             sources,
-            Recipe(repeats=len(options), shake=(self.shake,)) if self.shake else Recipe(),
+            recipe,
             steady=pair[0],
             probe=probes.Reading(self.reads) if self.reads else probes.Parting((one, other)),
         )
@@ -126,7 +129,7 @@ def comes_with_contention(lab: Lab) -> Conclusion | None:
         return None
 
     def sources() -> list[Source]:
-        sample = lab.sample(locate.traced(loaded.first.conditions), 4 * loaded.runs)
+        sample = lab.sample(locate.traced(lab, loaded.first.conditions), 4 * loaded.runs)
         return locate.sources(lab, locate.compared(sample.first, sample.other or sample.first))
 
     return Conclusion(

@@ -1,8 +1,6 @@
 """Rule out several experiments together, since each fresh process takes a second or more."""
 
-import time
-
-from pytest_gpudet._conditions.conditions import Conditions, moved
+from pytest_gpudet._conditions.conditions import moved
 from pytest_gpudet._conditions.memory import NO_SMALL_BLOCK_CACHE
 from pytest_gpudet._diagnosis.experiments.fresh_process import CuredBy, ReadOnce
 from pytest_gpudet._diagnosis.lab import Conclusion, Experiment, Lab, results, varies
@@ -46,7 +44,7 @@ class Screened:
             return any(lab.view([trial]) != usual for trial in trials)
 
         def changed(n: int) -> list[Trial]:
-            start = moved(Conditions(0, entropy=0, clock_start=time.time()), n)
+            start = moved(lab.simulated_clock()._replace(entropy=0), n)
             process = lab.process(
                 hash_seed=hash_seed(lab.findings.seed, n), env=self._env, start=start
             )

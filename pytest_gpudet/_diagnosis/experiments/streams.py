@@ -68,7 +68,7 @@ def _try(lab: Lab, late: Conditions) -> Conclusion | None:
 
 
 def _reads_clock(lab: Lab, conditions: Conditions) -> bool:
-    return bool(lab.run(conditions._replace(clock_start=1e9)).sites.get("clock"))
+    return bool(lab.run(conditions._replace(clock_start=lab.now)).sites.get("clock"))
 
 
 def _sources(lab: Lab, late: Conditions, is_sound: Callable[[Conditions], bool]) -> list[Source]:

@@ -14,7 +14,14 @@ from pytest_gpudet._harness.runners.in_process import Details
 from pytest_gpudet._harness.session.reproduce import Command
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._report import text
-from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result, SuiteSeeded, Value
+from pytest_gpudet._report.result import (
+    BaselineCheck,
+    FailedRun,
+    LeftOut,
+    Result,
+    SuiteSeeded,
+    Value,
+)
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._values.difference import Comparison, Difference, compare
@@ -52,11 +59,9 @@ class Judgement:
         findings = self._findings
         if not self._passed or self._session.options.baseline is None or not self._shown.seeded:
             return None
-        from pytest_gpudet._harness.session import baselines
+        from pytest_gpudet._harness.runners import baselines
 
-        return baselines.check(
-            self._session, self._case.name.stable, findings.first, self._case.dropped
-        )
+        return baselines.check(self._case, findings.first)
 
     @cached_property
     def command(self) -> Command | None:
@@ -122,6 +127,7 @@ class Judgement:
                 Value(key.name, key.occurrence, *leaf.bits) for key, leaf in listed.items()
             ),
             skipped_values=first.skipped_values,
+            left_out=self._left_out(),
             baseline=self._baseline,
             failed_run=self._failed_run() if findings.failed else None,
             same_seed=findings.same_seed,
@@ -136,6 +142,11 @@ class Judgement:
             remarks=(*filter(None, [session.devices.broken]), *session.start.problems),
             reproduce=self.command and str(self.command),
         )
+
+    def _left_out(self) -> tuple[LeftOut, ...]:
+        findings = self._findings
+        found = findings.first.left_out | findings.last.left_out
+        return tuple(LeftOut(*each) for each in found.items())
 
     def _failed_run(self) -> FailedRun:
         findings, last = self._findings, self._findings.last

@@ -124,7 +124,7 @@ class Ledger:
         entries = dict(check.entry for check in checks if check and check.entry)
         if options.baseline and entries:
             with self._writing(f"the baseline {options.baseline}"):
-                from pytest_gpudet._harness.session import baselines
+                from pytest_gpudet._harness.runners import baselines
 
                 described = self.environment()
                 del described["devices"]

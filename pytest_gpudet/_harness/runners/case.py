@@ -54,7 +54,7 @@ class Case:
         self.takes_everything = self.compares and options.values != "auto"
         self.is_hypothesis_test = neighbours.is_hypothesis_test(item)
         self.is_program = hasattr(item, "gpudet_is_program")  # given to the `gpudet` command
-        self.dropped: Collection[Key] = ()  # values that proved to be no results
+        self.dropped: Collection[Key] = ()  # the values that proved to be no results
         self.was_sanitized = self.sanitizer_objects = False
         self.budget, self.deadline = options.budget, math.inf
         self._searching = False

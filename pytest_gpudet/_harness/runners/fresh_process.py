@@ -69,7 +69,9 @@ class Fresh:
         )
         program = ["-c", _WITH_PATH, json.dumps(session.start.path)]
         arguments = [str(word) for word in session.config.invocation_params.args]
-        builds = {} if process.before else session.isolation.builds.variables(self._case.item)
+        builds = session.isolation.builds.worker_variable(always=True)
+        if not process.before:
+            builds |= session.isolation.builds.variables(self._case.item)
         env = {"PYTHONHASHSEED": str(process.hash_seed), **builds, **process.env}
         with self._pytest(program, arguments, env, request) as (folder, status):
             trials = serialize.read_trials(folder, process)

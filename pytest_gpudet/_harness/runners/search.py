@@ -65,12 +65,12 @@ def _sanitizer_for(case: Case, findings: Findings, diagnosis: Diagnosis) -> str 
 def _search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
     options, fresh = case.session.options, Fresh(case)
     seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
-    sieve = Sieve(Unwatched(runner), fresh, has_assertions=not case.is_program)
+    sieve = Sieve(Unwatched(runner), fresh)
     findings = sweep(
         sieve.run, sieve.fresh, case.schedule, case.seed, seeds, last=options.baseline is None
     )
     if case.is_program and carries_state(sieve.fresh, fresh.hash_seed, findings):
-        sieve = Sieve(Apart(fresh, fresh.hash_seed, findings.first), fresh, has_assertions=False)
+        sieve = Sieve(Apart(fresh, fresh.hash_seed, findings.first), fresh)
         with suppress(Halt):
             findings = sweep(sieve.run, sieve.fresh, case.schedule, findings.seed, 1)
     if options.baseline and not findings.failed and _baseline_needs_sifting(case, findings):
@@ -107,9 +107,9 @@ def _search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
 
 def _baseline_needs_sifting(case: Case, findings: Findings) -> bool:
     """Whether the values differ from the stored ones, perhaps only in what is no result."""
-    from pytest_gpudet._harness.session import baselines
+    from pytest_gpudet._harness.runners import baselines
 
-    return baselines.check(case.session, case.name.stable, findings.first, ()).state == "changed"
+    return baselines.check(case, findings.first).state == "changed"
 
 
 def _expected(case: Case, findings: Findings) -> bool:

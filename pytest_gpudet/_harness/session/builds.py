@@ -1,4 +1,7 @@
-"""Tell apart the builds of a wider fixture, so that one which is built again draws anew."""
+"""Tell apart the builds of a wider fixture, so that one which is built again draws anew.
+
+So does one that is built on another xdist worker, since it may draw a port or a folder's name.
+"""
 
 import os
 import re
@@ -6,12 +9,19 @@ from typing import Any
 
 import pytest
 
-REBUILT = "GPUDET_REBUILT"  # such as "db=2", for a test that is to run alone as it ran in its suite
+# With these, a test runs alone as it ran in its suite.
+REBUILT = "GPUDET_REBUILT"  # such as "db=2"
+WORKER = "GPUDET_WORKER"  # such as "gw3"
 
 
 class Builds:
-    def __init__(self, *, by_parameters: bool, by_count: bool) -> None:
+    def __init__(self, worker: str | None, *, by_parameters: bool, by_count: bool) -> None:
+        """Without `by_count`, the builds with the same parameters draw alike, on any worker."""
         self._by_parameters, self._by_count = by_parameters, by_count
+        worker = os.environ.get(WORKER) or worker
+        self.worker = worker if by_count and worker != "gw0" else None
+        """None for the first worker, which draws as a pytest without workers does."""
+        self._worker_matters = False
         given = re.findall(r"([^,=]+)=([0-9]{1,9})", os.environ.get(REBUILT, ""))
         self._given = {name: int(count) for name, count in given}
         self._parameters: dict[str, set[str]] = {}  # that each fixture's latest build rests on
@@ -30,6 +40,8 @@ class Builds:
         self._parameters[fixture] = inherited | own
         if self._by_parameters:
             label = " ".join([label, *sorted(inherited)])
+        if self.worker:
+            label += f" on {self.worker}"
         count, earlier_test = self._counts.get(label, (-1, None))
         count += count < 0 or earlier_test is not test  # the runs of one test must draw alike
         self._counts[label] = count, test
@@ -38,8 +50,13 @@ class Builds:
         return (f"{label} build {count}" if count else label), count
 
     def drew(self, fixture: str, count: int) -> None:
+        self._worker_matters = True
         if count:
             self._rebuilt[fixture] = count
+
+    def worker_variable(self, *, always: bool = False) -> dict[str, str]:
+        """What makes another process draw as this worker. It is empty until a fixture has drawn."""
+        return {WORKER: self.worker} if self.worker and (always or self._worker_matters) else {}
 
     def variables(self, item: pytest.Item) -> dict[str, str]:
         """What makes another process give this test's fixtures the numbers that they have here."""

@@ -1,7 +1,10 @@
 """Which of the flags that the user gave belong in a reproduce command."""
 
+import argparse
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -19,11 +22,22 @@ _KEPT = {
     *("doctestmodules", "doctestglob", "log_level", "logger_disable"),
 }
 _SELECTING = {"keyword", "markexpr", "deselect", "ignore", "ignore_glob", "pyargs"}
+# The ini keys that are pytest's or ours. `addopts` is not among them, since it may hold any flag.
+_PYTESTS_KEYS = (
+    r"((gpudet|python|doctest|log|junit|strict|tmp_path|faulthandler|verbosity)_\w+|cache_dir"
+    r"|pythonpath|testpaths|norecursedirs|markers|filterwarnings|usefixtures|required_plugins"
+    r"|console_output_style|empty_parameter_set_mark)=|addopts=$"
+)
 
 
-def kept_flags(config: pytest.Config, groups: Mapping[str, str], *, selecting: bool) -> list[str]:
+class Flags(NamedTuple):
+    given: list[str]
+    shown: list[str]  # with the values hidden that could be secrets
+
+
+def kept_flags(config: pytest.Config, groups: Mapping[str, str], *, selecting: bool) -> Flags:
     """`selecting` keeps those that choose tests too."""
-    known, kept = compat.flag_actions(config), []
+    known, kept = compat.flag_actions(config), Flags([], [])
     wanted = _KEPT | _SELECTING if selecting else _KEPT
     positional = config.option.file_or_dir or ()
     words = [word for each in config.invocation_params.args for word in _expand(config, str(each))]
@@ -44,8 +58,27 @@ def kept_flags(config: pytest.Config, groups: Mapping[str, str], *, selecting: b
                     break
                 taken.append(words.pop())
         if action.dest in wanted or groups.get(name) not in _DROPPED_GROUPS:
-            kept += taken
+            kept.given.extend(taken)
+            kept.shown.extend(_shown(name, taken, action))
     return kept
+
+
+def _shown(name: str, words: list[str], action: argparse.Action) -> list[str]:
+    """`words` are the flag called `name`, and its values."""
+    is_setting = action.dest == "override_ini"
+    if action.nargs == 0 or (action.dest in _KEPT | _SELECTING and not is_setting):
+        return words
+    from pytest_gpudet._harness.session.secrets import hide, hide_value
+
+    joined = words[0].removeprefix(name)
+    head = name + "=" if joined.startswith("=") else name
+    values = [words[0].removeprefix(head)] if joined else words[1:]
+    if is_setting:
+        values = [x if re.match(_PYTESTS_KEYS, x) else hide([x])[0] for x in values]
+    else:
+        choices = {str(each) for each in action.choices or ()}
+        values = [x if x in choices else hide_value(name, x) for x in values]
+    return [head + values[0]] if joined else [name, *values]
 
 
 def _expand(config: pytest.Config, word: str) -> Iterator[str]:

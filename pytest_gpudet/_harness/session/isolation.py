@@ -196,7 +196,7 @@ class Isolation:
         fixturedef.addfinalizer(teardown.close)  # finalizers run last to first
         pin = Pin(f"the fixture {name}", None if isinstance(scope, pytest.Session) else scope)
         seeded: set[str] = set()
-        count_draws = self._searching or rebuilt > 0
+        count_draws = self._searching or rebuilt > 0 or self.builds.worker is not None
 
         def keep(seeding: WatchedSeeding) -> None:
             seeded.update(seeding.seeded_by_user())
@@ -204,6 +204,8 @@ class Isolation:
             if count_draws and seeding.drew():
                 self._drawers[scope, name] = pin.by
                 self.builds.drew(name, rebuilt)
+            elif seeded:  # it may have drawn before it seeded
+                self.builds.drew(name, 0)
 
         def before_teardown() -> None:
             teardown.callback(self._unpin, scope, seeded)

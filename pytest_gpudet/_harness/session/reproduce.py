@@ -13,7 +13,8 @@ import pytest
 from pytest_gpudet._harness.config.options import SHAKES, Options, flag
 from pytest_gpudet._harness.config.startup import Startup
 from pytest_gpudet._harness.names import Names
-from pytest_gpudet._harness.session.flags import kept_flags
+from pytest_gpudet._harness.session.builds import Builds
+from pytest_gpudet._harness.session.flags import Flags, kept_flags
 
 # Our flags that shape a run, as against those that look into one.
 _OURS = (
@@ -29,28 +30,35 @@ _CONFIG_FILES = (
 class Command(NamedTuple):
     env: Mapping[str, str]
     arguments: Sequence[str]  # pytest's
-    typed: str | None = None  # if the user would start it by another command
+    shown: Sequence[str]  # the words that the user would type, with any secrets hidden
 
     def __str__(self) -> str:
         settings = "".join(f"{name}={shlex.quote(value)} " for name, value in self.env.items())
-        return settings + (self.typed or f"pytest {shlex.join(self.arguments)}")
+        return settings + shlex.join(self.shown)
 
 
 class Commands:
     def __init__(
-        self, config: pytest.Config, options: Options, names: Names, start: Startup, base_seed: int
+        self,
+        config: pytest.Config,
+        options: Options,
+        names: Names,
+        start: Startup,
+        base_seed: int,
+        builds: Builds,
     ) -> None:
         self._config, self._options, self._names = config, options, names
-        self._start, self._base_seed = start, base_seed
+        self._start, self._base_seed, self._builds = start, base_seed, builds
         self._templates: dict[object, tuple[str, str]] = {}
 
     def quick(self, item: pytest.Item, argument: str) -> str:
         """`str(for_test(item))` for an item with this argument, cheap enough for every test."""
         if (template := self._templates.get(item.parent)) is None:
-            command = self.for_test(item)
-            head = str(Command(command.env, []))
-            template = self._templates[item.parent] = head, shlex.join(command.arguments[1:])
-        return f"{template[0]}{shlex.quote(argument)} {template[1]}"
+            # The test has yet to run, so any of its fixtures may draw.
+            command = self.for_test(item, env=self._builds.worker_variable(always=True))
+            head = str(command._replace(shown=["pytest"]))
+            template = self._templates[item.parent] = head, shlex.join(command.shown[2:])
+        return f"{template[0]} {shlex.quote(argument)} {template[1]}"
 
     def refresh(self) -> None:
         """After a failure, look again at what has been imported."""
@@ -69,7 +77,8 @@ class Commands:
         config = self._config
         if node is None:
             given = config.args if config.args_source is config.ArgsSource.ARGS else []
-            arguments = [*given, *kept_flags(config, self._start.flag_groups, selecting=True)]
+            arguments = list(given)
+            kept = kept_flags(config, self._start.flag_groups, selecting=True)
         else:
             names = [self._names.of(each) for each in (*before, node, *after)]
             arguments = [name.argument for name in names]
@@ -77,17 +86,27 @@ class Commands:
                 arguments.append("--pyargs")
             else:
                 arguments += self._root_flags(node.path)
-            arguments += self._kept_flags
-        if before or after or not isinstance(node, pytest.Item):  # the order matters
-            if hasattr(config, "workerinput"):
-                arguments.append("-n0")
-            if (before or after) and getattr(config.option, "randomly_reorganize", False):
-                arguments.append("--randomly-dont-reorganize")
-            if getattr(config.option, "failedfirst", False) or getattr(config.option, "lf", False):
-                # The flag may be in addopts. Give it an empty cache, and spare the user's own.
-                folder = f"{config.getini('cache_dir')}/ordered"
-                arguments += ["-o", f"cache_dir={folder}", "--cache-clear"]
-        return Command({**self._env(), **(env or {})}, [*arguments, *self.our_flags(overrides)])
+            kept = self._kept_flags
+        has_order = before or after or not isinstance(node, pytest.Item)
+        last = self._order_flags(is_list=bool(before or after)) if has_order else []
+        last += self.our_flags(overrides)
+        return Command(
+            {**self._env(), **(env or {})},
+            [*arguments, *kept.given, *last],
+            ["pytest", *arguments, *kept.shown, *last],
+        )
+
+    def _order_flags(self, *, is_list: bool) -> list[str]:
+        """What makes several tests run in the order that they had. `is_list`: each one is named."""
+        config, flags = self._config, []
+        if hasattr(config, "workerinput"):
+            flags.append("-n0")
+        if is_list and getattr(config.option, "randomly_reorganize", False):
+            flags.append("--randomly-dont-reorganize")
+        if getattr(config.option, "failedfirst", False) or getattr(config.option, "lf", False):
+            # The flag may be in addopts. Give it an empty cache, and spare the user's own.
+            flags += ["-o", f"cache_dir={config.getini('cache_dir')}/ordered", "--cache-clear"]
+        return flags
 
     def our_flags(self, overrides: Mapping[str, object]) -> list[str]:
         return [f"--gpudet-seed={self._base_seed}", *self._flagged(overrides)]
@@ -107,7 +126,7 @@ class Commands:
                 yield flag(name) if value is True else f"{flag(name)}={value}"
 
     @cached_property
-    def _kept_flags(self) -> list[str]:
+    def _kept_flags(self) -> Flags:
         return kept_flags(self._config, self._start.flag_groups, selecting=False)
 
     def _root_flags(self, path: Path) -> list[str]:
@@ -141,7 +160,7 @@ class Commands:
         env = {name: given[name] for name in names if given.get(name)}
         if self._needs_start_folder:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [".", given.get("PYTHONPATH")]))
-        return env
+        return env | self._builds.worker_variable()
 
     @cached_property
     def _needs_start_folder(self) -> bool:

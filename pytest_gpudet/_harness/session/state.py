@@ -62,6 +62,7 @@ class Session:
         self.names = Names(config)
         # A baseline must hold whatever ran before, and so however often a fixture was built.
         builds = Builds(
+            getattr(config, "workerinput", {}).get("workerid"),
             by_parameters=self.baseline is None or self.baseline.distinct_fixtures,
             by_count=options.baseline is None,
         )
@@ -72,7 +73,7 @@ class Session:
         self.isolation = Isolation(
             config, self.names, self.base_seed, options, builds, self.fixture_values
         )
-        self.commands = Commands(config, options, self.names, self.start, self.base_seed)
+        self.commands = Commands(config, options, self.names, self.start, self.base_seed, builds)
         self.timeouts = neighbours.Timeouts()
         self.progress = Progress(wanted=self.orders is None)
         self.note = NoteFile(None, "", 0)

@@ -30,7 +30,13 @@ class CuPy(Library):
         require_no_capture()
         with value.device as device:
             device.synchronize()  # `get` waits for one stream only
-            return unpack_array(value.get(), borrowed=False, from_gpu=True)
+            if 0 not in value.strides or not value.size:
+                return unpack_array(value.get(), borrowed=False, from_gpu=True)
+            import numpy as np
+
+            distinct = value[without_repeats(value.strides)].get()
+            view = np.broadcast_to(distinct, value.shape)
+            return unpack_array(view, borrowed=True, from_gpu=True)
 
     def kernel_name(self, value: Any) -> str | None:
         cupy = self.module

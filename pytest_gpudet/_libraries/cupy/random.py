@@ -42,8 +42,9 @@ class CuPyRandom(Source):
     def set_state(self, state: Any) -> None:
         self._module._random_states = state
 
-    def shield(self) -> tuple[Undo, Callable[[], bool]]:
-        seed = getattr(self.get_state(), "seed", 0)
+    def shield(self, seed: int | None) -> tuple[Undo, Callable[[], bool]]:
+        if seed is None:  # the present state cannot be copied
+            seed = getattr(self.get_state(), "seed", 0)
         return self.replace(seed), self.watch(seed)
 
     def position(self) -> object:

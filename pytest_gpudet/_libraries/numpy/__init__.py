@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import Byte, Library, Parts, Raw
+from pytest_gpudet._libraries.adapter import Byte, Library, Parts, Raw, Unreadable
 from pytest_gpudet._patching.attributes import Undo
 
 _WARN_ON_WRITE = 1 << 31  # the flag of what `broadcast_arrays` gives, which warns if it is written
@@ -22,11 +22,19 @@ def unpack_array(array: Any, *, borrowed: bool, from_gpu: bool = False) -> Raw |
         items = ((str(list(index)), array[index]) for index in np.ndindex(array.shape))
         return Parts([(".shape", array.shape), *items])
     dtype = array.dtype.newbyteorder("<") if array.dtype.byteorder == ">" else array.dtype
+    is_padded = dtype.char in "gG" and np.finfo(dtype).nmant == _X87_BITS
+    if not array.flags.c_contiguous and dtype == array.dtype and not is_padded:
+        from pytest_gpudet._libraries.numpy import views
+
+        if views.is_spread(array.nbytes, array.shape, array.strides, array.itemsize):
+            return Raw(
+                _name(dtype), array.shape, array, borrowed, from_gpu, spread=views.spread_digest
+            )
     dense = np.asarray(array, dtype, order="C")
     if not dense.nbytes:
         return Raw(_name(dtype), array.shape, b"")
     data = dense.reshape(-1).view(np.uint8)
-    if dtype.char in "gG" and np.finfo(dtype).nmant == _X87_BITS:
+    if is_padded:
         data = data.copy()
         data.reshape(-1, np.dtype("g").itemsize)[:, _X87_BYTES:] = 0
     return Raw(_name(dtype), array.shape, data, borrowed and dense is array, from_gpu)
@@ -42,6 +50,21 @@ def without_repeats(strides: Iterable[int]) -> tuple[Any, ...]:
     return (*(slice(None if step else 1) for step in strides), ...)
 
 
+def _require_memory(array: Any) -> None:
+    if not array.flags.owndata:
+        from pytest_gpudet._libraries.numpy.views import require_memory
+
+        require_memory(array)
+
+
+def _has_memory(array: Any) -> bool:
+    try:
+        _require_memory(array)
+    except Unreadable:
+        return False
+    return True
+
+
 class NumPy(Library):
     needs = ("ndarray", "ufunc")
 
@@ -49,6 +72,7 @@ class NumPy(Library):
         np = self.module
         if not isinstance(value, np.ndarray | np.generic):
             return None
+        _require_memory(value)
         if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
             # What lies under the mask is no part of the value.
             blank = np.zeros((), value.dtype)[()]
@@ -59,13 +83,13 @@ class NumPy(Library):
         np = self.module
         if not isinstance(value, np.ndarray) or isinstance(value, np.memmap):
             return None
-        if value.flags.num & _WARN_ON_WRITE or not value.flags.writeable:
+        if value.flags.num & _WARN_ON_WRITE or not (value.flags.writeable and _has_memory(value)):
             return None
         shape, size, distinct = value.shape, value.size, without_repeats(value.strides)
         copy, mask = np.array(np.asarray(value)[distinct]), deepcopy(getattr(value, "_mask", None))
 
         def restore() -> None:
-            if not value.flags.writeable or value.size != size:
+            if not value.flags.writeable or value.size != size or not _has_memory(value):
                 return
             if value.shape != shape:
                 value.shape = shape

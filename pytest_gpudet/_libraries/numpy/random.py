@@ -3,12 +3,14 @@
 import ctypes
 from collections.abc import Callable
 from functools import partial
+from time import process_time_ns
 from typing import Any
 
 from pytest_gpudet._libraries.adapter import Library, Source
 from pytest_gpudet._patching.attributes import Undo
 
 _MT19937_BYTES = 625 * 4  # the key and the position in it
+_LONGEST_SEARCH = 2**27  # words; code that draws more is taken to have set the state
 
 
 class NumPyRandom(Library, Source):
@@ -94,21 +96,51 @@ class NumPyRandom(Library, Source):
             self._seen = current, memory, memory.raw
         return None
 
-    def shield(self) -> tuple[Undo, Callable[[], bool]]:
+    def shield(self, seed: int | None) -> tuple[Undo, Callable[[], bool]]:
         outer, state = self.get_state()
         if type(outer) is not self.module.MT19937:
-            return super().shield()
-        seeded = self.watch(0)  # which swaps in a new generator, so that `outer` is not touched
-        self._random.set_state(state)
+            return super().shield(seed)
+        self._set(self.module.MT19937(seed or 0))  # a new one, so that `outer` is not touched
+        if seed is None:
+            self._random.set_state(state)
 
         def undo() -> None:
             self._set(outer)
             self._random.set_state(state)
 
-        return undo, seeded
+        return undo, self._watch_new_generator()
+
+    def has_left(self, seed: int) -> bool:
+        if type(self._get()) is not self.module.MT19937:
+            return True
+        return not self._continues(self.module.RandomState(seed).get_state(legacy=False), 2**20)
 
     def watch(self, seed: int) -> Callable[[], bool]:
-        # `numpy.random.seed(n)` clears the SeedSequence that a new generator has.
-        generator = self.module.MT19937(seed)
-        self._set(generator)
-        return lambda: self._get() is not generator or generator.seed_seq is None
+        self._set(self.module.MT19937(seed))
+        return self._watch_new_generator()
+
+    def _watch_new_generator(self) -> Callable[[], bool]:
+        generator, began = self._get(), process_time_ns()
+        start = generator.state
+
+        def reseeded() -> bool:
+            # `numpy.random.seed(n)` clears the SeedSequence, but `set_state` leaves no trace.
+            if self._get() is not generator or generator.seed_seq is None:
+                return True
+            most_drawn = 2**20 + process_time_ns() - began  # a word takes over a nanosecond
+            return not self._continues(start, min(most_drawn, _LONGEST_SEARCH))
+
+        return reseeded
+
+    def _continues(self, start: Any, most_words: int) -> bool:
+        """Whether the generator's next words are among those that follow the state `start`."""
+        walker = self.module.MT19937(0)
+        walker.state = self._get().state
+        upcoming = walker.random_raw(4).tobytes()
+        walker.state, searched, text = start, 0, b""
+        while searched < most_words:
+            searched += (count := min(searched + 16, 2**20))
+            text = text[-len(upcoming) :] + walker.random_raw(count).tobytes()
+            if upcoming in text:
+                return True
+        return False

@@ -118,13 +118,9 @@ class Torch(Library):
         return [self.module.testing.assert_close]
 
     def watch_checks(self, handler: Callable[..., object]) -> Undo:
-        from pytest_gpudet._patching.functions import patch
+        from pytest_gpudet._libraries.torch import checks
 
-        torch, names = self.module, ("allclose", "equal")
-        undo = together(*(patch(torch, name, handler) for name in names))
-        for name in names:  # TorchScript knows its built-in functions by identity
-            torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
-        return undo
+        return checks.watch(handler)
 
     def rank(self) -> int | None:
         distributed = self.module.distributed

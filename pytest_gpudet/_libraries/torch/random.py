@@ -29,6 +29,7 @@ class TorchRandom(Source):
         self._cpu = torch.default_generator
         self._cuda = torch.cuda
         self._has_cuda = torch.backends.cuda
+        self._seed: int | None = None  # the last that we gave to all the generators
 
     def _gpus(self) -> Any:
         return self._cuda.default_generators if self._cuda.is_initialized() else ()
@@ -37,6 +38,7 @@ class TorchRandom(Source):
         return not self._cuda.is_initialized() and self._has_cuda.is_built()
 
     def seed(self, seed: int) -> None:
+        self._seed = seed
         self._cpu.manual_seed(seed)
 
         def seed_gpus() -> None:
@@ -85,12 +87,18 @@ class TorchRandom(Source):
         offsets = {index: at for index, (_, at) in enumerate(self._gpu_states()) if at}
         return bytes(self._cpu.get_state().numpy()), offsets
 
-    def shield(self) -> tuple[Undo, Callable[[], bool]]:
-        return self.checkpoint(), self.watch(self._cpu.initial_seed())
+    def shield(self, seed: int | None) -> tuple[Undo, Callable[[], bool]]:
+        undo = self.checkpoint()
+        if seed is not None:  # not the GPUs, since that would restart the dropout of cuDNN's RNNs
+            self._cpu.manual_seed(seed)
+        return undo, self.watch(self._cpu.initial_seed() if seed is None else seed)
+
+    def has_left(self, seed: int) -> bool:
+        return bool(self._cpu.initial_seed() != seed)
 
     def watch(self, seed: int) -> Callable[[], bool]:
         queued = self._queued() if self._will_start() else None
-        seeds = [each.initial_seed() for each in self._gpus()]
+        seeds, ours = [each.initial_seed() for each in self._gpus()], self._seed
 
         def reseeded() -> bool:
             if self._cpu.initial_seed() != seed:
@@ -98,7 +106,7 @@ class TorchRandom(Source):
             if self._will_start():
                 return self._queued() != queued
             now = [each.initial_seed() for each in self._gpus()]
-            return now != (seeds or [seed] * len(now))
+            return now != seeds if seeds else not {seed, ours}.issuperset(now)
 
         return reseeded
 

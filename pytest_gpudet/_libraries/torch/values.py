@@ -8,6 +8,7 @@ import torch
 
 from pytest_gpudet._libraries.adapter import Parts, Raw, Unreadable
 from pytest_gpudet._libraries.cuda.graphs import require_no_capture
+from pytest_gpudet._libraries.numpy import views
 
 _SPARSE_PARTS = {
     torch.sparse_coo: ("indices", "values"),
@@ -54,13 +55,32 @@ def _dense(tensor: Any) -> Raw:
         return Raw(dtype, shape, b"", False, not on_host)
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise Unreadable(f"a {type(tensor).__name__} does not show its elements")
-    if not tensor.untyped_storage().nbytes():  # as FSDP leaves its parameters
-        raise Unreadable("its memory has been freed")
+    require_memory(tensor)
+    size = tensor.element_size()
+    strides = [step * size for step in tensor.stride()]
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    if not is_lazy and views.is_spread(tensor.numel() * size, shape, strides, size):
+        memory = _bytes(tensor, views.reach(shape, tensor.stride(), 1)[1])
+        view = np.ndarray(shape, f"u{size}" if size <= 8 else f"V{size}", memory, 0, strides)
+        return Raw(dtype, shape, view, on_host, not on_host, spread=views.spread_digest)
     tensor = tensor.cpu().resolve_conj().resolve_neg().contiguous()
-    # As bytes, since NumPy has no bfloat16. A lone element may have any stride.
-    flat = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-    # Not `numpy()`, after which the user's tensor could never be resized.
-    return Raw(dtype, shape, np.from_dlpack(flat), on_host, not on_host)
+    return Raw(dtype, shape, _bytes(tensor, tensor.numel()), on_host, not on_host)
+
+
+def _bytes(tensor: Any, count: int) -> Any:
+    """The memory of so many elements from its first on, as bytes, since NumPy has no bfloat16."""
+    flat = tensor.as_strided((count,), (1,)).cpu().view(torch.uint8)
+    return np.from_dlpack(flat)  # after `numpy()`, the user's tensor could never be resized
+
+
+def require_memory(tensor: Any) -> None:
+    """Raise `Unreadable` if reading a tensor that has elements could crash."""
+    storage, size = tensor.untyped_storage(), tensor.element_size()
+    extent = views.reach(tensor.shape, tensor.stride(), 1)[1] * size
+    if tensor.storage_offset() * size + extent > storage.nbytes():  # as FSDP leaves its parameters
+        raise Unreadable("its memory has been freed")
+    if tensor.is_cpu and not storage.resizable():  # it is another's, as after `from_numpy`
+        views.require_mapped(tensor.data_ptr(), tensor.data_ptr() + extent)
 
 
 def _state(module: Any) -> Iterator[tuple[str, object]]:

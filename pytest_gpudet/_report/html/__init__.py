@@ -8,11 +8,11 @@ from typing import Any
 
 from pytest_gpudet._devices.environment import flat
 from pytest_gpudet._diagnosis.diagnosis import Source
-from pytest_gpudet._report import text
+from pytest_gpudet._report import summary, text
 from pytest_gpudet._report.groups import Group, grouped
 from pytest_gpudet._report.html.pictures import heat_map, rate_bar
 from pytest_gpudet._report.result import Result
-from pytest_gpudet._report.words import counted, printable
+from pytest_gpudet._report.words import HIDDEN, ON_HIDDEN, counted, printable
 
 _FEW_GROUPS = 3  # more are folded, so that they can all be seen at once
 
@@ -36,6 +36,7 @@ def page(base_seed: int, environment: Mapping[str, Any], results: Sequence[Resul
     title = f"{counted(failures, 'failure')} in {counted(len(groups), 'group')}"
     empty = [x.nodeid for x in results if x.repeated and not x.compared and x.outcome == "passed"]
     known = [x.nodeid for x in results if x.known and x.differed]
+    left_out = [f"{x.nodeid}: {line}" for x in results for line in summary.left_out(x)]
     settings = {"base seed": base_seed, **flat(environment)}
     rows = (_tag("tr", _tag("th", x), _tag("td", str(y))) for x, y in settings.items())
     body = _tag(
@@ -46,6 +47,7 @@ def page(base_seed: int, environment: Mapping[str, Any], results: Sequence[Resul
         *(_group(each, is_open=len(groups) <= _FEW_GROUPS) for each in groups),
         *_names("Known offenders that differed", known),
         *_names("Tests with no values, of which only outcomes were compared", empty),
+        *_names("Values that were left out", left_out),
         _tag("details.card", _tag("summary", "Environment"), _tag("table", *rows)),
     )
     frame = resources.files(__name__).joinpath("frame.html").read_text("utf-8")
@@ -61,8 +63,8 @@ def _totals(results: Sequence[Result]) -> Iterator[str]:
 
 def _names(heading: str, names: Sequence[str]) -> Iterator[str]:
     if names:
-        summary = _tag("summary", _tag("span.count", f"{len(names):,}"), heading)
-        yield _tag("details.card", summary, _list("ul.names", sorted(names)))
+        title = _tag("summary", _tag("span.count", f"{len(names):,}"), heading)
+        yield _tag("details.card", title, _list("ul.names", sorted(names)))
 
 
 def _list(name: str, items: Iterable[str]) -> _Markup:
@@ -95,6 +97,8 @@ def _failure(result: Result) -> Iterator[str]:
     yield from map(_source, result.diagnosis.sources if result.diagnosis else ())
     if result.reproduce:
         yield _tag("div.command", _tag("code", result.reproduce), _tag("button", "Copy"))
+        if HIDDEN in result.reproduce:
+            yield _tag("p.quiet", ON_HIDDEN)
 
 
 def _source(source: Source) -> _Markup:

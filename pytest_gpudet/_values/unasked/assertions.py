@@ -2,17 +2,17 @@
 
 import functools
 import inspect
-import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._patching.attributes import Undo, together
 from pytest_gpudet._patching.callers import find_caller
-from pytest_gpudet._patching.code_swap import intercept
+from pytest_gpudet._patching.code_swap import observe
 from pytest_gpudet._values import active
 from pytest_gpudet._values.recorder import Origin
 
@@ -85,23 +85,25 @@ def watch_libraries(stack: ExitStack) -> None:
     """Until `stack` closes, see their assertions, and know when their arrays cannot be read."""
 
     def watch(library: Library) -> Undo:
-        return together(*(intercept(function, _assertion) for function in library.assertions()))
+        return together(*(observe(function, _assertion) for function in library.assertions()))
 
     stack.enter_context(registry.overlay("watch the assertions of", watch))
     stack.enter_context(registry.overlay("watch the graphs of", lambda x: x.watch_captures()))
 
 
-def _assertion(real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+@contextmanager
+def _assertion(frame: FrameType) -> Iterator[None]:
     __tracebackhide__ = True
-    run = active.run
+    run, code = active.run, frame.f_code
     if run is None or run.asserting or run.thread != threading.get_ident():
-        return real(*args, **kwargs)
-    caller = find_caller(sys._getframe(2))  # past the interception
-    names = real.__code__.co_varnames[:2]
-    given = kwargs | dict(zip(names, args, strict=False))
-    offer(real.__name__, {name: given.get(name) for name in names}, caller.site if caller else "")
+        yield
+        return
+    caller = find_caller(frame.f_back)
+    operands = {name: frame.f_locals.get(name) for name in code.co_varnames[:2]}
+    offer(code.co_name, operands, caller.site if caller else "")
+    del operands
     run.asserting = True
     try:
-        return real(*args, **kwargs)
+        yield
     finally:
         run.asserting = False

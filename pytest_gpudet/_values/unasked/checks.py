@@ -6,16 +6,15 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from types import FrameType
-from typing import Any
+from types import FrameType, ModuleType
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._patching.attributes import Undo, together
 from pytest_gpudet._patching.callers import frame_owner, site_of
-from pytest_gpudet._patching.code_swap import intercept
+from pytest_gpudet._patching.code_swap import observe
 from pytest_gpudet._patching.ownership import Owner
-from pytest_gpudet._patching.statements import current_call, last_name, statements
+from pytest_gpudet._patching.statements import current_call, last_name, resolve, statements
 from pytest_gpudet._values import active
 from pytest_gpudet._values.recorder import Origin
 from pytest_gpudet._values.run import Run
@@ -54,7 +53,15 @@ def operands(statement: ast.Assert) -> dict[ast.AST, str]:
             elif name in ("isfinite", "isnan", "isinf"):
                 found += [*receiver, *node.args[:1]]
     skipped = ast.Constant | ast.Starred | ast.NamedExpr
-    return {each: _text(each) for each in found if not isinstance(each, skipped)}
+    wanted = (each for each in found if not (isinstance(each, skipped) or _is_literal_list(each)))
+    return {each: _text(each) for each in wanted}
+
+
+def _is_literal_list(node: ast.expr) -> bool:
+    """Whether it spells out integers, as a shape does. They are no result of the test."""
+    return isinstance(node, ast.List | ast.Tuple) and all(
+        isinstance(each, ast.Constant) and type(each.value) is int for each in node.elts
+    )
 
 
 def _text(node: ast.expr) -> str:
@@ -85,34 +92,33 @@ def watch(stack: ExitStack) -> None:
     """Until `stack` closes, see the calls of `allclose` and its kin, and of unittest's checks."""
 
     def watch_library(library: Library) -> Undo:
-        return together(_intercept_all(library.checks()), library.watch_checks(_builtin_check))
+        return together(_observe_all(library.checks()), library.watch_checks(_builtin_check))
 
     stack.enter_context(registry.overlay("watch the checks of", watch_library))
     if case := getattr(sys.modules.get("unittest"), "TestCase", None):
-        stack.callback(_intercept_all(getattr(case, f"assert{name}") for name in _UNITTEST))
+        stack.callback(_observe_all(getattr(case, f"assert{name}") for name in _UNITTEST))
 
 
-def _intercept_all(functions: Iterable[Callable[..., object]]) -> Undo:
-    return together(*(intercept(function, _check) for function in functions))
+def _observe_all(functions: Iterable[Callable[..., object]]) -> Undo:
+    return together(*(observe(function, _check) for function in functions))
 
 
-def _check(real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    __tracebackhide__ = True
-    is_method = real.__code__.co_varnames[0] == "self"
-    names = real.__code__.co_varnames[is_method : is_method + 2]
-    given = kwargs | dict(zip(names, args[is_method:], strict=False))
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_name == "wrapper":  # a decorator of the check
-        frame = frame.f_back
-    _take(frame, real.__name__, {name: given.get(name) for name in names})
-    return real(*args, **kwargs)
+def _check(frame: FrameType) -> None:
+    code, caller = frame.f_code, frame.f_back or frame
+    is_method = code.co_varnames[0] == "self"
+    names = code.co_varnames[is_method : is_method + 2]
+    while caller.f_back and caller.f_code.co_name == "wrapper":  # a decorator of the check
+        caller = caller.f_back
+    _take(caller, code.co_name, {name: frame.f_locals.get(name) for name in names})
 
 
-def _builtin_check(frame: FrameType, real: Any, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    given = kwargs | dict(zip(("input", "other"), args, strict=False))
-    _take(frame, real.__name__, {name: given.get(name) for name in ("input", "other")})
-    return real(*args, **kwargs)
+def _builtin_check(frame: FrameType, function: str, given: dict[str, object]) -> None:
+    """The frame may be calling something else that led here, or the method of the same name."""
+    if _run() is None or (call := current_call(frame, function)) is None:
+        return
+    holder = resolve(call.func.value, frame)[0] if isinstance(call.func, ast.Attribute) else None
+    if holder is None or issubclass(type(holder), ModuleType):
+        _take(frame, function, given)
 
 
 def _take(frame: FrameType, function: str, given: dict[str, object]) -> None:

@@ -1,32 +1,48 @@
 """Check a test against the baseline, and write the baseline."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pytest_gpudet._devices import environment
+from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.session.state import Session
 from pytest_gpudet._report.result import BaselineCheck
+from pytest_gpudet._report.words import some
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._values.baseline import Baseline, entry_for, is_empty, with_numbers
 from pytest_gpudet._values.files import updating
-from pytest_gpudet._values.recorder import Key
 
 
-def check(session: Session, name: str, trial: Trial, dropped: Iterable[Key]) -> BaselineCheck:
+def check(case: Case, trial: Trial) -> BaselineCheck:
+    session, name = case.session, case.name.stable
     baseline, options = session.baseline, session.options
     entry = entry_for(trial.conditions.seed, trial.values, everything=options.values != "auto")
     unordered = {key.name for key, leaf in trial.values.items() if leaf.unordered}
     to_store = (name, with_numbers(entry, trial.values)) if options.baseline_update else None
     leaves = {str(key): leaf for key, leaf in trial.values.items()}
-    lines = baseline and baseline.mismatches(name, entry, unordered, map(str, dropped), leaves)
+    dropped = [*map(str, case.dropped), *trial.left_out]
+    lines = baseline and baseline.mismatches(name, entry, unordered, dropped, leaves)
+    if baseline and baseline.tests and lines is None and case.is_program and not to_store:
+        lines = [_no_entry(baseline, name)]
     if baseline is None or lines is None:
         return BaselineCheck("new" if trial.values else "empty", entry=to_store)
+    if not (lines or trial.values):
+        return BaselineCheck("empty", entry=to_store)
     if not lines or options.baseline_update:
         return BaselineCheck("changed" if lines else "same", entry=to_store)
     assert options.baseline is not None
     file = session.names.path_argument(options.baseline)
     return BaselineCheck("changed", file, tuple(lines), _changes(session, baseline))
+
+
+def _no_entry(baseline: Baseline, name: str) -> str:
+    if name in baseline.tests:
+        return (
+            f"It was stored at the test seed {baseline.tests[name]['seed']}, so none was compared."
+        )
+    program, *others = (each.removesuffix("::__main__") for each in (name, *baseline.tests))
+    return f"It has no entry for {program}, so none was compared. It has {some(others, 5)}."
 
 
 def _changes(session: Session, baseline: Baseline) -> tuple[str, ...]:

@@ -1,0 +1,63 @@
+"""Find the line of the user's code at which a block first moves a generator."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from pytest_gpudet._patching.callers import frame_owner, site_of
+from pytest_gpudet._patching.ownership import Owner
+
+_MOST_LINES = 5000  # reading every generator's state takes some 50 microseconds a line
+
+
+class FirstDraw:
+    """Asks `has_moved` after each line of the user's code, until it says yes."""
+
+    def __init__(self, has_moved: Callable[[], object]) -> None:
+        self._has_moved = has_moved
+        self._line: str | None = None  # the one that is running
+        self._count = 0
+        self.where: str | None = None
+        self.why_unknown = "It was not in this thread's own code."
+
+    @contextmanager
+    def watching(self, frame: FrameType) -> Iterator[None]:
+        """`frame` is the one that holds the block."""
+        __tracebackhide__ = True
+        if sys.gettrace() is not None:
+            self.why_unknown = "The line is not looked for under coverage or a debugger."
+            yield
+            return
+        frame.f_trace = self._on_event
+        sys.settrace(self._on_event)
+        try:
+            yield
+        finally:
+            if sys.gettrace() == self._on_event:
+                sys.settrace(None)
+                if self._has_moved():
+                    self.where = self._line
+            if frame.f_trace == self._on_event:
+                frame.f_trace = None
+
+    def _on_event(self, frame: FrameType, event: str, argument: object) -> Any:
+        if frame_owner(frame) is not Owner.USER or sys.gettrace() != self._on_event:
+            return None
+        self._count += 1
+        if self._has_moved():
+            self.where = self._line
+        elif self._count > _MOST_LINES:
+            self.why_unknown = f"It was after the first {_MOST_LINES:,} lines that the block ran."
+        else:
+            self._line = _own_line(frame.f_back if event == "return" else frame)
+            return self._on_event
+        sys.settrace(None)
+        return None
+
+
+def _own_line(frame: FrameType | None) -> str | None:
+    while frame is not None and frame_owner(frame) is not Owner.USER:
+        frame = frame.f_back
+    return None if frame is None else site_of(frame)

@@ -1,0 +1,52 @@
+"""See the calls of `torch.equal` and `torch.allclose`, which are built in and have no code to swap.
+
+A stand-in would break whatever knows them by identity, as `__torch_function__` does. So each gets
+a kernel in PyTorch's dispatcher, at a key that every call passes and that does nothing for them.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._patching.attributes import Undo, together
+from pytest_gpudet._patching.callers import frame_owner
+from pytest_gpudet._patching.ownership import Owner
+
+_Handler = Callable[[FrameType, str, dict[str, object]], object]
+_handlers: list[_Handler] = []
+
+
+def watch(handler: _Handler) -> Undo:
+    """Until undone, `handler` gets the frame that made each call, the name, and the operands."""
+    library = None
+    if not _handlers:
+        library = torch.library.Library("aten", "IMPL")
+        for name in ("allclose", "equal"):
+            library.impl(name, _kernel(name), "BackendSelect", with_keyset=True)
+    _handlers.append(handler)
+    return together(library and library._destroy, _handlers.pop)
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    op = getattr(torch.ops.aten, name).default
+    later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if _handlers and (frame := _caller(sys._getframe().f_back)) is not None:
+            with problems.contained(f"take the operands of torch.{name}"):
+                _handlers[-1](frame, name, {"input": args[0], "other": args[1]})
+        return op.redispatch(keys & later, *args, **kwargs)
+
+    return kernel
+
+
+def _caller(frame: FrameType | None) -> FrameType | None:
+    """The user's nearest frame. Those of dispatch modes, ours among them, may lie below it."""
+    while frame is not None and frame_owner(frame) is not Owner.USER:
+        frame = frame.f_back
+    return frame
