@@ -306,3 +306,29 @@ def test_a_triton_kernel_is_replayed(project):
         command, env={**project.env, "TRITON_INTERPRET": "1"}, capture_output=True
     )
     assert done.stdout.strip() == b"[('triton.add', 'script.py:12')]", done.stderr.decode()
+
+
+class Unseen(torch.autograd.Function):
+    """Its forward runs no op that computes, as with gradient reversal or a C extension."""
+
+    forward = staticmethod(lambda x: x.view_as(x))
+    setup_context = staticmethod(lambda context, inputs, output: None)
+    backward = staticmethod(lambda context, gradient: wobble(gradient))
+
+
+def test_a_custom_backward_gets_the_line_that_applied_it():
+    alias, early = Custom.apply, Custom.apply(torch.ones(2, requires_grad=True))
+
+    def step():
+        x = torch.ones(2, requires_grad=True) * 2
+        x = Unseen.apply(x)
+        x = x + 1
+        x = alias(x)
+        (x * early).sum().backward()
+
+    assert [line for _, _, line, _ in sources(step)] == [
+        "x = alias(x)",
+        "x = Unseen.apply(x)",
+        "backward = staticmethod(lambda context, gradient: wobble(gradient))",
+    ]
+    assert "__init__" not in vars(torch.autograd.function.BackwardCFunction)

@@ -14,6 +14,7 @@ from pytest_gpudet._patching.attributes import Undo, together
 if TYPE_CHECKING:
     from pytest_gpudet._libraries.cuda.stalls import Stalls
     from pytest_gpudet._libraries.ops import OpTask
+    from pytest_gpudet._libraries.torch.support import Support
 
 _SETTINGS = (
     "backends.cuda.matmul.allow_tf32",
@@ -79,10 +80,20 @@ class Torch(Library):
         on_cpu = type(value) is self.module.Generator and value.device.type == "cpu"
         return bytes(value.get_state().numpy()) if on_cpu else None
 
-    def watch_ops(self, task: "OpTask") -> Undo:
+    @cached_property
+    def _support(self) -> "Support":
+        from pytest_gpudet._libraries.torch.support import Support
+
+        return Support(self.module)
+
+    def watch_ops(self, task: "OpTask") -> Undo | None:
+        from pytest_gpudet._libraries.torch.support import OPS
+
+        if not self._support.has(OPS):
+            return None
         from pytest_gpudet._libraries.torch.dispatch import watch
 
-        return watch(task)
+        return watch(task, self._support)
 
     def switches(self, op: str) -> list[str]:
         from pytest_gpudet._libraries.torch import switches
@@ -197,15 +208,17 @@ class Torch(Library):
     def _fill(self) -> Callable[[int], None]:
         from pytest_gpudet._libraries.torch.memory import Fill
 
-        return Fill()
+        return Fill(self._support)
 
     def stall_streams(self, stalls: "Stalls") -> Undo | None:
-        if not self.module.cuda.is_initialized():
+        from pytest_gpudet._libraries.torch.support import STALLS
+
+        if not (self.module.cuda.is_initialized() and self._support.has(STALLS)):
             return None
         from pytest_gpudet._libraries.torch.streams import Stalling
 
         stalls.sees_ops = True
-        return partial(Stalling(stalls).__enter__().__exit__, None, None, None)
+        return Stalling(stalls).start()
 
     def busywork(self, gpu: int) -> Callable[[], object] | None:
         if not self.module.cuda.is_initialized():

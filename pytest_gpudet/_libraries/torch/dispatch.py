@@ -1,51 +1,76 @@
 """See each op that PyTorch runs, and each Triton kernel, through a dispatch mode."""
 
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.ops import OpTask
 from pytest_gpudet._libraries.torch import switches
 from pytest_gpudet._libraries.torch.calls import Call, Kind, kind_of
 from pytest_gpudet._libraries.torch.digests import is_plain
+from pytest_gpudet._libraries.torch.modes import Mode
 from pytest_gpudet._libraries.torch.places import Places
 from pytest_gpudet._libraries.torch.replay import Holder, Replayer
 from pytest_gpudet._libraries.torch.steps import Steps
+from pytest_gpudet._libraries.torch.support import COMPILED_OPS, Support
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.functions import patch
+from pytest_gpudet._patching.importlib_bootstrap import hook_imports
 
 _KNOWN: dict[int, tuple[Any, Kind, Any]] = {}  # by id: the op, its kind, and what runs it
 _requires_grad = attrgetter("requires_grad")
+_DYNAMO = "torch._dynamo"
 _TRITON = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
 
 
-def watch(task: OpTask) -> Undo:
+def watch(task: OpTask, support: Support) -> Undo:
     watcher = _Watcher(task)
     with ExitStack() as stack:
         # On a GPU, backward would run on another thread, where autograd counts its nodes apart.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.callback(_run_eagerly(support))
         for module, name in _TRITON.items():
             if module in sys.modules:
                 stack.callback(patch(getattr(sys.modules[module], name), "run", watcher.launch))
         stack.callback(patch(torch.cuda.CUDAGraph, "replay", watcher.replay_graph))
         if task.switch is not None:
             stack.enter_context(switches.trying(task.switch))
-        stack.enter_context(_Mode(watcher, task.log is not None))
+        if watcher.needs_places:
+            stack.callback(watcher.places.follow_functions())
+        stack.callback(_Mode(watcher, task.log is not None).start())
         return stack.pop_all().close
 
 
-class _Mode(TorchDispatchMode):  # type: ignore[misc]
-    supports_higher_order_operators = True
+def _run_eagerly(support: Support) -> Undo:
+    """Dynamo would compile our handler. It takes seconds to import, so that is left to the test."""
+    stack = ExitStack()
 
+    def set_stance() -> None:
+        with problems.contained("turn torch.compile off"):
+            if support.has(COMPILED_OPS):
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+    @contextmanager
+    def importing(name: str) -> Iterator[None]:
+        __tracebackhide__ = True
+        yield
+        if name == _DYNAMO:
+            set_stance()
+
+    if _DYNAMO in sys.modules:
+        set_stance()
+    else:
+        stack.callback(hook_imports(importing))
+    return stack.close
+
+
+class _Mode(Mode):
     def __init__(self, watcher: "_Watcher", beside_line_tracer: bool) -> None:
         super().__init__()
         self._watcher = watcher
@@ -80,11 +105,11 @@ def _learn(op: Any) -> tuple[Any, Kind, Any]:
 class _Watcher:
     def __init__(self, task: OpTask) -> None:
         self._task = task
-        self._places = Places(task.hidden_by)
+        self.places = Places(task.hidden_by)
         self._replayer = Replayer(task, task.on_varying) if task.on_varying else None
         self._holder = Holder(task) if task.held else None
         self._steps = Steps(task.log) if task.log else None
-        self._needs_places = bool(task.log or task.on_varying or task.held)
+        self.needs_places = bool(task.log or task.on_varying or task.held)
         self._failed = self._launching = False
 
     def launch(self, frame: FrameType, real: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -141,13 +166,13 @@ class _Watcher:
     def _call(
         self, kind: Kind, frame: FrameType, function: Any, args: Any, kwargs: Any
     ) -> Call | None:
-        if not self._needs_places:
+        if not self.needs_places:
             return Call(kind, function, args, kwargs) if kind.is_empty else None
         call = Call(kind, function, args, kwargs)
         makes_node = torch.is_grad_enabled() and any(map(_requires_grad, call.tensors))
         if kind.idle and not (makes_node or kind.is_empty):
             return None
-        if (place := self._places.of(kind.name, frame, makes_node)) is None:
+        if (place := self.places.of(kind.name, frame, makes_node)) is None:
             return None
         call.place = place
         return call

@@ -8,6 +8,7 @@ import torch
 
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.cuda import driver
+from pytest_gpudet._libraries.torch.support import PINNED_FILL, Support
 from pytest_gpudet._patching.callers import own_stack
 
 _NO_POOL = (0, 0)  # the memory of any other belongs to a graph or to the user, used or not
@@ -15,7 +16,8 @@ _LARGEST_PINNED = 2**24
 
 
 class Fill:
-    def __init__(self) -> None:
+    def __init__(self, support: Support) -> None:
+        self._support = support
         self._statistics: object = None  # of pinned memory, as we left them
         self._seeded = self._largest = 0  # bytes of it
 
@@ -30,7 +32,7 @@ class Fill:
     def _fill(self, byte: int) -> None:
         if torch.cuda.get_allocator_backend() == "native":
             _fill_free_blocks(byte)
-        if hasattr(torch.cuda, "host_memory_stats") and hasattr(torch._C, "_host_emptyCache"):
+        if self._support.has(PINNED_FILL):
             self._fill_pinned(byte)
 
     def _fill_pinned(self, byte: int) -> None:

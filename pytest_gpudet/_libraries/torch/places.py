@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._patching.attributes import Undo, replace
 from pytest_gpudet._patching.callers import (
     COMPREHENSIONS,
     Place,
@@ -24,7 +26,9 @@ _PLUMBING = tuple(
     _TORCH + name.replace("/", os.sep)
     for name in ("nn/modules/module.py", "_ops.py", "_compile.py", "_dynamo/", "utils/_contextlib")
 )
-_APPLY = torch.autograd.Function.apply.__func__.__code__
+_CONTEXT = torch.autograd.function.BackwardCFunction  # a custom function's `ctx`, and its node
+_DYNAMO = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
+_COMPILED = "_TorchDynamoContext.__call__.<locals>."  # the wrapper's own name has changed
 _CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
 _ENGINE = ("_engine_run_backward", "backward", "grad")
 _NO_NODE = 2**64 - 1  # the number of the nodes that add to a leaf's gradient
@@ -34,8 +38,7 @@ class _Route(NamedTuple):
     """All that follows from the lines on a stack, whichever modules run them."""
 
     place: Place
-    applied: Place | None  # of the custom autograd function around it, if there is one
-    modules_within: int  # of that function
+    own: tuple[str, ...]  # its stack, without the library's lines
     recomputing: bool  # activation checkpointing is running the forward pass again
 
 
@@ -44,14 +47,40 @@ class Places:
         self._hidden_by = hidden_by
         self._numbers: list[int] = []  # of autograd's nodes, rising
         self._forward: list[Place] = []  # where each was made
+        self._applied: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
         self._paths: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
         self._routes: dict[tuple[int, ...], _Route | None] = {}
         self._codes: dict[int, CodeType] = {}  # kept alive, since routes are known by their ids
 
+    def follow_functions(self) -> Undo:
+        """Note where each custom autograd function is applied, by the context that is made for it.
+
+        Its `apply` may be in C, or kept under another name, and its forward may run no op.
+        """
+
+        def made(context: Any, *args: object, **kwargs: object) -> None:
+            if not has_ended:
+                with problems.contained("follow a custom autograd function"):
+                    self._note_function(context, sys._getframe(1))
+
+        def end() -> None:
+            nonlocal has_ended
+            has_ended = True
+            undo()
+
+        has_ended, undo = False, replace(_CONTEXT, "__init__", made)
+        return end
+
+    def _note_function(self, context: Any, frame: FrameType) -> None:
+        route, modules = self._walk(frame)
+        if route is not None:
+            place = Place(route.place.where, route.own, module=self._path(modules))
+            self._applied[context] = place
+
     def of(self, name: str, frame: FrameType | None, makes_node: bool) -> Place | None:
         """None for an op that the plugin or pytest runs for itself."""
         node = torch._C._current_autograd_node()
-        made = None if node is None else self._made(node._sequence_nr())
+        made = None if node is None else self._made(node)
         if made and not makes_node and frame and _is_engine(frame.f_code):  # most of a backward
             return Place(made.where, made.stack, name, "backward", made.module)
         route, modules = self._walk(frame)
@@ -64,10 +93,7 @@ class Places:
         else:
             phase = "forward" if node is None or route.recomputing else "backward"
             place = Place(route.place.where, route.place.stack, name, phase, self._path(modules))
-        if route.applied:
-            outer = self._path(modules[route.modules_within :])
-            self._note_node(route.applied._replace(module=outer))
-        elif makes_node:
+        if makes_node:
             self._note_node(place)
         return place
 
@@ -78,8 +104,10 @@ class Places:
             self._numbers.append(number)
             self._forward.append(place)
 
-    def _made(self, number: int) -> Place | None:
-        index = bisect.bisect_right(self._numbers, number) - 1
+    def _made(self, node: Any) -> Place | None:
+        if isinstance(node, _CONTEXT):
+            return self._applied.get(node)
+        index = bisect.bisect_right(self._numbers, number := node._sequence_nr()) - 1
         return self._forward[index] if index >= 0 and number != _NO_NODE else None
 
     def _walk(self, start: FrameType | None) -> tuple[_Route | None, list[Any]]:
@@ -99,9 +127,8 @@ class Places:
     def _follow(self, frame: FrameType | None) -> _Route | None:
         own: list[str] = []
         below: list[str] = []
-        applied: tuple[int, int] | None = None
         recomputing: bool | None = None
-        modules, for_user, is_ours = 0, False, False
+        for_user = is_ours = False
         while frame is not None:
             code = self._codes[id(frame.f_code)] = frame.f_code
             file = code.co_filename
@@ -116,18 +143,14 @@ class Places:
             elif kind is Owner.LIBRARY:
                 if not own and not file.startswith(_PLUMBING):
                     below.append(site_of(frame))
-                if code is _APPLY:
-                    applied = applied or (len(own), modules)
-                elif code.co_name == "compile_wrapper" and not is_ours:
+                if file == _DYNAMO and code.co_qualname.startswith(_COMPILED) and not is_ours:
                     self._hidden_by.add("torch.compile")
                 elif recomputing is None and (file == _CHECKPOINT or _is_engine(code)):
                     recomputing = file == _CHECKPOINT
-            modules += code.co_name == "forward" and _module_of(frame) is not None
             frame = frame.f_back
         if is_ours:
             return None
-        outer = _place(own[applied[0] :], []) if applied else None
-        return _Route(_place(own, below), outer, applied[1] if applied else 0, bool(recomputing))
+        return _Route(_place(own, below), _place(own, []).stack, bool(recomputing))
 
     def _path(self, modules: list[Any]) -> str | None:
         if not modules:

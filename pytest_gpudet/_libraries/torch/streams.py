@@ -4,19 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_gpudet._libraries.cuda.stalls import Stalls
 from pytest_gpudet._libraries.torch.calls import tensors
+from pytest_gpudet._libraries.torch.modes import SKIPS_FOR_GOOD, Mode, uncompiled
 from pytest_gpudet._patching.wall_clock import real_time_ns
 
 _WIDTH, _MOST_ROWS = 2**21, 1000  # so wide a sum takes no scratch memory from the test's pool
 _BUSY_NANOSECONDS = 4_000_000
 
 
-class Stalling(TorchDispatchMode):  # type: ignore[misc]
-    supports_higher_order_operators = True
-
+class Stalling(Mode):
     def __init__(self, stalls: Stalls) -> None:
         super().__init__()
         self._stalls = stalls
@@ -25,6 +23,11 @@ class Stalling(TorchDispatchMode):  # type: ignore[misc]
     def ignore_compile_internals(cls) -> bool:
         return True  # or compiled functions would run eagerly, and give other bits
 
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return SKIPS_FOR_GOOD  # those versions compile under no other kind of mode
+
+    @uncompiled
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}

@@ -1,0 +1,65 @@
+"""The versions of PyTorch that we know, and what is lost where one lacks a hook that we need."""
+
+import re
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from pytest_gpudet._libraries import problems
+
+OLDEST, NEWEST = (2, 6), (2, 14)
+
+
+class Feature(NamedTuple):
+    action: str  # completes "gpudet cannot"
+    hooks: tuple[str, ...]  # names under `torch`
+
+
+_MODES = "utils._python_dispatch.TorchDispatchMode", "_C._DisableTorchDispatch", "_C.TensorBase"
+OPS = Feature(
+    "watch PyTorch's ops, so it finds none that varies and tries no cure",
+    (
+        *_MODES,
+        "_C._current_autograd_node",
+        "_C._dispatch_keys",
+        "autograd._get_sequence_nr",
+        "autograd.function.BackwardCFunction",
+        "autograd.set_multithreading_enabled",
+    ),
+)
+COMPILED_OPS = Feature("see the ops of functions given to torch.compile", ("compiler.set_stance",))
+STALLS = Feature("hold PyTorch's streams back", (*_MODES, "cuda._sleep"))
+PINNED_FILL = Feature(
+    "fill PyTorch's pinned memory, so a read of it unwritten may pass",
+    ("cuda.host_memory_stats", "_C._host_emptyCache"),
+)
+
+
+class Support:
+    """It speaks only when a feature is used, so a suite that asks for none hears nothing."""
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._told: set[str] = set()
+
+    def has(self, feature: Feature) -> bool:
+        """If not, the user is told."""
+        version = str(self._torch.__version__)
+        if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
+            known = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
+            self.tell(
+                f"gpudet supports PyTorch {known}. On {version} it may miss an op that varies, a "
+                "race between streams or a read of unwritten GPU memory, or name a wrong line."
+            )
+        for hook in feature.hooks:
+            try:
+                attrgetter(hook)(self._torch)
+            except AttributeError:
+                self.tell(f"PyTorch {version} has no torch.{hook}. gpudet cannot {feature.action}.")
+                return False
+        return True
+
+    def tell(self, problem: str) -> None:
+        """Once in a process, however many runs meet it."""
+        if problem not in self._told:
+            self._told.add(problem)
+            problems.listener(problem)
