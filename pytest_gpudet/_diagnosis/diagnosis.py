@@ -11,6 +11,7 @@ from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.rates import runs_to_see
 from pytest_gpudet._runs.trials import Process
 
+PROCESSES_TO_REPRODUCE = 4  # a failure that comes only in some processes
 _MOST_REPEATS = 10_000  # in a reproduce command
 
 

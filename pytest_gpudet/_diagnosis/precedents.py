@@ -4,12 +4,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from pytest_gpudet._diagnosis.diagnosis import Diagnosis, Probe, Recipe, Source
+from pytest_gpudet._diagnosis.diagnosis import (
+    PROCESSES_TO_REPRODUCE,
+    Diagnosis,
+    Probe,
+    Recipe,
+    Source,
+)
 from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._diagnosis.lab import Lab
 from pytest_gpudet._diagnosis.probes import After, Always, Hashing
-
-_PROCESSES = 4  # in a reproduce command
 
 
 class Precedent(NamedTuple):
@@ -43,7 +47,11 @@ def _like(precedent: Precedent, found: Sequence[Source], lab: Lab) -> Diagnosis:
     evidence = [Fact.CONFIRMED(test=precedent.test)]
     evidence += [Fact.TRIED_THERE()] * any(each.remedy for each in sources)
     # The hash seeds that show it follow from each test's own seed.
-    recipe = Recipe(processes=_PROCESSES) if isinstance(known.probe, Hashing) else known.recipe
+    recipe = (
+        Recipe(processes=PROCESSES_TO_REPRODUCE)
+        if isinstance(known.probe, Hashing)
+        else known.recipe
+    )
     return replace(
         known, sources=sources, evidence=tuple(evidence), recipe=recipe, like=precedent.test
     )

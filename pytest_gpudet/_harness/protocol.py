@@ -65,7 +65,12 @@ def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, 
                 annotate.add_properties(report, result)
             hooks.pytest_runtest_logreport(report=report)
         stopping = interrupted or item.session.shouldfail or item.session.shouldstop
-        result = _finish_teardown(case, None if stopping else nextitem, teardown, result)
+        following = None if stopping else nextitem
+        result = _finish_teardown(case, following, teardown, result)
+        if session.options.audit:
+            from pytest_gpudet._harness.runners.second import follow_teardown
+
+            follow_teardown(session, item, following)
     annotate.attach(teardown, result)
     hooks.pytest_runtest_logreport(report=teardown)
     hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)

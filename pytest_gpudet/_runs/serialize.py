@@ -23,6 +23,7 @@ class Request(NamedTuple):
     files: Sequence[str] = ()  # to collect
     base_seed: int = 0
     digests: Mapping[Key, str] | None = None  # the first values unlike these are sent whole
+    pipes: tuple[int, int] | None = None  # it is to stay, and take further requests through these
 
 
 def write_request(folder: Path, request: Request) -> None:
@@ -43,12 +44,13 @@ def append_trial(folder: Path, trial: Trial, with_data: Container[Key]) -> None:
         pickle.dump(replace(trial, values=values, details=None), file, protocol=5)
 
 
-def read_trials(folder: Path, process: Process) -> list[Trial]:
-    """As many as were written whole."""
+def take_trials(folder: Path, process: Process) -> list[Trial]:
+    """Read as many as were written whole, and remove them."""
     trials: list[Trial] = []
     try:
         with (folder / _TRIALS).open("rb") as file:
             while True:
                 trials.append(replace(pickle.load(file), process=process))
     except (FileNotFoundError, EOFError, pickle.UnpicklingError):
+        (folder / _TRIALS).unlink(missing_ok=True)
         return trials

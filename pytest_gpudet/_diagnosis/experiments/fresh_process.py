@@ -7,7 +7,7 @@ from pytest_gpudet._conditions.conditions import Conditions, moved
 from pytest_gpudet._conditions.memory import NO_SMALL_BLOCK_CACHE
 from pytest_gpudet._diagnosis import locate, probes, remedies
 from pytest_gpudet._diagnosis.causes import Cause
-from pytest_gpudet._diagnosis.diagnosis import Recipe, Source, from_runs
+from pytest_gpudet._diagnosis.diagnosis import PROCESSES_TO_REPRODUCE, Recipe, Source, from_runs
 from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._diagnosis.lab import (
     Conclusion,
@@ -20,7 +20,6 @@ from pytest_gpudet._runs.schedule import FILLS
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._seeding.seeds import hash_seed
 
-_PROCESSES = 4  # in a reproduce command
 _BASE_SEEDS = 6
 
 
@@ -114,7 +113,7 @@ class ReadOnce:
             self.cause,
             [Fact.FOLLOWS_READING(what=self.what, times=times)],
             lambda: locate.readers(lab, list(sites.values()), run, 2),
-            Recipe(processes=_PROCESSES) if steady else None,
+            Recipe(processes=PROCESSES_TO_REPRODUCE) if steady else None,
         )
 
 
@@ -184,7 +183,7 @@ def process_dependent(lab: Lab) -> Conclusion | None:
         Cause.PROCESS_DEPENDENT,
         [Fact.PROCESSES_DIFFER(runs=len(lab.fresh_controls()[0]))],
         sources,
-        Recipe(processes=_PROCESSES),
+        Recipe(processes=PROCESSES_TO_REPRODUCE),
     )
 
 

@@ -1,10 +1,7 @@
 """A fresh process's own side: a pytest that does what its parent asks, and leaves no mark."""
 
-import ctypes
 import gc
 import itertools
-import signal
-import sys
 from collections.abc import Generator
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,6 +12,7 @@ import pytest
 from pytest_gpudet._devices import environment
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.options import Options
+from pytest_gpudet._harness.config.server import Server
 from pytest_gpudet._harness.names import Names
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.loading import Overlay
@@ -23,7 +21,6 @@ from pytest_gpudet._runs import serialize
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.trials import Halt, Runner, Trial
 
-_PR_SET_PDEATHSIG = 1
 # The parent's options that would spread the tests, stop early, prompt, or write over its files.
 _OVERRIDES: dict[str, object] = {
     **dict.fromkeys(("xmlpath", "htmlpath", "report_log", "pastebin", "debug", "maxfail"), None),
@@ -37,12 +34,15 @@ _OVERRIDES: dict[str, object] = {
 
 
 class Child:
-    def __init__(self, config: pytest.Config, folder: str) -> None:
-        if sys.platform == "linux":  # die with the parent, even if that is killed outright
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    def __init__(self, config: pytest.Config, folder: str, problems: list[str]) -> None:
+        """`problems` gets the errors in our own work, which the parent is to show."""
         self.folder = Path(folder)  # the parent removes it, however this process ends
-        self.request = serialize.read_request(self.folder)
-        self._process = self.request.process
+        self._request, self._problems = serialize.read_request(self.folder), problems
+        self._process = self._request.process
+        self._server: Server | None = None
+        if self._request.pipes:
+            self._server = Server(self._request)
+            config.pluginmanager.register(self._server)
         self._sites: dict[str, dict[str, Place]] = {"entropy": {}, "clock": {}}
         self._nodeid: str | None = None
         if self._process and (start := self._process.start):
@@ -56,6 +56,10 @@ class Child:
         if self._process and (kernels := self._process.kernels_to):
             config.add_cleanup(_expose_kernels(Path(kernels)).close)
         config.pluginmanager.register(self)
+
+    @property
+    def request(self) -> serialize.Request:
+        return self._server.request if self._server else self._request
 
     @property
     def has_runs(self) -> bool:
@@ -86,9 +90,10 @@ class Child:
                 trial = Trial(conditions, error=str(halt))
             first = first or trial
             if trial.error is not None and trial.details:
-                texts = (each.longreprtext for each in trial.details.reports if not each.passed)
-                trial.error = next(texts, "") or trial.error
-            trial.settings = settings
+                failure = next((each for each in trial.details.reports if not each.passed), None)
+                trial.error = (failure and failure.longreprtext) or trial.error
+                trial.void = bool(self._server and failure and failure.when == "setup")
+            trial.settings, trial.problems = settings, tuple(self._problems)
             trial.sites = {**trial.sites, **self._sites}
             differing = {
                 key
@@ -105,7 +110,7 @@ class Child:
         option = vars(config.option)
         option.update({name: value for name, value in _OVERRIDES.items() if name in option})
         option.update(basetemp=self.folder / "temp", log_file=str(self.folder / "log"))
-        if self.has_runs:
+        if self.has_runs and not self._server:
             config.args = list(self.request.files)
         return (yield)
 
@@ -118,7 +123,7 @@ class Child:
         found = {names.of(item).stable: item for item in items}
         if target := found.get(self.request.test):
             self._nodeid = target.nodeid
-        if self._process is not None:
+        if self._process is not None and not self._server:
             wanted = (*self._process.before, self.request.test)
             items[:] = [found[name] for name in dict.fromkeys(wanted) if name in found]
 

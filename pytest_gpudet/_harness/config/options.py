@@ -14,7 +14,7 @@ from pytest_gpudet._seeding.seeds import MAX_SEED
 
 MAX_REPEATS, MAX_PROCESSES, MAX_DEVICES = 100_000, 1000, 1024
 SHAKES = ("memory", "threads", "listing", "clock", "contention", "streams")
-_AUDIT = {"repeat": 5, "values": "all", "shake": ("memory", "streams"), "diagnose": True}
+_AUDIT = {"repeat": 5, "values": "all", "shake": ("memory", "listing", "streams"), "diagnose": True}
 
 
 class Options:

@@ -17,6 +17,7 @@ class Plan(NamedTuple):
     devices: int = 0  # leased
     across_devices: bool = True
     processes: int = 0
+    second_interpreter: bool = False  # it runs there too, as it has no processes of its own
     seeds: int = 1
     pinned_seed: int | None = None
     repeated: bool = False  # it has the mark, or --gpudet-repeat applies
@@ -48,12 +49,16 @@ def plan_for(item: pytest.Item, options: Options) -> Plan | None:
             return from_mark
         return default if from_options is None else from_options
 
-    pinned_seed = choose("test_seed", "seed", None)
+    pinned_seed, processes = (
+        choose("test_seed", "seed", None),
+        choose("processes", "processes", None),
+    )
     return Plan(
         repeats=choose("repeat", "repeats", 3) if repeated else 1,
         devices=int(uses_fixture or locks) if mark is None else mark.get("devices", 1),
         across_devices=(mark or {}).get("across_devices", True),
-        processes=choose("processes", "processes", 0) if repeated else 0,
+        processes=(processes or 0) if repeated else 0,
+        second_interpreter=options.audit and processes is None,
         seeds=(options.sweep or 1) if pinned_seed is None else 1,
         pinned_seed=pinned_seed,
         repeated=repeated,

@@ -38,7 +38,7 @@ class Startup:
         if folder := os.environ.pop(REQUEST, None):
             from pytest_gpudet._harness.config import child
 
-            self.child = child.Child(config, folder)
+            self.child = child.Child(config, folder, self.problems)
         with suppress(pytest.UsageError):  # raised again once all the flags have been read
             self._prepare(read_options(config, config.known_args_namespace))
         # Fresh processes start from these, and not from what tests have made of them.
@@ -68,7 +68,7 @@ class Startup:
 
             self.thread_counts = ThreadCounts()
             self._config.add_cleanup(self.thread_counts.collected)
-        starts_others = options.diagnose or options.processes or options.sanitize
+        starts_others = options.diagnose or options.processes or options.sanitize or options.audit
         if starts_others or self._shares_devices(options, in_worker):
             self.share_gpus()
 

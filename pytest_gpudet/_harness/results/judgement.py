@@ -5,7 +5,7 @@ from functools import cached_property
 
 import pytest
 
-from pytest_gpudet._diagnosis.diagnosis import Diagnosis, Source
+from pytest_gpudet._diagnosis.diagnosis import PROCESSES_TO_REPRODUCE, Diagnosis, Source
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.options import SHAKES
 from pytest_gpudet._harness.results import annotate
@@ -87,6 +87,8 @@ class Judgement:
         # Repeating a test takes its generators from a suite that seeds itself.
         repeats = recipe.repeats if recipe.repeats > case.plan.repeats and alone else None
         processes = recipe.processes if recipe.processes > case.plan.processes else None
+        if case.plan.second_interpreter and self._findings.last.process and not recipe.process:
+            processes = processes or PROCESSES_TO_REPRODUCE
         if processes and not case.plan.repeated:
             repeats = max(recipe.repeats, 1)
         shake = tuple(each for each in SHAKES if each in (*session.options.shake, *recipe.shake))
@@ -128,6 +130,7 @@ class Judgement:
             ),
             skipped_values=first.skipped_values,
             left_out=self._left_out(),
+            not_run_elsewhere=case.not_run_elsewhere,
             baseline=self._baseline,
             failed_run=self._failed_run() if findings.failed else None,
             same_seed=findings.same_seed,
@@ -152,7 +155,7 @@ class Judgement:
         findings, last = self._findings, self._findings.last
         return FailedRun(
             findings.runs,
-            self._case.total // self._case.plan.seeds,
+            self._case.runs_at_a_seed,
             self._device(last),
             self._device(findings.first),
             hash_seed=last.process and last.process.hash_seed,

@@ -38,7 +38,8 @@ class Case:
             pin_entropy=options.pin_entropy,
             may_differ=self.is_known,
         )
-        self.total = (self.schedule.runs + plan.processes) * plan.seeds
+        self.runs_at_a_seed = self.schedule.runs + plan.processes + plan.second_interpreter
+        self.total = (self.schedule.runs + plan.processes) * plan.seeds + plan.second_interpreter
         child = session.start.child
         self.requested = child is not None and child.is_target(self.name.stable)
         """A parent process has named the runs to make."""
@@ -55,6 +56,7 @@ class Case:
         self.is_hypothesis_test = neighbours.is_hypothesis_test(item)
         self.is_program = hasattr(item, "gpudet_is_program")  # given to the `gpudet` command
         self.dropped: Collection[Key] = ()  # the values that proved to be no results
+        self.not_run_elsewhere: str | None = None  # why the second interpreter could not run it
         self.was_sanitized = self.sanitizer_objects = False
         self.budget, self.deadline = options.budget, math.inf
         self._searching = False

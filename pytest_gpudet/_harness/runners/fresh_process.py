@@ -1,12 +1,7 @@
 """The runner for fresh processes: a new pytest with the user's configuration, run to a deadline."""
 
 import contextlib
-import json
-import os
-import signal
 import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,24 +9,19 @@ from typing import Any
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._devices.device import release_memory
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis
-from pytest_gpudet._harness.config.startup import REQUEST
 from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._harness.runners.launch import Launched, launch
 from pytest_gpudet._harness.session.reproduce import Command
+from pytest_gpudet._libraries import problems
 from pytest_gpudet._runs import serialize
 from pytest_gpudet._runs.rates import Tally
 from pytest_gpudet._runs.serialize import Request
 from pytest_gpudet._runs.trials import Halt, Process, Trial
 from pytest_gpudet._seeding.seeds import hash_seed
 
-_WITH_PATH = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
-    "import pytest; sys.exit(pytest.main())"
-)
-_LEAST_PATIENCE = 60.0  # seconds for a planned run, however small the budget for reruns
+LEAST_PATIENCE = 60.0  # seconds for a planned run, however small the budget for reruns
 _TRIES = 3  # of a command whose failure comes by chance
 _BY_CHANCE = ("nondeterministic", "race", "unordered-sum", "process-dependent")
-_TAIL = 2000
-_HANDED_DOWN = ("GPUDET_LEASES", "XLA_PYTHON_CLIENT_PREALLOCATE")
 _KILLED = -9
 _SHORTAGE = (
     "A fresh process ran out of memory or could not get the device, beside this one. That says "
@@ -67,23 +57,18 @@ class Fresh:
             base_seed=session.base_seed if process.base_seed is None else process.base_seed,
             digests={key: x.digest for key, x in reference.values.items()} if reference else None,
         )
-        program = ["-c", _WITH_PATH, json.dumps(session.start.path)]
-        arguments = [str(word) for word in session.config.invocation_params.args]
         builds = session.isolation.builds.worker_variable(always=True)
         if not process.before:
             builds |= session.isolation.builds.variables(self._case.item)
         env = {"PYTHONHASHSEED": str(process.hash_seed), **builds, **process.env}
-        with self._pytest(program, arguments, env, request) as (folder, status):
-            trials = serialize.read_trials(folder, process)
-            if shortage := next(filter(None, (trial.shortage for trial in trials)), None):
-                raise Halt(f"{_SHORTAGE}\n{shortage}")
-            if trials and reference and _fell_back_to_cpu(reference, trials[0]):
-                raise Halt(f"{_SHORTAGE}\nIts values came from the CPU, and ours from a GPU.")
+        with self._finished(request, env) as child:
+            folder, status = child.folder, child.process.returncode
+            trials = read_trials(folder, process, reference)
             if len(trials) == len(runs):
                 return trials
             if (skipped := folder / serialize.SKIPPED).exists() and not trials:
                 return [Trial(runs[0], skipped=skipped.read_text("ascii"), process=process)]
-            output = (folder / "output").read_text("utf-8", "replace").strip()[-_TAIL:]
+            output = child.last_words()
             if status == _KILLED:
                 raise Halt("A fresh process was killed, as one is that runs out of memory.")
             if status in range(6) and not (folder / serialize.STARTED).exists():
@@ -100,73 +85,43 @@ class Fresh:
         with contextlib.suppress(Halt):
             while tally.runs < wanted or (not tally.failures and tally.runs < _TRIES):
                 self._case.announce(seed)
-                # -P: the `pytest` command does not put the current folder on the path.
-                with self._pytest(
-                    ["-P", "-m", "pytest"],
-                    command.arguments,
-                    command.env,
-                    Request(self._case.name.stable),
-                ) as done:
+                request = Request(self._case.name.stable)
+                with self._finished(request, command.env, command.arguments) as child:
                     tally.runs += 1
-                    tally.failures += (done[0] / serialize.FAILED).exists()
+                    tally.failures += (child.folder / serialize.FAILED).exists()
         return tally
 
     @contextlib.contextmanager
-    def _pytest(
-        self,
-        program: Sequence[str],
-        arguments: Sequence[str],
-        env: Mapping[str, str],
-        request: Request,
-    ) -> Iterator[tuple[Path, int]]:
-        session = self._session
-        if not session.devices.broken:
-            release_memory(self._case.devices)
-        with contextlib.ExitStack() as stack:
-            try:
-                scratch = tempfile.TemporaryDirectory(prefix="gpudet-", ignore_cleanup_errors=True)
-                folder = Path(stack.enter_context(scratch))
-                serialize.write_request(folder, request)
-                # Before the user's arguments, which may end in "--".
-                ours = ["-o", f"cache_dir={folder / 'cache'}"] * hasattr(session.config, "cache")
-                ours += ["--no-cov"] * hasattr(session.config.option, "no_cov")
-                handed_down = {
-                    name: os.environ[name] for name in _HANDED_DOWN if name in os.environ
-                }
-                under = request.process.under if request.process else ()
-                status = self._wait(
-                    [*under, sys.executable, *program, *ours, *arguments],
-                    {**session.start.environ, **handed_down, **env, REQUEST: str(folder)},
-                    folder / "output",
-                )
-            except OSError as error:
-                raise Halt(f"Cannot start a fresh process: {error}") from None
-            yield folder, status
-
-    def _wait(self, command: list[str], env: dict[str, str], output: Path) -> int:
-        case, budget = self._case, self._session.options.budget
+    def _finished(
+        self, request: Request, env: Mapping[str, str], typed: Sequence[str] | None = None
+    ) -> Iterator[Launched]:
+        """A pytest that has been launched, and has ended in time."""
+        case, session = self._case, self._session
         planned = case.stage == "run"
-        patience = max(budget, _LEAST_PATIENCE) if planned else case.time_left()
-        with output.open("wb") as file:
-            child = subprocess.Popen(
-                command,
-                cwd=self._session.config.invocation_params.dir,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        try:
-            return child.wait(patience)
-        except subprocess.TimeoutExpired:
-            if planned:
-                raise Halt(
-                    f"It did not finish in {patience:g} s. --gpudet-budget sets the limit."
-                ) from None
-            raise case.out_of_time() from None
-        finally:
-            _kill_group(child)
+        patience = max(session.options.budget, LEAST_PATIENCE) if planned else case.time_left()
+        if not session.devices.broken:
+            release_memory(case.devices)
+        with launch(session, request, env, typed) as child:
+            try:
+                child.process.wait(patience)
+            except subprocess.TimeoutExpired:
+                if not planned:
+                    raise case.out_of_time() from None
+                limit = "--gpudet-budget sets the limit."
+                raise Halt(f"It did not finish in {patience:g} s. {limit}") from None
+            yield child
+
+
+def read_trials(folder: Path, process: Process, reference: Trial | None) -> list[Trial]:
+    """The runs that another process has made. Raises `Halt` if they say nothing of the test."""
+    trials = serialize.take_trials(folder, process)
+    for problem in trials[-1].problems if trials else ():
+        problems.listener(problem)
+    if shortage := next(filter(None, (trial.shortage for trial in trials)), None):
+        raise Halt(f"{_SHORTAGE}\n{shortage}")
+    if trials and reference and _fell_back_to_cpu(reference, trials[0]):
+        raise Halt(f"{_SHORTAGE}\nIts values came from the CPU, and ours from a GPU.")
+    return trials
 
 
 def _fell_back_to_cpu(ours: Trial, theirs: Trial) -> bool:
@@ -177,14 +132,3 @@ def _fell_back_to_cpu(ours: Trial, theirs: Trial) -> bool:
 
 def _file_of(item: Any) -> Any:
     return next(node for node in item.listchain() if node.path == item.path)
-
-
-def _kill_group(child: "subprocess.Popen[bytes]") -> None:
-    """The child, and whatever its tests started."""
-    with contextlib.suppress(OSError):
-        if sys.platform == "win32":
-            subprocess.run(["taskkill", "/F", "/T", "/PID", str(child.pid)], capture_output=True)
-        else:
-            os.killpg(child.pid, signal.SIGKILL)
-    child.kill()
-    child.wait()

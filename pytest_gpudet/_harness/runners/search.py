@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpudet._devices.device import gpu_numbers
+from pytest_gpudet._devices.device import gpu_numbers, release_memory
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis, from_runs
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.runners.case import Case
@@ -33,7 +33,10 @@ _FOR_RERUNS, _FOR_EXPERIMENTS, _FOR_LOCATING = 0.3, 0.6, 0.85
 
 def search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
     if (child := case.session.start.child) is not None and case.requested:
-        return child.run(runner), Diagnosis()
+        findings = child.run(runner)
+        if not case.session.devices.broken:
+            release_memory(case.devices)  # the second interpreter stays, beside its parent
+        return findings, Diagnosis()
     findings, diagnosis = _search(case, runner)
     if program := _sanitizer_for(case, findings, diagnosis):
         from pytest_gpudet._harness.runners.sanitize import sanitized
@@ -66,9 +69,12 @@ def _search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
     options, fresh = case.session.options, Fresh(case)
     seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
     sieve = Sieve(Unwatched(runner), fresh)
-    findings = sweep(
-        sieve.run, sieve.fresh, case.schedule, case.seed, seeds, last=options.baseline is None
-    )
+    is_all = options.baseline is None and not case.plan.second_interpreter
+    findings = sweep(sieve.run, sieve.fresh, case.schedule, case.seed, seeds, last=is_all)
+    if case.plan.second_interpreter and _has_passed(findings):
+        from pytest_gpudet._harness.runners.second import with_second_run
+
+        findings = with_second_run(case, sieve, findings)
     if case.is_program and carries_state(sieve.fresh, fresh.hash_seed, findings):
         sieve = Sieve(Apart(fresh, fresh.hash_seed, findings.first), fresh)
         with suppress(Halt):
@@ -103,6 +109,11 @@ def _search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
     if diagnosis.cause == "inconclusive" and ended:
         return findings, Diagnosis()  # it was not for want of time
     return findings, diagnosis
+
+
+def _has_passed(findings: Findings) -> bool:
+    was_called = any(report.when == "call" for report in findings.first.details.reports)
+    return was_called and not (findings.failed or findings.last.skipped or findings.halted)
 
 
 def _baseline_needs_sifting(case: Case, findings: Findings) -> bool:

@@ -22,8 +22,6 @@ class Builds:
         self.worker = worker if by_count and worker != "gw0" else None
         """None for the first worker, which draws as a pytest without workers does."""
         self._worker_matters = False
-        given = re.findall(r"([^,=]+)=([0-9]{1,9})", os.environ.get(REBUILT, ""))
-        self._given = {name: int(count) for name, count in given}
         self._parameters: dict[str, set[str]] = {}  # that each fixture's latest build rests on
         self._counts: dict[str, tuple[int, object]] = {}  # and the test that it was built for
         self._rebuilt: dict[str, int] = {}  # the fixtures whose latest build drew other numbers
@@ -46,7 +44,8 @@ class Builds:
         count += count < 0 or earlier_test is not test  # the runs of one test must draw alike
         self._counts[label] = count, test
         self._rebuilt.pop(fixture, None)
-        count = self._given.get(fixture, count) if self._by_count else 0
+        given = dict(re.findall(r"([^,=]+)=([0-9]{1,9})", os.environ.get(REBUILT, "")))
+        count = int(given.get(fixture, count)) if self._by_count else 0
         return (f"{label} build {count}" if count else label), count
 
     def drew(self, fixture: str, count: int) -> None:

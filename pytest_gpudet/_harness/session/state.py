@@ -206,14 +206,17 @@ class Session:
             }
         if (child := self.start.child) and child.has_runs and items:
             # The earlier tests are there for what they leave behind; the last is the one asked for.
-            self.plans = {item: plan._replace(processes=0) for item, plan in self.plans.items()}
+            self.plans = {
+                item: plan._replace(processes=0, second_interpreter=False)
+                for item, plan in self.plans.items()
+            }
             self.plans.setdefault(items[-1], Plan(asks=self.options.test_seed is not None))
         if items and not self.config.option.collectonly:
             worker = getattr(self.config, "workerinput", {}).get("workerid", "main")
             self.note.close()
             self.note = NoteFile(self.notes_folder, f"{self.run_id}-{worker}", self.base_seed)
             self.config.add_cleanup(self.note.close)
-        if any(plan.processes for plan in self.plans.values()):
+        if any(plan.processes or plan.second_interpreter for plan in self.plans.values()):
             self.start.share_gpus().turn_off()
         if self.plans and not self.config.option.collectonly:
             from pytest_gpudet._values import channel
