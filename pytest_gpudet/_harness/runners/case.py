@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 import pytest
@@ -17,6 +18,8 @@ from pytest_gpudet._values.recorder import Key
 
 if TYPE_CHECKING:
     from pytest_gpudet._harness.session.state import Session
+
+AROUND_RUN = pytest.StashKey[Callable[["Case", bool], AbstractContextManager[object]]]()
 
 
 class Case:
@@ -117,6 +120,11 @@ class Case:
         self.time_left()
         self._count += 1
         self.tell(f"{self.stage} {self._count:,}{self._of_total}", seed)
+
+    def around_run(self, *, fresh: bool) -> AbstractContextManager[object]:
+        """Return what the command puts around a run in this process, or around a fresh process."""
+        around = self.item.config.stash.get(AROUND_RUN, None)
+        return around(self, fresh) if around else nullcontext()
 
     def tell(self, status: str, seed: int | None = None) -> None:
         """Put what the test is doing on the progress line and in the crash note."""

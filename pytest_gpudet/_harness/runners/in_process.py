@@ -103,6 +103,7 @@ class InProcess:
         try:
             # Only the first run's warnings are shown, and no run's filters outlive it.
             with (
+                case.around_run(fresh=False),
                 warnings.catch_warnings(record=self.runs > 1),
                 trial_scope(
                     given,
