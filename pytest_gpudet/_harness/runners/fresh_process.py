@@ -101,7 +101,7 @@ class Fresh:
         patience = max(session.options.budget, LEAST_PATIENCE) if planned else case.time_left()
         if not session.devices.broken:
             release_memory(case.devices)
-        with launch(session, request, env, typed) as child:
+        with case.around_run(fresh=True), launch(session, request, env, typed) as child:
             try:
                 child.process.wait(patience)
             except subprocess.TimeoutExpired:

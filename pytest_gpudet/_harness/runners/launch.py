@@ -23,7 +23,7 @@ _WITH_PATH = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
     "import pytest; sys.exit(pytest.main())"
 )
-_HANDED_DOWN = ("GPUDET_LEASES", "XLA_PYTHON_CLIENT_PREALLOCATE")
+_HANDED_DOWN = ("GPUDET_JOURNAL", "GPUDET_LEASES", "XLA_PYTHON_CLIENT_PREALLOCATE")
 _TAIL = 2000
 # Its input closes when we die, however that happens. It then ends the child's whole group.
 _WATCHDOG = 'read nothing; kill -9 "-$1"; rm -rf -- "$2"'
