@@ -68,6 +68,7 @@ class Project:
         self.env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "100"}
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start thousands of interpreters
         self.env["PYTEST_DEBUG_TEMPROOT"] = str(folder)
+        self.env["XDG_STATE_HOME"] = str(Path(folder) / "state")
         self.plugins = ["gpudet"]
         """Entry-point names. Only these are loaded, in reproduce commands too."""
         self.devices = "cpu"

@@ -167,6 +167,9 @@ class Guard:
         for path in journal.found:
             self._scan.update(path)
         self._ended = {path: look(path) for path in journal.found}
+        for path, now in self._ended.items():
+            if now.kind == "file" and now.links > 1:  # perhaps to our copy
+                journal.add("linked", path, now.device, now.inode)
         for path, why in failures.items():
             journal.add("lost", path, why)
         self._check()
@@ -234,6 +237,11 @@ class Guard:
                 self._settle()
                 if self._has_put_back or journal.runs > 1:
                     self._notice_others()
+                    # A later run may have written to a file under a name that is about to go.
+                    twins = {
+                        x: y for x, y in journal.found.items() if y.kind == "file" and y.links > 1
+                    }
+                    self._restore(twins, is_last=False)
                     unrestored = self._restore(journal.found | journal.left, is_last=True)
                     unrestored |= {x: SHARED for x in journal.theirs if x in journal.left}
             is_needed = bool(unrestored or self._was_cut_short) and self._store.prune()

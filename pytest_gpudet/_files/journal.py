@@ -27,6 +27,7 @@ class Journal:
         self.left: dict[str, State] = {}  # and as run 1 left it
         self.by_inode: dict[tuple[int, int], set[str]] = {}  # the files among those
         self.named: dict[str, State] = {}  # by a child's command, as they were before it ran
+        self.named_lately: set[str] = set()  # in the latest run
         self.inferred: set[str] = set()  # changed unseen, at a time that points to the program
         self.lost: dict[str, str] = {}  # what cannot be put back, and why
         self.theirs: set[str] = set()  # what others have changed
@@ -78,12 +79,17 @@ class Journal:
         self.records.append(record)
         match record:
             case ["run"]:
-                self.runs, self.touched = self.runs + 1, set()
+                self.runs, self.touched, self.named_lately = self.runs + 1, set(), set()
             case ["root", path]:
                 self.roots.append(path)
-            case ["found" | "left" | "named" as kind, path, fields]:
+            case ["named", path, fields]:
+                self.named[path] = State(*fields)
+                self.named_lately.add(path)
+            case ["linked", path, device, inode]:
+                self.by_inode.setdefault((device, inode), set()).add(path)
+            case ["found" | "left" as kind, path, fields]:
                 getattr(self, kind)[path] = state = State(*fields)
-                if kind != "named" and state.kind == "file":
+                if state.kind == "file":
                     self.by_inode.setdefault((state.device, state.inode), set()).add(path)
             case ["lost", path, why]:
                 self.lost.setdefault(path, why)

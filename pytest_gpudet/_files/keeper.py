@@ -56,14 +56,16 @@ class Keeper:
         """Keep spares of what a command names, since we will not see what it does to them."""
         scan, room = Scan(self.exempt, _MOST_NAMED), _NAMED_BYTES
         scan.take(paths)
+        for folder in {os.path.dirname(each) for each in scan.states} - scan.states.keys():
+            scan.states[folder] = look(folder)
         with self._journal.locked():
             for path, state in scan.states.items():
-                known = self._journal.named.get(path)
-                if path in self._journal.found or (known and known.is_like(state)):
+                if path in self._journal.named_lately:  # a command may have changed it since
                     continue
-                if known and path in self._journal.touched:  # an earlier command may have done that
-                    continue
-                if state.kind == "file" and os.access(path, os.W_OK):
+                known = self._journal.found.get(path) or self._journal.named.get(path, ABSENT)
+                if path in self._journal.found or look(known.content).is_copy_of(state):
+                    state = state._replace(content=known.content)
+                elif state.kind == "file" and os.access(path, os.W_OK):
                     keep = self._store.copy if state.size <= room else self._store.link
                     room -= state.size if state.size <= room else 0
                     with suppress(OSError):
@@ -75,7 +77,7 @@ class Keeper:
         writes = change in (Change.OVERWRITE, Change.EDIT)
         if now.kind == "other" or (writes and now.kind == "folder") or path in journal.theirs:
             return
-        if change is Change.NAME or now.kind == "absent":
+        if change is not Change.MODE:  # putting it back may change its folder's time
             parent = os.path.dirname(path)
             above = look(parent)
             if above.kind == "folder" and not above.mode & stat.S_ISVTX:  # not one such as /tmp
@@ -93,9 +95,6 @@ class Keeper:
             raise RefusedError(f"gpudet could not keep a copy of {path}")
 
     def _keep(self, path: str, now: State) -> State:
-        found = self._journal.found
-        if (above := found.get(os.path.dirname(path))) and above.kind == "absent":
-            return ABSENT
         if now.kind != "file":
             return now
         if now.links > 1 and (alias := alias_of(self._journal, now)):
@@ -110,8 +109,7 @@ class Keeper:
         journal, now = self._journal, look(path)
         if now.links == 1:
             return
-        # A copy that was put back by a link has another inode than the one in its record.
-        paths = {path, *journal.by_inode.get((now.device, now.inode), ())}
+        paths = journal.by_inode.get((now.device, now.inode), ())
         states = (table.get(x, ABSENT) for x in paths for table in (journal.found, journal.left))
         held = {each.content for each in states if look(each.content).shares_inode(now)}
         if held and change is Change.OVERWRITE and now.links == len(held) + 1:

@@ -15,7 +15,7 @@ from pytest_gpudet._files.states import ABSENT, State, create, look
 SHARED = "another process changes it too"
 _PAUSE = 0.3  # seconds with no run, in which only others can change a file
 _NO_COPY = "native code or a child process changed it, and no copy of it was kept"
-_UNSURE = "it changed while a child process ran, but another job works in this folder too"
+_UNSURE = "we cannot tell whether the program changed it, or another job in this folder"
 _CROWDED = "a child process changed this folder, which has too many files to check"
 
 
@@ -83,6 +83,8 @@ class Review:
         if earlier.is_like(found):
             return
         is_ours = found.kind in ("absent", "folder") or self._points_to_us(earlier, found)
+        if self._timeline.had_children and self._is_in_made_folder(path):
+            is_ours |= self._timeline.is_during_run(found)
         if is_ours and (found.kind != "absent" or self._timeline.lives):
             self._adopt(path, earlier, found)
 
@@ -125,8 +127,10 @@ class Review:
                 return not self._is_in_doubt(path)
         elif now.kind == "file" and timeline.was_writing(before, now):
             return True
-        elif in_our_folder and (timeline.had_children or now.kind == "folder" or not now.size):
-            return self._is_first or path in journal.found or now.kind == "folder"
+        elif in_our_folder and (timeline.had_children or not now.size):
+            # Forked children are not metered, and what is empty took no write.
+            if path in journal.found or (self._is_first and not self._is_in_doubt(path)):
+                return True
         if timeline.child_ran(now, briefly=True):
             return True
         is_expected = in_our_folder or path in self._named or path in journal.inferred
@@ -161,7 +165,7 @@ class Review:
 
     def _adopt(self, path: str, before: State, now: State) -> None:
         journal = self._journal
-        if path not in journal.inferred:
+        if path not in journal.inferred and not before.kind == now.kind == "folder":
             journal.add("inferred", path)
         if path in journal.found and path not in self._new:
             return

@@ -51,7 +51,20 @@ def test_what_another_job_does_meanwhile_stays(disk, during):
         outcome = disk.finish()
     assert Path("old/a").read_text() == Path("notes").read_text()
     assert (Path("log").read_text(), os.listdir("old/deep")) == ("1", [])
-    assert len(outcome.unclaimed) == (3 if during == 1 else 0)
+    assert os.path.abspath("notes") in outcome.unclaimed
+
+
+def test_a_users_file_in_a_folder_that_later_runs_empty_stays(disk):
+    disk.begin()
+    with other_job() as order:
+        for run in (1, 2, 3):
+            program = """
+                shutil.rmtree('out', ignore_errors=True), os.mkdir('out')
+                if run == 2: order('seq 999 > out/notes')
+            """
+            disk.run(program, run=run, order=order)
+    disk.finish()
+    assert os.listdir("out") == ["notes"]
 
 
 def test_a_file_that_another_process_holds_is_not_taken_for_a_childs(disk):
@@ -90,7 +103,7 @@ def test_a_change_during_a_long_child_is_in_doubt_beside_another_job(disk):
         disk.begin()
         program = "with subprocess.Popen(['sleep', '2.1']): order('seq 999 > theirs')"
         disk.run(program, order=order)
-        with pytest.raises(CannotPutBackError, match="theirs.*another job"):
+        with pytest.raises(CannotPutBackError, match=r"theirs.*another job"):
             disk.run("")
     disk.finish()
     assert Path("theirs").exists()

@@ -69,7 +69,6 @@ OTHERS = {
     "shell script": "subprocess.run('sh', input=b'rm -r old; mkdir -p x/y; echo 1 > x/y/z')",
     "shell, outside": "os.system('mv ../elsewhere/far ../elsewhere/near')",
     "native draft": "native('draft', 'w'); os.replace('draft', 'log')",
-    "native draft, outside": "native('../elsewhere/x', 'w'); os.replace('../elsewhere/x', 'log')",
     "native, then Python": "native('log', 'a'); os.chmod('log', 0o600)",
     "native, by the time": "native(f'picture-{run}.png', 'w')",
     "native, in its folder": "os.mkdir('../elsewhere/x'); native(f'../elsewhere/x/{run}', 'w')",
@@ -82,6 +81,11 @@ def test_a_change_to_a_small_large_or_linked_file(disk, program, name):
     disk.audit(f"name = {name!r}\n{program}")
     if Path("twin").exists() and "rename" not in program and "replace" not in program:
         assert os.path.samefile("twin", "other twin")
+
+
+def test_a_draft_that_native_code_wrote_outside_is_not_brought_back(disk):
+    disk.audit(OTHERS["native draft"].replace("'draft'", "'../../draft'"))
+    assert not Path("../../draft").exists()
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
