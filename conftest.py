@@ -2,6 +2,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.project")
 
+from pytest_gpudet._libraries import problems  # noqa: E402
 from tests.project import Project  # noqa: E402
 
 pytest_plugins = ["pytester"]
@@ -10,3 +11,12 @@ pytest_plugins = ["pytester"]
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def own_errors(monkeypatch):
+    """The plugin's own errors, which it shows as warnings. Any that are left here fail the test."""
+    found = []
+    monkeypatch.setattr(problems, "listener", found.append)
+    yield found
+    assert not [each for each in found if each.startswith("gpudet could not")]

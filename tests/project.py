@@ -70,6 +70,8 @@ class Project:
         self.env["PYTEST_DEBUG_TEMPROOT"] = str(folder)
         self.plugins = ["gpudet"]
         """Entry-point names. Only these are loaded, in reproduce commands too."""
+        self.may_warn = False
+        """Whether "gpudet could not ..." is expected. Otherwise it fails the test."""
         self.devices = "cpu"
         """Unless a test says otherwise, so that it means the same on a machine with GPUs."""
 
@@ -134,5 +136,6 @@ class Project:
             errors="backslashreplace",
             timeout=_PATIENCE,
         )
+        assert self.may_warn or "gpudet could not" not in done.stdout, done.stdout
         report = json.loads(self._report.read_text()) if self._report.exists() else None
         return Result(done.returncode, done.stdout, report)

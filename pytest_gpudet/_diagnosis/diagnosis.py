@@ -32,6 +32,7 @@ class Source(NamedTuple):
     evidence: tuple[Evidence, ...] = ()
     remedy: tuple[Evidence, ...] = ()  # if there is a better one than the cause's
     library: str = ""  # of the array that first differs
+    text: str = ""  # the source of its line
 
 
 Probe: TypeAlias = Callable[[Any, Collection[object]], list[Source] | None]

@@ -48,6 +48,11 @@ class Fact(enum.Enum):
     )
     IN_GRAPH = "The test launches a CUDA graph, whose ops cannot be seen. Run it without the graph."
 
+    # Line by line
+    REORDERS = "It gives the same items in another order."
+    GOES_THROUGH_SET = "It uses a set, and gives another result from equal inputs."
+    FIRST_SHOWS = "The difference first shows here. It may begin in what this line uses."
+
     # With streams held back
     STALLED = (
         "With {side} held back, {times} runs out of {times} give another result than when each "
@@ -121,3 +126,11 @@ class Fact(enum.Enum):
     RULED_OUT = "Memory fill, OS entropy, the clock and fresh processes explain nothing."
     UNEXPLAINED = "No experiment showed why."
     UNCHANGED = "No experiment changed the outcome."
+
+    # When the experiments ended early
+    STEADY_HERE = (
+        "In this process {runs:,} runs agree. Only a fresh process, with PYTHONHASHSEED={seed}, "
+        "gave another result."
+    )
+    VARIES_HERE = "In this process, the result changed {changes:,} times in {runs:,} runs."
+    CLEARED = "Experiments in this process found no sign of: {what}."

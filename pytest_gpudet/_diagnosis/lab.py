@@ -1,5 +1,6 @@
 """What every experiment works with: the two runners, and a control in each."""
 
+import inspect
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -95,6 +96,7 @@ class Lab:
         self.varies = findings.varies  # two runs at one seed have differed
         self.halted: str | None = None  # why some experiment could not be made
         self.remarks: list[Evidence] = []  # from the experiments that showed no cause
+        self.cleared: list[Cause | None] = []  # for each such experiment in this process
         self.known: dict[object, Any] = {}
         self._fresh = fresh
         self._no_fresh: Halt | None = None
@@ -165,6 +167,10 @@ class Lab:
                 return sample
             samples.append(sample)
         return samples[0]
+
+    def control_so_far(self) -> Sample | None:
+        """The control, if there was time to make it."""
+        return self.known.get(inspect.unwrap(Lab.control))
 
     def base(self) -> Conditions:
         """The control's conditions, from which each experiment departs."""

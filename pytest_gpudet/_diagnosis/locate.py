@@ -1,5 +1,6 @@
 """Once the cause is known, find the lines and ops where it acts."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -16,6 +17,11 @@ from pytest_gpudet._values.difference import Difference, differences
 
 _FILL = 85  # makes ordinary numbers, where 255 would make NaNs
 _MOST_SITES = 8
+_KNOWN = {
+    "order": (Fact.REORDERS(),),
+    "set": (Fact.GOES_THROUGH_SET(),),
+    "line": (Fact.FIRST_SHOWS(),),
+}
 
 
 def filled(conditions: Conditions) -> Conditions:
@@ -24,10 +30,10 @@ def filled(conditions: Conditions) -> Conditions:
     return conditions._replace(host_fill=byte, gpu_fill=byte, fill_ops=True)
 
 
-def traced(lab: Lab, conditions: Conditions) -> Conditions:
+def traced(conditions: Conditions, now: float | None = None) -> Conditions:
     """With all else held still that could make two traces differ to no effect."""
     entropy = 0 if conditions.entropy is None else conditions.entropy
-    start = None if conditions.clock_shift else conditions.clock_start or lab.now
+    start = None if conditions.clock_shift else conditions.clock_start or now or time.time()
     malloc = UNFILLED if conditions.host_fill is None else conditions.malloc_fill  # it is slow
     return filled(conditions)._replace(
         trace=True, entropy=entropy, clock_start=start, malloc_fill=malloc
@@ -42,13 +48,16 @@ def compared(a: Trial, b: Trial) -> Comparison | None:
 def sources(lab: Lab, comparison: Comparison | None) -> list[Source]:
     """Where two traced runs part. If that cannot be seen, the lab gets a remark on why."""
     partings = comparison.partings() if comparison else []
-    if lab.hidden_by and not (partings and partings[0].is_op):
+    if lab.hidden_by and not (partings and partings[0].kind == "op"):
         if comparison is None and "torch.compile" in lab.hidden_by:
             lab.remarks.append(Fact.ONLY_COMPILED())
         elif "a CUDA graph" in lab.hidden_by:
             lab.remarks.append(Fact.IN_GRAPH())
             return []  # the first line to read the graph's output is not to blame
-    return merged(Source(each.place, library=each.library) for each in partings)
+    return merged(
+        Source(each.place, evidence=_KNOWN.get(each.kind, ()), library=each.library)
+        for each in partings
+    )
 
 
 def merged(found: Iterable[Source]) -> list[Source]:
@@ -74,7 +83,7 @@ def between(
 
 def _ways_to_trace(lab: Lab) -> list[Callable[[Conditions], Conditions]]:
     """The second holds nothing still, in case that is what hid the fault."""
-    return [partial(traced, lab), lambda conditions: conditions._replace(trace=True)]
+    return [partial(traced, now=lab.now), lambda conditions: conditions._replace(trace=True)]
 
 
 @once
@@ -97,7 +106,7 @@ def within_workers(lab: Lab, found: list[Source]) -> list[Source]:
     """A line that only collects a pool's results is not to blame. One in its threads may be."""
     if found and not POOLS.match(found[0].place.op or ""):
         return found
-    conditions = traced(lab, lab.base())._replace(trace=False, serial=True)
+    conditions = traced(lab.base(), lab.now)._replace(trace=False, serial=True)
     return sources(lab, compare_workers(lambda: lab.run(conditions)))
 
 

@@ -82,7 +82,7 @@ class Parting:
     def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
         if not lab.varies or lab.findings.last.process:
             return None
-        one, other = (locate.traced(lab, _base(lab)._replace(**dict(x))) for x in self.changes)
+        one, other = (locate.traced(_base(lab)._replace(**dict(x)), lab.now) for x in self.changes)
         if max(one.device, other.device) >= lab.subject.schedule.devices:
             return None
         others = other_suspects(lab)
@@ -96,7 +96,7 @@ class Parting:
 
 def other_suspects(lab: Lab) -> frozenset[object]:
     """Where a second fault could lie that a pair of traced runs would pin, or not get as far as."""
-    pinned = locate.traced(lab, _base(lab))._replace(
+    pinned = locate.traced(_base(lab), lab.now)._replace(
         trace=False, children=True, describe_sites=True
     )
     trial = lab.run(pinned._replace(odd_fill=0, replay=lab.subject.has_ops))
@@ -116,7 +116,7 @@ class Hashing:
     def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
         if lab.findings.last.process is None:
             return None
-        runs = [locate.traced(lab, _base(lab))] * 2
+        runs = [locate.traced(_base(lab), lab.now)] * 2
         a, b = (lab.fresh(lab.process(hash_seed=seed), runs) for seed in self.seeds)
         if varies(a) or varies(b):
             return None

@@ -1,5 +1,6 @@
 """Make the experiments in turn. A wrong cause is worse than `nondeterministic`."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -8,7 +9,8 @@ from pytest_gpudet._diagnosis import locate, probes
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis, from_runs
 from pytest_gpudet._diagnosis.evidence import Fact
-from pytest_gpudet._diagnosis.experiments import EXPERIMENTS
+from pytest_gpudet._diagnosis.experiments import EXPERIMENTS, IN_PROCESS
+from pytest_gpudet._diagnosis.experiments.in_process import Cures, Follows
 from pytest_gpudet._diagnosis.lab import Conclusion, Lab, Subject
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._runs.findings import CTRL_C, Findings
@@ -37,8 +39,17 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
         try:
             if conclusion := experiment(lab):
                 break
+            if isinstance(experiment, Follows | Cures):
+                lab.cleared.append(experiment.cause)
         except Halt as halt:  # where fresh processes fail, the other experiments may yet tell
             lab.halted = lab.halted or str(halt)
+    if conclusion is None and lab.halted:
+        known = _so_far(lab, known)
+        yield known
+        if known.cause != Cause.NONDETERMINISTIC:
+            return
+        lab.remarks.clear()  # the evidence has them
+        conclusion = Conclusion(known.cause, known.evidence, lambda: locate.by_chance(lab))
     if conclusion is None and lab.varies:
         unexplained = [Fact.UNEXPLAINED()]
         conclusion = Conclusion(
@@ -48,10 +59,9 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
             probe=probes.Parting(exactly=True),
         )
     if conclusion is None:
-        unchanged = [Fact.UNCHANGED()] * (lab.halted is None)
-        always = known.cause == Cause.ALWAYS_FAILS and unchanged and lab.subject.crash
+        always = known.cause == Cause.ALWAYS_FAILS and lab.subject.crash
         known = replace(known, probe=probes.Always(lab.subject.crash) if always else None)
-        yield replace(known, evidence=(*lab.remarks, *unchanged), halted=lab.halted)
+        yield replace(known, evidence=(*lab.remarks, Fact.UNCHANGED()))
         return
     known = Diagnosis(
         conclusion.cause,
@@ -72,3 +82,21 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
         if isinstance(probe, probes.Parting):
             probe = replace(probe, others=probes.other_suspects(lab))
         yield replace(known, probe=probe)
+
+
+def _so_far(lab: Lab, known: Diagnosis) -> Diagnosis:
+    """What the experiments had established when they ended early."""
+    findings, control, evidence = lab.findings, lab.control_so_far(), []
+    cause = Cause.NONDETERMINISTIC if lab.varies else known.cause
+    if control is not None and control.changes:
+        evidence.append(Fact.VARIES_HERE(changes=control.changes, runs=control.runs))
+    elif findings.last.process and not (findings.same_seed and findings.same_seed.failures):
+        runs = findings.runs - 1 + (control.runs if control else 0)
+        evidence.append(Fact.STEADY_HERE(runs=runs, seed=findings.last.process.hash_seed))
+        cause = Cause.INCONCLUSIVE
+    # Some causes have several experiments, and are cleared only by all of them.
+    tried = Counter(each.cause for each in IN_PROCESS if isinstance(each, Follows | Cures))
+    cleared = [x for x, count in Counter(lab.cleared).items() if x and count == tried[x]]
+    if cleared and cause != Cause.INCONCLUSIVE:  # no fresh process has been cleared of them
+        evidence.append(Fact.CLEARED(what=", ".join(cleared)))
+    return replace(known, cause=cause, evidence=(*evidence, *lab.remarks), halted=lab.halted)

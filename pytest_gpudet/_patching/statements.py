@@ -37,6 +37,7 @@ class Statement(NamedTuple):
     raises: bool
     checks_form: bool  # it asserts only on shapes, types and the like
     hides: bool  # what it is given may act other than through its variables and its result
+    displays_set: bool  # it has a set in braces
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,10 +105,12 @@ def _statement(group: list[Any]) -> Statement:
     makes = any(not PASSING.fullmatch(name) for name in called)
     hands_on = all(isinstance(each, ast.Return | ast.Assert | ast.Expr) for each, _ in group)
     operates = any(isinstance(node, ast.BinOp | ast.comprehension | ast.Yield) for node in nodes)
+    targets = (node.target for node in nodes if isinstance(node, ast.comprehension))
+    bound = {x.id for each in targets for x in ast.walk(each) if isinstance(x, ast.Name)}
     names = {
         (text := ast.unparse(node)): (text, node, isinstance(getattr(node, "ctx", 0), ast.Store))
         for _, part in reversed(group)
-        for node in _references(part)
+        for node in _references(part, bound)
     }
     return Statement(
         min(each.lineno for each, _ in group),
@@ -122,6 +125,7 @@ def _statement(group: list[Any]) -> Statement:
         raises=any(isinstance(each, ast.Raise) for each, _ in group),
         checks_form=all(_is_form(each) for each, _ in group),
         hides=any(_hides(each) for each, _ in group),
+        displays_set=any(isinstance(node, ast.Set | ast.SetComp) for node in nodes),
     )
 
 
@@ -153,15 +157,19 @@ def _hides(node: ast.AST) -> bool:
     return not isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Return)
 
 
-def _references(node: ast.AST) -> Iterator[ast.expr]:
-    """The longest chains of names, such as `self.layer.weight` or `params["w"]`."""
-    if isinstance(node, ast.expr) and _is_chain(node):
+def _references(node: ast.AST, bound: set[str]) -> Iterator[ast.expr]:
+    """The longest chains of names, such as `self.layer.weight` or `params["w"]`.
+
+    None goes through the `bound` variables of a comprehension, which the frame does not have.
+    """
+    is_free = not bound or not any(getattr(each, "id", None) in bound for each in ast.walk(node))
+    if isinstance(node, ast.expr) and _is_chain(node) and is_free:
         yield node
         children: Any = [node.slice] if isinstance(node, ast.Subscript) else []
     else:
         children = ast.iter_child_nodes(node)
     for child in children:
-        yield from _references(child)
+        yield from _references(child, bound)
 
 
 def _is_chain(node: ast.expr) -> bool:

@@ -109,7 +109,7 @@ def _cause(result: Result) -> list[str]:
 
 
 def _source(source: "Source", *, alone: bool) -> list[str]:
-    place, details = source.place, []
+    place, details = source.place, [f"| {source.text}"] if source.text else []
     if place.module:
         details.append(
             f"in {place.module}" + f", and {source.alike:,} more like it" * bool(source.alike)

@@ -20,6 +20,7 @@ from pytest_gpudet._patching.callers import (
 from pytest_gpudet._patching.ownership import Owner, owner
 from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve, statements_of
 from pytest_gpudet._tracing.callees import library_call
+from pytest_gpudet._tracing.flows import Flow, flow, flows_of, has_set
 from pytest_gpudet._tracing.trace import Seen, Step, Trace, scalars_in
 from pytest_gpudet._values.recorder import Origin
 from pytest_gpudet._values.run import Run
@@ -27,6 +28,7 @@ from pytest_gpudet._values.run import Run
 # A line is looked at each time it runs, up to these. After that, at each power of two.
 _MOST_TURNS, _MOST_ELEMENTS = 1000, 2**26
 _MOST_RETURNED = 256  # to one statement
+_THOROUGH_TURNS = 2  # at which a line's large containers are read whole
 
 
 def follow(
@@ -113,12 +115,17 @@ class LineTracer:
         if code.co_name != "__hash__":
             self._given[id(frame)] = scalars_in([variables.get(n) for n in names if n != "self"])
         statement = statements_of(caller.f_code).get(caller.f_lineno)
-        if statement is None or len(statement.calls) < 2:
+        if statement is None or (len(statement.calls) < 2 and not has_set(statement, caller)):
             return
         seen = [x for n in names for x in look(n, variables.get(n), objects=False)]
         if seen:
             seen += [*self._named(caller, statement, False), *self._returned.get(id(caller), ())]
-            self._add(caller, callers[:-1], statement, seen, statement.hides)
+            thorough = self._turns[code, "call"] <= _THOROUGH_TURNS
+            flows = [flow(n, variables.get(n), True, thorough=thorough) for n in names]
+            flows = [each for each in flows if each.name != "self"]
+            given = flows_of(statement, caller, thorough=thorough)
+            flows += (each for each in given if not each.assigned and each.name not in names)
+            self._add(caller, callers[:-1], statement, seen, flows, statement.hides)
 
     def _note(
         self,
@@ -134,7 +141,10 @@ class LineTracer:
         before = trace.elements_read
         values = list(self._new_values())
         seen = [*self._named(frame, statement, True), *values]
+        thorough = self._turns[site] <= _THOROUGH_TURNS
+        flows = list(flows_of(statement, frame, thorough=thorough))
         if result is not UNKNOWN:
+            flows.append(flow("return", result, True, thorough=thorough))
             seen += (own := list(trace.look("return", result)))
             hides |= not self._hand_up(frame, own) and result is not None
         for name, value in frame.f_locals.items():  # the parts of a failed assert
@@ -144,7 +154,7 @@ class LineTracer:
         if statement.seeds:
             seen = [each._replace(firm=True) for each in seen]
         self._elements[site] += trace.elements_read - before
-        self._add(frame, callers, statement, seen, hides or bool(values))
+        self._add(frame, callers, statement, seen, flows, hides or bool(values))
 
     def _hand_up(self, frame: FrameType, result: list[Seen]) -> bool:
         """Let the calling statement see a result that no variable may hold. False if it cannot."""
@@ -191,6 +201,7 @@ class LineTracer:
         callers: tuple[str, ...],
         statement: Statement,
         seen: list[Seen],
+        flows: list[Flow],
         hides: bool,
     ) -> None:
         site = frame.f_code, statement.first
@@ -199,7 +210,8 @@ class LineTracer:
         op, line = self._calls[site]
         where = f"{frame.f_code.co_filename}:{line}"
         place, hides = Place(where, (*callers, where), op), hides or statement.seeds
-        self._trace.add(Step(place, tuple(seen), statement.computes, hides=hides))
+        step = Step(place, tuple(seen), statement.computes, hides=hides, flows=tuple(flows))
+        self._trace.add(step._replace(has_set=has_set(statement, frame)))
 
 
 def _caller(frame: FrameType) -> tuple[FrameType | None, bool]:

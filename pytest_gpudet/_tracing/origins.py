@@ -18,7 +18,7 @@ def _came_from(pairs: Pairs, number: int) -> int | None:
             return None
         branches = [_branch(pairs, pairs.a, n) for n in one.makers if n not in pairs.in_b]
         branches += [_branch(pairs, pairs.b, n) for n in other.makers if n not in pairs.in_a]
-        if branches or (line := _line_of(pairs.a, number)) not in pairs.in_b:
+        if branches or (line := line_of(pairs.a, number)) not in pairs.in_b:
             return min(filter(None, branches), default=None) or _fork(pairs, number)
         # It was given another number by its line, which may show where that came from.
         unequal = [pair for pair in pairs.unequal(line or 0) if not pair[0].firm]
@@ -82,13 +82,13 @@ def _first_with(pairs: Pairs, x: Seen, y: Seen, before: int) -> int | None:
 def _branch(pairs: Pairs, trace: Trace, number: int) -> int | None:
     """For a step that only one run took, the statement that both ran and that chose it."""
     twins = {n: n for n in pairs.in_b} if trace is pairs.a else pairs.in_a
-    if trace.steps[number].is_op and (line := _line_of(trace, number)) in twins:
+    if trace.steps[number].is_op and (line := line_of(trace, number)) in twins:
         return twins[line or 0]
     earlier = (n for n in range(number, -1, -1) if n in twins and not trace.steps[n].is_op)
     return next((twins[n] for n in earlier), None)
 
 
-def _line_of(trace: Trace, number: int) -> int | None:
+def line_of(trace: Trace, number: int) -> int | None:
     """The statement in which an op ran, whose step comes after the op's."""
     later = range(number + 1, len(trace.steps))
     line = next((n for n in later if not trace.steps[n].is_op), None)

@@ -1,9 +1,10 @@
 """Compare two traces, to find where the runs part."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._tracing.idle_draws import idle_draws
+from pytest_gpudet._tracing.orders import Orders
 from pytest_gpudet._tracing.origins import origin_of
 from pytest_gpudet._tracing.pairs import Pairs
 from pytest_gpudet._values.difference import Difference, differences
@@ -12,8 +13,9 @@ from pytest_gpudet._values.recorder import Key
 
 class Parting(NamedTuple):
     place: Place
-    is_op: bool = False  # an op that gave other bits from equal inputs
     library: str = ""  # of the array that first differs
+    kind: Literal["op", "branch", "order", "set", "line"] = "line"
+    """What is known. Of a mere line, it is only that the difference first shows there."""
 
 
 class Comparison(Pairs):
@@ -26,21 +28,39 @@ class Comparison(Pairs):
         differing = [number for number in differing if number not in idle]
         start = next(filter(self.is_firm, differing), differing[0])
         library = next((x.library for x, _ in self.unequal(start) if x.library), "")
-        first = self.a.steps[origin := origin_of(self, start)]
-        found = []
-        if first.computes and first.place.where:
-            only_passes_on = first.is_op and not self.is_source(origin)
-            is_branch = not first.is_op and not self.differs(origin)
-            op = None if only_passes_on or is_branch else first.place.op
-            found.append(
-                Parting(first.place._replace(op=op), first.is_op and not only_passes_on, library)
-            )
+        origin = origin_of(self, start)
+        found = [] if self.is_source(origin) else self._orders(differing, start)
+        found = found or self._at(origin, library)
         later = (
             self.a.steps[n].place
             for n in differing
             if n > origin and self.a.steps[n].draws and self.is_source(n)
         )
-        return found + [Parting(place, True) for place in later]
+        return found + [Parting(place, kind="op") for place in later]
+
+    def _at(self, number: int, library: str) -> list[Parting]:
+        step = self.a.steps[number]
+        if not (step.computes and step.place.where):
+            return []
+        if self.is_source(number):
+            return [Parting(step.place, library, "op")]
+        if not (step.is_op or self.differs(number)):
+            return [Parting(step.place._replace(op=None), library, "branch")]
+        return [Parting(step.place._replace(op=None) if step.is_op else step.place, library)]
+
+    def _orders(self, differing: list[int], start: int) -> list[Parting]:
+        """The lines whose order reaches the test's first value, or else its first array."""
+        orders, steps = Orders(self), self.a.steps
+        values = (n for n in differing if any(x.is_value for x, _ in self.unequal(n)))
+        found = []
+        for number in orders.behind(next(values, start)) or orders.behind(start):
+            if number in orders.reorders:
+                found.append(Parting(steps[number].place._replace(op=None), kind="order"))
+            elif steps[number].has_set:
+                found.append(Parting(steps[number].place._replace(op=None), kind="set"))
+            else:
+                found.append(Parting(steps[number].place))
+        return list({each.place.where: each for each in found}.values())  # not each turn of a loop
 
     def difference(self) -> Difference | None:
         """The first one whose size is known, as near to the test itself as there is one."""

@@ -14,6 +14,7 @@ from pytest_gpudet._libraries.adapter import Library, Raw
 from pytest_gpudet._libraries.ops import OpNote, resolved
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._patching.statements import attributes
+from pytest_gpudet._tracing.flows import Flow
 from pytest_gpudet._values.flatten import flatten
 from pytest_gpudet._values.recorder import Leaf, comparable
 
@@ -31,6 +32,11 @@ class Seen(NamedTuple):
     firm: bool
     library: str = ""  # whose array it is
 
+    @property
+    def is_value(self) -> bool:
+        """Whether the test recorded it, or asserted on it."""
+        return self.name.startswith("value ")
+
 
 class Step(NamedTuple):
     """An op, or a statement of the user's that has just ended."""
@@ -43,6 +49,8 @@ class Step(NamedTuple):
     makers: tuple[int, ...] = ()  # the steps that made its other inputs
     draws: bool = False  # an op that was given a generator
     hides: bool = False  # a statement that may send what it sees out of our sight
+    flows: tuple[Flow, ...] = ()  # a statement's variables
+    has_set: bool = False  # a statement that names a set, or makes one
 
 
 class Trace:

@@ -98,3 +98,14 @@ def test_seeded_on_several_threads_leaves_imports_and_generators_as_they_were():
         import colorsys
     """
     assert subprocess.run([sys.executable, "-W", "error", "-c", script]).returncode == 0
+
+
+def test_no_draws_gives_the_line_that_drew():
+    def helper():
+        total = 1 + 1
+        return total + np.random.rand()
+
+    with pytest.raises(AssertionError) as raised, assert_no_draws():
+        helper()
+    line = helper.__code__.co_firstlineno + 2
+    assert str(raised.value).endswith(f".py:{line}:\n    return total + np.random.rand()")

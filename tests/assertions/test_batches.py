@@ -282,3 +282,8 @@ def test_a_function_that_varies_by_itself_is_not_blamed_on_the_batch():
 def test_bad_input_gets_a_clear_error(arguments, error, text):
     with pytest.raises(error, match=text):
         assert_batch_invariant(*arguments)
+
+
+def test_rows_that_are_all_equal_prove_nothing():
+    with pytest.raises(ValueError, match="needs rows that differ"):
+        assert_batch_invariant(lambda x: x - x.mean(axis=0), np.arange(3.0) * np.ones((8, 1)))

@@ -74,12 +74,14 @@ def test_the_budget_ends_a_process_that_hangs_and_all_that_it_started(project):
         wait_until_gone(pid)
 
 
-def test_a_fresh_process_dies_with_its_parent(project):
-    project.write(HANGS.format(0))
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGHUP])
+def test_a_fresh_process_and_all_that_it_started_die_with_its_parent(project, number):
+    project.write(HANGS.format(200))
     with project.start("--gpudet-diagnose") as process:
         wait_for(project.path / "pids")
-        process.send_signal(signal.SIGKILL)
-    wait_until_gone(project.read("pids").split()[0])
+        process.send_signal(number)
+    for pid in project.read("pids").split():
+        wait_until_gone(pid)
 
 
 def test_shaking_fails_no_sound_test(project):

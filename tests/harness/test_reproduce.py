@@ -64,7 +64,9 @@ def test_where_the_test_alone_would_get_another_rootdir(project):
 
 
 def test_flags_that_shape_the_run_are_kept_and_the_rest_are_not(project):
-    project.write("def pytest_addoption(parser): parser.addoption('--size')", "conftest.py")
+    project.write(
+        "def pytest_addoption(parser): parser.addoption('--size', choices=['a b'])", "conftest.py"
+    )
     project.write("def check_it(request): assert request.config.option.size != 'a b'")
     flags = ["-lv", "--size", "a b", "-k", "it", "-o", "python_functions=check", "--junitxml", "j"]
     result = project.run(*flags, "-n2", "--gpudet-rerun=2", "test_it.py")

@@ -6,6 +6,13 @@ import pytest
 
 from pytest_gpudet._libraries.adapter import Library, Source
 
+
+@pytest.fixture
+def project(project):
+    project.may_warn = True
+    return project
+
+
 METHODS = sorted(
     name
     for kind in (Library, Source)
@@ -101,6 +108,7 @@ def test_describing_diagnosing_and_shaking_may_raise(project, part):
     ids=["bare", "mock"],
 )
 def test_a_stub_of_a_library_is_left_alone(project, stub):
+    project.may_warn = False
     for name in ("torch", "cupy", "jax", "gpuops", "numba", "pandas"):
         project.write(stub, f"{name}.py")
     project.write("""

@@ -3,6 +3,7 @@
 import itertools
 import linecache
 import random
+import time
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from pytest_gpudet._tracing.parting import Comparison
 LOG, RNG, PLAIN = np.random.default_rng(1), np.random.default_rng(2), random.Random(3)
 X = np.arange(1000.0)
 turns, coins = itertools.count(), itertools.cycle([True, False, False, True])
-CASES = []
+CASES, NOW = [], time.time()
 
 
 def case(function):
@@ -169,7 +170,7 @@ def marks(where):
 def partings(function):
     traces = []
     for _ in range(2):
-        with trial_scope(traced(Conditions(0))) as (trial, _):
+        with trial_scope(traced(Conditions(0), NOW)) as (trial, _):
             function()
         traces.append(trial.observed.trace)
     return [marks(each.place.where) for each in Comparison(*traces).partings()]

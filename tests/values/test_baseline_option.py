@@ -135,3 +135,14 @@ def test_a_mismatch_says_about_how_far_a_value_moved(project):
     result.expect(1, "about 1e-06, at a size of 1 ", "had 0 NaNs and infinities, and has 5,000")
     moved = float(result.output.partition("it moved by about ")[2].partition(",")[0])
     assert 0.3e-6 < moved < 3e-6
+
+
+def test_a_stored_value_that_is_gone_is_a_change(project):
+    everything = "--gpudet-values=all"
+    project.write("import numpy as np\ndef test_it(): w = np.ones(4)")
+    project.run(*UPDATE, everything).expect(0)
+    project.run(*CHECK).expect(1, "w  was float64[4]", "is absent")
+    project.write("import numpy as np\ndef test_it(): w, more = np.ones(4), [1, 2]")
+    project.run(*CHECK, everything).expect(0, "1 same")
+    project.write("import numpy as np\ndef test_it(): weights = np.ones(4) / 2")
+    project.run(*CHECK, everything).expect(1, "w  was float64[4]", "is absent")

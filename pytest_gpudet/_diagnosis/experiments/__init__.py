@@ -1,8 +1,9 @@
 """The experiments, in the order in which they are made. A new cause is a new row.
 
-Direct evidence comes first: an op that varies on replay, or a stall that changes the result. Then
-earlier tests, because what they leave behind can pass for any other cause. Then the cheap
-experiments, in this process; then those that need fresh processes; then what is left.
+Direct evidence comes first: two hash seeds that disagree, an op that varies on replay, or a stall
+that changes the result. Then earlier tests, because what they leave behind can pass for any other
+cause. Then the cheap experiments, in this process; then those that need fresh processes; then what
+is left.
 """
 
 from collections.abc import Sequence
@@ -93,6 +94,7 @@ IN_PROCESS: Sequence[Experiment] = (
     in_process.comes_with_contention,
 )
 EXPERIMENTS: Sequence[Experiment] = (
+    fresh_process.hash_order_if_likely,
     ops.plain_ops,
     streams.if_likely,
     order.order_dependent,

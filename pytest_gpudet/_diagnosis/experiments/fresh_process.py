@@ -13,6 +13,7 @@ from pytest_gpudet._diagnosis.lab import (
     Conclusion,
     Lab,
     follows,
+    once,
     results,
     varies,
 )
@@ -46,7 +47,7 @@ def small_blocks(lab: Lab) -> Conclusion | None:
 
     def sources() -> list[Source]:
         # Only what comes straight from malloc gets the other byte.
-        usual = locate.traced(lab, runs[0])
+        usual = locate.traced(runs[0], lab.now)
         _, a, b = lab.fresh(process, [usual, usual, usual._replace(malloc_fill=FILLS[1])])
         return locate.sources(lab, locate.compared(a, b))
 
@@ -117,6 +118,15 @@ class ReadOnce:
         )
 
 
+def hash_order_if_likely(lab: Lab) -> Conclusion | None:
+    """Only a fresh process has differed, and one with another hash seed differs from that one."""
+    findings, same = lab.findings, lab.findings.same_seed
+    if findings.last.process is None or (same and same.failures):
+        return None
+    return hash_order(lab) if lab.fresh_controls()[0][0].result != findings.last.result else None
+
+
+@once
 def hash_order(lab: Lab) -> Conclusion | None:
     """The result is steady within a process, and follows its PYTHONHASHSEED."""
     findings, (control, _) = lab.findings, lab.fresh_controls()
@@ -176,7 +186,7 @@ def process_dependent(lab: Lab) -> Conclusion | None:
         return None
 
     def sources() -> list[Source]:
-        comparison = locate.compared(*two_that_differ(locate.traced(lab, lab.base()), 6))
+        comparison = locate.compared(*two_that_differ(locate.traced(lab.base(), lab.now), 6))
         return remedies.for_processes(lab, locate.sources(lab, comparison))
 
     return Conclusion(

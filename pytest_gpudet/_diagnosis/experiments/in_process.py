@@ -129,7 +129,7 @@ def comes_with_contention(lab: Lab) -> Conclusion | None:
         return None
 
     def sources() -> list[Source]:
-        sample = lab.sample(locate.traced(lab, loaded.first.conditions), 4 * loaded.runs)
+        sample = lab.sample(locate.traced(loaded.first.conditions, lab.now), 4 * loaded.runs)
         return locate.sources(lab, locate.compared(sample.first, sample.other or sample.first))
 
     return Conclusion(

@@ -63,7 +63,7 @@ def changed_fixtures(lab: Lab) -> list[str]:
 
 def _in_fresh_process(lab: Lab, sequence: list[Trial]) -> list[Source]:
     length = next(n for n, trial in enumerate(sequence) if trial.result != sequence[0].result) + 1
-    trials = lab.fresh(lab.process(), [locate.traced(lab, lab.base())] * length)
+    trials = lab.fresh(lab.process(), [locate.traced(lab.base(), lab.now)] * length)
     return locate.sources(lab, locate.compared(trials[0], trials[-1]))
 
 

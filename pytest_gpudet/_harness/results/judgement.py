@@ -13,6 +13,7 @@ from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.runners.in_process import Details
 from pytest_gpudet._harness.session.reproduce import Command
 from pytest_gpudet._libraries.problems import contained
+from pytest_gpudet._patching.callers import source_line
 from pytest_gpudet._report import text
 from pytest_gpudet._report.result import (
     BaselineCheck,
@@ -184,7 +185,8 @@ class Judgement:
         def shortened(source: Source) -> Source:
             where, stack = source.place.where, tuple(map(shorten, source.place.stack))
             return source._replace(
-                place=source.place._replace(where=where and shorten(where), stack=stack)
+                place=source.place._replace(where=where and shorten(where), stack=stack),
+                text=source_line(where or ""),
             )
 
         name = diagnosis.earlier_test

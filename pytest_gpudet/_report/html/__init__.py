@@ -106,7 +106,8 @@ def _source(source: Source) -> _Markup:
     heading = text.source_heading(source) + f", in {place.module}" * bool(place.module)
     lines = (_tag("b", each) if each == place.where else each for each in place.stack)
     evidence = (_tag("p", str(each)) for each in source.evidence)
-    return _tag("div.source", _tag("h4", heading), _list("ol", lines), *evidence)
+    quote = [_tag("pre", source.text)] if source.text else []
+    return _tag("div.source", _tag("h4", heading), *quote, _list("ol", lines), *evidence)
 
 
 def _figures(result: Result) -> Iterator[str]:

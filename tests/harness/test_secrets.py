@@ -1,0 +1,54 @@
+"""Values on a command line that could be secrets are neither printed nor stored."""
+
+import shlex
+
+import pytest
+
+from pytest_gpudet._harness.session.secrets import hide
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("--lr 3e-4 --epochs=10 -n5 --amp --device cuda:0 sizes=64,128 .", None),
+        ("--token hunter2 --verbose", "--token <hidden> --verbose"),
+        ("--url=postgres://me:pw@host/db", "--url=<hidden>"),
+        ("-phunter2 wandb.key=abc hunter2", "-p<hidden> wandb.key=<hidden> <hidden>"),
+        (
+            "--pin 1234 --password -x --id 12345678901",
+            "--pin <hidden> --password <hidden> --id <hidden>",
+        ),
+        ("--key a=b", "--key <hidden>"),
+    ],
+)
+def test_a_programs_arguments(given, shown):
+    assert " ".join(hide(shlex.split(given))) == (shown or given)
+
+
+def test_no_log_or_file_has_the_secret_and_the_command_is_still_tried_with_it(project):
+    conftest = """
+        def pytest_addoption(parser):
+            parser.addoption("--api-token")
+            parser.addoption("--header", nargs=2)
+            parser.addoption("--size")
+            parser.addini("login", "")
+    """
+    project.write(conftest, "conftest.py")
+    project.write("""
+        import os
+        def test_it(request):
+            if len(request.config.option.api_token) == 7: raise KeyError
+        def test_dies(): os._exit(1)
+    """)
+    project.write("--header\nx\nhunter2", "more")
+    secrets = ["--api-token=hunter2", "@more", "-ologin=hunter2", "--size", "12"]
+    files = ["--junitxml=j.xml", "--gpudet-html=page.html"]
+    result = project.run(*secrets, *files, "-n1", "--gpudet-diagnose", "--gpudet-rerun=2")
+    result.expect(1, "'--api-token=<hidden>'", "--size 12", "In place of <hidden>")
+    assert result.tests["test_it"]["verified"]["failures"] == 1
+    written = [
+        x.read_text(errors="replace")
+        for x in project.path.rglob("*")
+        if x.is_file() and x.name != "more"
+    ]
+    assert "hunter2" not in "".join([result.output, str(result.report), *written])
