@@ -71,6 +71,8 @@ class Project:
         self.env["XDG_STATE_HOME"] = str(Path(folder) / "state")
         self.plugins = ["gpudet"]
         """Entry-point names. Only these are loaded, in reproduce commands too."""
+        self.may_warn = False
+        """Whether "gpudet could not ..." is expected. Otherwise it fails the test."""
         self.devices = "cpu"
         """Unless a test says otherwise, so that it means the same on a machine with GPUs."""
 
@@ -135,5 +137,6 @@ class Project:
             errors="backslashreplace",
             timeout=_PATIENCE,
         )
+        assert self.may_warn or "gpudet could not" not in done.stdout, done.stdout
         report = json.loads(self._report.read_text()) if self._report.exists() else None
         return Result(done.returncode, done.stdout, report)
