@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic  # bound now, since a run may simulate the clock
@@ -14,7 +15,7 @@ from pytest_gpudet._files.journal import Journal
 from pytest_gpudet._files.review import SHARED, Review
 from pytest_gpudet._files.scan import Scan
 from pytest_gpudet._files.states import State, look
-from pytest_gpudet._files.store import SMALL, Store, is_nearly_full
+from pytest_gpudet._files.store import SMALL, Store, free_bytes, is_nearly_full
 
 _MOST_SCANNED = 20_000
 _MOST_SPARES, _LARGEST_SPARE, _SPARE_BYTES = 1000, 2**25, 2**27
@@ -175,8 +176,14 @@ class Guard:
         self._check()
 
     def _keep_first(self) -> None:
+        needed: Counter[int] = Counter()  # by disk: what the next run will write again
         for path, state in self._first.items():
             try:
+                if state.size > SMALL and not state.is_copy_of(self._journal.found[path]):
+                    needed[state.device] += state.size
+                    if free_bytes(os.path.dirname(path)) < needed[state.device]:
+                        self._journal.add("lost", path, "its disk has no room for a second run's")
+                        continue
                 self._journal.add("left", path, self._kept(path, state))
             except OSError as error:
                 self._journal.add("lost", path, f"no copy of it could be kept ({error.strerror})")

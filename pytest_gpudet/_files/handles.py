@@ -15,6 +15,7 @@ _WRITERS = (
     ("tensorboard.summary.writer.event_file_writer", "EventFileWriter", "flush"),
     ("tensorboardX.event_file_writer", "EventFileWriter", "flush"),
     ("logging.handlers", "MemoryHandler", "flush"),
+    ("shelve", "Shelf", "close"),
     ("h5py", "File", "close"),
     ("sqlite3", "Connection", "close"),
     ("zipfile", "ZipFile", "close"),
@@ -32,8 +33,9 @@ def release(paths: Container[str]) -> None:
     def held() -> list[int]:
         return [number for number, path in open_for_writing("self") if number > 2 and path in paths]
 
-    # TensorBoard opens its file for each write, and only Linux lists what is open.
-    if held() or _WRITERS[0][0] in sys.modules or sys.platform != "linux":
+    # Some open their files for each write, and only Linux lists what is open.
+    reopens = any(each in sys.modules for each in (_WRITERS[0][0], "dbm.dumb"))
+    if held() or reopens or sys.platform != "linux":
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ResourceWarning)
             _finish_writers()

@@ -50,8 +50,8 @@ class Journal:
                 file.seek(self._offset)
                 *lines, torn = file.readall().split(b"\n")
                 for line in lines:
-                    self._offset += len(line) + 1
                     self._apply(json.loads(line))
+                    self._offset += len(line) + 1
                 if torn:  # its writer was killed, and so never made the change
                     file.truncate(self._offset)
                 self._file = file

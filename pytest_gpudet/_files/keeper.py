@@ -11,7 +11,7 @@ from pytest_gpudet._files.caches import Exempt
 from pytest_gpudet._files.journal import Journal
 from pytest_gpudet._files.scan import Scan
 from pytest_gpudet._files.states import ABSENT, State, children, draft_beside, look, set_attributes
-from pytest_gpudet._files.store import SMALL, copy_if_room
+from pytest_gpudet._files.store import SMALL, copy_if_room, free_bytes
 
 STAND_IN_TIME = 2 * 10**9  # of the empty file that takes a large one's place, until it is written
 _MOST_NAMED = 200  # paths, for one command
@@ -102,7 +102,10 @@ class Keeper:
         if now.size <= SMALL and now.links == 1:
             with suppress(OSError):
                 return now._replace(content=self._store.copy(path, now, "originals"))
-        return now._replace(content=self._store.link(path, now, "originals"))
+        # A link would hold room that the program needs for the file's next version.
+        is_tight = now.size > SMALL and free_bytes(os.path.dirname(path)) < now.size
+        keep = self._store.copy if is_tight else self._store.link
+        return now._replace(content=keep(path, now, "originals"))
 
     def _unshare(self, path: str, change: Change) -> None:
         """Keep a write from reaching the links that we hold to the same file."""

@@ -33,11 +33,15 @@ class Review:
         self._journal, self._scan, self._neighbours = journal, scan, neighbours
         self._timeline, self._is_first = Timeline(records), journal.runs == 1
         self._touched = {each[1] for each in records if each[0] == "touched"}
-        self._new = {each[1] for each in records if each[0] == "found"}
-        self._named: dict[str, State] = {}
-        for each in records:
-            if each[0] == "named":
-                self._named.setdefault(each[1], State(*each[2]))
+        self._new: set[str] = set()  # the paths that no earlier run had changed
+        self._named: dict[str, State] = {}  # by a command, each in the earliest state known
+        for kind, path, fields in (each for each in records if each[0] in ("found", "named")):
+            if kind == "found":
+                self._new.add(path)
+            else:
+                self._named.setdefault(
+                    path, journal.found[path] if path in self._new else State(*fields)
+                )
         self._inferred_in = {os.path.dirname(each) for each in journal.inferred}
         self._has_busy_neighbour: bool | None = None
         self.unclaimed: list[str] = []  # changed meanwhile, by nothing that we know of

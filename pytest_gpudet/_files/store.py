@@ -175,8 +175,12 @@ class Store:
                 self._claim.close()
 
 
+def free_bytes(folder: str) -> int:
+    return shutil.disk_usage(folder).free
+
+
 def is_nearly_full(folder: str, needed: int = 0) -> bool:
-    return shutil.disk_usage(folder).free < needed + _RESERVE
+    return free_bytes(folder) < needed + _RESERVE
 
 
 def copy_if_room(source: str, kept: str, state: State) -> str:

@@ -142,6 +142,14 @@ def test_on_a_full_disk_the_first_run_goes_ahead_and_no_other(disk, monkeypatch)
     assert Path("big").read_text().endswith("b1")
 
 
+def test_no_run_is_made_that_would_fill_the_disk(disk, monkeypatch):
+    disk.begin()
+    disk.run("shutil.copy('big', 'model')")
+    fill_disk(monkeypatch)
+    with pytest.raises(CannotPutBackError, match="no room"):
+        disk.run("")
+
+
 def test_on_a_full_disk_a_later_run_is_refused_a_change(disk, monkeypatch):
     disk.begin()
     disk.run("Path('new').write_text('1')")

@@ -68,6 +68,7 @@ OTHERS = {
     """,
     "shell script": "subprocess.run('sh', input=b'rm -r old; mkdir -p x/y; echo 1 > x/y/z')",
     "shell, outside": "os.system('mv ../elsewhere/far ../elsewhere/near')",
+    "shell, in its folder": "os.mkdir('../elsewhere/x'); os.system('echo 1 > ../elsewhere/x/y')",
     "native draft": "native('draft', 'w'); os.replace('draft', 'log')",
     "native, then Python": "native('log', 'a'); os.chmod('log', 0o600)",
     "native, by the time": "native(f'picture-{run}.png', 'w')",
