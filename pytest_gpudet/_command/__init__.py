@@ -37,6 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     ]
     if given.keep_files:
         flags.append("--keep-files")
+    if given.steps is not None:
+        flags.append(f"--steps={given.steps}")
     if not sys.flags.safe_path:
         del sys.path[0]  # our own folder, or the current one; the program's takes its place
     os.environ[SAVED] = json.dumps({name: os.environ.get(name) for name in _FOR_PYTEST})
@@ -63,7 +65,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         prog="gpudet",
         usage="gpudet [OPTIONS] SCRIPT [ARGS...]\n       gpudet [OPTIONS] -m MODULE [ARGS...]",
         description="Run a program several times at one seed, and say where its results differ. "
-        "The exit status is 0 if it repeats, and 1 if not.",
+        "The exit status is 0 if it repeats, 1 if not, and 3 if nothing was compared.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -71,7 +73,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         action="store_true",
         help="make every run, and put none of the program's files back between them",
     )
-    takes_value = set()
+    parser.add_argument("--steps", metavar="N", help="end each run after N optimizer steps")
+    takes_value = {"--steps"}
     for name, (kind, text) in options.ROWS.items():
         if name not in _FOR_SUITES:
             parser.add_argument(_flag(name), default=None, help=text, **kind.for_argparse())
@@ -87,6 +90,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
                 options.parse(_flag(name), options.ROWS[name][0], value, Path())
         except pytest.UsageError as error:
             parser.error(str(error))
+    if given.steps is not None and not (given.steps.isdecimal() and int(given.steps)):
+        parser.error(f"--steps takes a whole number, 1 or more, got {given.steps!r}")
     given.program = rest = rest[1:] if rest[:1] == ["--"] else rest
     if rest in ([], ["-m"]):
         parser.error("name a script, or a module after -m")

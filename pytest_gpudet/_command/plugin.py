@@ -1,8 +1,10 @@
 """The hooks by which pytest has one test, the program, and says of it only what we print."""
 
+import gc
 import json
 import os
 import re
+import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -10,27 +12,36 @@ from typing import Any
 
 import pytest
 
-from pytest_gpudet._command import SAVED, program, pytest_arguments
+from pytest_gpudet._command import NOT_CHECKED, SAVED, compared, program, pytest_arguments
 from pytest_gpudet._harness.session.reproduce import Command, Commands
 from pytest_gpudet._harness.session.secrets import hide
 from pytest_gpudet._harness.session.state import SESSION
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.callers import frame_owner
 from pytest_gpudet._patching.ownership import Owner
-from pytest_gpudet._report import summary
+from pytest_gpudet._report import differences, summary
 from pytest_gpudet._report.result import Result
-from pytest_gpudet._report.words import counted, some
+from pytest_gpudet._report.words import counted
 from pytest_gpudet._seeding.generators import WatchedSeeding
 from pytest_gpudet._values import active
+from pytest_gpudet._values.recorder import Key, Values
+from pytest_gpudet._values.replicas import Drift
 
 _UNSEEDED = (
     "gpudet: it draws from a global generator that it does not seed. Each run here got the same "
     "seed, but under `python` they will differ."
 )
 _NO_VALUES = (
-    "gpudet: nothing was compared, so this proves little. Leave the results in global variables, "
-    "or pass them to pytest_gpudet.record(name, value)."
+    "gpudet: nothing was compared{}. Save the results, leave them in variables of the top level or "
+    "of a function that it calls, or pass them to pytest_gpudet.record(name, value)."
 )
+_ONE_RUN = "gpudet: nothing was compared, since there was only one run and no baseline."
+_NO_STEPS = (
+    "gpudet: --steps ended nothing, since no step of a PyTorch or Optax optimizer was seen. A "
+    "program that updates its parameters itself must be shortened by its own options."
+)
+_LONG = 20  # seconds that an audit must have before it, for us to say so
+_LARGE = 1  # seconds of a run that may have left much memory, and workers, in cycles
 
 
 class _File(pytest.File):
@@ -41,17 +52,49 @@ class _File(pytest.File):
 class _Program(pytest.Item):
     gpudet_is_program = True
     _runs = 0
+    values: Values  # of the first run
+    ran: program.Ran  # and what else is known of it
 
     def runtest(self) -> None:
         __tracebackhide__ = True
-        assert active.run is not None
-        active.run.imports_anew = True
+        run, option, started = active.run, self.config.option, time.perf_counter()
+        assert run is not None
+        run.imports_anew = True
+        run.steps.last = run.steps.last or option.steps
         self._runs += 1
-        seeding = WatchedSeeding(active.run.seed, (), lambda *seeded: True, count_draws=True)
+        seeding = WatchedSeeding(run.seed, (), lambda *seeded: True, count_draws=True)
         with closing(seeding):
-            program.run(self.config.option.program, quietly=self._runs > 1)
+            ran = program.run(option.program, run, quietly=self._runs > 1)
             if self._runs == 1 and seeding.drew():
                 problems.listener(_UNSEEDED)
+        run.hear_children()
+        values, seconds = run.values(), time.perf_counter() - started
+        if seconds > _LARGE:
+            gc.collect()
+        if run.steps.replicas.drift is not None:
+            raise program.ProgramError(_drifted(run.steps.replicas.drift))
+        if self._runs == 1:
+            self.values, self.ran = values, ran
+            steps = max(run.steps.count, run.steps.most)
+            if option.steps and not steps:
+                problems.listener(_NO_STEPS)
+            self._say_what_to_expect(seconds, steps)
+
+    def _say_what_to_expect(self, seconds: float, steps: int) -> None:
+        session = self.config.stash[SESSION]
+        plan, options = session.plans[self], session.options
+        more = (plan.repeats + plan.processes) * plan.seeds - 1
+        if more * seconds < _LONG or session.start.child is not None:
+            return
+        words = [
+            f"\ngpudet: run 1 took {_duration(seconds)}. Expect {counted(more, 'more run')}, or "
+            f"about {_duration(more * seconds)}, and a few others if it keeps times in variables."
+        ]
+        if options.diagnose:
+            words.append(f"If they differ, diagnosis takes up to {_duration(options.budget)}.")
+        if steps > 1 and not self.config.option.steps:
+            words.append(f"It took {steps:,} optimizer steps; --steps=N ends each run after N.")
+        print(*words, flush=True)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> str:
         """As Python would print it."""
@@ -61,6 +104,21 @@ class _Program(pytest.Item):
         while frames is not None and frame_owner(frames.tb_frame) is Owner.RUNNER:
             frames = frames.tb_next
         return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _drifted(drift: Drift) -> str:
+    return (
+        f"The replicas on ranks {drift.ranks[0]} and {drift.ranks[1]} differ after optimizer step "
+        f"{drift.step}, in {differences.parameters(drift.names, drift.total, drift.model)}\n"
+        "DistributedDataParallel keeps them equal only if every backward pass follows a call of the "
+        "wrapper, the last before a step is outside no_sync(), and all ranks update alike."
+    )
 
 
 class _Commands(Commands):
@@ -79,6 +137,8 @@ class _Commands(Commands):
         flags, words = self.our_flags(overrides), self._config.option.program
         if self._config.option.keep_files:
             flags.append("--keep-files")
+        if steps := overrides.get("steps") or self._config.option.steps:
+            flags.append(f"--steps={steps}")
         start = 2 if words[0] == "-m" else 1
         shown = [each.replace("gpudet-", "", 1) for each in flags]
         shown = ["gpudet", *shown, *words[:start], *hide(words[start:])]
@@ -87,6 +147,7 @@ class _Commands(Commands):
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--program", type=json.loads)
+    parser.addoption("--steps", type=int)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -96,7 +157,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         config, ours.options, ours.names, ours.start, ours.base_seed, ours.isolation.builds
     )
     ours.has_summary = False
-    config.pluginmanager.register(_Listener(config))
+    config.pluginmanager.register(_Listener(session))
     for name, value in json.loads(os.environ.pop(SAVED)).items():
         os.environ.pop(name, None)
         os.environ.update({} if value is None else {name: value})
@@ -122,8 +183,9 @@ def pytest_report_teststatus() -> tuple[str, str, str]:
 class _Listener:
     """Prints the outcome, in place of pytest and of our summary of a suite."""
 
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+    def __init__(self, session: pytest.Session) -> None:
+        self._session, self._config = session, session.config
+        self._proves_nothing = False
         self._lines: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -142,12 +204,36 @@ class _Listener:
             yield from summary.baseline([result], updating=updating, written=updating)
         if result.known and result.differed:
             yield "gpudet: its runs differ, as is known."
-        elif not result.reproduce:
-            runs = counted(result.runs or 0, "run")
-            names = dict.fromkeys(re.split(r"[.\[{]", each.name)[0] for each in result.values)
-            same = f"gpudet: {runs} gave the same bits in {some(list(names), 5)}"
-            same += f" (--seed={result.base_seed})."
-            yield same if result.compared else _NO_VALUES
+        elif not result.reproduce and self._config.stash[SESSION].start.child is None:
+            yield self._pass(result)
+
+    def _pass(self, result: Result) -> str:
+        """Says what was compared, or why that was nothing."""
+        from pytest_gpudet._command.settings import settings
+
+        [item], options = self._session.items, self._config.stash[SESSION].options
+        assert isinstance(item, _Program)
+        self._proves_nothing = True
+        if not result.compared:
+            return _NO_VALUES.format("")
+        kept = {Key(each.name, each.occurrence) for each in result.values}
+        values = {key: leaf for key, leaf in item.values.items() if key in kept}
+        constants = settings(values, dict.fromkeys(item.ran.sources), self._config.option.program)
+        results = {key: leaf for key, leaf in values.items() if key not in constants}
+        if values and not results:
+            return _NO_VALUES.format(
+                f" but settings and constants: {compared.describe(values, {})}"
+            )
+        if result.runs == 1 and not (options.baseline or options.lists_tests):
+            return _ONE_RUN
+        self._proves_nothing = False
+        runs = counted(result.runs or 0, "run")
+        what = compared.describe(results, item.ran.saved) if results else "what it recorded"
+        return f"gpudet: {runs} gave the same bits in {what} (--seed={result.base_seed})."
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._proves_nothing and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = NOT_CHECKED
 
     def pytest_unconfigure(self) -> None:
         for line in self._lines:

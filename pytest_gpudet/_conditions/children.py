@@ -6,6 +6,8 @@ themselves from entropy, so there a draw from one of them counts as reading entr
 
 import importlib
 import itertools
+import os
+import pickle
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,6 +18,7 @@ from pytest_gpudet._conditions import clock, entropy
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._patching import ownership
+from pytest_gpudet._patching.attributes import replace_variable
 from pytest_gpudet._patching.callers import Place, find_caller, own_stack, site_of
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.statements import statements
@@ -26,6 +29,7 @@ from pytest_gpudet._tracing.lines import follow
 from pytest_gpudet._tracing.sites import Sites
 
 _LOKY = "joblib.externals.loky.backend.spawn"
+_VARIABLE = "GPUDET_CONDITIONS"  # for the ranks of a program, which a launcher starts
 _MOST_LINES = 2000  # after which a child is no longer watched for draws
 _in_force = ExitStack()  # in a child, for as long as it lives
 
@@ -47,6 +51,14 @@ def reach(stack: ExitStack, conditions: Conditions) -> None:
         None, [importlib.import_module("multiprocessing.spawn"), sys.modules.get(_LOKY)]
     ):
         stack.callback(patch(module, "get_preparation_data", prepare))
+    orders = pickle.dumps((conditions, ownership.adopted()))
+    stack.callback(replace_variable(_VARIABLE, orders.hex()))
+
+
+def begin_in_rank() -> None:
+    """Puts the run's conditions into effect in a rank, as its interpreter starts."""
+    conditions, own_packages = pickle.loads(bytes.fromhex(os.environ.pop(_VARIABLE)))
+    _begin(conditions, int(os.environ["RANK"]), own_packages)
 
 
 class _Orders:

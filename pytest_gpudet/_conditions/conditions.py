@@ -44,6 +44,7 @@ class Conditions(NamedTuple):
     replay: bool = False  # run each op again on equal inputs
     held: frozenset[object] = frozenset()  # ops, by `Place.key`, that repeat their earlier outputs
     switch: str | None = None  # a library's setting that may make its ops deterministic
+    last_step: int | None = None  # a program ends after this optimizer step, with no other values
 
 
 def clock_step(conditions: Conditions) -> float:

@@ -11,6 +11,7 @@ from pytest_gpudet._patching.attributes import Undo
 if TYPE_CHECKING:
     from pytest_gpudet._libraries.cuda.stalls import Stalls
     from pytest_gpudet._libraries.ops import OpTask
+    from pytest_gpudet._libraries.training import OptimizerStep, Saver, WorkerWatcher
 
 
 Byte = int | Callable[[], int]
@@ -138,6 +139,10 @@ class Library:
         """For one of this library's generators, its state as a value. None for anything else."""
         return None
 
+    def upcoming(self, value: object) -> Callable[[int], bytes] | None:
+        """For one of this library's generators, or its `source`, what draws bytes from a copy."""
+        return None
+
     def kernel_name(self, value: object) -> str | None:
         """For one of this library's kernels or compiled functions, its name."""
         return None
@@ -160,6 +165,18 @@ class Library:
 
     def gradient(self, value: object) -> object:
         """For one of this library's arrays, the gradient that it holds, if any."""
+        return None
+
+    def watch_steps(self, after: "Callable[[OptimizerStep], object]") -> Undo | None:
+        """Call `after` for each step that one of its optimizers takes."""
+        return None
+
+    def savers(self) -> "Iterable[Saver]":
+        """The functions that write arrays to a file."""
+        return ()
+
+    def watch_workers(self, watcher: "WorkerWatcher") -> Undo | None:
+        """Call `watcher` within each process that it starts to load batches."""
         return None
 
     def rank(self) -> int | None:

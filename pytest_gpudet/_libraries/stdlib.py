@@ -24,6 +24,13 @@ class Random(Library, Source):
     def generator_state(self, value: Any) -> object:
         return hash(value.getstate()[1]) if type(value) is random.Random else None
 
+    def upcoming(self, value: Any) -> Callable[[int], bytes] | None:
+        if value is not self and type(value) is not random.Random:
+            return None
+        copy = random.Random(0)
+        copy.setstate(self.get_state() if value is self else value.getstate())
+        return copy.randbytes
+
     def seed(self, seed: int) -> None:
         self._generator.seed(seed)
 

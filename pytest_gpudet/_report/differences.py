@@ -2,8 +2,9 @@
 
 import math
 import textwrap
+from collections.abc import Sequence
 
-from pytest_gpudet._report.words import counted
+from pytest_gpudet._report.words import counted, some
 from pytest_gpudet._values.difference import Comparison, Difference, Kind
 
 
@@ -26,10 +27,21 @@ def type_of(difference: Difference) -> str:
 
 def _paragraph(difference: Difference) -> str:
     first, *rest = lines(difference)
+    if difference.kind is Kind.STEP:
+        line = f" ({difference.where})" if difference.where else ""
+        return f"  The first to differ is {difference.key}{line}, in {first}"
     indent = " " * min(len(str(difference.key)) + 4, 12)
     line = f" ({difference.where})" * difference.is_named
     head = f"  {difference.key}{line}  {type_of(difference)}  {first}"
     return "\n".join([head, *(textwrap.indent(line, indent) for line in rest)])
+
+
+def parameters(names: Sequence[str], total: int, model: str) -> str:
+    """Says which of a model's parameters differ."""
+    of_model = f" of {model}" if model else ""
+    if not names:
+        return f"the parameters{of_model}"
+    return f"{len(names):,} of the {counted(total, 'parameter')}{of_model}: {some([*names], 4)}"
 
 
 def lines(difference: Difference) -> list[str]:
@@ -43,6 +55,8 @@ def lines(difference: Difference) -> list[str]:
             return [f"became {difference.pair[1]}"]
         case Kind.DIGEST:
             return [f"has digest {pair}"]
+        case Kind.STEP:
+            return [parameters(difference.parameters, difference.shape[0], difference.model)]
         case Kind.TEXT:
             return [f"differs from position {difference.position:,}: {pair}"]
     count, ulps, errors = difference.count or 0, "", []

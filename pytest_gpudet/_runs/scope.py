@@ -47,6 +47,7 @@ def trial_scope(
         everything=everything,
     )
     run.memo = run.memo if memo is None else memo
+    run.steps.last, run.steps.alone = conditions.last_step, conditions.last_step is not None
     for _ in channel.receive():  # from some earlier test's children
         pass
     with active.As(run), ExitStack() as stack:

@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._runs.trials import FreshRunner, Halt, Process, Runner, Trial
 from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
+from pytest_gpudet._values.steps import first_difference
 
 if TYPE_CHECKING:
     from pytest_gpudet._runs.sifting import Sifting
@@ -23,8 +25,14 @@ class Sieve:
     trials that it has handed out too.
     """
 
-    def __init__(self, run: Runner, fresh: FreshRunner) -> None:
-        self._run, self._fresh = run, fresh
+    def __init__(
+        self,
+        run: Runner,
+        fresh: FreshRunner,
+        aside: Callable[[str], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """`aside` gives a context for its experiments, which are none of the planned runs."""
+        self._run, self._fresh, self._aside = run, fresh, aside
         self.dropped: dict[Key, str] = {}  # each with the reason
         self._results: set[Key] = set()  # those that were examined and kept, at the present seed
         self._sifting: tuple[int, Sifting] | None = None
@@ -49,7 +57,7 @@ class Sieve:
             for key in _unpaired(a, b):
                 self.dropped.setdefault(key, _UNPAIRED)
         differing = {key: x for key, x in b.items() if key in a and a[key].bits != x.bits}
-        if differing:
+        if differing and first_difference(a, b) is None:  # a step that differs settles it
             self._examine(reference, differing)
         if self.dropped:
             trial.drop(self.dropped)
@@ -71,11 +79,12 @@ class Sieve:
 
             self._sifting, self._results = (trial.conditions.seed, Sifting(self._run, trial)), set()
         try:
-            for key in (each for each in doubtful if each not in self._results):
-                if why := self._sifting[1].why_no_result(key, others[key]):
-                    self.dropped[key] = why
-                elif others[key] is not None:
-                    self._results.add(key)
+            with self._aside("run to tell results from times and scratch memory"):
+                for key in (each for each in doubtful if each not in self._results):
+                    if why := self._sifting[1].why_no_result(key, others[key]):
+                        self.dropped[key] = why
+                    elif others[key] is not None:
+                        self._results.add(key)
         except Halt:
             raise
         except Exception as error:
@@ -87,7 +96,8 @@ def _unpaired(a: Values, b: Values) -> Iterator[Key]:
 
     Those move the numbers of later checks of the same name, which go too if that is all.
     """
-    extra = {key for key in a.keys() ^ b.keys() if (a.get(key) or b[key]).origin >= Origin.CHECKED}
+    unasked = Origin.CHECKED, Origin.HELD
+    extra = {key for key in a.keys() ^ b.keys() if (a.get(key) or b[key]).origin in unasked}
     in_a, in_b = _lengths(a), _lengths(b)
     resized = {name for name in in_a.keys() & in_b.keys() if in_a[name] != in_b[name]}
     extra = {key for key in extra if _without_indices(key) not in resized}

@@ -104,7 +104,8 @@ class Baseline:
         if "more" not in stored:
             old, new = _sorted(old, unordered), _sorted(new, unordered)
         excused = {*dropped, *_moved_checks(stored.get("all", {}), entry.get("all", {}))}
-        names = [x for x in new | old if old.get(x) != new.get(x) and x not in excused]
+        names = [*new, *sorted(old.keys() - new.keys(), key=_in_order_of_numbers)]
+        names = [x for x in names if old.get(x) != new.get(x) and x not in excused]
         lines = []
         for name in names[:_SHOWN]:
             was, now = old.get(name, "absent"), new.get(name, "absent")
@@ -112,6 +113,11 @@ class Baseline:
             if name in leaves and was.rpartition(" ")[0] == leaves[name].type:
                 lines += _movement(stored.get("numbers"), name, leaves[name])
         return lines + [f"and {len(names) - _SHOWN:,} more"] * (len(names) > _SHOWN)
+
+
+def _in_order_of_numbers(key: str) -> str:
+    """Sorts "loss #401" before "loss #1000", which the file does not."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), key)
 
 
 def _moved_checks(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytest_gpudet._values.flatten import TEXT
+from pytest_gpudet._values.flatten import LIST_OF, TEXT
 from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
 
 _SHOWN = 5
@@ -21,6 +21,7 @@ class Kind(enum.Enum):
     DIGEST = enum.auto()  # the two digests, as the elements were not kept
     TEXT = enum.auto()  # the text around `position`
     ELEMENTS = enum.auto()  # the first two that differ
+    STEP = enum.auto()  # the two digests of an optimizer step's parameters
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Difference:
     is_named: bool = False  # by us, after a variable or an operand, so its line is worth showing
     rounding: bool = False  # small enough for the order of a sum to explain
     cells: tuple[str, ...] = ()  # a picture of where: rows of digits, from 0 (none) to 4 (all)
+    model: str = ""  # for a step, whose parameters they are
+    parameters: tuple[str, ...] = ()  # and those that differ, if that is known
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,23 @@ class Comparison:
 
 
 def differences(a: Values, b: Values) -> Iterator[Difference]:
-    """In the order in which the values were made."""
+    """The first optimizer step, and then the other values in the order in which they were made."""
     both = b | a
-    keys = (key for key in both if key not in a or key not in b or a[key].bits != b[key].bits)
+    keys = [key for key in both if key not in a or key not in b or a[key].bits != b[key].bits]
+    if steps := [key for key in keys if both[key].origin is Origin.STEPPED]:
+        first = min(steps, key=lambda key: both[key].rank)
+        yield _difference(first, a.get(first), b.get(first))
+        # No runs were spent on telling times from results, as the step had settled the matter.
+        keys = [
+            x for x in keys if both[x].origin is not Origin.STEPPED and not _may_be_time(both[x])
+        ]
     for key in sorted(keys, key=lambda key: (key not in a, both[key].origin, both[key].rank)):
         yield _difference(key, a.get(key), b.get(key))
+
+
+def _may_be_time(leaf: Leaf) -> bool:
+    is_pythons = leaf.dtype.startswith(LIST_OF) or (leaf.dtype == "float64" and not leaf.shape)
+    return leaf.is_doubtful and is_pythons
 
 
 def compare(a: Values, b: Values) -> Comparison:
@@ -86,6 +101,11 @@ def _difference(key: Key, a: Leaf | None, b: Leaf | None) -> Difference:
     found = replace(found, is_named=a.origin >= Origin.CHECKED)
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return replace(found, kind=Kind.TYPE, pair=(a.type, b.type))
+    if a.origin is Origin.STEPPED:
+        known = a.data or b.data
+        names = tuple(a.data.unlike(b.data)) if a.data and b.data else ()
+        model = known.parameters.model if known else ""
+        return replace(found, kind=Kind.STEP, model=model, parameters=names)
     if a.data is None or b.data is None:
         return found
     if a.dtype in TEXT:

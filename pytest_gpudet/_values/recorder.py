@@ -24,6 +24,8 @@ class Origin(enum.IntEnum):
     OPERAND = 2  # an assertion's second operand
     CHECKED = 3  # an operand of any other check, under --gpudet-values=all
     HELD = 4  # a variable of the test, which no check has looked at
+    # This is surely a result, though nobody asked for it.
+    STEPPED = 5  # the parameters after an optimizer step. The leaf's `rank` is the step's number
 
 
 class Key(NamedTuple):
@@ -49,7 +51,7 @@ class Leaf(NamedTuple):
     @property
     def is_doubtful(self) -> bool:
         """Whether it may turn out to be no result."""
-        return self.unasked or self.origin >= Origin.OPERAND
+        return self.unasked or Origin.OPERAND <= self.origin <= Origin.HELD
 
     @property
     def bits(self) -> tuple[str, tuple[int, ...], str]:

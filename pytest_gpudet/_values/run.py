@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pytest_gpudet._devices.device import Device
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._patching.callers import Place
-from pytest_gpudet._values import active, channel
+from pytest_gpudet._values import active, channel, loaders, steps
 from pytest_gpudet._values.recorder import Key, Leaf, Origin, Recorder, Values
 
 
@@ -44,6 +44,8 @@ class Run:
         self.shared: list[Values] = []  # what its wider fixtures recorded
         self.sites: list[tuple[str, Place]] = []  # what its child processes read
         self.left_out: dict[str, str] = {}  # what could not be taken as a value, and why
+        self.steps = steps.Steps(reference, self.left_out)  # of a program's optimizers
+        self.draws: list[loaders.Draws] = []  # of the workers that load its batches
         self.count_clock_readings: Callable[[], int] = int  # by the user's own lines
         self.memo: dict[object, Any] = {}  # shared by a test's runs, as for held ops' outputs
         self.imports_anew = False  # each run imports the user's modules again
@@ -96,10 +98,20 @@ class Run:
         except Exception as error:
             problems.note(f"look into {name}", error)
 
+    def add_stray(self, stray: Stray) -> None:
+        """Add values that nobody recorded, and whose order of arrival depends on timing."""
+        self._from_children.append(stray)
+
     def hear_children(self) -> None:
         for topic, message in channel.receive():
             if topic == "value":
-                self._from_children.append(message)
+                self.add_stray(message)
+            elif topic == steps.TOPIC:
+                self.steps.hear(message)
+            elif topic == loaders.TOPIC:
+                self.draws.append(message)
+            elif topic == "problem":
+                problems.listener(message)
             elif topic == "site":
                 self.sites.append(message)
             else:
@@ -107,6 +119,8 @@ class Run:
 
     def values(self) -> Values:
         """So far."""
+        if self.steps.alone:
+            return self.steps.values()
         own = self.recorder.values if self.has_recorded else self.asserted.values
         implicit = self.implicit.values if self.implicit else {}
         more = self._from_threads or self._from_children or self.shared
@@ -116,6 +130,8 @@ class Run:
         if self.implicit and not self.has_recorded:
             own = {key: leaf._replace(unasked=True) for key, leaf in own.items()}
         merged.values.update(own)
+        if self.steps.count or self.steps.most:
+            merged.adopt(self.steps.values().items())
         for strays, origin in (self._from_threads, None), (self._from_children, Origin.ADDED):
             for stray in sorted(strays, key=lambda each: each.order):
                 merged.adopt(_marked(stray.leaves, origin, unordered=True))
@@ -131,10 +147,8 @@ def _marked(
     values: Values, origin: Origin | None, *, unordered: bool = False
 ) -> Iterable[tuple[Key, Leaf]]:
     for key, leaf in values.items():
-        yield (
-            key,
-            leaf._replace(origin=origin or leaf.origin, unordered=unordered or leaf.unordered),
-        )
+        how = leaf.origin if origin is None else max(origin, leaf.origin)
+        yield key, leaf._replace(origin=how, unordered=unordered or leaf.unordered)
 
 
 def record_in_child(name: str, value: object, where: str) -> None:

@@ -100,6 +100,7 @@ class Judgement:
             repeat=repeats,
             processes=processes,
             shake=shake if recipe.shake else None,
+            steps=case.last_step,
         )
 
     def result(self) -> Result:

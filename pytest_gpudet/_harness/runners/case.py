@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import pytest
@@ -55,6 +56,8 @@ class Case:
         self.is_hypothesis_test = neighbours.is_hypothesis_test(item)
         self.is_program = hasattr(item, "gpudet_is_program")  # given to the `gpudet` command
         self.dropped: Collection[Key] = ()  # the values that proved to be no results
+        self.first_seconds = 0.0  # that its first run took
+        self.last_step: int | None = None  # the optimizer step at which a search ends its runs
         self.was_sanitized = self.sanitizer_objects = False
         self.budget, self.deadline = options.budget, math.inf
         self._searching = False
@@ -74,8 +77,18 @@ class Case:
         return seed if seed != self.seed or (taken_over and self.plan.pinned_seed is None) else None
 
     def begin_stage(self, stage: str, total: int | None = None) -> None:
-        self.stage, self._count = stage, 0
-        self._of_total = f" of {total:,}" if total else ""
+        self.stage = self._label = stage
+        self._count, self._of_total = 0, f" of {total:,}" if total else ""
+
+    @contextmanager
+    def aside(self, label: str) -> Iterator[None]:
+        """Count the block's runs apart from the stage's, under words of their own."""
+        before = self._label, self._count, self._of_total
+        self._label, self._count, self._of_total = f"{label}, number", 0, ""
+        try:
+            yield
+        finally:
+            self._label, self._count, self._of_total = before
 
     def begin_search(self) -> None:
         """Into a failure. That counts against the total budget too."""
@@ -114,7 +127,7 @@ class Case:
         """Before each run: check the budget, show progress, and leave word in case of a crash."""
         self.time_left()
         self._count += 1
-        self.tell(f"{self.stage} {self._count:,}{self._of_total}", seed)
+        self.tell(f"{self._label} {self._count:,}{self._of_total}", seed)
 
     def tell(self, status: str, seed: int | None = None) -> None:
         """Put what the test is doing on the progress line and in the crash note."""

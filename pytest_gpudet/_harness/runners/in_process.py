@@ -15,10 +15,11 @@ from pytest_gpudet._devices.device import synchronize
 from pytest_gpudet._harness import compat, neighbours
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.session.isolation import Inheritance
-from pytest_gpudet._libraries import problems
+from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._runs.scope import trial_scope
 from pytest_gpudet._runs.trials import Halt, Trial
+from pytest_gpudet._values import loaders
 from pytest_gpudet._values.frames import digest_of_operands, release_frames
 from pytest_gpudet._values.parameters import keep_contents
 from pytest_gpudet._values.run import Run
@@ -116,9 +117,11 @@ class InProcess:
             ):
                 trial, run = scope
                 self._trial, trial.details, trial.conditions = trial, self._details, conditions
-                folder = self._run(trial, run, reference, last)
+                with self._watching_workers(run):
+                    folder = self._run(trial, run, reference, last)
         finally:
             compat.close_request(item)
+        case.first_seconds = case.first_seconds or trial.seconds
         if self._unreported and trial.fails(reference):
             self._catch_up()
         self._details.count_subtests = compat.take_failed_subtests(item)
@@ -136,6 +139,19 @@ class InProcess:
     def wider_fixtures(self) -> dict[str, object]:
         """The values that the test's runs share, by name."""
         return self._shared
+
+    @contextmanager
+    def _watching_workers(self, run: Run) -> Iterator[None]:
+        """In the first run of an audit, warn of workers that draw the same numbers."""
+        if self.runs > 1 or not self._case.compares or self._case.requested:
+            yield
+            return
+        with registry.overlay(
+            "see the workers of", lambda x: x.watch_workers(loaders.watch_worker)
+        ):
+            yield
+        for warning in loaders.warnings(run.draws):
+            problems.listener(warning)
 
     def _make_as_new(self) -> None:
         if self.runs > 1:

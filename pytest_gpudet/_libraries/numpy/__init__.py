@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 from pytest_gpudet._libraries.adapter import Byte, Library, Parts, Raw, Unreadable
+from pytest_gpudet._libraries.training import Saver
 from pytest_gpudet._patching.attributes import Undo
 
 _WARN_ON_WRITE = 1 << 31  # the flag of what `broadcast_arrays` gives, which warns if it is written
@@ -102,6 +103,11 @@ class NumPy(Library):
     def checks(self) -> Iterable[Callable[..., object]]:
         np = self.module
         return [np.allclose, np.isclose, np.array_equal, np.array_equiv]
+
+    def savers(self) -> Iterable[Saver]:
+        np = self.module
+        archives = (Saver(x, "file", ("args", "kwds")) for x in (np.savez, np.savez_compressed))
+        return Saver(np.save, "file", ("arr",)), Saver(np.savetxt, "fname", ("X",)), *archives
 
     def fill_host_memory(self, byte: Byte) -> Undo:
         from pytest_gpudet._libraries.numpy.memory import fill_new_arrays

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from time import process_time_ns
 from typing import Any
@@ -30,6 +31,13 @@ class NumPyRandom(Library, Source):
         if type(value) is self.module.Generator:
             return value.bit_generator.state
         return value.get_state(legacy=False) if type(value) is self.module.RandomState else None
+
+    def upcoming(self, value: Any) -> Callable[[int], bytes] | None:
+        value = self._random if value is self else value
+        if type(value) not in (self.module.Generator, self.module.RandomState):
+            return None
+        copy = deepcopy(value._bit_generator)
+        return lambda size: bytes(copy.random_raw(size // 8).tobytes())
 
     def keep(self, value: Any) -> Undo | None:
         if type(value) is self.module.Generator:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_gpudet._libraries.adapter import Byte, Library, Parts, Raw
 from pytest_gpudet._libraries.numpy import without_repeats
 from pytest_gpudet._libraries.torch.random import TorchRandom
+from pytest_gpudet._libraries.training import OptimizerStep, Saver, WorkerWatcher
 from pytest_gpudet._patching.attributes import Undo, together
 
 if TYPE_CHECKING:
@@ -132,6 +133,24 @@ class Torch(Library):
         from pytest_gpudet._libraries.torch import checks
 
         return checks.watch(handler)
+
+    def watch_steps(self, after: Callable[[OptimizerStep], object]) -> Undo:
+        from pytest_gpudet._libraries.torch import optimizers
+
+        return optimizers.watch(after)
+
+    def savers(self) -> Iterable[Saver]:
+        return [Saver(self.module.save, "f", ("obj",))]
+
+    def watch_workers(self, watcher: WorkerWatcher) -> Undo:
+        from pytest_gpudet._libraries.torch import loaders
+
+        return loaders.watch(watcher)
+
+    def upcoming(self, value: Any) -> Callable[[int], bytes] | None:
+        from pytest_gpudet._libraries.torch import loaders
+
+        return loaders.upcoming(self.module.default_generator if value is self.source else value)
 
     def rank(self) -> int | None:
         distributed = self.module.distributed

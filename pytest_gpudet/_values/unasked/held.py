@@ -69,7 +69,7 @@ def _taking_variables(
 
 
 def take_variables(
-    variables: Mapping[str, object], code: CodeType, shared: Mapping[str, object]
+    variables: Mapping[str, object], code: CodeType, shared: Mapping[str, object], prefix: str = ""
 ) -> None:
     if (run := active.run) is None:
         return
@@ -79,7 +79,8 @@ def take_variables(
         is_literal = type(value) in (float, tuple) and any(value is x for x in code.co_consts)
         if name.isidentifier() and not (name.startswith("__") or is_given or is_literal):
             line = lines.get(name, code.co_firstlineno)
-            run.take(name, value, f"{file}:{line}", Origin.HELD, linecache.getline(file, line))
+            text = linecache.getline(file, line)
+            run.take(prefix + name, value, f"{file}:{line}", Origin.HELD, text)
 
 
 @functools.lru_cache(maxsize=16)

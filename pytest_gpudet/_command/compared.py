@@ -1,0 +1,50 @@
+"""Say what a program's runs were compared in, so that a person can judge what a pass proves."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from pytest_gpudet._report.words import counted, some
+from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
+
+_SHOWN = 5
+
+
+def describe(values: Values, files: Mapping[str, str]) -> str:
+    """The steps, the files and the variables. `files` has the file for a saved value's name."""
+    steps = {key: leaf for key, leaf in values.items() if leaf.origin is Origin.STEPPED}
+    saved: dict[str, None] = {}
+    variables: dict[str, None] = {}
+    for key, leaf in values.items():
+        if leaf.origin is Origin.CHECKED and (file := _file(key.name, files)):
+            saved[file] = None
+        elif key not in steps:
+            name = re.split(r"[.\[{]| \(further", key.name)[0]
+            variables[name.rpartition(":")[2] if leaf.origin is Origin.HELD else name] = None
+    names = (some(list(each), _SHOWN) for each in (saved, variables) if each)
+    *parts, last = (*_steps(steps), *names)
+    return f"{'; in '.join(parts)}; and in {last}" if parts else last
+
+
+def _file(name: str, files: Mapping[str, str]) -> str | None:
+    """Of a child process's files, only the names of their values are known."""
+    ends = (each.start() for each in re.finditer(r"[.\[{ ]|$", name))
+    found = [files[name[:end]] for end in ends if name[:end] in files]
+    if found:
+        return found[-1]
+    return match[1] if (match := re.match(r"([^\[{]*?\.\w+)( \(step |\[|$)", name)) else None
+
+
+def _steps(steps: Mapping[Key, Leaf]) -> Iterator[str]:
+    """A phrase for each optimizer, or for the first few."""
+    counts: dict[tuple[str, int], Counter[str]] = {}
+    model = ""
+    for key, leaf in steps.items():
+        model = leaf.data.parameters.model if leaf.data else model
+        by_rank = counts.setdefault((model, leaf.shape[0]), Counter())
+        by_rank[key.name.partition(" of ")[2]] += 1
+    for (model, size), by_rank in list(counts.items())[:_SHOWN]:
+        what = f"the {counted(size, 'parameter')}" + (f" of {model}" if model else "")
+        most = max(by_rank.values())
+        ranks = f" on {len(by_rank)} ranks" if len(by_rank) > 1 else ""
+        yield f"{what}, at {f'each of {most:,} steps' if most > 1 else '1 step'}{ranks}"

@@ -1,0 +1,65 @@
+"""End a program early, as `sys.exit(0)` would, so that its `finally` blocks still run."""
+
+import _thread
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from pytest_gpudet._patching.callers import frame_owner
+from pytest_gpudet._patching.ownership import Owner
+
+_SIGNAL = getattr(signal, "SIGURG", signal.SIGABRT)  # never sent: only its handler is called
+
+
+class LastStep(SystemExit):
+    """The program has taken as many optimizer steps as were asked for."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+
+class Ending:
+    """Is made in the main thread, and may be asked from any to end the program."""
+
+    def __init__(self) -> None:
+        self._is_open = True
+        self._trace: Callable[..., Any] | None = None
+        self._handler = signal.signal(_SIGNAL, self._interrupt)
+
+    def soon(self) -> None:
+        """Ends it at its next line. That line may be in an `except` that has caught us before."""
+        if self._is_open:
+            _thread.interrupt_main(_SIGNAL)
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        if not self._is_open:
+            return
+        if sys.gettrace() is not _raise_in_users_code:
+            self._trace = sys.gettrace()
+        while frame is not None:
+            frame.f_trace = _raise_in_users_code if frame_owner(frame) is Owner.USER else None
+            frame = frame.f_back
+        sys.settrace(_raise_in_users_code)
+
+    def close(self) -> None:
+        self._is_open = False
+        if sys.gettrace() is _raise_in_users_code:
+            sys.settrace(self._trace)
+        if signal.getsignal(_SIGNAL) == self._interrupt:
+            signal.signal(_SIGNAL, self._handler or signal.SIG_DFL)
+
+
+def _raise_in_users_code(frame: FrameType, event: str, argument: object) -> Any:
+    __tracebackhide__ = True
+    if frame_owner(frame) is not Owner.USER:
+        return None
+    if event == "line":
+        raise LastStep
+    return _raise_in_users_code
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

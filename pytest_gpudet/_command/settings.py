@@ -1,0 +1,68 @@
+"""Tell a program's settings and constants from what it has computed, by their numbers alone."""
+
+import ast
+import linecache
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from pytest_gpudet._values.distance import is_numeric, numbers
+from pytest_gpudet._values.flatten import LIST_OF
+from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
+
+_NUMBER = r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_MOST_WRITTEN, _MOST_SET = 4096, 16  # numbers: in an array in the source, and in one setting
+_DIGITS = 6  # more than a person gives a setting
+
+
+def settings(values: Values, files: Iterable[str], arguments: Sequence[str]) -> set[Key]:
+    """The variables whose numbers were written down: in the files, the arguments or a config."""
+    held = {
+        key: np.concatenate(list(numbers(leaf)))
+        for key, leaf in values.items()
+        if leaf.origin is Origin.HELD and _is_small(leaf)
+    }
+    configured = {key for key in held if _is_configured(key, values[key], held[key])}
+    written = [
+        *(each for file in files for each in _literals(file)),
+        *map(float, re.findall(_NUMBER, " ".join(arguments))),
+        *(each for key in configured for each in held[key]),
+    ]
+    text = _spelled(written)
+    return configured | {key for key, found in held.items() if _spelled(found) in text}
+
+
+def _is_small(leaf: Leaf) -> bool:
+    has_numbers = leaf.data is not None and is_numeric(leaf.dtype)
+    return has_numbers and 0 < math.prod(leaf.shape) <= _MOST_WRITTEN
+
+
+def _is_configured(key: Key, leaf: Leaf, found: Sequence[float]) -> bool:
+    """Whether it is a few short Python numbers within a mapping or a record, as a file gives."""
+    is_pythons = leaf.dtype.startswith(LIST_OF) or (leaf.dtype == "float64" and not leaf.shape)
+    is_within = re.search(r"[.\[]", key.name) is not None
+    is_short = len(found) <= _MOST_SET and all(float(f"{x:.{_DIGITS}g}") == x for x in found)
+    return is_pythons and is_within and is_short
+
+
+def _spelled(found: Iterable[float]) -> str:
+    """In single precision, since an array may have rounded what was written."""
+    with np.errstate(over="ignore"):
+        return f",{','.join(map(str, np.array(list(found), 'float32').tolist()))},"
+
+
+def _literals(file: str) -> Iterator[float]:
+    """The numbers in a file of Python, in their order."""
+    found: dict[tuple[int, int], float] = {}
+    with suppress(SyntaxError, ValueError, OverflowError, RecursionError):
+        negated = set()
+        for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+            if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+                negated.add(node.operand)
+            elif isinstance(node, ast.Constant) and isinstance(node.value, int | float):
+                sign = -1 if node in negated else 1
+                found[node.lineno, node.col_offset] = sign * float(node.value)
+    return (found[place] for place in sorted(found))

@@ -1,0 +1,148 @@
+"""See each step of PyTorch's optimizers, and name its parameters after the model that has them."""
+
+import gc
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES, digest
+from pytest_gpudet._libraries.training import OptimizerStep, Parameters
+from pytest_gpudet._patching.attributes import Undo
+from pytest_gpudet._patching.callers import own_stack
+from pytest_gpudet._patching.ownership import Owner, owner
+
+_STEP = Optimizer.profile_hook_step(lambda: None).__code__  # of every optimizer's `step`
+_FREE_SEARCHES = 8  # for models. A program that keeps making new ones gets ever fewer
+
+
+class _Name(NamedTuple):
+    model: str
+    path: str
+    replicas: tuple[int, ...]
+
+
+def watch(after: Callable[[OptimizerStep], object]) -> Undo:
+    """Until undone, calls `after` at the end of each step."""
+    # A step that is being compiled must not draw our hook into its graph.
+    hook = torch._disable_dynamo(_Watcher(after).on_step)
+    undo: Undo = register_optimizer_step_post_hook(hook).remove
+    return undo
+
+
+class _Watcher:
+    def __init__(self, after: Callable[[OptimizerStep], object]) -> None:
+        self._after = after
+        self._names = WeakIdKeyDictionary()
+        self._searches = 0
+        self._stepped: dict[int, Any] = {}  # the parameters of the step in progress, by id
+
+    def on_step(self, optimizer: Any, args: object, kwargs: object) -> None:
+        __tracebackhide__ = True
+        frame = sys._getframe()
+        with problems.contained("see a step of PyTorch"):
+            for group in getattr(optimizer, "param_groups", ()):
+                self._stepped |= {id(each): each for each in group["params"]}
+            if _steps_in_progress(frame) > 1:  # it is part of another optimizer's step
+                return
+            tensors, self._stepped = list(self._stepped.values()), {}
+            if registry.capturing():  # nothing has run
+                return
+            with registry.unobserved():
+                tensors = [each for each in tensors if not torch.nn.parameter.is_lazy(each)]
+                parameters, digests = self._describe(tensors), [digest(_local(x)) for x in tensors]
+                from_gpu = not all(each.is_cpu for each in tensors)
+            self._after(
+                OptimizerStep(parameters, digests, "".join(own_stack(frame)[-1:]), from_gpu)
+            )
+
+    def _describe(self, tensors: Sequence[Any]) -> Parameters:
+        unknown = [x for x in tensors if isinstance(x, torch.nn.Parameter) and x not in self._names]
+        if unknown:
+            self._searches += 1
+            if self._searches <= _FREE_SEARCHES or self._searches.bit_count() == 1:
+                self._names.update(dict.fromkeys(unknown))
+                self._names.update(_names(unknown))
+        names = [
+            self._names.get(each) or _Name("", f"parameter {number}", ())
+            for number, each in enumerate(tensors)
+        ]
+        models = list(dict.fromkeys(each.model for each in names if each.model))
+        paths = (f"{x.model}.{x.path}" if x.model and len(models) > 1 else x.path for x in names)
+        return Parameters(" and ".join(models), tuple(paths), tuple(x.replicas for x in names))
+
+
+def _steps_in_progress(frame: FrameType | None) -> int:
+    count = 0
+    while frame is not None:
+        count, frame = count + (frame.f_code is _STEP), frame.f_back
+    return count
+
+
+def _local(tensor: Any) -> Any:
+    """This process's elements, as a plain tensor if they can be had so."""
+    if type(tensor) in PLAIN_TYPES:
+        return tensor
+    if hasattr(tensor, "to_local"):
+        return _local(tensor.detach().to_local())
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return tensor.detach().as_subclass(torch.Tensor)
+    return tensor
+
+
+def _names(tensors: Sequence[Any]) -> Iterator[tuple[Any, _Name]]:
+    """Names the tensors from the module that has the most of them, and the rest likewise."""
+    wanted, modules = {id(each): each for each in tensors}, _live_modules()
+    replicas = dict(pair for module in modules for pair in _replicas(module))
+    holders = [(module, paths) for module in modules if (paths := _paths(module, wanted))]
+
+    def rank(holder: tuple[Any, dict[int, str]]) -> tuple[object, ...]:
+        """The user's own class is better than a wrapper of it, and than its only layer."""
+        kind, paths = type(holder[0]), [x for key, x in holder[1].items() if key in wanted]
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None) or "<>"
+        return -len(paths), owner(file) is not Owner.USER, sum(map(len, paths)), kind.__name__
+
+    while holders := [each for each in holders if not wanted.keys().isdisjoint(each[1])]:
+        module, paths = min(holders, key=rank)
+        for key in paths.keys() & wanted.keys():
+            yield wanted.pop(key), _Name(type(module).__name__, paths[key], replicas.get(key, ()))
+
+
+def _live_modules() -> list[Any]:
+    """Asks the collector, since a parameter does not know its module, nor a module its parent."""
+    kinds, found = set(), [torch.nn.Module]
+    while found:
+        kinds.add(kind := found.pop())
+        found += [each for each in type.__subclasses__(kind) if each not in kinds]
+    kind_ids, objects = set(map(id, kinds)), gc.get_objects()
+    return list(compress(objects, map(kind_ids.__contains__, map(id, map(type, objects)))))
+
+
+def _paths(module: Any, wanted: dict[int, Any]) -> dict[int, str]:
+    try:
+        named = torch.nn.Module.named_parameters(module)
+        return {id(each): name for name, each in named if id(each) in wanted}
+    except Exception:  # it is half made, or half destroyed
+        return {}
+
+
+def _replicas(module: Any) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """For a `DistributedDataParallel`, the id of each parameter, and the ranks that share it."""
+    if not isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        return
+    hooks = vars(module).get("_comm_hooks", ())
+    if any("post_localSGD" in str(getattr(hook, "__module__", "")) for hook, _ in hooks):
+        return  # its replicas are meant to drift
+    try:
+        ranks = tuple(torch.distributed.get_process_group_ranks(module.process_group))
+    except (AttributeError, KeyError, ValueError):  # its group has been destroyed
+        return
+    for name, each in module.module.named_parameters():
+        if name not in module.parameters_to_ignore:
+            yield id(each), ranks

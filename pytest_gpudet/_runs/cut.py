@@ -1,0 +1,39 @@
+"""End each run of a search at the first optimizer step that differed, since the rest follows."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._runs.findings import Findings
+from pytest_gpudet._runs.trials import FreshRunner, Halt, Process, Runner, Trial
+from pytest_gpudet._values.steps import up_to
+
+
+class Cut:
+    """Wraps a program's two runners. The steps up to `last` are their trials' only values."""
+
+    def __init__(self, run: Runner, fresh: FreshRunner, last: int) -> None:
+        self._run, self._fresh, self._last = run, fresh, last
+
+    def run(
+        self, conditions: Conditions, reference: Trial | None = None, *, last: bool = False
+    ) -> Trial:
+        trial = self._run(conditions._replace(last_step=self._last), reference)
+        return replace(trial, conditions=conditions)
+
+    def fresh(
+        self, process: Process, runs: Sequence[Conditions], reference: Trial | None = None
+    ) -> list[Trial]:
+        trials = self._fresh(process, [x._replace(last_step=self._last) for x in runs], reference)
+        return [replace(x, conditions=x.conditions._replace(last_step=None)) for x in trials]
+
+    def shortened(self, findings: Findings) -> Findings:
+        """The findings as if their runs had ended there. This makes one run, to time it."""
+        first, last = (
+            replace(each, values=up_to(each.values, self._last))
+            for each in (findings.first, findings.last)
+        )
+        with suppress(Halt):
+            last.seconds = self.run(first.conditions, first).seconds
+        return replace(findings, first=first, last=last)

@@ -1,0 +1,48 @@
+"""Check that the copies of a model on several ranks are equal after each step."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pytest_gpudet._libraries.training import Parameters
+
+
+class Drift(NamedTuple):
+    """The first step after which two replicas differ."""
+
+    step: int
+    ranks: tuple[int, int]
+    model: str
+    names: tuple[str, ...]  # of the parameters that differ
+    total: int
+
+
+class Replicas:
+    def __init__(self) -> None:
+        self.drift: Drift | None = None
+        self.checked = 0  # pairs of steps
+        self._turns: Counter[object] = Counter()
+        self._waiting: dict[object, dict[int, list[bytes]]] = {}  # by turn, and then by rank
+
+    def check(self, rank: int, step: int, parameters: Parameters, digests: Sequence[bytes]) -> None:
+        """Compares one rank's step with those of the ranks that have been heard from.
+
+        Steps pair by their turn on the same parameters, since a rank may take others of its own.
+        """
+        for group in filter(None, dict.fromkeys(parameters.replicas)):
+            places = [n for n, each in enumerate(parameters.replicas) if each == group]
+            names, ours = tuple(parameters.names[n] for n in places), [digests[n] for n in places]
+            self._turns[rank, group, names] += 1
+            turn = group, hash(names), self._turns[rank, group, names]
+            heard = self._waiting.setdefault(turn, {})
+            for other, theirs in list(heard.items())[:1]:
+                self.checked += 1
+                unlike = tuple(
+                    name for name, x, y in zip(names, ours, theirs, strict=True) if x != y
+                )
+                if unlike and (self.drift is None or step < self.drift.step):
+                    ranks = min(rank, other), max(rank, other)
+                    self.drift = Drift(step, ranks, parameters.model, unlike, len(names))
+            heard[rank] = [] if heard else ours
+            if len(heard) == len(group):
+                del self._waiting[turn]

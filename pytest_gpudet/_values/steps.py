@@ -1,0 +1,122 @@
+"""A run's optimizer steps: how many it has taken, and the parameters after each, as one value."""
+
+import threading
+from typing import NamedTuple, TypeVar, cast
+
+import xxhash
+
+from pytest_gpudet._libraries.ops import resolved
+from pytest_gpudet._libraries.training import OptimizerStep, Parameters
+from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
+from pytest_gpudet._values.replicas import Replicas
+
+TOPIC = "step"
+_Shared = TypeVar("_Shared")
+_WIDTH = 8  # bytes of one parameter's digest
+_MOST_BYTES = 16 * 2**20  # of those. Later steps keep only the digest of all their parameters
+_LAG = 32  # steps whose digests may stay on a device, so that few steps wait for it
+
+
+class Digests(NamedTuple):
+    """The data of a step's value, which tells the parameters that differ."""
+
+    parameters: Parameters
+    each: bytes
+
+    def split(self) -> list[bytes]:
+        return [self.each[n : n + _WIDTH] for n in range(0, len(self.each), _WIDTH)]
+
+    def unlike(self, other: "Digests") -> list[str]:
+        """The names of the parameters whose digests differ from the other's, by position."""
+        rows = zip(self.parameters.names, self.split(), other.split(), strict=True)
+        return [name for name, ours, theirs in rows if ours != theirs]
+
+
+class Taken(NamedTuple):
+    """A step whose digests have been fetched, as a rank sends it to the process that listens."""
+
+    number: int  # from 1
+    rank: int | None
+    digests: Digests
+    where: str
+    from_gpu: bool
+    unread: tuple[str, ...]
+
+    @classmethod
+    def of(cls, step: OptimizerStep, number: int, rank: int | None) -> "Taken":
+        found = [str(resolved(each)) for each in step.digests]
+        each = b"".join(xxhash.xxh3_64_digest(text.encode()) for text in found)
+        unread = tuple(x for x, text in zip(step.parameters.names, found, strict=True) if not text)
+        return cls(number, rank, Digests(step.parameters, each), step.where, step.from_gpu, unread)
+
+
+class Steps:
+    def __init__(self, reference: Values | None, left_out: dict[str, str]) -> None:
+        self.count = 0  # that this process has taken so far
+        self.last: int | None = None  # the run is to end after this one
+        self.alone = False  # the steps are the run's only values
+        self.most = 0  # that any rank has been heard to take
+        self.replicas = Replicas()
+        self._reference, self._left_out = reference or {}, left_out
+        self._values: Values = {}
+        self._pending: list[tuple[OptimizerStep, int, int | None]] = []
+        self._shared: dict[object, object] = {}  # one copy of what many steps have alike
+        self._bytes = 0
+        self._lock = threading.RLock()
+
+    @property
+    def have_ended(self) -> bool:
+        """Whether this process, or a rank, has taken the last step."""
+        return self.last is not None and max(self.count, self.most) >= self.last
+
+    def add(self, step: OptimizerStep, rank: int | None) -> None:
+        """Makes a value of the step that this process has just counted."""
+        with self._lock:
+            self._pending.append((step, self.count, rank))
+            if len(self._pending) >= _LAG or not any(map(callable, step.digests)):
+                self._fetch()
+
+    def _fetch(self) -> None:
+        with self._lock:
+            while self._pending:
+                self.hear(Taken.of(*self._pending.pop(0)))
+
+    def hear(self, taken: Taken) -> None:
+        """Makes a value of a step of any process."""
+        self.most = max(self.most, taken.number)
+        self._left_out |= dict.fromkeys(taken.unread, "its elements cannot be read at a step")
+        parameters, each = taken.digests
+        if len(taken.unread) == len(parameters.names):
+            return
+        if taken.rank is not None and any(parameters.replicas):
+            self.replicas.check(taken.rank, taken.number, parameters, taken.digests.split())
+        rank = "" if taken.rank is None else f" of rank {taken.rank}"
+        key = Key(f"optimizer step {taken.number}{rank}", 1)
+        while key in self._values:  # the program has started its ranks again
+            key = Key(key.name, key.occurrence + 1)
+        bits = "parameters", (len(parameters.names),), xxhash.xxh3_128_hexdigest(each)
+        if (leaf := self._reference.get(key)) is None or leaf.bits != bits:
+            self._bytes += len(each)
+            data = Digests(self._one_copy(parameters), each) if self._bytes <= _MOST_BYTES else None
+            where = self._one_copy(taken.where)
+            leaf = Leaf(*bits, data, where, taken.from_gpu, Origin.STEPPED, taken.number)
+        self._values[key] = leaf
+
+    def _one_copy(self, value: _Shared) -> _Shared:
+        return cast(_Shared, self._shared.setdefault(value, value))
+
+    def values(self) -> Values:
+        """In the order of the steps, whichever rank was heard first."""
+        self._fetch()
+        return dict(sorted(self._values.items(), key=lambda item: (item[1].rank, item[0])))
+
+
+def first_difference(a: Values, b: Values) -> int | None:
+    """The number of the first step that both runs took, and after which they differ."""
+    steps = ((key, leaf) for key, leaf in a.items() if leaf.origin is Origin.STEPPED)
+    return min((x.rank for key, x in steps if key in b and b[key].bits != x.bits), default=None)
+
+
+def up_to(values: Values, last: int) -> Values:
+    """What a run would have given that had steps for its only values, and ended after `last`."""
+    return {key: x for key, x in values.items() if x.origin is Origin.STEPPED and x.rank <= last}

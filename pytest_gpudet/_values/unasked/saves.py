@@ -1,0 +1,79 @@
+"""Take what a program hands to `torch.save`, `numpy.save` and their kin."""
+
+import functools
+import linecache
+import os
+import re
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import NamedTuple
+
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._libraries.adapter import Library
+from pytest_gpudet._libraries.training import Saver
+from pytest_gpudet._patching.attributes import Undo, together
+from pytest_gpudet._patching.callers import frame_owner, is_pytests, own_stack
+from pytest_gpudet._patching.code_swap import observe
+from pytest_gpudet._patching.ownership import Owner
+
+_WORD = re.compile(r"[^\W_]+")
+_ENDING = re.compile(r"\.(pth?|np[yz]|safetensors|ckpt|bin|txt|csv|pkl)(\.\w{2,4})?$")
+
+
+class Saved(NamedTuple):
+    file: str  # as a person would know it
+    name: str  # which is the same in every run
+    contents: object
+    where: str
+
+
+def watch_saves(library: Library, on_save: Callable[[Saved], object]) -> Undo:
+    """Until undone, calls `on_save` before one of the library's functions saves arrays."""
+
+    def on_call(saver: Saver, frame: FrameType) -> None:
+        with problems.contained(f"see what {library} saves"):
+            on_save(_saved(f"{library}.{saver.function.__name__}", saver, frame))
+
+    savers = library.savers()
+    return together(*(observe(x.function, functools.partial(on_call, x)) for x in savers))
+
+
+def _saved(function: str, saver: Saver, frame: FrameType) -> Saved:
+    given = frame.f_locals
+    parts = [given[name] for name in saver.contents if name in given]
+    if len(parts) > 1:  # `savez` has arrays by position, and others by name
+        parts = [{**{f"arr_{n}": each for n, each in enumerate(parts[0])}, **parts[1]}]
+    where, target = "".join(own_stack(frame)[-1:]), given.get(saver.file or "")
+    path = target if isinstance(target, str | bytes | os.PathLike) else getattr(target, "name", 0)
+    if not isinstance(path, str | bytes | os.PathLike):  # a buffer, as Lightning's checkpoints are
+        return Saved(f"what {function} was given", function, parts[0], where)
+    file = os.path.basename(os.fsdecode(path))
+    return Saved(file, _steady_name(file, frame), parts[0], where)
+
+
+def _steady_name(file: str, frame: FrameType | None) -> str:
+    """The name with `*` for its end, from the first part that may be a date or a random one.
+
+    A part is steady if the arguments have it, or the code that is running.
+    """
+    texts = [(text := " ".join(sys.argv), frozenset(_WORD.findall(text)))]
+    while frame is not None and not is_pytests(frame.f_code.co_filename):
+        if frame_owner(frame) in (Owner.USER, Owner.LIBRARY):
+            texts.append(_source(frame.f_code.co_filename))
+        frame = frame.f_back
+    whole = re.compile(rf"(?<![\w.-]){re.escape(file)}(?![\w.-])")
+    if not file[:1].isdigit() and any(file in text and whole.search(text) for text, _ in texts):
+        return file
+    ending = found[0] if (found := _ENDING.search(file)) else ""
+    for part in _WORD.finditer(file.removesuffix(ending)):
+        word = part[0]
+        if not (word.isalpha() and len(word) > 2 and any(word in words for _, words in texts)):
+            return f"{file[: part.start()]}*{ending}"
+    return file
+
+
+@functools.lru_cache(maxsize=64)
+def _source(file: str) -> tuple[str, frozenset[str]]:
+    text = "".join(linecache.getlines(file))
+    return text, frozenset(_WORD.findall(text))
