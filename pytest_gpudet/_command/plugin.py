@@ -116,8 +116,8 @@ def _drifted(drift: Drift) -> str:
     return (
         f"The replicas on ranks {drift.ranks[0]} and {drift.ranks[1]} differ after optimizer step "
         f"{drift.step}, in {differences.parameters(drift.names, drift.total, drift.model)}\n"
-        "DistributedDataParallel keeps them equal only if every backward pass follows a call of the "
-        "wrapper, the last before a step is outside no_sync(), and all ranks update alike."
+        "DistributedDataParallel keeps them equal only if each forward pass calls the wrapper, the "
+        "last before a step is outside no_sync(), and all ranks update alike."
     )
 
 

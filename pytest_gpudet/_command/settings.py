@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def _is_small(leaf: Leaf) -> bool:
     return has_numbers and 0 < math.prod(leaf.shape) <= _MOST_WRITTEN
 
 
-def _is_configured(key: Key, leaf: Leaf, found: Sequence[float]) -> bool:
+def _is_configured(key: Key, leaf: Leaf, found: Any) -> bool:
     """Whether it is a few short Python numbers within a mapping or a record, as a file gives."""
     is_pythons = leaf.dtype.startswith(LIST_OF) or (leaf.dtype == "float64" and not leaf.shape)
     is_within = re.search(r"[.\[]", key.name) is not None

@@ -132,7 +132,8 @@ class _Finder:
         return any(code in _codes(each) for each in wrapped)
 
     def stop(self) -> list[FrameType]:
-        if sys.getprofile() is self:
+        current: object = sys.getprofile()
+        if current is self:
             sys.setprofile(self._previous)
         return list(self._frames.values())
 

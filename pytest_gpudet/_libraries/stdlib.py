@@ -25,10 +25,11 @@ class Random(Library, Source):
         return hash(value.getstate()[1]) if type(value) is random.Random else None
 
     def upcoming(self, value: Any) -> Callable[[int], bytes] | None:
-        if value is not self and type(value) is not random.Random:
+        generator = self._generator if value is self else value
+        if type(generator) is not random.Random:
             return None
         copy = random.Random(0)
-        copy.setstate(self.get_state() if value is self else value.getstate())
+        copy.setstate(generator.getstate())
         return copy.randbytes
 
     def seed(self, seed: int) -> None:

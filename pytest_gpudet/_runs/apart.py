@@ -5,6 +5,9 @@ from contextlib import suppress
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.trials import FreshRunner, Halt, Process, Trial
+from pytest_gpudet._values.difference import differences
+from pytest_gpudet._values.recorder import same_values
+from pytest_gpudet._values.steps import first_difference, up_to
 
 
 def carries_state(fresh: FreshRunner, hash_seed: int, findings: Findings) -> bool:
@@ -17,8 +20,26 @@ def carries_state(fresh: FreshRunner, hash_seed: int, findings: Findings) -> boo
         first, last = trials[0], trials[-1]
         if findings.last.error is not None:
             return first.error is None and last.error is not None
-        return (first.result, last.result) == (findings.first.result, findings.last.result)
+        pairs = (first, findings.first), (last, findings.last)
+        if step := first_difference(findings.first.values, findings.last.values):
+            # Times have not been taken out of the other values.
+            return all(same_values(up_to(a.values, step), up_to(b.values, step)) for a, b in pairs)
+        return all(a.result == b.result for a, b in pairs)
     return False
+
+
+def why_apart(findings: Findings) -> str:
+    """Tells the user what went wrong in one process, and what is done about it."""
+    last = findings.last
+    if last.error is None:
+        what = f"gave other bits in {next(differences(findings.first.values, last.values)).key}"
+    else:
+        texts = [each.longreprtext.strip() for each in last.details.reports if each.failed]
+        what = f"failed ({(texts[0] if texts else last.error).splitlines()[-1][:200]})"
+    return (
+        f"gpudet: run {findings.runs} {what}, but only because it shared a process with run 1. So "
+        "each further run had a fresh process, which takes longer."
+    )
 
 
 class Apart:

@@ -20,7 +20,6 @@ class Drift(NamedTuple):
 class Replicas:
     def __init__(self) -> None:
         self.drift: Drift | None = None
-        self.checked = 0  # pairs of steps
         self._turns: Counter[object] = Counter()
         self._waiting: dict[object, dict[int, list[bytes]]] = {}  # by turn, and then by rank
 
@@ -36,7 +35,6 @@ class Replicas:
             turn = group, hash(names), self._turns[rank, group, names]
             heard = self._waiting.setdefault(turn, {})
             for other, theirs in list(heard.items())[:1]:
-                self.checked += 1
                 unlike = tuple(
                     name for name, x, y in zip(names, ours, theirs, strict=True) if x != y
                 )

@@ -78,9 +78,9 @@ class Case:
         taken_over = options.sweep is not None or (self.is_hypothesis_test and not self.plan.asks)
         return seed if seed != self.seed or (taken_over and self.plan.pinned_seed is None) else None
 
-    def begin_stage(self, stage: str, total: int | None = None) -> None:
+    def begin_stage(self, stage: str, total: int | None = None, done: int = 0) -> None:
         self.stage = self._label = stage
-        self._count, self._of_total = 0, f" of {total:,}" if total else ""
+        self._count, self._of_total = done, f" of {total:,}" if total else ""
 
     @contextmanager
     def aside(self, label: str) -> Iterator[None]:

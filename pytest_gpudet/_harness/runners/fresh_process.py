@@ -98,7 +98,9 @@ class Fresh:
         """A pytest that has been launched, and has ended in time."""
         case, session = self._case, self._session
         planned = case.stage == "run"
-        patience = max(session.options.budget, LEAST_PATIENCE) if planned else case.time_left()
+        allowed = 5 * case.first_seconds * max(len(request.runs), 1)
+        allowed += max(session.options.budget, LEAST_PATIENCE)
+        patience = allowed if planned else case.time_left()
         if not session.devices.broken:
             release_memory(case.devices)
         with launch(session, request, env, typed) as child:
@@ -107,8 +109,8 @@ class Fresh:
             except subprocess.TimeoutExpired:
                 if not planned:
                     raise case.out_of_time() from None
-                limit = "--gpudet-budget sets the limit."
-                raise Halt(f"It did not finish in {patience:g} s. {limit}") from None
+                limit = "The limit follows --gpudet-budget and the first run's time."
+                raise Halt(f"It did not finish in {patience:.0f} s. {limit}") from None
             yield child
 
 

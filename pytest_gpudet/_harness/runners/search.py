@@ -12,16 +12,18 @@ from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.runners.fresh_process import Fresh
 from pytest_gpudet._harness.runners.in_process import InProcess
-from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.cuda import driver
 from pytest_gpudet._libraries.problems import contained
-from pytest_gpudet._runs.apart import Apart, carries_state
+from pytest_gpudet._runs.apart import Apart, carries_state, why_apart
+from pytest_gpudet._runs.cut import Cut
 from pytest_gpudet._runs.findings import CTRL_C, Findings
 from pytest_gpudet._runs.repeats import sweep
 from pytest_gpudet._runs.reruns import rerun
 from pytest_gpudet._runs.sieve import Sieve
 from pytest_gpudet._runs.trials import Halt
 from pytest_gpudet._runs.watching import Unwatched
+from pytest_gpudet._values.steps import first_difference
 
 if TYPE_CHECKING:
     from pytest_gpudet._diagnosis.lab import Subject
@@ -68,17 +70,15 @@ def _sanitizer_for(case: Case, findings: Findings, diagnosis: Diagnosis) -> str 
 def _search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
     options, fresh = case.session.options, Fresh(case)
     seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
-    sieve = Sieve(Unwatched(runner), fresh)
+    sieve = Sieve(Unwatched(runner), fresh, case.aside)
     is_all = options.baseline is None and not case.plan.second_interpreter
     findings = sweep(sieve.run, sieve.fresh, case.schedule, case.seed, seeds, last=is_all)
     if case.plan.second_interpreter and _has_passed(findings):
         from pytest_gpudet._harness.runners.second import with_second_run
 
         findings = with_second_run(case, sieve, findings)
-    if case.is_program and carries_state(sieve.fresh, fresh.hash_seed, findings):
-        sieve = Sieve(Apart(fresh, fresh.hash_seed, findings.first), fresh)
-        with suppress(Halt):
-            findings = sweep(sieve.run, sieve.fresh, case.schedule, findings.seed, 1)
+    if case.is_program:
+        sieve, findings = _apart_if_need_be(case, sieve, fresh, findings)
     if options.baseline and not findings.failed and _baseline_needs_sifting(case, findings):
         with suppress(Halt):
             sieve.sift(findings.first)
@@ -87,6 +87,41 @@ def _search(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
     if not (wanted and findings.failed) or findings.last.void or _expected(case, findings):
         return findings, from_runs(findings)
     case.begin_search()
+    if (step := first_difference(findings.first.values, findings.last.values)) is None:
+        return _look_into(case, runner, sieve, fresh, findings)
+    cut, case.last_step = Cut(sieve.run, sieve.fresh, step), step
+    case.allow(_FOR_RERUNS)
+    case.begin_stage("experiment")
+    try:
+        short = cut.shortened(findings)
+    except KeyboardInterrupt:
+        return findings.interrupt(), from_runs(findings)
+    short, diagnosis = _look_into(case, runner, Sieve(cut.run, cut.fresh), fresh, short)
+    return replace(short, first=findings.first, last=findings.last), diagnosis
+
+
+def _apart_if_need_be(
+    case: Case, sieve: Sieve, fresh: Fresh, findings: Findings
+) -> tuple[Sieve, Findings]:
+    """Start over with a process for each run, if a program cannot run twice in one."""
+    with case.aside("check that it can run twice in one process"):
+        if not carries_state(sieve.fresh, fresh.hash_seed, findings):
+            return sieve, findings
+    problems.listener(why_apart(findings))
+    dropped = sieve.dropped
+    sieve = Sieve(Apart(fresh, fresh.hash_seed, findings.first), fresh, case.aside)
+    sieve.dropped |= dropped
+    case.begin_stage("run", case.schedule.runs + case.schedule.processes, done=1)
+    with suppress(Halt):
+        findings = sweep(sieve.run, sieve.fresh, case.schedule, findings.seed, 1)
+    return sieve, findings
+
+
+def _look_into(
+    case: Case, runner: InProcess, sieve: Sieve, fresh: Fresh, findings: Findings
+) -> tuple[Findings, Diagnosis]:
+    """Make the reruns and experiments for a failure."""
+    options = case.session.options
     if options.diagnose:
         case.allow(_FOR_RERUNS)
         try:  # an experiment must not take scratch memory or a time for the result
