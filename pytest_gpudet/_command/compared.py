@@ -23,7 +23,7 @@ def describe(values: Values, files: Mapping[str, str]) -> str:
             variables[name.rpartition(":")[2] if leaf.origin is Origin.HELD else name] = None
     names = (some(list(each), _SHOWN) for each in (saved, variables) if each)
     *parts, last = (*_steps(steps), *names)
-    return f"{'; in '.join(parts)}; and in {last}" if parts else last
+    return f"{', in '.join(parts)}, and in {last}" if parts else last
 
 
 def _file(name: str, files: Mapping[str, str]) -> str | None:

@@ -195,7 +195,8 @@ class _Listener:
             self._lines += self._verdict(Result.unpack(packed))
 
     def pytest_warning_recorded(self, warning_message: Any) -> None:
-        self._lines.append(str(warning_message.message))
+        if (text := str(warning_message.message)) not in self._lines:  # as a failure's remark
+            self._lines.append(text)
 
     def _verdict(self, result: Result) -> Iterator[str]:
         yield from (f"gpudet: left out {line}" for line in summary.left_out(result))

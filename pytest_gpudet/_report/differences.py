@@ -41,7 +41,8 @@ def parameters(names: Sequence[str], total: int, model: str) -> str:
     of_model = f" of {model}" if model else ""
     if not names:
         return f"the parameters{of_model}"
-    return f"{len(names):,} of the {counted(total, 'parameter')}{of_model}: {some([*names], 4)}"
+    share = "" if len(names) == total else f"{len(names):,} of "
+    return f"{share}the {counted(total, 'parameter')}{of_model}: {some([*names], 4)}"
 
 
 def lines(difference: Difference) -> list[str]:

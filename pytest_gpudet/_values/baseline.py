@@ -106,6 +106,7 @@ class Baseline:
         excused = {*dropped, *_moved_checks(stored.get("all", {}), entry.get("all", {}))}
         names = [*new, *sorted(old.keys() - new.keys(), key=_in_order_of_numbers)]
         names = [x for x in names if old.get(x) != new.get(x) and x not in excused]
+        names.sort(key=lambda name: name in stored.get("all", ()))  # what it records comes first
         lines = []
         for name in names[:_SHOWN]:
             was, now = old.get(name, "absent"), new.get(name, "absent")

@@ -94,7 +94,8 @@ class Child:
                 trial.error = (failure and failure.longreprtext) or trial.error
                 trial.void = bool(self._server and failure and failure.when == "setup")
             trial.settings, trial.problems = settings, tuple(self._problems)
-            trial.sites = {**trial.sites, **self._sites}
+            for kind, places in self._sites.items():
+                trial.sites[kind] = places or trial.sites.get(kind, {})
             differing = {
                 key
                 for key, leaf in trial.values.items()

@@ -3,6 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import compress
 from types import FrameType
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ class _Name(NamedTuple):
 def watch(after: Callable[[OptimizerStep], object]) -> Undo:
     """Until undone, calls `after` at the end of each step."""
     # A step that is being compiled must not draw our hook into its graph.
-    hook = torch._disable_dynamo(_Watcher(after).on_step)
+    hook = torch._disable_dynamo(partial(_Watcher.on_step, _Watcher(after)))
     undo: Undo = register_optimizer_step_post_hook(hook).remove
     return undo
 
