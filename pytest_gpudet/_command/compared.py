@@ -1,8 +1,9 @@
 """Say what a program's runs were compared in, so that a person can judge what a pass proves."""
 
+import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_gpudet._report.words import counted, some
 from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
@@ -14,16 +15,29 @@ def describe(values: Values, files: Mapping[str, str]) -> str:
     """The steps, the files and the variables. `files` has the file for a saved value's name."""
     steps = {key: leaf for key, leaf in values.items() if leaf.origin is Origin.STEPPED}
     saved: dict[str, None] = {}
-    variables: dict[str, None] = {}
+    variables: dict[str, list[Leaf]] = {}
     for key, leaf in values.items():
         if leaf.origin is Origin.CHECKED and (file := _file(key.name, files)):
             saved[file] = None
         elif key not in steps:
             name = re.split(r"[.\[{]| \(further", key.name)[0]
-            variables[name.rpartition(":")[2] if leaf.origin is Origin.HELD else name] = None
-    names = (some(list(each), _SHOWN) for each in (saved, variables) if each)
+            variables.setdefault(name, []).append(leaf)
+    names = (some(each, _SHOWN) for each in (list(saved), _names(variables)) if each)
     *parts, last = (*_steps(steps), *names)
     return f"{', in '.join(parts)}, and in {last}" if parts else last
+
+
+def _names(variables: Mapping[str, Sequence[Leaf]]) -> list[str]:
+    """Without their functions. Of many, those that were recorded come first, then the largest."""
+
+    def importance(name: str) -> tuple[object, ...]:
+        leaves = variables[name]
+        sizes = {each.digest: math.prod(each.shape) for each in leaves}
+        return leaves[0].is_doubtful, ":" in name, -sum(sizes.values()), len(name)
+
+    names = sorted(variables, key=importance) if len(variables) > _SHOWN else variables
+    short = (x.rpartition(":")[2] if variables[x][0].origin is Origin.HELD else x for x in names)
+    return list(dict.fromkeys(short))
 
 
 def _file(name: str, files: Mapping[str, str]) -> str | None:

@@ -88,9 +88,9 @@ class _Program(pytest.Item):
             return
         words = [
             f"\ngpudet: run 1 took {_duration(seconds)}. Expect {counted(more, 'more run')}, or "
-            f"about {_duration(more * seconds)}, and a few others if it keeps times in variables."
+            f"up to {_duration(more * seconds)}, and a few others if it keeps times in variables."
         ]
-        if options.diagnose:
+        if options.diagnose and options.budget:
             words.append(f"If they differ, diagnosis takes up to {_duration(options.budget)}.")
         if steps > 1 and not self.config.option.steps:
             words.append(f"It took {steps:,} optimizer steps; --steps=N ends each run after N.")
