@@ -102,7 +102,7 @@ def test_what_a_process_can_do_only_once_is_no_fault(project, gpudet, once):
         ("x = 1 / 0", 1, "ZeroDivisionError"),
         ("x = (", 1, "SyntaxError"),
         ("raise SystemExit(3)", 1, "sys.exit(3)"),
-        ("RATE = 0.01", 0, "nothing was compared"),
+        ("RATE = 0.01", 3, "nothing was compared"),
         ("import os, random\nx = random.SystemRandom().random()\nos._exit(0)", 1, "differs"),
         ("import random, time\nx = random.Random(time.time()).random()", 1, "Cause: clock"),
         ("\ufeffimport pytest_gpudet as g\r\ndef f(): g.record('é', 1)\r\nf()", 0, "the same bits"),

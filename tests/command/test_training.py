@@ -1,0 +1,118 @@
+"""The command on whole training jobs."""
+
+import pytest
+
+ENDLESS = """
+    import itertools, queue, sys, threading, numpy as np, torch
+    def main(odd_step):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        torch.save(model.state_dict(), "start.pt")
+        for step in itertools.count(1):
+            rng = np.random.default_rng(None if step == odd_step else step)
+            model(torch.tensor(rng.normal(size=4)).float()).square().backward()
+            optimizer.step()
+    if not sys.argv[1:]:
+        threading.Thread(target=queue.Queue().get).start()
+    main(int(sys.argv[1]) if sys.argv[1:] else 0)
+"""
+RANKS = """
+    import os, sys, torch
+    torch.distributed.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 1)
+    wrapper = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    print("the site says", sys.marked)
+    for step in range(1, 1000):
+        (wrapper if step < 3 else model)(torch.ones(4) * int(os.environ["RANK"])).backward()
+        optimizer.step()
+"""
+
+
+def test_a_job_without_end_is_audited_and_diagnosed_in_its_first_steps(project):
+    pytest.importorskip("torch")
+    project.write(ENDLESS, "train.py")
+    project.shell("gpudet --steps=20 --repeat=1 train.py").expect(
+        0,
+        "2 runs gave the same bits in the 2 parameters of Linear, at each of 20 steps, in start.pt, "
+        "and in model (",
+    )
+    project.shell("gpudet --steps 20 train.py 3").expect(
+        1,
+        "seed.\n\n  The first to differ is optimizer step 3 (train.py:10), in the 2 parameters",
+        "Cause: unseeded-entropy, from train.py:8",
+        "--steps=3 train.py 3\n  Verified",
+    )
+
+
+def test_each_rank_has_its_steps_and_replicas_must_agree(project):
+    pytest.importorskip("torch")
+    project.write(RANKS, "train.py")
+    project.write("import sys\nsys.marked = 'mine'", "site/sitecustomize.py")
+    launch = "--repeat=1 --processes=0 -m torch.distributed.run --nproc-per-node=2 --nnodes=1"
+    launch += " --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 train.py"
+    env = {"PYTHONPATH": "site", "GLOO_SOCKET_IFNAME": "lo"}
+    project.shell(f"gpudet --steps=2 --report=report.json {launch}", env).expect(
+        0, "the site says mine", "Linear, at each of 2 steps on 2 ranks"
+    )
+    project.shell(f"gpudet --steps=4 {launch}", env).expect(
+        1, "ranks 0 and 1 differ after optimizer step 3, in 1 of the 2 parameters of Linear: weight"
+    )
+
+
+def test_timings_are_no_results_in_fresh_processes_and_it_says_why_it_needs_those(project):
+    project.write("""
+        import multiprocessing, time, numpy as np
+        multiprocessing.set_start_method("spawn")
+        start, w = time.time(), np.ones(4)
+        metrics = {"seconds": time.time() - start}
+    """, "train.py")  # fmt: skip
+    project.shell("gpudet --repeat=2 --processes=0 train.py").expect(
+        0,
+        "2 runs gave the same bits in w ",
+        "left out start (it is a timestamp)",
+        "run 2 failed (RuntimeError: context has already been set), but only because it shared",
+    )
+
+
+def test_progress_counts_the_planned_runs_apart_from_all_others(project):
+    project.write("""
+        import sys, time, numpy as np
+        from pytest_gpudet._report.progress import Progress
+        def show(self, text, started): print(text, file=sys.__stdout__)
+        Progress.show = show
+        start, w = time.time(), np.ones(4)
+    """, "train.py")  # fmt: skip
+    lines = project.shell("gpudet --repeat=3 --processes=0 train.py").expect(0).output.splitlines()
+    assert [x for x in lines if " of " in x] == ["__main__: run 2 of 3", "__main__: run 3 of 3"]
+    assert "__main__: run to tell results from times and scratch memory, number 1" in lines
+
+
+def test_a_fresh_process_may_take_as_long_as_the_first_run_suggests(project):
+    project.write("""
+        import time, numpy as np
+        from pytest_gpudet._command import plugin
+        from pytest_gpudet._harness.runners import fresh_process
+        fresh_process.LEAST_PATIENCE = plugin._LONG = 0
+        time.sleep(4)
+        w = np.ones(4)
+    """, "train.py")  # fmt: skip
+    project.shell("gpudet --repeat=1 --budget=0 train.py").expect(0, "Expect 1 more run, or up to")
+
+
+@pytest.mark.parametrize(
+    ("flags", "text", "status", "message"),
+    [
+        ("", "MEAN = np.array([0.4, 0.5])", 3, "but settings and constants: MEAN."),
+        ("--repeat=1", "w = np.ones(4)", 3, "only one run"),
+        ("--steps=2", "w = np.ones(4)", 0, "--steps ended nothing"),
+        ("--steps=0", "", 2, "--steps takes a whole number"),
+        ("--budget=0", "np.save('w.npy', np.random.default_rng().random(2))", 1, "w.npy (train"),
+        ("", "np.save(f'w-{time.time_ns()}.npy', np.ones(2))", 0, "the same bits in w-1"),
+    ],
+)
+def test_what_a_pass_needs(project, flags, text, status, message):
+    project.write(f"import time, numpy as np\n{text}", "train.py")
+    project.shell(f"gpudet --processes=0 {flags} train.py").expect(status, message)
