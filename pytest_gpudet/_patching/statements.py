@@ -28,6 +28,7 @@ class Statement(NamedTuple):
     first: int
     last: int
     names: tuple[tuple[str, ast.expr, bool], ...]  # each with its text, and whether it is assigned
+    updates: frozenset[str]  # the names that it both reads and assigns
     calls: tuple[ast.Call, ...]  # outermost first
     computes: bool  # it does more than hand on, record or check a value that it was given
     makes: bool  # its outermost call is no mere conversion or look-up
@@ -107,15 +108,18 @@ def _statement(group: list[Any]) -> Statement:
     operates = any(isinstance(node, ast.BinOp | ast.comprehension | ast.Yield) for node in nodes)
     targets = (node.target for node in nodes if isinstance(node, ast.comprehension))
     bound = {x.id for each in targets for x in ast.walk(each) if isinstance(x, ast.Name)}
-    names = {
-        (text := ast.unparse(node)): (text, node, isinstance(getattr(node, "ctx", 0), ast.Store))
+    uses = [
+        (ast.unparse(node), node, isinstance(getattr(node, "ctx", 0), ast.Store))
         for _, part in reversed(group)
         for node in _references(part, bound)
-    }
+    ]
+    read = {text for text, _, assigned in uses if not assigned}
+    read |= {ast.unparse(each.target) for each, _ in group if isinstance(each, ast.AugAssign)}
     return Statement(
         min(each.lineno for each, _ in group),
         max(part.end_lineno for _, part in group),
-        tuple(names.values()),
+        tuple({each[0]: each for each in uses}.values()),
+        frozenset(text for text, _, assigned in uses if assigned and text in read),
         calls,
         computes=makes or operates or not hands_on,
         makes=bool(called) and not PASSING.fullmatch(called[0]),

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 from itertools import chain, islice
 from types import FrameType, MethodDescriptorType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import xxhash
 
@@ -17,11 +17,15 @@ _SETS = (set, frozenset)
 _NOT_DATA = ("_pytest", "pluggy", "pytest_gpudet", "pathlib", "logging", "numpy", "torch", "cupy")
 
 
+Use: TypeAlias = Literal["read", "assigned", "updated", "holder"]
+"""A holder is an object of which the statement reads only an attribute."""
+
+
 class Flow(NamedTuple):
     """One variable of a statement that has just ended."""
 
     name: str
-    assigned: bool
+    use: Use
     kind: Literal["set", "dict", "list", "native", "other"]
     identity: int  # tells one container from another, within one run
     contents: int  # a digest, which follows the order of all but a set
@@ -32,33 +36,41 @@ def flows_of(statement: Statement, frame: FrameType, *, thorough: bool) -> Itera
     """`thorough` reads large containers whole, which would be too slow at each turn of a loop."""
     for text, node, assigned in statement.names:
         value, whole = resolve(node, frame)
-        if value is not UNKNOWN and (whole or not assigned):
-            yield flow(text if whole else _holder(node, frame), value, assigned, thorough=thorough)
-        if isinstance(node, ast.Subscript) and (whole or assigned):
+        if whole:
+            use: Use = (
+                "updated" if text in statement.updates else "assigned" if assigned else "read"
+            )
+            yield flow(text, value, use, thorough=thorough)
+        elif value is not UNKNOWN:
+            yield flow(_followed(node, frame), value, "read", thorough=thorough)
+        if whole and isinstance(node, ast.Subscript):
             holder = resolve(node.value, frame)[0]
-            yield flow(ast.unparse(node.value), holder, False, thorough=thorough)
+            yield flow(ast.unparse(node.value), holder, "read", thorough=thorough)
+        elif whole and isinstance(node, ast.Attribute) and not assigned:
+            holder = resolve(node.value, frame)[0]
+            yield flow(ast.unparse(node.value), holder, "holder", thorough=False)
 
 
-def _holder(node: Any, frame: FrameType) -> str:
+def _followed(node: Any, frame: FrameType) -> str:
     """The part of a chain that could be followed, as `ids` is of `ids.append`."""
     while not resolve(node, frame)[1]:
         node = node.value
     return ast.unparse(node)
 
 
-def flow(name: str, value: Any, assigned: bool, *, thorough: bool = True) -> Flow:
+def flow(name: str, value: Any, use: Use, *, thorough: bool) -> Flow:
     kind, most = type(value), _MOST_MEMBERS if thorough else 2 * _ENDS
     if issubclass(kind, _SETS):
         members = _members(value) if len(value) <= most else len(value)
-        return Flow(name, assigned, "set", id(value), members, members)
+        return Flow(name, use, "set", id(value), members, members)
     if issubclass(kind, dict | list | tuple):
         items = dict.items(value) if issubclass(kind, dict) else value
         unordered = _members(items) if len(items) <= most else None
         sort: Any = "dict" if issubclass(kind, dict) else "list"
-        return Flow(name, assigned, sort, id(value), _digest(_spelled(value, 3)), unordered)
+        return Flow(name, use, sort, id(value), _digest(_spelled(value, 3)), unordered)
     if thorough and (state := _native_state(value)) is not None:
-        return Flow(name, assigned, "native", id(value), _digest(state), None)
-    return Flow(name, assigned, "other", 0, _digest(_spelled(value, 3)), None)
+        return Flow(name, use, "native", id(value), _digest(state), None)
+    return Flow(name, use, "other", 0, _digest(_spelled(value, 3)), None)
 
 
 def _members(items: Any) -> int:

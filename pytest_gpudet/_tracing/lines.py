@@ -121,10 +121,10 @@ class LineTracer:
         if seen:
             seen += [*self._named(caller, statement, False), *self._returned.get(id(caller), ())]
             thorough = self._turns[code, "call"] <= _THOROUGH_TURNS
-            flows = [flow(n, variables.get(n), True, thorough=thorough) for n in names]
+            flows = [flow(n, variables.get(n), "assigned", thorough=thorough) for n in names]
             flows = [each for each in flows if each.name != "self"]
             given = flows_of(statement, caller, thorough=thorough)
-            flows += (each for each in given if not each.assigned and each.name not in names)
+            flows += (each for each in given if each.use != "assigned" and each.name not in names)
             self._add(caller, callers[:-1], statement, seen, flows, statement.hides)
 
     def _note(
@@ -144,7 +144,7 @@ class LineTracer:
         thorough = self._turns[site] <= _THOROUGH_TURNS
         flows = list(flows_of(statement, frame, thorough=thorough))
         if result is not UNKNOWN:
-            flows.append(flow("return", result, True, thorough=thorough))
+            flows.append(flow("return", result, "assigned", thorough=thorough))
             seen += (own := list(trace.look("return", result)))
             hides |= not self._hand_up(frame, own) and result is not None
         for name, value in frame.f_locals.items():  # the parts of a failed assert

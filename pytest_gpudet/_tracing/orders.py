@@ -25,13 +25,19 @@ class _Variable(NamedTuple):
 
     @property
     def is_input(self) -> bool:
-        return self.flow is None or not self.flow.assigned
+        return self.flow is None or self.flow.use != "assigned"
 
     @property
-    def is_lookup_table(self) -> bool:
-        """A dict that differs only in its order harms few of the lines that use it."""
-        flow = self.flow
-        return flow is not None and flow.kind == "dict" and (self.is_reordered or not flow.members)
+    def is_output(self) -> bool:
+        return self.flow is not None and self.flow.use in ("assigned", "updated")
+
+    @property
+    def may_be_harmless(self) -> bool:
+        """Whether it may differ only in a part that the line ignores, such as a dict's order."""
+        if (flow := self.flow) is None:
+            return False
+        is_table = flow.kind == "dict" and (self.is_reordered or flow.members is None)
+        return is_table or flow.use == "holder"
 
 
 class Orders:
@@ -62,7 +68,7 @@ class Orders:
         variables = list(self._variables(number))
         differing = [each for each in variables if each.digests]
         inputs = [each for each in differing if each.is_input]
-        starts = self._union(each for each in inputs if not each.is_lookup_table)
+        starts = self._union(each for each in inputs if not each.may_be_harmless)
         if not starts and self._pairs.a.steps[number].has_set:
             starts = self._beginning(number, differing)
         starts = starts or self._union(differing) or self._beginning(number, differing)
@@ -82,7 +88,7 @@ class Orders:
         """The step itself, if it made a difference of order out of equal inputs."""
         new = [each for each in differing if each.flow and self._is_new(each)]
         given = [each for each in differing if each.flow and each not in new]
-        if not new or not all(each.is_lookup_table for each in given):
+        if not new or not all(each.may_be_harmless for each in given):
             return _NONE
         if any(each.is_reordered for each in new):
             self.reorders.add(number)
@@ -94,7 +100,7 @@ class Orders:
     def _is_new(self, variable: _Variable) -> bool:
         """Whether the step assigned it, or the runs agreed on it when it was last seen."""
         last = next((self._starts[x] for x in variable.places if x in self._starts), None)
-        return not variable.is_input or last == _NONE
+        return variable.is_output or last == _NONE
 
     def _is_changed(self, variable: _Variable) -> bool:
         is_unknown = not all(self._starts.get(each) for each in variable.digests)

@@ -106,6 +106,7 @@ def summed():
     total, sizes = 0.0, {word: 10.0 ** (n - 11) / 7 * (-1) ** n for n, word in enumerate(WORDS)}
     for word in frozenset(sizes):  # summed
         total = total * 1.01 + sizes[word]
+    total /= len(sizes)
     return np.float64(total) * np.ones(2)
 
 
@@ -114,6 +115,13 @@ def keys_in_common():
     one, other = dict.fromkeys(WORDS), dict.fromkeys(WORDS[:20])
     common = one.keys() & other.keys()
     names = list(common)  # keys_in_common
+    return np.array([WORDS.index(name) for name in names])
+
+
+@case
+def rebound(names=tuple(WORDS)):
+    names = list(dict.fromkeys(set(names)))  # rebound
+    names = names[:5]
     return np.array([WORDS.index(name) for name in names])
 
 
