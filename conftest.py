@@ -4,7 +4,7 @@ pytest.register_assert_rewrite("tests.project")
 
 from tests.project import Project  # noqa: E402
 
-pytest_plugins = ["pytester"]
+pytest_plugins = ["pytester", "tests.skipped"]
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
-"""What the PyTorch ops share: tensors as arrays with no copy, and PyTorch's random numbers."""
+"""What the PyTorch ops share: checks of their arguments, and tensors as arrays with no copy."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -11,9 +11,9 @@ import torch
 from gpuops._arrays import Array
 from gpuops._backend import refuse_draw_in_capture
 from gpuops._dispatch import backend_for
-from gpuops._generator import Draw
 
 FLOATS = (torch.float32, torch.float64)  # what every op but dropout takes
+_HALVES = (torch.float16, torch.bfloat16)
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -67,13 +67,11 @@ def check(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> None:
         raise TypeError(f"{name} must have dtype {choices}, got {value.dtype}")
 
 
-def draw() -> Draw:
-    """Take a seed from PyTorch's CPU generator, whichever device the op runs on.
-
-    So all devices get the same mask, and activation checkpointing, which restores that generator
-    before it runs a function again, gets the same mask again.
-    """
-    return Draw(torch.randint(2**63 - 1, (), device="cpu").item(), 0)
+def widened(value: Any, dtype: torch.dtype = torch.float32) -> Any:
+    """Under autocast, widen a tensor that an earlier op gave in half precision."""
+    is_half = isinstance(value, torch.Tensor) and value.dtype in _HALVES
+    can_run = is_half and (value.is_cpu or value.is_cuda)
+    return value.to(dtype) if can_run and torch.is_autocast_enabled(value.device.type) else value
 
 
 def refuse_in_capture(tensor: torch.Tensor, what: str) -> None:

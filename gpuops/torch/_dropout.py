@@ -10,6 +10,7 @@ from gpuops._backend import BFLOAT16
 from gpuops._dropout import Masker, mask_shape
 from gpuops.torch import _bridge
 from gpuops.torch._bridge import not_compiled
+from gpuops.torch._random import draw
 
 _STORED_AS = {
     torch.bfloat16: BFLOAT16,
@@ -35,7 +36,8 @@ def dropout(
     shape = mask_shape(tuple(input.shape), axes)
     if p == 0:
         return input
-    masker = Masker(p, shape, _STORED_AS[input.dtype], _bridge.device_of(input), _bridge.draw)
+    device = _bridge.device_of(input)
+    masker = Masker(p, shape, _STORED_AS[input.dtype], device, lambda: draw(device))
     output = _Masked.apply(input, masker)
     return input.copy_(output) if inplace else output
 

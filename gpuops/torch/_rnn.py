@@ -16,7 +16,6 @@ from gpuops.torch._bridge import FLOATS, not_compiled
 from gpuops.torch._rnn_autograd import Network, reordered
 
 _CELLS = {"RNN_TANH": Cell.TANH, "RNN_RELU": Cell.RELU, "GRU": Cell.GRU, "LSTM": Cell.LSTM}
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 class _Layer(torch.nn.RNNBase):  # type: ignore[misc]
@@ -120,9 +119,7 @@ class _Layer(torch.nn.RNNBase):  # type: ignore[misc]
 
 def _argument(name: str, value: Any, dtype: torch.dtype) -> torch.Tensor:
     """Check a tensor. Under autocast, widen one that an earlier layer gave in half precision."""
-    if getattr(value, "dtype", None) in _HALVES and torch.is_autocast_enabled(value.device.type):
-        value = value.to(dtype)
-    _bridge.check(name, value, (dtype,))
+    _bridge.check(name, value := _bridge.widened(value, dtype), (dtype,))
     return value
 
 

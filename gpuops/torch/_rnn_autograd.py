@@ -10,6 +10,7 @@ from gpuops._backend import Cell
 from gpuops._rnn.call import Call, Options, State
 from gpuops.torch import _bridge
 from gpuops.torch._bridge import Bridge, not_compiled
+from gpuops.torch._random import draw
 
 
 class Network(torch.autograd.Function):  # type: ignore[misc]
@@ -33,7 +34,7 @@ class Network(torch.autograd.Function):  # type: ignore[misc]
         with _bridge.bridge_for(weights[0]) as bridge:
             array, params = bridge.array("input", x), _params(bridge, options, weights)
             state = _state(bridge, options, initial) if initial else None
-            call = Call(options, params, array, state, lengths, _bridge.draw)
+            call = Call(options, params, array, state, lengths, lambda: draw(options.device))
             out, final = call.forward(params, array, state, saved if keep else None)
             ctx.save_for_backward(x, *weights, *map(bridge.tensor, saved))
             ctx.call, ctx.options, ctx.has_state = call, options, bool(initial)

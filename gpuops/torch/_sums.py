@@ -12,16 +12,16 @@ from gpuops.torch._bridge import FLOATS, not_compiled
 @not_compiled
 def index_add(x: torch.Tensor, index: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Return `x.index_add(0, index, values)`, computed as `gpuops.index_add` does."""
-    _bridge.check("x", x, FLOATS)
+    _bridge.check("x", x := _bridge.widened(x), FLOATS)
     _bridge.check("index", index, (torch.int32, torch.int64))
-    _bridge.check("values", values, (x.dtype,))
+    _bridge.check("values", values := _bridge.widened(values, x.dtype), (x.dtype,))
     return _IndexAdd.apply(x, index, values)
 
 
 @not_compiled
 def cumsum(x: torch.Tensor, axis: int | None = None, *, dim: int | None = None) -> torch.Tensor:
     """Return the running sums that `gpuops.cumsum` does. `dim` is PyTorch's name for `axis`."""
-    _bridge.check("x", x, FLOATS)
+    _bridge.check("x", x := _bridge.widened(x), FLOATS)
     if axis is not None and dim is not None:
         raise TypeError("cumsum takes axis or dim, not both")
     return _Cumsum.apply(x, dim if axis is None else axis)

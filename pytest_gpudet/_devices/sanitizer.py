@@ -43,8 +43,29 @@ def find() -> str | None:
 
 
 def command(program: str, tool: str, report: Path) -> tuple[str, ...]:
-    # By default it gives a program ten seconds to start CUDA, and collection may take longer.
-    return program, "--tool", tool, "--launch-timeout", "0", "--xml", "--save", str(report)
+    return (
+        *(program, "--tool", tool),
+        # By default it gives a program ten seconds to start CUDA, and collection may take longer.
+        *("--launch-timeout", "0"),
+        # Libraries make calls that fail by design, and those would use up its limit of records.
+        *("--report-api-errors", "no"),
+        *("--log-file", str(_log_of(report)), "--xml", "--save", str(report)),
+    )
+
+
+def _log_of(report: Path) -> Path:
+    return report.with_suffix(".log")
+
+
+def failure(report: Path) -> str | None:
+    """Why a run that found nothing was not checked. On a GPU that it cannot use, it goes on."""
+    log = _log_of(report).read_text("utf-8", "replace") if _log_of(report).exists() else ""
+    errors = re.findall(r"^=+ (?:Internal Sanitizer )?(?:Error|Fatal): (.+)", log, re.M)
+    if report.exists():
+        errors += (each.findtext("what/text", "An error") for each in _errors(report.read_bytes()))
+    elif not errors:
+        return "It wrote no report."
+    return " ".join(f"{each.strip().rstrip('.')}." for each in dict.fromkeys(errors)) or None
 
 
 def read(report: bytes, tool: str, sources: Sequence[str] = ()) -> list[Finding]:
@@ -52,19 +73,25 @@ def read(report: bytes, tool: str, sources: Sequence[str] = ()) -> list[Finding]
 
     `sources` are the texts that were compiled, from files that are gone by now.
     """
-    parser: ElementTree.XMLPullParser[ElementTree.Element] = ElementTree.XMLPullParser(["end"])
     findings: dict[Finding, None] = {}
+    for record in _errors(report):
+        # A record with no place in a kernel is about the sanitizer itself.
+        if accesses := [each._replace(text=_text(each, sources)) for each in _accesses(record)]:
+            what = record.findtext("what/text") or "An error"
+            findings[Finding(tool, what, tuple(dict.fromkeys(accesses)))] = None
+    return list(findings)
+
+
+def _errors(report: bytes) -> Iterator[ElementTree.Element]:
+    """Without the records of failed API calls, which only follow from a fault."""
+    parser: ElementTree.XMLPullParser[ElementTree.Element] = ElementTree.XMLPullParser(["end"])
     with suppress(ElementTree.ParseError):
         parser.feed(report)
         for *_, record in parser.read_events():
-            # Records of failed API calls have no level. They only follow from a fault.
-            if not isinstance(record, ElementTree.Element) or record.findtext("level") != "Error":
+            if not isinstance(record, ElementTree.Element) or record.findtext("kind") == "Api":
                 continue
-            accesses = (each._replace(text=_text(each, sources)) for each in _accesses(record))
-            what = record.findtext("what/text") or "An error"
-            if record.findtext("kind") != "Api":
-                findings[Finding(tool, what, tuple(dict.fromkeys(accesses)))] = None
-    return list(findings)
+            if record.findtext("level") in ("Error", "Fatal"):
+                yield record
 
 
 def _accesses(record: ElementTree.Element) -> Iterator[Access]:

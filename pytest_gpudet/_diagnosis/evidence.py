@@ -106,6 +106,12 @@ class Fact(enum.Enum):
     IGNORED = "{setting} does not cure it: tried, and it still varies."
     REFUSED = "PyTorch has no deterministic form of this op."
     REFUSES_OTHERS = "Under {setting}, PyTorch refuses {ops}. Add warn_only=True."
+    NEEDS_STRICT = (
+        "Under {setting}, PyTorch refuses {ops}. With warn_only=True the test still varies, so "
+        "replace what is refused."
+    )
+    NEEDS_VARIABLE = "Under {setting}, this PyTorch raises unless the environment has {variables}."
+    RAISES = "{setting} could not be tried: the test raises {error} under it."
     REPLACEMENT = "{name} gives the same bits every time."
     OWN_COPY = "Give the test a copy of the fixture's value, or the fixture function scope."
     ADVICE = "{text}"

@@ -16,6 +16,7 @@ from pytest_gpudet._runs.trials import Halt
 
 _ONE_THREAD = "torch.set_num_threads(1)"
 _NO_BENCHMARK = "torch.backends.cudnn.benchmark = False"
+_WARN_ONLY = "torch.use_deterministic_algorithms(True, warn_only=True)"
 _XLA_FLAG = "--xla_gpu_deterministic_ops=true"
 _PROCESSES = 4
 # Ops that gpuops has a replacement for.
@@ -84,9 +85,12 @@ def _try(
     changed = (
         changed._replace(threads=1) if setting == _ONE_THREAD else changed._replace(switch=setting)
     )
-    observed = lab.run(locate.filled(changed)._replace(replay=True)).observed
-    if observed is None:
+    trial = lab.run(locate.filled(changed)._replace(replay=True))
+    if (observed := trial.observed) is None:
         return {}
+    # The refusal of an op that we do not see, as on another thread, makes all runs end alike.
+    if trial.error not in (None, "AssertionError", lab.findings.last.error):
+        return {each.key: Fact.RAISES(setting=setting, error=trial.error) for each in places}
     known = {each.key for each in varying}
 
     def is_among(place: Place, others: Sequence[Place]) -> bool:
@@ -105,18 +109,21 @@ def _try(
     if cured:
         held = (known | {each.key for each in still}) - {each.key for each in cured}
         runs = lab.afford(lab.runs_to_trust())
-        sample = lab.sample(changed._replace(held=frozenset(held)), runs)
-        others = sorted({x.op or "" for x in refused if x.key not in known})
+        sample = lab.sample(changed := changed._replace(held=frozenset(held)), runs)
         if not sample.changes:
             result = Fact.CURES(setting=setting, runs=sample.runs)
-            lab.remarks += [Fact.REFUSES_OTHERS(setting=setting, ops=", ".join(others))] * bool(
-                others
-            )
+            if ops := ", ".join(sorted({x.op or "" for x in refused if x.key not in known})):
+                varies_again = lab.sample(changed._replace(switch=_WARN_ONLY), runs).changes
+                fact = Fact.NEEDS_STRICT if varies_again else Fact.REFUSES_OTHERS
+                lab.remarks.append(fact(setting=setting, ops=ops))
         elif base.held:  # another cause is still at work
             result = Fact.CURES_REPLAY(setting=setting)
         else:
             result = Fact.IGNORED(setting=setting)
         outcomes |= {each.key: result for each in cured}
+        if observed.lacking and result.fact is not Fact.IGNORED:
+            variables = " and ".join(sorted(observed.lacking))
+            lab.remarks.append(Fact.NEEDS_VARIABLE(setting=setting, variables=variables))
     return outcomes
 
 

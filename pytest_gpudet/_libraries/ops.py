@@ -50,4 +50,5 @@ class OpTask:
 
     # Filled in as the run goes:
     refused: set[Place] = field(default_factory=set)  # they have no deterministic form
+    lacking: set[str] = field(default_factory=set)  # "NAME=value", without which the switch raises
     hidden_by: set[str] = field(default_factory=set)  # what runs ops out of our sight

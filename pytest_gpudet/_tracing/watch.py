@@ -32,6 +32,7 @@ class Observed:
     trace: Trace | None = None
     varying: list[VaryingOp] = field(default_factory=list)
     refused: set[Place] = field(default_factory=set)  # ops that have no deterministic form
+    lacking: set[str] = field(default_factory=set)  # environment variables that the switch needs
     hidden_by: set[str] = field(default_factory=set)
 
 
@@ -56,6 +57,7 @@ def watch(
         run.is_paused, trace, on_varying if replay else None, held, run.memo, fill, switch
     )
     observed.refused, observed.hidden_by = task.refused, task.hidden_by
+    observed.lacking = task.lacking
     if trace is not None:
         stack.callback(problems.contained("read the trace")(trace.finish))
     stack.enter_context(registry.overlay("watch the ops of", lambda each: each.watch_ops(task)))

@@ -120,6 +120,7 @@ class _Errors:
         self.relative: list[float] = []
         self._finite = self._whole = self._single = True
         self._largest = 0.0
+        self._noise = {8: 0.0, 11: 0.0, 24: 0.0, 53: 0.0}  # for each count of significant bits
 
     def add(self, x: Any, y: Any) -> None:
         with np.errstate(all="ignore"):
@@ -140,11 +141,16 @@ class _Errors:
             self._whole &= bool((both == np.rint(both)).all())
             self._single &= bool((both.astype(np.float32) == both).all())
             self._largest = max(self._largest, float(size.max()))
+            for bits, noise in self._noise.items():
+                agree = error <= size * 2 ** (-bits / 2)
+                self._noise[bits] = float(error.max(where=agree, initial=noise))
 
     def are_rounding(self, whole: Leaf) -> bool:
-        """Whether the two agree in half their digits, measured against the largest element.
+        """Whether the order of a sum could explain the differences.
 
-        ULPs would not do: where a sum nearly cancels, rounding alone moves it by millions of them.
+        Elements that agree in half their digits show how much noise there is. Any other must be a
+        sum that nearly cancels, which rounding alone moves by millions of ULPs. Its error must be
+        near that noise, or tiny beside the largest element.
         """
         if self._dtype not in _FLOATS or not self._finite:
             return False
@@ -154,7 +160,8 @@ class _Errors:
         if self._whole and self._largest < 2**bits:
             return error == 0  # sums of whole numbers are exact in any order
         scale = max(np.abs(x).max(where=np.isfinite(x), initial=0) for x in numbers(whole))
-        return bool(error <= scale * 2 ** (-bits / 2))
+        tiny = scale * 2 ** -min(bits, max(bits / 2, 16))
+        return bool(error <= min(max(tiny, 4 * self._noise[bits]), scale * 2 ** (-bits / 2)))
 
 
 def _decode(dtype: str, rows: Any) -> Any:

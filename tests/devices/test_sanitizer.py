@@ -45,6 +45,21 @@ def test_a_report_that_was_cut_off_gives_what_it_has():
     assert sanitizer.read(b"", "memcheck") == sanitizer.read(b"\0no xml", "memcheck") == []
 
 
+def test_the_sanitizers_own_error_is_no_finding_and_no_pass(tmp_path):
+    file, log = tmp_path / "report.xml", tmp_path / "report.log"
+    assert str(log) in sanitizer.command("program", "memcheck", file)
+    assert sanitizer.failure(file) == "It wrote no report."
+    file.write_bytes(report("racecheck-sound"))
+    log.write_text("========= COMPUTE-SANITIZER\n========= ERROR SUMMARY: 0 errors\n")
+    assert sanitizer.failure(file) is None
+    log.write_text("========= Error: Device not supported. See the list\n========= \n")
+    assert sanitizer.failure(file) == "Device not supported. See the list."
+    log.unlink()
+    file.write_text("<a><record><level>Error</level><what><text>No GPU</text></what></record></a>")
+    assert sanitizer.read(file.read_bytes(), "memcheck") == []
+    assert sanitizer.failure(file) == "No GPU."
+
+
 def test_no_line_is_quoted_from_one_of_two_kernels_with_the_same_name():
     twin = SOURCE.replace("2 *", "3 *")
     [overrun] = sanitizer.read(report("memcheck-overrun"), "memcheck", [SOURCE, twin])

@@ -14,8 +14,11 @@ STAND_IN = f"""#!{sys.executable}
 import os, pathlib, shutil, subprocess, sys
 words = sys.argv[1:]
 tool, report = words[words.index("--tool") + 1], words[words.index("--save") + 1]
-if "BROKEN" in os.environ:
-    sys.exit("========= Error: Device not supported.")
+assert words[words.index("--report-api-errors") + 1] == "no"
+log = "========= COMPUTE-SANITIZER\\n"
+if "BROKEN" in os.environ:  # the real one says so, and runs the program unchecked
+    log += "========= Error: Device not supported. Please refer to the documentation\\n"
+pathlib.Path(words[words.index("--log-file") + 1]).write_text(log)
 (note := pathlib.Path("expected")).unlink(missing_ok=True)
 status = subprocess.call(words[words.index("--save") + 2 :])
 name = note.read_text() if note.exists() else ""

@@ -59,7 +59,7 @@ def test_stalls_leave_sound_code_and_captures_alone(project):
                 assert null.done and stream.done
         def test_a_device_is_a_device():
             made, own = cupy.cuda.Device(), cupy.ones(1).device
-            assert made == own and isinstance(own, cupy.cuda.Device) and repr(made) == repr(own)
+            assert made == own and type(made) is type(own) is cupy.cuda.Device
         def test_a_capture():
             x = cupy.ones(4)
             y = x + 1
@@ -79,21 +79,21 @@ def test_stalls_leave_sound_code_and_captures_alone(project):
 def test_a_passed_stream_is_stalled_after_each_kind_of_wait_and_the_patches_end(project):
     project.write("""
         import cupy, cupyx, pytest
-        REAL = cupy.cuda.Device
-        def teardown_module(): assert cupy.cuda.Device is REAL
-        @pytest.mark.parametrize("kind", range(4))
+        REAL = cupy.cuda.Device.synchronize
+        def teardown_module(): assert cupy.cuda.Device.synchronize is REAL
+        @pytest.mark.parametrize("kind", range(5))
         def test_staging(kind):
             side = cupy.cuda.Stream(non_blocking=True)
             host, x, event = cupyx.zeros_pinned(64), cupy.zeros(64), side.record()
             cupy.cuda.Stream.null.synchronize()
-            waits = side, event, cupy.cuda.Device()
-            waits[kind].synchronize() if kind < 3 else cupy.cuda.runtime.deviceSynchronize()
+            waits = side, event, cupy.cuda.Device(), x.device
+            waits[kind].synchronize() if kind < 4 else cupy.cuda.runtime.deviceSynchronize()
             x.set(host, stream=side)
             host[:] = 1
             side.synchronize()
             return x
     """)
-    project.run(*FLAGS, env=FORWARD).expect(1, "4 failed in")
+    project.run(*FLAGS, env=FORWARD).expect(1, "5 failed in")
 
 
 def test_an_op_that_acts_otherwise_when_it_is_seen_is_not_the_tests_fault(torch_project):

@@ -155,6 +155,16 @@ def test_torch_compile_changes_no_bit():
     assert_same_bits(compiled, after_seed(step, x))
 
 
+@pytest.mark.parametrize("half", DTYPES[:2], ids=str)
+def test_under_autocast_the_sums_widen_half_precision(half):
+    x, rows = normal(3, 2).detach().to(half).requires_grad_(), torch.tensor([0, 0, 2])
+    wide = x.float()
+    with torch.autocast("cpu", half):
+        found = ours.cumsum(x, 0), ours.index_add(x, rows, x), ours.index_add(wide, rows, x)
+    assert_same_bits(found, (ours.cumsum(wide, 0), *[ours.index_add(wide, rows, wide)] * 2))
+    assert torch.autograd.grad(found[0].sum(), x)[0].tolist() == [[3, 3], [2, 2], [1, 1]]
+
+
 class Wrapper(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, *arguments):

@@ -1,11 +1,15 @@
 """PyTorch, on the CPU."""
 
+import mmap
 import warnings
 
 import numpy as np
 import pytest
 
 from pytest_gpudet import assert_no_draws, assert_respects_seed, assert_same_bits, seeded
+from pytest_gpudet._libraries.torch import Torch
+from pytest_gpudet._values.distance import measure
+from tests.values.test_recorder import snapshot
 
 torch = pytest.importorskip("torch")
 
@@ -39,6 +43,62 @@ def test_tensors_compare_with_arrays_and_bfloat16_has_ulps():
     assert_same_bits(torch.ones(2, 3).T, np.ones((3, 2), "float32"))
     with pytest.raises(AssertionError, match=r"by 1 ULP\n.*1.0 then 1.0078125"):
         assert_same_bits(torch.ones(1).bfloat16(), torch.ones(1).bfloat16() + 2**-7)
+
+
+@pytest.mark.parametrize("large", [(100, 100), (100, 100.5), (1000, 1000)], ids=str)
+def test_a_change_of_sign_beside_a_large_bfloat16_is_no_rounding(large):
+    def is_rounding(a, b):
+        [first], [second] = (snapshot(each.bfloat16()).values() for each in (a, b))
+        return measure(first, second).rounding
+
+    assert not is_rounding(torch.tensor([large[0], 1.5]), torch.tensor([large[1], -4.25]))
+    terms = torch.randn(30, 200, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert is_rounding(sum(terms), sum(terms.flip(0)))
+
+
+def freed():
+    x = torch.ones(2**20)
+    return x, lambda: x.untyped_storage().resize_(0)
+
+
+def unmapped():
+    memory = mmap.mmap(-1, 2**22)
+    return torch.from_numpy(np.ndarray(2**20, "float32", memory)), memory.close
+
+
+@pytest.mark.parametrize("make", [freed, unmapped])
+def test_memory_that_is_gone_is_neither_read_nor_written(make):
+    library, (x, give_up) = Torch(torch), make()
+    views, holder = (x, x[::2], x[5:]), torch.zeros(2**20)
+    holder.grad, restore = x, library.keep(x)
+    give_up()
+    assert [library.digest(each) for each in views] == [""] * 3
+    assert [library.keep(each) for each in views] == [None] * 3
+    library.keep(holder)()
+    restore()
+    assert make is unmapped or x.sum() == 2**20
+
+
+def test_watched_checks_keep_their_identity_and_their_results():
+    class Boxed:
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return func in (torch.equal, torch.allclose) or NotImplemented
+
+    x, equal, seen = torch.ones(2), torch.equal, []
+    undo = Torch(torch).watch_checks(lambda frame, name, operands: seen.append(name))
+    try:
+        assert torch.equal is equal
+        assert torch.equal(Boxed(), Boxed())
+        assert torch.allclose(Boxed(), Boxed())
+        assert not x.equal(x + 1)
+        assert torch.allclose(x, x + 1, atol=2)
+        with torch.inference_mode():
+            assert not torch.allclose(torch.ones(2), x + 1)
+    finally:
+        undo()
+    assert torch.equal(x, x)
+    assert seen == ["equal", "allclose", "allclose"]
 
 
 def test_it_is_seeded_and_put_back():
@@ -111,6 +171,8 @@ def test_shaking_leaves_a_thread_count_that_the_suite_has_fixed(project):
 
 
 def test_the_audit_shows_tf32_however_it_was_set(project):
+    if torch.__version__ < "2.9":
+        pytest.skip("this version has only the older flags")
     project.write("""
         import torch
         torch.backends.cuda.matmul.fp32_precision = "tf32"

@@ -14,6 +14,7 @@ from .streams import Stream, Streams, Work
 
 _T = TypeVar("_T")
 _DEFAULT_STREAMS = (0, 1, 2)  # null, legacy and per-thread, which are all one here
+_STREAM_MAKER = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_uint)
 
 
 class Activity(NamedTuple):
@@ -46,6 +47,10 @@ class Machine:
         self._handles = itertools.count(len(_DEFAULT_STREAMS))
         self._default_streams: dict[int, Stream] = {}
         self._sticky: Fault | None = None
+        self._stream_maker = _STREAM_MAKER(
+            lambda device, flags: self.add(Stream(device, non_blocking=bool(flags)))
+        )
+        self.libcuda.simSetStreamMaker(self._stream_maker)
 
     def ask(self, function: str, *arguments: Any) -> None:
         """Call the driver. The first call starts CUDA, which reads CUDA_VISIBLE_DEVICES then."""

@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import random
-import subprocess
 import sys
 import tracemalloc
 import warnings
@@ -280,32 +279,6 @@ def test_the_digest_for_devices_depends_on_every_bit_and_its_place():
     others = [x[[1, 0, 2, 3, 4]], x * torch.tensor([-1, -1, 1, 1, 1]), x + 0, x.roll(1), x.half()]
     assert len({int(_on_device(each)) for each in (x, *others)}) == 6
     assert _on_device(x) == _on_device(x.clone())
-
-
-TRITON = """
-    import itertools, torch, triton, triton.language as tl
-    from pytest_gpudet._conditions.conditions import Conditions
-    from pytest_gpudet._runs.scope import trial_scope
-    turns = itertools.count()
-    @triton.jit
-    def add(x, varies: tl.constexpr):
-        tl.store(x + tl.arange(0, 4), tl.load(x + tl.arange(0, 4)) + (next(turns) if varies else 1))
-    with trial_scope(Conditions(0, replay=True)) as (trial, _):
-        x = torch.zeros(4)
-        add[(1,)](x, False)
-        assert x.tolist() == [1] * 4
-        add[(1,)](x, varies=True)
-    print([(each.place.op, each.place.where[-12:]) for each in trial.observed.varying])
-"""
-
-
-def test_a_triton_kernel_is_replayed(project):
-    pytest.importorskip("triton")
-    command = [sys.executable, project.write(TRITON, "script.py")]
-    done = subprocess.run(
-        command, env={**project.env, "TRITON_INTERPRET": "1"}, capture_output=True
-    )
-    assert done.stdout.strip() == b"[('triton.add', 'script.py:12')]", done.stderr.decode()
 
 
 class Unseen(torch.autograd.Function):

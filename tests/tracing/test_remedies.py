@@ -7,7 +7,7 @@ from tests.tracing.marks import found, marked_lines
 pytest.importorskip("torch")
 
 OPS = """
-    import os, random, warnings, torch
+    import os, random, torch
     hardware = random.Random(os.getpid())
 
     def op(name, steady):
@@ -17,8 +17,7 @@ OPS = """
         return run
 
     def refuses():
-        if torch.are_deterministic_algorithms_enabled():
-            warnings.warn("lib::refused does not have a deterministic implementation")
+        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))  # the one that the CPU refuses too
 
     cured = op("cured", torch.are_deterministic_algorithms_enabled)
     conv = op("conv", lambda: torch.backends.cudnn.deterministic)

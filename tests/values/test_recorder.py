@@ -135,6 +135,14 @@ def test_rounding_is_judged_against_the_largest_element():
     assert not difference(1_000_000.0, 999_999.0).rounding
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_large_element_does_not_excuse_a_small_one_but_a_real_sum_is_rounding(dtype):
+    a, b = np.array([[100, 1.5], [100, 1.5 - 100 * np.finfo(dtype).eps ** 0.5 / 2]], dtype)
+    assert not difference(a, b).rounding
+    terms = np.random.default_rng(0).standard_normal((1000, 200)).astype(dtype)
+    assert difference(terms.cumsum(0)[-1], terms[::-1].cumsum(0)[-1]).rounding
+
+
 def test_only_the_first_runs_copy_is_kept():
     first = snapshot(GRID)
     [leaf], [again] = first.values(), snapshot(GRID, first).values()

@@ -158,6 +158,7 @@ def test_variables_die_with_their_names():
 
 @pytest.fixture(scope="module")
 def suite(tmp_path_factory):
+    pytest.importorskip("torch")
     project = Project(tmp_path_factory.mktemp("unedited"))
     project.write(f"import unittest.mock{HEAD}{VARYING}", "test_varying.py")
     project.write(HEAD + SOUND, "test_sound.py")
@@ -284,6 +285,7 @@ def test_a_baseline_serves_under_either_setting(project):
 
 
 def test_a_model_of_gpuops_layers_passes_the_audit(project):
+    pytest.importorskip("torch")
     project.write("""
         import torch, gpuops.torch as ops
         def test_it():

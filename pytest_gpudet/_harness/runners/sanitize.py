@@ -69,6 +69,7 @@ def _run(
             problem = str(halt)
         sources = [each.read_text("utf-8", "replace") for each in sorted(Path(name).glob("*.cu"))]
         found = sanitizer.read(report.read_bytes(), tool, sources) if report.exists() else []
+        problem = " ".join(filter(None, [sanitizer.failure(report), problem]))
     if problem and not found:
         case.was_sanitized = False
         problems.listener(f"gpudet could not finish {sanitizer.NAME}'s {tool}. {problem}")
@@ -80,7 +81,7 @@ def _source(finding: Finding, where: str | None) -> Source:
         Fact.KERNEL_LINE(
             direction=each.direction or "access",
             line=f"line {each.line}" if each.line else "an unknown line",
-            text=f": {each.text}" * bool(each.text),
+            text=f": {each.text}" if each.text else "",
         )
         for each in finding.accesses
     ]

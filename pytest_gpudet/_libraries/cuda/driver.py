@@ -8,6 +8,7 @@ from contextlib import suppress
 NAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _CLOCK_RATE = 13  # CU_DEVICE_ATTRIBUTE_CLOCK_RATE
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
 
 @functools.cache
@@ -41,6 +42,18 @@ def has_started() -> bool:
 def clock_khz(gpu: int) -> int:
     _call("cuDeviceGetAttribute", ctypes.byref(rate := ctypes.c_int()), _CLOCK_RATE, gpu)
     return rate.value
+
+
+def create_stream(gpu: int) -> int:
+    """Return the handle of a new stream that does not wait for the default one. It is for good."""
+    context, stream = ctypes.c_void_p(), ctypes.c_void_p()
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), gpu)
+    _call("cuCtxPushCurrent_v2", context)
+    try:
+        _call("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING)
+    finally:
+        _call("cuCtxPopCurrent_v2", ctypes.byref(context))
+    return stream.value or 0
 
 
 def fill(address: int, byte: int, size: int) -> None:

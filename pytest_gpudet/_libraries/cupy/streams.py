@@ -15,6 +15,7 @@ from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.cuda.stalls import DEFAULT_HANDLES, Stalls, cycles
 from pytest_gpudet._patching.attributes import Undo, replace
 from pytest_gpudet._patching.callers import frame_owner
+from pytest_gpudet._patching.extension_types import patch_method
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.ownership import Owner
 
@@ -38,18 +39,6 @@ _BUSY_NANOSECONDS = 2_000_000
 @functools.cache
 def _kernel(name: str) -> Any:
     return cupy.RawKernel(_SOURCE, name)
-
-
-_REAL_DEVICE = cupy.cuda.Device
-
-
-class _LikeDevice(type):
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _REAL_DEVICE)
-
-
-class Device(_REAL_DEVICE, metaclass=_LikeDevice):  # type: ignore[misc, valid-type]
-    """Stands for CuPy's while streams are stalled, since that one's methods cannot be patched."""
 
 
 def stall(stalls: Stalls, *, at_once: bool) -> Undo:
@@ -119,9 +108,9 @@ def stall(stalls: Stalls, *, at_once: bool) -> Undo:
             for name in ("__enter__", "__exit__", "use"):
                 stack.callback(patch(kind, name, after))
             stack.callback(replace(kind, "done", property(functools.partial(is_done, kind.done))))
-        for kind in (cuda.Stream, cuda.ExternalStream, cuda.Event, Device):
+        for kind in (cuda.Stream, cuda.ExternalStream, cuda.Event):
             stack.callback(patch(kind, "synchronize", waiting))
-        stack.callback(replace(cuda, "Device", Device))
+        stack.callback(patch_method(cuda.Device, "synchronize", waiting))
         stack.callback(patch(cuda.runtime, "deviceSynchronize", waiting))
         stack.callback(patch(cuda.runtime, "streamQuery", querying))
         stack.callback(patch(cuda.Stream, "__init__", making))

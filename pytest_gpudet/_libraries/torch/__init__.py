@@ -7,7 +7,6 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpudet._libraries.adapter import Byte, Library, Parts, Raw
-from pytest_gpudet._libraries.numpy import without_repeats
 from pytest_gpudet._libraries.torch.random import TorchRandom
 from pytest_gpudet._patching.attributes import Undo, together
 
@@ -77,8 +76,12 @@ class Torch(Library):
         return digest
 
     def generator_state(self, value: Any) -> object:
-        on_cpu = type(value) is self.module.Generator and value.device.type == "cpu"
-        return bytes(value.get_state().numpy()) if on_cpu else None
+        if type(value) is not self.module.Generator:
+            return None
+        from pytest_gpudet._libraries.torch.digests import position_on_gpu
+
+        on_cpu = value.device.type == "cpu"
+        return bytes(value.get_state().numpy()) if on_cpu else position_on_gpu(value)
 
     @cached_property
     def _support(self) -> "Support":
@@ -112,18 +115,9 @@ class Torch(Library):
             return None
         if value.is_nested or value.is_inference() or not value.is_leaf:
             return None
-        data, requires_grad = value.data, value.requires_grad  # as they are before `unsqueeze_`
-        distinct = data[without_repeats(value.stride())]
-        copy, grad = distinct.clone(), None if value.grad is None else value.grad.clone()
+        from pytest_gpudet._libraries.torch.values import keep
 
-        def restore() -> None:
-            if value.is_leaf:
-                distinct.copy_(copy)
-                value.data = data
-                value.requires_grad_(requires_grad)
-                value.grad = None if grad is None else grad.clone()
-
-        return restore
+        return keep(value)
 
     def assertions(self) -> Iterable[Callable[..., object]]:
         return [self.module.testing.assert_close]

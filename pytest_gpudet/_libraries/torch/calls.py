@@ -32,6 +32,11 @@ _SCRATCH_BY_NUMBER = {
     "aten._ctc_loss": {1},
     "aten.log_sigmoid_forward": {1},
 }
+# The names under which a backward op takes those back.
+_SCRATCH_ARGUMENT = re.compile(
+    r"philox_.*|(rng|dropout)_state|unused|reserve(d?Space)?|workspace|buffer|log_alpha"
+    r"|offset2bag|bag_size|maximum_indices"
+)
 
 
 class Kind(NamedTuple):
@@ -46,6 +51,12 @@ class Kind(NamedTuple):
     draws: bool = False
     writes: tuple[tuple[int, str], ...] | None = None  # the arguments that it changes; None: any
     scratch: frozenset[int] = frozenset()
+    scratch_arguments: tuple[tuple[int, str], ...] = ()  # that its forward op returned as scratch
+
+    @property
+    def is_aten(self) -> bool:
+        """Whether it is one of PyTorch's own ops. Any other may run any code."""
+        return self.name.startswith("aten.")
 
 
 def kind_of(op: Any) -> Kind:
@@ -58,6 +69,11 @@ def kind_of(op: Any) -> Kind:
         for number, each in enumerate(schema.arguments)
         if each.alias_info and each.alias_info.is_write
     )
+    taken_back = (
+        (number, each.name)
+        for number, each in enumerate(schema.arguments)
+        if re.search("backward|bwd", name) and _SCRATCH_ARGUMENT.fullmatch(each.name)
+    )
     return Kind(
         name,
         idle=op.is_view or torch.Tag.inplace_view in op.tags or bool(_IDLE.match(name)),
@@ -68,6 +84,7 @@ def kind_of(op: Any) -> Kind:
         draws=torch.Tag.nondeterministic_seeded in op.tags,
         writes=tuple(written),
         scratch=frozenset(named | _SCRATCH_BY_NUMBER.get(name, set())),
+        scratch_arguments=tuple(taken_back),
     )
 
 
@@ -93,6 +110,17 @@ class Call:
                 self._sort(each)
             elif type(each) is torch.Generator:
                 self.generators.append(each)
+            elif self.kind.writes is None and (tensor := described_tensor(each)) is not None:
+                self.tensors.append(tensor)
+
+    def _given(self, arguments: tuple[tuple[int, str], ...]) -> list[Any]:
+        args = self.args
+        return [args[n] if n < len(args) else self.kwargs.get(name) for n, name in arguments]
+
+    def inputs(self) -> list[Any]:
+        """Its tensors, but for scratch memory."""
+        scratch = set(map(id, self._given(self.kind.scratch_arguments)))
+        return [each for each in self.tensors if id(each) not in scratch]
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -106,8 +134,7 @@ class Call:
         if scratch:
             parts = result if isinstance(result, tuple) else (result,)
             result = [each for n, each in enumerate(parts) if n not in scratch]
-        written = [self.args[n] if n < given else self.kwargs.get(name) for n, name in writes or ()]
-        found = tensors([self.tensors if writes is None else written, result])
+        found = tensors([self.tensors if writes is None else self._given(writes), result])
         return list({id(each): each for each in found}.values())
 
     @property
@@ -122,3 +149,18 @@ def tensors(nest: Any) -> list[Any]:
     if isinstance(nest, _NESTS):
         return [tensor for each in nest for tensor in tensors(each)]
     return [nest] if isinstance(nest, _TENSOR) else []
+
+
+def described_tensor(argument: Any) -> Any:
+    """The tensor in a `TensorDescriptor`, or in what `triton.reinterpret` returns. Else None."""
+    is_tritons = type(argument).__module__.startswith("triton.")
+    base = getattr(argument, "base", None) if is_tritons else None
+    return base if isinstance(base, _TENSOR) else None
+
+
+def gpus_of(arguments: list[Any], kwargs: dict[str, Any]) -> list[int]:
+    """The GPUs that an op with these tensors and keywords works on, whichever is current."""
+    devices = [each.device for each in arguments if each.is_cuda]
+    if getattr(target := kwargs.get("device"), "type", None) == "cuda":
+        devices.append(target)
+    return sorted({torch.cuda.current_device() if x.index is None else x.index for x in devices})

@@ -9,6 +9,7 @@ import xxhash
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.ops import resolved
+from pytest_gpudet._libraries.torch.values import has_memory
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _forms: dict[object, "_Form"] = {}
@@ -48,6 +49,8 @@ def is_plain(tensor: Any) -> bool:
 def digest(tensor: Any) -> object:
     """On a GPU, a function that gives the digest later. "" for a tensor that cannot be read."""
     plain, readable = _form(tensor)
+    if plain and not has_memory(tensor):
+        return ""
     if readable and tensor.is_contiguous():
         return _on_host(tensor, tensor)
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
@@ -66,6 +69,14 @@ def digest(tensor: Any) -> object:
         return f"{kind} {int(total)}"
 
     return read
+
+
+def position_on_gpu(generator: Any) -> tuple[int, int] | None:
+    """A GPU generator's seed and offset. None in a graph capture, where it cannot be asked."""
+    try:
+        return generator.initial_seed(), generator.get_offset()
+    except RuntimeError:
+        return None
 
 
 def _joined(parts: list[object]) -> object:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -87,7 +88,7 @@ class _Mode(Mode):
         if kind.reshapes:
             return function(*args, **kwargs or {})
         tracer = sys.gettrace() if self._untraced else None
-        if tracer is None or not kind.name.startswith("aten."):
+        if tracer is None or not kind.is_aten:
             return self._watcher.run(kind, sys._getframe(1), function, args, kwargs or {})
         sys.settrace(None)
         try:
@@ -133,10 +134,19 @@ class _Watcher:
     def run(self, kind: Kind, frame: FrameType, function: Any, args: Any, kwargs: Any) -> Any:
         """The op runs once whatever goes wrong in our own work, which is then given up."""
         __tracebackhide__ = True
-        task, call, before = self._task, None, None
+        task, before = self._task, None
+        call: Call | None = None
+
+        def note_refusal(variable: str | None) -> None:
+            if variable is not None:
+                task.lacking.add(variable)
+            elif call is not None:
+                task.refused.add(call.place)
+
         try:
             if task.switch is not None:  # again, since the test may have set the opposite
                 switches.turn_on(task.switch)
+                function = partial(switches.run_even_if_refused, function, note_refusal)
             if not self._failed and not task.is_paused():
                 call = self._call(kind, frame, function, args, kwargs)
             if call is not None and not kind.idle:
@@ -151,6 +161,8 @@ class _Watcher:
         try:
             if kind.is_empty and task.fill is not None:
                 _fill(result, task.fill() if callable(task.fill) else task.fill)
+            if kind.is_empty and self._holder:
+                self._holder.note_empty(result)
             if self._steps and before:
                 self._steps.add(call, before, result)
         except Exception as error:

@@ -1,7 +1,9 @@
 """Before a run, fill what PyTorch's allocators hold unused, since that is what they hand out."""
 
+import os
 import sys
 import threading
+from types import FrameType
 from typing import Any
 
 import torch
@@ -9,10 +11,13 @@ import torch
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.cuda import driver
 from pytest_gpudet._libraries.torch.support import PINNED_FILL, Support
-from pytest_gpudet._patching.callers import own_stack
+from pytest_gpudet._patching.callers import frame_owner
+from pytest_gpudet._patching.ownership import Owner
 
 _NO_POOL = (0, 0)  # the memory of any other belongs to a graph or to the user, used or not
 _LARGEST_PINNED = 2**24
+_MONITOR = os.path.join("tqdm", "_monitor.py")  # its thread outlives every progress bar
+_CALLERS = ("run", "worker", "mapstar", "starmapstar")  # where threads and pools call their jobs
 
 
 class Fill:
@@ -23,7 +28,14 @@ class Fill:
 
     def __call__(self, byte: int) -> None:
         try:
-            if not (registry.capturing() or _user_has_threads()):
+            if registry.capturing():
+                return
+            if _another_thread_may_allocate():
+                self._support.tell(
+                    "gpudet does not fill PyTorch's GPU memory while another thread may be using "
+                    "it, so a read of unwritten memory may pass."
+                )
+            else:
                 self._fill(byte)
         except RuntimeError as error:
             if not problems.is_cuda_error(error):  # the test will come upon that by itself
@@ -70,7 +82,23 @@ def _fill_free_blocks(byte: int) -> None:
             torch.cuda.synchronize()
 
 
-def _user_has_threads() -> bool:
-    """One of them could be given a block just before we fill it."""
+def _another_thread_may_allocate() -> bool:
+    """It could be given a block, and write it, just before we fill that block."""
     frames = sys._current_frames()
-    return any(own_stack(frames[each]) for each in frames.keys() - {threading.get_ident()})
+    return any(_may_allocate(frames[each]) for each in frames.keys() - {threading.get_ident()})
+
+
+def _may_allocate(innermost: FrameType) -> bool:
+    """False for a thread of pytest's or ours, and for one that waits in the standard library."""
+    frame: FrameType | None = innermost
+    starter = None  # the outermost frame that is not the standard library's
+    while frame is not None:
+        if (owner := frame_owner(frame)) is Owner.USER:
+            return True
+        if owner in (Owner.LIBRARY, Owner.RUNNER):
+            starter = frame
+        frame = frame.f_back
+    if starter is None:
+        return innermost.f_code.co_name in _CALLERS  # the job is built in, as `torch.matmul` is
+    is_monitor = starter.f_code.co_filename.endswith(_MONITOR)
+    return frame_owner(starter) is Owner.LIBRARY and not is_monitor

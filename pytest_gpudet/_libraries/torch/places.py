@@ -57,6 +57,7 @@ class Places:
 
         Its `apply` may be in C, or kept under another name, and its forward may run no op.
         """
+        has_ended = False
 
         def made(context: Any, *args: object, **kwargs: object) -> None:
             if not has_ended:
@@ -68,7 +69,7 @@ class Places:
             has_ended = True
             undo()
 
-        has_ended, undo = False, replace(_CONTEXT, "__init__", made)
+        undo = replace(_CONTEXT, "__init__", made)
         return end
 
     def _note_function(self, context: Any, frame: FrameType) -> None:

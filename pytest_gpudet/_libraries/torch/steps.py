@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import torch
 
 from pytest_gpudet._libraries.ops import OpLog
-from pytest_gpudet._libraries.torch.calls import Call, tensors
-from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES, is_plain
+from pytest_gpudet._libraries.torch.calls import Call, gpus_of, tensors
+from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES, is_plain, position_on_gpu
 
 Inputs: TypeAlias = tuple[set[int], list[object]]
 
@@ -36,9 +36,16 @@ class Steps:
             else:
                 others.append(self._measure_once(each, storage))
         if call.kind.draws and not call.generators:  # it only passes on the global one's state
-            others.append(self._log.measure(torch.get_rng_state()))
+            others.append(self._default_generators(call))
         others.append(repr(call.numbers))
         return makers, others
+
+    def _default_generators(self, call: Call) -> object:
+        """A measure of those that the op draws from."""
+        if not (gpus := gpus_of(call.tensors, call.kwargs)):
+            return self._log.measure(torch.get_rng_state())
+        generators = torch.cuda.default_generators  # there are none until CUDA has started
+        return repr([position_on_gpu(each) for n, each in enumerate(generators) if n in gpus])
 
     def _measure_once(self, tensor: Any, storage: Any) -> object:
         """Many ops read one weight."""

@@ -1,12 +1,14 @@
 """Our own kernels beside a test's: one that holds a stream back, and one that keeps a GPU busy."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from pytest_gpudet._libraries.cuda import driver
 from pytest_gpudet._libraries.cuda.stalls import Stalls
-from pytest_gpudet._libraries.torch.calls import tensors
+from pytest_gpudet._libraries.torch.calls import gpus_of, tensors
 from pytest_gpudet._libraries.torch.modes import SKIPS_FOR_GOOD, Mode, uncompiled
 from pytest_gpudet._patching.wall_clock import real_time_ns
 
@@ -31,29 +33,31 @@ class Stalling(Mode):
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
-        if not getattr(op, "is_view", False) and _is_on_gpu(args, kwargs):
+        for gpu in () if getattr(op, "is_view", False) else gpus_of(tensors(args), kwargs):
             is_copy = op is torch.ops.aten.copy_.default
             if kwargs.get("non_blocking") or (is_copy and any(args[2:])):
                 self._stalls.note_overlap()
-            stream = torch.cuda.current_stream()
-            self._stalls.before_work(stream.device_index, stream.cuda_stream, _spin)
+            stream = torch.cuda.current_stream(gpu)
+            self._stalls.before_work(gpu, stream.cuda_stream, functools.partial(_spin, gpu))
         return op(*args, **kwargs)
 
 
-def _is_on_gpu(args: Any, kwargs: dict[str, Any]) -> bool:
-    target = getattr(kwargs.get("device"), "type", None)
-    return target == "cuda" or any(each.is_cuda for each in tensors(args))
-
-
-def _spin(cycles: int) -> Callable[[], bool]:
-    torch.cuda._sleep(cycles)
-    end: Any = torch.cuda.current_stream().record_event()
+def _spin(gpu: int, cycles: int) -> Callable[[], bool]:
+    with torch.cuda.device(gpu):
+        torch.cuda._sleep(cycles)
+        end: Any = torch.cuda.current_stream().record_event()
     return lambda: bool(end.query())
+
+
+@functools.cache
+def _own_stream(gpu: int) -> Any:
+    """`Stream()` hands out the same 32 in turn, so the test would come to share ours."""
+    return torch.cuda.ExternalStream(driver.create_stream(gpu), gpu)
 
 
 def busywork(gpu: int) -> Callable[[], object]:
     """A sum over many copies of one row, with as many as make it take a few milliseconds."""
-    stream, rows = torch.cuda.Stream(gpu), 1
+    stream, rows = _own_stream(gpu), 1
     with torch.cuda.stream(stream):
         row, total = torch.zeros(2, _WIDTH, dtype=torch.float32, device=f"cuda:{gpu}")
 

@@ -8,7 +8,8 @@ import torch
 
 from pytest_gpudet._libraries.adapter import Parts, Raw, Unreadable
 from pytest_gpudet._libraries.cuda.graphs import require_no_capture
-from pytest_gpudet._libraries.numpy import views
+from pytest_gpudet._libraries.numpy import views, without_repeats
+from pytest_gpudet._patching.attributes import Undo
 
 _SPARSE_PARTS = {
     torch.sparse_coo: ("indices", "values"),
@@ -74,13 +75,49 @@ def _bytes(tensor: Any, count: int) -> Any:
 
 
 def require_memory(tensor: Any) -> None:
-    """Raise `Unreadable` if reading a tensor that has elements could crash."""
+    """Raise `Unreadable` if reading a dense tensor could crash."""
+    if not (extent := tensor.nbytes):
+        return
     storage, size = tensor.untyped_storage(), tensor.element_size()
-    extent = views.reach(tensor.shape, tensor.stride(), 1)[1] * size
+    if not tensor.is_contiguous():
+        extent = views.reach(tensor.shape, tensor.stride(), 1)[1] * size
     if tensor.storage_offset() * size + extent > storage.nbytes():  # as FSDP leaves its parameters
         raise Unreadable("its memory has been freed")
     if tensor.is_cpu and not storage.resizable():  # it is another's, as after `from_numpy`
         views.require_mapped(tensor.data_ptr(), tensor.data_ptr() + extent)
+
+
+def has_memory(tensor: Any) -> bool:
+    try:
+        require_memory(tensor)
+    except Unreadable:
+        return False
+    return True
+
+
+def keep(tensor: Any) -> Undo | None:
+    """Return what gives a dense leaf its present elements, shape and gradient back."""
+    if not _can_copy(tensor):
+        return None
+    data, requires_grad = tensor.data, tensor.requires_grad  # as they are before `unsqueeze_`
+    distinct = data[without_repeats(tensor.stride())]
+    copy, size = distinct.clone(), 0 if data.is_meta else data.untyped_storage().nbytes()
+    grad = tensor.grad.clone() if tensor.grad is not None and _can_copy(tensor.grad) else None
+
+    def restore() -> None:
+        if size and (storage := data.untyped_storage()).nbytes() < size:  # the test has freed it
+            storage.resize_(size)
+        if tensor.is_leaf and _can_copy(distinct):
+            distinct.copy_(copy)
+            tensor.data = data
+            tensor.requires_grad_(requires_grad)
+            tensor.grad = None if grad is None else grad.clone()
+
+    return restore
+
+
+def _can_copy(tensor: Any) -> bool:
+    return bool(tensor.layout != torch.strided or tensor.is_meta or has_memory(tensor))
 
 
 def _state(module: Any) -> Iterator[tuple[str, object]]:

@@ -14,6 +14,8 @@ pid_t owner;  // the process that started CUDA, which a fork does not inherit
 int count, visible[max_gpus];
 bool has_context[max_gpus];
 thread_local int capture_mode;  // at first global, which is 0
+thread_local bool* pushed;      // the context that cuCtxPushCurrent has made current
+size_t (*make_stream)(int device, unsigned flags);
 
 // The digit of the GPU's number, repeated: GPU 1 is GPU-11111111-1111-1111-1111-111111111111.
 bool begins_uuid(int gpu, const char* text, size_t length) {
@@ -137,6 +139,25 @@ Status cuThreadExchangeStreamCaptureMode(int* mode) {
 }
 
 int simThreadCaptureMode() { return capture_mode; }
+
+Status cuCtxPushCurrent_v2(bool* context) {
+  pushed = context;
+  return success;
+}
+
+Status cuCtxPopCurrent_v2(bool** context) {
+  *context = pushed;
+  pushed = nullptr;
+  return success;
+}
+
+void simSetStreamMaker(decltype(make_stream) maker) { make_stream = maker; }
+
+Status cuStreamCreate(size_t* stream, unsigned flags) {
+  if (!pushed || !make_stream) return invalid_value;
+  *stream = make_stream(pushed - has_context, flags);
+  return success;
+}
 
 // Device memory is host memory. These know nothing of the streams, which are in Python.
 Status cuCtxSynchronize() { return success; }

@@ -15,6 +15,7 @@ _STATE = struct.Struct("<Qq")
 
 class Generator:
     def __init__(self) -> None:
+        self.device = torch.device("cuda")
         self._seed, self._offset = 67280421310721, 0
         self._rnn: torch.Generator | None = None
 

@@ -31,7 +31,19 @@ def _unseen() -> Iterator[None]:
 
 
 def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    return cuda_call(_unseen()(function))
+    """It runs on the device of its tensors, whichever is current, as under a device guard."""
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        given = (x for x in tree_leaves(args) if isinstance(x, torch.Tensor))
+        devices = [kwargs.get("device"), *(each.device for each in given)]
+        device = next((x for x in devices if x is not None and x.type == "cuda"), None)
+        previous, machine.current.device = machine.current.device, _index(device)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            machine.current.device = previous
+
+    return cuda_call(_unseen()(guarded))
 
 
 @contextmanager

@@ -1,7 +1,10 @@
 """The C classes under `torch.cuda.Stream`, `Event` and `CUDAGraph`."""
 
+import functools
+import itertools
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from .. import runtime
@@ -10,6 +13,7 @@ from ..machine import machine
 from .calls import cuda_call
 
 CUDA = 1  # c10::DeviceType
+_POOL_SIZE = 32  # kStreamsPerPool, in c10/cuda/CUDAStream.cpp
 
 
 class _Current(threading.local):
@@ -29,12 +33,20 @@ def capturing() -> bool:
     return runtime.streamIsCapturing(current_stream())
 
 
+@functools.cache
+def _pool(device: int, priority: int) -> Iterator[int]:
+    """`Stream()` makes no stream. It takes the next of these."""
+    return itertools.cycle([runtime.streamCreateWithFlags(1) for _ in range(_POOL_SIZE)])
+
+
 def stream_base(bindings: Any) -> type:
     class StreamBase(bindings.Stream):
         def __new__(cls, priority: int = 0, **given: int) -> Any:
             sys.modules["torch"].cuda.init()
-            handle = given["stream_id"] if given else runtime.streamCreateWithFlags(1)
             index = given.get("device_index", machine.current.device)
+            handle = given.get("stream_id", given.get("stream_ptr"))
+            if handle is None:
+                handle = next(_pool(index, priority))
             return super().__new__(cls, stream_id=handle, device_index=index, device_type=CUDA)
 
         def __init__(self, *args: object, **kwargs: object) -> None:

@@ -1,0 +1,45 @@
+"""`--last-skipped` runs what the run before skipped, as after installing an optional library."""
+
+import pytest
+
+from tests import simgpu
+
+_KEY = "tests/skipped"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--last-skipped", action="store_true", help="run only what was last skipped")
+
+
+def pytest_configure(config):
+    # The pytest on the simulator reports to another, as a worker does.
+    reports_to_another = hasattr(config, "workerinput") or simgpu.simulated()
+    if config.getoption("last_skipped"):
+        config.pluginmanager.register(_Selector(set(config.cache.get(_KEY, []))))
+    elif hasattr(config, "cache") and not reports_to_another:
+        config.pluginmanager.register(_Recorder())
+
+
+class _Recorder:
+    def __init__(self):
+        self._skipped = set()
+
+    def pytest_runtest_logreport(self, report):
+        if report.skipped:
+            self._skipped.add(report.nodeid)
+
+    pytest_collectreport = pytest_runtest_logreport
+
+    def pytest_sessionfinish(self, session):
+        session.config.cache.set(_KEY, sorted(self._skipped))
+
+
+class _Selector:
+    def __init__(self, skipped):
+        self._skipped = skipped
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, config, items):
+        wanted = {x for x in items if any(node.nodeid in self._skipped for node in x.listchain())}
+        config.hook.pytest_deselected(items=[each for each in items if each not in wanted])
+        items[:] = [each for each in items if each in wanted]
