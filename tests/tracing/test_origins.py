@@ -9,9 +9,9 @@ import pytest
 
 from pytest_gpudet import assert_batch_invariant
 from pytest_gpudet._conditions.conditions import Conditions
-from pytest_gpudet._diagnosis.locate import traced
 from pytest_gpudet._runs.scope import trial_scope
 from pytest_gpudet._tracing.parting import Comparison
+from tests.tracing.conditions import traced
 
 LOG, RNG, PLAIN = np.random.default_rng(1), np.random.default_rng(2), random.Random(3)
 X = np.arange(1000.0)

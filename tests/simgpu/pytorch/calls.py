@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..errors import Status
@@ -14,6 +15,15 @@ _MESSAGES = {
     Status.NOT_WHILE_CAPTURING: "operation not permitted when stream is capturing",
     Status.CAPTURE_INVALIDATED: "operation failed due to a previous error during capture",
 }
+
+
+@contextmanager
+def device_guard(index: int) -> Iterator[None]:
+    previous, machine.current.device = machine.current.device, index
+    try:
+        yield
+    finally:
+        machine.current.device = previous
 
 
 def cuda_call(function: Callable[..., Any]) -> Callable[..., Any]:

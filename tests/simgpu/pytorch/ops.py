@@ -15,7 +15,7 @@ from ..errors import Status
 from ..machine import Fault, machine
 from ..memory import HOST
 from . import bindings, memory, tensors
-from .calls import cuda_call
+from .calls import cuda_call, device_guard
 from .streams import current_stream
 
 _current_device = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: machine.current.device)
@@ -37,11 +37,8 @@ def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         given = (x for x in tree_leaves(args) if isinstance(x, torch.Tensor))
         devices = [kwargs.get("device"), *(each.device for each in given)]
         device = next((x for x in devices if x is not None and x.type == "cuda"), None)
-        previous, machine.current.device = machine.current.device, _index(device)
-        try:
+        with device_guard(_index(device)):
             return function(*args, **kwargs)
-        finally:
-            machine.current.device = previous
 
     return cuda_call(_unseen()(guarded))
 

@@ -10,7 +10,7 @@ from typing import Any
 from .. import runtime
 from ..capture import GLOBAL, RELAXED, THREAD_LOCAL
 from ..machine import machine
-from .calls import cuda_call
+from .calls import cuda_call, device_guard
 
 CUDA = 1  # c10::DeviceType
 _POOL_SIZE = 32  # kStreamsPerPool, in c10/cuda/CUDAStream.cpp
@@ -58,11 +58,13 @@ def stream_base(bindings: Any) -> type:
 
         @cuda_call
         def synchronize(self) -> None:
-            runtime.streamSynchronize(self.stream_id)
+            with device_guard(self.device_index):
+                runtime.streamSynchronize(self.stream_id)
 
         @cuda_call
         def query(self) -> bool:
-            return runtime.streamQuery(self.stream_id) == 0
+            with device_guard(self.device_index):
+                return runtime.streamQuery(self.stream_id) == 0
 
     return StreamBase
 
@@ -75,11 +77,13 @@ class EventBase:
 
     @cuda_call
     def record(self, stream: Any) -> None:
-        runtime.eventRecord(self.cuda_event, stream.cuda_stream)
+        with device_guard(stream.device_index):
+            runtime.eventRecord(self.cuda_event, stream.cuda_stream)
 
     @cuda_call
     def wait(self, stream: Any) -> None:
-        runtime.streamWaitEvent(stream.cuda_stream, self.cuda_event)
+        with device_guard(stream.device_index):
+            runtime.streamWaitEvent(stream.cuda_stream, self.cuda_event)
 
     @cuda_call
     def synchronize(self) -> None:
