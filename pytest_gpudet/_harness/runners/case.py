@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import pytest
@@ -59,6 +59,8 @@ class Case:
         self.is_hypothesis_test = neighbours.is_hypothesis_test(item)
         self.is_program = hasattr(item, "gpudet_is_program")  # given to the `gpudet` command
         self.dropped: Collection[Key] = ()  # the values that proved to be no results
+        self.first_seconds = 0.0  # that its first run took
+        self.last_step: int | None = None  # the optimizer step at which a search ends its runs
         self.not_run_elsewhere: str | None = None  # why the second interpreter could not run it
         self.was_sanitized = self.sanitizer_objects = False
         self.budget, self.deadline = options.budget, math.inf
@@ -78,9 +80,19 @@ class Case:
         taken_over = options.sweep is not None or (self.is_hypothesis_test and not self.plan.asks)
         return seed if seed != self.seed or (taken_over and self.plan.pinned_seed is None) else None
 
-    def begin_stage(self, stage: str, total: int | None = None) -> None:
-        self.stage, self._count = stage, 0
-        self._of_total = f" of {total:,}" if total else ""
+    def begin_stage(self, stage: str, total: int | None = None, done: int = 0) -> None:
+        self.stage = self._label = stage
+        self._count, self._of_total = done, f" of {total:,}" if total else ""
+
+    @contextmanager
+    def aside(self, label: str) -> Iterator[None]:
+        """Count the block's runs apart from the stage's, under words of their own."""
+        before = self._label, self._count, self._of_total
+        self._label, self._count, self._of_total = f"{label}, number", 0, ""
+        try:
+            yield
+        finally:
+            self._label, self._count, self._of_total = before
 
     def begin_search(self) -> None:
         """Into a failure. That counts against the total budget too."""
@@ -119,7 +131,7 @@ class Case:
         """Before each run: check the budget, show progress, and leave word in case of a crash."""
         self.time_left()
         self._count += 1
-        self.tell(f"{self.stage} {self._count:,}{self._of_total}", seed)
+        self.tell(f"{self._label} {self._count:,}{self._of_total}", seed)
 
     def around_run(self, *, fresh: bool) -> AbstractContextManager[object]:
         """Return what the command puts around a run in this process, or around a fresh process."""
