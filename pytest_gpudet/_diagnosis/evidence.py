@@ -48,6 +48,11 @@ class Fact(enum.Enum):
     )
     IN_GRAPH = "The test launches a CUDA graph, whose ops cannot be seen. Run it without the graph."
 
+    # Line by line
+    REORDERS = "It gives the same items in another order."
+    GOES_THROUGH_SET = "It uses a set, and gives another result from equal inputs."
+    FIRST_SHOWS = "The difference first shows here. It may begin in what this line uses."
+
     # With streams held back
     STALLED = (
         "With {side} held back, {times} runs out of {times} give another result than when each "
@@ -106,6 +111,12 @@ class Fact(enum.Enum):
     IGNORED = "{setting} does not cure it: tried, and it still varies."
     REFUSED = "PyTorch has no deterministic form of this op."
     REFUSES_OTHERS = "Under {setting}, PyTorch refuses {ops}. Add warn_only=True."
+    NEEDS_STRICT = (
+        "Under {setting}, PyTorch refuses {ops}. With warn_only=True the test still varies, so "
+        "replace what is refused."
+    )
+    NEEDS_VARIABLE = "Under {setting}, this PyTorch raises unless the environment has {variables}."
+    RAISES = "{setting} could not be tried: the test raises {error} under it."
     REPLACEMENT = "{name} gives the same bits every time."
     OWN_COPY = "Give the test a copy of the fixture's value, or the fixture function scope."
     ADVICE = "{text}"
@@ -121,3 +132,11 @@ class Fact(enum.Enum):
     RULED_OUT = "Memory fill, OS entropy, the clock and fresh processes explain nothing."
     UNEXPLAINED = "No experiment showed why."
     UNCHANGED = "No experiment changed the outcome."
+
+    # When the experiments ended early
+    STEADY_HERE = (
+        "In this process {runs:,} runs agree. Only a fresh process, with PYTHONHASHSEED={seed}, "
+        "gave another result."
+    )
+    VARIES_HERE = "In this process, the result changed {changes:,} times in {runs:,} runs."
+    CLEARED = "Experiments in this process found no sign of: {what}."

@@ -28,6 +28,7 @@ class Statement(NamedTuple):
     first: int
     last: int
     names: tuple[tuple[str, ast.expr, bool], ...]  # each with its text, and whether it is assigned
+    updates: frozenset[str]  # the names that it both reads and assigns
     calls: tuple[ast.Call, ...]  # outermost first
     computes: bool  # it does more than hand on, record or check a value that it was given
     makes: bool  # its outermost call is no mere conversion or look-up
@@ -37,6 +38,7 @@ class Statement(NamedTuple):
     raises: bool
     checks_form: bool  # it asserts only on shapes, types and the like
     hides: bool  # what it is given may act other than through its variables and its result
+    displays_set: bool  # it has a set in braces
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,15 +106,20 @@ def _statement(group: list[Any]) -> Statement:
     makes = any(not PASSING.fullmatch(name) for name in called)
     hands_on = all(isinstance(each, ast.Return | ast.Assert | ast.Expr) for each, _ in group)
     operates = any(isinstance(node, ast.BinOp | ast.comprehension | ast.Yield) for node in nodes)
-    names = {
-        (text := ast.unparse(node)): (text, node, isinstance(getattr(node, "ctx", 0), ast.Store))
+    targets = (node.target for node in nodes if isinstance(node, ast.comprehension))
+    bound = {x.id for each in targets for x in ast.walk(each) if isinstance(x, ast.Name)}
+    uses = [
+        (ast.unparse(node), node, isinstance(getattr(node, "ctx", 0), ast.Store))
         for _, part in reversed(group)
-        for node in _references(part)
-    }
+        for node in _references(part, bound)
+    ]
+    read = {text for text, _, assigned in uses if not assigned}
+    read |= {ast.unparse(each.target) for each, _ in group if isinstance(each, ast.AugAssign)}
     return Statement(
         min(each.lineno for each, _ in group),
         max(part.end_lineno for _, part in group),
-        tuple(names.values()),
+        tuple({each[0]: each for each in uses}.values()),
+        frozenset(text for text, _, assigned in uses if assigned and text in read),
         calls,
         computes=makes or operates or not hands_on,
         makes=bool(called) and not PASSING.fullmatch(called[0]),
@@ -122,6 +129,7 @@ def _statement(group: list[Any]) -> Statement:
         raises=any(isinstance(each, ast.Raise) for each, _ in group),
         checks_form=all(_is_form(each) for each, _ in group),
         hides=any(_hides(each) for each, _ in group),
+        displays_set=any(isinstance(node, ast.Set | ast.SetComp) for node in nodes),
     )
 
 
@@ -153,15 +161,19 @@ def _hides(node: ast.AST) -> bool:
     return not isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Return)
 
 
-def _references(node: ast.AST) -> Iterator[ast.expr]:
-    """The longest chains of names, such as `self.layer.weight` or `params["w"]`."""
-    if isinstance(node, ast.expr) and _is_chain(node):
+def _references(node: ast.AST, bound: set[str]) -> Iterator[ast.expr]:
+    """The longest chains of names, such as `self.layer.weight` or `params["w"]`.
+
+    None goes through the `bound` variables of a comprehension, which the frame does not have.
+    """
+    is_free = not bound or not any(getattr(each, "id", None) in bound for each in ast.walk(node))
+    if isinstance(node, ast.expr) and _is_chain(node) and is_free:
         yield node
         children: Any = [node.slice] if isinstance(node, ast.Subscript) else []
     else:
         children = ast.iter_child_nodes(node)
     for child in children:
-        yield from _references(child)
+        yield from _references(child, bound)
 
 
 def _is_chain(node: ast.expr) -> bool:

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import pytest
@@ -18,6 +18,8 @@ from pytest_gpudet._values.recorder import Key
 
 if TYPE_CHECKING:
     from pytest_gpudet._harness.session.state import Session
+
+AROUND_RUN = pytest.StashKey[Callable[["Case", bool], AbstractContextManager[object]]]()
 
 
 class Case:
@@ -130,6 +132,11 @@ class Case:
         self.time_left()
         self._count += 1
         self.tell(f"{self._label} {self._count:,}{self._of_total}", seed)
+
+    def around_run(self, *, fresh: bool) -> AbstractContextManager[object]:
+        """Return what the command puts around a run in this process, or around a fresh process."""
+        around = self.item.config.stash.get(AROUND_RUN, None)
+        return around(self, fresh) if around else nullcontext()
 
     def tell(self, status: str, seed: int | None = None) -> None:
         """Put what the test is doing on the progress line and in the crash note."""

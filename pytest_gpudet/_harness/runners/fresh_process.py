@@ -103,7 +103,7 @@ class Fresh:
         patience = allowed if planned else case.time_left()
         if not session.devices.broken:
             release_memory(case.devices)
-        with launch(session, request, env, typed) as child:
+        with case.around_run(fresh=True), launch(session, request, env, typed) as child:
             try:
                 child.process.wait(patience)
             except subprocess.TimeoutExpired:
