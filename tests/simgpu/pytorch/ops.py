@@ -15,7 +15,7 @@ from ..errors import Status
 from ..machine import Fault, machine
 from ..memory import HOST
 from . import bindings, memory, tensors
-from .calls import cuda_call
+from .calls import cuda_call, device_guard
 from .streams import current_stream
 
 _current_device = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: machine.current.device)
@@ -31,7 +31,16 @@ def _unseen() -> Iterator[None]:
 
 
 def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    return cuda_call(_unseen()(function))
+    """It runs on the device of its tensors, whichever is current, as under a device guard."""
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        given = (x for x in tree_leaves(args) if isinstance(x, torch.Tensor))
+        devices = [kwargs.get("device"), *(each.device for each in given)]
+        device = next((x for x in devices if x is not None and x.type == "cuda"), None)
+        with device_guard(_index(device)):
+            return function(*args, **kwargs)
+
+    return cuda_call(_unseen()(guarded))
 
 
 @contextmanager
