@@ -133,7 +133,9 @@ class Review:
             return True
         elif in_our_folder and (timeline.had_children or not now.size):
             # Forked children are not metered, and what is empty took no write.
-            if path in journal.found or (self._is_first and not self._is_in_doubt(path)):
+            if self._is_first:
+                return not self._is_in_doubt(path)
+            if path in journal.found:
                 return True
         if timeline.child_ran(now, briefly=True):
             return True
