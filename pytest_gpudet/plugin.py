@@ -220,7 +220,7 @@ class _Reporting:
     def pytest_configure_node(self, node: Any) -> None:
         session = self._session
         folder = str(session.notes_folder) if session.notes_folder else None
-        session.config.add_cleanup(session.forget_searches)
+        session.config.add_cleanup(session.forget_inquiries)
         node.workerinput["gpudet"] = tuple(Orders(session.base_seed, session.run_id, folder))
 
     @pytest.hookimpl(optionalhook=True)

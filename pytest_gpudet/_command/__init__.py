@@ -31,7 +31,7 @@ _STATUSES = {
 def main(arguments: Sequence[str] | None = None) -> int:
     given = _parse(sys.argv[1:] if arguments is None else arguments)
     flags = [
-        options.flag(name) + f"={value}" * (value is not True)
+        options.flag(name) if value is True else f"{options.flag(name)}={value}"
         for name, value in vars(given).items()
         if name in options.ROWS and value is not None
     ]

@@ -19,12 +19,15 @@ def apply(
     run: Run,
     sites: dict[str, dict[str, Place]],
 ) -> Observed | None:
-    """Until `stack` closes. The lines that use what is controlled are added to `sites`."""
+    """Apply the conditions until `stack` closes. `sites` gets the lines that use what they set."""
+    instruments = given.instruments
 
     def noting(kind: str) -> Sites:
-        return Sites(kind, sites.setdefault(kind, {}), describe=given.describe_sites)
+        return Sites(kind, sites.setdefault(kind, {}), describe=instruments.describe_sites)
 
-    by_site = None if given.odd_fill is None else memory.by_site(given, noting("memory"))
+    by_site = (
+        None if instruments.perturbed_fill is None else memory.by_site(given, noting("memory"))
+    )
     if given.gpu_fill is not None:
         memory.fill_gpus(stack, by_site or given.gpu_fill)
     if given.host_fill is not None:
@@ -37,7 +40,7 @@ def apply(
     if given.contention:
         with contained("make contention"):
             contention.contend(stack, gpu)
-    if given.wait_from is not None or given.keep_from is not None:
+    if instruments.wait_from is not None or instruments.keep_from is not None:
         with contained("guard the test's lines"):
             waits.guard_lines(stack, given, gpu, run.is_paused, sites.setdefault("guard", {}))
     if given.serial:
@@ -57,16 +60,22 @@ def apply(
     if given.clock_shift is not None or given.clock_start is not None:
         with contained("set the clock"):
             run.count_clock_readings = clock.control(stack, given, noting("clock"))
-    if not (given.trace or given.replay or given.held or given.fill_ops or given.switch):
+    if not (
+        instruments.trace
+        or instruments.replay
+        or instruments.frozen_ops
+        or given.fill_ops
+        or instruments.switch
+    ):
         return None
     with contained("watch the test"):
         return watch(
             stack,
             run,
-            trace=Trace() if given.trace else None,
-            replay=given.replay,
-            held=given.held,
+            trace=Trace() if instruments.trace else None,
+            replay=instruments.replay,
+            held=instruments.frozen_ops,
             fill=(by_site or given.host_fill) if given.fill_ops else None,
-            switch=given.switch,
+            switch=instruments.switch,
         )
     return None

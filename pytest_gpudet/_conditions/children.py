@@ -108,7 +108,7 @@ class _Draws:
             nonlocal line
             self._check(frame, line)
             line = frame.f_lineno
-            if event == "line" and site_of(frame) in self._conditions.odd_sites:
+            if event == "line" and site_of(frame) in self._conditions.instruments.perturbed_lines:
                 self._reseed(1)
             return on_event
 

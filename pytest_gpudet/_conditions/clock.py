@@ -82,14 +82,14 @@ class _Clock:
         if (caller := find_caller(frame)) is None:
             return measured
         self._sites.note(caller, frame)
-        seconds = 0.5 if caller.site in self._conditions.odd_sites else 0.25
+        seconds = 0.5 if caller.site in self._conditions.instruments.perturbed_lines else 0.25
         unevenness = self._next_tick() if self._conditions.clock_pattern else 1
         return seconds * unevenness * self._conditions.clock_rate
 
     def _is_ahead(self, site: str) -> bool:
         """Whether this line gets the later time. The odd site does, and so does a line that waits,
         since it may be waiting for a deadline that the odd site has set."""
-        if site in self._conditions.odd_sites:
+        if site in self._conditions.instruments.perturbed_lines:
             self._since_odd = self._since_odd or Counter()
             return True
         if self._since_odd is not None:

@@ -1,6 +1,6 @@
-"""What can be varied or pinned in a run."""
+"""What can be varied or pinned in a run, and the instruments that can be set beside it."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from pytest_gpudet._libraries.cuda.stalls import Side
@@ -12,8 +12,22 @@ _NEAR_STEP = 13.0  # seconds; the step for a test that has not been offered fals
 UNFILLED = -1
 
 
+class Instruments(NamedTuple):
+    """How an experiment looks into a run, or reaches into single lines and ops of it."""
+
+    trace: bool = False  # note what each line and op gives
+    replay: bool = False  # run each op again on equal inputs
+    frozen_ops: frozenset[object] = frozenset()  # by `Place.key`; they repeat their earlier outputs
+    switch: str | None = None  # a library's setting that may make its ops deterministic
+    describe_sites: bool = False  # note the stack of each line that reads entropy, a clock, ...
+    perturbed_lines: frozenset[str] = frozenset()  # they get other entropy, time, fill or listings
+    perturbed_fill: int | None = None  # the byte for those. With it, allocating lines are noted
+    wait_from: int | None = None  # from this turn of the user's lines on, each waits for the GPU
+    keep_from: int | None = None  # or none of their arrays is freed
+
+
 class Conditions(NamedTuple):
-    """What a run is given. None and False leave a thing as the process has it."""
+    """The world that a run is given. None and False leave a thing as the process has it."""
 
     seed: int
     device: int = 0  # which of the leased devices is current
@@ -24,8 +38,6 @@ class Conditions(NamedTuple):
     serial: bool = False  # Python threads run one after another
     contention: bool = False
     stall: "Side | None" = None  # the streams that are held back
-    wait_from: int | None = None  # from this turn of the user's lines on, each waits for the GPU
-    keep_from: int | None = None  # or none of their arrays is freed
     listing: int | None = None  # the number of an order for folder listings
     clock_shift: float | None = None  # seconds added to the wall clock. None forbids false dates
     clock_start: float | None = None  # all clocks are simulated, from this time
@@ -35,16 +47,14 @@ class Conditions(NamedTuple):
     entropy_repeats: bool = False  # and each draw from a line gets the same
     seed_methods: bool = False  # so is what a generator's `seed()` reads in C, which is slower
     children: bool = False  # spawned processes get that entropy and clock too
-    describe_sites: bool = False  # note the stack and function of each line that reads those
-    odd_sites: frozenset[str] = frozenset()  # lines that get other entropy, time, fill or listings
-    odd_fill: int | None = None  # the byte for those lines. With it, allocating lines are noted
     malloc_fill: int | None = None  # for what comes straight from malloc: a byte, or UNFILLED
     fill_ops: bool = False  # what PyTorch's `empty` returns is filled too, on any device
-    trace: bool = False  # note what each line and op gives
-    replay: bool = False  # run each op again on equal inputs
-    held: frozenset[object] = frozenset()  # ops, by `Place.key`, that repeat their earlier outputs
-    switch: str | None = None  # a library's setting that may make its ops deterministic
     last_step: int | None = None  # a program ends after this optimizer step, with no other values
+    instruments: Instruments = Instruments()
+
+    def using(self, **instruments: Any) -> "Conditions":
+        """Return the same world, with these fields of its `Instruments` set."""
+        return self._replace(instruments=self.instruments._replace(**instruments))
 
 
 def clock_step(conditions: Conditions) -> float:
@@ -57,7 +67,7 @@ def moved(pinned: Conditions, steps: int) -> Conditions:
     entropy, start, listing = pinned.entropy, pinned.clock_start, pinned.listing
     return pinned._replace(
         entropy=None if entropy is None else entropy + steps,
-        # At least one step, so that an odd site can be given a later date that is still past.
+        # At least one step, so that a perturbed line can be given a later date that is still past.
         clock_start=None if start is None else start + (1 + steps % 5) * clock_step(pinned),
         listing=None if listing is None else steps,
     )

@@ -39,7 +39,7 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[
             return None
         draws[caller.route] += 1
         turn = draws[caller.route] // (_REPEATS if conditions.entropy_repeats else 1)
-        odd = caller.site in conditions.odd_sites
+        odd = caller.site in conditions.instruments.perturbed_lines
         key = f"{conditions.entropy} {caller.route} {turn} {odd} {forks}"
         return hashlib.shake_128(key.encode()).digest(size)
 
@@ -72,8 +72,8 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[
             random.seed(number)
             # With odd sites about, the child's other draws must not follow that of the fork.
             forks.append(
-                draws.total() * (not conditions.entropy_repeats)
-                if conditions.describe_sites
+                (0 if conditions.entropy_repeats else draws.total())
+                if conditions.instruments.describe_sites
                 else number
             )
         return child

@@ -46,7 +46,7 @@ def reorder(stack: ExitStack, conditions: Conditions, sites: Sites) -> None:
 
     def arrange(frame: FrameType, caller: Caller, entries: list[Any]) -> list[Any]:
         sites.note(caller, frame)
-        order = (conditions.listing or 0) + (caller.site in conditions.odd_sites)
+        order = (conditions.listing or 0) + (caller.site in conditions.instruments.perturbed_lines)
         if order > 1:
             random.Random(order).shuffle(entries)
         return entries[::-1] if order == 1 else entries

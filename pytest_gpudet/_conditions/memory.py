@@ -35,8 +35,8 @@ def by_site(conditions: Conditions, sites: Sites) -> Callable[[], int]:
             frame = frame.f_back
         if frame is not None and (caller := find_caller(frame)):
             sites.note(caller, frame)
-            if caller.site in conditions.odd_sites:
-                return conditions.odd_fill or 0
+            if caller.site in conditions.instruments.perturbed_lines:
+                return conditions.instruments.perturbed_fill or 0
         return conditions.host_fill or 0
 
     return choose

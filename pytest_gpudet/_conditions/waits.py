@@ -23,7 +23,11 @@ def guard_lines(
     sites: dict[str, Place],
 ) -> None:
     """The first line that is guarded goes into `sites`."""
-    first = given.keep_from if given.wait_from is None else given.wait_from
+    first = (
+        given.instruments.keep_from
+        if given.instruments.wait_from is None
+        else given.instruments.wait_from
+    )
     turns, kept = itertools.count(), dict[int, object]()
 
     def on_event(frame: FrameType, event: str, argument: object) -> Any:
@@ -31,7 +35,7 @@ def guard_lines(
             if turn == first:
                 sites[site_of(frame)] = Place(site_of(frame), own_stack(frame))
             with suppress(Exception):  # an error of the device's will reach the test by itself
-                _keep(frame, kept) if given.wait_from is None else _wait(gpu)
+                _keep(frame, kept) if given.instruments.wait_from is None else _wait(gpu)
         return on_event
 
     stack.callback(kept.clear)

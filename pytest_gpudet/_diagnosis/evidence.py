@@ -95,7 +95,7 @@ class Fact(enum.Enum):
         "{runs} runs agree within each process, but two fresh processes differ at one hash seed."
     )
     OTHER_BASE_SEEDS = "It fails at {seeds} other base seeds too."
-    LUCKY_BASE_SEED = "It passes at --gpudet-seed={seed}, which changes what {drawers} drew."
+    LUCKY_BASE_SEED = "It passes at --gpudet-seed={seed}, which changes what {consumers} drew."
     ONLY_HERE = "It fails in this process, and passes alone in two fresh ones."
 
     # After other tests

@@ -32,7 +32,7 @@ class Subject(NamedTuple):
     hash_seed: int  # for fresh processes, wherever it is not the thing being varied
     budget: float
     modules: Sequence[str] = ()  # the other test modules that this process imported
-    drawers: Sequence[str] = ()  # what drew numbers for the test from the base seed
+    base_seed_consumers: Sequence[str] = ()  # what drew numbers for the test from the base seed
     fixtures: Mapping[str, object] = {}  # the values of its wider fixtures
     has_ops: bool = False  # a library is loaded that shows us its ops
     crash: str = ""  # the line at which it raised, and the message
@@ -116,7 +116,7 @@ class Lab:
         """A new lab, in whose every run these ops are held steady."""
 
         def run(conditions: Conditions, reference: Trial | None = None, **_: bool) -> Trial:
-            return self._run(conditions._replace(held=held), reference)
+            return self._run(conditions.using(frozen_ops=held), reference)
 
         return Lab(run, self._fresh, self.subject, self.findings)
 
@@ -216,7 +216,7 @@ class Lab:
         if not process.before and process.base_seed is None and start in (None, (None, None)):
             given = repr((process.hash_seed, process.env, runs[0]))
             earlier = self._first_trials.setdefault(given, trials[0])
-            if earlier.result != trials[0].result and not runs[0].switch:
+            if earlier.result != trials[0].result and not runs[0].instruments.switch:
                 self.processes_differ, self.varies = (earlier, trials[0]), True
         return trials
 
@@ -233,7 +233,7 @@ class Lab:
     def fresh_controls(self) -> tuple[list[Trial], list[Trial]]:
         """Two fresh processes with nothing changed, which note who reads entropy or the clock."""
         process, runs = (
-            self.process(start=Conditions(0, describe_sites=True)),
+            self.process(start=Conditions(0).using(describe_sites=True)),
             [self.base()] * self.runs_to_show(),
         )
         controls = self.fresh(process, runs), self.fresh(process, runs)

@@ -35,8 +35,10 @@ def traced(conditions: Conditions, now: float | None = None) -> Conditions:
     entropy = 0 if conditions.entropy is None else conditions.entropy
     start = None if conditions.clock_shift else conditions.clock_start or now or time.time()
     malloc = UNFILLED if conditions.host_fill is None else conditions.malloc_fill  # it is slow
-    return filled(conditions)._replace(
-        trace=True, entropy=entropy, clock_start=start, malloc_fill=malloc
+    return (
+        filled(conditions)
+        ._replace(entropy=entropy, clock_start=start, malloc_fill=malloc)
+        .using(trace=True)
     )
 
 
@@ -83,7 +85,7 @@ def between(
 
 def _ways_to_trace(lab: Lab) -> list[Callable[[Conditions], Conditions]]:
     """The second holds nothing still, in case that is what hid the fault."""
-    return [partial(traced, now=lab.now), lambda conditions: conditions._replace(trace=True)]
+    return [partial(traced, now=lab.now), lambda conditions: conditions.using(trace=True)]
 
 
 @once
@@ -106,7 +108,7 @@ def within_workers(lab: Lab, found: list[Source]) -> list[Source]:
     """A line that only collects a pool's results is not to blame. One in its threads may be."""
     if found and not POOLS.match(found[0].place.op or ""):
         return found
-    conditions = traced(lab.base(), lab.now)._replace(trace=False, serial=True)
+    conditions = traced(lab.base(), lab.now)._replace(serial=True).using(trace=False)
     return sources(lab, compare_workers(lambda: lab.run(conditions)))
 
 
@@ -146,10 +148,10 @@ def readers(
 
 
 def readers_here(lab: Lab, pinned: Conditions, kind: str) -> list[Source]:
-    pinned = pinned._replace(describe_sites=True)
+    pinned = pinned.using(describe_sites=True)
 
     def run(attempt: int, odd: frozenset[str]) -> list[Trial]:
-        return [lab.run(moved(pinned, attempt)._replace(odd_sites=odd))]
+        return [lab.run(moved(pinned, attempt).using(perturbed_lines=odd))]
 
     places = list(lab.run(pinned).sites[kind].values())
     return readers(lab, places, run, lab.afford(lab.runs_to_trust()))
@@ -157,12 +159,15 @@ def readers_here(lab: Lab, pinned: Conditions, kind: str) -> list[Source]:
 
 def allocations(lab: Lab, usual: Conditions, other: Conditions) -> list[Source]:
     """The lines whose new memory is read unwritten: only theirs gets the other byte."""
-    by_site = usual._replace(odd_fill=other.host_fill)
-    first = lab.run(by_site._replace(describe_sites=True))
+    by_site = usual.using(perturbed_fill=other.host_fill)
+    first = lab.run(by_site.using(describe_sites=True))
     places, expected = first.sites.get("memory", {}), lab.view([first])
 
     def search(sites: list[str]) -> Iterable[str]:
-        if sites and lab.view([lab.run(by_site._replace(odd_sites=frozenset(sites)))]) != expected:
+        if (
+            sites
+            and lab.view([lab.run(by_site.using(perturbed_lines=frozenset(sites)))]) != expected
+        ):
             if len(sites) == 1:
                 yield sites[0]
             else:

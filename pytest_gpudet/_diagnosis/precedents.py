@@ -45,7 +45,8 @@ def _like(precedent: Precedent, found: Sequence[Source], lab: Lab) -> Diagnosis:
     remedies = {each.place.origin: each.remedy for each in known.sources}
     sources = tuple(each._replace(remedy=remedies[each.place.origin]) for each in found)
     evidence = [Fact.CONFIRMED(test=precedent.test)]
-    evidence += [Fact.TRIED_THERE()] * any(each.remedy for each in sources)
+    if any(each.remedy for each in sources):
+        evidence.append(Fact.TRIED_THERE())
     # The hash seeds that show it follow from each test's own seed.
     recipe = (
         Recipe(processes=PROCESSES_TO_REPRODUCE)

@@ -22,7 +22,7 @@ _PINS: dict[str, dict[str, Any]] = {
     "entropy": {"entropy": 0, "children": True},
     "clock": {"children": True},
     "listing": {"listing": 0},
-    "memory": {"gpu_fill": 255, "host_fill": 255, "fill_ops": True, "odd_fill": 0},
+    "memory": {"gpu_fill": 255, "host_fill": 255, "fill_ops": True},
 }
 _RERUNS = 6
 
@@ -39,13 +39,15 @@ class Reading:
 
     def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
         pinned = _base(lab)._replace(**_PINS[self.kind])
-        if self.kind == "clock":
+        if self.kind == "memory":
+            pinned = pinned.using(perturbed_fill=0)
+        elif self.kind == "clock":
             pinned = moved(pinned._replace(clock_start=lab.now), 0)
-        first = lab.run(pinned._replace(describe_sites=True))
+        first = lab.run(pinned.using(describe_sites=True))
         places = first.sites.get(self.kind, {})
 
         def moves(*odd: str) -> bool:
-            trial = lab.run(pinned._replace(odd_sites=frozenset(odd)), first)
+            trial = lab.run(pinned.using(perturbed_lines=frozenset(odd)), first)
             return lab.view([trial]) != lab.view([first])
 
         found = [site for site, place in places.items() if place.origin in suspects and moves(site)]
@@ -62,11 +64,11 @@ class Replay:
     def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
         if not (lab.varies and lab.subject.has_ops):
             return None
-        observed = lab.run(locate.filled(_base(lab))._replace(replay=True)).observed
+        observed = lab.run(locate.filled(_base(lab)).using(replay=True)).observed
         places = [each.place for each in observed.varying] if observed else []
         if not places or any(each.origin not in suspects for each in places):
             return None
-        if lab.sample(_base(lab)._replace(held=frozenset(x.key for x in places)), 3).changes:
+        if lab.sample(_base(lab).using(frozen_ops=frozenset(x.key for x in places)), 3).changes:
             return None
         return locate.merged(map(Source, places))
 
@@ -96,10 +98,12 @@ class Parting:
 
 def other_suspects(lab: Lab) -> frozenset[object]:
     """Where a second fault could lie that a pair of traced runs would pin, or not get as far as."""
-    pinned = locate.traced(_base(lab), lab.now)._replace(
-        trace=False, children=True, describe_sites=True
+    pinned = (
+        locate.traced(_base(lab), lab.now)
+        ._replace(children=True)
+        .using(trace=False, describe_sites=True)
     )
-    trial = lab.run(pinned._replace(odd_fill=0, replay=lab.subject.has_ops))
+    trial = lab.run(pinned.using(perturbed_fill=0, replay=lab.subject.has_ops))
     places = [each.place for each in trial.observed.varying] if trial.observed else []
     for kind in _PINS:
         found = trial.sites.get(kind, {}).values()

@@ -81,11 +81,11 @@ def _try(
     lab: Lab, setting: str, base: Conditions, places: Sequence[Place], varying: Sequence[Place]
 ) -> dict[object, Evidence]:
     """What one setting does to each op: first on replay, and then in whole runs."""
-    changed = base._replace(held=frozenset())
+    changed = base.using(frozen_ops=frozenset())
     changed = (
-        changed._replace(threads=1) if setting == _ONE_THREAD else changed._replace(switch=setting)
+        changed._replace(threads=1) if setting == _ONE_THREAD else changed.using(switch=setting)
     )
-    trial = lab.run(locate.filled(changed)._replace(replay=True))
+    trial = lab.run(locate.filled(changed).using(replay=True))
     if (observed := trial.observed) is None:
         return {}
     # The refusal of an op that we do not see, as on another thread, makes all runs end alike.
@@ -109,14 +109,14 @@ def _try(
     if cured:
         held = (known | {each.key for each in still}) - {each.key for each in cured}
         runs = lab.afford(lab.runs_to_trust())
-        sample = lab.sample(changed := changed._replace(held=frozenset(held)), runs)
+        sample = lab.sample(changed := changed.using(frozen_ops=frozenset(held)), runs)
         if not sample.changes:
             result = Fact.CURES(setting=setting, runs=sample.runs)
             if ops := ", ".join(sorted({x.op or "" for x in refused if x.key not in known})):
-                varies_again = lab.sample(changed._replace(switch=_WARN_ONLY), runs).changes
+                varies_again = lab.sample(changed.using(switch=_WARN_ONLY), runs).changes
                 fact = Fact.NEEDS_STRICT if varies_again else Fact.REFUSES_OTHERS
                 lab.remarks.append(fact(setting=setting, ops=ops))
-        elif base.held:  # another cause is still at work
+        elif base.instruments.frozen_ops:  # another cause is still at work
             result = Fact.CURES_REPLAY(setting=setting)
         else:
             result = Fact.IGNORED(setting=setting)
@@ -155,7 +155,7 @@ def for_processes(lab: Lab, sources: list[Source]) -> list[Source]:
     is_on = settings.get("torch.backends.cudnn.benchmark") == "True"
     if not sources or not (is_on or "conv" in (sources[0].place.op or "")):
         return sources
-    runs = [lab.base()._replace(switch=_NO_BENCHMARK)]
+    runs = [lab.base().using(switch=_NO_BENCHMARK)]
     try:
         trials = [lab.fresh(lab.process(), runs)[0] for _ in range(_PROCESSES)]
     except Halt:

@@ -14,9 +14,9 @@ from pytest_gpudet._harness.config.plan import Plan
 from pytest_gpudet._harness.results import annotate
 from pytest_gpudet._harness.results.judgement import Judgement, skip
 from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._harness.runners.conduct import conduct
 from pytest_gpudet._harness.runners.fresh_process import Fresh
 from pytest_gpudet._harness.runners.in_process import InProcess
-from pytest_gpudet._harness.runners.search import search
 from pytest_gpudet._harness.session.devices import TooFewDevices
 from pytest_gpudet._harness.session.state import Session
 from pytest_gpudet._report.result import Result
@@ -50,7 +50,7 @@ def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, 
         with runner.session():
             refusal = _lease(case, lease)
             started = time.time()
-            found = refusal or search(case, runner)
+            found = refusal or conduct(case, runner)
             # Diagnosis will yet try the reproduce command.
             if not session.options.diagnose and compat.is_torn_down(item, nextitem):
                 lease.close()
@@ -130,7 +130,7 @@ def _judged(case: Case, findings: Findings, diagnosis: Diagnosis) -> _Ending:
             result = replace(result, verified=tries)
         except KeyboardInterrupt:  # it ends the search, but must not lose the failure
             result, interrupted = replace(result, halted=CTRL_C), True
-    case.end_search(diagnosis)
+    case.end_inquiry(diagnosis)
     return _Ending(judgement.reports(result), result, interrupted)
 
 
@@ -154,7 +154,7 @@ def _finish_teardown(
         with ExitStack() as stack:
             session.timeouts.start(stack, item)
             stack.callback(session.isolation.end)
-            session.isolation.begin(item, case.seed, case.plan.asks)
+            session.isolation.begin(item, case.seed, case.plan.overrides_suite)
             report.sections += compat.finish_teardown(item, nextitem)
             session.devices.check(case.devices, item.nodeid)
 

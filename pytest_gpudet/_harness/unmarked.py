@@ -18,7 +18,7 @@ class UnmarkedTests:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._asks = session.options.test_seed is not None
+        self._overrides_suite = session.options.test_seed is not None
         self._gap = neighbours.GapBetweenTests(session.config)
         self._prepared: dict[pytest.Item, tuple[int, bytes]] = {}
         self._item: pytest.Item | None = None
@@ -38,7 +38,7 @@ class UnmarkedTests:
     def begin(self, item: pytest.Item) -> None:
         seed, note = self._prepared.get(item) or self._seed_and_note(item)
         self._item, self._seed, self._result = item, None, None
-        if self._session.isolation.begin(item, seed, self._asks):
+        if self._session.isolation.begin(item, seed, self._overrides_suite):
             self._seed = seed
             self._session.note.leave(note)
 

@@ -51,7 +51,7 @@ class Unreadable(Exception):
     """A value is of a known kind, and cannot be read just now. The message says why."""
 
 
-class Source:
+class GlobalGenerator:
     """A global random generator."""
 
     name: str
@@ -107,7 +107,7 @@ class Source:
 class Library:
     """An adapter, made once its library has been imported by someone else."""
 
-    source: Source | None = None
+    source: GlobalGenerator | None = None
     needs: tuple[str, ...] = ()
     """Names that the module must have. One without them is a suite's stub, and is left alone."""
     shows_ops = False

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pytest_gpudet._libraries.adapter import Library, Source
+from pytest_gpudet._libraries.adapter import GlobalGenerator, Library
 
 
 class RandomSource(NamedTuple):
@@ -18,7 +18,7 @@ class RandomSource(NamedTuple):
     set_state: Callable[[Any], object]
 
 
-class Custom(Library, Source):
+class Custom(Library, GlobalGenerator):
     def __init__(self, given: RandomSource, comparable: Callable[[Any], object]) -> None:
         """`comparable` makes a state fit for `==`, which gives no single answer for arrays."""
         super().__init__(None)

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import Library, Source
+from pytest_gpudet._libraries.adapter import GlobalGenerator, Library
 from pytest_gpudet._patching.attributes import Undo
 
 
-class GpuOps(Library, Source):
+class GpuOps(Library, GlobalGenerator):
     name = "gpuops"
     needs = ("_generator",)
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import Library, Source
+from pytest_gpudet._libraries.adapter import GlobalGenerator, Library
 from pytest_gpudet._patching.attributes import Undo
 
 _SEARCHES = (2**14, 2**22)  # bytes; code that draws more than the last is taken to have seeded
 
 
-class Random(Library, Source):
+class Random(Library, GlobalGenerator):
     name = "random"
     needs = ("_inst",)
 

@@ -69,4 +69,4 @@ def shorten(site: str, folder: str) -> str:
 
 def adopted() -> list[str]:
     """What to give `adopt` in another process, for the same packages to be the user's there."""
-    return [top + "__init__.py" * top.endswith(os.sep) for top in _own]
+    return [f"{top}__init__.py" if top.endswith(os.sep) else top for top in _own]

@@ -31,7 +31,7 @@ def _paragraph(difference: Difference) -> str:
         line = f" ({difference.where})" if difference.where else ""
         return f"  The first to differ is {difference.key}{line}, in {first}"
     indent = " " * min(len(str(difference.key)) + 4, 12)
-    line = f" ({difference.where})" * difference.is_named
+    line = f" ({difference.where})" if difference.is_named else ""
     head = f"  {difference.key}{line}  {type_of(difference)}  {first}"
     return "\n".join([head, *(textwrap.indent(line, indent) for line in rest)])
 

@@ -72,7 +72,7 @@ class Result:
     swept: bool = False
     sanitized: bool = False
     suite_seeded: tuple[SuiteSeeded, ...] = ()
-    drawers: tuple[str, ...] = ()  # what drew numbers for it from the base seed
+    base_seed_consumers: tuple[str, ...] = ()  # what drew numbers for it from the base seed
 
     # What it computed
     compared: bool = False  # it had values
@@ -87,7 +87,7 @@ class Result:
     failed_run: FailedRun | None = None
     message: str = ""  # as in pytest's short summary
     raised_at: str = ""  # the file and line that it gives
-    sanitizer_objects: bool = False
+    sanitizer_found_fault: bool = False
     same_seed: "Tally | None" = None
     other_seeds: "SeedTally | None" = None
     diagnosis: "Diagnosis | None" = None

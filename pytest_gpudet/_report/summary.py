@@ -37,7 +37,7 @@ def counts(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
         tests = _tests(len(alone))
         yield f"gpudet: {tests} could not run in the second interpreter{_hint(verbose)}"
         yield from (f"  {x.nodeid}: {x.not_run_elsewhere}" for x in alone if verbose)
-    if unswept := sum(each.swept and bool(each.drawers) for each in results):
+    if unswept := sum(each.swept and bool(each.base_seed_consumers) for each in results):
         yield (
             f"gpudet: {_tests(unswept)} had numbers from a wider fixture or an import, which only "
             "--gpudet-seed varies"
@@ -76,7 +76,8 @@ def baseline(results: Sequence[Result], *, updating: bool, written: bool) -> Ite
     if not updating:
         new = [each.nodeid for each in results if each.baseline and each.baseline.state == "new"]
         yield from (f"  new: {nodeid}" for nodeid in new[:_NEW_SHOWN])
-        yield from [f"  and {len(new) - _NEW_SHOWN:,} more"] * (len(new) > _NEW_SHOWN)
+        if len(new) > _NEW_SHOWN:
+            yield f"  and {len(new) - _NEW_SHOWN:,} more"
 
 
 def known(results: Sequence[Result], added: int | None) -> Iterator[str]:
@@ -85,7 +86,7 @@ def known(results: Sequence[Result], added: int | None) -> Iterator[str]:
         yield f"gpudet: {counted(count, 'known offender')} differed"
     if steady := [x for x in listed if x.outcome == "passed" and (x.runs or 0) > 1]:
         yield f"gpudet: {counted(len(steady), 'known offender')} no longer differed:"
-        yield from (f"  {x.nodeid}{' (it had no values)' * (not x.compared)}" for x in steady)
+        yield from (f"  {x.nodeid}{'' if x.compared else ' (it had no values)'}" for x in steady)
     if added is not None:
         yield f"gpudet: added {_tests(added)} to the known offenders"
 

@@ -21,7 +21,7 @@ def objection(result: Result) -> str | None:
         return _failed_run(run)
     if result.baseline is not None and result.baseline.mismatches:
         return _baseline(result.baseline)
-    if result.sanitizer_objects:
+    if result.sanitizer_found_fault:
         return "The test passes, but compute-sanitizer found a fault in a kernel."
     if result.lacks_values:
         return (
@@ -68,16 +68,16 @@ def explanation(result: Result) -> str:
 def _explanation(result: Result) -> Iterator[str]:
     if (run := result.failed_run) and run.total > 1 and not (run.comparison or run.error):
         where = f" on {run.device}" if run.device else ""
-        earlier = " The runs before it passed, at the same seed." * (run.number > 1)
+        earlier = " The runs before it passed, at the same seed." if run.number > 1 else ""
         yield f"This was run {run.number:,} of {run.total:,}{where}.{earlier}"
     for each in result.suite_seeded:
-        depends = " What this test drew from it depends on the tests before." * each.drew
+        depends = " What this test drew from it depends on the tests before." if each.drew else ""
         yield f"{each.generator} was left to the suite, which seeded it in {each.by}.{depends}"
     yield from _cause(result)
     yield from (each for each in result.remarks if each != result.halted)
     if result.cause == "always-fails" and result.diagnosis and not result.diagnosis.evidence:
-        for drawer in result.drawers:
-            yield f"Other seeds do not change what {drawer} drew; --gpudet-seed does."
+        for consumer in result.base_seed_consumers:
+            yield f"Other seeds do not change what {consumer} drew; --gpudet-seed does."
     if result.reproduce is not None:
         yield footer(result.seed, result.base_seed, result.reproduce)
     elif result.same_seed:
@@ -97,23 +97,22 @@ def _cause(result: Result) -> list[str]:
         return lines
     sources = result.diagnosis.sources
     has_own = bool(sources) and all(each.remedy for each in sources)
-    general = [general_remedy(cause, result.diagnosis)] * (not has_own)
+    general = [] if has_own else [general_remedy(cause, result.diagnosis)]
     if len(sources) > 1:
         noun = "op" if all(each.place.op for each in sources) else "place"
         heading = f"{cause}, in {counted(len(sources), noun)}"
     else:
         heading = cause_and_culprit(result)
     blocks = [line for each in sources for line in _source(each, alone=len(sources) == 1)]
-    body = [*lines, *[""] * bool(blocks), *blocks, *general]
+    body = [*lines, "", *blocks, *general] if blocks else [*lines, *general]
     return [f"Cause: {heading}", *(line and f"  {line}" for line in body), ""]
 
 
 def _source(source: "Source", *, alone: bool) -> list[str]:
     place, details = source.place, [f"| {source.text}"] if source.text else []
     if place.module:
-        details.append(
-            f"in {place.module}" + f", and {source.alike:,} more like it" * bool(source.alike)
-        )
+        others = f", and {source.alike:,} more like it" if source.alike else ""
+        details.append(f"in {place.module}{others}")
     if len(place.stack) > 1:
         details.append(f"reached by {' > '.join(place.stack)}")
     sentences = list(map(str, (*source.evidence, *source.remedy)))
@@ -130,7 +129,8 @@ def source_heading(source: "Source") -> str:
         return place.op or place.where or ""
     if place.phase != "backward":
         return f"{place.op}, at {place.where}"
-    return f"{place.op}{' in backward' * ('backward' not in place.op)}, for {place.where}"
+    op = place.op if "backward" in place.op else f"{place.op} in backward"
+    return f"{op}, for {place.where}"
 
 
 def remedy(source: "Source", result: Result) -> str:
@@ -140,7 +140,7 @@ def remedy(source: "Source", result: Result) -> str:
 
 def general_remedy(cause: "Cause", diagnosis: "Diagnosis") -> str:
     is_unexamined = cause == "nondeterministic" and not (diagnosis.evidence or diagnosis.halted)
-    return cause.remedy + " --gpudet-diagnose looks for what." * is_unexamined
+    return f"{cause.remedy} --gpudet-diagnose looks for what." if is_unexamined else cause.remedy
 
 
 def cause_and_culprit(result: Result) -> str:
@@ -167,5 +167,5 @@ def _rates(result: Result) -> Iterator[str]:
         tried = counted(others.seeds, "further seed" if result.swept else "other seed")
         yield f"Of {tried}, {len(failing):,} failed ({rate})."
         if 0 < len(failing) < others.seeds:
-            more = ", ..." * (len(failing) > _SEEDS_SHOWN)
+            more = ", ..." if len(failing) > _SEEDS_SHOWN else ""
             yield f"Failing seeds: {', '.join(map(str, failing[:_SEEDS_SHOWN]))}{more}"

@@ -30,4 +30,5 @@ def header(base_seed: int) -> str:
 
 def some(names: list[str], most: int | None) -> str:
     shown = names[:most]
-    return ", ".join(shown) + f" and {len(names) - len(shown):,} more" * (len(names) > len(shown))
+    more = len(names) - len(shown)
+    return ", ".join(shown) + (f" and {more:,} more" if more else "")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container
 from typing import TypeVar
 
 from pytest_gpudet._libraries import problems, registry
-from pytest_gpudet._libraries.adapter import Library, Source
+from pytest_gpudet._libraries.adapter import GlobalGenerator, Library
 from pytest_gpudet._libraries.loading import Overlay
 from pytest_gpudet._patching.attributes import Undo, lock, together
 from pytest_gpudet._seeding.seeds import derive
@@ -13,7 +13,7 @@ _Result = TypeVar("_Result")
 _open: list["Seeding"] = []
 
 
-def of_each(read: Callable[[Source], _Result]) -> dict[str, _Result]:
+def of_each(read: Callable[[GlobalGenerator], _Result]) -> dict[str, _Result]:
     """Something from each loaded generator, by name. One that raises is noted and left out."""
     found = {}
     for library in registry.loaded():
@@ -28,7 +28,7 @@ def of_each(read: Callable[[Source], _Result]) -> dict[str, _Result]:
 def checkpoints() -> dict[str, Undo]:
     """For each generator, what takes it back to where it is now."""
 
-    def checkpoint(source: Source) -> Undo:
+    def checkpoint(source: GlobalGenerator) -> Undo:
         return problems.contained(f"put {source.name} back")(source.checkpoint())
 
     return of_each(checkpoint)
@@ -89,7 +89,7 @@ class Seeding:
 
         return finish
 
-    def _is_seeded_by_user(self, source: Source) -> bool:
+    def _is_seeded_by_user(self, source: GlobalGenerator) -> bool:
         return source.has_left(self.seed)
 
     def close(self) -> None:
@@ -182,7 +182,7 @@ class WatchedSeeding(Seeding):
     def _shield(self, library: Library, module: str) -> Undo | None:
         return super()._shield(library, module) if self._lets_seed else None
 
-    def _is_seeded_by_user(self, source: Source) -> bool:
+    def _is_seeded_by_user(self, source: GlobalGenerator) -> bool:
         return source.name in self._reseeded and self._reseeded[source.name]()
 
     def detach(self) -> Undo:

@@ -113,7 +113,7 @@ class Baseline:
             lines.append(f"{name}  was {was}, is {now}")
             if name in leaves and was.rpartition(" ")[0] == leaves[name].type:
                 lines += _movement(stored.get("numbers"), name, leaves[name])
-        return lines + [f"and {len(names) - _SHOWN:,} more"] * (len(names) > _SHOWN)
+        return [*lines, f"and {len(names) - _SHOWN:,} more"] if len(names) > _SHOWN else lines
 
 
 def _in_order_of_numbers(key: str) -> str:

@@ -162,7 +162,10 @@ def _is_array(kind: type) -> bool:
 
 
 def _is_of_raw_pointer(array: Any) -> bool:
-    if _package(type(array)) != "numpy" or array.flags.owndata:
+    is_ndarray = any(
+        _package(x) == "numpy" and x.__name__ == "ndarray" for x in type(array).__mro__
+    )
+    if not is_ndarray or array.flags.owndata:
         return False
     from pytest_gpudet._libraries.numpy.views import is_of_raw_pointer
 

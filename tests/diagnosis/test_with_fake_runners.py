@@ -6,9 +6,12 @@ import random
 import pytest
 
 from pytest_gpudet._diagnosis.experiments.order import smallest
+from pytest_gpudet._diagnosis.inquiry import Inquiry
 from pytest_gpudet._diagnosis.lab import Lab, Subject, follows
+from pytest_gpudet._diagnosis.precedents import Precedent
 from pytest_gpudet._diagnosis.procedure import diagnose
 from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.repeats import repeat
 from pytest_gpudet._runs.reruns import rerun
 from pytest_gpudet._runs.schedule import Schedule
@@ -120,3 +123,54 @@ def test_bisection_finds_just_the_tests_that_are_needed(needed):
 
     assert smallest(tuple(range(1000)), shows) == tuple(sorted(needed))
     assert len(needed) > 1 or len(tries) <= 11
+
+
+def inquire(result, most_runs=None, **asked):
+    """Take a failure through a whole inquiry. Returns its findings, diagnosis and stages."""
+    runs, stages = itertools.count(), []
+
+    def run(conditions, reference=None, *, last=False):
+        if (number := next(runs)) == most_runs:
+            raise KeyboardInterrupt
+        (recorder := Recorder()).add("x", result(conditions, number), [])
+        sites = {"entropy": {"a.py:1": Place("a.py:1")}, "clock": {}, "threads": {}}
+        return Trial(conditions, recorder.values, sites=sites)
+
+    def fresh(process, runs, reference=None):
+        raise Halt("no fresh processes")
+
+    schedule = Schedule(repeats=2)
+    inquiry = Inquiry(
+        Subject(schedule, [], 1, 300), begin_stage=lambda name, _: stages.append(name), **asked
+    )
+    return *inquiry(NoiseFilter(run, fresh), repeat(run, fresh, schedule, 0)), stages
+
+
+def unseeded(conditions, run):
+    if conditions.entropy is None:
+        return run
+    return -conditions.entropy - len(conditions.instruments.perturbed_lines) / 2
+
+
+def test_an_inquiry_reruns_and_then_experiments_and_a_like_failure_needs_neither():
+    findings, diagnosis, stages = inquire(unseeded)
+    assert (diagnosis.cause, diagnosis.culprit) == ("unseeded-entropy", "a.py:1")
+    assert findings.same_seed.failures == findings.same_seed.runs > 0
+    assert stages == ["rerun", "experiment"]
+
+    findings, diagnosis, stages = inquire(unseeded, precedents=[Precedent("first", diagnosis)])
+    assert (diagnosis.like, findings.same_seed, stages) == ("first", None, ["experiment"])
+
+
+def test_an_inquiry_that_only_reruns_makes_as_many_as_it_is_asked():
+    findings, diagnosis, stages = inquire(unseeded, reruns=10, diagnose=False)
+    assert findings.same_seed.runs + findings.other_seeds.runs == 10
+    assert (diagnosis.cause, stages) == ("nondeterministic", ["rerun"])
+
+
+@pytest.mark.parametrize("most_runs", [3, 30])
+def test_ctrl_c_ends_an_inquiry_and_keeps_the_failure(most_runs):
+    findings, diagnosis, _ = inquire(unseeded, most_runs)
+    assert findings.failed
+    assert findings.interrupted or diagnosis.interrupted
+    assert diagnosis.cause == "nondeterministic"

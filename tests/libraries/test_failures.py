@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 
-from pytest_gpudet._libraries.adapter import Library, Source
+from pytest_gpudet._libraries.adapter import GlobalGenerator, Library
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def project(project):
 
 METHODS = sorted(
     name
-    for kind in (Library, Source)
+    for kind in (Library, GlobalGenerator)
     for name, member in vars(kind).items()
     if inspect.isfunction(member) and not name.startswith("_")
 )

@@ -98,7 +98,7 @@ def write(x, out):
 
 def test_an_op_that_is_given_an_address_runs_once():
     x = torch.zeros(2**20)  # so large that it is mapped on its own, far from small numbers
-    with trial_scope(Conditions(0, replay=True)):
+    with trial_scope(Conditions(0).using(replay=True)):
         add_at(x, x.data_ptr())
     assert x[0] == 1
 

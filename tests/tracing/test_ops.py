@@ -62,7 +62,7 @@ def text_at(where):
 
 
 def sources(function):
-    varying = observe(function, filled(Conditions(0))._replace(replay=True)).varying
+    varying = observe(function, filled(Conditions(0)).using(replay=True)).varying
     return [(x.place.op, x.place.phase, text_at(x.place.where), x.place.module) for x in varying]
 
 

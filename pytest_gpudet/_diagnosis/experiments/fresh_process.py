@@ -104,7 +104,7 @@ class ReadOnce:
         pinned = lab.simulated_clock() if self.reads == "clock" else Conditions(0, entropy=0)
 
         def run(steps: int, odd: frozenset[str] = frozenset()) -> list[Trial]:
-            process = lab.process(start=moved(pinned, steps)._replace(odd_sites=odd))
+            process = lab.process(start=moved(pinned, steps).using(perturbed_lines=odd))
             return lab.fresh(process, [lab.base()] * min(lab.runs_to_show(), 30))
 
         if not follows(lambda steps: lab.view(run(steps)), range(3), times := _times(lab)):
@@ -199,7 +199,11 @@ def process_dependent(lab: Lab) -> Conclusion | None:
 
 def base_seed(lab: Lab) -> Conclusion | None:
     """Its own seed changes nothing, but its data may have been drawn before it ran."""
-    if from_runs(lab.findings).cause != Cause.ALWAYS_FAILS or lab.varies or not lab.subject.drawers:
+    if (
+        from_runs(lab.findings).cause != Cause.ALWAYS_FAILS
+        or lab.varies
+        or not lab.subject.base_seed_consumers
+    ):
         return None
 
     def passes(seed: int | None) -> bool:
@@ -210,6 +214,6 @@ def base_seed(lab: Lab) -> Conclusion | None:
         return None
     if not passes(lucky) or passes(None):
         return None
-    drawers = " and ".join(lab.subject.drawers)
-    evidence = [Fact.LUCKY_BASE_SEED(seed=lucky, drawers=drawers)]
+    consumers = " and ".join(lab.subject.base_seed_consumers)
+    evidence = [Fact.LUCKY_BASE_SEED(seed=lucky, consumers=consumers)]
     return Conclusion(Cause.SEED_DEPENDENT, evidence)

@@ -20,12 +20,12 @@ _DRAWS = r"(?i)rand|normal|bernoulli|uniform|multinomial|dropout|generator"
 
 
 def replay(lab: Lab, conditions: Conditions) -> list[VaryingOp]:
-    observed = lab.run(locate.filled(conditions)._replace(replay=True)).observed
+    observed = lab.run(locate.filled(conditions).using(replay=True)).observed
     return observed.varying if observed else []
 
 
 def holding(lab: Lab, ops: Sequence[VaryingOp]) -> Conditions:
-    return lab.base()._replace(held=frozenset(each.place.key for each in ops))
+    return lab.base().using(frozen_ops=frozenset(each.place.key for each in ops))
 
 
 @once
@@ -111,13 +111,11 @@ class OpsAndMore:
         ops, sample = _varying(lab)
         if sample is None or not sample.changes:
             return None
-        rest = lab.holding(holding(lab, ops).held)
+        rest = lab.holding(holding(lab, ops).instruments.frozen_ops)
         second = next(filter(None, (row(rest) for row in self.rows)), None) or _by_trace(rest)
         if second is None:
             return None
-        pair = lab.sample(
-            locate.filled(lab.base())._replace(trace=True), lab.afford(_RUNS_TO_REACH)
-        )
+        pair = lab.sample(locate.filled(lab.base()).using(trace=True), lab.afford(_RUNS_TO_REACH))
         comparison = locate.compared(pair.first, pair.other or pair.first)
         first = next(iter(comparison.partings()), None) if comparison else None
         ops_first = first is None or first.place.key in {each.place.key for each in ops}
@@ -128,7 +126,7 @@ class OpsAndMore:
             own = _sources(
                 lab,
                 ops,
-                second.steady._replace(held=frozenset()) if second.steady else holding(lab, ops),
+                second.steady.using(frozen_ops=frozenset()) if second.steady else holding(lab, ops),
             )
             return own + others if ops_first else others + own
 

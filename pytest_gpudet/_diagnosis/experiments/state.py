@@ -44,7 +44,7 @@ def _hidden_state(lab: Lab, sequence: list[Trial], fact: Fact) -> Conclusion:
     def sources() -> list[Source]:
         found = locate.by_chance(lab) or _in_fresh_process(lab, sequence)
         found = locate.within_workers(lab, found) if found or not lab.hidden_by else []
-        return [each._replace(remedy=(Fact.OWN_COPY(),) * bool(changed)) for each in found]
+        return [each._replace(remedy=(Fact.OWN_COPY(),) if changed else ()) for each in found]
 
     evidence = [fact(runs=len(sequence)), *(Fact.CHANGES_FIXTURE(name=name) for name in changed)]
     return Conclusion(

@@ -40,12 +40,12 @@ def _try(lab: Lab, late: Conditions) -> Conclusion | None:
     if not first.stalls:
         return None
     # No wait between the user's lines cures a race within one call of a library.
-    for sound in late._replace(wait_from=0), late._replace(stall="neither"):
+    for sound in late.using(wait_from=0), late._replace(stall="neither"):
         if (trial := lab.run(sound)).error is None and trial.result != first.result:
             break
     else:
         return None
-    if sound.wait_from is None and first.error is not None and _reads_clock(lab, sound):
+    if sound.instruments.wait_from is None and first.error is not None and _reads_clock(lab, sound):
         return None  # it may only have been too slow
 
     def is_sound(conditions: Conditions) -> bool:
@@ -57,11 +57,11 @@ def _try(lab: Lab, late: Conditions) -> Conclusion | None:
         is_late = turn.bit_count() % 2 == 0
         if is_sound(late if is_late else (sound, refilled)[turn % 2]) == is_late:
             return None
-    fact = Fact.STALLED_INSIDE if sound.wait_from is None else Fact.STALLED
+    fact = Fact.STALLED_INSIDE if sound.instruments.wait_from is None else Fact.STALLED
     return Conclusion(
         Cause.RACE,
         [fact(side=_SIDES[late.stall or "default"], times=_TIMES)],
-        list if sound.wait_from is None else lambda: _sources(lab, late, is_sound),
+        list if sound.instruments.wait_from is None else lambda: _sources(lab, late, is_sound),
         Recipe(repeats=4, shake=("streams",)),
         direct=True,
     )
@@ -73,10 +73,10 @@ def _reads_clock(lab: Lab, conditions: Conditions) -> bool:
 
 def _sources(lab: Lab, late: Conditions, is_sound: Callable[[Conditions], bool]) -> list[Source]:
     """The last line from which guarding the rest still cures it is the one that does the harm."""
-    frees = is_sound(late._replace(keep_from=0))
+    frees = is_sound(late.using(keep_from=0))
 
     def guarded(turn: int) -> Conditions:
-        return late._replace(keep_from=turn) if frees else late._replace(wait_from=turn)
+        return late.using(keep_from=turn) if frees else late.using(wait_from=turn)
 
     low, high = 0, 1
     while high < _MOST_TURNS and is_sound(guarded(high)):

@@ -21,7 +21,7 @@ class Plan(NamedTuple):
     seeds: int = 1
     pinned_seed: int | None = None
     repeated: bool = False  # it has the mark, or --gpudet-repeat applies
-    asks: bool = False  # for our seeds, over any that its suite has set
+    overrides_suite: bool = False  # for our seeds, over any that its suite has set
     problem: str | None = None  # with its mark
 
 
@@ -34,12 +34,12 @@ def plan_for(item: pytest.Item, options: Options) -> Plan | None:
     uses_fixture = "gpudet" in getattr(item, "fixturenames", ())
     locks = bool(options.lock) and _locks(item, options.lock)
     repeated = mark is not None or options.repeat is not None
-    asks = repeated or uses_fixture or options.sweep is not None
+    overrides_suite = repeated or uses_fixture or options.sweep is not None
     watched = any(
         (options.rerun, options.diagnose, options.baseline, options.shake, options.pin_entropy)
     )
     watched |= options.test_seed is not None and neighbours.is_hypothesis_test(item)
-    if not (asks or locks or (watched and not neighbours.is_forked(item))):
+    if not (overrides_suite or locks or (watched and not neighbours.is_forked(item))):
         return None
 
     def choose(option: str, argument: str, default: Any) -> Any:
@@ -62,7 +62,7 @@ def plan_for(item: pytest.Item, options: Options) -> Plan | None:
         seeds=(options.sweep or 1) if pinned_seed is None else 1,
         pinned_seed=pinned_seed,
         repeated=repeated,
-        asks=asks or pinned_seed is not None,
+        overrides_suite=overrides_suite or pinned_seed is not None,
     )
 
 

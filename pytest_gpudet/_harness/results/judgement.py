@@ -42,19 +42,19 @@ class Judgement:
         options = case.session.options
         required = options.values == "required" and bool(case.plan.repeated or options.baseline)
         self._lacks_values = required and self._passed and not findings.first.values
-        self._objects = bool(
+        self._fails_our_checks = bool(
             findings.differed
             or (findings.failed and last.process)
             or (self._baseline and self._baseline.mismatches)
             or self._lacks_values
-            or (case.sanitizer_objects and not findings.failed)
+            or (case.sanitizer_found_fault and not findings.failed)
         )
         """It fails on our account, though none of its runs in this process raised."""
-        self._excuse = compat.expected_failure(case.item) if self._objects else None
+        self._excuse = compat.expected_failure(case.item) if self._fails_our_checks else None
         if findings.differed and case.is_known and self._excuse is None:
             self._excuse = "its runs are known to differ"
         raised = any(report.failed for report in self._shown.reports)
-        self._failed = self._excuse is None and (raised or self._objects)
+        self._failed = self._excuse is None and (raised or self._fails_our_checks)
 
     def _check_baseline(self) -> BaselineCheck | None:
         findings = self._findings
@@ -122,11 +122,11 @@ class Judgement:
             repeated=case.plan.repeated and (findings.failed or not findings.last.skipped),
             swept=case.plan.seeds > 1,
             suite_seeded=tuple(SuiteSeeded(*each) for each in self._first.inheritance.described()),
-            drawers=tuple(session.isolation.drawers(case.item)),
+            base_seed_consumers=tuple(session.isolation.base_seed_consumers(case.item)),
             compared=bool(first.values),
             lacks_values=self._lacks_values,
-            sanitized=case.was_sanitized or case.sanitizer_objects,
-            sanitizer_objects=case.sanitizer_objects,
+            sanitized=case.was_sanitized or case.sanitizer_found_fault,
+            sanitizer_found_fault=case.sanitizer_found_fault,
             values=tuple(
                 Value(key.name, key.occurrence, *leaf.bits) for key, leaf in listed.items()
             ),
@@ -202,7 +202,7 @@ class Judgement:
         item, reports, last = self._case.item, self._shown.reports, self._findings.last
         self._shown.count_subtests()
         call = reports[-2]
-        if self._objects:
+        if self._fails_our_checks:
             objection = "Its values differ."
             with contained("describe the difference"):
                 objection = text.objection(result) or objection

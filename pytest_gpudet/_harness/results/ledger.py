@@ -91,8 +91,8 @@ class Ledger:
 
             yield from coverage(results)
         if results or config.option.verbose < 0:  # -q hides the header
-            seed, *jax = session.header()
-            yield from [seed, *jax * (config.option.verbose < 0 and "jax" in sys.modules)]
+            with_jax = config.option.verbose < 0 and "jax" in sys.modules
+            yield from session.header() if with_jax else session.header()[:1]
         verbose = config.option.verbose > 0 and not config.option.collectonly
         if not (results or verbose or options.baseline or options.sanitize):
             return

@@ -62,10 +62,10 @@ class Case:
         self.first_seconds = 0.0  # that its first run took
         self.last_step: int | None = None  # the optimizer step at which a search ends its runs
         self.not_run_elsewhere: str | None = None  # why the second interpreter could not run it
-        self.was_sanitized = self.sanitizer_objects = False
+        self.was_sanitized = self.sanitizer_found_fault = False
         self.budget, self.deadline = options.budget, math.inf
         self._searching = False
-        self._search_began = 0.0
+        self._inquiry_began = 0.0
         self._started = time.time()
         self._command: tuple[int, str] | None = None
         self.begin_stage("run", self.total)
@@ -77,7 +77,9 @@ class Case:
         and without those the suite or Hypothesis might do the seeding.
         """
         options = self.session.options
-        taken_over = options.sweep is not None or (self.is_hypothesis_test and not self.plan.asks)
+        taken_over = options.sweep is not None or (
+            self.is_hypothesis_test and not self.plan.overrides_suite
+        )
         return seed if seed != self.seed or (taken_over and self.plan.pinned_seed is None) else None
 
     def begin_stage(self, stage: str, total: int | None = None, done: int = 0) -> None:
@@ -94,24 +96,24 @@ class Case:
         finally:
             self._label, self._count, self._of_total = before
 
-    def begin_search(self) -> None:
+    def begin_inquiry(self) -> None:
         """Into a failure. That counts against the total budget too."""
         self._searching = True
         if (total := self.session.options.total_budget) is not None:
-            self.budget = max(min(self.budget, total - self.session.searches.seconds()), 0)
+            self.budget = max(min(self.budget, total - self.session.inquiries.seconds()), 0)
 
-    def end_search(self, diagnosis: Diagnosis) -> None:
+    def end_inquiry(self, diagnosis: Diagnosis) -> None:
         if self._searching:
             from pytest_gpudet._diagnosis.precedents import Precedent
 
             is_new = diagnosis.probe is not None and diagnosis.like is None
             precedent = Precedent(self.item.nodeid, diagnosis) if is_new else None
-            self.session.searches.add(time.monotonic() - self._search_began, precedent)
+            self.session.inquiries.add(time.monotonic() - self._inquiry_began, precedent)
 
     def allow(self, share: float) -> None:
         """Let the search use this much of its budget, counted from the first call."""
-        self._search_began = self._search_began or time.monotonic()
-        self.deadline = self._search_began + share * self.budget
+        self._inquiry_began = self._inquiry_began or time.monotonic()
+        self.deadline = self._inquiry_began + share * self.budget
 
     def time_left(self) -> float:
         """Raises `Halt` if there is none."""

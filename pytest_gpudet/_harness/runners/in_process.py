@@ -54,7 +54,7 @@ class InProcess:
         self._has_plain_reports = compat.has_plain_reports(item, self._hooks)
         self._reports_can_wait = False
         self._unreported: list[pytest.CallInfo[None]] = []
-        self._may_return = bool(case.plan.asks or case.session.options.baseline)
+        self._may_return = bool(case.plan.overrides_suite or case.session.options.baseline)
         is_function = isinstance(item, pytest.Function) and not case.is_hypothesis_test
         self._wraps = is_function and (self._may_return or case.takes_everything)
         self._failed_before = False
@@ -172,7 +172,9 @@ class InProcess:
 
     def _seed(self, seed: int) -> Undo:
         case, isolation = self._case, self._case.session.isolation
-        self._details.seeded = isolation.begin(self._item, seed, case.plan.asks or self.runs > 1)
+        self._details.seeded = isolation.begin(
+            self._item, seed, case.plan.overrides_suite or self.runs > 1
+        )
         if seed == case.seed:
             for go_back in self._inherited:
                 go_back()

@@ -37,7 +37,7 @@ def sanitized(case: Case, findings: Findings, known: Diagnosis, program: str) ->
             break
     if not found:
         return known
-    case.sanitizer_objects = True
+    case.sanitizer_found_fault = True
     first, sources = found[0][0], tuple(_source(*each) for each in found[:_MOST_SHOWN])
     cause = Cause.RACE if first.tool == "racecheck" else Cause.OUT_OF_BOUNDS
     if cause == known.cause and known.sources:  # which know the line that launched it

@@ -21,8 +21,8 @@ from pytest_gpudet._harness.runners.fresh_process import LEAST_PATIENCE, read_tr
 from pytest_gpudet._harness.runners.launch import Launched, close_in_forks, handed_down, launch
 from pytest_gpudet._harness.session.state import Session
 from pytest_gpudet._runs.findings import Findings
+from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.serialize import Request
-from pytest_gpudet._runs.sieve import Sieve
 from pytest_gpudet._runs.trials import Halt, Process, Trial
 from pytest_gpudet._seeding.seeds import hash_seed
 
@@ -33,15 +33,15 @@ _OTHER_HASH_SEEDS = 3
 _TIME_TO_END = 5.0  # seconds
 
 
-def with_second_run(case: Case, sieve: Sieve, findings: Findings) -> Findings:
+def with_second_run(case: Case, noise: NoiseFilter, findings: Findings) -> Findings:
     """Add a run in the second interpreter to the findings of a test that has passed so far."""
     stash, first = case.session.config.stash, findings.first
     if _KEY not in stash:
         stash[_KEY] = SecondInterpreter(case.session)
     try:
-        trial = sieve.filtered(stash[_KEY].run(case, first), first)
+        trial = noise.filtered(stash[_KEY].run(case, first), first)
         if trial.fails(first):
-            trial = stash[_KEY].confirm(case, sieve, trial, first)
+            trial = stash[_KEY].confirm(case, noise, trial, first)
             return replace(findings, last=trial, runs=findings.runs + 1, failed=True, varies=True)
     except Halt as halt:
         case.not_run_elsewhere = str(halt)
@@ -97,12 +97,12 @@ class SecondInterpreter:
             raise Halt(f"Its set-up failed there: {_last_line(trials[0].error)}")
         return trials[0]
 
-    def confirm(self, case: Case, sieve: Sieve, trial: Trial, reference: Trial) -> Trial:
+    def confirm(self, case: Case, noise: NoiseFilter, trial: Trial, reference: Trial) -> Trial:
         """The same failure in a process of the test's own. Raises `Halt` if there is none."""
         case.begin_stage("run")
 
         def run_alone(process: Process) -> Trial:
-            return sieve.fresh(process, [reference.conditions], reference)[0]
+            return noise.fresh(process, [reference.conditions], reference)[0]
 
         if trial.error is None:
             if (alone := run_alone(self._process)).error is None and alone.fails(reference):

@@ -61,7 +61,8 @@ class Isolation:
         self._all = options.isolate == "all"
         self._searching = bool(options.rerun or options.diagnose or options.sweep)
         self.wanted: Container[str] = ()  # fixtures to seed even within a test that is not seeded
-        self._drawers: dict[tuple[object, str | None], str] = {}  # by scope and fixture
+        # By scope and fixture:
+        self._base_seed_consumers: dict[tuple[object, str | None], str] = {}
         self._randomly = neighbours.Randomly.find(config)
         self._pins: dict[object, dict[str, Pin]] = {}
         self._seeding: Seeding | None = None
@@ -99,14 +100,14 @@ class Isolation:
 
     # Tests
 
-    def begin(self, item: pytest.Item, seed: int, asks: bool) -> bool:
-        """Seed a run. `asks`: for our seeds over the suite's. False if it is not ours to seed."""
-        ours, self._test = asks or self._all, (item, asks)
+    def begin(self, item: pytest.Item, seed: int, overrides_suite: bool) -> bool:
+        """Seed the generators for a run. Returns False if the test is not ours to seed."""
+        ours, self._test = overrides_suite or self._all, (item, overrides_suite)
         if self._seeding is not None:  # from the previous run, or the previous test
             self._seeding.restart(seed)
         elif ours:
-            left = self._pins_on(item) if self._pins and not asks else {}
-            self._seeding = Seeding(seed, left, None if asks else self._helper_seeds)
+            left = self._pins_on(item) if self._pins and not overrides_suite else {}
+            self._seeding = Seeding(seed, left, None if overrides_suite else self._helper_seeds)
             if left or self._checkpoints:
                 self._note_start(left)
         else:
@@ -143,13 +144,13 @@ class Isolation:
         drawn = {name for name in self._left if now.get(name) != self._positions[name]}
         return Inheritance(self._left, drawn)
 
-    def drawers(self, item: pytest.Item) -> list[str]:
+    def base_seed_consumers(self, item: pytest.Item) -> list[str]:
         """What drew numbers for the test beforehand, from the base seed and not from its own."""
-        if not self._drawers:
+        if not self._base_seed_consumers:
             return []
         names = (None, *getattr(item, "fixturenames", ()))
         keys = ((node, name) for node in item.listchain() for name in names)
-        return [self._drawers[key] for key in keys if key in self._drawers]
+        return [self._base_seed_consumers[key] for key in keys if key in self._base_seed_consumers]
 
     # Modules
 
@@ -181,7 +182,7 @@ class Isolation:
             registry.after_import = previous
             claim(collector, by := f"the {'conftest in' if is_folder else 'import of'} {name}")
             if self._searching and seeding.drew():
-                self._drawers[collector, None] = by
+                self._base_seed_consumers[collector, None] = by
             seeding.close()
 
     # Wider fixtures
@@ -202,7 +203,7 @@ class Isolation:
             seeded.update(seeding.seeded_by_user())
             self.pin(scope, seeded, pin)
             if count_draws and seeding.drew():
-                self._drawers[scope, name] = pin.by
+                self._base_seed_consumers[scope, name] = pin.by
                 self.builds.drew(name, rebuilt)
             elif seeded:  # it may have drawn before it seeded
                 self.builds.drew(name, 0)
@@ -243,7 +244,7 @@ class Isolation:
             if test is None or (seeding is None and fixture not in self.wanted):
                 yield
                 return
-            item, asks = test
+            item, overrides_suite = test
             resume = seeding and seeding.suspend()
             seed, left = derive(self._base_seed, label), self._pins_on(item)
             own = WatchedSeeding(seed, left, lets_seed, count_draws=count_draws)
@@ -253,7 +254,7 @@ class Isolation:
                 after(own)
                 own.close()
                 if resume:
-                    resume(left := {} if asks else self._pins_on(item))
+                    resume(left := {} if overrides_suite else self._pins_on(item))
                     self._note_start(left)
         finally:
             self._seeding, self._test = seeding, test

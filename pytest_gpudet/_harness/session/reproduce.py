@@ -156,7 +156,8 @@ class Commands:
         if "PYTEST_XDIST_WORKER" in given:
             from pytest_gpudet._harness.config.home import home_is_first
 
-            names += ["CUDA_VISIBLE_DEVICES"] * home_is_first()
+            if home_is_first():
+                names.append("CUDA_VISIBLE_DEVICES")
         env = {name: given[name] for name in names if given.get(name)}
         if self._needs_start_folder:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [".", given.get("PYTHONPATH")]))

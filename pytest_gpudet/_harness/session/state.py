@@ -28,7 +28,7 @@ from pytest_gpudet._seeding.seeds import MAX_SEED, derive, fresh_seed
 
 if TYPE_CHECKING:
     from pytest_gpudet._harness.session.devices import Devices
-    from pytest_gpudet._harness.session.searches import Searches
+    from pytest_gpudet._harness.session.inquiries import Inquiries
     from pytest_gpudet._values.baseline import Baseline
 
 _LAST_SEED = "gpudet/seed"
@@ -133,18 +133,18 @@ class Session:
         return Path(folder.name)
 
     @cached_property
-    def searches(self) -> "Searches":
-        from pytest_gpudet._harness.session.searches import Searches
+    def inquiries(self) -> "Inquiries":
+        from pytest_gpudet._harness.session.inquiries import Inquiries
 
-        return Searches(self._searches_folder() if self.orders else None)
+        return Inquiries(self._inquiries_folder() if self.orders else None)
 
-    def forget_searches(self) -> None:
+    def forget_inquiries(self) -> None:
         """Once xdist's workers have ended."""
-        if folder := self._searches_folder():
+        if folder := self._inquiries_folder():
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _searches_folder(self) -> Path | None:
-        return self.notes_folder and self.notes_folder / f"searches-{self.run_id}"
+    def _inquiries_folder(self) -> Path | None:
+        return self.notes_folder and self.notes_folder / f"inquiries-{self.run_id}"
 
     def seed_for(self, name: Name) -> int:
         if self.options.test_seed is not None:
@@ -200,7 +200,7 @@ class Session:
         self.start.collected()
         self.plans = {item: plan for item in items if (plan := plan_for(item, self.options))}
         if self.options.isolate == "marked":
-            asking = (item for item, plan in self.plans.items() if plan.asks)
+            asking = (item for item, plan in self.plans.items() if plan.overrides_suite)
             self.isolation.wanted = {
                 n for item in asking for n in getattr(item, "fixturenames", ())
             }
@@ -210,7 +210,9 @@ class Session:
                 item: plan._replace(processes=0, second_interpreter=False)
                 for item, plan in self.plans.items()
             }
-            self.plans.setdefault(items[-1], Plan(asks=self.options.test_seed is not None))
+            self.plans.setdefault(
+                items[-1], Plan(overrides_suite=self.options.test_seed is not None)
+            )
         if items and not self.config.option.collectonly:
             worker = getattr(self.config, "workerinput", {}).get("workerid", "main")
             self.note.close()

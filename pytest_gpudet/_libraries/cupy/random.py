@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import Source
+from pytest_gpudet._libraries.adapter import GlobalGenerator
 from pytest_gpudet._patching.attributes import Undo
 
 
-class CuPyRandom(Source):
+class CuPyRandom(GlobalGenerator):
     """CuPy keeps a dict of one RandomState for each device. They can be swapped but not copied."""
 
     name = "cupy.random"

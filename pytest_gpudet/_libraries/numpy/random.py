@@ -7,14 +7,14 @@ from functools import partial
 from time import process_time_ns
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import Library, Source
+from pytest_gpudet._libraries.adapter import GlobalGenerator, Library
 from pytest_gpudet._patching.attributes import Undo
 
 _MT19937_BYTES = 625 * 4  # the key and the position in it
 _LONGEST_SEARCH = 2**27  # words; code that draws more is taken to have set the state
 
 
-class NumPyRandom(Library, Source):
+class NumPyRandom(Library, GlobalGenerator):
     name = "numpy.random"
     needs = ("mtrand",)
 

@@ -79,7 +79,11 @@ def is_of_raw_pointer(array: Any) -> bool:
         return not owner.flags.owndata
     if not issubclass(type(owner), ctypes.Array):
         return False
-    kept = owner._objects.values() if type(owner._objects) is dict else [owner._objects]
+    kept = (
+        owner._fails_our_checks.values()
+        if type(owner._fails_our_checks) is dict
+        else [owner._fails_our_checks]
+    )
     return not (owner._b_needsfree_ or any(type(each) is memoryview for each in kept))
 
 

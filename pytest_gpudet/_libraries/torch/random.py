@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from pytest_gpudet._libraries.adapter import Source
+from pytest_gpudet._libraries.adapter import GlobalGenerator
 from pytest_gpudet._libraries.problems import is_cuda_error
 from pytest_gpudet._patching.attributes import Undo
 
@@ -16,7 +16,7 @@ class _Queued(NamedTuple):
     seeds: dict[str, Any]
 
 
-class TorchRandom(Source):
+class TorchRandom(GlobalGenerator):
     """It uses the generators themselves: `torch.manual_seed` formats a stack trace on each call.
 
     After a sticky CUDA error, most calls on a GPU's generator raise. The test reports that error

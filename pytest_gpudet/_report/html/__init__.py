@@ -75,7 +75,8 @@ def _group(group: Group, *, is_open: bool) -> _Markup:
     example, count = group.example, len(group.results)
     others = [each for each in group.results if each is not example]
     parts: list[str] = [_tag("summary", _tag("span.count bad", f"{count:,}"), group.title)]
-    parts += [_tag("p.remedy", group.remedy)] * bool(group.remedy)
+    if group.remedy:
+        parts.append(_tag("p.remedy", group.remedy))
     parts += [_tag("h3", example.nodeid), *_failure(example)]
     if others:
         tests = (_tag("details.test", _heading(each), *_failure(each)) for each in others)
@@ -103,7 +104,7 @@ def _failure(result: Result) -> Iterator[str]:
 
 def _source(source: Source) -> _Markup:
     place = source.place
-    heading = text.source_heading(source) + f", in {place.module}" * bool(place.module)
+    heading = text.source_heading(source) + (f", in {place.module}" if place.module else "")
     lines = (_tag("b", each) if each == place.where else each for each in place.stack)
     evidence = (_tag("p", str(each)) for each in source.evidence)
     quote = [_tag("pre", source.text)] if source.text else []

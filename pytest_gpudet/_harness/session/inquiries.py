@@ -1,4 +1,4 @@
-"""What the searches of one invocation share, among xdist's workers too: diagnoses, and time."""
+"""Share the diagnoses of failures, and the time that they took, among xdist's workers."""
 
 import os
 import pickle
@@ -9,20 +9,20 @@ from typing import NamedTuple
 from pytest_gpudet._diagnosis.precedents import Precedent
 
 
-class _Search(NamedTuple):
+class _Inquiry(NamedTuple):
     seconds: float
     precedent: Precedent | None
 
 
-class Searches:
+class Inquiries:
     def __init__(self, folder: Path | None) -> None:
         """Workers leave a file in `folder` for each search. Without one, each knows its own."""
         self._folder = folder
-        self._known: dict[str, _Search] = {}
+        self._known: dict[str, _Inquiry] = {}
 
     def add(self, seconds: float, precedent: Precedent | None) -> None:
         name = f"{os.getpid()}-{len(self._known)}.search"
-        self._known[name] = search = _Search(seconds, precedent)
+        self._known[name] = search = _Inquiry(seconds, precedent)
         if self._folder is not None:
             with suppress(OSError):
                 self._folder.mkdir(exist_ok=True)
@@ -35,7 +35,7 @@ class Searches:
     def precedents(self) -> list[Precedent]:
         return [each.precedent for each in self._all() if each.precedent]
 
-    def _all(self) -> list[_Search]:
+    def _all(self) -> list[_Inquiry]:
         with suppress(OSError):
             for path in self._folder.glob("*.search") if self._folder else ():
                 if path.name not in self._known:

@@ -6,7 +6,7 @@ from pytest_gpudet._runs.trials import Runner, Trial
 _TURNS = 8
 
 
-class Unwatched:
+class StallGuard:
     """A runner that does not blame the test for that. It makes such a run again, unstalled."""
 
     def __init__(self, run: Runner) -> None:

@@ -48,7 +48,7 @@ class _Outcome(NamedTuple):
     process_ids: range  # those given out meanwhile
 
 
-class Sifting:
+class NoiseExperiments:
     """The experiments on one test at one seed. Each run is made only when it is first needed."""
 
     def __init__(self, run: Runner, trial: Trial) -> None:

@@ -13,12 +13,12 @@ from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
 from pytest_gpudet._values.steps import first_difference
 
 if TYPE_CHECKING:
-    from pytest_gpudet._runs.sifting import Sifting
+    from pytest_gpudet._runs.noise_experiments import NoiseExperiments
 
 _UNPAIRED = "only some runs have it, as with a check in a loop that waits, or in a cached function"
 
 
-class Sieve:
+class NoiseFilter:
     """Wraps a test's two runners, and drops timings and scratch memory from their trials.
 
     It tells those by experiment, when such a value first differs. Then it takes them out of the
@@ -35,7 +35,7 @@ class Sieve:
         self._run, self._fresh, self._aside = run, fresh, aside
         self.dropped: dict[Key, str] = {}  # each with the reason
         self._results: set[Key] = set()  # those that were examined and kept, at the present seed
-        self._sifting: tuple[int, Sifting] | None = None
+        self._experiments: tuple[int, NoiseExperiments] | None = None
 
     def run(
         self, conditions: Conditions, reference: Trial | None = None, *, last: bool = False
@@ -64,7 +64,7 @@ class Sieve:
             reference.drop(self.dropped)
         return trial
 
-    def sift(self, trial: Trial) -> None:
+    def examine_all(self, trial: Trial) -> None:
         """Examine each of a trial's values, though no other run has differed in it."""
         self._examine(trial, dict.fromkeys(trial.values))
         trial.drop(self.dropped)
@@ -74,14 +74,17 @@ class Sieve:
         doubtful = [x for x in others if trial.values[x].is_doubtful and x not in self.dropped]
         if not doubtful:
             return
-        if self._sifting is None or self._sifting[0] != trial.conditions.seed:
-            from pytest_gpudet._runs.sifting import Sifting
+        if self._experiments is None or self._experiments[0] != trial.conditions.seed:
+            from pytest_gpudet._runs.noise_experiments import NoiseExperiments
 
-            self._sifting, self._results = (trial.conditions.seed, Sifting(self._run, trial)), set()
+            self._experiments, self._results = (
+                (trial.conditions.seed, NoiseExperiments(self._run, trial)),
+                set(),
+            )
         try:
             with self._aside("run to tell results from times and scratch memory"):
                 for key in (each for each in doubtful if each not in self._results):
-                    if why := self._sifting[1].why_no_result(key, others[key]):
+                    if why := self._experiments[1].why_no_result(key, others[key]):
                         self.dropped[key] = why
                     elif others[key] is not None:
                         self._results.add(key)

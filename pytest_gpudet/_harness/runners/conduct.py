@@ -1,0 +1,156 @@
+"""Make a test's runs and, if it fails, the reruns and experiments that were asked for."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_gpudet._devices.device import gpu_numbers, release_memory
+from pytest_gpudet._diagnosis.diagnosis import Diagnosis, from_runs
+from pytest_gpudet._harness import compat
+from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._harness.runners.fresh_process import Fresh
+from pytest_gpudet._harness.runners.in_process import InProcess
+from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._libraries.cuda import driver
+from pytest_gpudet._runs.apart import Apart, carries_state, why_apart
+from pytest_gpudet._runs.findings import CTRL_C, Findings
+from pytest_gpudet._runs.noise import NoiseFilter
+from pytest_gpudet._runs.repeats import sweep
+from pytest_gpudet._runs.stall_guard import StallGuard
+from pytest_gpudet._runs.trials import Halt
+from pytest_gpudet._values.steps import first_difference
+
+if TYPE_CHECKING:
+    from pytest_gpudet._diagnosis.inquiry import Inquiry
+
+
+def conduct(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
+    if (child := case.session.start.child) is not None and case.requested:
+        findings = child.run(runner)
+        if not case.session.devices.broken:
+            release_memory(case.devices)  # the second interpreter stays, beside its parent
+        return findings, Diagnosis()
+    findings, diagnosis = _run_and_inquire(case, runner)
+    if program := _sanitizer_for(case, findings, diagnosis):
+        from pytest_gpudet._harness.runners.sanitize import sanitized
+
+        try:
+            diagnosis = sanitized(case, findings, diagnosis, program)
+        except KeyboardInterrupt:
+            diagnosis = replace(diagnosis, halted=CTRL_C, interrupted=True)
+    return findings, diagnosis
+
+
+def _sanitizer_for(case: Case, findings: Findings, diagnosis: Diagnosis) -> str | None:
+    """The program, if it was asked for or may tell where in a kernel a race is."""
+    if case.session.options.sanitize:
+        ran = any(report.when == "call" for report in findings.first.details.reports)
+        wanted = ran and gpu_numbers(case.devices) and not findings.last.skipped
+        wanted = wanted and not (findings.failed and _expected(case, findings))
+    else:
+        between_streams = "streams" in diagnosis.recipe.shake
+        is_new_race = diagnosis.cause == "race" and not diagnosis.like
+        wanted = is_new_race and not between_streams and driver.has_started()
+    if not wanted or findings.interrupted or diagnosis.interrupted:
+        return None
+    from pytest_gpudet._devices import sanitizer
+
+    return sanitizer.find()
+
+
+def _run_and_inquire(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
+    options, fresh = case.session.options, Fresh(case)
+    seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
+    noise = NoiseFilter(StallGuard(runner), fresh, case.aside)
+    is_all = options.baseline is None and not case.plan.second_interpreter
+    findings = sweep(noise.run, noise.fresh, case.schedule, case.seed, seeds, last=is_all)
+    if case.plan.second_interpreter and _has_passed(findings):
+        from pytest_gpudet._harness.runners.second import with_second_run
+
+        findings = with_second_run(case, noise, findings)
+    if case.is_program:
+        noise, findings = _apart_if_need_be(case, noise, fresh, findings)
+    if options.baseline and not findings.failed and _differs_from_baseline(case, findings):
+        with suppress(Halt):
+            noise.examine_all(findings.first)
+    case.dropped = noise.dropped
+    wanted = (options.rerun or options.diagnose) and not findings.interrupted
+    if not (wanted and findings.failed) or findings.last.void or _expected(case, findings):
+        return findings, from_runs(findings)
+    case.begin_inquiry()
+    case.last_step = first_difference(findings.first.values, findings.last.values)
+    return _inquiry(case, runner, fresh.hash_seed, findings)(noise, findings)
+
+
+def _apart_if_need_be(
+    case: Case, noise: NoiseFilter, fresh: Fresh, findings: Findings
+) -> tuple[NoiseFilter, Findings]:
+    """Start over with a process for each run, if a program cannot run twice in one."""
+    with case.aside("check that it can run twice in one process"):
+        if not carries_state(noise.fresh, fresh.hash_seed, findings):
+            return noise, findings
+    problems.listener(why_apart(findings))
+    dropped = noise.dropped
+    noise = NoiseFilter(Apart(fresh, fresh.hash_seed, findings.first), fresh, case.aside)
+    noise.dropped |= dropped
+    case.begin_stage("run", case.schedule.runs + case.schedule.processes, done=1)
+    with suppress(Halt):
+        findings = sweep(noise.run, noise.fresh, case.schedule, findings.seed, 1)
+    return noise, findings
+
+
+def _has_passed(findings: Findings) -> bool:
+    was_called = any(report.when == "call" for report in findings.first.details.reports)
+    return was_called and not (findings.failed or findings.last.skipped or findings.halted)
+
+
+def _differs_from_baseline(case: Case, findings: Findings) -> bool:
+    """Whether the values differ from the stored ones, perhaps only in what is no result."""
+    from pytest_gpudet._harness.runners import baselines
+
+    return baselines.check(case, findings.first).state == "changed"
+
+
+def _expected(case: Case, findings: Findings) -> bool:
+    """Whether a failure needs no search."""
+    if case.is_program and findings.first.error and not case.session.options.rerun:
+        return True  # most likely a wrong argument or a plain bug, which its traceback shows
+    if findings.differed and case.is_known:
+        return True
+    if findings.differed or findings.last.process:
+        return compat.expected_failure(case.item) is not None
+    return not any(report.failed for report in findings.last.details.reports)
+
+
+def _inquiry(case: Case, runner: InProcess, hash_seed: int, findings: Findings) -> "Inquiry":
+    from pytest_gpudet._diagnosis.inquiry import Inquiry
+    from pytest_gpudet._diagnosis.lab import Subject
+
+    session, item = case.session, case.item
+    earlier = session.earlier().items()
+    imported = {name: node.path for name, node in earlier if isinstance(node, pytest.Module)}
+    crashes = (getattr(x.longrepr, "reprcrash", "") for x in findings.first.details.reports)
+    subject = Subject(
+        case.schedule,
+        history=[name for name, node in earlier if isinstance(node, pytest.Item)],
+        hash_seed=hash_seed,
+        budget=case.budget,
+        modules=[name for name, path in imported.items() if path != item.path],
+        base_seed_consumers=session.isolation.base_seed_consumers(item),
+        fixtures=runner.wider_fixtures(),
+        has_ops=any(library.shows_ops for library in registry.loaded()),
+        crash=str(next(filter(None, crashes), "")),
+    )
+    return Inquiry(
+        subject,
+        reruns=session.options.rerun,
+        diagnose=session.options.diagnose,
+        is_seeded=findings.first.details.seeded,
+        precedents=session.inquiries.precedents(),
+        last_step=case.last_step,
+        allow=case.allow,
+        begin_stage=case.begin_stage,
+        can_run=lambda: not runner.halted,
+    )
