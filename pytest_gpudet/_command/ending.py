@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -26,7 +27,7 @@ class Ending:
 
     def __init__(self) -> None:
         self._is_open = True
-        self._trace: Callable[..., Any] | None = None
+        self._untrace: Callable[[], object] | None = None
         self._handler = signal.signal(_SIGNAL, self._interrupt)
 
     def soon(self) -> None:
@@ -37,8 +38,7 @@ class Ending:
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if not self._is_open:
             return
-        if sys.gettrace() is not _raise_in_users_code:
-            self._trace = sys.gettrace()
+        self._untrace = self._untrace or partial(sys.settrace, sys.gettrace())
         while frame is not None:
             frame.f_trace = _raise_in_users_code if frame_owner(frame) is Owner.USER else None
             frame = frame.f_back
@@ -46,8 +46,8 @@ class Ending:
 
     def close(self) -> None:
         self._is_open = False
-        if sys.gettrace() is _raise_in_users_code:
-            sys.settrace(self._trace)
+        if self._untrace is not None:
+            self._untrace()
         if signal.getsignal(_SIGNAL) == self._interrupt:
             signal.signal(_SIGNAL, self._handler or signal.SIG_DFL)
 

@@ -24,7 +24,7 @@ from pytest_gpudet._report.result import Result
 from pytest_gpudet._report.words import counted
 from pytest_gpudet._seeding.generators import WatchedSeeding
 from pytest_gpudet._values import active
-from pytest_gpudet._values.recorder import Key, Values
+from pytest_gpudet._values.recorder import Key, Leaf
 from pytest_gpudet._values.replicas import Drift
 
 _UNSEEDED = (
@@ -52,8 +52,8 @@ class _File(pytest.File):
 class _Program(pytest.Item):
     gpudet_is_program = True
     _runs = 0
-    values: Values  # of the first run
-    ran: program.Ran  # and what else is known of it
+    values: Mapping[Key, Leaf] = {}  # of the first run
+    ran = program.Ran([], {})  # and what else is known of it
 
     def runtest(self) -> None:
         __tracebackhide__ = True

@@ -30,6 +30,7 @@ _LAUNCHING, _WITHIN = 300_000, 2000
 _SCOPES = (
     *(ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda),
     *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
+    getattr(ast, "TypeAlias", ast.Lambda),  # from Python 3.12 on
 )
 
 
@@ -45,11 +46,17 @@ class TopLevel:
 
     def compile(self, source: str | bytes, file: str) -> CodeType:
         __tracebackhide__ = True
+        if self._run.implicit is not None and not self._run.steps.alone:
+            with suppress(RecursionError):
+                return self._rewritten(source, file)
+        return compile(source, file, "exec", dont_inherit=True)
+
+    def _rewritten(self, source: str | bytes, file: str) -> CodeType:
+        __tracebackhide__ = True
         tree = compile(source, file, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)
-        if self._run.implicit is not None and not self._run.steps.alone:
-            (rewriter := _Rewriter(tree)).visit(tree)
-            self.is_watched = [True] * rewriter.statements
+        (rewriter := _Rewriter(tree)).visit(tree)
+        self.is_watched = [True] * rewriter.statements
         code = compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
         constants = (self if each == _PLACEHOLDER else each for each in code.co_consts)
         return code.replace(co_consts=tuple(constants))
@@ -173,10 +180,7 @@ class _Rewriter(ast.NodeTransformer):
         may_launch = id(node) in self._last or bool(names & self._functions)
         statement, plain = None, None
         if not self._is_within_call:
-            with suppress(RecursionError):
-                plain = copy.deepcopy(node)
-            if plain is None or sum(isinstance(x, ast.Call) for x in ast.walk(node)) > 40:
-                return node  # the compiler might find it nested too deeply
+            plain = copy.deepcopy(node)
             statement, self.statements = self.statements, self.statements + 1
         self._is_within_call = True
         self.generic_visit(node)

@@ -1,8 +1,10 @@
 """Take a program's optimizer steps and what it saves, in its own process and in its ranks."""
 
 import atexit
+import ctypes
 import json
 import os
+import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,13 +15,14 @@ from pytest_gpudet._command.ending import Ending, LastStep, is_main_thread
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.training import OptimizerStep
 from pytest_gpudet._patching.attributes import replace_variable
-from pytest_gpudet._values import channel, steps
+from pytest_gpudet._values import channel
 from pytest_gpudet._values.recorder import Origin
 from pytest_gpudet._values.run import Run, Stray
 from pytest_gpudet._values.unasked.saves import Saved, watch_saves
 
 _ORDERS = "GPUDET_STEPS"  # for a child process; site/sitecustomize.py looks for it
 _SITE = str(Path(__file__).with_name("site"))
+_PR_SET_PDEATHSIG = 1
 _LARGEST_SENT = 2**16  # bytes of an array that a child saves. Of a larger one it sends the digest
 _in_force = ExitStack()  # in a child, for as long as it lives
 
@@ -56,11 +59,10 @@ class Training:
         with self._lock:
             is_late = log.last is not None and log.count >= log.last
             log.count += not is_late
-            if not is_late and self._run.implicit is not None:
-                if is_child:
-                    channel.send(steps.TOPIC, steps.Taken.of(step, log.count, rank))
-                else:
-                    log.add(step, rank)
+            if is_child and not is_late:
+                log.send(step, rank)
+            elif not is_late and self._run.implicit is not None:
+                log.add(step, rank)
         if log.count == log.last:
             self._end(step, is_late=is_late)
 
@@ -133,3 +135,7 @@ def join() -> None:
     run = Run(0, everything=everything)
     run.steps.last, run.steps.alone = last, alone
     Training(run, None).watch(_in_force)
+    # torchrun gives each rank a session of its own, so killing its group would leave them running.
+    is_ours = os.environ.get(channel.VARIABLE, "").startswith(f"{os.getppid()} ")
+    if sys.platform == "linux" and is_ours and "TORCHELASTIC_RUN_ID" in os.environ:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

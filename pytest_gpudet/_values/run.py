@@ -107,7 +107,7 @@ class Run:
             if topic == "value":
                 self.add_stray(message)
             elif topic == steps.TOPIC:
-                self.steps.hear(message)
+                self.steps.hear(*message)
             elif topic == loaders.TOPIC:
                 self.draws.append(message)
             elif topic == "problem":
@@ -130,7 +130,7 @@ class Run:
         if self.implicit and not self.has_recorded:
             own = {key: leaf._replace(unasked=True) for key, leaf in own.items()}
         merged.values.update(own)
-        if self.steps.count or self.steps.most:
+        if self.implicit and (self.steps.count or self.steps.most):
             merged.adopt(self.steps.values().items())
         for strays, origin in (self._from_threads, None), (self._from_children, Origin.ADDED):
             for stray in sorted(strays, key=lambda each: each.order):

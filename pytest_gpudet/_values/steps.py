@@ -7,12 +7,14 @@ import xxhash
 
 from pytest_gpudet._libraries.ops import resolved
 from pytest_gpudet._libraries.training import OptimizerStep, Parameters
+from pytest_gpudet._values import channel
 from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
 from pytest_gpudet._values.replicas import Replicas
 
 TOPIC = "step"
 _Shared = TypeVar("_Shared")
 _WIDTH = 8  # bytes of one parameter's digest
+_UNREAD = bytes(_WIDTH)
 _MOST_BYTES = 16 * 2**20  # of those. Later steps keep only the digest of all their parameters
 _LAG = 32  # steps whose digests may stay on a device, so that few steps wait for it
 
@@ -32,22 +34,20 @@ class Digests(NamedTuple):
         return [name for name, ours, theirs in rows if ours != theirs]
 
 
-class Taken(NamedTuple):
-    """A step whose digests have been fetched, as a rank sends it to the process that listens."""
+class _Fetched(NamedTuple):
+    """A step whose digests have come from the device, without its parameters' names."""
 
     number: int  # from 1
     rank: int | None
-    digests: Digests
+    digests: bytes
     where: str
     from_gpu: bool
-    unread: tuple[str, ...]
 
     @classmethod
-    def of(cls, step: OptimizerStep, number: int, rank: int | None) -> "Taken":
-        found = [str(resolved(each)) for each in step.digests]
-        each = b"".join(xxhash.xxh3_64_digest(text.encode()) for text in found)
-        unread = tuple(x for x, text in zip(step.parameters.names, found, strict=True) if not text)
-        return cls(number, rank, Digests(step.parameters, each), step.where, step.from_gpu, unread)
+    def of(cls, step: OptimizerStep, number: int, rank: int | None) -> "_Fetched":
+        texts = (str(resolved(each)).encode() for each in step.digests)
+        digests = b"".join(xxhash.xxh3_64_digest(each) if each else _UNREAD for each in texts)
+        return cls(number, rank, digests, step.where, step.from_gpu)
 
 
 class Steps:
@@ -61,6 +61,8 @@ class Steps:
         self._values: Values = {}
         self._pending: list[tuple[OptimizerStep, int, int | None]] = []
         self._shared: dict[object, object] = {}  # one copy of what many steps have alike
+        self._sent: dict[Parameters, int] = {}  # in a rank, which numbers them
+        self._heard: dict[tuple[int | None, int], Parameters] = {}  # by the rank and that number
         self._bytes = 0
         self._lock = threading.RLock()
 
@@ -79,17 +81,30 @@ class Steps:
     def _fetch(self) -> None:
         with self._lock:
             while self._pending:
-                self.hear(Taken.of(*self._pending.pop(0)))
+                step, number, rank = self._pending.pop(0)
+                self._keep(step.parameters, _Fetched.of(step, number, rank))
 
-    def hear(self, taken: Taken) -> None:
-        """Makes a value of a step of any process."""
-        self.most = max(self.most, taken.number)
-        self._left_out |= dict.fromkeys(taken.unread, "its elements cannot be read at a step")
-        parameters, each = taken.digests
-        if len(taken.unread) == len(parameters.names):
+    def send(self, step: OptimizerStep, rank: int | None) -> None:
+        """From a rank, sends the step that it has just counted. The names go only once."""
+        new = None if step.parameters in self._sent else step.parameters
+        number = self._sent.setdefault(step.parameters, len(self._sent))
+        channel.send(TOPIC, (number, new, _Fetched.of(step, self.count, rank)))
+
+    def hear(self, number: int, new: Parameters | None, taken: _Fetched) -> None:
+        """Takes what a rank has sent."""
+        if new is not None:
+            self._heard[taken.rank, number] = new
+        self._keep(self._heard[taken.rank, number], taken)
+
+    def _keep(self, parameters: Parameters, taken: _Fetched) -> None:
+        self.most, each = max(self.most, taken.number), taken.digests
+        digests = Digests(parameters, each).split()
+        unread = [name for name, x in zip(parameters.names, digests, strict=True) if x == _UNREAD]
+        self._left_out |= dict.fromkeys(unread, "its elements cannot be read at a step")
+        if len(unread) == len(digests):
             return
         if taken.rank is not None and any(parameters.replicas):
-            self.replicas.check(taken.rank, taken.number, parameters, taken.digests.split())
+            self.replicas.check(taken.rank, taken.number, parameters, digests)
         rank = "" if taken.rank is None else f" of rank {taken.rank}"
         key = Key(f"optimizer step {taken.number}{rank}", 1)
         while key in self._values:  # the program has started its ranks again

@@ -99,6 +99,7 @@ def test_each_call_of_step_counts_once(torch):
     ]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_compiled_step_is_seen(torch):
     def train():
         model = torch.nn.Linear(2, 1)
@@ -160,7 +161,7 @@ def test_what_is_saved_is_named_by_what_is_steady_in_its_file(tmp_path):
     def save():
         x = np.arange(3.0)
         np.save(tmp_path / "run7.npy", x)
-        np.savez(tmp_path / f"model-{2026_12_29}.npz", x, w=x)
+        np.savez(tmp_path / f"model-{2026_12_29}.npz", x, w=x + 1)
         np.savetxt(tmp_path / ("zqx" + "jv_k.txt"), x)
         with open(tmp_path / "weights", "wb") as file:
             np.savez_compressed(file, w=x)

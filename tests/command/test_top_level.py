@@ -37,7 +37,7 @@ def execute(tmp_path):
     [
         f"{MAIN}if __name__ == '__main__':\n    sys.exit(main())",
         f"{MAIN}    sys.exit(0)\nmain()",
-        f"def parse(): return 1\n{MAIN}main(parse(), a=parse())\nprint('done')",
+        f"def parse(): return 'a'\n{MAIN}main(parse(), a=parse())\nprint('done')",
         f"{MAIN}    raise KeyError\ntry:\n    main()\nexcept KeyError:\n    pass",
         f"def timed(f):\n    def call(): return f()\n    return call\n@timed\n{MAIN}main()",
         f"import contextlib\n@contextlib.contextmanager\ndef c(): yield\n@c()\n{MAIN}main()\n1",
@@ -73,6 +73,10 @@ def test_calls_see_the_top_level_as_their_caller(execute):
         done = np.ones(1)
     """
     assert "done" in map(str, execute(textwrap.dedent(text)).values())
+
+
+def test_a_program_that_is_too_deep_to_rewrite_still_runs(execute):
+    assert list(map(str, execute(f"w = np.ones(1){' + 1' * 600}").values())) == ["w"]
 
 
 def test_settings_are_told_by_their_numbers(execute, tmp_path):

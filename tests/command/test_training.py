@@ -34,7 +34,7 @@ RANKS = """
 def test_a_job_without_end_is_audited_and_diagnosed_in_its_first_steps(project):
     pytest.importorskip("torch")
     project.write(ENDLESS, "train.py")
-    project.shell("gpudet --steps=20 --repeat=1 train.py").expect(
+    project.shell("gpudet --steps=20 --repeat=2 --processes=0 train.py").expect(
         0,
         "2 runs gave the same bits in the 2 parameters of Linear, at each of 20 steps, in start.pt, "
         "and in model (",
@@ -60,6 +60,18 @@ def test_each_rank_has_its_steps_and_replicas_must_agree(project):
     project.shell(f"gpudet --steps=4 {launch}", env).expect(
         1, "ranks 0 and 1 differ after optimizer step 3, in 1 of the 2 parameters of Linear: weight"
     )
+
+
+def test_the_line_of_a_fault_is_found_within_a_rank(project):
+    project.write("""
+        import os, subprocess, sys
+        subprocess.run([sys.executable, "rank.py"], env={**os.environ, "RANK": "0"}, check=True)
+    """, "launch.py")  # fmt: skip
+    project.write("""
+        import random, pytest_gpudet
+        pytest_gpudet.record("x", random.Random().random())
+    """, "rank.py")  # fmt: skip
+    project.shell("gpudet launch.py").expect(1, "Cause: unseeded-entropy, from rank.py:2")
 
 
 def test_timings_are_no_results_in_fresh_processes_and_it_says_why_it_needs_those(project):
