@@ -130,7 +130,7 @@ def test_the_last_step_ends_a_program_that_catches_everything(torch):
 def test_digests_that_are_on_a_device_are_fetched_in_batches():
     steps, fetched = Run(0).steps, []
     step = OptimizerStep(Parameters("", ("w",)), [lambda: fetched.append(1) or "digest"], "")
-    for steps.count in range(1, 41):  # noqa: B020
+    for steps.count in range(1, 41):
         steps.add(step, None)
     assert len(fetched) == 32
     assert len(steps.values()) == len(fetched) == 40

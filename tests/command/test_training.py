@@ -36,8 +36,8 @@ def test_a_job_without_end_is_audited_and_diagnosed_in_its_first_steps(project):
     project.write(ENDLESS, "train.py")
     project.shell("gpudet --steps=20 --repeat=2 --processes=0 train.py").expect(
         0,
-        "2 runs gave the same bits in the 2 parameters of Linear, at each of 20 steps, in start.pt, "
-        "and in model (",
+        "2 runs gave the same bits in the 2 parameters of Linear, at each of 20 steps, "
+        "in start.pt, and in model (",
     )
     project.shell("gpudet --steps 20 train.py 3").expect(
         1,

@@ -27,7 +27,8 @@ LOADERS = """
     def test_attribute(): load(Items(draw, np.random.default_rng(0)))
     def test_one_worker(): load(Items(draw_in_torch, torch.Generator()), num_workers=1)
     def test_global(): load(Items(lambda *_: SHARED.random()), 1)
-    def test_seeded_by_number(): load(Items(lambda *_: np.random.rand()), worker_init_fn=np.random.seed)
+    def test_seeded_by_number():
+        load(Items(lambda *_: np.random.rand()), worker_init_fn=np.random.seed)
     def test_spawned(): load(new(), 1, multiprocessing_context="spawn")
 
     def test_own_stream(): load(new(), worker_init_fn=own_stream)
