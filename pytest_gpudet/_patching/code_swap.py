@@ -4,10 +4,12 @@ The function gets a copy of its own code with the body inside a `with` statement
 comes between it and its caller, so its warnings and its tracebacks point where they always did.
 """
 
+import __future__
+
 import ast
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeAlias
@@ -41,6 +43,14 @@ def observe(function: Callable[..., Any], observer: Observer) -> Undo | None:
                 watch.unswap()
 
     return undo
+
+
+def observe_all(functions: Iterable[Callable[..., Any]], observer: Observer) -> Undo:
+    """Observe each of the functions, or none if one of them cannot be observed."""
+    with ExitStack() as stack:
+        for undo in filter(None, (observe(each, observer) for each in functions)):
+            stack.callback(undo)
+        return stack.pop_all().close
 
 
 class _Watch:
@@ -80,9 +90,8 @@ def _with_body_in_context(original: CodeType) -> CodeType:
     start = int(ast.get_docstring(definition) is not None)
     block = ast.With([ast.withitem(ast.Constant(_PLACEHOLDER))], definition.body[start:])
     definition.body[start:] = [ast.copy_location(block, block.body[0])]
-    module = compile(
-        ast.fix_missing_locations(tree), original.co_filename, "exec", dont_inherit=True
-    )
+    future = original.co_flags & __future__.annotations.compiler_flag
+    module = compile(ast.fix_missing_locations(tree), original.co_filename, "exec", future, True)
     codes = (each for each in module.co_consts if isinstance(each, CodeType))
     code = next((each for each in codes if each.co_name == original.co_name), None)
     if code is None or _names(code) != _names(original):

@@ -72,6 +72,18 @@ def test_memory_that_its_owner_gave_up_is_not_read(project):
     assert result.tests["test_broadcast"]["values"]
 
 
+def test_each_of_pandas_checks_is_seen_and_numpy_subclasses_are_read(project):
+    pytest.importorskip("pandas")
+    project.write("""
+        import numpy as np, pandas as pd
+        def test_it():
+            pd.testing.assert_index_equal(pd.Index([1.5]), pd.Index([1.5]))
+            iterator, records = np.ones(3).flat, np.rec.fromarrays([np.ones(2)])[0]
+    """)
+    result = project.run(*AUDIT).expect(0)
+    assert "pd.Index([1.5])" in [each["name"] for each in result.test["values"]]
+
+
 def test_checks_keep_their_identity_and_their_warnings_their_place(project):
     pytest.importorskip("torch")
     project.write("""

@@ -10,9 +10,9 @@ from typing import Any
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
-from pytest_gpudet._patching.attributes import Undo, together
+from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.callers import find_caller
-from pytest_gpudet._patching.code_swap import observe
+from pytest_gpudet._patching.code_swap import observe_all
 from pytest_gpudet._values import active
 from pytest_gpudet._values.recorder import Origin
 
@@ -85,7 +85,7 @@ def watch_libraries(stack: ExitStack) -> None:
     """Until `stack` closes, see their assertions, and know when their arrays cannot be read."""
 
     def watch(library: Library) -> Undo:
-        return together(*(observe(function, _assertion) for function in library.assertions()))
+        return observe_all(library.assertions(), _assertion)
 
     stack.enter_context(registry.overlay("watch the assertions of", watch))
     stack.enter_context(registry.overlay("watch the graphs of", lambda x: x.watch_captures()))

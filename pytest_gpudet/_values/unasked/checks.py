@@ -4,7 +4,6 @@ import ast
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from types import FrameType, ModuleType
 
@@ -12,7 +11,7 @@ from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._patching.attributes import Undo, together
 from pytest_gpudet._patching.callers import frame_owner, site_of
-from pytest_gpudet._patching.code_swap import observe
+from pytest_gpudet._patching.code_swap import observe_all
 from pytest_gpudet._patching.ownership import Owner
 from pytest_gpudet._patching.statements import current_call, last_name, resolve, statements
 from pytest_gpudet._values import active
@@ -92,15 +91,11 @@ def watch(stack: ExitStack) -> None:
     """Until `stack` closes, see the calls of `allclose` and its kin, and of unittest's checks."""
 
     def watch_library(library: Library) -> Undo:
-        return together(_observe_all(library.checks()), library.watch_checks(_builtin_check))
+        return together(observe_all(library.checks(), _check), library.watch_checks(_builtin_check))
 
     stack.enter_context(registry.overlay("watch the checks of", watch_library))
     if case := getattr(sys.modules.get("unittest"), "TestCase", None):
-        stack.callback(_observe_all(getattr(case, f"assert{name}") for name in _UNITTEST))
-
-
-def _observe_all(functions: Iterable[Callable[..., object]]) -> Undo:
-    return together(*(observe(function, _check) for function in functions))
+        stack.callback(observe_all((getattr(case, f"assert{x}") for x in _UNITTEST), _check))
 
 
 def _check(frame: FrameType) -> None:
@@ -109,7 +104,8 @@ def _check(frame: FrameType) -> None:
     names = code.co_varnames[is_method : is_method + 2]
     while caller.f_back and caller.f_code.co_name == "wrapper":  # a decorator of the check
         caller = caller.f_back
-    _take(caller, code.co_name, {name: frame.f_locals.get(name) for name in names})
+    if caller.f_code.co_filename != code.co_filename:  # else it is a part of another check
+        _take(caller, code.co_name, {name: frame.f_locals.get(name) for name in names})
 
 
 def _builtin_check(frame: FrameType, function: str, given: dict[str, object]) -> None:
