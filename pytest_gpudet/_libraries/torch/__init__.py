@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpudet._libraries.adapter import Byte, Library, Parts, Raw
-from pytest_gpudet._libraries.torch.random import TorchRandom
+from pytest_gpudet._libraries.torch.random import TorchRandom, state_bytes
 from pytest_gpudet._libraries.training import OptimizerStep, Saver, WorkerWatcher
 from pytest_gpudet._patching.attributes import Undo, together
 
@@ -81,8 +81,7 @@ class Torch(Library):
             return None
         from pytest_gpudet._libraries.torch.digests import position_on_gpu
 
-        on_cpu = value.device.type == "cpu"
-        return bytes(value.get_state().numpy()) if on_cpu else position_on_gpu(value)
+        return state_bytes(value) if value.device.type == "cpu" else position_on_gpu(value)
 
     @cached_property
     def _support(self) -> "Support":

@@ -27,7 +27,10 @@ from pytest_gpudet._patching.importlib_bootstrap import hook_imports
 _KNOWN: dict[int, tuple[Any, Kind, Any]] = {}  # by id: the op, its kind, and what runs it
 _requires_grad = attrgetter("requires_grad")
 _DYNAMO = "torch._dynamo"
-_TRITON = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
+_TRITON = {  # the method that launches a kernel, on a GPU and in the interpreter
+    "triton.runtime.jit": ("JITFunction", "run"),
+    "triton.runtime.interpreter": ("GridExecutor", "__call__"),
+}
 
 
 def watch(task: OpTask, support: Support) -> Undo:
@@ -36,9 +39,9 @@ def watch(task: OpTask, support: Support) -> Undo:
         # On a GPU, backward would run on another thread, where autograd counts its nodes apart.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.callback(_run_eagerly(support))
-        for module, name in _TRITON.items():
+        for module, (name, method) in _TRITON.items():
             if module in sys.modules:
-                stack.callback(patch(getattr(sys.modules[module], name), "run", watcher.launch))
+                stack.callback(patch(getattr(sys.modules[module], name), method, watcher.launch))
         stack.callback(patch(torch.cuda.CUDAGraph, "replay", watcher.replay_graph))
         if task.switch is not None:
             stack.enter_context(switches.trying(task.switch))

@@ -1,5 +1,6 @@
 """PyTorch's default generators, on the CPU and on each GPU."""
 
+import ctypes
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -85,7 +86,7 @@ class TorchRandom(Source):
     def position(self) -> object:
         # CUDA starting is no draw, so a GPU counts only once it has moved from its seed.
         offsets = {index: at for index, (_, at) in enumerate(self._gpu_states()) if at}
-        return bytes(self._cpu.get_state().numpy()), offsets
+        return state_bytes(self._cpu), offsets
 
     def shield(self, seed: int | None) -> tuple[Undo, Callable[[], bool]]:
         undo = self.checkpoint()
@@ -109,6 +110,12 @@ class TorchRandom(Source):
             return now != seeds if seeds else not {seed, ours}.issuperset(now)
 
         return reseeded
+
+
+def state_bytes(generator: Any) -> bytes:
+    """Not through `numpy()`, which runs an op, and so raises under `FakeTensorMode`."""
+    storage = generator.get_state().untyped_storage()
+    return ctypes.string_at(storage.data_ptr(), storage.nbytes())
 
 
 def _sets_generators(queued: Any) -> bool:
