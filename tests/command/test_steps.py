@@ -99,6 +99,7 @@ def test_each_call_of_step_counts_once(torch):
     ]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_compiled_step_is_seen(torch):
     def train():
         model = torch.nn.Linear(2, 1)
@@ -129,7 +130,7 @@ def test_the_last_step_ends_a_program_that_catches_everything(torch):
 def test_digests_that_are_on_a_device_are_fetched_in_batches():
     steps, fetched = Run(0).steps, []
     step = OptimizerStep(Parameters("", ("w",)), [lambda: fetched.append(1) or "digest"], "")
-    for steps.count in range(1, 41):  # noqa: B020
+    for steps.count in range(1, 41):
         steps.add(step, None)
     assert len(fetched) == 32
     assert len(steps.values()) == len(fetched) == 40
@@ -160,7 +161,7 @@ def test_what_is_saved_is_named_by_what_is_steady_in_its_file(tmp_path):
     def save():
         x = np.arange(3.0)
         np.save(tmp_path / "run7.npy", x)
-        np.savez(tmp_path / f"model-{2026_12_29}.npz", x, w=x)
+        np.savez(tmp_path / f"model-{2026_12_29}.npz", x, w=x + 1)
         np.savetxt(tmp_path / ("zqx" + "jv_k.txt"), x)
         with open(tmp_path / "weights", "wb") as file:
             np.savez_compressed(file, w=x)
