@@ -74,6 +74,7 @@ def test_diagnosis_asks_it_about_a_race_by_itself(suite):
 
 @pytest.mark.usefixtures("on_simulator")
 def test_a_sanitizer_that_cannot_run_is_told_and_is_no_finding(suite):
+    suite.may_warn = True
     result = suite.run("--gpudet-sanitize", "-k", "sound", env={"BROKEN": "1"})
     result.expect(0, "could not finish compute-sanitizer's memcheck", "Device not supported")
     assert "ran under compute-sanitizer" not in result.output
