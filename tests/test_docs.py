@@ -58,6 +58,8 @@ def test_the_examples_of_a_section(project, blocks):
     under = ()
     project.env["OMP_NUM_THREADS"] = "2"  # some faults take two threads
     for language, text in blocks:
+        if "import torch" in text and not importlib.util.find_spec("torch"):
+            pytest.skip("needs PyTorch")
         if language == "console":
             for transcript in text.removeprefix("$ ").split("\n$ "):
                 command, *expected = transcript.splitlines()
@@ -66,8 +68,6 @@ def test_the_examples_of_a_section(project, blocks):
                 assert_shows(project.shell(command, under=under), expected)
         elif name := re.match(r"# (\w+\.py)\n", text):
             project.write(text, name[1])
-            if "import torch" in text and not importlib.util.find_spec("torch"):
-                pytest.skip("needs PyTorch")
             if "import cupy" in text:
                 project.devices, under = "cuda", gpu_command(1)
         else:

@@ -51,7 +51,7 @@ def test_a_trace_takes_the_gpus_generator_for_an_input_of_its_draws(torch_projec
         from pytest_gpudet._runs.scope import trial_scope
         def inputs(on_cpu, on_gpu):
             x = torch.zeros(4, device="cuda")
-            with trial_scope(Conditions(0, trace=True)) as (trial, _):
+            with trial_scope(Conditions(0).using(trace=True)) as (trial, _):
                 torch.manual_seed(on_cpu)
                 torch.cuda.manual_seed(on_gpu)
                 x.normal_()

@@ -20,7 +20,7 @@ from pytest_gpudet._runs.scope import trial_scope
 turns = itertools.count()
 
 def replayed(function):
-    with trial_scope(Conditions(0, replay=True)) as (trial, _):
+    with trial_scope(Conditions(0).using(replay=True)) as (trial, _):
         function()
     return [each.place.op for each in trial.observed.varying]
 

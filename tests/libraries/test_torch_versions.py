@@ -17,7 +17,7 @@ def test_our_modes_leave_compilation_and_higher_order_ops_working(project):
             stop = Stalling(Stalls("default", {})).start()
             try: yield
             finally: stop()
-        def watching(): return trial_scope(Conditions(0, replay=True))
+        def watching(): return trial_scope(Conditions(0).using(replay=True))
         def marking(graph, inputs): return lambda x: [graph(x)[0] + 1]
         def test_a_function_that_is_first_called_when_watched():
             def step(x): return x.sin()

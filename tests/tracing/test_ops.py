@@ -12,10 +12,9 @@ import numpy as np
 import pytest
 
 from pytest_gpudet._conditions.conditions import Conditions
-from pytest_gpudet._diagnosis.locate import filled
+from pytest_gpudet._diagnosis.locate import filled, traced
 from pytest_gpudet._runs.scope import trial_scope
 from pytest_gpudet._tracing.parting import Comparison
-from tests.tracing.conditions import traced
 
 torch = pytest.importorskip("torch")
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint

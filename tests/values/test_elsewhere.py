@@ -37,6 +37,7 @@ def test_what_workers_record_counts_in_any_order(project, kind):
 
 
 def test_ranks_that_swap_their_results_differ(project):
+    pytest.importorskip("torch")
     project.write("""
         import itertools, torch, torch.distributed as dist
         from pytest_gpudet import record
