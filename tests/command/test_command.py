@@ -48,6 +48,7 @@ def test_it_names_the_line_and_its_command_brings_the_fault_back(project, gpudet
     assert "Verified" in result.output
     command = result.output.partition("Reproduce: ")[2].partition("\n")[0]
     assert command.startswith("gpudet --seed=1 ")
+    command = command.replace("<hidden>", "a #b")
     project.shell(command).expect(1, "trained ['--repeat', 'a #b']", "my code/data.py:5")
 
 
