@@ -43,8 +43,9 @@ class Training:
         if run.steps.last is not None and is_main_thread():
             self._ending = Ending()
             stack.callback(self._ending.close)
+        named = run.steps.need_names
         stack.enter_context(
-            registry.overlay("see the steps of", lambda x: x.watch_steps(self._on_step))
+            registry.overlay("see the steps of", lambda x: x.watch_steps(self._on_step, named))
         )
         if run.implicit is not None and not run.steps.alone:
             stack.enter_context(

@@ -167,8 +167,8 @@ class Library:
         """For one of this library's arrays, the gradient that it holds, if any."""
         return None
 
-    def watch_steps(self, after: "Callable[[OptimizerStep], object]") -> Undo | None:
-        """Call `after` for each step that one of its optimizers takes."""
+    def watch_steps(self, after: "Callable[[OptimizerStep], object]", named: bool) -> Undo | None:
+        """Call `after` for each step of its optimizers. Unless `named`, names may be numbers."""
         return None
 
     def savers(self) -> "Iterable[Saver]":

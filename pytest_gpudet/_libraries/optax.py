@@ -17,7 +17,7 @@ class Optax(Library):
     needs = ("apply_updates",)
     _after: Callable[[OptimizerStep], object] | None = None
 
-    def watch_steps(self, after: Callable[[OptimizerStep], object]) -> Undo:
+    def watch_steps(self, after: Callable[[OptimizerStep], object], named: bool) -> Undo:
         from pytest_gpudet._patching.code_swap import observe
 
         listening = replace(self, "_after", after)

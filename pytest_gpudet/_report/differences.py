@@ -41,6 +41,8 @@ def parameters(names: Sequence[str], total: int, model: str) -> str:
     of_model = f" of {model}" if model else ""
     if not names:
         return f"the parameters{of_model}"
+    if total == 1:
+        return f"{names[0]}{of_model}"
     share = "" if len(names) == total else f"{len(names):,} of "
     return f"{share}the {counted(total, 'parameter')}{of_model}: {some([*names], 4)}"
 

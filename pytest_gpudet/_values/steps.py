@@ -71,6 +71,11 @@ class Steps:
         """Whether this process, or a rank, has taken the last step."""
         return self.last is not None and max(self.count, self.most) >= self.last
 
+    @property
+    def need_names(self) -> bool:
+        """Whether no earlier run has the parameters' names, for a failure to show."""
+        return not (self._reference or self.alone)
+
     def add(self, step: OptimizerStep, rank: int | None) -> None:
         """Makes a value of the step that this process has just counted."""
         with self._lock:

@@ -128,10 +128,11 @@ class Torch(Library):
 
         return checks.watch(handler)
 
-    def watch_steps(self, after: Callable[[OptimizerStep], object]) -> Undo:
+    def watch_steps(self, after: Callable[[OptimizerStep], object], named: bool) -> Undo:
         from pytest_gpudet._libraries.torch import optimizers
 
-        return optimizers.watch(after)
+        # Only a search for its models shows which parameters a rank shares with others.
+        return optimizers.watch(after, lambda: named or self.rank() is not None)
 
     def savers(self) -> Iterable[Saver]:
         return [Saver(self.module.save, "f", ("obj",))]

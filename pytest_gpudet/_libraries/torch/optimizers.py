@@ -29,17 +29,19 @@ class _Name(NamedTuple):
     replicas: tuple[int, ...]
 
 
-def watch(after: Callable[[OptimizerStep], object]) -> Undo:
-    """Until undone, calls `after` at the end of each step."""
+def watch(after: Callable[[OptimizerStep], object], wants_names: Callable[[], bool]) -> Undo:
+    """Until undone, calls `after` at the end of each step. Names take a search of the heap."""
     # A step that is being compiled must not draw our hook into its graph.
-    hook = torch._disable_dynamo(partial(_Watcher.on_step, _Watcher(after)))
+    hook = torch._disable_dynamo(partial(_Watcher.on_step, _Watcher(after, wants_names)))
     undo: Undo = register_optimizer_step_post_hook(hook).remove
     return undo
 
 
 class _Watcher:
-    def __init__(self, after: Callable[[OptimizerStep], object]) -> None:
-        self._after = after
+    def __init__(
+        self, after: Callable[[OptimizerStep], object], wants_names: Callable[[], bool]
+    ) -> None:
+        self._after, self._wants_names = after, wants_names
         self._names = WeakIdKeyDictionary()
         self._searches = 0
         self._stepped: dict[int, Any] = {}  # the parameters of the step in progress, by id
@@ -65,7 +67,7 @@ class _Watcher:
 
     def _describe(self, tensors: Sequence[Any]) -> Parameters:
         unknown = [x for x in tensors if isinstance(x, torch.nn.Parameter) and x not in self._names]
-        if unknown:
+        if unknown and self._wants_names():
             self._searches += 1
             if self._searches <= _FREE_SEARCHES or self._searches.bit_count() == 1:
                 self._names.update(dict.fromkeys(unknown))
