@@ -7,10 +7,10 @@ from functools import cached_property, partial
 from itertools import chain
 
 from pytest_gpudet._assertions.rows import Batch, Rows
+from pytest_gpudet._assertions.subsets import where_they_part
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._patching.callers import Place, call_for_user
 from pytest_gpudet._report.differences import describe
-from pytest_gpudet._tracing.subsets import where_they_part
 from pytest_gpudet._values.difference import Comparison, compare
 from pytest_gpudet._values.recorder import Values, same_values
 

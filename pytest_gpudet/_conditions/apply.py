@@ -6,8 +6,8 @@ from pytest_gpudet._conditions import clock, contention, entropy, listing, memor
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._tracing.builder import TraceBuilder
 from pytest_gpudet._tracing.sites import Sites
-from pytest_gpudet._tracing.trace import Trace
 from pytest_gpudet._tracing.watch import Observed, watch
 from pytest_gpudet._values.run import Run
 
@@ -63,7 +63,7 @@ def apply(
         return watch(
             stack,
             run,
-            trace=Trace() if given.trace else None,
+            trace=TraceBuilder() if given.trace else None,
             replay=given.replay,
             held=given.held,
             fill=(by_site or given.host_fill) if given.fill_ops else None,

@@ -9,8 +9,9 @@ from typing import Any
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._patching.callers import Place, own_stack, site_of
+from pytest_gpudet._tracing.builder import contents
 from pytest_gpudet._tracing.lines import follow
-from pytest_gpudet._tracing.trace import contents, is_array
+from pytest_gpudet._values.walk import is_array
 
 _MOST_KEPT = 10_000
 
@@ -46,4 +47,4 @@ def _wait(gpu: int | None) -> None:
 
 def _keep(frame: FrameType, kept: dict[int, object]) -> None:
     for name, value in frame.f_locals.items() if len(kept) < _MOST_KEPT else ():
-        kept |= {id(x): x for _, x in contents(name, value, True, set()) if is_array(x)}
+        kept |= {id(x): x for _, x in contents(name, value) if is_array(x)}

@@ -49,6 +49,7 @@ class Fact(enum.Enum):
     IN_GRAPH = "The test launches a CUDA graph, whose ops cannot be seen. Run it without the graph."
 
     # Line by line
+    UNPAIRED = "Two traced runs took other paths: {steps:,} steps have no twin to be compared with."
     REORDERS = "It gives the same items in another order."
     GOES_THROUGH_SET = "It uses a set, and gives another result from equal inputs."
     FIRST_SHOWS = "The difference first shows here. It may begin in what this line uses."

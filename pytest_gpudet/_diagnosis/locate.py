@@ -11,7 +11,7 @@ from pytest_gpudet._diagnosis.lab import Lab, once
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._tracing.callees import POOLS
-from pytest_gpudet._tracing.parting import Comparison
+from pytest_gpudet._tracing.divergence import Divergence
 from pytest_gpudet._tracing.workers import compare_workers
 from pytest_gpudet._values.difference import Difference, differences
 
@@ -40,14 +40,16 @@ def traced(conditions: Conditions, now: float | None = None) -> Conditions:
     )
 
 
-def compared(a: Trial, b: Trial) -> Comparison | None:
+def compared(a: Trial, b: Trial) -> Divergence | None:
     traces = [each.observed.trace for each in (a, b) if each.observed and each.observed.trace]
-    return Comparison(*traces) if len(traces) == 2 and a.result != b.result else None
+    return Divergence(*traces) if len(traces) == 2 and a.result != b.result else None
 
 
-def sources(lab: Lab, comparison: Comparison | None) -> list[Source]:
+def sources(lab: Lab, comparison: Divergence | None) -> list[Source]:
     """Where two traced runs part. If that cannot be seen, the lab gets a remark on why."""
-    partings = comparison.partings() if comparison else []
+    partings = comparison.suspects() if comparison else []
+    if comparison and not partings and (unpaired := comparison.unpaired()):
+        lab.remarks.append(Fact.UNPAIRED(steps=len(unpaired)))
     if lab.hidden_by and not (partings and partings[0].kind == "op"):
         if comparison is None and "torch.compile" in lab.hidden_by:
             lab.remarks.append(Fact.ONLY_COMPILED())
@@ -87,7 +89,7 @@ def _ways_to_trace(lab: Lab) -> list[Callable[[Conditions], Conditions]]:
 
 
 @once
-def traced_by_chance(lab: Lab) -> Comparison | None:
+def traced_by_chance(lab: Lab) -> Divergence | None:
     """Two traced runs in this process that happen to differ."""
     if not lab.control().changes:
         return None

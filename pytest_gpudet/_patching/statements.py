@@ -4,11 +4,15 @@ import ast
 import functools
 import inspect
 import linecache
+import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any, NamedTuple
+
+from pytest_gpudet._patching.ownership import Owner, owner
 
 UNKNOWN: Any = object()
 # Calls that only convert, look up, check or record what they are given.
@@ -39,6 +43,18 @@ class Statement(NamedTuple):
     checks_form: bool  # it asserts only on shapes, types and the like
     hides: bool  # what it is given may act other than through its variables and its result
     displays_set: bool  # it has a set in braces
+    form: int  # a digest of its syntax and names, but not of its constants
+
+
+@functools.lru_cache(maxsize=4096)
+def anchor(site: str) -> str:
+    """Names a `file:line` in a way that survives a move of the file, and edits to other lines."""
+    file, _, line = site.rpartition(":")
+    table = statements(file) if owner(file) is Owner.USER and line.isdecimal() else {}
+    if not table or (own := table.get(int(line))) is None:
+        return os.path.basename(site)
+    earlier = {x.first for x in table.values() if x.form == own.form and x.first < own.first}
+    return f"{os.path.basename(file)} {own.form:x} {len(earlier)} {int(line) - own.first}"
 
 
 @functools.lru_cache(maxsize=256)
@@ -105,7 +121,8 @@ def _statement(group: list[Any]) -> Statement:
     called = [last_name(call.func) for call in calls]
     makes = any(not PASSING.fullmatch(name) for name in called)
     hands_on = all(isinstance(each, ast.Return | ast.Assert | ast.Expr) for each, _ in group)
-    operates = any(isinstance(node, ast.BinOp | ast.comprehension | ast.Yield) for node in nodes)
+    operators = ast.BinOp | ast.IfExp | ast.comprehension | ast.Yield
+    operates = any(isinstance(node, operators) for node in nodes)
     targets = (node.target for node in nodes if isinstance(node, ast.comprehension))
     bound = {x.id for each in targets for x in ast.walk(each) if isinstance(x, ast.Name)}
     uses = [
@@ -115,6 +132,7 @@ def _statement(group: list[Any]) -> Statement:
     ]
     read = {text for text, _, assigned in uses if not assigned}
     read |= {ast.unparse(each.target) for each, _ in group if isinstance(each, ast.AugAssign)}
+    syntax = [*nodes, *(getattr(each, "op", each) for each, _ in group)]
     return Statement(
         min(each.lineno for each, _ in group),
         max(part.end_lineno for _, part in group),
@@ -130,6 +148,7 @@ def _statement(group: list[Any]) -> Statement:
         checks_form=all(_is_form(each) for each, _ in group),
         hides=any(_hides(each) for each, _ in group),
         displays_set=any(isinstance(node, ast.Set | ast.SetComp) for node in nodes),
+        form=zlib.crc32(" ".join(type(x).__name__ + last_name(x) for x in syntax).encode()),
     )
 
 
@@ -184,7 +203,7 @@ def _is_chain(node: ast.expr) -> bool:
     return isinstance(node, ast.Name)
 
 
-def last_name(node: ast.expr) -> str:
+def last_name(node: ast.AST) -> str:
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "?")
 
 

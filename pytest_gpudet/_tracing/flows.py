@@ -1,39 +1,24 @@
-"""What a statement's variables hold besides arrays: their items, and the order of those."""
+"""Read what a statement's variables hold besides arrays: their items, and the order of those."""
 
 import ast
 from collections.abc import Iterator
-from itertools import chain, islice
 from types import FrameType, MethodDescriptorType
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any
 
 import xxhash
 
-from pytest_gpudet._patching.statements import UNKNOWN, Statement, attributes, resolve
+from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve
+from pytest_gpudet._tracing.trace import Flow, Use
+from pytest_gpudet._values.walk import SCALARS, package_of, walk
 
-_ENDS = 32  # items from each end of a container, by which its order is known
+_MOST_ITEMS = 64  # of a container, by which its order is known
 _MOST_MEMBERS = 200_000
-_SCALARS = (bool, float, complex, str, bytes, type(None))
 _SETS = (set, frozenset)
-_NOT_DATA = ("_pytest", "pluggy", "pytest_gpudet", "pathlib", "logging", "numpy", "torch", "cupy")
-
-
-Use: TypeAlias = Literal["read", "assigned", "updated", "holder"]
-"""A holder is an object of which the statement reads only an attribute."""
-
-
-class Flow(NamedTuple):
-    """One variable of a statement that has just ended."""
-
-    name: str
-    use: Use
-    kind: Literal["set", "dict", "list", "native", "other"]
-    identity: int  # tells one container from another, within one run
-    contents: int  # a digest, which follows the order of all but a set
-    members: int | None  # a digest that ignores the order, if one was taken
+_NOT_DATA = ("builtins", "pathlib", "numpy", "torch", "cupy")
 
 
 def flows_of(statement: Statement, frame: FrameType, *, thorough: bool) -> Iterator[Flow]:
-    """`thorough` reads large containers whole, which would be too slow at each turn of a loop."""
+    """Reads the variables. `thorough` reads large containers whole, too slowly for each turn."""
     for text, node, assigned in statement.names:
         value, whole = resolve(node, frame)
         if whole:
@@ -52,14 +37,14 @@ def flows_of(statement: Statement, frame: FrameType, *, thorough: bool) -> Itera
 
 
 def _followed(node: Any, frame: FrameType) -> str:
-    """The part of a chain that could be followed, as `ids` is of `ids.append`."""
+    """Spells the part of a chain that could be followed, as `ids` is of `ids.append`."""
     while not resolve(node, frame)[1]:
         node = node.value
     return ast.unparse(node)
 
 
 def flow(name: str, value: Any, use: Use, *, thorough: bool) -> Flow:
-    kind, most = type(value), _MOST_MEMBERS if thorough else 2 * _ENDS
+    kind, most = type(value), _MOST_MEMBERS if thorough else _MOST_ITEMS
     if issubclass(kind, _SETS):
         members = _members(value) if len(value) <= most else len(value)
         return Flow(name, use, "set", id(value), members, members)
@@ -82,28 +67,19 @@ def _digest(spelled: object) -> int:
 
 
 def _spelled(value: Any, depth: int) -> str:
-    """A text for its numbers and strings, with no address in it."""
-    kind = type(value)
-    if kind is int or kind in _SCALARS:
-        return hex(value) if kind is int else repr(value)
-    parts: Any = ()
-    if depth and issubclass(kind, dict):
-        parts = _ends(dict.items(value))
-    elif depth and issubclass(kind, list | tuple):
-        parts = _ends(value)
-    elif depth and not callable(value) and kind.__module__.partition(".")[0] not in _NOT_DATA:
-        parts = () if kind.__name__ == "module" else _ends(attributes(value).items())
-    return f"({','.join([_spelled(each, depth - 1) for each in parts])})"
+    """Spells the numbers and strings in a value, with their paths and with no address."""
+    if type(value) in SCALARS:
+        return hex(value) if type(value) is int else repr(value)
+    found = walk("", value, _is_data, depth=depth, most=_MOST_ITEMS)
+    return ",".join([x.path + (_spelled(x[1], 0) if type(x[1]) in SCALARS else "") for x in found])
 
 
-def _ends(items: Any) -> list[Any]:
-    if len(items) <= 2 * _ENDS:
-        return list(items)
-    return [*chain(islice(items, _ENDS), islice(reversed(items), _ENDS)), len(items)]
+def _is_data(value: object) -> bool:
+    return not callable(value) and package_of(type(value)) not in _NOT_DATA
 
 
 def _native_state(value: object) -> bytes | str | None:
-    """What an extension's object, such as a tokenizer, would give to `pickle` in one piece."""
+    """Returns what an extension's object, such as a tokenizer, would give to `pickle`."""
     owner = next(each for each in type(value).__mro__ if "__getstate__" in vars(each))
     get_state = vars(owner)["__getstate__"]
     if owner is object or type(get_state) is not MethodDescriptorType:

@@ -2,25 +2,25 @@
 
 import re
 
+from pytest_gpudet._tracing.alignment import Alignment
 from pytest_gpudet._tracing.origins import origin_of
-from pytest_gpudet._tracing.pairs import Pairs
 
 _DRAWS = re.compile(r"\brandom\.|\.rvs$")
 _SEEDS = re.compile(r"(default_rng|Generator|Random|RandomState)$")
 _MOST_PASSED_OVER = 16  # draws, each with one stack
 
 
-def idle_draws(pairs: Pairs, differing: list[int]) -> set[int]:
-    """The steps of first draws that go nowhere, as when they are only printed.
+def idle_draws(pairs: Alignment, differing: list[int]) -> set[int]:
+    """Finds the steps of first draws that go nowhere, as when they are only printed.
 
     A trace does not hold all of the data flow, so they count only if the next difference is a
     draw too. Anything else might have come from them by a way that we cannot see.
     """
     idle: set[int] = set()
-    if pairs.a.is_full or not len(pairs.a.steps) == len(pairs.b.steps) == len(pairs.in_b):
+    if pairs.a.is_cut_short or pairs.unpaired():
         return idle
     for _ in range(_MOST_PASSED_OVER):
-        start = next((n for n in differing if n not in idle and pairs.is_firm(n)), None)
+        start = next((n for n in differing if n not in idle and pairs.differs_in_array(n)), None)
         if start is None or (origin := origin_of(pairs, start)) in idle:
             break
         if not _is_draw(pairs, origin):
@@ -31,22 +31,22 @@ def idle_draws(pairs: Pairs, differing: list[int]) -> set[int]:
     return set()
 
 
-def _is_draw(pairs: Pairs, number: int) -> bool:
+def _is_draw(pairs: Alignment, number: int) -> bool:
     step = pairs.a.steps[number]
     if step.is_op:
         return step.draws and pairs.is_source(number)
     return pairs.differs(number) and bool(_DRAWS.search(step.place.op or ""))
 
 
-def _reach(pairs: Pairs, draw: int) -> set[int] | None:
-    """The steps that a draw may affect, at any of its turns. None if it goes out of sight."""
+def _reach(pairs: Alignment, draw: int) -> set[int] | None:
+    """Finds the steps that a draw may affect at any turn, or None if it goes out of sight."""
     place, reached = pairs.a.steps[draw].place, set[int]()
     is_new: dict[object, bool] = {}  # for each pair of unequal digests, whether it is from them
     names: set[str] = set()  # that held one, since `x = 2 * x` shows only the new x
     busy: set[object] = set()  # lines in progress, one of whose ops was reached
     for number in range(len(pairs.a.steps)):
         one, other = pairs.pair(number)
-        unequal = [(x.name, (x.digest, y.digest)) for x, y in pairs.unequal(number)]
+        unequal = [(x.name, (x.summary, y.summary)) for x, y in pairs.unequal(number)]
         if one.is_op:
             inputs = zip(one.inputs, other.inputs, strict=False)
             is_fed = not reached.isdisjoint(one.makers) or any(map(is_new.get, inputs))
@@ -69,5 +69,5 @@ def _reach(pairs: Pairs, draw: int) -> set[int] | None:
 
 
 def _last_part(name: str) -> str:
-    """The same for `self.weights` and `model.weights[0]`."""
+    """Gives one name for `self.weights` and `model.weights[0]`."""
     return re.sub(r"\[.*?\]", "", name).rpartition(".")[2]

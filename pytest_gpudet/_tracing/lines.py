@@ -19,9 +19,10 @@ from pytest_gpudet._patching.callers import (
 )
 from pytest_gpudet._patching.ownership import Owner, owner
 from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve, statements_of
+from pytest_gpudet._tracing.builder import TraceBuilder, generator_state, scalars_in
 from pytest_gpudet._tracing.callees import library_call
-from pytest_gpudet._tracing.flows import Flow, flow, flows_of, has_set
-from pytest_gpudet._tracing.trace import Seen, Step, Trace, scalars_in
+from pytest_gpudet._tracing.flows import flow, flows_of, has_set
+from pytest_gpudet._tracing.trace import Flow, Reading, Step, Summary
 from pytest_gpudet._values.recorder import Origin
 from pytest_gpudet._values.run import Run
 
@@ -55,19 +56,19 @@ def follow(
 class LineTracer:
     """Adds a step to the trace as each statement ends."""
 
-    def __init__(self, trace: Trace, run: Run) -> None:
-        self._trace, self._run = trace, run
+    def __init__(self, builder: TraceBuilder, run: Run) -> None:
+        self._builder, self._run = builder, run
         self._turns: Counter[object] = Counter()
         self._elements: Counter[object] = Counter()
         self._calls: dict[object, tuple[str | None, int]] = {}
         self._values_seen: Counter[object] = Counter()
         # By the id of a frame: a digest of its arguments, and what its statement's calls returned.
         self._given: dict[int, int] = {}
-        self._returned: dict[int, list[Seen]] = {}
+        self._returned: dict[int, list[Reading]] = {}
         self._failed = False
 
     def enter(self, frame: FrameType) -> Any:
-        if self._failed or self._trace.is_full:
+        if self._failed or self._builder.is_full:
             return None
         table, callers = statements_of(frame.f_code), own_stack(frame.f_back)
         self._guarded(self._note_arguments, frame, callers)
@@ -89,7 +90,7 @@ class LineTracer:
             if following is not current:  # not at each turn of an inlined comprehension
                 self._returned.pop(id(frame), None)
             current, line = following, frame.f_lineno
-            frame.f_trace_lines = not (self._failed or self._trace.is_full)
+            frame.f_trace_lines = not (self._failed or self._builder.is_full)
             return on_event
 
         return on_event
@@ -104,28 +105,31 @@ class LineTracer:
             problems.note("trace the test's lines", error)
 
     def _note_arguments(self, frame: FrameType, callers: tuple[str, ...]) -> None:
-        """What the caller has just worked out for this call belongs to the caller's line."""
+        """Adds a step for the caller's line, which has just worked out this call's arguments."""
         (caller, is_direct), code = _caller(frame), frame.f_code
         self._returned.pop(id(frame), None)
         self._given.pop(id(frame), None)
         if caller is None or not is_direct or not self._is_due((code, "call")):
             return
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        look, variables = self._trace.look, frame.f_locals
+        read, variables = self._builder.read, frame.f_locals
         if code.co_name != "__hash__":
             self._given[id(frame)] = scalars_in([variables.get(n) for n in names if n != "self"])
         statement = statements_of(caller.f_code).get(caller.f_lineno)
         if statement is None or (len(statement.calls) < 2 and not has_set(statement, caller)):
             return
-        seen = [x for n in names for x in look(n, variables.get(n), objects=False)]
-        if seen:
-            seen += [*self._named(caller, statement, False), *self._returned.get(id(caller), ())]
+        readings = [x for n in names for x in read(n, variables.get(n), objects=False)]
+        if readings:
+            readings += [
+                *self._named(caller, statement, False),
+                *self._returned.get(id(caller), ()),
+            ]
             thorough = self._turns[code, "call"] <= _THOROUGH_TURNS
             flows = [flow(n, variables.get(n), "assigned", thorough=thorough) for n in names]
             flows = [each for each in flows if each.name != "self"]
             given = flows_of(statement, caller, thorough=thorough)
             flows += (each for each in given if each.use != "assigned" and each.name not in names)
-            self._add(caller, callers[:-1], statement, seen, flows, statement.hides)
+            self._add(caller, callers[:-1], statement, readings, flows, statement.hides)
 
     def _note(
         self,
@@ -134,38 +138,42 @@ class LineTracer:
         statement: Statement,
         result: object,
     ) -> None:
-        trace, site = self._trace, (frame.f_code, statement.first)
+        builder, site = self._builder, (frame.f_code, statement.first)
         returned, hides = self._returned.get(id(frame), []), statement.hides
         if not self._is_due(site):
             return
-        before = trace.elements_read
+        before = builder.elements_read
         values = list(self._new_values())
-        seen = [*self._named(frame, statement, True), *values]
+        readings = [*self._named(frame, statement, True), *values]
         thorough = self._turns[site] <= _THOROUGH_TURNS
         flows = list(flows_of(statement, frame, thorough=thorough))
         if result is not UNKNOWN:
             flows.append(flow("return", result, "assigned", thorough=thorough))
-            seen += (own := list(trace.look("return", result)))
+            readings += (own := list(builder.read("return", result)))
             hides |= not self._hand_up(frame, own) and result is not None
         for name, value in frame.f_locals.items():  # the parts of a failed assert
             if name.startswith("@py_assert"):
-                seen += trace.look(name, value, objects=False)
-        seen += returned
+                readings += builder.read(name, value, objects=False)
+        readings += returned
         if statement.seeds:
-            seen = [each._replace(firm=True) for each in seen]
-        self._elements[site] += trace.elements_read - before
-        self._add(frame, callers, statement, seen, flows, hides or bool(values))
+            readings = [each._replace(is_array_or_seed=True) for each in readings]
+        self._elements[site] += builder.elements_read - before
+        self._add(frame, callers, statement, readings, flows, hides or bool(values))
 
-    def _hand_up(self, frame: FrameType, result: list[Seen]) -> bool:
+    def _hand_up(self, frame: FrameType, result: list[Reading]) -> bool:
         """Let the calling statement see a result that no variable may hold. False if it cannot."""
         caller, given = _caller(frame)[0], self._given.get(id(frame))
         if caller is None or caller.f_trace is None:
             return False
         returned = self._returned.setdefault(id(caller), [])
-        kept = [x for x in result if x.firm or given is not None][: _MOST_RETURNED - len(returned)]
+        kept = [x for x in result if x.is_array_or_seed or given is not None][
+            : _MOST_RETURNED - len(returned)
+        ]
         for each in kept:
             # By this name, a number is compared only with one from a call that was given the same.
-            name = f"{frame.f_code.co_name}({'' if each.firm else given}) {len(returned)}"
+            name = (
+                f"{frame.f_code.co_name}({'' if each.is_array_or_seed else given}) {len(returned)}"
+            )
             returned.append(each._replace(name=name))
         return 0 < len(kept) == len(result)
 
@@ -175,32 +183,32 @@ class LineTracer:
             turn <= _MOST_TURNS and self._elements[site] <= _MOST_ELEMENTS
         ) or turn.bit_count() == 1
 
-    def _named(self, frame: FrameType, statement: Statement, ended: bool) -> Iterator[Seen]:
+    def _named(self, frame: FrameType, statement: Statement, ended: bool) -> Iterator[Reading]:
         values = [resolve(node, frame)[0] for _, node, _ in statement.names]
         for (text, _, assigned), value in zip(statement.names, values, strict=True):
             if value is UNKNOWN or (assigned and not ended):
                 continue
-            yield from self._trace.look(text, value, objects=ended)
-            if assigned and statement.makes and sum(each is value for each in values) == 1:
-                yield from self._trace.look_at_generator(text, value)  # it has just been seeded
+            yield from self._builder.read(text, value, objects=ended)
+            is_new = assigned and statement.makes and sum(each is value for each in values) == 1
+            if is_new and (state := generator_state(value)):  # it has just been seeded
+                yield Reading(text, state, True)
 
-    def _new_values(self) -> Iterator[Seen]:
-        """What the statement has recorded or asserted on, which no variable may hold."""
+    def _new_values(self) -> Iterator[Reading]:
+        """Yields what the statement has recorded or asserted on, which no variable may hold."""
         run = self._run
         for recorder in filter(None, (run.recorder, run.asserted, run.implicit)):
             count = len(recorder.values) - self._values_seen[recorder]
             self._values_seen[recorder] += count
             for key, leaf in islice(reversed(recorder.values.items()), count):
-                yield Seen(
-                    f"value {key}", leaf.digest, leaf.origin < Origin.CHECKED or bool(leaf.shape)
-                )
+                is_array = leaf.origin < Origin.CHECKED or bool(leaf.shape)
+                yield Reading(f"value {key}", Summary(*leaf.bits), is_array)
 
     def _add(
         self,
         frame: FrameType,
         callers: tuple[str, ...],
         statement: Statement,
-        seen: list[Seen],
+        readings: list[Reading],
         flows: list[Flow],
         hides: bool,
     ) -> None:
@@ -210,12 +218,12 @@ class LineTracer:
         op, line = self._calls[site]
         where = f"{frame.f_code.co_filename}:{line}"
         place, hides = Place(where, (*callers, where), op), hides or statement.seeds
-        step = Step(place, tuple(seen), statement.computes, hides=hides, flows=tuple(flows))
-        self._trace.add(step._replace(has_set=has_set(statement, frame)))
+        step = Step(place, tuple(readings), statement.computes, hides=hides, flows=tuple(flows))
+        self._builder.add(step._replace(has_set=has_set(statement, frame)))
 
 
 def _caller(frame: FrameType) -> tuple[FrameType | None, bool]:
-    """The user's nearest frame above, and whether no library's lies between."""
+    """Returns the user's nearest frame above, and whether no library's lies between."""
     caller, is_direct = frame.f_back, True
     while caller is not None and not is_pytests(caller.f_code.co_filename):
         if frame_owner(caller) is not Owner.USER:

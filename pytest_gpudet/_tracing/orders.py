@@ -7,9 +7,9 @@ each difference that begins at one is followed forward, from variable to variabl
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
-from pytest_gpudet._tracing.flows import Flow
+from pytest_gpudet._tracing.alignment import Alignment
 from pytest_gpudet._tracing.origins import line_of
-from pytest_gpudet._tracing.pairs import Pairs
+from pytest_gpudet._tracing.trace import Flow
 
 _Starts: TypeAlias = frozenset[int]  # the steps at which a difference began
 _NONE: _Starts = frozenset()
@@ -41,7 +41,7 @@ class _Variable(NamedTuple):
 
 
 class Orders:
-    def __init__(self, pairs: Pairs) -> None:
+    def __init__(self, pairs: Alignment) -> None:
         self._pairs = pairs
         self._starts: dict[object, _Starts] = {}  # by a variable's key; empty where the runs agree
         self._at: dict[int, _Starts] = {}  # by step
@@ -52,7 +52,7 @@ class Orders:
                 self._follow(number)
 
     def behind(self, number: int) -> list[int]:
-        """The steps whose order reaches this one, the earliest first."""
+        """Returns the steps whose order reaches this one, the earliest first."""
         pairs = self._pairs
         one, other = pairs.pair(number)
         if not one.is_op:
@@ -85,7 +85,7 @@ class Orders:
                     self._starts.pop(key, None)
 
     def _beginning(self, number: int, differing: list[_Variable]) -> _Starts:
-        """The step itself, if it made a difference of order out of equal inputs."""
+        """Returns the step itself, if it made a difference of order out of equal inputs."""
         new = [each for each in differing if each.flow and self._is_new(each)]
         given = [each for each in differing if each.flow and each not in new]
         if not new or not all(each.may_be_harmless for each in given):
@@ -126,7 +126,7 @@ class Orders:
             prefixes = (f"{mine.name}[", f"{mine.name}.")
             own = [x for x in unequal if x[0].name == mine.name or x[0].name.startswith(prefixes)]
             unnamed.difference_update(own)
-            digests = [(x.digest, y.digest) for x, y in own]
+            digests: list[object] = [(x.summary, y.summary) for x, y in own]
             if mine.contents != twin.contents:
                 digests.insert(0, (mine.contents, twin.contents))
             name = (one.place.stack[:-1], mine.name)
@@ -134,4 +134,4 @@ class Orders:
             same_items = mine.members is not None and mine.members == twin.members
             is_reordered = same_items and mine.contents != twin.contents
             yield _Variable(mine, places, tuple(digests), is_reordered)
-        yield from (_Variable(None, (), ((x.digest, y.digest),)) for x, y in unnamed)
+        yield from (_Variable(None, (), ((x.summary, y.summary),)) for x, y in unnamed)

@@ -11,7 +11,7 @@ TOPIC = "site"
 
 
 class Sites:
-    """Of one kind, in the order of their first use. A child process sends its own to its parent."""
+    """Collects the lines of one kind, in order. A child process sends its own to its parent."""
 
     def __init__(self, kind: str, places: dict[str, Place], *, describe: bool = True) -> None:
         """Without `describe`, a place is only its line, which is quick to find."""
@@ -19,7 +19,7 @@ class Sites:
         self._pid = None if channel.in_child() else os.getpid()
 
     def note(self, caller: Caller, frame: FrameType) -> None:
-        """`frame` made the call on the caller's behalf."""
+        """Notes the caller's line, on whose behalf `frame` made the call."""
         site = caller.site
         if caller.importing or (site in self._places and not self._may_improve(site)):
             return

@@ -9,6 +9,7 @@ from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.adapter import Byte
 from pytest_gpudet._libraries.ops import OpTask, Replayed
 from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._tracing.builder import TraceBuilder
 from pytest_gpudet._tracing.lines import LineTracer, follow
 from pytest_gpudet._tracing.trace import Trace
 from pytest_gpudet._values.difference import differences
@@ -40,14 +41,14 @@ def watch(
     stack: ExitStack,
     run: Run,
     *,
-    trace: Trace | None = None,
+    trace: TraceBuilder | None = None,
     replay: bool = False,
     held: Collection[object] = (),
     fill: Byte | None = None,
     switch: str | None = None,
 ) -> Observed:
-    """Until `stack` closes."""
-    observed = Observed(trace)
+    """Watches the run until `stack` closes, by when the result has been filled in."""
+    observed = Observed()
 
     def on_varying(found: Replayed) -> None:
         small = _is_rounding(*found.outputs)
@@ -59,7 +60,8 @@ def watch(
     observed.refused, observed.hidden_by = task.refused, task.hidden_by
     observed.lacking = task.lacking
     if trace is not None:
-        stack.callback(problems.contained("read the trace")(trace.finish))
+        build = problems.contained("read the trace")(trace.build)
+        stack.callback(lambda: setattr(observed, "trace", build()))
     stack.enter_context(registry.overlay("watch the ops of", lambda each: each.watch_ops(task)))
     if trace is not None:
         stack.callback(follow(LineTracer(trace, run).enter, run.is_paused))

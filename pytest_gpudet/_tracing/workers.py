@@ -6,41 +6,39 @@ An ordinary trace leaves them alone, since it would disturb the very race that i
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._tracing.builder import TraceBuilder
+from pytest_gpudet._tracing.divergence import Divergence
 from pytest_gpudet._tracing.lines import LineTracer, follow
-from pytest_gpudet._tracing.parting import Comparison
 from pytest_gpudet._tracing.trace import Trace
 from pytest_gpudet._values.run import Run
 
 
-def compare_workers(run: Callable[[], object]) -> Comparison:
-    """Of two runs. Lines that saw the same are left out, since tasks may come in any order."""
+def compare_workers(run: Callable[[], object]) -> Divergence:
+    """Traces two runs. Lines that saw the same are left out, since tasks may come in any order."""
     traces = _trace(run), _trace(run)
     one, other = map(_by_line, traces)
-    for trace in traces:
-        trace.steps = [x for x in trace.steps if one[x.place.stack] != other[x.place.stack]]
-    return Comparison(*traces)
+    unlike = ([x for x in t.steps if one[x.place.stack] != other[x.place.stack]] for t in traces)
+    return Divergence(*(Trace(tuple(steps)) for steps in unlike))
 
 
 def _trace(run: Callable[[], object]) -> Trace:
-    trace, is_over = Trace(), False
+    builder, is_over = TraceBuilder(), False
 
     def is_paused() -> bool:  # a thread may outlive the run
         return is_over or registry.import_depth > 0
 
-    undo = follow(LineTracer(trace, Run(0)).enter, is_paused, new_threads=True)
+    undo = follow(LineTracer(builder, Run(0)).enter, is_paused, new_threads=True)
     try:
         run()
     finally:
         is_over = True
         undo()
-    with problems.contained("read the trace"):
-        trace.finish()
-    return trace
+    return builder.build()
 
 
 def _by_line(trace: Trace) -> dict[object, Counter[object]]:
     found: dict[object, Counter[object]] = defaultdict(Counter)
     for step in trace.steps:
-        found[step.place.stack].update(each.digest for each in step.seen)
+        found[step.place.stack].update(each.summary for each in step.readings)
     return found

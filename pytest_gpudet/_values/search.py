@@ -6,11 +6,10 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
-from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._patching.statements import attributes
+from pytest_gpudet._values.walk import CODE, TOOLS, is_array, package_of, parts
 
 # Within these bounds, each float is a value of its own. The rest of a variable is searched
 # afterwards, and its numbers are gathered into lists, which cost far less.
@@ -19,8 +18,7 @@ _MOST_VISITS, _DEEPEST = 200_000, 40
 _MOST_ELEMENTS = 2**28
 # One Python integer is as likely a count, a port or an address, unless it comes from such code.
 _FROM_ARRAY = re.compile(r"\.item\(|\.tolist\(|\bint\(.*\b(sum|argmax|argmin|max|min)\(")
-_NOT_RESULTS = ("_pytest", "pluggy", "pytest_gpudet", "logging", "unittest", "torch", "hypothesis")
-_ARRAY_PACKAGES = ("numpy", "scipy", "cupyx", "pandas")
+_NOT_RESULTS = (*TOOLS, "unittest", "torch", "hypothesis")
 _PLAIN = (bool, int, str, bytes, type(None))
 
 _Found = Iterator[tuple[str, object]]
@@ -87,24 +85,22 @@ class Search:
             )
             return
         self._visited[id(value)] = value  # held, so that no other object gets its id
-        if issubclass(kind, type | ModuleType | FunctionType):
+        if issubclass(kind, CODE):
             return
-        if _package(kind) == "_pytest" and kind.__name__.startswith("Approx"):
+        if package_of(kind) == "_pytest" and kind.__name__.startswith("Approx"):
             yield from self._within(part._replace(value=value.expected))
-        elif hasattr(kind, "named_parameters") or _is_array(kind):
+        elif hasattr(kind, "named_parameters") or is_array(value):
             yield from self._array(path, value)
         elif issubclass(kind, list | tuple | deque):
             yield from self._sequence(part)
         elif issubclass(kind, dict):
             items = [each for each in list(dict.items(value)) if _is_spelled_alike(each[0])]
             yield from self._each(_Part(f"{path}[{k!r}]", x, depth + 1, numbers) for k, x in items)
-        elif _package(kind) not in _NOT_RESULTS:
+        elif package_of(kind) not in _NOT_RESULTS and not issubclass(kind, set | frozenset):
             # Of another object's attributes only arrays count, unless it is a mere record.
             is_record = hasattr(kind, "__dataclass_fields__") or issubclass(kind, Mapping)
-            for name, x in list(attributes(value).items()):
-                yield from self._within(
-                    _Part(f"{path}.{name}", x, depth + 1, numbers and is_record)
-                )
+            for suffix, x in parts(value, _MOST_VISITS):
+                yield from self._within(_Part(path + suffix, x, depth + 1, numbers and is_record))
 
     def _sequence(self, part: _Part) -> _Found:
         path, value, depth, numbers = part
@@ -112,8 +108,8 @@ class Search:
         is_integers = kinds == {int} and type(value) in (list, tuple, deque)
         if not (numbers and (is_integers or kinds == {float})):
             if not kinds.issubset(_PLAIN):
-                parts = (_Part(f"{path}[{n}]", x, depth + 1, numbers) for n, x in enumerate(value))
-                yield from self._each(parts)
+                items = (_Part(f"{path}[{n}]", x, depth + 1, numbers) for n, x in enumerate(value))
+                yield from self._each(items)
         elif is_integers and not -(2**63) <= min(value) <= max(value) < 2**63:
             yield path, [each % 2**63 for each in value]
         elif self._later is not None:
@@ -145,24 +141,14 @@ class Search:
                     yield f"{path}.grad", gradient
 
 
-def _package(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
-
-
 def _is_whole_numbers(value: Any) -> bool:
     if type(value) in (list, tuple):
         return bool(value) and all(map(_is_whole_numbers, value))
     return type(value) is int
 
 
-def _is_array(kind: type) -> bool:
-    if hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__"):
-        return True
-    return hasattr(kind, "shape") and any(_package(x) in _ARRAY_PACKAGES for x in kind.__mro__)
-
-
 def _is_of_raw_pointer(array: Any) -> bool:
-    if _package(type(array)) != "numpy" or array.flags.owndata:
+    if package_of(type(array)) != "numpy" or array.flags.owndata:
         return False
     from pytest_gpudet._libraries.numpy.views import is_of_raw_pointer
 

@@ -14,7 +14,7 @@ import pytest
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._diagnosis.locate import filled
 from pytest_gpudet._runs.scope import trial_scope
-from pytest_gpudet._tracing.parting import Comparison
+from pytest_gpudet._tracing.divergence import Divergence
 from tests.tracing.conditions import traced
 
 torch = pytest.importorskip("torch")
@@ -68,7 +68,7 @@ def sources(function):
 
 def parting(function):
     a, b = (observe(function, traced(Conditions(0))).trace for _ in range(2))
-    return [(each.place.op, text_at(each.place.where)) for each in Comparison(a, b).partings()]
+    return [(each.place.op, text_at(each.place.where)) for each in Divergence(a, b).suspects()]
 
 
 class Layer(torch.nn.Linear):
@@ -225,7 +225,7 @@ def test_what_an_op_overwrites_is_no_input_of_it():
     a, b = (observe(step, traced(Conditions(0))).trace for _ in range(2))
     [one], [other] = ([x for x in trace.steps if x.draws] for trace in (a, b))
     assert one.inputs == other.inputs
-    assert one.seen != other.seen
+    assert one.readings != other.readings
 
 
 def test_a_tensor_from_elsewhere_is_not_taken_for_a_dead_one():

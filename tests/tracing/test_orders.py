@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from pytest_gpudet._tracing.parting import Comparison
+from pytest_gpudet._tracing.divergence import Divergence
 from tests.tracing import order_cases
 from tests.tracing.test_origins import marks
 
@@ -25,7 +25,7 @@ def traces(tmp_path_factory):
 
 @pytest.mark.parametrize("name", [each.__name__ for each in order_cases.CASES])
 def test_the_line_that_iterates_is_to_blame(traces, name):
-    [found] = Comparison(*(each[name] for each in traces)).partings()
+    [found] = Divergence(*(each[name] for each in traces)).suspects()
     assert name in marks(found.place.where)
     assert found.kind in ("set", "order")
 

@@ -11,7 +11,7 @@ import pytest
 from pytest_gpudet import assert_batch_invariant
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._runs.scope import trial_scope
-from pytest_gpudet._tracing.parting import Comparison
+from pytest_gpudet._tracing.divergence import Divergence
 from tests.tracing.conditions import traced
 
 LOG, RNG, PLAIN = np.random.default_rng(1), np.random.default_rng(2), random.Random(3)
@@ -173,7 +173,7 @@ def partings(function):
         with trial_scope(traced(Conditions(0), NOW)) as (trial, _):
             function()
         traces.append(trial.observed.trace)
-    return [marks(each.place.where) for each in Comparison(*traces).partings()]
+    return [marks(each.place.where) for each in Divergence(*traces).suspects()]
 
 
 @pytest.mark.parametrize("function", CASES)

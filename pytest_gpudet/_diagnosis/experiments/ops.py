@@ -119,7 +119,7 @@ class OpsAndMore:
             locate.filled(lab.base())._replace(trace=True), lab.afford(_RUNS_TO_REACH)
         )
         comparison = locate.compared(pair.first, pair.other or pair.first)
-        first = next(iter(comparison.partings()), None) if comparison else None
+        first = next(iter(comparison.suspects()), None) if comparison else None
         ops_first = first is None or first.place.key in {each.place.key for each in ops}
         causes = [_cause(ops), second.cause][:: 1 if ops_first else -1]
 

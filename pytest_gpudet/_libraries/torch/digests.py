@@ -86,13 +86,8 @@ def _joined(parts: list[object]) -> object:
 
 
 def _dense(tensor: Any) -> Any:
-    """The same elements with no gaps, in the order in which they lie in memory."""
-    if _is_lazy(tensor):
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-    if tensor.is_contiguous():
-        return tensor
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.detach().permute(order).contiguous()
+    """Returns the elements in their logical order, with no gaps."""
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
 def _is_lazy(tensor: Any) -> bool:

@@ -31,6 +31,8 @@ class Steps:
             made = self._makers.get(id(storage := _storage(each)))
             if made is not None and made[0]() is storage:
                 makers.add(made[1])
+                if not each.is_contiguous():  # a view is no step, and may yet differ
+                    others.append(each.stride())
             elif call.kind.overwrites and each is call.args[0]:
                 others.append(is_plain(each) and repr((each.dtype, each.shape, each.stride())))
             else:
@@ -51,7 +53,8 @@ class Steps:
         """Many ops read one weight."""
         if not is_plain(tensor):
             return self._log.measure(tensor)
-        known, part = self._read.setdefault(storage, {}), (tensor.data_ptr(), tensor.nbytes)
+        known = self._read.setdefault(storage, {})
+        part = tensor.data_ptr(), tensor.shape, tensor.stride()
         if part not in known:
             known[part] = self._log.measure(tensor)
         return known[part]

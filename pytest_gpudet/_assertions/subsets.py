@@ -14,28 +14,27 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._patching.callers import Place
-from pytest_gpudet._tracing.parting import Comparison
-from pytest_gpudet._tracing.trace import Seen, Step, Trace, is_array, keys
+from pytest_gpudet._tracing.alignment import keys
+from pytest_gpudet._tracing.builder import TraceBuilder
+from pytest_gpudet._tracing.divergence import Divergence
+from pytest_gpudet._tracing.trace import UNREAD, Reading, Step, Summary, Trace
 from pytest_gpudet._tracing.watch import watch
 from pytest_gpudet._values import active
 from pytest_gpudet._values.flatten import flatten
 from pytest_gpudet._values.run import Run
+from pytest_gpudet._values.walk import is_array
 
 _MOST_BYTES = 512 * 2**20  # for one trace
 _Batch = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class _Numbers:
-    digest: str
+class _Numbers(Summary):
     distinct: Any = field(compare=False)  # their bit patterns, sorted
-    bits: Any = field(
-        compare=False
-    )  # the same in the array's shape, with a last axis for its width
+    bits: Any = field(compare=False)  # in the array's shape, with a last axis for their width
 
 
 class _Change(NamedTuple):
@@ -53,31 +52,31 @@ class _Change(NamedTuple):
         return tuple(id(x) if isinstance(x, _Numbers) else x for x in measures)
 
 
-class _NumbersTrace(Trace):
+class _NumbersBuilder(TraceBuilder):
     def __init__(self) -> None:
         super().__init__()
         self._known: dict[object, _Numbers] = {}
         self._bytes = 0
 
-    def measure(self, array: Any) -> Any:
+    def measure(self, array: Any) -> Summary:
         if not is_array(array):
-            return repr(array) if type(array) is float else ""
+            return Summary("float", (), repr(array)) if type(array) is float else UNREAD
         try:
             [(_, raw, *_)] = flatten("", array, registry.loaded())
             if raw.spread:
-                return ""
-            digest = f"{raw.dtype} {xxhash.xxh3_64_hexdigest(raw.data)}"
-            if (digest, raw.shape) not in self._known and self._bytes < _MOST_BYTES:
+                return UNREAD
+            key = raw.dtype, raw.shape, raw.digest()
+            if key not in self._known and self._bytes < _MOST_BYTES:
                 width = min(len(raw.data) // int(np.prod(raw.shape)), 8)
                 bits = np.frombuffer(raw.data, f"u{width}").reshape(*raw.shape, -1).copy()
-                self._known[digest, raw.shape] = new = _Numbers(digest, np.unique(bits), bits)
+                self._known[key] = new = _Numbers(*key, np.unique(bits), bits)
                 self._bytes += new.distinct.nbytes + bits.nbytes
-            return self._known[digest, raw.shape]
+            return self._known[key]
         except Exception:
-            return ""
+            return UNREAD
 
 
-class _Subsets(Comparison):
+class _Subsets(Divergence):
     def __init__(self, a: Trace, b: Trace, size: int) -> None:
         super().__init__(a, b)
         self._size = size
@@ -86,7 +85,7 @@ class _Subsets(Comparison):
         """Plain numbers are left out, as the size of the batch is often one. So are positions."""
         if not (isinstance(one, _Numbers) and isinstance(other, _Numbers)):
             return True
-        is_integer = one.digest.startswith("int") and one.bits.ndim > 1
+        is_integer = one.dtype.startswith("int") and one.bits.ndim > 1
         may_be_positions = is_integer and max(one.distinct[-1], other.distinct[-1]) < self._size
         return may_be_positions or _is_among(one, other)
 
@@ -101,23 +100,22 @@ def where_they_part(
 ) -> Place | None:
     """`call(batch)` makes the arguments, and gives what calls the function with them."""
     a, b, again = (_traced(call(batch)) for batch in (part, whole, part))
-    _forget_state(a, again)
+    a = _without_state(a, again)
     kept = [n for n, (x, y) in enumerate(zip(part, whole, strict=False)) if x == y]
     if len(part) == len(whole) and not set(part) >= set(whole):
         with suppress(Exception):  # the function may refuse a larger batch
             if place := _where_moved(a, b, _traced(call((*whole, whole[0]))), kept, len(whole)):
                 return place
-    _pool_turns(b)
-    return next((each.place for each in _Subsets(a, b, len(whole)).partings()), None)
+    return next((each.place for each in _Subsets(a, _pooled(b), len(whole)).suspects()), None)
 
 
 def _traced(call: Callable[[], object]) -> Trace:
-    run, trace = Run(0), _NumbersTrace()
+    run = Run(0)
     run.imports_anew = True  # the caller may be a module's own code
     with active.As(run), ExitStack() as stack:
-        watch(stack, run, trace=trace)
+        observed = watch(stack, run, trace=_NumbersBuilder())
         call()
-    return trace
+    return observed.trace or Trace()
 
 
 def _where_moved(a: Trace, b: Trace, larger: Trace, kept: list[int], size: int) -> Place | None:
@@ -161,12 +159,12 @@ def _changes(
     """What differs at each step. The batch's axis is the one that a further row makes longer."""
     thirds = dict(zip(keys(larger), larger.steps, strict=True))
     for key, step, twin in zip(keys(a), a.steps, b.steps, strict=True):
-        theirs = {x.name: x.digest for x in twin.seen}
-        grown = {x.name: x.digest for x in thirds[key].seen} if key in thirds else {}
+        theirs = {x.name: x.summary for x in twin.readings}
+        grown = {x.name: x.summary for x in thirds[key].readings} if key in thirds else {}
         changes = []
-        for name, one, *_ in step.seen:
+        for name, one, *_ in step.readings:
             other, third, is_mixed = theirs.get(name), grown.get(name), None
-            if one in ("", other):
+            if one in (UNREAD, other):
                 continue
             if all(isinstance(x, _Numbers) for x in (one, other, third)):
                 is_mixed = _differs_in(kept, size, one, other, third)
@@ -186,31 +184,33 @@ def _differs_in(rows: list[int], size: int, one: Any, other: Any, larger: Any) -
     return None
 
 
-def _pool_turns(trace: Trace) -> None:
-    """A loop over rows meets a row at another turn, so each turn gets the numbers of them all."""
+def _pooled(trace: Trace) -> Trace:
+    """Gives each turn of a line the numbers of them all, since a loop meets a row at any turn."""
 
-    def kind(step: Step, seen: Seen) -> object:
-        return step.place, re.sub(r"\[\d+\]", "", seen.name), seen.digest.distinct.dtype
+    def kind(step: Step, reading: Reading) -> object:
+        return step.place, re.sub(r"\[\d+\]", "", reading.name), reading.summary.dtype
 
-    turns: defaultdict[object, dict[str, Any]] = defaultdict(dict)
+    def pooled(step: Step, reading: Reading) -> Reading:
+        if isinstance(numbers := reading.summary, _Numbers) and kind(step, reading) in pools:
+            return reading._replace(summary=replace(numbers, distinct=pools[kind(step, reading)]))
+        return reading
+
+    turns: defaultdict[object, dict[object, Any]] = defaultdict(dict)
     for step in trace.steps:
-        for x in (x for x in step.seen if isinstance(x.digest, _Numbers)):
-            turns[kind(step, x)][x.digest.digest] = x.digest.distinct
+        for x in step.readings:
+            if isinstance(x.summary, _Numbers):
+                turns[kind(step, x)][x.summary.digest] = x.summary.distinct
     pools = {key: np.unique(np.hstack([*x.values()])) for key, x in turns.items() if len(x) > 1}
-    for number, step in enumerate(trace.steps):
-        seen = list(step.seen)
-        for n, x in enumerate(seen):
-            if isinstance(x.digest, _Numbers) and kind(step, x) in pools:
-                seen[n] = x._replace(digest=replace(x.digest, distinct=pools[kind(step, x)]))
-        trace.steps[number] = step._replace(seen=tuple(seen))
+    steps = (x._replace(readings=tuple(pooled(x, y) for y in x.readings)) for x in trace.steps)
+    return Trace(tuple(steps))
 
 
-def _forget_state(trace: Trace, again: Trace) -> None:
-    """What differs between two calls on one batch is a state, such as a running mean."""
-    twins = dict(zip(keys(again), again.steps, strict=True))
-    for number, key in enumerate(keys(trace)):
-        step = trace.steps[number]
-        if twin := twins.get(key):
-            seen = (x if x in twin.seen else x._replace(digest="") for x in step.seen)
-            inputs = (x if x in twin.inputs else "" for x in step.inputs)
-            trace.steps[number] = step._replace(seen=tuple(seen), inputs=tuple(inputs))
+def _without_state(trace: Trace, again: Trace) -> Trace:
+    """Forgets what differs between two calls on one batch, such as a running mean."""
+    twins, steps = dict(zip(keys(again), again.steps, strict=True)), []
+    for key, step in zip(keys(trace), trace.steps, strict=True):
+        twin = twins.get(key, step)
+        kept = (x if x in twin.readings else x._replace(summary=UNREAD) for x in step.readings)
+        inputs = (x if x in twin.inputs else UNREAD for x in step.inputs)
+        steps.append(step._replace(readings=tuple(kept), inputs=tuple(inputs)))
+    return Trace(tuple(steps))

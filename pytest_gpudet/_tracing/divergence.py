@@ -1,32 +1,35 @@
-"""Compare two traces, to find where the runs part."""
+"""Find the lines and ops at which two traced runs of the same code begin to differ."""
 
 from typing import Literal, NamedTuple
 
 from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._tracing.alignment import Alignment
 from pytest_gpudet._tracing.idle_draws import idle_draws
 from pytest_gpudet._tracing.orders import Orders
 from pytest_gpudet._tracing.origins import origin_of
-from pytest_gpudet._tracing.pairs import Pairs
 from pytest_gpudet._values.difference import Difference, differences
 from pytest_gpudet._values.recorder import Key
 
 
-class Parting(NamedTuple):
+class Suspect(NamedTuple):
     place: Place
     library: str = ""  # of the array that first differs
     kind: Literal["op", "branch", "order", "set", "line"] = "line"
     """What is known. Of a mere line, it is only that the difference first shows there."""
 
 
-class Comparison(Pairs):
-    def partings(self) -> list[Parting]:
-        """Where they first part, and then each further op that has a generator of its own."""
+class Divergence(Alignment):
+    def suspects(self) -> list[Suspect]:
+        """Returns where the runs first differ, and each later op with a generator of its own.
+
+        If there is none, the runs agree only as far as `unpaired` is empty.
+        """
         differing = [number for number in self.in_b if self.differs(number)]
         if not differing:
             return []
         idle = idle_draws(self, differing)
         differing = [number for number in differing if number not in idle]
-        start = next(filter(self.is_firm, differing), differing[0])
+        start = next(filter(self.differs_in_array, differing), differing[0])
         library = next((x.library for x, _ in self.unequal(start) if x.library), "")
         origin = origin_of(self, start)
         found = [] if self.is_source(origin) else self._orders(differing, start)
@@ -36,41 +39,41 @@ class Comparison(Pairs):
             for n in differing
             if n > origin and self.a.steps[n].draws and self.is_source(n)
         )
-        return found + [Parting(place, kind="op") for place in later]
+        return found + [Suspect(place, kind="op") for place in later]
 
-    def _at(self, number: int, library: str) -> list[Parting]:
+    def _at(self, number: int, library: str) -> list[Suspect]:
         step = self.a.steps[number]
         if not (step.computes and step.place.where):
             return []
         if self.is_source(number):
-            return [Parting(step.place, library, "op")]
+            return [Suspect(step.place, library, "op")]
         if not (step.is_op or self.differs(number)):
-            return [Parting(step.place._replace(op=None), library, "branch")]
-        return [Parting(step.place._replace(op=None) if step.is_op else step.place, library)]
+            return [Suspect(step.place._replace(op=None), library, "branch")]
+        return [Suspect(step.place._replace(op=None) if step.is_op else step.place, library)]
 
-    def _orders(self, differing: list[int], start: int) -> list[Parting]:
-        """The lines whose order reaches the test's first value, or else its first array."""
+    def _orders(self, differing: list[int], start: int) -> list[Suspect]:
+        """Finds the lines whose order reaches the test's first value, or else its first array."""
         orders, steps = Orders(self), self.a.steps
         values = (n for n in differing if any(x.is_value for x, _ in self.unequal(n)))
         found = []
         for number in orders.behind(next(values, start)) or orders.behind(start):
             if number in orders.reorders:
-                found.append(Parting(steps[number].place._replace(op=None), kind="order"))
+                found.append(Suspect(steps[number].place._replace(op=None), kind="order"))
             elif steps[number].has_set:
-                found.append(Parting(steps[number].place._replace(op=None), kind="set"))
+                found.append(Suspect(steps[number].place._replace(op=None), kind="set"))
             else:
-                found.append(Parting(steps[number].place))
+                found.append(Suspect(steps[number].place))
         return list({each.place.where: each for each in found}.values())  # not each turn of a loop
 
     def difference(self) -> Difference | None:
-        """The first one whose size is known, as near to the test itself as there is one."""
+        """Returns the difference of known size that is nearest to the test function."""
         numbers = sorted(self.in_b, key=lambda number: len(self.a.steps[number].place.stack))
         pairs = [pair for number in numbers for pair in self.unequal(number)]
-        for x, y in sorted(pairs, key=lambda pair: not pair[0].firm):
-            if x.digest in self.a.kept and y.digest in self.b.kept:
+        for x, y in sorted(pairs, key=lambda pair: not pair[0].is_array_or_seed):
+            if x.summary in self.a.kept and y.summary in self.b.kept:
                 key = Key(x.name, 1)
                 found = next(
-                    differences({key: self.a.kept[x.digest]}, {key: self.b.kept[y.digest]})
+                    differences({key: self.a.kept[x.summary]}, {key: self.b.kept[y.summary]})
                 )
                 if found.count is not None:
                     return found

@@ -1,11 +1,23 @@
 """Pair the steps of two traces, and tell which of them differ."""
 
+from collections import Counter
 from collections.abc import Iterator
 
-from pytest_gpudet._tracing.trace import Seen, Step, Trace, keys
+from pytest_gpudet._tracing.trace import UNREAD, Reading, Step, Summary, Trace
 
 
-class Pairs:
+def keys(trace: Trace) -> list[object]:
+    """Returns a key for each step, which its twin in another run has too."""
+    counts: Counter[object] = Counter()
+    found: list[object] = []
+    for step in trace.steps:
+        kind = step.anchors, step.is_op and step.place.op, step.place.phase, step.computes
+        counts[kind] += 1
+        found.append((kind, counts[kind]))
+    return found
+
+
+class Alignment:
     """Steps are paired by their place and turn, so those that only one run took shift no others.
 
     A pair goes by its step's number in `a`.
@@ -18,25 +30,31 @@ class Pairs:
         self.in_b = {n: numbers[key] for n, key in enumerate(keys(a)) if key in numbers}
         self.in_a = {twin: number for number, twin in self.in_b.items()}
 
-    def same(self, one: object, other: object) -> bool:
-        """Whether two measures agree. One that could not be taken agrees with any."""
-        return one == other or "" in (one, other)
+    def unpaired(self) -> list[Step]:
+        """Returns the steps that only one run took. A difference among them cannot be seen."""
+        sides = (self.a, self.in_b), (self.b, self.in_a)
+        return [x for trace, twins in sides for n, x in enumerate(trace.steps) if n not in twins]
+
+    def same(self, one: Summary, other: Summary) -> bool:
+        return one == other or UNREAD in (one, other)
 
     def pair(self, number: int) -> tuple[Step, Step]:
         return self.a.steps[number], self.b.steps[self.in_b[number]]
 
-    def unequal(self, number: int) -> Iterator[tuple[Seen, Seen]]:
+    def unequal(self, number: int) -> Iterator[tuple[Reading, Reading]]:
         one, other = self.pair(number)
-        theirs = {each.name: each for each in other.seen}
-        for mine in one.seen:
-            if (twin := theirs.get(mine.name)) and not self.same(mine.digest, twin.digest):
+        theirs = {each.name: each for each in other.readings}
+        for mine in one.readings:
+            if (twin := theirs.get(mine.name)) and not self.same(mine.summary, twin.summary):
                 yield mine, twin
 
     def differs(self, number: int) -> bool:
         return next(self.unequal(number), None) is not None
 
-    def is_firm(self, number: int) -> bool:
-        return self.a.steps[number].is_op or any(x.firm for x, _ in self.unequal(number))
+    def differs_in_array(self, number: int) -> bool:
+        return self.a.steps[number].is_op or any(
+            x.is_array_or_seed for x, _ in self.unequal(number)
+        )
 
     def is_source(self, number: int) -> bool:
         """Whether it is an op that was given the same in both runs."""
@@ -54,4 +72,4 @@ class Pairs:
         if self.differs(number):
             return True
         one, other = self.pair(number)
-        return not one.seen and not (one.inputs == other.inputs and self.is_source(number))
+        return not one.readings and not (one.inputs == other.inputs and self.is_source(number))
