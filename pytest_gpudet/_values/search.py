@@ -148,7 +148,10 @@ def _is_whole_numbers(value: Any) -> bool:
 
 
 def _is_of_raw_pointer(array: Any) -> bool:
-    if package_of(type(array)) != "numpy" or array.flags.owndata:
+    is_ndarray = any(
+        package_of(x) == "numpy" and x.__name__ == "ndarray" for x in type(array).__mro__
+    )
+    if not is_ndarray or array.flags.owndata:
         return False
     from pytest_gpudet._libraries.numpy.views import is_of_raw_pointer
 

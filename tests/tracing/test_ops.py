@@ -12,10 +12,9 @@ import numpy as np
 import pytest
 
 from pytest_gpudet._conditions.conditions import Conditions
-from pytest_gpudet._diagnosis.locate import filled
+from pytest_gpudet._diagnosis.locate import filled, traced
 from pytest_gpudet._runs.scope import trial_scope
 from pytest_gpudet._tracing.divergence import Divergence
-from tests.tracing.conditions import traced
 
 torch = pytest.importorskip("torch")
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
@@ -62,7 +61,7 @@ def text_at(where):
 
 
 def sources(function):
-    varying = observe(function, filled(Conditions(0))._replace(replay=True)).varying
+    varying = observe(function, filled(Conditions(0)).using(replay=True)).varying
     return [(x.place.op, x.place.phase, text_at(x.place.where), x.place.module) for x in varying]
 
 
