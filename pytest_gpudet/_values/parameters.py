@@ -33,6 +33,13 @@ def keep_contents(values: Iterable[object]) -> Undo:
     return put_back
 
 
+def has_iterator(values: Iterable[object], depth: int = 0) -> bool:
+    """Whether any of these values holds an iterator, which cannot be put back once it is used."""
+    return depth < 3 and any(
+        hasattr(type(each), "__next__") or has_iterator(_parts(each), depth + 1) for each in values
+    )
+
+
 def _keep(value: Any, seen: dict[int, object], depth: int) -> Iterator[Undo]:
     if isinstance(value, int | float | str) or id(value) in seen or depth > _DEEPEST:
         return

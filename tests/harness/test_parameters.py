@@ -29,6 +29,19 @@ def test_parameters_of_many_kinds_are_put_back(project):
     project.run().expect(0, "13 passed")
 
 
+def test_an_iterator_cannot_be_put_back_so_each_run_gets_a_process(project):
+    project.write("""
+        import os, pytest
+        @pytest.mark.deterministic(repeats=2)
+        @pytest.mark.parametrize("given", [[(n for n in range(3))]])
+        class Test:
+            def test_sound(self, given): assert list(given[0]) == [0, 1, 2]
+            def test_varies(self, given): return os.urandom(8)
+    """)
+    result = project.run().expect(1, "a parameter is an iterator")
+    assert list(result.outcomes.values()) == ["passed", "failed"]
+
+
 def test_what_a_wider_fixture_made_of_its_parameter_stands(project):
     project.write("""
         import pytest

@@ -20,6 +20,7 @@ from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.repeats import sweep
 from pytest_gpudet._runs.stall_guard import StallGuard
 from pytest_gpudet._runs.trials import Halt
+from pytest_gpudet._values.parameters import has_iterator
 from pytest_gpudet._values.steps import first_difference
 
 if TYPE_CHECKING:
@@ -70,8 +71,9 @@ def _run_and_inquire(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis
         from pytest_gpudet._harness.runners.second import with_second_run
 
         findings = with_second_run(case, noise, findings)
-    if case.is_program:
-        noise, findings = _apart_if_need_be(case, noise, fresh, findings)
+    if reason := _why_apart(case, noise, fresh, findings):
+        problems.listener(reason)
+        noise, findings = _start_over_apart(case, noise, fresh, findings)
     if options.baseline and not findings.failed and _differs_from_baseline(case, findings):
         with suppress(Halt):
             noise.examine_all(findings.first)
@@ -84,14 +86,22 @@ def _run_and_inquire(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis
     return _inquiry(case, runner, fresh.hash_seed, findings)(noise, findings)
 
 
-def _apart_if_need_be(
+def _why_apart(case: Case, noise: NoiseFilter, fresh: Fresh, findings: Findings) -> str | None:
+    """Tell why a failure may come only from running twice in one process, if it may."""
+    if case.is_program:
+        with case.aside("check that it can run twice in one process"):
+            if carries_state(noise.fresh, fresh.hash_seed, findings):
+                return why_apart(findings)
+    elif findings.varies and not findings.last.process and findings.seed == case.seed:
+        if has_iterator(compat.function_parameters(case.item)):
+            return "gpudet: a parameter is an iterator, so each further run had a fresh process."
+    return None
+
+
+def _start_over_apart(
     case: Case, noise: NoiseFilter, fresh: Fresh, findings: Findings
 ) -> tuple[NoiseFilter, Findings]:
-    """Start over with a process for each run, if a program cannot run twice in one."""
-    with case.aside("check that it can run twice in one process"):
-        if not carries_state(noise.fresh, fresh.hash_seed, findings):
-            return noise, findings
-    problems.listener(why_apart(findings))
+    """Make the planned runs after the first again, each in a process of its own."""
     dropped = noise.dropped
     noise = NoiseFilter(Apart(fresh, fresh.hash_seed, findings.first), fresh, case.aside)
     noise.dropped |= dropped
