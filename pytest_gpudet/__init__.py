@@ -6,6 +6,7 @@ PYTEST_DONT_REWRITE
 from pytest_gpudet import _no_rewrite  # noqa: F401
 from pytest_gpudet._assertions import (
     assert_batch_invariant,
+    assert_equivalent,
     assert_no_draws,
     assert_respects_seed,
     assert_same_bits,
@@ -18,6 +19,7 @@ from pytest_gpudet._libraries.custom import RandomSource
 __all__ = [
     "RandomSource",
     "assert_batch_invariant",
+    "assert_equivalent",
     "assert_no_draws",
     "assert_respects_seed",
     "assert_same_bits",

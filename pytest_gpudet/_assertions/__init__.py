@@ -1,6 +1,7 @@
 """The functions that tests call. They work outside pytest too."""
 
 import operator
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -68,6 +69,30 @@ def assert_same_bits(a: object, b: object) -> None:
     _offer("assert_same_bits", a=a, b=b)
     first = _snapshot(a)
     _require_same("The values differ.", first, _snapshot(b, first))
+
+
+def assert_equivalent(
+    a: Callable[[], object], b: Callable[[], object], *, exact: bool = False
+) -> None:
+    """Fail unless `a()` and `b()` differ by no more than rounding, and say where they part.
+
+    Both start from the same generator states. With `exact`, no bit may differ.
+    """
+    __tracebackhide__ = True
+    from pytest_gpudet._assertions.equivalence import compared
+    from pytest_gpudet._patching.ownership import shorten
+    from pytest_gpudet._report.parting import describe
+
+    for function in (a, b):
+        if not callable(function):
+            raise TypeError(f"assert_equivalent takes two functions, got {type(function).__name__}")
+    parting, first, second = compared(a, b)
+    _offer("assert_equivalent", a=first, b=second)
+    fails = parting.fails(exact=exact)
+    if active.run is not None and (fails or active.run.parting is None):
+        active.run.parting = parting
+    if fails:
+        raise AssertionError(describe(parting.shortened(lambda site: shorten(site, os.getcwd()))))
 
 
 def assert_respects_seed(fn: Callable[[], object]) -> None:

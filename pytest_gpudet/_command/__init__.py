@@ -19,6 +19,7 @@ _UNWANTED = (
     "warnings",
 )
 _FOR_SUITES = ("audit", "isolate")
+_FOR_DIFF = ("diff", "exact", "report", "html")
 NOT_CHECKED = pytest.ExitCode.NO_TESTS_COLLECTED  # pytest's status for what the command calls 3
 _STATUSES = {
     pytest.ExitCode.OK: 0,
@@ -30,11 +31,17 @@ _STATUSES = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = _parse(sys.argv[1:] if arguments is None else arguments)
+    if given.diff:
+        from pytest_gpudet._command import diff
+
+        return diff.main(*given.diff, exact=bool(given.exact), report=given.report, html=given.html)
     flags = [
         options.flag(name) if value is True else f"{options.flag(name)}={value}"
         for name, value in vars(given).items()
         if name in options.ROWS and value is not None
     ]
+    if (given.trace or given.against) and given.repeat is None and given.processes is None:
+        flags += ["-o", "gpudet_audit=false"]  # one run is enough
     if given.keep_files:
         flags.append("--keep-files")
     if given.steps is not None:
@@ -63,7 +70,8 @@ def pytest_arguments(program: Sequence[str]) -> list[str]:
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="gpudet",
-        usage="gpudet [OPTIONS] SCRIPT [ARGS...]\n       gpudet [OPTIONS] -m MODULE [ARGS...]",
+        usage="gpudet [OPTIONS] SCRIPT [ARGS...]\n       gpudet [OPTIONS] -m MODULE [ARGS...]\n"
+        "       gpudet [--exact] --diff DIR DIR",
         description="Run a program several times at one seed, and say where its results differ. "
         "The exit status is 0 if it repeats, 1 if not, and 3 if nothing was compared.",
         allow_abbrev=False,
@@ -74,6 +82,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         help="make every run, and put none of the program's files back between them",
     )
     parser.add_argument("--steps", metavar="N", help="end each run after N optimizer steps")
+    parser.add_argument(
+        "--diff", nargs=2, metavar="DIR", help="compare two stored traces, the older first"
+    )
     takes_value = {"--steps"}
     for name, (kind, text) in options.ROWS.items():
         if name not in _FOR_SUITES:
@@ -82,7 +93,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     # argparse would take the program's own flags for ours.
     ours, rest = [], list(arguments)
     while rest and rest[0].startswith("-") and rest[0] not in ("-m", "--"):
-        ours += [rest.pop(0) for _ in rest[: 1 + (rest[0] in takes_value)]]
+        count = 3 if rest[0] == "--diff" else 1 + (rest[0] in takes_value)
+        ours += [rest.pop(0) for _ in rest[:count]]
     given = parser.parse_args(ours)
     for name, value in vars(given).items():
         try:
@@ -93,6 +105,11 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if given.steps is not None and not (given.steps.isdecimal() and int(given.steps)):
         parser.error(f"--steps takes a whole number, 1 or more, got {given.steps!r}")
     given.program = rest = rest[1:] if rest[:1] == ["--"] else rest
+    if given.diff:
+        others = [x for x, value in vars(given).items() if value and x not in _FOR_DIFF]
+        if others:
+            parser.error("--diff runs nothing, and takes only --exact, --report and --html")
+        return given
     if rest in ([], ["-m"]):
         parser.error("name a script, or a module after -m")
     if rest[0] != "-m" and not os.path.isfile(rest[0]):

@@ -75,7 +75,14 @@ class _Files:
             self._guard = Guard(Journal(Store(os.environ[VARIABLE])))
             return
         options = self._session.options
-        outputs = (options.report, options.html, options.baseline, options.known, options.lock_dir)
+        outputs = (
+            options.report,
+            options.html,
+            options.baseline,
+            options.known,
+            options.lock_dir,
+            options.trace,
+        )
         words = self._config.option.program
         arguments = words[2:] if words[0] == "-m" else words[1:]
         try:

@@ -19,8 +19,8 @@ from pytest_gpudet._harness.session.state import SESSION
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.callers import frame_owner
 from pytest_gpudet._patching.ownership import Owner
-from pytest_gpudet._report import differences, summary
-from pytest_gpudet._report.result import Result
+from pytest_gpudet._report import differences, parting, summary
+from pytest_gpudet._report.result import Result, TraceCheck
 from pytest_gpudet._report.words import counted
 from pytest_gpudet._seeding.generators import WatchedSeeding
 from pytest_gpudet._values import active
@@ -203,10 +203,20 @@ class _Listener:
         if result.baseline and not result.baseline.mismatches:
             updating = self._config.stash[SESSION].options.baseline_update
             yield from summary.baseline([result], updating=updating, written=updating)
+        if result.trace and not result.reproduce:
+            yield from self._of_trace(result.trace, result.base_seed)
+            if result.runs == 1:
+                return
         if result.known and result.differed:
             yield "gpudet: its runs differ, as is known."
         elif not result.reproduce and self._config.stash[SESSION].start.child is None:
             yield self._pass(result)
+
+    def _of_trace(self, check: TraceCheck, seed: int) -> Iterator[str]:
+        if check.is_stored:
+            yield f"gpudet: stored its trace (--seed={seed})."
+        if check.parting is not None:
+            yield f"gpudet: compared with {check.against}. {parting.describe(check.parting)}"
 
     def _pass(self, result: Result) -> str:
         """Says what was compared, or why that was nothing."""

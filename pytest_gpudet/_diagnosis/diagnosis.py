@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.evidence import Evidence, Fact
 from pytest_gpudet._patching.callers import Place
@@ -51,6 +52,7 @@ class Diagnosis:
     direct: bool = False  # the fault itself was seen, so one try of the command is enough
     probe: Probe | None = None  # what shows the same fault in another test
     like: str | None = None  # the test whose probe showed it in this one
+    parting: Parting | None = None  # of the two sides of a check that always fails
 
     @property
     def replayed(self) -> bool:

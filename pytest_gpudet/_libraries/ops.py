@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from pytest_gpudet._libraries.adapter import Byte
+from pytest_gpudet._libraries.nodes import NodeLog
 from pytest_gpudet._patching.callers import Place
 
 OpNote: TypeAlias = tuple[Place, Collection[int], Sequence[object], Sequence[object], bool]
@@ -47,6 +48,7 @@ class OpTask:
     memo: dict[object, Any] = field(default_factory=dict)  # which is kept here between runs
     fill: Byte | None = None  # for what `empty` returns
     switch: str | None = None  # one of the library's `switches`, to keep on throughout
+    nodes: NodeLog | None = None  # in place of `log`: record the run as a graph of arrays
 
     # Filled in as the run goes:
     refused: set[Place] = field(default_factory=set)  # they have no deterministic form

@@ -43,7 +43,9 @@ class Statement(NamedTuple):
     checks_form: bool  # it asserts only on shapes, types and the like
     hides: bool  # what it is given may act other than through its variables and its result
     displays_set: bool  # it has a set in braces
+    stores: bool  # it assigns to an item, or gives a call an `out`
     form: int  # a digest of its syntax and names, but not of its constants
+    constants: tuple[float, ...]  # the numbers that it spells out
 
 
 @functools.lru_cache(maxsize=4096)
@@ -133,6 +135,7 @@ def _statement(group: list[Any]) -> Statement:
     read = {text for text, _, assigned in uses if not assigned}
     read |= {ast.unparse(each.target) for each, _ in group if isinstance(each, ast.AugAssign)}
     syntax = [*nodes, *(getattr(each, "op", each) for each, _ in group)]
+    constants = [node.value for node in nodes if isinstance(node, ast.Constant)]
     return Statement(
         min(each.lineno for each, _ in group),
         max(part.end_lineno for _, part in group),
@@ -148,8 +151,16 @@ def _statement(group: list[Any]) -> Statement:
         checks_form=all(_is_form(each) for each, _ in group),
         hides=any(_hides(each) for each, _ in group),
         displays_set=any(isinstance(node, ast.Set | ast.SetComp) for node in nodes),
+        stores=any(map(_stores, nodes)),
         form=zlib.crc32(" ".join(type(x).__name__ + last_name(x) for x in syntax).encode()),
+        constants=tuple(x for x in constants if isinstance(x, int | float)),
     )
+
+
+def _stores(node: ast.AST) -> bool:
+    if isinstance(node, ast.Subscript):
+        return isinstance(node.ctx, ast.Store)
+    return isinstance(node, ast.keyword) and node.arg == "out"
 
 
 def _is_form(node: ast.AST) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pytest_gpudet._report import text
+from pytest_gpudet._report.parting import heading
 from pytest_gpudet._report.result import Result
 
 
@@ -23,6 +24,8 @@ class Group(NamedTuple):
     @property
     def title(self) -> str:
         example = self.example
+        if example.parting and example.cause is None and (title := heading(example.parting)):
+            return title
         if example.diagnosis is None or example.cause is None:
             return f"no cause was looked for{_raised(example)}"
         if not (sources := example.diagnosis.sources):
@@ -37,7 +40,11 @@ class Group(NamedTuple):
     @property
     def remedy(self) -> str:
         example = self.example
-        if example.diagnosis is None or (cause := example.diagnosis.cause) is None:
+        if (
+            example.diagnosis is None
+            or (cause := example.diagnosis.cause) is None
+            or example.diagnosis.parting
+        ):
             return ""
         remedies = dict.fromkeys(text.remedy(each, example) for each in example.diagnosis.sources)
         return " ".join(remedies) or text.general_remedy(cause, example.diagnosis)

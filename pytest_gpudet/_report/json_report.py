@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from pytest_gpudet._report import text
+from pytest_gpudet._report import parting, text
 from pytest_gpudet._report.result import FailedRun, Result
 
 FORMAT = 1
@@ -31,6 +31,7 @@ def _test(result: Result) -> dict[str, Any]:
         "other_seeds": result.other_seeds and asdict(result.other_seeds),
         "cause": result.cause,
         "culprit": result.culprit,
+        "parting": result.parting and parting.as_json(result.parting),
         "reproduce": result.reproduce,
     }
     if result.outcome in ("failed", "error"):

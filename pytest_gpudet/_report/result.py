@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
+    from pytest_gpudet._comparing.parting import Parting
     from pytest_gpudet._diagnosis.diagnosis import Diagnosis
     from pytest_gpudet._runs.rates import SeedTally, Tally
     from pytest_gpudet._values.difference import Comparison
@@ -47,6 +48,20 @@ class BaselineCheck(NamedTuple):
     entry: tuple[str, dict[str, Any]] | None = None  # the name and digests, for an update
 
 
+class TraceCheck(NamedTuple):
+    """What came of storing a test's trace, and of comparing it with a stored one."""
+
+    is_stored: bool = False
+    against: str = ""  # the folder
+    parting: "Parting | None" = None
+    problem: str | None = None  # why it could not be stored, or not compared
+    is_exact: bool = False
+
+    @property
+    def fails(self) -> bool:
+        return bool(self.problem or (self.parting and self.parting.fails(exact=self.is_exact)))
+
+
 class SuiteSeeded(NamedTuple):
     """A generator that was left to the suite."""
 
@@ -82,6 +97,8 @@ class Result:
     left_out: tuple[LeftOut, ...] = ()
     not_run_elsewhere: str | None = None  # why the audit's second interpreter could not run it
     baseline: BaselineCheck | None = None
+    trace: TraceCheck | None = None
+    parting: "Parting | None" = None  # if two different runs were compared
 
     # How it failed
     failed_run: FailedRun | None = None
@@ -102,7 +119,10 @@ class Result:
 
     @property
     def culprit(self) -> str | None:
-        return self.diagnosis.culprit if self.diagnosis else None
+        parting = self.parting if self.parting and self.parting.verdict != "same" else None
+        is_blamed = parting and self.cause in (None, "always-fails") and self.reproduce is not None
+        where = parting.place.where if parting and (is_blamed or self.outcome == "failed") else None
+        return (self.diagnosis.culprit if self.diagnosis else None) or where
 
     @property
     def differed(self) -> bool:

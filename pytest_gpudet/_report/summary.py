@@ -42,8 +42,26 @@ def counts(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
             f"gpudet: {_tests(unswept)} had numbers from a wider fixture or an import, which only "
             "--gpudet-seed varies"
         )
+    yield from traces(results)
     if skipped := sum(each.skipped_values for each in results):
         yield f"gpudet: assertions skipped, as their arguments are not values: {skipped:,}"
+
+
+def traces(results: Sequence[Result]) -> Iterator[str]:
+    """How many traces were stored, and how those that were compared came out."""
+    checks = [each.trace for each in results if each.trace]
+    if stored := sum(each.is_stored for each in checks):
+        yield f"gpudet: stored {counted(stored, 'trace')}"
+    words = {"same": "the same bits", "rounding": "only rounding", "differs": "more than rounding"}
+    found = Counter(
+        words[x.parting.verdict] if x.parting else "no comparison" for x in checks if x.against
+    )
+    if found:
+        verdicts = ", ".join(f"{word} in {count:,}" for word, count in found.items())
+        yield f"gpudet: against the stored traces, {verdicts}"
+    passed = (each.parting for each in checks if each.parting and not each.fails)
+    notes = Counter(remark for each in passed for remark in each.remarks)
+    yield from (f"  {remark} ({_tests(n)})" for remark, n in notes.most_common(_GROUPS_SHOWN))
 
 
 def _left_out(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from pytest_gpudet._report import parting
 from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result
 from pytest_gpudet._report.words import counted, footer
 
@@ -19,6 +20,11 @@ def objection(result: Result) -> str | None:
     run = result.failed_run
     if run is not None and (run.comparison or run.error is not None):
         return _failed_run(run)
+    if (trace := result.trace) is not None and trace.fails:
+        if trace.problem or trace.parting is None:
+            return trace.problem
+        heading = f"{parting.verdict(trace.parting)} The other run is stored in {trace.against}."
+        return "\n".join([heading, "", *parting.place_lines(trace.parting)])
     if result.baseline is not None and result.baseline.mismatches:
         return _baseline(result.baseline)
     if result.sanitizer_found_fault:
@@ -56,6 +62,8 @@ def _baseline(check: BaselineCheck) -> str:
             + ("this changed:" if check.changes else "no version changed."),
             *(f"  {line}" for line in check.changes),
             "If the new values are right, store them with --gpudet-baseline-update.",
+            "To see where they part, run the old code with --gpudet-trace=DIR, and this with "
+            "--gpudet-against=DIR.",
         ]
     )
 
@@ -98,6 +106,8 @@ def _cause(result: Result) -> list[str]:
     sources = result.diagnosis.sources
     has_own = bool(sources) and all(each.remedy for each in sources)
     general = [] if has_own else [general_remedy(cause, result.diagnosis)]
+    if result.diagnosis.parting and result.parting:
+        general = ["", parting.of_sides(result.parting), *parting.place_lines(result.parting)]
     if len(sources) > 1:
         noun = "op" if all(each.place.op for each in sources) else "place"
         heading = f"{cause}, in {counted(len(sources), noun)}"

@@ -10,6 +10,7 @@ from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._values.recorder import Key, Values, fingerprint, same_values
 
 if TYPE_CHECKING:
+    from pytest_gpudet._comparing.parting import Parting
     from pytest_gpudet._tracing.watch import Observed
 
 
@@ -49,6 +50,7 @@ class Trial:
     sites: dict[str, dict[str, Place]] = field(default_factory=dict)  # by kind, and then by line
     settings: dict[str, str] = field(default_factory=dict)  # as a fresh process had them
     operands: str = ""  # a digest of the numbers in the statement that raised
+    parting: "Parting | None" = None  # what `assert_equivalent` found in it
     details: Any = None  # the runner's own account, for showing
 
     @cached_property

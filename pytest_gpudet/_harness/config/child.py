@@ -71,6 +71,7 @@ class Child:
         options.rerun, options.diagnose, options.report = 0, False, None
         options.html, options.known, options.known_update = None, None, False
         options.sanitize &= not self.has_runs
+        options.trace, options.against = None, None if self.has_runs else options.against
         if self.has_runs or options.baseline_update:
             options.baseline, options.baseline_update = None, False
 

@@ -45,6 +45,9 @@ class Options:
     known_update: bool = False
     html: Path | None = None
     total_budget: float | None = None
+    trace: Path | None = None
+    against: Path | None = None
+    exact: bool = False
 
     def __init__(self) -> None:
         self.flagged: set[str] = set()  # given on the command line, and so stronger than a marker
@@ -53,6 +56,11 @@ class Options:
     def lists_tests(self) -> bool:
         """Whether a file is to have every test's result."""
         return bool(self.report or self.html)
+
+    @property
+    def traces(self) -> bool:
+        """Whether each test's first run is traced."""
+        return bool(self.trace or self.against)
 
 
 class _Kind(NamedTuple):
@@ -134,6 +142,7 @@ def _shake(text: str) -> tuple[str, ...]:
 _SECONDS = _Kind("SECONDS", "a number of seconds, 0 or more", _seconds)
 _SWITCH = _Kind(None, "true or false", _switch)
 _FILE = _Kind("FILE", "a file's path", _path)
+_FOLDER = _Kind("DIR", "a folder's path", _path)
 ROWS: dict[str, tuple[_Kind, str]] = {
     "repeat": (
         _whole(1, MAX_REPEATS),
@@ -162,10 +171,7 @@ ROWS: dict[str, tuple[_Kind, str]] = {
         _Kind("all|none|MARK[,MARK]", "all, none, or names of marks", _lock),
         "which further tests hold a lease on a device",
     ),
-    "lock_dir": (
-        _Kind("DIR", "a folder's path", _path),
-        "where the lock files are (default: one folder for the whole machine)",
-    ),
+    "lock_dir": (_FOLDER, "where the lock files are (default: one folder for the whole machine)"),
     "lock_timeout": (_SECONDS, "how long to wait for one holder of a device (default: 600)"),
     "report": (_FILE, "write a JSON report"),
     "diagnose": (_SWITCH, "find the cause of each failure by experiment"),
@@ -190,6 +196,9 @@ ROWS: dict[str, tuple[_Kind, str]] = {
         _SECONDS,
         "the time for all reruns and diagnosis together (default: no limit)",
     ),
+    "trace": (_FOLDER, "store a trace of each test in DIR"),
+    "against": (_FOLDER, "compare each test with its trace in DIR, and say where they part"),
+    "exact": (_SWITCH, "in that comparison, fail on rounding too"),
 }
 
 
@@ -220,6 +229,8 @@ def read_options(config: pytest.Config, flags: object) -> Options:
         if name not in given_names | options.flagged:
             setattr(options, name, value)
             options.flagged |= {name} if "audit" in options.flagged else set()
+    if options.traces and "values" not in given_names | options.flagged:
+        options.values = "all"
     _check_files(options)
     return options
 
@@ -228,6 +239,12 @@ def _check_files(options: Options) -> None:
     for name in ("baseline", "known"):
         if getattr(options, f"{name}_update") and getattr(options, name) is None:
             raise pytest.UsageError(f"{flag(name)}-update needs {flag(name)}=FILE")
+    if "exact" in options.flagged and not options.traces:
+        raise pytest.UsageError(f"{flag('exact')} needs {flag('against')}=DIR")
+    if options.trace and options.against and options.trace.resolve() == options.against.resolve():
+        raise pytest.UsageError(
+            f"{flag('trace')} would overwrite {flag('against')}; name two folders"
+        )
     names = ("report", "html", "known", "baseline")
     files = {name: path for name in names if (path := getattr(options, name))}
     for name in ("report", "html"):

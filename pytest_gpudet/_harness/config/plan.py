@@ -38,6 +38,7 @@ def plan_for(item: pytest.Item, options: Options) -> Plan | None:
     watched = any(
         (options.rerun, options.diagnose, options.baseline, options.shake, options.pin_entropy)
     )
+    watched |= options.traces
     watched |= options.test_seed is not None and neighbours.is_hypothesis_test(item)
     if not (overrides_suite or locks or (watched and not neighbours.is_forked(item))):
         return None

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -27,6 +28,9 @@ from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._values.difference import Comparison, Difference, compare
 
+if TYPE_CHECKING:
+    from pytest_gpudet._comparing.parting import Parting
+
 
 class Judgement:
     def __init__(self, case: Case, findings: Findings, diagnosis: Diagnosis) -> None:
@@ -46,6 +50,7 @@ class Judgement:
             findings.differed
             or (findings.failed and last.process)
             or (self._baseline and self._baseline.mismatches)
+            or (self._passed and case.trace_check and case.trace_check.fails)
             or self._lacks_values
             or (case.sanitizer_found_fault and not findings.failed)
         )
@@ -134,6 +139,8 @@ class Judgement:
             left_out=self._left_out(),
             not_run_elsewhere=case.not_run_elsewhere,
             baseline=self._baseline,
+            trace=case.trace_check if self._passed else None,
+            parting=self._parting(),
             failed_run=self._failed_run() if findings.failed else None,
             same_seed=findings.same_seed,
             other_seeds=findings.other_seeds,
@@ -147,6 +154,12 @@ class Judgement:
             remarks=(*filter(None, [session.devices.broken]), *session.start.problems),
             reproduce=self.command and str(self.command),
         )
+
+    def _parting(self) -> "Parting | None":
+        if self._passed and (check := self._case.trace_check) and check.against:
+            return check.parting
+        found = self._diagnosis.parting or self._findings.last.parting
+        return found and found.shortened(self._session.names.shorten)
 
     def _left_out(self) -> tuple[LeftOut, ...]:
         findings = self._findings

@@ -18,6 +18,8 @@ from pytest_gpudet._values.recorder import Key
 
 if TYPE_CHECKING:
     from pytest_gpudet._harness.session.state import Session
+    from pytest_gpudet._report.result import TraceCheck
+    from pytest_gpudet._values.run import Run
 
 AROUND_RUN = pytest.StashKey[Callable[["Case", bool], AbstractContextManager[object]]]()
 
@@ -51,6 +53,7 @@ class Case:
             or options.rerun
             or options.diagnose
             or options.baseline
+            or options.traces
             or self.requested
         )
         """It may run more than once."""
@@ -59,6 +62,9 @@ class Case:
         self.is_hypothesis_test = neighbours.is_hypothesis_test(item)
         self.is_program = hasattr(item, "gpudet_is_program")  # given to the `gpudet` command
         self.dropped: Collection[Key] = ()  # the values that proved to be no results
+        self.around_call: Callable[[Run], AbstractContextManager[object]] | None = None
+        """What records the next run's call, and only that one."""
+        self.trace_check: TraceCheck | None = None
         self.first_seconds = 0.0  # that its first run took
         self.last_step: int | None = None  # the optimizer step at which a search ends its runs
         self.not_run_elsewhere: str | None = None  # why the second interpreter could not run it

@@ -65,8 +65,17 @@ def _run_and_inquire(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis
     options, fresh = case.session.options, Fresh(case)
     seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
     noise = NoiseFilter(StallGuard(runner), fresh, case.aside)
-    is_all = options.baseline is None and not case.plan.second_interpreter
-    findings = sweep(noise.run, noise.fresh, case.schedule, case.seed, seeds, last=is_all)
+    is_all = not (options.baseline or options.against or case.plan.second_interpreter)
+    if options.traces:
+        from pytest_gpudet._harness.runners.traces import with_trace
+
+        findings = with_trace(
+            case,
+            noise,
+            lambda: sweep(noise.run, noise.fresh, case.schedule, case.seed, seeds, last=is_all),
+        )
+    else:
+        findings = sweep(noise.run, noise.fresh, case.schedule, case.seed, seeds, last=is_all)
     if case.plan.second_interpreter and _has_passed(findings):
         from pytest_gpudet._harness.runners.second import with_second_run
 

@@ -3,7 +3,7 @@
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -54,7 +54,8 @@ class InProcess:
         self._has_plain_reports = compat.has_plain_reports(item, self._hooks)
         self._reports_can_wait = False
         self._unreported: list[pytest.CallInfo[None]] = []
-        self._may_return = bool(case.plan.overrides_suite or case.session.options.baseline)
+        options = case.session.options
+        self._may_return = bool(case.plan.overrides_suite or options.baseline or options.traces)
         is_function = isinstance(item, pytest.Function) and not case.is_hypothesis_test
         self._wraps = is_function and (self._may_return or case.takes_everything)
         self._failed_before = False
@@ -226,8 +227,10 @@ class InProcess:
         __tracebackhide__ = True
         item, case = self._item, self._case
         unwrap = compat.wrap_test(item, self._wrapped) if self._wraps else None
+        around, case.around_call = case.around_call, None
         try:
-            self._hooks.pytest_runtest_call(item=item)
+            with around(run) if around else nullcontext():
+                self._hooks.pytest_runtest_call(item=item)
         finally:
             if unwrap:
                 unwrap()

@@ -19,7 +19,7 @@ from pytest_gpudet._harness.session.flags import Flags, kept_flags
 # Our flags that shape a run, as against those that look into one.
 _OURS = (
     *("repeat", "values", "processes", "shake", "pin_entropy", "test_seed", "isolate", "baseline"),
-    *("devices", "lock", "lock_dir", "sanitize"),
+    *("devices", "lock", "lock_dir", "sanitize", "against", "exact"),
 )
 _CONFIG_FILES = (
     *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
@@ -117,6 +117,8 @@ class Commands:
             if value is None and name in self._options.flagged:
                 value = getattr(self._options, name)
             if name == "baseline" and self._options.baseline_update:
+                continue
+            if name == "exact" and not self._options.against:
                 continue
             if isinstance(value, Path):
                 value = self._names.path_argument(value)

@@ -19,6 +19,7 @@ from pytest_gpudet._harness.session.builds import Builds
 from pytest_gpudet._harness.session.fixture_values import FixtureValues
 from pytest_gpudet._harness.session.isolation import Isolation, Pin
 from pytest_gpudet._harness.session.reproduce import Commands
+from pytest_gpudet._harness.session.traces import TraceFolders, open_folders
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._report.crash_note import NoteFile
@@ -57,14 +58,19 @@ class Session:
         if child is not None and child.has_runs:
             self.orders = Orders(child.request.base_seed, "", None)
         self.baseline = self._read_baseline()
-        self.base_seed = self.orders.base_seed if self.orders else self._choose_seed()
+        seed = self.orders.base_seed if self.orders else self._given_seed()
+        self.traces = (
+            open_folders(options, seed) if child is None or not child.has_runs else TraceFolders()
+        )
+        seed = self.traces.base_seed if seed is None else seed
+        self.base_seed = fresh_seed() if seed is None else seed
         self.run_id = self.orders.run_id if self.orders else os.urandom(6).hex()
         self.names = Names(config)
         # A baseline must hold whatever ran before, and so however often a fixture was built.
         builds = Builds(
             getattr(config, "workerinput", {}).get("workerid"),
             by_parameters=self.baseline is None or self.baseline.distinct_fixtures,
-            by_count=options.baseline is None,
+            by_count=options.baseline is None and not options.traces,
         )
         if child is not None:
             child.restrain(options)
@@ -287,7 +293,7 @@ class Session:
         except BaselineError as error:
             raise pytest.UsageError(f"--gpudet-baseline: {error}") from None
 
-    def _choose_seed(self) -> int:
+    def _given_seed(self) -> int | None:
         seed = self.options.seed
         if isinstance(seed, str):
             cache = getattr(self.config, "cache", None)
@@ -296,7 +302,7 @@ class Session:
                 why = "no earlier run has left one" if cache else "pytest's cache is turned off"
                 raise pytest.UsageError(f"--gpudet-seed=last has no seed to take: {why}")
         if self.baseline is None:
-            return fresh_seed() if seed is None else seed
+            return seed
         if seed not in (None, self.baseline.seed):
             raise pytest.UsageError(
                 f"--gpudet-seed={seed} is not the seed of {self.options.baseline}, which is "

@@ -52,6 +52,7 @@ class Kind(NamedTuple):
     writes: tuple[tuple[int, str], ...] | None = None  # the arguments that it changes; None: any
     scratch: frozenset[int] = frozenset()
     scratch_arguments: tuple[tuple[int, str], ...] = ()  # that its forward op returned as scratch
+    parameters: tuple[tuple[str, Any], ...] = ()  # the name and the default of each argument
 
     @property
     def is_aten(self) -> bool:
@@ -85,6 +86,7 @@ def kind_of(op: Any) -> Kind:
         writes=tuple(written),
         scratch=frozenset(named | _SCRATCH_BY_NUMBER.get(name, set())),
         scratch_arguments=tuple(taken_back),
+        parameters=tuple((each.name, each.default_value) for each in schema.arguments),
     )
 
 

@@ -15,6 +15,7 @@ from pytest_gpudet._libraries.ops import OpTask
 from pytest_gpudet._libraries.torch import switches
 from pytest_gpudet._libraries.torch.calls import Call, Kind, kind_of
 from pytest_gpudet._libraries.torch.digests import is_plain
+from pytest_gpudet._libraries.torch.graph import GraphRecorder, is_noted
 from pytest_gpudet._libraries.torch.modes import Mode
 from pytest_gpudet._libraries.torch.places import Places
 from pytest_gpudet._libraries.torch.replay import Holder, Replayer
@@ -47,7 +48,9 @@ def watch(task: OpTask, support: Support) -> Undo:
             stack.enter_context(switches.trying(task.switch))
         if watcher.needs_places:
             stack.callback(watcher.places.follow_functions())
-        stack.callback(_Mode(watcher, task.log is not None).start())
+        if watcher.graph is not None:
+            stack.callback(watcher.graph.start())
+        stack.callback(_Mode(watcher, bool(task.log or task.nodes)).start())
         return stack.pop_all().close
 
 
@@ -112,8 +115,9 @@ class _Watcher:
         self.places = Places(task.hidden_by)
         self._replayer = Replayer(task, task.on_varying) if task.on_varying else None
         self._holder = Holder(task) if task.held else None
-        self._steps = Steps(task.log) if task.log else None
-        self.needs_places = bool(task.log or task.on_varying or task.held)
+        self.graph = GraphRecorder(task.nodes) if task.nodes else None
+        self._steps: Any = Steps(task.log) if task.log else self.graph
+        self.needs_places = bool(self._steps or task.on_varying or task.held)
         self._failed = self._launching = False
 
     def launch(self, frame: FrameType, real: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -168,6 +172,8 @@ class _Watcher:
                 self._holder.note_empty(result)
             if self._steps and before:
                 self._steps.add(call, before, result)
+            elif self.graph is not None and kind.idle:
+                self.graph.note_idle(call, result)
         except Exception as error:
             self._give_up(error)
         return result
@@ -185,7 +191,7 @@ class _Watcher:
             return Call(kind, function, args, kwargs) if kind.is_empty else None
         call = Call(kind, function, args, kwargs)
         makes_node = torch.is_grad_enabled() and any(map(_requires_grad, call.tensors))
-        if kind.idle and not (makes_node or kind.is_empty):
+        if kind.idle and not (makes_node or kind.is_empty or (self.graph and is_noted(kind.name))):
             return None
         if (place := self.places.of(kind.name, frame, makes_node)) is None:
             return None

@@ -1,6 +1,6 @@
 """Tensors of every kind, and modules, as values."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,10 @@ _SPARSE_PARTS = {
 }
 
 
+on_read: Callable[[Any], None] | None = None
+"""Is told of each tensor that is taken as a value, while a run's graph is being recorded."""
+
+
 def unpack(value: Any) -> Raw | Parts | None:
     if isinstance(value, torch.nn.Module):
         return Parts(list(_state(value)) or [("", ())], is_new_kind=True)
@@ -34,6 +38,8 @@ def unpack(value: Any) -> Raw | Parts | None:
     if value.is_cuda:
         require_no_capture()
         torch.cuda.synchronize(value.device)
+    if on_read is not None:
+        on_read(value)
     tensor = value.detach()
     if tensor.is_nested:
         return Parts([("", list(tensor.unbind()))])

@@ -1,0 +1,1 @@
+"""Find where two different runs part, and whether by more than rounding."""

@@ -1,0 +1,300 @@
+"""Compare two runs: take the verdict from their results, and the place from their graphs."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+
+from pytest_gpudet._comparing import curves, results, resumes
+from pytest_gpudet._comparing.explaining import Finding, place_of, traced_back, why
+from pytest_gpudet._comparing.graph import NO_DIGEST, Graph
+from pytest_gpudet._comparing.index import NONE
+from pytest_gpudet._comparing.matching import Change, Matching, Way
+from pytest_gpudet._comparing.parting import Parting
+from pytest_gpudet._comparing.pieces import pooled
+from pytest_gpudet._comparing.results import Pair
+from pytest_gpudet._comparing.rounding import BLURRED, Rounding
+
+_IN_PIECES = 0.25  # the share of a run's ops whose size the other lacks, if one works in pieces
+_SURE = (Way.WEIGHT, Way.ARGUMENT, Way.ACTIVATION, Way.DRAW)
+
+
+def parting_of(here: Graph, there: Graph, *, is_training: bool = False) -> Parting | None:
+    """Returns None if the runs have no result in common.
+
+    `is_training`: the runs are whole tests or programs, whose parameters count among the results.
+    """
+    return _Runs(here, there, is_training).parting()
+
+
+class _Runs:
+    def __init__(self, here: Graph, there: Graph, is_training: bool) -> None:
+        self.here, self.there, self._is_training = here, there, is_training
+        self._join = join = resumes.join_of(here, there)
+        # The steps that each run's trace lacks at its start.
+        skipped = join.whole_step - join.step if join else 0
+        self._offsets = (skipped, 0) if join and join.resumed is here else (0, skipped)
+        self._remarks: list[str] = []
+        self._mismatch: str | None = None  # what differs beside the results' numbers
+
+    @cached_property
+    def _roundings(self) -> tuple[Rounding, Rounding]:
+        return Rounding(self.here), Rounding(self.there)
+
+    @cached_property
+    def _forward(self) -> Matching:
+        return Matching(*self._roundings)
+
+    @cached_property
+    def _backward(self) -> Matching | None:
+        """The matching from the other side, if that has nodes which this one lacks."""
+        forward = self._forward
+        if all(forward.claimed[each] for each in forward.index.kin):
+            return None
+        return Matching(*self._roundings[::-1])
+
+    def parting(self) -> Parting | None:
+        pairs = self._results()
+        if not pairs and not self._mismatch:
+            return None
+        unequal = [each for each in pairs if not each.is_same]
+        if not unequal and not self._mismatch:
+            return Parting("same", compared=len(pairs), remarks=tuple(self._remarks))
+        changed = [each for each in unequal if not self._is_rounding(each)]
+        found = Parting("differs" if changed or self._mismatch else "rounding", compared=len(pairs))
+        if shown := changed or unequal:
+            worst = max(shown, key=lambda x: x.distance if x.distance == x.distance else math.inf)
+            apart = worst.distance if math.isfinite(worst.distance) else None
+            found = replace(found, result=worst.name, result_distance=apart)
+            if not worst.has_one_shape:
+                shapes = (list(side.output.shape) for side in worst)
+                self._mismatch = "{} has the shape {}, and had {}".format(worst.name, *shapes)
+            found = replace(found, curve=curves.curve(self._forward, self._offsets[0]))
+            found = replace(found, axis="step" if curves.is_by_step(self._forward) else "op")
+        if found.verdict == "rounding":
+            finding = self._first_bit(unequal)
+            self._remarks += filter(None, [curves.growth(found.curve, found.axis), self._blur()])
+        else:
+            finding = self._change(changed)
+        if finding is not None:
+            found = self._placed(found, finding)
+        if self._join and found.verdict == "differs":
+            found = self._with_resume(found, finding, self._join)
+        if self._mismatch and found.why:
+            self._remarks.insert(0, f"{self._mismatch[0].upper()}{self._mismatch[1:]}.")
+        return replace(found, why=found.why or self._mismatch, remarks=tuple(self._remarks))
+
+    def _results(self) -> list[Pair]:
+        here, there, (mine, theirs) = self.here, self.there, self._offsets
+        counts = len(here.updates) + mine, len(there.updates) + theirs
+        has_steps = self._is_training and bool(here.updates and there.updates)
+        pairs, alone = results.named(here, there, has_parameters=has_steps)
+        is_cut = here.is_cut_short or there.is_cut_short
+        if mine or theirs:
+            self._remarks.append(f"The resumed run joins the other at step {mine or theirs:,}.")
+        if has_steps and (mine or theirs or is_cut):
+            is_whole = counts[0] == counts[1] and not is_cut
+            pairs = results.of_whole_run(pairs, here, there) if is_whole else []
+        elif is_cut:
+            pairs = self._frontier()
+        elif has_steps and counts[0] != counts[1]:
+            self._mismatch = "this run took {:,} optimizer steps, and the other {:,}".format(
+                *counts
+            )
+            pairs = []
+        elif alone:
+            self._mismatch = f"only one of the runs has the result {alone[0]}"
+        if has_steps:
+            last = min(counts)
+            latest = {here.updates[n - mine].optimizer: n for n in range(max(mine, theirs), last)}
+            for step in latest.values():
+                when = f" after step {step:,}"
+                pairs += results.parameters(here, there, step - mine, step - theirs, when)
+        if is_cut:
+            self._remarks.append("A run ended early, so they are compared as far as both go.")
+        return pairs
+
+    def _frontier(self) -> list[Pair]:
+        """Stands in for the results of a run that was cut short: its last nodes that have twins."""
+        is_here = len(self.here) <= len(self.there)
+        matching = self._forward if is_here else self._backward or Matching(*self._roundings[::-1])
+        a, b, pairs = matching.a.graph, matching.b.graph, []
+        for node in range(len(a) - 1, -1, -1):
+            if matching.twin[node] != NONE and a.size[node] > 1 and a.digest[node] != NO_DIGEST:
+                twin = node if matching.is_exact[node] else matching.twin[node]
+                other = results.side_at(a if matching.is_exact[node] else b, "", twin)
+                pair = Pair(results.side_at(a, "the last array", node), other)
+                pairs.append(pair if is_here or pair.is_same else pair.swapped())
+                if len(pairs) == 8:
+                    break
+        return pairs
+
+    def _is_rounding(self, pair: Pair) -> bool:
+        if not pair.is_rounding(self._forward):
+            return False
+        return self._backward is None or pair.swapped().is_rounding(self._backward)
+
+    def _change(self, changed: list[Pair]) -> Finding | None:
+        """Finds the earliest change that reaches a result, from whichever side shows it best."""
+        found = _findings(self._forward, changed)
+        if self._backward is not None:
+            swapped = [each.swapped() for each in changed]
+            found += [each.swapped() for each in _findings(self._backward, swapped)]
+        if self._works_in_pieces():
+            sure = [each for each in found if each.way in _SURE] + self._in_pieces()
+            return min(sure, key=self._rank, default=None)
+        best = min(found, key=self._rank, default=None)
+        return best and (self._escaped_draw(best) or best)
+
+    def _rank(self, finding: Finding) -> tuple[object, ...]:
+        if finding.here:
+            position = finding.here[-1]
+        else:  # what this run has of the inputs of the other's op
+            assert self._backward is not None or finding.there
+            twins = self._backward.twin if self._backward else [NONE] * len(self.there)
+            position = max((twins[x] for x in self.there.inputs(finding.there[0])), default=0)
+        return position, finding.way is Way.DISTANCE, len(finding.here) + len(finding.there)
+
+    def _escaped_draw(self, finding: Finding) -> Finding | None:
+        """Finds a draw that chose the data, whose numbers went through Python to get there."""
+        if finding.way is not Way.DISTANCE or not finding.here:
+            return None
+        node, graph = finding.here[-1], self.here
+        if finding.input is None and graph.site_of(finding.here[0]).role != "given":
+            return None
+        step = curves.step_of(graph.ends, node)
+        used = set(graph.edges)
+        draws = [
+            each
+            for each in self._forward.changes.values()
+            if each.way is Way.DRAW and each.node < node and each.node not in used
+            if curves.step_of(graph.ends, each.node) == step
+        ]
+        return traced_back(self._forward, draws[-1]) if draws else None
+
+    def _works_in_pieces(self) -> bool:
+        sizes = [set(graph.size) for graph in (self.here, self.there)]
+        for graph, others in zip((self.here, self.there), sizes[::-1], strict=True):
+            nodes = [n for n in range(min(graph.ends[:1] or [len(graph)])) if graph.size[n] > 1]
+            nodes = [n for n in nodes if graph.site_of(n).place.phase in ("forward", None)]
+            nodes = [n for n in nodes if graph.inputs(n)]
+            if sum(graph.size[n] not in others for n in nodes) > _IN_PIECES * len(nodes):
+                return True
+        return self._has_more_turns()
+
+    def _has_more_turns(self) -> bool:
+        """Tells whether one run calls the layers that both have several times as often."""
+        counts = []
+        for graph in (self.here, self.there):
+            sites = [graph.sites[x] for x in graph.site[: min(graph.ends[:1] or [len(graph)])]]
+            used = [x.on for x in sites if x.on and x.role == "op" and x.place.phase == "forward"]
+            counts.append(len(used) / max(len(set(used)), 1))
+        twins = self._forward.is_met
+        return min(counts) > 0 and max(counts) >= 1.9 * min(counts) and sum(twins) < len(twins) / 2
+
+    def _in_pieces(self) -> list[Finding]:
+        """Compares the first step with its pieces put together, and trusts only a sure change."""
+        (a, mine), (b, theirs) = (
+            pooled(x, min(x.ends[:1] or [len(x)])) for x in (self.here, self.there)
+        )
+        matching = Matching(Rounding(a), Rounding(b), trusts_ops=False)
+        forward = [n for n in range(len(a)) if a.site_of(n).place.phase in ("forward", None)]
+        causes = {matching.cause[n] for n in forward[-max(len(forward) // 8, 1) :]} - {NONE}
+        if not causes:
+            return []
+        found = traced_back(matching, matching.changes[min(causes)])
+        is_swap = len(found.here) == len(found.there) == 1 and all(
+            side.traits[nodes[0]].is_activation
+            for side, nodes in ((matching.a, found.here), (matching.b, found.there))
+        )
+        if found.way not in (Way.ARGUMENT, Way.ACTIVATION) and not is_swap:
+            return []
+        here, there = (mine[found.here[0]],), (theirs[found.there[0]],)
+        return [found._replace(here=here, there=there, way=Way.ARGUMENT)]
+
+    def _first_bit(self, unequal: list[Pair]) -> Finding | None:
+        """Finds the first node that differs at all, among those that the results were made from."""
+        matching, graph = self._forward, self.here
+        waiting = [each.here.node for each in unequal if each.here.node is not None]
+        reached = set(waiting)
+        while waiting:
+            inputs = {x for x in graph.inputs(waiting.pop()) if not matching.is_exact[x]} - reached
+            reached |= inputs
+            waiting += inputs
+        paired = (x for x in reached if matching.is_met[x] and graph.digest[x] != NO_DIGEST)
+        if (node := min((x for x in paired if not matching.is_exact[x]), default=None)) is None:
+            return None
+        apart = matching.distance[node] or matching.noise[node]
+        return Finding((node,), (matching.twin[node],), Way.KERNEL, apart)
+
+    def _blur(self) -> str | None:
+        """Says from where on the runs are so far apart that a further change would not show."""
+        matching, graph = self._forward, self.here
+        last = [n for n in range(len(graph)) if graph.size[n] > 1][-64:]
+        if sum(matching.noise[n] >= BLURRED for n in last) <= len(last) / 2:
+            return None
+        return "By the end, rounding has grown so large that it could hide a change of the ops."
+
+    def _placed(self, found: Parting, finding: Finding) -> Parting:
+        here, there, matching = self.here, self.there, self._forward
+        place, other = place_of(here, finding.here), place_of(there, finding.there)
+        graph, nodes = (here, finding.here) if finding.here else (there, finding.there)
+        if not finding.here:
+            place = other._replace(where=None, stack=())
+        site = graph.site_of(nodes[-1])
+        if place.module is None and place.phase == "forward" and len(nodes) <= 2:
+            place = place._replace(module=_module_that_holds(graph, nodes[-1]))
+        position = max(self._rank(finding)[0], 0)  # type: ignore[call-overload]
+        step = curves.step_of(graph.ends, nodes[-1]) + self._offsets[graph is not here]
+        earlier = [n for n in range(position) if here.site_of(n).role in ("op", "line")]
+        same = sum(matching.is_exact[n] for n in earlier)
+        return replace(
+            found,
+            place=place,
+            other=other,
+            on=site.on if len(nodes) == 1 else "",
+            step=step if graph.updates or site.place.phase else None,
+            distance=finding.distance if math.isfinite(finding.distance) else None,
+            why=why(here, there, finding),
+            same_ops=same,
+            rounded_ops=sum(matching.is_met[n] for n in earlier) - same,
+            position=step if found.axis == "step" else position,
+        )
+
+    def _with_resume(self, found: Parting, finding: Finding | None, join: resumes.Join) -> Parting:
+        missing = list(resumes.not_restored(join))
+        if not missing and finding and finding.way is Way.DRAW:
+            missing = [resumes.DRAWS]
+        elif not missing and finding and finding.way is Way.ARGUMENT:
+            missing = [resumes.COUNTER]
+        if not missing or (found.step is not None and found.step < join.whole_step):
+            return found
+        *first, last = missing
+        names = f"{', '.join(first)} and {last}" if first else last
+        clause = f"{names} {'were' if first or last == resumes.WEIGHTS else 'was'} not restored"
+        step = join.whole_step if found.step is None else found.step
+        return replace(found, why=f"{found.why}: {clause}" if found.why else clause, step=step)
+
+
+def _findings(matching: Matching, changed: list[Pair]) -> list[Finding]:
+    linked = [(x.here.node, x.there.node) for x in changed if x.here.node is not None]
+    if causes := {matching.cause[node] for node, _ in linked} - {NONE}:
+        return [traced_back(matching, matching.changes[min(causes)])]
+    if both := [(node, other) for node, other in linked if other is not None]:
+        return [traced_back(matching, Change(*min(both), Way.DISTANCE, math.nan, 0.0))]
+    graph = matching.a.graph  # Python made the results, perhaps of numbers that a change reached
+    numbers = (n for n, site in enumerate(graph.site) if graph.sites[site].role == "number")
+    causes = {matching.cause[node] for node in numbers} - {NONE}
+    return [traced_back(matching, matching.changes[min(causes)])] if causes else []
+
+
+def _module_that_holds(graph: Graph, node: int) -> str | None:
+    """Returns the module that has as a weight what an op outside any module has made."""
+    reached = {node}
+    for later in range(node + 1, min(node + 100_000, len(graph))):
+        if not reached.isdisjoint(graph.inputs(later)):
+            if (site := graph.site_of(later)).place.module:
+                positions = (n for n, each in enumerate(graph.inputs(later)) if each in reached)
+                names = {site.names[n] for n in positions if n < len(site.names)}
+                return site.place.module if site.on.rpartition(".")[2] in names else None
+            reached.add(later)
+    return None

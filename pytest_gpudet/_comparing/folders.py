@@ -1,0 +1,74 @@
+"""A folder of stored traces: one file for each test or rank, and one that marks it as ours."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import xxhash
+
+from pytest_gpudet._comparing.store import FORMAT, TraceError, require_format
+
+MARKER = "gpudet-traces.json"
+_SUFFIX = ".trace"
+
+
+class Folder:
+    def __init__(self, path: Path, base_seed: int) -> None:
+        self.path, self.base_seed = path, base_seed
+
+    @classmethod
+    def open(cls, path: Path) -> "Folder":
+        """Raises `TraceError` unless it is one that we have written."""
+        marker = path / MARKER
+        if not path.is_dir():
+            raise TraceError(f"there is no folder {path}")
+        if not marker.is_file():
+            raise TraceError(f"{path} holds no traces: it has no {MARKER}")
+        try:
+            fields = json.loads(marker.read_bytes())
+            require_format(fields["format"], marker)
+            if type(seed := fields["seed"]) is not int or not 0 <= seed < 2**32:
+                raise ValueError
+        except OSError as error:
+            raise TraceError(f"cannot read {marker}: {error.strerror}") from None
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise TraceError(f"{marker} is damaged") from None
+        return cls(path, seed)
+
+    @classmethod
+    def claim(cls, path: Path, base_seed: int | None) -> "Folder":
+        """Makes the folder, or takes one that is empty or ours. Ranks may all do this at once.
+
+        Without a seed, it keeps the one that it has. A new one gets 0, so that two can be compared.
+        """
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            names = [each for each in os.listdir(path) if not each.startswith(f".{MARKER}.")]
+            if MARKER in names:
+                found = cls.open(path)
+                if base_seed in (None, found.base_seed):
+                    return found
+            elif names and not (path / MARKER).exists():
+                raise TraceError(f"{path} has other files, and no {MARKER}. Name a new folder")
+            draft = path / f".{MARKER}.{os.urandom(6).hex()}"
+            draft.write_text(json.dumps({"format": FORMAT, "seed": base_seed or 0}) + "\n")
+            draft.replace(path / MARKER)
+        except OSError as error:
+            raise TraceError(f"cannot write to {path}: {error.strerror}") from None
+        return cls(path, base_seed or 0)
+
+    def file_for(self, name: str, rank: int | None) -> Path:
+        """Names a test's file. Only a digest of its parameters is in that name."""
+        words = re.sub(r"[^A-Za-z0-9_]+", "-", name.partition("[")[0])[-80:].strip("-")
+        digest = xxhash.xxh3_64_hexdigest(name.encode("utf-8", "surrogatepass"))
+        return self.path / f"{words}.{digest}{'' if rank is None else f'.rank{rank}'}{_SUFFIX}"
+
+    def files(self) -> list[Path]:
+        return sorted(each for each in self.path.iterdir() if each.suffix == _SUFFIX)
+
+
+def own_rank() -> int | None:
+    """Returns this process's rank, if a launcher such as torchrun has started several."""
+    rank, count = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return int(rank) if rank.isdecimal() and count.isdecimal() and int(count) > 1 else None

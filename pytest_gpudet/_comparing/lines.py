@@ -1,0 +1,247 @@
+"""Record the arrays that the user's lines make, for libraries that do not show their ops."""
+
+import ast
+import struct
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, Protocol
+
+from pytest_gpudet._comparing.sketches import digest_of
+from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._libraries.adapter import Raw
+from pytest_gpudet._libraries.nodes import GENERATOR, Argument, NodeLog, Site
+from pytest_gpudet._patching.callers import Place, own_stack
+from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve, statements_of
+from pytest_gpudet._tracing.builder import contents, generator_state
+from pytest_gpudet._tracing.callees import library_call
+from pytest_gpudet._values.flatten import flatten
+from pytest_gpudet._values.walk import package_of
+
+_IDLE_TURNS = 8  # after which a line that has made nothing is looked at only at powers of two
+_SMALL = 2**20  # bytes of an array that is read again each time, in case a view has changed it
+_LARGEST_INT = 10**7  # a larger one may be a time, an address or a secret
+_GLOBAL_DRAWS = ("numpy.random.", "random.", "cupy.random.")
+
+
+class Log(NodeLog, Protocol):
+    def find(self, digest: int) -> int | None:
+        """Returns the latest node with a digest, if that was made recently."""
+
+
+class _Turn:
+    """A statement in progress."""
+
+    def __init__(self, frame: FrameType, statement: Statement, place: Place) -> None:
+        self.frame, self.statement, self.place = frame, statement, place
+        self.read: list[tuple[str, Any, int | None]] = []  # each array, with its node if known
+        self.arguments: list[Argument] = []
+        self.outputs = 0
+
+
+class LineRecorder:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._turns: list[_Turn] = []  # the innermost comes last
+        self._nodes: dict[int, tuple[weakref.ref[Any], int, int]] = {}  # by id: node and digest
+        self._idle: Counter[object] = Counter()
+        self._calls: dict[object, tuple[str | None, int]] = {}
+        self._shows_ops: dict[type, bool] = {}
+        self._failed = False
+
+    def enter(self, frame: FrameType) -> Any:
+        """Returns the trace function for a call of the user's code."""
+        if self._failed:
+            return None
+        table, callers = statements_of(frame.f_code), own_stack(frame.f_back)
+        current: Statement | None = None
+        turn: _Turn | None = None
+        line = 0
+
+        def on_event(frame: FrameType, event: str, argument: Any) -> Any:
+            nonlocal current, turn, line
+            if event == "exception" or self._failed:
+                return on_event
+            following = table.get(frame.f_lineno) if event == "line" else None
+            # The lines of one statement come in any order, and a loop's single line comes again.
+            if following is not current or frame.f_lineno == line or event == "return":
+                try:
+                    if turn is not None:
+                        self._end(turn)
+                    if event == "return":
+                        self._hand_up(turn, argument)
+                    turn = following and self._begin(frame, following, callers)
+                except RecursionError:  # the test is near the limit, and may well stay within it
+                    turn = None
+                except Exception as error:
+                    self._failed = True
+                    problems.note("trace the test's lines", error)
+            current, line = following, frame.f_lineno
+            return on_event
+
+        if self._turns:
+            with problems.contained("trace the test's lines"):
+                self._note_arguments(frame, self._turns[-1])
+        return on_event
+
+    def _begin(
+        self, frame: FrameType, statement: Statement, callers: tuple[str, ...]
+    ) -> _Turn | None:
+        site = frame.f_code, statement.first
+        self._idle[site] = idle = self._idle[site] + 1
+        if idle > _IDLE_TURNS and idle.bit_count() > 1:
+            return None
+        if site not in self._calls:
+            self._calls[site] = library_call(statement, frame)
+        op, line = self._calls[site]
+        where = f"{frame.f_code.co_filename}:{line}"
+        turn = _Turn(frame, statement, Place(where, (*callers, where), op))
+        turn.arguments += (("constant", x) for x in statement.constants if _is_harmless(x))
+        for text, node, assigned in statement.names:
+            if assigned and isinstance(node, ast.Subscript):  # the rest of the array stays
+                self._read(turn, _name(node), resolve(node.value, frame)[0])
+            elif not assigned or text in statement.updates:
+                self._read(turn, _name(node), resolve(node, frame)[0])
+        if op and op.startswith(_GLOBAL_DRAWS) and GENERATOR not in dict(turn.arguments):
+            turn.arguments.append((GENERATOR, _global_state(op)))
+        self._turns.append(turn)
+        return turn
+
+    def _read(self, turn: _Turn, name: str, value: Any) -> None:
+        if type(value) in (int, bool):
+            if _is_harmless(value):
+                turn.arguments.append((name, value))
+        elif "Random" in (kind := type(value).__name__) or kind == "Generator":
+            if state := generator_state(value):
+                turn.arguments.append((GENERATOR, str(state.digest)[:8]))
+        elif value is not UNKNOWN:
+            for each in _numbers_in(value):
+                is_late = type(each) is float or self._has_ops(each)  # it cannot change meanwhile
+                turn.read.append((name, each, None if is_late else self._node(turn, name, each)))
+
+    def _has_ops(self, array: Any) -> bool:
+        if (kind := type(array)) not in self._shows_ops:
+            watched = {str(x.module.__name__) for x in registry.loaded() if x.shows_ops}
+            self._shows_ops[kind] = any(package_of(each) in watched for each in kind.__mro__)
+        return self._shows_ops[kind]
+
+    def _node(self, turn: _Turn, name: str, array: Any) -> int | None:
+        """Returns the node that an array holds, which is added if nothing that we saw made it."""
+        known = self._known(array)
+        if known and getattr(array, "nbytes", 0) > _SMALL:
+            return known[0]
+        if (raw := _raw(array)) is None:
+            return None
+        if known and known[1] == digest_of(raw):
+            return known[0]
+        site, edges = Site(turn.place, "given", names=(name,)), [(known[0], 0)] if known else []
+        if not known and (base := self._known(getattr(array, "base", None))):  # as `rows[n]` is
+            offset = array.ctypes.data - array.base.ctypes.data if hasattr(array, "ctypes") else 0
+            view = zlib.crc32(repr((offset // array.itemsize, raw.shape)).encode()) | 1
+            site, edges = site._replace(role="view"), [(base[0], view)]
+        node = self._log.find_or_add(site, raw, edges)
+        self._note_node(array, node, digest_of(raw))
+        return node
+
+    def _known(self, array: Any) -> tuple[int, int] | None:
+        known = self._nodes.get(id(array))
+        return known[1:] if known and known[0]() is array and array is not None else None
+
+    def _note_node(self, array: Any, node: int, digest: int) -> None:
+        if type(array).__weakrefoffset__ and not self._has_ops(array):
+            key, nodes = id(array), self._nodes
+            nodes[key] = weakref.ref(array, lambda _: nodes.pop(key, None)), node, digest
+
+    def _end(self, turn: _Turn) -> None:
+        while self._turns and self._turns.pop() is not turn:
+            pass
+        statement = turn.statement
+        for _, node, assigned in statement.names:
+            if assigned or statement.hides or statement.stores:
+                target = node.value if isinstance(node, ast.Subscript) else node
+                self._add_new(turn, resolve(target, turn.frame)[0], floats=assigned)
+
+    def _note_arguments(self, frame: FrameType, caller: _Turn) -> None:
+        """Gives the caller's line the arrays that it has just worked out for this call."""
+        code, variables = frame.f_code, frame.f_locals
+        for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            if name != "self":
+                self._add_new(caller, variables.get(name), floats=False)
+
+    def _hand_up(self, turn: _Turn | None, result: object) -> None:
+        """Gives a `return` its result, which the calling statement then reads."""
+        if turn is not None:
+            self._add_new(turn, result, floats=True)
+        if self._turns and len(self._turns[-1].read) < 1024:
+            self._read(self._turns[-1], "a call's result", result)
+
+    def _add_new(self, turn: _Turn, value: Any, *, floats: bool) -> None:
+        """Adds a node for each array in a value whose bits no earlier step has made."""
+        for array in _numbers_in(value) if value is not UNKNOWN else ():
+            if (type(array) is float and not floats) or self._has_ops(array):
+                continue
+            if (raw := _raw(array)) is None:
+                continue
+            self._idle.pop((turn.frame.f_code, turn.statement.first), None)
+            if (known := self._known(array)) and known[1] == digest_of(raw):
+                continue
+            if (node := self._log.find(digest := digest_of(raw))) is None:
+                node = self._add(turn, raw)
+            self._note_node(array, node, digest)
+            if known and self._known(base := getattr(array, "base", None)):
+                self._add_new(turn, base, floats=False)  # it has been written through a view
+
+    def _add(self, turn: _Turn, raw: Raw) -> int:
+        edges, names, arguments = [], [], list(turn.arguments)
+        for name, value, node in turn.read:
+            if type(value) is float:
+                node = self._log.find(digest_of(Raw("float64", (), struct.pack("<d", value))))
+                if node is None and len(arguments) < 64 and _is_harmless(value):
+                    arguments.append((name, value))
+            elif self._has_ops(value):
+                node = self._node(turn, name, value)
+            if node is not None:
+                edges.append((node, 0))
+                names.append(name)
+        site = Site(turn.place, "line", turn.outputs, tuple(names[:8]), form=turn.statement.form)
+        turn.outputs = min(turn.outputs + 1, 255)
+        return self._log.add(site, raw, edges, tuple(arguments))
+
+
+def _name(node: ast.expr) -> str:
+    """Names a variable without its subscripts, which may hold the user's text."""
+    while isinstance(node, ast.Subscript):
+        node = node.value
+    if isinstance(node, ast.Attribute):
+        return f"{_name(node.value)}.{node.attr}"
+    return getattr(node, "id", "")
+
+
+def _is_harmless(number: float) -> bool:
+    return type(number) is float or abs(number) < _LARGEST_INT
+
+
+def _numbers_in(value: Any) -> Iterator[Any]:
+    """Yields the arrays and the floats that a variable holds."""
+    for _, each in contents("", value):
+        if type(each) not in (bool, int, complex, str, bytes):
+            yield each
+
+
+def _raw(array: Any) -> Raw | None:
+    try:
+        with registry.unobserved():
+            raws = [each.raw for each in flatten("", array, registry.loaded())]
+    except Exception:  # a tracer of JAX, or an array that cannot be read just now
+        return None
+    largest = max(raws, key=lambda each: len(each.data), default=None)  # a sparse array's values
+    return None if largest is None or largest.spread else largest
+
+
+def _global_state(op: str) -> str:
+    """Digests the state of the global generator that a library function draws from."""
+    sources = (each.source for each in registry.loaded() if each.source)
+    states = [each.position() for each in sources if op.startswith(each.name)]
+    return f"{zlib.crc32(repr(states).encode()):08x}"

@@ -1,0 +1,423 @@
+"""Give each node of one run its twin in another, and find where more than rounding comes in.
+
+Bits come first. Where they differ, the same op on twin inputs only passes a difference on, however
+much that grows. So a change can come in only with a weight, an argument, a draw, another kernel or
+other ops. Where the ops differ, nodes are paired by their contents, and the runs must meet again.
+"""
+
+import enum
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from pytest_gpudet._comparing.index import FAR, NEAR, NONE, Index
+from pytest_gpudet._comparing.rounding import Effect, Rounding, allowed, unit
+from pytest_gpudet._comparing.sketches import distance
+from pytest_gpudet._libraries.nodes import GENERATOR, Argument
+
+_RELATED = 0.5  # two arrays that are further apart have nothing in common
+_DROP = 8  # a change has been undone if the distance falls by so much, to the level of rounding
+_FEW = 16  # elements, whose distance may be small by luck
+_PATIENCE = 64  # searches for one size that fail in a row, after which most are skipped
+
+
+class Way(enum.Enum):
+    """The way in which a change comes in."""
+
+    WEIGHT = enum.auto()  # an array that no op made differs
+    ARGUMENT = enum.auto()
+    DRAW = enum.auto()
+    KERNEL = enum.auto()  # the same op gives another result
+    ACTIVATION = enum.auto()  # another function of the same input
+    EXTRA = enum.auto()  # only this run has the op
+    DISTANCE = enum.auto()  # other ops led here, and the arrays are too far apart
+
+
+class Change(NamedTuple):
+    node: int
+    twin: int
+    way: Way
+    distance: float
+    noise: float
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether it counts even if it leaves the results as near as rounding would."""
+        is_measured = self.way in (Way.DISTANCE, Way.KERNEL)
+        return not is_measured or self.distance > 10 * allowed(self.noise)
+
+
+class Matching:
+    """Follows the nodes of `a` in their order. Each list has an entry for each of them."""
+
+    def __init__(self, a: Rounding, b: Rounding, *, trusts_ops: bool = True) -> None:
+        """Without `trusts_ops`, the edges are too coarse to show that two ops are the same."""
+        self.a, self.b, self.index, count = a, b, Index(b), len(a.graph)
+        self.twin = [NONE] * count
+        self.distance = [0.0] * count  # from the twin; for a node that has none, an input's
+        self.noise = [0.0] * count
+        self.is_met = [False] * count  # it has a twin, from which it differs only by rounding
+        self.is_exact = [False] * count
+        self.cause = [NONE] * count  # the earliest node whose change reaches it
+        self.changes: dict[int, Change] = {}
+        self.other_noise = [-1.0] * len(b.graph)  # for the nodes of `b`, once it is known
+        self.claimed = [False] * len(b.graph)
+        self.escaped_noise = 0.0  # the most in a number that Python has been given
+        self._trusts_ops = trusts_ops
+        self._confirmed: set[int] = set()  # changes after which both runs go on alike
+        self._is_constant = [False] * count  # it was made from no floating-point data
+        self._estimates: list[float] = []
+        self._turns: Counter[int] = Counter()
+        self._misses: Counter[int] = Counter()
+        self._cursor, self._recent_noise = 0, 0.0
+        self._follow()
+
+    def _follow(self) -> None:
+        graph, index, source = self.a.graph, self.index, self.a.source
+        starts, edges, is_constant = graph.starts, graph.edges, self._is_constant
+        for node, digest in enumerate(graph.digest):
+            inputs = edges[starts[node] : starts[node + 1]]
+            if inputs:
+                is_constant[node] = is_constant[inputs[0]] and all(is_constant[x] for x in inputs)
+            else:
+                is_constant[node] = graph.site_of(node).role == "op" or not self.a.unit[node]
+            if is_constant[node] and _is_draw(graph.detail_of(node).arguments):
+                is_constant[node] = False
+            twin = index.by_digest.get(digest)
+            if source[node] != node and (twin is None or self.twin[inputs[0]] == twin):
+                self._copy(node, inputs[0], is_exact=twin is not None)
+            elif twin is not None:
+                self.twin[node], self.is_met[node], self.is_exact[node] = twin, True, True
+                self.noise[node] = self.other_noise[twin] = self.a.unit[node]
+                self.claimed[twin] = True
+                if digest not in index.repeated:
+                    self._cursor = twin
+            else:
+                self._visit(node, inputs)
+            if graph.size[node] == 1 and not self.is_exact[node] and self.cause[node] == NONE:
+                self._note_number(node)
+
+    def _copy(self, node: int, source: int, *, is_exact: bool) -> None:
+        self.twin[node], self.distance[node] = self.twin[source], self.distance[source]
+        self.is_met[node], self.is_exact[node] = self.is_met[source] or is_exact, is_exact
+        self.noise[node] = max(self.noise[source], self.a.unit[node])
+        self.cause[node] = NONE if is_exact else self.cause[source]
+
+    def _note_number(self, node: int) -> None:
+        role = self.a.graph.site_of(node).role
+        if role == "number" or (role == "line" and self.is_met[node]):
+            self.escaped_noise = max(self.escaped_noise, min(self.noise[node], 0.1))
+
+    def _visit(self, node: int, inputs: list[int]) -> None:
+        a, graph, kin, twins = self.a, self.a.graph, self.index.kin, self.twin
+        row, role = graph.row(node), graph.site_of(node).role
+        if role in ("given", "weight") and row[0] == row[0]:
+            self._visit_given(node, row)
+            return
+        theirs = [NONE if twins[each] == NONE else kin[twins[each]] for each in inputs]
+        key = a.traits[node].name, graph.size[node], *theirs, *graph.views_of(node)
+        if not (alike := self.index.made_alike(key, self._cursor)):
+            self._search(node, inputs, row, NONE)
+            return
+        twin = alike[0]
+        if len(alike) > 1:
+            twin = min(alike, key=lambda each: self._unlikeness(node, row, each))
+        self._visit_alike(node, inputs, row, twin)
+
+    def _unlikeness(self, node: int, row: list[float], twin: int) -> tuple[object, ...]:
+        other = self.b.graph
+        has_others = self.a.graph.detail_of(node).arguments != other.detail_of(twin).arguments
+        apart = distance(row, other.row(twin))
+        return has_others, apart if apart == apart else 0.0, abs(twin - self._cursor)
+
+    def _visit_alike(self, node: int, inputs: list[int], row: list[float], twin: int) -> None:
+        """Judges a node that the same op made of twin inputs."""
+        a, b = self.a, self.b
+        apart = distance(row, b.graph.row(twin))
+        mine, theirs = a.graph.detail_of(node), b.graph.detail_of(twin)
+        is_met = all(map(self.is_met.__getitem__, inputs))
+        way = None
+        if mine.arguments != theirs.arguments:
+            way = self._by_arguments(node, twin, mine.arguments, theirs.arguments)
+        if mine.dtype != theirs.dtype and not (a.unit[node] and b.unit[twin]) and apart == apart:
+            way = way or Way.DISTANCE
+        if way is None and is_met and self._trusts_ops:
+            self._pass_on(node, inputs, twin, apart)
+            return
+        noise = self._noise_of_pair(node, twin)
+        if way is Way.DRAW or (way is Way.ARGUMENT and is_met and not apart > allowed(noise)):
+            self._depart(node, inputs, Change(node, twin, way, apart, noise), is_alike=True)
+        elif way is None and not is_met and self._keeps_change(node, inputs, apart, noise):
+            self._depart(node, inputs, Change(node, twin, Way.DISTANCE, apart, noise), True)
+        elif apart <= allowed(noise) and self._undoes(inputs, apart, noise if way is None else 0):
+            self._meet(node, twin, apart, noise)
+        else:
+            self._search(node, inputs, row, twin, way if is_met else None)
+
+    def _by_arguments(
+        self, node: int, twin: int, mine: tuple[Argument, ...], theirs: tuple[Argument, ...]
+    ) -> Way | None:
+        """Tells what other arguments mean: nothing, a sure change, or that only distance tells."""
+        if [name for name, _ in mine] != [name for name, _ in theirs]:
+            return Way.DISTANCE
+        a, b = self.a, self.b
+        precision = min(max(a.unit[node], b.unit[twin]), unit(24)) or unit(24)
+        slack, way = 20 * max(precision, self.escaped_noise / 2), None
+        for (name, x), (_, y) in zip(mine, theirs, strict=True):
+            if x == y or (x != x and y != y):
+                continue
+            if name == GENERATOR:
+                return Way.DRAW
+            if (
+                isinstance(x, int | float)
+                and isinstance(y, int | float)
+                and float in map(type, (x, y))
+            ):
+                if math.isclose(x, y, rel_tol=slack):
+                    continue
+                is_sure = not a.traits[node].selects
+            else:  # a mode, such as "tanh". Whole numbers and lists are axes, sizes and counts
+                is_sure = all(isinstance(each, str) and each.isalpha() for each in (x, y))
+            way = Way.ARGUMENT if is_sure else way or Way.DISTANCE
+        is_elsewhere = a.traits[node].spot != b.traits[twin].spot
+        if is_elsewhere and any(self.noise[each] > 0.05 for each in a.graph.inputs(node)):
+            return way and Way.DISTANCE  # its input may have been given a twin by chance
+        return way
+
+    def _pass_on(self, node: int, inputs: list[int], twin: int, apart: float) -> None:
+        """Accepts what the same op makes of twins, unless no rounding could have made it."""
+        a, graph = self.a, self.a.graph
+        own = max(a.unit[node], self.b.unit[twin])
+        self._turns[graph.site[node]] = turn = self._turns[graph.site[node]] + 1
+        is_plain = graph.size[node] >= _FEW and graph.scale[node] <= 1e3
+        if is_plain and apart <= 8 * max([own, *[self.noise[each] for each in inputs]]):
+            self._meet(node, twin, apart, own)  # as most do
+            return
+        noise, traits = self._noise_of_pair(node, twin), a.traits[node]
+        role, limit = graph.site_of(node).role, math.inf
+        if not inputs or all(self.is_exact[each] for each in inputs):
+            limit = (100 if traits.is_sensitive and role == "op" else 4) * allowed(noise)
+        elif a.unit[node] and (turn <= 2 if role != "op" else not traits.is_sensitive):
+            limit = 100 * allowed(noise)
+        if (
+            role == "op"
+            and graph.detail_of(node).arguments != self.b.graph.detail_of(twin).arguments
+        ):
+            limit = max(limit, allowed(self.escaped_noise))
+        if apart > limit or apart == math.inf:
+            self._depart(node, inputs, Change(node, twin, Way.KERNEL, apart, noise), is_alike=True)
+        else:
+            self._meet(node, twin, apart, noise)
+
+    def _keeps_change(self, node: int, inputs: list[int], apart: float, noise: float) -> bool:
+        """Tells whether an op that both runs have carries an input's change on."""
+        changed = [each for each in inputs if self.cause[each] != NONE]
+        if not changed or apart > allowed(noise):
+            return bool(changed) and (apart < _RELATED or self._misses[NONE] > 4 * _PATIENCE)
+        is_diluted = self.a.traits[node].effect is Effect.ADDS and len(changed) == 1
+        return is_diluted or self.a.is_swamped(node) or not self._undoes(inputs, apart, noise)
+
+    def _undoes(self, inputs: list[int], apart: float, noise: float) -> bool:
+        """Tells whether a distance has fallen too far for a change to have been merely diluted."""
+        carried = [self.distance[each] for each in inputs if self.cause[each] != NONE]
+        return not carried or _DROP * max(apart, noise) < max(carried)
+
+    def _search(
+        self, node: int, inputs: list[int], row: list[float], alike: int, way: Way | None = None
+    ) -> None:
+        """Looks for a twin by contents, and failing that for the node that stands in its place."""
+        twin, apart, noise = self._by_contents(node, row)
+        if twin != NONE and apart <= min(allowed(noise), _RELATED):
+            if way := self._small_change(node, inputs, twin, apart):
+                self._depart(node, inputs, Change(node, twin, way, apart, noise), is_alike=False)
+            elif self._undoes(inputs, apart, 0):
+                self._meet(node, twin, apart, noise)
+            else:
+                self._depart(node, inputs, Change(node, twin, Way.DISTANCE, apart, noise), False)
+            return
+        other = alike if alike != NONE else self._stand_in(node, inputs)
+        if other == NONE and twin != NONE and apart < _RELATED:
+            is_extra = any(self.are_twins(each, twin) for each in inputs)
+            other = twin if is_extra or not self.claimed[self.index.kin[twin]] else NONE
+            way = Way.EXTRA if is_extra else None
+        if other == NONE:
+            self._leave_open(node, inputs)
+            return
+        apart, noise = distance(row, self.b.graph.row(other)), self._noise_of_pair(node, other)
+        if apart <= allowed(noise) and self._undoes(inputs, apart, 0):
+            self._meet(node, other, apart, noise)
+        else:
+            change = Change(node, other, way or Way.DISTANCE, apart, noise)
+            self._depart(node, inputs, change, is_alike=other == alike)
+
+    def _by_contents(self, node: int, row: list[float]) -> tuple[int, float, float]:
+        size, found = self.a.graph.size[node], (NONE, math.inf, 0.0)
+        if row[0] != row[0] or not self.index.has_size(size):
+            return found
+        self._misses[size] = misses = self._misses[size] + 1
+        for reach in (NEAR, FAR) if misses < _PATIENCE or not misses % 16 else (NEAR,):
+            twin = self.index.nearest(size, row, self._cursor, reach)
+            if (apart := distance(row, self.b.graph.row(twin))) < _RELATED:
+                found = twin, apart, self._noise_of_pair(node, twin)
+                if apart <= 4 * found[2]:
+                    break
+        if found[1] <= allowed(found[2]) and found[0] != NONE:
+            self._misses[size] = self._misses[NONE] = 0
+        else:
+            self._misses[NONE] += 1
+        return found
+
+    def are_twins(self, node: int, other: int) -> bool:
+        kin = self.index.kin
+        return self.twin[node] != NONE and kin[self.twin[node]] == kin[other]
+
+    def _small_change(self, node: int, inputs: list[int], twin: int, apart: float) -> Way | None:
+        """Recognizes the changes that are sure, though they are no larger than rounding may be."""
+        a, b = self.a, self.b
+        for each in inputs:
+            is_moved = apart > max(16 * a.unit[node], _DROP * self.distance[each], 4 * b.unit[twin])
+            if is_moved and self.is_met[each] and self.are_twins(each, twin):
+                return Way.EXTRA
+        mine, theirs = a.traits[node], b.traits[twin]
+        if mine.is_activation and theirs.is_activation and mine.name != theirs.name:
+            return Way.ACTIVATION if self.are_twins(inputs[0], b.graph.inputs(twin)[0]) else None
+        return None
+
+    def _stand_in(self, node: int, inputs: list[int]) -> int:
+        """Finds an unclaimed node with the same op, or one that another op made of these inputs."""
+        if self._misses[NONE] > 16 * _PATIENCE:
+            return NONE
+        graph, kin, mine = self.b.graph, self.index.kin, self.a.traits[node]
+        given = [NONE if self.twin[each] == NONE else kin[self.twin[each]] for each in inputs]
+        best, found = 0, NONE
+        for other in self.index.neighbours(self.a.graph.size[node], self._cursor):
+            if self.claimed[kin[other]]:
+                continue
+            theirs, traits = [kin[each] for each in graph.inputs(other)], self.b.traits[other]
+            if traits.name == mine.name:
+                score = 3 * any(map(int.__eq__, given, theirs)) + (traits.spot == mine.spot)
+                if score == 1 and any(self.twin[each] == NONE for each in inputs):
+                    score = int(not any(self.a.graph.inputs(each) for each in inputs))
+            else:
+                score = 2 * (bool(given) and set(given) == set(theirs))
+            if score > best:
+                best, found = score, other
+        return found
+
+    def _visit_given(self, node: int, row: list[float]) -> None:
+        a, b, site = self.a, self.b, self.a.graph.site_of(node)
+        is_weight = site.role == "weight"
+        self.noise[node] = a.unit[node] and max(
+            a.unit[node], 0 if is_weight else self._recent_noise
+        )
+        twin, apart, _ = self._by_contents(node, row)
+        named = [
+            x for x in self.index.weights.get(site.on, ()) if b.graph.size[x] == a.graph.size[node]
+        ]
+        if is_weight and named and (twin == NONE or b.graph.site_of(twin).on != site.on):
+            nearest = min((distance(row, b.graph.row(each)), each) for each in named)
+            apart, twin = min(nearest, (2 * apart, twin)) if twin != NONE else nearest
+            apart = distance(row, b.graph.row(twin))
+        if twin == NONE:
+            return
+        noise = max(self.noise[node], self._other_noise(twin))
+        limit = allowed(noise)
+        if (
+            is_weight and noise > unit(24) and not b.graph.inputs(twin)
+        ):  # a cast has rounded it once
+            limit = 3 * noise if a.unit[node] != b.unit[twin] else noise / 8
+        if apart <= limit:
+            self._meet(node, twin, apart, noise)
+        else:
+            way = Way.WEIGHT if is_weight and twin in named else Way.DISTANCE
+            self._depart(node, [], Change(node, twin, way, apart, noise), is_alike=False)
+
+    def _noise_of_pair(self, node: int, twin: int) -> float:
+        mine, theirs = self.a.graph.scale[node], self.b.graph.scale[twin]
+        errors = self.a.estimate(node, self.noise) * mine, self._other_noise(twin, True) * theirs
+        return max(max(errors) / max(mine, theirs), self.a.unit[node], self.b.unit[twin])
+
+    def _other_noise(self, node: int, anew: bool = False) -> float:
+        """Returns the noise of a node of `b`, for which it goes back to those that have twins."""
+        noise, graph, kin = self.other_noise, self.b.graph, self.index.kin
+        waiting = graph.inputs(node) if anew else [node]
+        while waiting:
+            if noise[last := waiting[-1]] >= 0:
+                waiting.pop()
+            elif noise[kin[last]] >= 0:
+                noise[last] = max(noise[kin[last]], self.b.unit[last])
+            elif unknown := [each for each in graph.inputs(last) if noise[each] < 0]:
+                waiting += unknown
+            else:
+                noise[last] = self.b.estimate(last, noise)
+        return self.b.estimate(node, noise) if anew else noise[node]
+
+    def noise_between(self, node: int | None, other: int | None) -> float:
+        """Returns the noise of two nodes that are taken as twins. Either may be unknown."""
+        sides = [(self.noise[node], self.a.graph.scale[node])] if node is not None else []
+        if other is not None:
+            sides.append((self._other_noise(other), self.b.graph.scale[other]))
+        found = max((x * y for x, y in sides), default=0) / max((y for _, y in sides), default=1)
+        return found if len(sides) == 2 else max(found, self.escaped_noise, self._recent_noise)
+
+    def noise_without_twins(self) -> list[float]:
+        """Returns each node's noise if every op had rounded in another way, as a compiler's do."""
+        while len(self._estimates) < len(self.noise):
+            node = len(self._estimates)
+            self._estimates.append(max(self.a.estimate(node, self._estimates), self.noise[node]))
+        return self._estimates
+
+    def _pair(self, node: int, twin: int, apart: float, noise: float) -> None:
+        self.twin[node], self.distance[node], self.noise[node] = twin, apart, noise
+        self.other_noise[twin] = self.other_noise[self.index.kin[twin]] = noise
+        self.claimed[self.index.kin[twin]], self._cursor = True, twin
+
+    def _meet(self, node: int, twin: int, apart: float, noise: float) -> None:
+        """Pairs two nodes that differ only by rounding. What is measured beats an estimate."""
+        if apart != apart:  # one of them could not be read
+            apart = max([self.distance[each] for each in self.a.graph.inputs(node)], default=0.0)
+        elif self.a.graph.size[node] >= _FEW and not self.a.is_swamped(node):
+            noise = max(self.a.unit[node], self.b.unit[twin])
+        self._pair(node, twin, apart, max(apart, noise))
+        self.is_met[node] = True
+        self._recent_noise = max(self._recent_noise * 0.9, min(apart, 0.1))
+
+    def _depart(self, node: int, inputs: list[int], change: Change, is_alike: bool) -> None:
+        """Pairs two nodes that differ by more. The change is new unless an input has one."""
+        apart = change.distance
+        if apart != apart or self.a.is_swamped(node):
+            apart = max([self.distance[each] for each in inputs], default=0.0)
+        self._pair(node, change.twin, apart, change.noise)
+        if is_alike:
+            self._confirmed.update(self.cause[each] for each in inputs)
+        self.cause[node] = self._inherited(node, inputs)
+        if self.cause[node] == NONE or change.way is Way.DRAW:
+            self.changes[node] = change
+            if change.way not in (Way.DISTANCE, Way.EXTRA):
+                self._confirmed.add(node)
+        if self.cause[node] == NONE:
+            self.cause[node] = node
+
+    def _leave_open(self, node: int, inputs: list[int]) -> None:
+        self.noise[node] = self.a.estimate(node, self.noise)
+        self.cause[node] = self._inherited(node, inputs)
+        carried = [self.distance[each] for each in inputs if self.cause[each] != NONE]
+        self.distance[node] = max(carried, default=0.0)
+
+    def _inherited(self, node: int, inputs: list[int]) -> int:
+        """Returns the earliest confirmed change among a node's inputs.
+
+        Two runs may build their masks in other ways, so such a change counts only for a twin.
+        """
+        found = NONE
+        for each in inputs:
+            cause = self.cause[each]
+            if cause == NONE or cause not in self._confirmed or NONE != found <= cause:
+                continue
+            if self.twin[node] != NONE or self._is_constant[node] or not self._is_constant[each]:
+                found = cause
+        return found
+
+
+def _is_draw(arguments: tuple[Argument, ...]) -> bool:
+    return bool(arguments) and arguments[-1][0] == GENERATOR

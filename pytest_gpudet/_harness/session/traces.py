@@ -1,0 +1,43 @@
+"""The folders that --gpudet-trace and --gpudet-against name."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import pytest
+
+from pytest_gpudet._harness.config.options import Options
+
+if TYPE_CHECKING:
+    from pytest_gpudet._comparing.folders import Folder
+
+
+class TraceFolders(NamedTuple):
+    to_write: "Folder | None" = None
+    against: "Folder | None" = None
+
+    @property
+    def base_seed(self) -> int | None:
+        folder = self.against or self.to_write
+        return folder.base_seed if folder else None
+
+
+def open_folders(options: Options, seed: int | None) -> TraceFolders:
+    """`seed` is the base seed, if something else has settled it."""
+    if not options.traces:
+        return TraceFolders()
+    from pytest_gpudet._comparing.folders import Folder
+    from pytest_gpudet._comparing.store import TraceError
+
+    flag, against = "--gpudet-against", None
+    try:
+        if options.against:
+            against = Folder.open(options.against)
+            if seed not in (None, against.base_seed):
+                raise TraceError(
+                    f"{options.against} was stored at the base seed {against.base_seed}, and not "
+                    f"at {seed}. Leave the seed out"
+                )
+            seed = against.base_seed
+        flag = "--gpudet-trace"
+        return TraceFolders(Folder.claim(options.trace, seed) if options.trace else None, against)
+    except TraceError as error:
+        raise pytest.UsageError(f"{flag}: {error}") from None

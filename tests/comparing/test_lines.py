@@ -1,0 +1,95 @@
+"""Libraries that show no ops are compared by line. The line to blame is marked."""
+
+import numpy as np
+import pytest
+
+from tests.comparing.support import both_ways, mark, parting
+
+X = np.random.default_rng(0).normal(size=(64, 8))
+
+
+def standardized(x, variant):
+    mean = x.mean(0)
+    if variant == "formula":
+        spread = np.sqrt((x * x).mean(0) - mean**2)
+    elif variant == "ddof":
+        spread = x.std(0, ddof=1)  # ddof
+    else:
+        spread = x.std(0)
+    return (x - mean) / spread
+
+
+def fit(variant="", dtype=np.float64):
+    x = standardized(X.astype(dtype), variant)
+    rate = 0.11 if variant == "rate" else 0.1  # rate
+    w = np.zeros(8, dtype)
+    if variant == "draw":
+        np.random.rand()
+    y = x[:, 0] + np.random.normal(size=64).astype(dtype)  # draw
+    for _ in range(20):
+        error = x @ w - y
+        gradient = np.einsum("ij,i->j", x, error) / 64 if variant == "einsum" else x.T @ error / 64
+        if variant == "in_place":
+            gradient[0] *= 0.9  # in_place
+        w -= rate * gradient
+    return w, float(np.square(error).mean())
+
+
+@pytest.mark.parametrize(
+    "variant", [{"variant": "formula"}, {"variant": "einsum"}, {"dtype": np.float32}], ids=str
+)
+def test_rounding_is_no_difference(variant):
+    assert [x.verdict for x in both_ways(fit, lambda: fit(**variant))] == ["rounding"] * 2
+
+
+@pytest.mark.parametrize("variant", ["ddof", "rate", "draw", "in_place"])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_change_is_placed(variant, dtype):
+    found, back = both_ways(fit, lambda: fit(variant, dtype))
+    assert (found.verdict, back.verdict, mark(found)) == ("differs", "differs", variant)
+
+
+def test_rounding_that_grows_without_bound_is_rounding():
+    def orbit(start):
+        x = start()
+        for _ in range(300):
+            x = 3.9 * x * (1 - x)
+        return x
+
+    base = np.linspace(0.1, 0.9, 50)
+    found = parting(lambda: orbit(lambda: base * 0.7), lambda: orbit(lambda: base * 7 / 10))
+    assert (found.verdict, found.result_distance > 0.1) == ("rounding", True)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "verdict"),
+    [
+        (0.1 + 0.2, 0.3, "rounding"),
+        (0.3, 0.3001, "differs"),
+        (10**9, 10**9 + 1, "differs"),
+        ("a", "b", "differs"),
+        (np.nan, np.nan, "same"),
+        (np.array([1.0, np.nan]), np.array([np.nan, 1.0]), "differs"),
+        (np.array([1e30, 1.0]), np.array([1e30, np.inf]), "differs"),
+        (np.arange(9.0).reshape(3, 3), np.arange(9.0).reshape(3, 3).T, "differs"),
+        (np.arange(4, dtype=np.int32), np.arange(4), "rounding"),
+        (np.zeros(0), np.zeros(0), "same"),
+    ],
+)
+def test_results_that_no_line_made(a, b, verdict):
+    assert parting(lambda: a, lambda: b).verdict == verdict
+
+
+def test_jax():
+    jax = pytest.importorskip("jax")
+
+    def run(approximate, step=lambda h: h.sum(1)):
+        h = jax.numpy.asarray(X, "float32") * 2
+        h = jax.nn.gelu(h, approximate=approximate)  # gelu
+        return step(h)
+
+    found = parting(lambda: run(False), lambda: run(True))
+    assert (mark(found), found.place.op) == ("gelu", "jax.nn.gelu")
+    assert "approximate is True, and was False" in found.why
+    other = jax.jit(lambda h: h[:, ::-1].cumsum(1)[:, -1])
+    assert parting(lambda: run(True), lambda: run(True, other)).verdict == "rounding"

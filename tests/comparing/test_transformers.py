@@ -1,0 +1,105 @@
+"""Real models from tiny configs: what only rounds passes, and a change on top of it is placed."""
+
+import copy
+import functools
+
+import pytest
+
+from tests.comparing.support import both_ways, parting
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+
+
+@functools.cache
+def _built(family):
+    torch.manual_seed(0)
+    if family == "GPT2":
+        sizes = {"vocab_size": 50, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 16}
+        config = transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    else:
+        kind = getattr(transformers, f"{family}Config")
+        config = kind(**SIZES, num_attention_heads=4, num_key_value_heads=2)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return model.train(), torch.randint(50, (4, 10))
+
+
+def run(family="Llama", way="plain", change=None):
+    """Returns a function that gives the logits and the gradients."""
+    model, tokens = copy.deepcopy(_built(family))
+    if change:
+        with torch.no_grad():
+            change(model.model)
+    if way == "fused":
+        model.set_attn_implementation("sdpa")
+    elif way in ("bfloat16", "float64"):
+        model.to(getattr(torch, way))
+    elif way == "checkpointed":
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)()
+
+    def step():
+        model.zero_grad()
+        batches, logits = tokens.chunk(2 if way == "accumulated" else 1), []
+        for batch in batches:
+            with torch.autocast("cpu", enabled=way == "autocast"):
+                output = model(batch, labels=batch, use_cache=False)
+            (output.loss / len(batches)).backward()
+            logits.append(output.logits.detach())
+        return torch.cat(logits), {name: each.grad for name, each in model.named_parameters()}
+
+    return step
+
+
+WAYS = ["fused", "bfloat16", "autocast", "checkpointed", "accumulated"]
+
+
+@pytest.mark.parametrize("way", [*WAYS, "float64"])
+@pytest.mark.parametrize("family", ["Llama", "GPT2", "Qwen2"])
+def test_another_way_to_compute_the_same_passes(family, way):
+    for found in both_ways(run(family), run(family, way)):
+        assert found.verdict == ("same" if way == "checkpointed" else "rounding")
+
+
+def epsilon(model):
+    model.layers[1].post_attention_layernorm.variance_epsilon = 1e-5
+
+
+def activation(model):
+    model.layers[1].mlp.act_fn = torch.nn.GELU()
+
+
+def rotary_base(model):
+    model.rotary_emb.inv_freq.pow_(1.2)
+
+
+def scale(model):
+    model.layers[1].self_attn.scaling *= 1.5
+
+
+def weight(model):
+    model.layers[1].mlp.up_proj.weight[3, 5] += 0.05
+
+
+CHANGES = {
+    epsilon: "model.layers.1.post_attention_layernorm ",
+    activation: "model.layers.1.mlp.act_fn ",
+    rotary_base: "model.rotary_emb ",
+    scale: "model.layers.1.self_attn ",
+    weight: "model.layers.1.mlp.up_proj ",
+}
+
+
+@pytest.mark.parametrize("way", ["plain", *WAYS])
+@pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
+def test_a_change_on_top_is_placed_in_its_layer(change, way):
+    for found in both_ways(run(), run(way=way, change=change)):
+        assert found.verdict == "differs"
+        assert (found.place.module or "").startswith(CHANGES[change])
+
+
+def test_it_says_which_argument_differs():
+    found = parting(run(), run(change=epsilon))
+    assert found.why == "equal inputs; its argument other is 1e-05, and was 1e-06"
+    assert (found.place.op, found.place.phase, found.step) == ("aten.add", "forward", 0)
