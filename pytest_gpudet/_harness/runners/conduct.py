@@ -92,9 +92,10 @@ def _why_apart(case: Case, noise: NoiseFilter, fresh: Fresh, findings: Findings)
         with case.aside("check that it can run twice in one process"):
             if carries_state(noise.fresh, fresh.hash_seed, findings):
                 return why_apart(findings)
-    elif findings.varies and not findings.last.process and findings.seed == case.seed:
-        if has_iterator(compat.function_parameters(case.item)):
-            return "gpudet: a parameter is an iterator, so each further run had a fresh process."
+        return None
+    varies_here = findings.varies and not findings.last.process and findings.seed == case.seed
+    if varies_here and has_iterator(compat.function_parameters(case.item)):
+        return "gpudet: a parameter is an iterator, so each further run had a fresh process."
     return None
 
 
