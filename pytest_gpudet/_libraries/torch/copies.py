@@ -73,9 +73,10 @@ def on_copies(call: Call) -> Call:
     def twin(argument: Any) -> Any:
         if isinstance(argument, torch.Tensor):
             return twin_tensor(argument)
-        if (tensor := described_tensor(argument)) is not None:
-            argument = copy.copy(argument)
-            argument.base = twin_tensor(tensor)
+        if described_tensor(argument) is not None:
+            argument = copy.copy(argument)  # it may hold its tensor under a second name too
+            parts = vars(argument)
+            parts |= {k: twin_tensor(x) for k, x in parts.items() if isinstance(x, torch.Tensor)}
         return argument
 
     def twin_tensor(tensor: Any) -> Any:
