@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from pytest_gpudet._patching.callers import frame_owner, site_of
+from pytest_gpudet._patching.callers import frame_owner, nearest, site_of
 from pytest_gpudet._patching.ownership import Owner
 
 _MOST_LINES = 5000  # reading every generator's state takes some 50 microseconds a line
@@ -51,13 +51,8 @@ class FirstDraw:
         elif self._count > _MOST_LINES:
             self.why_unknown = f"It was after the first {_MOST_LINES:,} lines that the block ran."
         else:
-            self._line = _own_line(frame.f_back if event == "return" else frame)
+            own = nearest(frame.f_back if event == "return" else frame, Owner.USER)
+            self._line = site_of(own) if own else None
             return self._on_event
         sys.settrace(None)
         return None
-
-
-def _own_line(frame: FrameType | None) -> str | None:
-    while frame is not None and frame_owner(frame) is not Owner.USER:
-        frame = frame.f_back
-    return None if frame is None else site_of(frame)

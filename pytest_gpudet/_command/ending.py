@@ -9,7 +9,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from pytest_gpudet._patching.callers import frame_owner
+from pytest_gpudet._patching.callers import frame_owner, walk_stack
 from pytest_gpudet._patching.ownership import Owner
 
 _SIGNAL = getattr(signal, "SIGURG", signal.SIGABRT)  # never sent: only its handler is called
@@ -39,9 +39,8 @@ class Ending:
         if not self._is_open:
             return
         self._untrace = self._untrace or partial(sys.settrace, sys.gettrace())
-        while frame is not None:
-            frame.f_trace = _raise_in_users_code if frame_owner(frame) is Owner.USER else None
-            frame = frame.f_back
+        for each, kind in walk_stack(frame):
+            each.f_trace = _raise_in_users_code if kind is Owner.USER else None
         sys.settrace(_raise_in_users_code)
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._patching.callers import frame_owner
+from pytest_gpudet._patching.callers import frame_owner, nearest
 from pytest_gpudet._patching.ownership import Owner, owner
 from pytest_gpudet._values.run import Run
 from pytest_gpudet._values.unasked.held import take_variables
@@ -125,12 +125,11 @@ class _Finder:
             sys.setprofile(self._previous)
 
     def _is_entry(self, frame: FrameType) -> bool:
-        code, caller = frame.f_code, frame.f_back
+        code = frame.f_code
         is_function = code.co_flags & inspect.CO_OPTIMIZED and code.co_name.isidentifier()
         if not is_function or code.co_flags & inspect.CO_GENERATOR or code in self._frames:
             return False
-        while caller is not None and frame_owner(caller) is not Owner.USER:
-            caller = caller.f_back
+        caller = nearest(frame.f_back, Owner.USER)
         if caller is self._top:  # a library calls many methods of a model or a dataset
             return self._is_sure or "." not in code.co_qualname.rpartition("<locals>.")[2]
         if caller is None or self._frames.get(caller.f_code) is not caller:

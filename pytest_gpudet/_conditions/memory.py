@@ -6,14 +6,12 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FrameType
 from typing import Any
 
 from pytest_gpudet._conditions.conditions import UNFILLED, Conditions
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Byte
-from pytest_gpudet._patching.callers import find_caller, frame_owner
-from pytest_gpudet._patching.ownership import Owner
+from pytest_gpudet._patching.callers import caller_of_ours, find_caller
 from pytest_gpudet._tracing.sites import Sites
 
 _M_PERTURB = -6
@@ -30,9 +28,7 @@ def by_site(conditions: Conditions, sites: Sites) -> Callable[[], int]:
     """Chooses each allocation's byte by the line that asks for it, and notes that line."""
 
     def choose() -> int:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame_owner(frame) is Owner.RUNNER:  # our own allocator
-            frame = frame.f_back
+        frame = caller_of_ours(sys._getframe())
         if frame is not None and (caller := find_caller(frame)):
             sites.note(caller, frame)
             if caller.site in conditions.instruments.perturbed_lines:

@@ -21,6 +21,7 @@ from pytest_gpudet._files.keeper import Change, Keeper, RefusedError
 from pytest_gpudet._files.states import is_within, look
 from pytest_gpudet._files.store import Store
 from pytest_gpudet._patching.attributes import replace_variable
+from pytest_gpudet._patching.callers import nearest
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.importlib_bootstrap import hook_imports
 from pytest_gpudet._patching.ownership import Owner, owner
@@ -144,9 +145,7 @@ class Watch:
 
     def _temporary(self, name: Any) -> None:
         """A library may go on using its temporary folder in the next run of this process."""
-        frame: FrameType | None = sys._getframe()
-        while frame and owner(frame.f_code.co_filename) not in (Owner.USER, Owner.LIBRARY):
-            frame = frame.f_back
+        frame = nearest(sys._getframe(), Owner.USER, Owner.LIBRARY)
         path, roots = resolve(name), self._journal.roots
         is_users = frame is not None and owner(frame.f_code.co_filename) is Owner.USER
         in_scratch = os.path.dirname(path) == self._keeper.exempt.temporary != roots[0]

@@ -3,7 +3,8 @@
 import functools
 import linecache
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
 from types import FrameType
 from typing import NamedTuple
 
@@ -45,11 +46,30 @@ def frame_owner(frame: FrameType) -> Owner:
     return owner(frame.f_code.co_filename)
 
 
-def find_caller(frame: FrameType | None) -> Caller | None:
+def walk_stack(frame: FrameType | None) -> Iterator[tuple[FrameType, Owner]]:
+    """Yield this frame and then its callers, each with the owner of its code."""
+    while frame is not None:
+        yield frame, owner(frame.f_code.co_filename)
+        frame = frame.f_back
+
+
+def nearest(frame: FrameType | None, *owners: Owner) -> FrameType | None:
+    """Return this frame or its closest caller whose code belongs to one of `owners`."""
+    return next((each for each, kind in walk_stack(frame) if kind in owners), None)
+
+
+def caller_of_ours(frame: FrameType | None) -> FrameType | None:
+    """Return the frame that called into our own code, or into the test runner's."""
+    return next((each for each, kind in walk_stack(frame) if kind is not Owner.RUNNER), None)
+
+
+def find_caller(start: FrameType | None) -> Caller | None:
     """None if the call is the test runner's own business, or the standard library's."""
     route: list[str] = []
     library, importing, route_is_whole = None, False, False
-    while frame is not None and (kind := frame_owner(frame)) is not Owner.RUNNER:
+    for frame, kind in walk_stack(start):
+        if kind is Owner.RUNNER:
+            break
         if kind is Owner.IMPORTER:
             importing = True
         elif not route_is_whole:
@@ -60,7 +80,6 @@ def find_caller(frame: FrameType | None) -> Caller | None:
             library = library or frame
         elif kind is Owner.GENERATED:  # pinned entropy follows the route, which must not change
             route_is_whole |= owner(frame.f_globals.get("__file__") or "") is Owner.USER
-        frame = frame.f_back
     return Caller(site_of(library), " ".join(route), importing, library) if library else None
 
 
@@ -91,18 +110,15 @@ def is_pytests(file: str) -> bool:
 def own_stack(frame: FrameType | None) -> tuple[str, ...]:
     """The user's lines that led to this frame, outermost first."""
     sites = []
-    while frame is not None and not is_pytests(frame.f_code.co_filename):
-        if frame_owner(frame) is Owner.USER and frame.f_code.co_name not in COMPREHENSIONS:
-            sites.append(site_of(frame))
-        frame = frame.f_back
+    for each, kind in walk_stack(frame):
+        if kind is Owner.USER and each.f_code.co_name not in COMPREHENSIONS:
+            sites.append(site_of(each))
+        elif is_pytests(each.f_code.co_filename):
+            break
     return tuple(reversed(sites))
 
 
 def library_stack(frame: FrameType | None) -> tuple[str, ...]:
     """The libraries' lines between the user's deepest one and this frame."""
-    sites = []
-    while frame is not None and (kind := frame_owner(frame)) is not Owner.USER:
-        if kind is Owner.LIBRARY:
-            sites.append(site_of(frame))
-        frame = frame.f_back
-    return tuple(reversed(sites))
+    below = takewhile(lambda pair: pair[1] is not Owner.USER, walk_stack(frame))
+    return tuple(site_of(each) for each, kind in below if kind is Owner.LIBRARY)[::-1]

@@ -4,13 +4,11 @@ import functools
 import sys
 from collections import Counter
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, Literal, TypeAlias
 
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.cuda import driver
-from pytest_gpudet._patching.callers import find_caller, frame_owner
-from pytest_gpudet._patching.ownership import Owner
+from pytest_gpudet._patching.callers import caller_of_ours, find_caller
 from pytest_gpudet._patching.wall_clock import real_time_ns
 
 Side: TypeAlias = Literal["default", "others", "neither"]
@@ -73,8 +71,5 @@ def cycles(gpu: int, nanoseconds: int) -> int:
 
 
 def _line() -> str | None:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame_owner(frame) is Owner.RUNNER:
-        frame = frame.f_back
-    caller = find_caller(frame)
+    caller = find_caller(caller_of_ours(sys._getframe()))
     return caller and caller.site

@@ -13,7 +13,7 @@ import torch
 
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.attributes import Undo, together
-from pytest_gpudet._patching.callers import frame_owner
+from pytest_gpudet._patching.callers import nearest
 from pytest_gpudet._patching.ownership import Owner
 
 _Handler = Callable[[FrameType, str, dict[str, object]], object]
@@ -37,16 +37,10 @@ def _kernel(name: str) -> Callable[..., Any]:
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if _handlers and (frame := _caller(sys._getframe().f_back)) is not None:
+        # The frames of dispatch modes, ours among them, may lie below the user's.
+        if _handlers and (frame := nearest(sys._getframe().f_back, Owner.USER)) is not None:
             with problems.contained(f"take the operands of torch.{name}"):
                 _handlers[-1](frame, name, {"input": args[0], "other": args[1]})
         return op.redispatch(keys & later, *args, **kwargs)
 
     return kernel
-
-
-def _caller(frame: FrameType | None) -> FrameType | None:
-    """The user's nearest frame. Those of dispatch modes, ours among them, may lie below it."""
-    while frame is not None and frame_owner(frame) is not Owner.USER:
-        frame = frame.f_back
-    return frame

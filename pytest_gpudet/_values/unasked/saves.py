@@ -13,7 +13,7 @@ from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._libraries.training import Saver
 from pytest_gpudet._patching.attributes import Undo, together
-from pytest_gpudet._patching.callers import frame_owner, is_pytests, own_stack
+from pytest_gpudet._patching.callers import is_pytests, own_stack, walk_stack
 from pytest_gpudet._patching.code_swap import observe
 from pytest_gpudet._patching.ownership import Owner
 
@@ -58,10 +58,11 @@ def _steady_name(file: str, frame: FrameType | None) -> str:
     A part is steady if the arguments have it, or the code that is running.
     """
     texts = [(text := " ".join(sys.argv), frozenset(_WORD.findall(text)))]
-    while frame is not None and not is_pytests(frame.f_code.co_filename):
-        if frame_owner(frame) in (Owner.USER, Owner.LIBRARY):
-            texts.append(_source(frame.f_code.co_filename))
-        frame = frame.f_back
+    for each, kind in walk_stack(frame):
+        if is_pytests(each.f_code.co_filename):
+            break
+        if kind in (Owner.USER, Owner.LIBRARY):
+            texts.append(_source(each.f_code.co_filename))
     whole = re.compile(rf"(?<![\w.-]){re.escape(file)}(?![\w.-])")
     if not file[:1].isdigit() and any(file in text and whole.search(text) for text, _ in texts):
         return file
