@@ -220,10 +220,15 @@ class _Runs:
             inputs = {x for x in graph.inputs(waiting.pop()) if not matching.is_exact[x]} - reached
             reached |= inputs
             waiting += inputs
-        paired = (x for x in reached if matching.is_met[x] and graph.digest[x] != NO_DIGEST)
+        paired = (x for x in reached if matching.twin[x] != NONE and graph.digest[x] != NO_DIGEST)
+        paired = (x for x in paired if matching.is_met[x] or matching.distance[x] < 0.01)
         if (node := min((x for x in paired if not matching.is_exact[x]), default=None)) is None:
             return None
         apart = matching.distance[node] or matching.noise[node]
+        if matching.a.source[node] != node:  # a cast
+            return Finding((node,), (), Way.EXTRA, apart)
+        if node in matching.changes:
+            return traced_back(matching, matching.changes[node])
         return Finding((node,), (matching.twin[node],), Way.KERNEL, apart)
 
     def _blur(self) -> str | None:
@@ -254,7 +259,7 @@ class _Runs:
             on=site.on if len(nodes) == 1 else "",
             step=step if graph.updates or site.place.phase else None,
             distance=finding.distance if math.isfinite(finding.distance) else None,
-            why=why(here, there, finding),
+            why=why(here, there, finding, is_rounding=found.verdict == "rounding"),
             same_ops=same,
             rounded_ops=sum(matching.is_met[n] for n in earlier) - same,
             position=step if found.axis == "step" else position,

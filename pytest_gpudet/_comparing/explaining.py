@@ -94,6 +94,10 @@ def _differ(matching: Matching, node: int, other: int) -> bool:
 
 def _before_write(graph: Graph, node: int) -> tuple[int, ...]:
     """A write to a part of an array is known by the op that made the part."""
+    while graph.site_of(node).role == "write" and graph.site_of(graph.inputs(node)[0]).role == "write":
+        if graph.site_of(earlier := graph.inputs(node)[0]).place.where != graph.site_of(node).place.where:
+            break
+        node = earlier
     return (graph.inputs(node)[-1] if graph.site_of(node).role == "write" else node,)
 
 
@@ -143,7 +147,7 @@ def _common(values: list[object]) -> str | None:
     return str(values[0]) if len(set(values)) == 1 and values[0] is not None else None
 
 
-def why(here: Graph, there: Graph, finding: Finding) -> str | None:
+def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> str | None:
     """Says in one clause what differs. "Was" is of the other run."""
     if not finding.there:
         return f"only this run has {_ops(here, finding.here)}"
@@ -161,13 +165,13 @@ def why(here: Graph, there: Graph, finding: Finding) -> str | None:
         if max(len(finding.here), len(finding.there)) > _LONGEST_STRETCH:
             return None
         if mine.role == theirs.role == "line":
-            return "the code differs, and gives another result from inputs that agree"
+            return f"its code differs, and {'rounds in another way' if is_rounding else 'so does its result'}"
         return (
             f"this run has {_ops(here, finding.here)}, and the other {_ops(there, finding.there)}"
         )
     if finding.input is not None:
         return _input(here, node, there, twin, finding.input)
-    return _same_op(here, node, there, twin)
+    return _same_op(here, node, there, twin, is_rounding)
 
 
 def _ops(graph: Graph, stretch: tuple[int, ...]) -> str:
@@ -202,7 +206,7 @@ def _sizes(label: str, here: Graph, node: int, there: Graph, twin: int) -> str:
     return f"{label} differs" + (f" by {apart:.2g}" if math.isfinite(apart) else "")
 
 
-def _same_op(here: Graph, node: int, there: Graph, twin: int) -> str:
+def _same_op(here: Graph, node: int, there: Graph, twin: int, is_rounding: bool) -> str:
     mine, theirs = here.detail_of(node), there.detail_of(twin)
     given = (
         [graph.digest[x] for x in graph.inputs(n)] for graph, n in ((here, node), (there, twin))
@@ -221,7 +225,8 @@ def _same_op(here: Graph, node: int, there: Graph, twin: int) -> str:
         clauses.append("it gives NaNs or infinities in other places")
     if not clauses:
         what = "what it calls" if here.site_of(node).role == "line" else "its kernel"
-        clauses.append(f"its arguments are the same too, so {what} gives another result")
+        does = "rounds in another way" if is_rounding else "gives another result"
+        clauses.append(f"its arguments are the same too, so {what} {does}")
     return "; ".join([inputs, *clauses[:3]] if here.inputs(node) else clauses[:3])
 
 

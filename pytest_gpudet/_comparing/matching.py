@@ -235,11 +235,11 @@ class Matching:
             else:
                 self._depart(node, inputs, Change(node, twin, Way.DISTANCE, apart, noise), False)
             return
-        other = alike if alike != NONE else self._stand_in(node, inputs)
-        if other == NONE and twin != NONE and apart < _RELATED:
-            is_extra = any(self.are_twins(each, twin) for each in inputs)
-            other = twin if is_extra or not self.claimed[self.index.kin[twin]] else NONE
-            way = Way.EXTRA if is_extra else None
+        is_near = twin != NONE and apart < _RELATED
+        is_extra = is_near and any(self.is_met[x] and self.are_twins(x, twin) for x in inputs)
+        other = alike if alike != NONE else self._stand_in(node, inputs, 2 if is_extra else 0)
+        if other == NONE and is_near and (is_extra or not self.claimed[self.index.kin[twin]]):
+            other, way = twin, Way.EXTRA if is_extra else None
         if other == NONE:
             self._leave_open(node, inputs)
             return
@@ -283,13 +283,16 @@ class Matching:
             return Way.ACTIVATION if self.are_twins(inputs[0], b.graph.inputs(twin)[0]) else None
         return None
 
-    def _stand_in(self, node: int, inputs: list[int]) -> int:
-        """Finds an unclaimed node with the same op, or one that another op made of these inputs."""
+    def _stand_in(self, node: int, inputs: list[int], best: int) -> int:
+        """Finds an unclaimed node with the same op, or one that another op made of these inputs.
+
+        It must score above `best`: 1 for its place, 2 for the inputs, 3 for the op and an input.
+        """
         if self._misses[NONE] > 16 * _PATIENCE:
             return NONE
         graph, kin, mine = self.b.graph, self.index.kin, self.a.traits[node]
         given = [NONE if self.twin[each] == NONE else kin[self.twin[each]] for each in inputs]
-        best, found = 0, NONE
+        found = NONE
         for other in self.index.neighbours(self.a.graph.size[node], self._cursor):
             if self.claimed[kin[other]]:
                 continue

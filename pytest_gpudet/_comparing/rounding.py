@@ -136,6 +136,11 @@ class Rounding:
             summed = max(errors) if len(errors) > 2 else math.hypot(*errors)
             is_lossy = summed > _CANCELS * worst * scale[node] or summed < worst * scale[node]
             return math.hypot(summed / scale[node] if is_lossy else worst, own)
+        if effect is Effect.NORMALIZES and len(inputs) == 3:  # x + value * (y / z)
+            value = dict(graph.detail_of(node).arguments).get("value")
+            step = abs(value if isinstance(value, float) else 1) * scale[inputs[1]] / scale[inputs[2]]
+            error = min(30 * max(noise[inputs[1]], noise[inputs[2]]), 1.0) * step
+            return math.hypot(noise[first] * scale[first] / scale[node], error / scale[node], own)
         terms, gain = max(size[first] / count, 1.0), 1.0
         if effect is Effect.SUMS or effect is Effect.AVERAGES:
             gain = scale[first] / scale[node] * terms ** (0.5 if effect is Effect.SUMS else -0.5)

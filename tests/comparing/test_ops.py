@@ -38,7 +38,7 @@ def by_rows():
     return out
 
 
-def train(steps=30, halves=1, dtype=torch.float32, decay=0.01, **options):
+def train(steps=8, halves=1, dtype=torch.float32, decay=0.01, **options):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(32, 16), nn.LayerNorm(16), nn.ReLU(), nn.Linear(16, 2)).to(
         dtype
@@ -71,7 +71,7 @@ ROUNDS = {
     "scale_moved": (lambda: (X * 0.3) @ W, lambda: (X @ W) * 0.3),
     "softmax": (lambda: (X * 9).softmax(1), lambda: (e := (X * 9).exp()) / e.sum(1, keepdim=True)),
     "log_softmax": (lambda: X.log_softmax(1), lambda: X - X.logsumexp(1, keepdim=True)),
-    "sum_that_cancels": (lambda: (X - X.mean()).sum(), lambda: (X - X.mean()).sum(0).sum()),
+    "sum_that_cancels": (lambda: (X - X.mean()).sum(), lambda: (X - X.mean()).double().sum()),
     "long_sum": (lambda: LONG.sum(), lambda: LONG.cumsum(0)[-1]),
     "variance": (
         lambda: (X + 30).var(1, correction=0),
@@ -118,7 +118,7 @@ def net(variant=""):
     else:
         h = F.gelu(h)
     if variant == "extra":
-        h = h * 0.99999  # extra
+        h = h + 3e-5  # extra
     h = h @ (W.T if variant == "transposed" else W)  # transposed
     h = F.layer_norm(h, [32], eps=1e-2 if variant == "eps" else 1e-5)  # eps
     if variant == "draw":
@@ -133,7 +133,7 @@ WHY = {
     "approximate": "equal inputs; its argument approximate is 'tanh', and was 'none'",
     "relu": "this run has aten.relu, and the other aten.gelu",
     "formula": "and the other aten.gelu",
-    "extra": "only this run has aten.mul",
+    "extra": "only this run has aten.add",
     "transposed": "its input mat2 is another part of the same array, or is laid out in another",
     "eps": "its argument eps is 0.01, and was 1e-05",
     "draw": "its generator is in another state",

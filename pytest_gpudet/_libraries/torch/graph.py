@@ -126,7 +126,7 @@ class GraphRecorder:
                 arguments.append((name, value))
             elif found := tensors(value):
                 for tensor in found:
-                    if tensor.requires_grad and call.place.module:
+                    if tensor.requires_grad and call.place.module and call.place.phase == "forward":
                         self._name_if_new(tensor)
                     edge, memory = self._memories.read(tensor, call.place)
                     if edge is not None:
