@@ -24,6 +24,7 @@ def main(width, depth, rows, steps):
         model(x).square().mean().backward()
         optimizer.step()
     print("seconds", (time.process_time() - started) / steps)
+    del started  # telling it from a result would take further runs
 main(*map(int, sys.argv[1:]))
 """
 _OURS = "-m", "pytest_gpudet", "--devices=cpu", "--processes=0"
