@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pytest_gpudet._comparing.comparison import parting_of
 from pytest_gpudet._comparing.graph import Graph, Output
-from pytest_gpudet._comparing.parting import NOWHERE, Parting
+from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.recording import Recording, outputs_of
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._patching.callers import call_for_user, source_line
@@ -30,9 +30,7 @@ def compared(a: Callable[[], object], b: Callable[[], object]) -> tuple[Parting,
             theirs = _values(first := call_for_user(a, ()))
         mine = _values(second := call_for_user(b, ()))
         found = _of_compiled(found, here, there, mine, theirs)
-    if found.place.where is None and not found.place.stack and found.other.where:
-        why = found.why and found.why.replace("only the other run", "only the first function")
-        found = replace(found, place=found.other, other=NOWHERE, why=why)
+    found = found.on_either_side("only the first function")
     return replace(found, text=source_line(found.place.where or "")), first, second
 
 

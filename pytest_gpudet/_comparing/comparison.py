@@ -77,6 +77,8 @@ class _Runs:
             finding = self._change(changed)
         if finding is not None:
             found = self._placed(found, finding)
+        elif found.verdict == "differs":
+            found = replace(found, is_explained=self._works_in_pieces())
         if self._join and found.verdict == "differs":
             found = self._with_resume(found, finding, self._join)
         if self._mismatch and found.why:
@@ -260,6 +262,7 @@ class _Runs:
             step=step if graph.updates or site.place.phase else None,
             distance=finding.distance if math.isfinite(finding.distance) else None,
             why=why(here, there, finding, is_rounding=found.verdict == "rounding"),
+            is_explained=found.verdict == "differs" and _is_explained(here, there, finding),
             same_ops=same,
             rounded_ops=sum(matching.is_met[n] for n in earlier) - same,
             position=step if found.axis == "step" else position,
@@ -277,7 +280,8 @@ class _Runs:
         names = f"{', '.join(first)} and {last}" if first else last
         clause = f"{names} {'were' if first or last == resumes.WEIGHTS else 'was'} not restored"
         step = join.whole_step if found.step is None else found.step
-        return replace(found, why=f"{found.why}: {clause}" if found.why else clause, step=step)
+        words = f"{found.why}: {clause}" if found.why else clause
+        return replace(found, why=words, step=step, is_explained=True)
 
 
 def _findings(matching: Matching, changed: list[Pair]) -> list[Finding]:
@@ -290,6 +294,18 @@ def _findings(matching: Matching, changed: list[Pair]) -> list[Finding]:
     numbers = (n for n, site in enumerate(graph.site) if graph.sites[site].role == "number")
     causes = {matching.cause[node] for node in numbers} - {NONE}
     return [traced_back(matching, matching.changes[min(causes)])] if causes else []
+
+
+def _is_explained(here: Graph, there: Graph, finding: Finding) -> bool:
+    """Tells a change in the code from one that a set's order or a kernel's state may have made."""
+    if finding.way is not Way.DISTANCE:
+        return finding.way in (Way.ARGUMENT, Way.DRAW, Way.ACTIVATION, Way.EXTRA)
+    mine, theirs = here.site_of(finding.here[-1]), there.site_of(finding.there[-1])
+    arguments = (
+        here.detail_of(finding.here[-1]).arguments,
+        there.detail_of(finding.there[-1]).arguments,
+    )
+    return (mine.place.op, mine.form, arguments[0]) != (theirs.place.op, theirs.form, arguments[1])
 
 
 def _module_that_holds(graph: Graph, node: int) -> str | None:

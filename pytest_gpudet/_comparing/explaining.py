@@ -94,8 +94,13 @@ def _differ(matching: Matching, node: int, other: int) -> bool:
 
 def _before_write(graph: Graph, node: int) -> tuple[int, ...]:
     """A write to a part of an array is known by the op that made the part."""
-    while graph.site_of(node).role == "write" and graph.site_of(graph.inputs(node)[0]).role == "write":
-        if graph.site_of(earlier := graph.inputs(node)[0]).place.where != graph.site_of(node).place.where:
+    while (
+        graph.site_of(node).role == "write" and graph.site_of(graph.inputs(node)[0]).role == "write"
+    ):
+        if (
+            graph.site_of(earlier := graph.inputs(node)[0]).place.where
+            != graph.site_of(node).place.where
+        ):
             break
         node = earlier
     return (graph.inputs(node)[-1] if graph.site_of(node).role == "write" else node,)

@@ -30,6 +30,7 @@ class Parting:
     distance: float | None = None  # there, as a share of the array's length
     why: str | None = None
     text: str = ""  # the source of its line
+    is_explained: bool = False  # the code shows why, so nothing hidden need be looked for
     same_ops: int = 0  # that had given the same bits by then
     rounded_ops: int = 0  # and that had differed only by rounding
     compared: int = 0  # results
@@ -42,6 +43,15 @@ class Parting:
 
     def fails(self, *, exact: bool) -> bool:
         return self.verdict == "differs" or (exact and self.verdict == "rounding")
+
+    def on_either_side(self, words: str) -> "Parting":
+        """Takes the other run's place if only that has one. Both must be of the code at hand."""
+        if self.place.stack or not self.other.where:
+            return self
+        why = self.why and self.why.replace("only the other run", words)
+        return replace(
+            self, place=self.other._replace(module=self.place.module), other=NOWHERE, why=why
+        )
 
     def shortened(self, shorten: Callable[[str], str]) -> "Parting":
         return replace(self, place=short(self.place, shorten), other=short(self.other, shorten))

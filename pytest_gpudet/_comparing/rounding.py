@@ -138,7 +138,9 @@ class Rounding:
             return math.hypot(summed / scale[node] if is_lossy else worst, own)
         if effect is Effect.NORMALIZES and len(inputs) == 3:  # x + value * (y / z)
             value = dict(graph.detail_of(node).arguments).get("value")
-            step = abs(value if isinstance(value, float) else 1) * scale[inputs[1]] / scale[inputs[2]]
+            step = (
+                abs(value if isinstance(value, float) else 1) * scale[inputs[1]] / scale[inputs[2]]
+            )
             error = min(30 * max(noise[inputs[1]], noise[inputs[2]]), 1.0) * step
             return math.hypot(noise[first] * scale[first] / scale[node], error / scale[node], own)
         terms, gain = max(size[first] / count, 1.0), 1.0

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis, from_runs
 from pytest_gpudet._diagnosis.lab import Lab, Subject
@@ -13,7 +14,7 @@ from pytest_gpudet._runs.cut import Cut
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.reruns import rerun
-from pytest_gpudet._runs.trials import Halt
+from pytest_gpudet._runs.trials import Halt, Runner, Trial
 
 _RERUNS_FOR_DIAGNOSIS = 60
 # The share of the budget by which each stage ends. The rest is for trying the reproduce command.
@@ -30,6 +31,7 @@ class Inquiry:
     is_seeded: bool = True  # without that, no experiment has a control
     precedents: Sequence[Precedent] = ()
     last_step: int | None = None  # the optimizer step at which a program's runs first differed
+    compare_sides: Callable[[Runner, Trial], Parting | None] = lambda run, failure: None
     allow: Callable[[float], object] = lambda share: None  # a share of the budget, in all
     begin_stage: Callable[[str, int | None], object] = lambda name, runs: None
     can_run: Callable[[], bool] = lambda: True  # False once the device or a wider fixture is broken
@@ -86,4 +88,13 @@ class Inquiry:
         self.begin_stage("experiment", None)
         self.allow(_FOR_EXPERIMENTS)
         subject = self.subject._replace(extend_time=lambda: self.allow(_FOR_LOCATING))
-        return diagnose(noise.run, noise.fresh, subject, findings)
+        parting = None
+        if from_runs(findings).cause == Cause.ALWAYS_FAILS:
+            with contained("compare the two sides of the check"), suppress(Halt):
+                parting = self.compare_sides(noise.run, findings.last)
+        subject = subject._replace(is_plain_bug=bool(parting and parting.is_explained))
+        found = diagnose(noise.run, noise.fresh, subject, findings)
+        if parting is None or found.cause != Cause.ALWAYS_FAILS:
+            return found
+        evidence = () if subject.is_plain_bug else found.evidence
+        return replace(found, parting=parting, evidence=evidence, probe=None)

@@ -36,6 +36,7 @@ class Subject(NamedTuple):
     fixtures: Mapping[str, object] = {}  # the values of its wider fixtures
     has_ops: bool = False  # a library is loaded that shows us its ops
     crash: str = ""  # the line at which it raised, and the message
+    is_plain_bug: bool = False  # the two sides of its check differ by what their code does
     extend_time: Callable[[], object] = lambda: None  # to what is kept for locating
 
 

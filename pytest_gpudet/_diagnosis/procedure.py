@@ -9,7 +9,7 @@ from pytest_gpudet._diagnosis import locate, probes
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis, from_runs
 from pytest_gpudet._diagnosis.evidence import Fact
-from pytest_gpudet._diagnosis.experiments import EXPERIMENTS, IN_PROCESS
+from pytest_gpudet._diagnosis.experiments import EXPERIMENTS, FOR_PLAIN_BUGS, IN_PROCESS
 from pytest_gpudet._diagnosis.experiments.in_process import Cures, Follows
 from pytest_gpudet._diagnosis.lab import Conclusion, Lab, Subject
 from pytest_gpudet._libraries import problems
@@ -35,7 +35,7 @@ def diagnose(run: Runner, fresh: FreshRunner, subject: Subject, findings: Findin
 
 def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
     conclusion = None
-    for experiment in EXPERIMENTS:
+    for experiment in FOR_PLAIN_BUGS if lab.subject.is_plain_bug else EXPERIMENTS:
         try:
             if conclusion := experiment(lab):
                 break

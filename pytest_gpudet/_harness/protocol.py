@@ -135,12 +135,13 @@ def _judged(case: Case, findings: Findings, diagnosis: Diagnosis) -> _Ending:
 
 
 def _was_seen_alone(case: Case, diagnosis: Diagnosis) -> bool:
-    """Whether an op varied on replay in a process that has had no other test.
+    """Whether an op varied on replay, or a plain bug showed, in a process with no other test.
 
     The reproduce command would only start such a process again.
     """
     session = case.session
-    return diagnosis.replayed and not session.history and len(session.modules) <= 1
+    is_plain = diagnosis.replayed or bool(diagnosis.parting and diagnosis.parting.is_explained)
+    return is_plain and not session.history and len(session.modules) <= 1
 
 
 def _finish_teardown(

@@ -119,10 +119,16 @@ class Result:
 
     @property
     def culprit(self) -> str | None:
-        parting = self.parting if self.parting and self.parting.verdict != "same" else None
-        is_blamed = parting and self.cause in (None, "always-fails") and self.reproduce is not None
-        where = parting.place.where if parting and (is_blamed or self.outcome == "failed") else None
-        return (self.diagnosis.culprit if self.diagnosis else None) or where
+        found = self.diagnosis.culprit if self.diagnosis else None
+        has_failed = self.reproduce is not None or self.outcome == "failed"
+        if found is None and self.parting and has_failed and self.cause in (None, "always-fails"):
+            is_exact = bool(
+                (self.trace and self.trace.fails) or (self.diagnosis and self.diagnosis.parting)
+            )
+            return (
+                self.parting.place.where if is_exact or self.parting.verdict == "differs" else None
+            )
+        return found
 
     @property
     def differed(self) -> bool:

@@ -83,7 +83,11 @@ def _explanation(result: Result) -> Iterator[str]:
         yield f"{each.generator} was left to the suite, which seeded it in {each.by}.{depends}"
     yield from _cause(result)
     yield from (each for each in result.remarks if each != result.halted)
-    if result.cause == "always-fails" and result.diagnosis and not result.diagnosis.evidence:
+    if (
+        result.cause == "always-fails"
+        and result.diagnosis
+        and not (result.diagnosis.evidence or result.parting)
+    ):
         for consumer in result.base_seed_consumers:
             yield f"Other seeds do not change what {consumer} drew; --gpudet-seed does."
     if result.reproduce is not None:

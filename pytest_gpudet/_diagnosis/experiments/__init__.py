@@ -93,6 +93,7 @@ IN_PROCESS: Sequence[Experiment] = (
     Cures(None, "no contention", lambda lab: {"contention": False}),
     in_process.comes_with_contention,
 )
+FOR_PLAIN_BUGS: Sequence[Experiment] = (order.order_dependent,)  # a test may change a setting
 EXPERIMENTS: Sequence[Experiment] = (
     fresh_process.hash_order_if_likely,
     ops.plain_ops,

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import pytest
@@ -19,11 +20,12 @@ from pytest_gpudet._runs.findings import CTRL_C, Findings
 from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.repeats import sweep
 from pytest_gpudet._runs.stall_guard import StallGuard
-from pytest_gpudet._runs.trials import Halt
+from pytest_gpudet._runs.trials import Halt, Runner, Trial
 from pytest_gpudet._values.parameters import has_iterator
 from pytest_gpudet._values.steps import first_difference
 
 if TYPE_CHECKING:
+    from pytest_gpudet._comparing.parting import Parting
     from pytest_gpudet._diagnosis.inquiry import Inquiry
 
 
@@ -144,6 +146,20 @@ def _expected(case: Case, findings: Findings) -> bool:
     return not any(report.failed for report in findings.last.details.reports)
 
 
+def _compare_sides(case: Case, run: Runner, failure: Trial) -> "Parting | None":
+    """Makes a failing run again under a trace, and finds where the two sides of its check part."""
+    from pytest_gpudet._comparing.sides import Sides
+
+    if failure.parting is not None or failure.error != "AssertionError" or failure.process:
+        return failure.parting if failure.parting and failure.parting.verdict != "same" else None
+    case.around_call = (sides := Sides()).recording
+    try:
+        run(failure.conditions, failure)
+    finally:
+        case.around_call = None
+    return sides.parting()
+
+
 def _inquiry(case: Case, runner: InProcess, hash_seed: int, findings: Findings) -> "Inquiry":
     from pytest_gpudet._diagnosis.inquiry import Inquiry
     from pytest_gpudet._diagnosis.lab import Subject
@@ -170,6 +186,7 @@ def _inquiry(case: Case, runner: InProcess, hash_seed: int, findings: Findings) 
         is_seeded=findings.first.details.seeded,
         precedents=session.inquiries.precedents(),
         last_step=case.last_step,
+        compare_sides=partial(_compare_sides, case),
         allow=case.allow,
         begin_stage=case.begin_stage,
         can_run=lambda: not runner.halted,

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
+from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._devices.environment import flat
 from pytest_gpudet._diagnosis.diagnosis import Source
+from pytest_gpudet._report import parting as parting_words
 from pytest_gpudet._report import summary, text
 from pytest_gpudet._report.groups import Group, grouped
+from pytest_gpudet._report.html.curves import distance_chart
 from pytest_gpudet._report.html.pictures import heat_map, rate_bar
 from pytest_gpudet._report.result import Result
 from pytest_gpudet._report.words import HIDDEN, ON_HIDDEN, counted, printable
@@ -45,6 +48,7 @@ def page(base_seed: int, environment: Mapping[str, Any], results: Sequence[Resul
         _tag("h1", title if groups else "No failures"),
         _tag("p.quiet", " · ".join(_totals(results))),
         *(_group(each, is_open=len(groups) <= _FEW_GROUPS) for each in groups),
+        *_rounded(results),
         *_names("Known offenders that differed", known),
         *_names("Tests with no values, of which only outcomes were compared", empty),
         *_names("Values that were left out", left_out),
@@ -59,6 +63,17 @@ def _totals(results: Sequence[Result]) -> Iterator[str]:
     if repeated := [each for each in results if each.repeated]:
         compared = sum(each.compared for each in repeated)
         yield f"values compared in {compared:,} of {counted(len(repeated), 'repeated test')}"
+
+
+def _rounded(results: Sequence[Result]) -> Iterator[str]:
+    tests = [
+        _tag("details.test", _tag("summary", each.nodeid), _parting(each.parting))
+        for each in results
+        if each.outcome == "passed" and each.parting and each.parting.verdict == "rounding"
+    ]
+    if tests:
+        title = _tag("span.count", f"{len(tests):,}"), "Tests whose runs differ only by rounding"
+        yield _tag("details.card", _tag("summary", *title), *tests)
 
 
 def _names(heading: str, names: Sequence[str]) -> Iterator[str]:
@@ -90,8 +105,12 @@ def _heading(result: Result) -> _Markup:
 
 
 def _failure(result: Result) -> Iterator[str]:
-    if message := text.objection(result) or result.message:
+    parting = result.parting if result.parting and result.parting.verdict != "same" else None
+    is_ours = parting and (result.trace or parting_words.verdict(parting) in result.message)
+    if (message := text.objection(result) or result.message) and not is_ours:
         yield _tag("pre", message)
+    if parting:
+        yield _parting(parting)
     yield _tag("div.figures", *_figures(result))
     if sentences := [*text.evidence(result), *filter(None, [result.halted]), *result.remarks]:
         yield _list("ul", dict.fromkeys(sentences))
@@ -109,6 +128,32 @@ def _source(source: Source) -> _Markup:
     evidence = (_tag("p", str(each)) for each in source.evidence)
     quote = [_tag("pre", source.text)] if source.text else []
     return _tag("div.source", _tag("h4", heading), *quote, _list("ol", lines), *evidence)
+
+
+def _parting(parting: Parting) -> _Markup:
+    """Shows where two different runs part: in words, as a curve, and as both stacks."""
+    parts: list[str] = [_tag("p", parting_words.verdict(parting))]
+    title, *details = parting_words.place_lines(parting)
+    parts.append(_tag("h4", title))
+    for line in map(str.strip, details):
+        parts.append(_tag("pre", parting.text) if line == f"| {parting.text}" else _tag("p", line))
+    if len(parting.curve) > 1:
+        what = "parameters" if parting.axis == "step" else "arrays"
+        caption = (
+            f"The distance between the two runs' {what}, as a share of their size. Rounding "
+            "explains what lies in the shaded band."
+        )
+        parts.append(
+            _tag("figure.wide", _Markup(distance_chart(parting)), _tag("figcaption", caption))
+        )
+    stacks = []
+    for name, place in ("This run", parting.place), ("The other run", parting.other):
+        if place.stack:
+            lines = (_tag("b", each) if each == place.where else each for each in place.stack)
+            stacks.append(
+                _tag("div", _tag("h4", f"{name}: {place.op or 'below'}"), _list("ol", lines))
+            )
+    return _tag("div.source", *parts, _tag("div.stacks", *stacks))
 
 
 def _figures(result: Result) -> Iterator[str]:

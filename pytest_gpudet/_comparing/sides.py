@@ -1,0 +1,156 @@
+"""Find the two sides of a check that has failed, and where they part."""
+
+import ast
+import linecache
+import textwrap
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import combinations
+from types import FrameType
+
+from pytest_gpudet._comparing.comparison import parting_of
+from pytest_gpudet._comparing.graph import Graph, Output
+from pytest_gpudet._comparing.parting import Parting
+from pytest_gpudet._comparing.recording import Recording, outputs_of
+from pytest_gpudet._comparing.results import side_at
+from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._patching.callers import frame_owner, own_stack, source_line
+from pytest_gpudet._patching.ownership import Owner
+from pytest_gpudet._patching.statements import resolve, statements
+from pytest_gpudet._values.recorder import Recorder
+from pytest_gpudet._values.run import Run
+
+_Side = list[Output]
+_MOST_NODES = 2_000_000  # that are held in memory for this
+_MOST_OPERANDS = 24
+
+
+class Sides:
+    """Records one call of a test. The operands are read from the frames of its failure."""
+
+    def __init__(self) -> None:
+        self._recording = Recording()
+        self._operands: list[_Side] = []
+        self._is_bare = False  # it is an `assert`, whose sides are among all that it evaluated
+        self._depth = 0  # of the check, in the user's frames
+
+    @contextmanager
+    def recording(self, run: Run) -> Iterator[None]:
+        __tracebackhide__ = True
+        with self._recording.watching(lambda: run.is_paused() or self._is_too_long):
+            try:
+                yield
+            except AssertionError as error:
+                with problems.contained("read the sides of the failed check"):
+                    self._read(error)
+                raise
+
+    @property
+    def _is_too_long(self) -> bool:
+        return self._recording.count > _MOST_NODES
+
+    def _read(self, error: AssertionError) -> None:
+        entries = list(traceback.walk_tb(error.__traceback__))
+        own = [n for n, (frame, _) in enumerate(entries) if frame_owner(frame) is Owner.USER]
+        if not own:
+            return
+        frame, line = entries[own[-1]]
+        self._depth = len(own_stack(frame))
+        calls = (_arguments(each) for each, _ in entries[own[-1] + 1 :])
+        values = next((each[:2] for each in calls if len(each) > 1), None)
+        if values is None:
+            self._is_bare, values = True, _evaluated(frame, line)
+        self._operands = [side for each in values[-_MOST_OPERANDS:] if (side := _side(each))]
+
+    def parting(self) -> Parting | None:
+        """Returns None unless the check had two sides, both of which the test computed."""
+        if self._is_too_long or not self._operands:
+            return None
+        graph = self._recording.graph()
+        computed = [each for each in self._operands if _is_computed(graph, each)]
+        if self._is_bare:
+            sides = _independent(graph, computed) or self._subtracted(graph, computed)
+        else:
+            sides = computed if len(computed) == 2 else None
+        found = sides and parting_of(graph.ancestry(sides[0]), graph.ancestry(sides[1]))
+        if not found or found.verdict == "same":
+            return None
+        found = found.on_either_side("only its second side")
+        return replace(found, text=source_line(found.place.where or ""))
+
+    def _subtracted(self, graph: Graph, operands: list[_Side]) -> list[_Side] | None:
+        """Goes back from an error that the test has worked out, to the two arrays in it."""
+        for node in (graph.latest.get(each[0].digest) for each in operands):
+            while node is not None and len(inputs := graph.inputs(node)) == 1:
+                node = inputs[0]
+            if node is None or len(inputs) != 2 or len({graph.size[x] for x in inputs}) > 1:
+                continue
+            site = graph.site_of(node)
+            depth = site.place.stack.index(site.place.where) + 1 if site.place.where else 0
+            is_difference = site.place.op in ("aten.sub", "aten.eq", "aten.dist") or (
+                site.role == "line" and _compares(source_line(site.place.where or ""))
+            )
+            sides = [[side_at(graph, "the side", each).output] for each in inputs]
+            if (
+                is_difference
+                and depth == self._depth
+                and all(_is_computed(graph, x) for x in sides)
+            ):
+                return sides
+        return None
+
+
+def _arguments(frame: FrameType) -> list[object]:
+    names = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+    return [frame.f_locals.get(name) for name in names if name != "self"]
+
+
+def _evaluated(frame: FrameType, line: int) -> list[object]:
+    """Returns what an `assert` names, and the parts of it that pytest has kept."""
+    file = frame.f_code.co_filename
+    if (statement := statements(file).get(line)) is None:
+        return []
+    named = [resolve(node, frame)[0] for _, node, _ in statement.names]
+    if not _compares("".join(linecache.getlines(file)[statement.first - 1 : statement.last])):
+        return [[each] for each in named[:1]]  # at most an error that an earlier line worked out
+    return named + [x for name, x in frame.f_locals.items() if name.startswith("@py_assert")]
+
+
+def _compares(source: str) -> bool:
+    """Tells a check of how alike two things are from one such as `after < before`."""
+    try:
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(source))))
+    except SyntaxError:
+        return True
+    is_order = any(isinstance(each, ast.Lt | ast.LtE | ast.Gt | ast.GtE) for each in nodes)
+    is_negated = any(isinstance(each, ast.NotEq | ast.Not) for each in nodes)
+    return not is_negated and (not is_order or any(isinstance(x, ast.Sub) for x in nodes))
+
+
+def _side(value: object) -> _Side:
+    if type(value).__name__.startswith("Approx"):
+        value = getattr(value, "expected", None)
+    (recorder := Recorder()).offer("the side", value, registry.loaded(), "")
+    return outputs_of(recorder.values)
+
+
+def _nodes(graph: Graph, side: _Side) -> list[int]:
+    return [graph.latest[each.digest] for each in side if each.digest in graph.latest]
+
+
+def _is_computed(graph: Graph, side: _Side) -> bool:
+    return any(graph.inputs(each) for each in _nodes(graph, side))
+
+
+def _independent(graph: Graph, operands: list[_Side]) -> list[_Side] | None:
+    """Returns the last two operands of one shape, of which neither was made from the other."""
+    distinct = {tuple(x.digest for x in side): side for side in operands}
+    made_from = {key: set(graph.ancestry(side).digest) for key, side in distinct.items()}
+    order = sorted(distinct, key=lambda key: max(_nodes(graph, distinct[key])), reverse=True)
+    for later, earlier in combinations(order, 2):
+        shapes = [[(x.name, x.shape) for x in distinct[key]] for key in (later, earlier)]
+        if shapes[0] == shapes[1] and not made_from[later].issuperset(earlier):
+            return [distinct[earlier], distinct[later]]
+    return None
