@@ -64,7 +64,7 @@ def gpudet(request: pytest.FixtureRequest) -> Iterator["Gpudet"]:
 
 
 class _Running:
-    """In every process."""
+    """The hooks that every process has."""
 
     def __init__(self, session: Session, ledger: Ledger | None) -> None:
         self._session, self._ledger = session, ledger
@@ -200,7 +200,7 @@ class _Reporting:
         return self._header
 
     def pytest_report_collectionfinish(self) -> list[str]:
-        """What has come to belong in the header since it was shown."""
+        """Add what has come to belong in the header since it was shown."""
         return self._session.header()[len(self._header) :] if self._header else []
 
     @pytest.hookimpl(wrapper=True)

@@ -53,7 +53,7 @@ class _Clock:
         self._caught_up = False
 
     def read(self, frame: FrameType) -> int | None:
-        """The time to give this caller, in nanoseconds. None: the real one."""
+        """Return the time to give this caller, in nanoseconds, or None for the real time."""
         if frame_owner(frame) is Owner.STDLIB and frame.f_globals.get("__name__") not in _STAMPERS:
             return None
         if (caller := find_caller(frame)) is None:
@@ -77,7 +77,7 @@ class _Clock:
     def duration(
         self, frame: FrameType, real: Callable[..., float], *args: Any, **kwargs: Any
     ) -> float:
-        """For a function that does its own timing."""
+        """Give a simulated duration in place of one that a function measures by itself."""
         measured = real(*args, **kwargs)
         if (caller := find_caller(frame)) is None:
             return measured
@@ -113,12 +113,12 @@ class _Clock:
         return now + (dates - int(dates * DATE_STEP) - _STOPWATCH_ORIGIN) * 10**9
 
     def usage(self, frame: FrameType, real: Callable[..., Any], *who: int) -> Any:
-        """For `os.times` and `getrusage`, in whose results the floats are times."""
+        """Simulate `os.times` and `getrusage`, in whose results the floats are times."""
         measured, now = real(*who), self._read_stopwatch(frame) / 10**9
         return type(measured)(now if now and type(x) is float else x for x in measured)
 
     def as_text(self, frame: FrameType, real: Callable[..., str], when: Any = None) -> str:
-        """For `asctime` and `ctime`."""
+        """Simulate `asctime` and `ctime`."""
         if when is not None or (now := self.read(frame)) is None:
             return real() if when is None else real(when)
         return time.asctime(time.localtime(now / 1e9))
@@ -134,7 +134,7 @@ class _Clock:
 
 
 def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[[], int]:
-    """With neither a shift nor a start in `conditions`, it only takes notes.
+    """Shift or simulate the clocks until `stack` closes, and note the lines that read them.
 
     The result tells how often the user's own lines have read a simulated clock.
     """

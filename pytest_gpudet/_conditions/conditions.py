@@ -58,12 +58,12 @@ class Conditions(NamedTuple):
 
 
 def clock_step(conditions: Conditions) -> float:
-    """How far an experiment may move the clock at a time, in seconds."""
+    """Return how far an experiment may move the clock at a time, in seconds."""
     return _NEAR_STEP if conditions.clock_shift is None else DATE_STEP
 
 
 def moved(pinned: Conditions, steps: int) -> Conditions:
-    """The same things pinned, to other values."""
+    """Return conditions that pin the same things, to other values."""
     entropy, start, listing = pinned.entropy, pinned.clock_start, pinned.listing
     return pinned._replace(
         entropy=None if entropy is None else entropy + steps,

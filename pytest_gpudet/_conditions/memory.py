@@ -39,7 +39,7 @@ def by_site(conditions: Conditions, sites: Sites) -> Callable[[], int]:
 
 
 def fill_host(stack: ExitStack, arrays: Byte, byte: int) -> None:
-    """`byte` is for what comes straight from malloc."""
+    """Fill new host memory until `stack` closes. `byte` is for what comes straight from malloc."""
     fill = registry.overlay("fill the memory of", lambda library: library.fill_host_memory(arrays))
     stack.callback(fill.close)
     if byte != UNFILLED and (mallopt := _mallopt()):

@@ -28,7 +28,7 @@ class ThreadCounts:
         self._collection.close()
 
     def fixed_for(self, scopes: Iterable[object]) -> int | None:
-        """The count of the first scope that has one, or else the whole suite's."""
+        """Return the thread count of the first scope that has one, or else the whole suite's."""
         return next((self._fixed[each] for each in (*scopes, None) if each in self._fixed), None)
 
     @contextmanager

@@ -25,13 +25,13 @@ def limit(stack: ExitStack, count: int) -> None:
 
 
 def native_pools() -> Any:
-    """threadpoolctl's controller of the BLAS and OpenMP pools that are loaded."""
+    """Return threadpoolctl's controller of the BLAS and OpenMP pools that are loaded."""
     return _find_pools(len(sys.modules))
 
 
 @functools.lru_cache(maxsize=1)
 def _find_pools(module_count: int) -> Any:
-    """Finding them takes milliseconds. New ones come with new modules."""
+    """Find the thread pools. That takes milliseconds, and is needed only after an import."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()

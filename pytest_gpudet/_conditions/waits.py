@@ -23,7 +23,7 @@ def guard_lines(
     is_paused: Callable[[], bool],
     sites: dict[str, Place],
 ) -> None:
-    """The first line that is guarded goes into `sites`."""
+    """Make the user's lines wait for the GPU, or keep their arrays. `sites` gets the first line."""
     first = (
         given.instruments.keep_from
         if given.instruments.wait_from is None

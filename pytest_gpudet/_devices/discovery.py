@@ -34,7 +34,7 @@ def has_driver() -> bool:
 
 
 def discover() -> Discovery:
-    """The GPUs that CUDA would show this process, in its order."""
+    """Return the GPUs that CUDA would show this process, in its order."""
     return _discover(os.environ.get(VISIBLE))
 
 
@@ -55,7 +55,7 @@ def _discover(visible: str | None) -> Discovery:
 
 
 def visible_from(worker: int) -> str | None:
-    """A CUDA_VISIBLE_DEVICES with the same GPUs, in which the worker's home is `cuda:0`."""
+    """Return a CUDA_VISIBLE_DEVICES with the same GPUs, in which the worker's home is `cuda:0`."""
     count = len(discover().gpus)
     if count < 2:
         return None

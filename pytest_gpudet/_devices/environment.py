@@ -37,7 +37,7 @@ UNSET = "unset"
 
 
 def settings() -> dict[str, str]:
-    """As they are now, for the libraries that are loaded."""
+    """Return the present settings of the libraries that are loaded."""
     from threadpoolctl import threadpool_info
 
     found = {name: os.environ.get(name, UNSET) for name in _VARIABLES}
@@ -79,7 +79,7 @@ def changes(before: Mapping[str, str], after: Mapping[str, str], names: Iterable
 
 
 def _packages() -> dict[str, str]:
-    """From the names of the installed folders: importing or even parsing each would be slow."""
+    """Read versions from the names of installed folders, since importing each would be slow."""
     names = set()
     for folder in sys.path:
         for info in Path(folder).glob("*.dist-info"):

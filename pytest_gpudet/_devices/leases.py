@@ -29,7 +29,7 @@ class LeaseError(Exception):
 
 
 def default_folder() -> Path:
-    """Not under TMPDIR, which differs between the CI jobs of one machine."""
+    """Return the lock folder. It is not under TMPDIR, which differs between one machine's jobs."""
     root = os.environ.get("PROGRAMDATA", "C:/ProgramData") if sys.platform == "win32" else "/tmp"
     return Path(root, "pytest-gpudet-locks")
 
@@ -79,7 +79,7 @@ class Leases:
             yield
 
     def lent_keys(self) -> set[str]:
-        """The devices that the process which started this one holds."""
+        """Return the devices that the process which started this one holds."""
         paths = [Path(path) for path in _lent()]
         return {path.stem for path in paths if path.parent == self._folder.resolve()}
 

@@ -60,7 +60,7 @@ class LockFile:
         return os.read(descriptor, _NOTE_SIZE).partition(b"\0")[0].decode(errors="replace")
 
     def write_note(self, note: str) -> bool:
-        """False if it could not be written. The lock is as good without."""
+        """Write who holds the lock. Returns False if it cannot; the lock is as good without."""
         if not self._held or not self._writable:
             return False
         try:
@@ -114,7 +114,7 @@ def _make_shared_folder(folder: Path) -> None:
 
 
 def _close_inherited() -> None:
-    """A forked child would otherwise keep its parent's locks alive."""
+    """Close the lock files in a forked child, which would otherwise keep its parent's locks."""
     for each in list(_instances):
         each.close()
 

@@ -20,7 +20,7 @@ class Preallocation:
 
     @property
     def turned_off(self) -> bool:
-        """By us, and still so."""
+        """Whether we have turned JAX's preallocation off, and it is still off."""
         return self._undo is not None and os.environ.get(VARIABLE) == "false"
 
     def _on_load(self, library: Library) -> None:
@@ -28,7 +28,7 @@ class Preallocation:
             self._set()
 
     def turn_off(self) -> None:
-        """Now, if JAX is installed."""
+        """Turn JAX's preallocation off, if JAX is installed."""
         self._at_import.close()
         if "jax" in sys.modules or importlib.util.find_spec("jax"):
             self._set()

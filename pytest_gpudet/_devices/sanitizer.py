@@ -69,7 +69,7 @@ def failure(report: Path) -> str | None:
 
 
 def read(report: bytes, tool: str, sources: Sequence[str] = ()) -> list[Finding]:
-    """One for each fault, however many threads met it. A report that was cut off gives what it has.
+    """Return one finding for each fault, however many threads met it. The report may be cut off.
 
     `sources` are the texts that were compiled, from files that are gone by now.
     """
@@ -83,7 +83,7 @@ def read(report: bytes, tool: str, sources: Sequence[str] = ()) -> list[Finding]
 
 
 def _errors(report: bytes) -> Iterator[ElementTree.Element]:
-    """Without the records of failed API calls, which only follow from a fault."""
+    """Return the report's errors, but for failed API calls, which only follow from a fault."""
     parser: ElementTree.XMLPullParser[ElementTree.Element] = ElementTree.XMLPullParser(["end"])
     with suppress(ElementTree.ParseError):
         parser.feed(report)
@@ -108,7 +108,7 @@ def _accesses(record: ElementTree.Element) -> Iterator[Access]:
 
 
 def source_of(access: Access, sources: Sequence[str]) -> list[str]:
-    """The texts that may hold its line."""
+    """Return the source texts that may hold a finding's line."""
     if os.path.isfile(access.path):
         return [Path(access.path).read_text("utf-8", "replace")]
     name = re.escape(re.split(r"[<(]", access.kernel)[0].split()[-1]) if access.kernel else "$^"

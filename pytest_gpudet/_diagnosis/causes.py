@@ -5,7 +5,7 @@ from typing import Self
 
 
 class Cause(enum.StrEnum):
-    """The value is the public name."""
+    """A cause of failure. Its value is its public name."""
 
     remedy: str
 

@@ -66,7 +66,7 @@ class Diagnosis:
 
 
 def from_runs(findings: Findings) -> Diagnosis:
-    """The diagnosis that takes no experiment."""
+    """Return the diagnosis that takes no experiment."""
     same, others = findings.same_seed, findings.other_seeds
     if findings.varies:
         repeats = 0

@@ -67,12 +67,12 @@ class Sample:
 
     @property
     def events(self) -> int:
-        """The fewest odd runs that explain it. One makes two changes, and one new result."""
+        """Return the fewest odd runs that explain it. One makes two changes, and one new result."""
         return max(math.ceil(self.changes / 2), self.results - 1)
 
 
 def once(method: Callable[["Lab"], _Result]) -> Callable[["Lab"], _Result]:
-    """For a method that runs the test: later calls give the first one's result."""
+    """Cache a method that runs the test, so that later calls give the first one's result."""
 
     @wraps(method)
     def call(lab: "Lab") -> _Result:
@@ -113,7 +113,7 @@ class Lab:
         return trial
 
     def holding(self, held: frozenset[object]) -> "Lab":
-        """A new lab, in whose every run these ops are held steady."""
+        """Return a new lab, in whose every run these ops are frozen."""
 
         def run(conditions: Conditions, reference: Trial | None = None, **_: bool) -> Trial:
             return self._run(conditions.using(frozen_ops=held), reference)
@@ -125,14 +125,14 @@ class Lab:
         self._no_fresh = None
 
     def while_there_is_time(self, found: Iterable[_Result], most: int) -> Iterator[_Result]:
-        """What a search finds before the budget ends it."""
+        """Yield what a search finds before the budget ends it."""
         try:
             yield from islice(found, most)
         except Halt as halt:
             self.halted = self.halted or str(halt)
 
     def afford(self, runs: int, least: int = 6) -> int:
-        """Fewer runs of a slow test, so that no one step takes much of the budget."""
+        """Cut down a number of runs for a slow test, so that no step takes much of the budget."""
         return max(least, min(runs, int(self.subject.budget / 20 / self.findings.seconds)))
 
     def sample(self, conditions: Conditions, most: int, *, events: int = 1) -> Sample:
@@ -169,11 +169,11 @@ class Lab:
         return samples[0]
 
     def control_so_far(self) -> Sample | None:
-        """The control, if there was time to make it."""
+        """Return the control, if there was time to make it."""
         return self.known.get(inspect.unwrap(Lab.control))
 
     def base(self) -> Conditions:
-        """The control's conditions, from which each experiment departs."""
+        """Return the control's conditions, from which each experiment departs."""
         return self.control().first.conditions
 
     def simulated_clock(self) -> Conditions:
@@ -182,7 +182,7 @@ class Lab:
         return Conditions(0, clock_shift=shift, clock_start=self.now)
 
     def runs_to_trust(self) -> int:
-        """Steady runs that it takes to call the control's variation cured."""
+        """Return how many steady runs it takes to call the control's variation cured."""
         return min(max(runs_to_see(self.control().events, self.control().runs), _FEW), _MOST)
 
     def runs_to_show(self) -> int:
@@ -198,7 +198,7 @@ class Lab:
         return [trial.error is None for trial in trials]
 
     def process(self, **changes: object) -> Process:
-        """A fresh process that is like this one, but for `changes`."""
+        """Describe a fresh process that is like this one, but for `changes`."""
         return Process(self.subject.hash_seed)._replace(**changes)  # type: ignore[arg-type]
 
     def fresh(self, process: Process, runs: Sequence[Conditions]) -> list[Trial]:
@@ -222,7 +222,7 @@ class Lab:
 
     @once
     def alone(self) -> list[Trial]:
-        """The test's own schedule in a fresh process, for as long as it takes to fail."""
+        """Run the test's own schedule in a fresh process, for as long as it takes to fail."""
         findings = self.findings
         count = self.runs_to_show() if self.control().changes else findings.runs
         count = 1 if findings.last.process else count
@@ -252,7 +252,7 @@ def varies(trials: Sequence[Trial]) -> bool:
 def follows(
     observe: Callable[[_Option], object], options: Sequence[_Option], times: int
 ) -> tuple[_Option, _Option] | None:
-    """Two options that give different results, each the same one `times` over."""
+    """Return two options that give different results, each the same one `times` over."""
     first, expected = options[0], observe(options[0])
     for other in options[1:]:
         if (seen := observe(other)) != expected:

@@ -25,13 +25,13 @@ _KNOWN = {
 
 
 def filled(conditions: Conditions) -> Conditions:
-    """With the same byte in all new memory, so that scratch memory agrees between runs."""
+    """Add one byte for all new memory to the conditions, so that runs agree on scratch memory."""
     byte = _FILL if conditions.host_fill is None else conditions.host_fill
     return conditions._replace(host_fill=byte, gpu_fill=byte, fill_ops=True)
 
 
 def traced(conditions: Conditions, now: float | None = None) -> Conditions:
-    """With all else held still that could make two traces differ to no effect."""
+    """Add tracing to the conditions, and pin all that could make two traces differ to no effect."""
     entropy = 0 if conditions.entropy is None else conditions.entropy
     start = None if conditions.clock_shift else conditions.clock_start or now or time.time()
     malloc = UNFILLED if conditions.host_fill is None else conditions.malloc_fill  # it is slow
@@ -48,7 +48,7 @@ def compared(a: Trial, b: Trial) -> Divergence | None:
 
 
 def sources(lab: Lab, comparison: Divergence | None) -> list[Source]:
-    """Where two traced runs part. If that cannot be seen, the lab gets a remark on why."""
+    """Return where two traced runs part. If that cannot be seen, the lab gets a remark on why."""
     partings = comparison.suspects() if comparison else []
     if comparison and not partings and (unpaired := comparison.unpaired()):
         lab.remarks.append(Fact.UNPAIRED(steps=len(unpaired)))
@@ -65,7 +65,7 @@ def sources(lab: Lab, comparison: Divergence | None) -> list[Source]:
 
 
 def merged(found: Iterable[Source]) -> list[Source]:
-    """One for each op and line, which counts the other modules in which it was found."""
+    """Keep one source for each op and line, and count the other modules in which it was found."""
     groups: dict[object, list[Source]] = {}
     for source in found:
         groups.setdefault(source.place.key, []).append(source)
@@ -78,7 +78,7 @@ def merged(found: Iterable[Source]) -> list[Source]:
 def between(
     lab: Lab, run: Callable[[int, Callable[[Conditions], Conditions]], Trial]
 ) -> list[Source]:
-    """`run(0, change)` and `run(1, change)` make the two runs that are known to differ."""
+    """Trace two runs that are known to differ: `run(0, change)` and `run(1, change)`."""
     for change in _ways_to_trace(lab):
         if comparison := compared(run(0, change), run(1, change)):
             break
@@ -86,13 +86,13 @@ def between(
 
 
 def _ways_to_trace(lab: Lab) -> list[Callable[[Conditions], Conditions]]:
-    """The second holds nothing still, in case that is what hid the fault."""
+    """Return two ways to trace. The second pins nothing, in case pinning hid the fault."""
     return [partial(traced, now=lab.now), lambda conditions: conditions.using(trace=True)]
 
 
 @once
 def traced_by_chance(lab: Lab) -> Divergence | None:
-    """Two traced runs in this process that happen to differ."""
+    """Trace runs in this process until two of them differ, and compare those."""
     if not lab.control().changes:
         return None
     for change in _ways_to_trace(lab):
@@ -107,7 +107,7 @@ def by_chance(lab: Lab) -> list[Source]:
 
 
 def within_workers(lab: Lab, found: list[Source]) -> list[Source]:
-    """A line that only collects a pool's results is not to blame. One in its threads may be."""
+    """Look within a pool's threads, since the line that only collects results is not to blame."""
     if found and not POOLS.match(found[0].place.op or ""):
         return found
     conditions = traced(lab.base(), lab.now)._replace(serial=True).using(trace=False)
@@ -116,7 +116,7 @@ def within_workers(lab: Lab, found: list[Source]) -> list[Source]:
 
 @once
 def difference(lab: Lab) -> Difference | None:
-    """The first that has a size: in the values, or else in the test's variables."""
+    """Return the first difference that has a size: in the values, or else in the variables."""
     control, findings = lab.control(), lab.findings
     a, b = (control.first, control.other) if control.other else (findings.first, findings.last)
     found = next((each for each in differences(a.values, b.values) if each.count), None)
@@ -131,7 +131,7 @@ def readers(
     run: Callable[[int, frozenset[str]], list[Trial]],
     tries: int,
 ) -> list[Source]:
-    """Of the lines that read entropy or a clock, those whose reading reaches the result.
+    """Find the lines whose reading of entropy, a clock or a listing reaches the result.
 
     `run(attempt, odd)` gives the lines in `odd` another reading than they have otherwise.
     """
@@ -160,7 +160,7 @@ def readers_here(lab: Lab, pinned: Conditions, kind: str) -> list[Source]:
 
 
 def allocations(lab: Lab, usual: Conditions, other: Conditions) -> list[Source]:
-    """The lines whose new memory is read unwritten: only theirs gets the other byte."""
+    """Find the lines whose new memory is read unwritten, by giving only theirs another byte."""
     by_site = usual.using(perturbed_fill=other.host_fill)
     first = lab.run(by_site.using(describe_sites=True))
     places, expected = first.sites.get("memory", {}), lab.view([first])

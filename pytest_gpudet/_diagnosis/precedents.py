@@ -22,7 +22,7 @@ class Precedent(NamedTuple):
 
 
 def confirm(lab: Lab, precedents: Sequence[Precedent]) -> Diagnosis | None:
-    """None unless a probe of this very test shows the sources that a precedent has."""
+    """Return a precedent's diagnosis, if a probe of this test shows the same sources."""
     by_probe: dict[Probe, list[Precedent]] = {}
     for each in precedents:
         if each.diagnosis.probe is not None:

@@ -97,7 +97,7 @@ class Parting:
 
 
 def other_suspects(lab: Lab) -> frozenset[object]:
-    """Where a second fault could lie that a pair of traced runs would pin, or not get as far as."""
+    """Return the places where a second fault could lie, which two traced runs would not show."""
     pinned = (
         locate.traced(_base(lab), lab.now)
         ._replace(children=True)

@@ -18,7 +18,7 @@ from pytest_gpudet._runs.trials import FreshRunner, Halt, Runner
 
 
 def diagnose(run: Runner, fresh: FreshRunner, subject: Subject, findings: Findings) -> Diagnosis:
-    """The first cause whose experiment shows it. What was found survives any early end."""
+    """Find the first cause whose experiment shows it. What was found survives any early end."""
     best = from_runs(findings)
     try:
         for better in _ever_better(Lab(run, fresh, subject, findings), best):
@@ -85,7 +85,7 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
 
 
 def _so_far(lab: Lab, known: Diagnosis) -> Diagnosis:
-    """What the experiments had established when they ended early."""
+    """Add what the experiments had established to a diagnosis that ended early."""
     findings, control, evidence = lab.findings, lab.control_so_far(), []
     cause = Cause.NONDETERMINISTIC if lab.varies else known.cause
     if control is not None and control.changes:

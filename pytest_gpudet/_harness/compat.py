@@ -20,7 +20,7 @@ is_interactive = runner.check_interactive_exception
 
 
 def raw_ini(config: Any, name: str) -> object:
-    """An ini value as it was written. `getini` refuses TOML's numbers and lists for a string."""
+    """Return an ini value as written. `getini` refuses TOML's numbers and lists for a string."""
     if _PYTEST_8:
         return config.getini(name)
     table = config._inicfg if hasattr(config, "_inicfg") else config.inicfg
@@ -35,7 +35,7 @@ def flag_actions(config: Any) -> dict[str, argparse.Action]:
 
 
 def flag_groups(config: Any) -> dict[str, str]:
-    """For each flag so far, the name of its option group."""
+    """Return for each flag so far, the name of its option group."""
     groups = config._parser._groups
     return {
         flag: each.name for each in groups for option in each.options for flag in option.names()
@@ -52,7 +52,7 @@ def will_not_run(item: pytest.Item) -> bool:
 
 
 def expected_failure(item: pytest.Item) -> str | None:
-    """The reason of an xfail mark that would excuse a failed assertion."""
+    """Return the reason of an xfail mark that would excuse a failed assertion."""
     xfail = item.stash.get(skipping.xfailed_key, None)
     if xfail is None or item.config.option.runxfail:
         return None
@@ -65,7 +65,7 @@ def expected_failure(item: pytest.Item) -> str | None:
 
 
 def rewinder(item: Any) -> Callable[[], None]:
-    """What makes an item that has run as good as new."""
+    """Return a function that makes an item as good as new after a run."""
     properties, markers = list(item.user_properties), list(item.own_markers)
     globs = dict(item.dtest.globs) if isinstance(item, pytest.DoctestItem) else None
     is_method = isinstance(item, pytest.Function) and isinstance(item.parent, pytest.Class)
@@ -83,7 +83,7 @@ def rewinder(item: Any) -> Callable[[], None]:
 
 
 def function_parameters(item: Any) -> list[object]:
-    """Its parametrize values, but for those of wider fixtures."""
+    """Return the item's parametrize values, but for those of wider fixtures."""
     if (callspec := getattr(item, "callspec", None)) is None:
         return []
     scopes = callspec._arg2scope
@@ -120,7 +120,7 @@ def finish_teardown(item: Any, nextitem: pytest.Item | None) -> list[tuple[str, 
 
 @contextlib.contextmanager
 def without_formatting(item: Any) -> Iterator[None]:
-    """Failures get no description, and asserts print no arrays. Each costs milliseconds."""
+    """Spare failures their description and asserts their arrays, which cost milliseconds each."""
     names = ("repr_failure", "_repr_failure_py")
     show, explain = rewrite._saferepr, util._reprcompare
 
@@ -173,7 +173,7 @@ def has_plain_reports(item: Any, hooks: Any) -> bool:
 
 
 def passes_plainly(item: Any) -> bool:
-    """For such an item: whether the report of a phase that did not raise would just say so."""
+    """Whether the report of a phase that did not raise would only say that it passed."""
     return not item.stash.get(skipping.xfailed_key, None) and "tmp_path" not in fixtures_in_use(
         item
     )
@@ -189,17 +189,17 @@ def take_failed_subtests(item: Any) -> Callable[[], object]:
 
 
 def mark(name: str) -> pytest.MarkDecorator:
-    """As `pytest.mark.<name>`, which warns if it is used before the mark is registered."""
+    """Make a mark. `pytest.mark.<name>` would warn, since ours is not yet registered."""
     return pytest.MarkDecorator(pytest.Mark(name, (), {}, _ispytest=True), _ispytest=True)
 
 
 def fixtures_in_use(item: Any) -> Mapping[str, Any]:
-    """The definition of each fixture that this run has asked for, by name."""
+    """Return the definition of each fixture that this run has asked for, by name."""
     return getattr(getattr(item, "_request", None), "_fixture_defs", {})
 
 
 def own_tmp_path(item: Any) -> Path | None:
-    """This run's `tmp_path`, if it is pytest's: a suite may give the name to a folder it keeps."""
+    """Return this run's `tmp_path`, if it is pytest's. A suite may give the name to its own."""
     definition = fixtures_in_use(item).get("tmp_path")
     if definition is None or getattr(definition.func, "__module__", "") != "_pytest.tmpdir":
         return None
@@ -223,7 +223,7 @@ def skip_reason(report: Any) -> str:
 
 
 def wider_fixtures(item: Any) -> dict[str, object]:
-    """The values of the fixtures that it uses and that outlive it, but for pytest's own."""
+    """Return the values of the fixtures that it uses and that outlive it, but for pytest's own."""
     return {
         name: each.cached_result[0]
         for name, each in fixtures_in_use(item).items()

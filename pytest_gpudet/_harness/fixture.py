@@ -61,7 +61,7 @@ class Gpudet:
 
 
 def lease_late(stack: ExitStack, session: Session, item: pytest.Item) -> Gpudet:
-    """For a test that asks for the fixture only as it runs, and so may have no lease yet."""
+    """Lease a device for a test that asks for the fixture only as it runs."""
     run = active.run
     if run is not None and (run.devices or item.get_closest_marker(marker.NAME)):
         return Gpudet(run.seed, run.devices)

@@ -43,7 +43,7 @@ class Names:
         return Name(outer.stable + own, outer.argument + own, outer.is_module)
 
     def shorten(self, site: str) -> str:
-        """A `file:line` as it is shown to the user."""
+        """Spell a `file:line` as it is shown to the user."""
         return ownership.shorten(site, str(self._start))
 
     def _of_path(self, path: Path) -> Name:

@@ -17,7 +17,7 @@ def _package(plugin: object) -> str:
 
 
 def retriers(config: pytest.Config) -> list[object]:
-    """The plugins that could turn one of our failed runs into a pass."""
+    """Return the plugins that could turn one of our failed runs into a pass."""
     return [each for each in config.pluginmanager.get_plugins() if _package(each) in _RETRIERS]
 
 

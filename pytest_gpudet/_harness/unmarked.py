@@ -26,7 +26,7 @@ class UnmarkedTests:
         self._result: Result | None = None
 
     def prepare(self, items: list[pytest.Item]) -> None:
-        """In one tight loop, which is faster than the same work between tests."""
+        """Work out all seeds and notes in one loop, which is faster than doing so between tests."""
         self._prepared = {item: self._seed_and_note(item) for item in items}
 
     def _seed_and_note(self, item: pytest.Item) -> tuple[int, bytes]:
@@ -43,7 +43,7 @@ class UnmarkedTests:
             self._session.note.leave(note)
 
     def end(self, following: pytest.Item | None) -> None:
-        """`following` is the test that runs next, if that is certain."""
+        """End a test. `following` is the test that runs next, if that is certain."""
         self._item = None
         # To put the generators back is half of a test's cost, and is for others' hooks to see.
         if following is not None and following in self._prepared and self._gap.is_empty():

@@ -33,7 +33,7 @@ class Raw(NamedTuple):
         return (self.spread or xxhash.xxh3_128_hexdigest)(self.data)
 
     def dense(self) -> "Raw":
-        """The same with its bytes at hand, whatever they cost."""
+        """Return the same array with its bytes at hand, whatever they cost."""
         if self.spread is None:
             return self
         data = self.data.copy().reshape(-1).view("uint8")
@@ -66,7 +66,7 @@ class GlobalGenerator:
         raise NotImplementedError
 
     def position(self) -> object:
-        """Something that compares equal until the next draw."""
+        """Return something that compares equal until the next draw."""
         return self.get_state()
 
     def checkpoint(self) -> Undo:
@@ -91,12 +91,12 @@ class GlobalGenerator:
         return undo
 
     def replace_again(self, seed: int, undo: Undo) -> Undo:
-        """As calling `undo`, which `replace` gave, and then `replace`."""
+        """Seed it again. That is the same as calling `undo`, and then `replace`."""
         self.seed(seed)
         return undo
 
     def watch(self, seed: int) -> Callable[[], bool]:
-        """Follows `replace(seed)`. The result tells whether anyone has seeded it since.
+        """After `replace(seed)`, return a function that tells whether anyone has seeded it since.
 
         It looks at the state, because wrapping the seeding functions would break tools that know
         them by identity, as Numba and TorchDynamo do.
@@ -122,21 +122,21 @@ class Library:
         return self.source.name if self.source else str(self.module.__name__)
 
     def unpack(self, value: object) -> Raw | Parts | None:
-        """One of this library's arrays, once its device has finished. None for anything else."""
+        """Read one of this library's arrays, once its device has finished. Others give None."""
         return None
 
     def hide_ops(self, stack: ExitStack) -> None:
         """Until `stack` closes, keep ops from whatever the test has set to watch them."""
 
     def digest(self, value: object) -> object:
-        """For one of this library's arrays, a digest that waits for no device, if it has one.
+        """Digest one of this library's arrays, if that can be done without waiting for a device.
 
         It may be a function that gives the digest once the run is over. None for anything else.
         """
         return None
 
     def generator_state(self, value: object) -> object:
-        """For one of this library's generators, its state as a value. None for anything else."""
+        """Return the state of one of this library's generators, as a value. Others give None."""
         return None
 
     def upcoming(self, value: object) -> Callable[[int], bytes] | None:
@@ -144,7 +144,7 @@ class Library:
         return None
 
     def kernel_name(self, value: object) -> str | None:
-        """For one of this library's kernels or compiled functions, its name."""
+        """Return the name of one of this library's kernels or compiled functions."""
         return None
 
     def keep(self, value: object) -> Undo | None:
@@ -152,11 +152,11 @@ class Library:
         return None
 
     def assertions(self) -> Iterable[Callable[..., object]]:
-        """The testing functions whose first two arguments are compared."""
+        """Return the testing functions whose first two arguments are compared."""
         return ()
 
     def checks(self) -> Iterable[Callable[..., object]]:
-        """The Python functions that say whether their first two arguments agree."""
+        """Return the Python functions that say whether their first two arguments agree."""
         return ()
 
     def watch_checks(self, handler: Callable[..., object]) -> Undo | None:
@@ -164,7 +164,7 @@ class Library:
         return None
 
     def gradient(self, value: object) -> object:
-        """For one of this library's arrays, the gradient that it holds, if any."""
+        """Return the gradient that one of this library's arrays holds, if any."""
         return None
 
     def watch_steps(self, after: "Callable[[OptimizerStep], object]", named: bool) -> Undo | None:
@@ -172,7 +172,7 @@ class Library:
         return None
 
     def savers(self) -> "Iterable[Saver]":
-        """The functions that write arrays to a file."""
+        """Return the functions that write arrays to a file."""
         return ()
 
     def watch_workers(self, watcher: "WorkerWatcher") -> Undo | None:
@@ -180,7 +180,7 @@ class Library:
         return None
 
     def rank(self) -> int | None:
-        """This process's, if the library has made it part of a distributed job."""
+        """Return this process's rank, if the library has made it part of a distributed job."""
         return None
 
     def timers(self) -> Iterable[tuple[object, str]]:
@@ -188,7 +188,7 @@ class Library:
         return ()
 
     def entropy_readers(self) -> Iterable[tuple[object, str]]:
-        """The functions, as (owner, name), that seed `source` from entropy we cannot see."""
+        """Return the functions, as (owner, name), that seed `source` from entropy we cannot see."""
         return ()
 
     def self_seeding(self) -> tuple[type, Callable[[Any, int], object]] | None:
@@ -233,11 +233,11 @@ class Library:
         """End the worker processes that it keeps between calls, so that the next are new."""
 
     def thread_count(self) -> int | None:
-        """The size of its own thread pool, if it has one."""
+        """Return the size of its own thread pool, if it has one."""
         return None
 
     def thread_setters(self) -> Iterable[tuple[object, str]]:
-        """The functions, as (owner, name), with which a suite sizes that pool."""
+        """Return the functions, as (owner, name), with which a suite sizes that pool."""
         return ()
 
     def limit_threads(self, count: int) -> Undo | None:
@@ -253,9 +253,9 @@ class Library:
         return None
 
     def busywork(self, gpu: int) -> Callable[[], object] | None:
-        """A function that keeps the GPU busy for a moment, on a stream of its own."""
+        """Return a function that keeps the GPU busy for a moment, on a stream of its own."""
         return None
 
     def settings(self) -> dict[str, str]:
-        """The switches that bear on determinism."""
+        """Return the switches that bear on determinism."""
         return {}

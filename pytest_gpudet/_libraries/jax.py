@@ -65,5 +65,5 @@ class Jax(Library):
 
 
 def _started() -> bool:
-    """Every public way of asking would start it."""
+    """Whether JAX has started its backends. Every public way of asking would start them."""
     return bool(sys.modules["jax._src.xla_bridge"].backends_are_initialized())

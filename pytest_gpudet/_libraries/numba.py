@@ -33,5 +33,5 @@ class Numba(Library):
 
 
 def _has_threads() -> bool:
-    """Asking for their number would start them, which a later fork may not survive."""
+    """Whether Numba has started its threads. Asking for their number would start them."""
     return bool(getattr(sys.modules.get("numba.np.ufunc.parallel"), "_is_initialized", False))

@@ -16,7 +16,7 @@ listener: Callable[[str], object] = warnings.warn
 
 
 def note(action: str, error: BaseException) -> None:
-    """`action` completes "gpudet could not"."""
+    """Report an error of our own. `action` completes "gpudet could not"."""
     listener(f"gpudet could not {action}: {headline(error)}")
 
 
@@ -30,7 +30,7 @@ def contained(action: str) -> Iterator[None]:
 
 
 def headline(error: BaseException) -> str:
-    """The error's type, and the first line of its message."""
+    """Return the error's type, and the first line of its message."""
     try:
         text = str(error).strip().partition("\n")[0]
     except Exception:

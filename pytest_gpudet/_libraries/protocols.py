@@ -12,7 +12,7 @@ _HOST_DEVICES = (1, 3)  # DLPack's ordinary and pinned host memory
 
 
 def unpack(value: Any) -> Parts | None:
-    """For what no adapter has taken."""
+    """Read an array that no adapter has taken, through DLPack or the CUDA array interface."""
     if hasattr(type(value), "__dlpack__") and _is_on_host(value):
         import numpy as np
 

@@ -42,7 +42,7 @@ def replace(holder: object, name: str, value: object) -> Undo:
 
 
 def _own(holder: object, name: str) -> object:
-    """Without inheritance or binding, so that a class gets back exactly what it had."""
+    """Read an attribute without inheritance or binding, so that a class gets back what it had."""
     if isinstance(holder, type | ModuleType):
         return vars(holder).get(name, _ABSENT)
     return getattr(holder, name, _ABSENT)
@@ -66,5 +66,5 @@ def replace_variable(name: str, value: str) -> Undo:
 
 
 def together(*undos: Undo | None) -> Undo:
-    """One undo for several, which are called last to first."""
+    """Join several undos into one, which calls them last to first."""
     return lambda: [undo() for undo in reversed(undos) if undo]

@@ -98,7 +98,7 @@ def _copies(real: object) -> list[tuple[ModuleType, str]]:
 
 @functools.lru_cache(maxsize=1)
 def _imported_builtins(module_count: int) -> dict[int, list[tuple[ModuleType, str]]]:
-    """Where `from os import urandom` and the like left copies. Stale once a module is imported."""
+    """Find the copies that `from os import urandom` and the like have left in modules."""
     found: dict[int, list[tuple[ModuleType, str]]] = {}
     for module in list(sys.modules.values()):
         file = vars(module).get("__file__") if type(module) is ModuleType else None

@@ -61,12 +61,12 @@ def adopt(test_file: str) -> None:
 
 
 def shorten(site: str, folder: str) -> str:
-    """A `file:line` from `folder` if it lies within, or from where its package is installed."""
+    """Spell a `file:line` from `folder` if it lies within, or else from its package's folder."""
     if is_installed(site.removeprefix(folder + os.sep)):
         return re.split(_INSTALLED, site)[-1]
     return site.removeprefix(folder + os.sep)
 
 
 def adopted() -> list[str]:
-    """What to give `adopt` in another process, for the same packages to be the user's there."""
+    """Return what to give `adopt` in another process, for the same packages to be the user's."""
     return [f"{top}__init__.py" if top.endswith(os.sep) else top for top in _own]

@@ -61,7 +61,7 @@ def anchor(site: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def statements(file: str) -> dict[int, Statement]:
-    """By each of their lines. Empty if the source cannot be had."""
+    """Return a file's statements by each of their lines, or none if its source cannot be had."""
     groups: dict[int, list[tuple[ast.AST, ast.AST]]] = {}
     for node in _nodes(file):
         if isinstance(node, ast.stmt) and (parts := _own_expressions(node)):
@@ -184,7 +184,7 @@ def _is_form(node: ast.AST) -> bool:
 
 
 def _hides(node: ast.AST) -> bool:
-    """A branch may, or a method that is called for its effect."""
+    """Whether a statement may act out of our sight, as a branch or a method call may."""
     match node:
         case ast.Expr(ast.Call(func)):
             return not (isinstance(func, ast.Name) or last_name(func) in _LOGS)
@@ -261,7 +261,7 @@ def _attribute(holder: Any, name: str) -> Any:
 
 
 def attributes(value: Any) -> Mapping[str, Any]:
-    """Those that the object itself holds, in its dict or its slots."""
+    """Return the attributes that the object itself holds, in its dict or its slots."""
     try:
         own: Mapping[str, Any] = object.__getattribute__(value, "__dict__")
         return own

@@ -90,7 +90,7 @@ def take(path: Path) -> Note | None:
 
 
 def abandoned(folder: Path) -> Iterator[Note]:
-    """The last notes of this machine's processes that died."""
+    """Return the last notes of this machine's processes that died."""
     for path in sorted(folder.glob(f"*.*.{_host()}")):
         pid = path.name.split(".")[1]
         if pid.isdecimal() and not _alive(int(pid)) and (note := take(path)):

@@ -9,7 +9,7 @@ from pytest_gpudet._values.difference import Comparison, Difference, Kind
 
 
 def describe(comparison: Comparison) -> str:
-    """The first few differences and the largest, indented."""
+    """Describe the first few differences and the largest, indented."""
     paragraphs = [_paragraph(each) for each in comparison.first]
     if comparison.more:
         paragraphs.append(f"  and {comparison.more:,} more")

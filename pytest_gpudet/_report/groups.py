@@ -13,7 +13,7 @@ class Group(NamedTuple):
 
     @property
     def example(self) -> Result:
-        """One that was diagnosed in full, if there is one."""
+        """A failure of the group that was diagnosed in full, if there is one."""
         return min(self.results, key=lambda each: bool(each.diagnosis and each.diagnosis.like))
 
     @property
@@ -51,7 +51,7 @@ class Group(NamedTuple):
 
 
 def grouped(results: Iterable[Result]) -> list[Group]:
-    """The failures among these, the largest group first."""
+    """Return the failures among these, the largest group first."""
     groups: dict[object, Group] = {}
     for each in sorted(results, key=lambda each: each.nodeid):
         if each.outcome in ("failed", "error"):
@@ -63,6 +63,6 @@ def grouped(results: Iterable[Result]) -> list[Group]:
 
 
 def _raised(result: Result) -> str:
-    """With no culprit, where a test raised is all that tells its failure from others."""
+    """Say where a test raised. With no culprit, only that tells its failure from others."""
     is_its_own = result.raised_at and not (result.culprit or text.objection(result))
     return f", raised at {result.raised_at}" if is_its_own else ""

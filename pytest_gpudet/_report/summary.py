@@ -13,7 +13,7 @@ _NEW_SHOWN, _GROUPS_SHOWN, _NAMES_SHOWN = 10, 6, 2
 
 
 def coverage(results: Sequence[Result]) -> Iterator[str]:
-    """How many of the tests that repeated had anything to compare."""
+    """Say how many of the tests that repeated had anything to compare."""
     if repeated := [each for each in results if each.repeated]:
         compared = sum(each.compared for each in repeated)
         share = 100 * compared // len(repeated)
@@ -21,7 +21,7 @@ def coverage(results: Sequence[Result]) -> Iterator[str]:
 
 
 def counts(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
-    """Where the tests ran, and what was compared."""
+    """Say where the tests ran, and what was compared."""
     for machine, count in Counter(each.machine for each in results if each.machine).items():
         yield f"gpudet: {_tests(count)} ran on {machine}"
     if repeated := [each for each in results if each.repeated]:
@@ -74,7 +74,7 @@ def _left_out(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
 
 
 def left_out(result: Result) -> Iterator[str]:
-    """A line for each reason, with the names of the values."""
+    """Return a line for each reason, with the names of the values."""
     names: dict[str, list[str]] = {}
     for name, why in result.left_out:
         names.setdefault(why, []).append(name)
@@ -110,7 +110,7 @@ def known(results: Sequence[Result], added: int | None) -> Iterator[str]:
 
 
 def failures(groups: Sequence[Group], *, verbose: bool) -> Iterator[str]:
-    """One paragraph for each thing to fix."""
+    """Write one paragraph for each thing to fix."""
     total = sum(len(each.results) for each in groups)
     yield f"gpudet: {counted(total, 'failure')} in {counted(len(groups), 'group')}"
     shown = groups if verbose else groups[:_GROUPS_SHOWN]
@@ -129,7 +129,7 @@ def failures(groups: Sequence[Group], *, verbose: bool) -> Iterator[str]:
 
 
 def commands(results: Sequence[Result]) -> Iterator[str]:
-    """For a style of traceback that leaves out the text under each failure."""
+    """List the reproduce commands, for a style of traceback that leaves out our section."""
     for each in results:
         if each.reproduce:
             yield f"gpudet: {each.nodeid}" + (f" ({each.cause})" if each.cause else "")

@@ -16,7 +16,7 @@ _SEEDS_SHOWN = 8
 
 
 def objection(result: Result) -> str | None:
-    """Why a test fails though none of its runs in this process raised."""
+    """Return why a test fails though none of its runs in this process raised."""
     run = result.failed_run
     if run is not None and (run.comparison or run.error is not None):
         return _failed_run(run)
@@ -69,7 +69,7 @@ def _baseline(check: BaselineCheck) -> str:
 
 
 def explanation(result: Result) -> str:
-    """Our section of a failure: how it came about, its cause, and how to bring it back."""
+    """Write our section of a failure: how it came about, its cause, and how to bring it back."""
     return "\n".join(_explanation(result))
 
 
@@ -99,7 +99,7 @@ def _explanation(result: Result) -> Iterator[str]:
 
 
 def _cause(result: Result) -> list[str]:
-    """The cause, its evidence and its remedy."""
+    """Return the cause, its evidence and its remedy."""
     lines = [*evidence(result), *filter(None, [result.halted])]
     if result.diagnosis is None or (cause := result.diagnosis.cause) is None:
         return lines
@@ -159,7 +159,7 @@ def cause_and_culprit(result: Result) -> str:
 
 
 def evidence(result: Result) -> Iterator[str]:
-    """The sentences on which the cause rests."""
+    """Return the sentences on which the cause rests."""
     if result.same_seed or result.other_seeds:
         yield from _rates(result)
     yield from map(str, result.diagnosis.evidence if result.diagnosis else ())

@@ -9,7 +9,7 @@ def counted(number: int, noun: str, plural: str = "") -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes for lone surrogates, which stand for bad bytes and cannot be sent or stored."""
+    """Escape lone surrogates, which stand for bad bytes and cannot be sent or stored."""
     return text.encode("utf-8", "backslashreplace").decode()
 
 

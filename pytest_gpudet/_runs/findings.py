@@ -28,7 +28,7 @@ class Findings:
 
     @property
     def differed(self) -> bool:
-        """It failed by giving other values, and not by raising."""
+        """Whether the test failed by giving other values, and not by raising."""
         return self.failed and self.last.error is None
 
     @property

@@ -70,7 +70,7 @@ class NoiseFilter:
         trial.drop(self.dropped)
 
     def _examine(self, trial: Trial, others: Mapping[Key, Leaf | None]) -> None:
-        """`others` has the values in doubt, each as another run gave it."""
+        """Drop the values that prove to be noise. `others` has each as another run gave it."""
         doubtful = [x for x in others if trial.values[x].is_doubtful and x not in self.dropped]
         if not doubtful:
             return
@@ -95,7 +95,7 @@ class NoiseFilter:
 
 
 def _unpaired(a: Values, b: Values) -> Iterator[Key]:
-    """The checks that only one run made, as in a loop that waits or in a cached function.
+    """Find the checks that only one run made, as in a loop that waits or a cached function.
 
     Those move the numbers of later checks of the same name, which go too if that is all.
     """
@@ -118,7 +118,7 @@ def _unpaired(a: Values, b: Values) -> Iterator[Key]:
 
 
 def _lengths(values: Values) -> Counter[str]:
-    """How many entries each list that the test holds has. Another length is another result."""
+    """Count the entries of each list that the test holds. Another length is another result."""
     return Counter(_without_indices(key) for key, x in values.items() if x.origin is Origin.HELD)
 
 

@@ -57,7 +57,7 @@ class NoiseExperiments:
         self._pattern = 1
 
     def why_no_result(self, key: Key, other: Leaf | None = None) -> str | None:
-        """What a value is, if it varies and is no result. `other` is what another run gave."""
+        """Say what a value is, if it varies and is no result. `other` is what another run gave."""
         if (leaf := self._values.get(key)) is None:
             return None
         if leaf.dtype == "str":
@@ -117,7 +117,7 @@ class NoiseExperiments:
     # What a value may be
 
     def _why_unreached(self, key: Key, leaf: Leaf) -> str | None:
-        """The test did not get as far as this value on a simulated clock."""
+        """Judge a value that the test did not get as far as on a simulated clock."""
         if not (self._first.error and self._first.sites.get("clock") and _is_floats(leaf)):
             return None
         pinned = self._trial.conditions._replace(entropy=0)
@@ -159,7 +159,7 @@ class NoiseExperiments:
         return bool(((moved % 8 == 0) & (moved >= 2**22) & (moved < 2**48)).all())
 
     def _why_a_time(self, key: Key, still: Leaf, seen: Sequence[Leaf]) -> str | None:
-        """Each element that varies must be shown to be a timestamp or a duration."""
+        """Say what kind of time a value is, if each element that varies is shown to be one."""
         if still.dtype.removeprefix(LIST_OF) not in _TIME_TYPES or still.data is None:
             return None
         if math.prod(still.shape) > _MOST_TIMES:
@@ -186,7 +186,7 @@ class NoiseExperiments:
         return among
 
     def _timestamps(self, key: Key, among: _Mask) -> _Mask:
-        """The elements that move as far as the clock is set ahead, in some unit."""
+        """Return the elements that move as far as the clock is set ahead, in some unit."""
         x, start = self._elements(key), self._first.conditions.clock_start or 0
 
         def keep_step(ahead: int, units: Sequence[float], tolerance: float) -> _Mask:
@@ -203,7 +203,7 @@ class NoiseExperiments:
         return exactly | roughly
 
     def _are_durations(self, key: Key, left: _Mask, is_floats: bool) -> bool:
-        """A duration is a power of the clock's rate. A result that follows the clock is none."""
+        """Whether the elements go as a power of the clock's rate, which a result does not."""
         x = self._elements(key)
         steady = self._elements(key, _Change(ahead=_STEPS[0])) == x
         left = left & ~self._powers(key, left & steady, (1, _NUDGE), 0)
@@ -215,7 +215,7 @@ class NoiseExperiments:
         return not left.any()
 
     def _takes_same_path(self, change: _Change) -> bool:
-        """A loop that ends by the clock reads it less often when the clock is faster."""
+        """Whether the test reads the clock as often. A loop that ends by the clock does not."""
         return self._after(change).trial.clock_readings == self._first.clock_readings
 
     def _powers(self, key: Key, among: _Mask, rates: Sequence[float], turn: int) -> _Mask:
@@ -242,7 +242,7 @@ class NoiseExperiments:
         return among & ((np.diff(seen, axis=0) > 0).sum(axis=0) >= _PATTERNS - 2)
 
     def _remainders(self, key: Key, among: _Mask) -> _Mask:
-        """A constant less a duration, as the time that is left is."""
+        """Find the elements that are a constant less a duration, as the time that is left is."""
         if not (among.any() and self._takes_same_path(_Change(rate=3))):
             return among & False
         x = self._elements(key)

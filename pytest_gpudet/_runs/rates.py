@@ -26,7 +26,7 @@ class SeedTally(Tally):
 
 
 def interval(failures: int, runs: int) -> tuple[float, float]:
-    """Wilson's 95% interval, which stays sound at 0 of n and n of n."""
+    """Return Wilson's 95% interval, which stays sound at 0 of n and n of n."""
     centre = failures + _Z**2 / 2
     spread = _Z * math.sqrt(failures * (runs - failures) / runs + _Z**2 / 4)
     low, high = (centre - spread) / (runs + _Z**2), (centre + spread) / (runs + _Z**2)
@@ -34,7 +34,7 @@ def interval(failures: int, runs: int) -> tuple[float, float]:
 
 
 def describe_rate(failures: int, runs: int) -> str:
-    """Such as "0.6%; 95% interval 0.2% to 1.7%"."""
+    """Describe a rate, as in "0.6%; 95% interval 0.2% to 1.7%"."""
     low, high = interval(failures, runs)
     return f"{_percent(failures / runs)}; 95% interval {_percent(low)} to {_percent(high)}"
 

@@ -31,11 +31,11 @@ class Schedule:
 
     @property
     def runs(self) -> int:
-        """In this process, at one seed."""
+        """The number of runs in this process, at one seed."""
         return self.repeats * self.devices
 
     def conditions(self, seed: int, run: int) -> Conditions:
-        """For a run counted from 0. Past the last, the devices start over and the rest goes on."""
+        """Return the conditions of a run, counted from 0. Past the last, the devices start over."""
         shake, fill = self.shake, FILLS[run % len(FILLS)]
         device = run // self.repeats % self.devices
         if not (shake or self.pin_entropy):

@@ -30,7 +30,7 @@ class Process(NamedTuple):
 
 @dataclass
 class Trial:
-    """One run. Its runner fills it in."""
+    """The outcome and the values of one run. Its runner fills it in."""
 
     conditions: Conditions
     values: Values = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Trial:
 
     @cached_property
     def result(self) -> tuple[bool, str, str]:
-        """Equal for two trials that nobody could tell apart."""
+        """A key that is equal for two trials that nobody could tell apart."""
         return self.error is not None, fingerprint(self.values), self.operands
 
     def drop(self, keys: Mapping[Key, str]) -> None:
@@ -84,7 +84,7 @@ class Runner(Protocol):
     def __call__(
         self, conditions: Conditions, reference: Trial | None = None, *, last: bool = False
     ) -> Trial:
-        """`reference` spares copying equal values. `last`: if this one passes, none will follow."""
+        """Make a run. `reference` spares copying equal values. `last`: a pass ends the test."""
 
 
 class FreshRunner(Protocol):
@@ -93,4 +93,4 @@ class FreshRunner(Protocol):
     def __call__(
         self, process: Process, runs: Sequence[Conditions], reference: Trial | None = None
     ) -> list[Trial]:
-        """Values come back as digests, but for the first that differ from `reference`."""
+        """Make the runs. Values come as digests, but for the first that differ from `reference`."""

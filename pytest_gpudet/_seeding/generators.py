@@ -14,7 +14,7 @@ _open: list["Seeding"] = []
 
 
 def of_each(read: Callable[[GlobalGenerator], _Result]) -> dict[str, _Result]:
-    """Something from each loaded generator, by name. One that raises is noted and left out."""
+    """Read something from each loaded generator, by name. One that raises is left out."""
     found = {}
     for library in registry.loaded():
         try:
@@ -26,7 +26,7 @@ def of_each(read: Callable[[GlobalGenerator], _Result]) -> dict[str, _Result]:
 
 
 def checkpoints() -> dict[str, Undo]:
-    """For each generator, what takes it back to where it is now."""
+    """Return, for each generator, a function that takes it back to where it is now."""
 
     def checkpoint(source: GlobalGenerator) -> Undo:
         return problems.contained(f"put {source.name} back")(source.checkpoint())
@@ -35,7 +35,7 @@ def checkpoints() -> dict[str, Undo]:
 
 
 def positions() -> dict[str, object]:
-    """For each generator, something that compares equal until its next draw."""
+    """Return, for each generator, something that compares equal until its next draw."""
     return of_each(lambda source: source.position())
 
 
@@ -204,7 +204,7 @@ class WatchedSeeding(Seeding):
         return any(name not in own and now.get(name, start) != start for name, start in starts)
 
     def seeded_by_user(self) -> set[str]:
-        """The generators that the code has seeded. Closing will leave them as they are."""
+        """Return the generators that the code has seeded. Closing will leave them as they are."""
         for name, reseeded in self._reseeded.items():
             try:
                 if name not in self._kept and reseeded():

@@ -17,12 +17,12 @@ def derive(seed: int, name: str) -> int:
 
 
 def nth_seed(seed: int, n: int) -> int:
-    """The seeds that follow `seed`, which is number 0. An odd step visits each one once."""
+    """Return the seeds that follow `seed`, which is number 0. An odd step visits each one once."""
     return (seed + n * (derive(seed, "step") | 1)) & MAX_SEED
 
 
 def hash_seed(seed: int, n: int) -> int:
-    """PYTHONHASHSEED for the nth fresh process. Never 0, which would turn the salt off."""
+    """Return PYTHONHASHSEED for the nth fresh process. It is never 0, which turns the salt off."""
     return derive(seed, f"hash seed {n}") or 1
 
 

@@ -21,7 +21,7 @@ class BaselineError(Exception):
 
 
 def entry_for(seed: int, values: Values, *, everything: bool = False) -> dict[str, Any]:
-    """One line of the file for each value, so that a diff shows which changed.
+    """Make a test's entry, with a line for each value, so that a diff shows which changed.
 
     "values" has those that every release takes, "more" the others of --gpudet-values=auto, and
     "all" the rest. Only the parts that both entries have are compared.
@@ -34,7 +34,7 @@ def entry_for(seed: int, values: Values, *, everything: bool = False) -> dict[st
 
 
 def with_numbers(entry: Mapping[str, Any], values: Values) -> dict[str, Any]:
-    """To store. No comparison rests on the numbers: they only describe a mismatch."""
+    """Add sketches to an entry that is to be stored. They only serve to describe a mismatch."""
     from pytest_gpudet._values.sketch import sketch
 
     return {**entry, "numbers": {str(k): x for k, leaf in values.items() if (x := sketch(leaf))}}
@@ -86,7 +86,7 @@ class Baseline:
         dropped: Iterable[str] = (),
         leaves: Mapping[str, Leaf] = {},
     ) -> list[str] | None:
-        """What differs, a line each. None if nothing is stored for this test at this seed.
+        """Describe what differs, a line each. Returns None if nothing is stored at this seed.
 
         `unordered` names values from other threads, which were once numbered as they arrived.
         `dropped` names those that have proved to be no results. `leaves` are the entry's.
@@ -122,7 +122,7 @@ def _in_order_of_numbers(key: str) -> str:
 
 
 def _moved_checks(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
-    """The keys of the part "all" whose difference is no change.
+    """Return the keys of the part "all" whose difference is no change.
 
     A test may come to check or hold more than is stored, which moves the numbers of later
     occurrences. And a check in a loop that waits is made more often in one run than in another.
@@ -138,7 +138,7 @@ def _moved_checks(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
 
 
 def _by_name(lines: Iterable[str]) -> dict[str, list[str]]:
-    """The keys of each name, in the order of their occurrence."""
+    """Return the keys of each name, in the order of their occurrence."""
     groups: dict[str, list[str]] = {}
     for key in sorted(lines, key=lambda key: (len(key), key)):
         groups.setdefault(re.sub(r" #\d+$", "", key), []).append(key)
@@ -153,7 +153,7 @@ def _movement(numbers: object, name: str, leaf: Leaf) -> list[str]:
 
 
 def _sorted(lines: dict[str, str], names: Container[str]) -> dict[str, str]:
-    """With the occurrences of each of `names` in the order of their digests."""
+    """Renumber the occurrences of each of `names` in the order of their digests."""
     groups: dict[str, list[str]] = {}
     for key, line in lines.items():
         name = re.sub(r" #\d+$", "", key)

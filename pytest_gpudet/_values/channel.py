@@ -52,7 +52,7 @@ def in_child() -> bool:
 
 
 def send(topic: str, message: object) -> None:
-    """From a child. It is written at once, since a child may end without warning."""
+    """Send a message from a child. It is written at once, since a child may end without warning."""
     from filelock import lock_descriptor
 
     data = pickle.dumps((topic, message), protocol=5)
@@ -66,7 +66,7 @@ def send(topic: str, message: object) -> None:
 
 
 def receive() -> Iterator[tuple[str, Any]]:
-    """What has been sent since the last call. A message that was cut short comes as "lost"."""
+    """Yield what has been sent since the last call. A message cut short comes as "lost"."""
     if _listener is None or not os.lseek(_listener.descriptor, 0, os.SEEK_END):
         return
     from filelock import lock_descriptor

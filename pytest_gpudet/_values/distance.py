@@ -34,7 +34,7 @@ class Distance(NamedTuple):
 
 
 def measure(a: Leaf, b: Leaf) -> Distance:
-    """For leaves of one type, with their data, that differ somewhere."""
+    """Measure how far apart two leaves are. They have one type, and their data, and differ."""
     dtype = a.dtype.removeprefix(LIST_OF)
     count, first, errors = 0, 0, _Errors(dtype)
     grid = _Grid(a.shape)
@@ -66,13 +66,13 @@ def is_numeric(dtype: str) -> bool:
 
 
 def numbers(leaf: Leaf) -> Iterator[Any]:
-    """A numeric leaf's elements as float64, a chunk at a time. A complex one gives two."""
+    """Return a numeric leaf's elements as float64, a chunk at a time. A complex one gives two."""
     for _, rows in _chunks(leaf):
         yield _as_float64(leaf.dtype.removeprefix(LIST_OF), rows)
 
 
 def _rows(leaf: Leaf) -> Any:
-    """The bytes of each element."""
+    """Return the bytes of each element."""
     return np.frombuffer(leaf.data, np.uint8).reshape(math.prod(leaf.shape), -1)
 
 
@@ -184,7 +184,7 @@ def _show(dtype: str, row: Any) -> str:
 
 
 def _max_ulps(width: int, x: Any, y: Any, are_numbers: Any) -> list[int]:
-    """The largest distance between pairs of numbers, if any: a NaN is at none from anything."""
+    """Return the largest distance between pairs of numbers, if any. A NaN has no distance."""
     if not are_numbers.any():
         return []
     sign = np.uint64(1 << (8 * width - 1))

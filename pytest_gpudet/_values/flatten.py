@@ -30,7 +30,7 @@ def flatten(
     place: tuple[int | str, ...] = (),
     is_new_kind: bool = False,
 ) -> Iterator[Piece]:
-    """In the value's own order. Raises TypeError for what is no value."""
+    """Yield a value's pieces, in its own order. Raises TypeError for what is no value."""
     __tracebackhide__ = True
     try:
         unpacked = _unpack(value, libraries) or _unpack_container(path, value, libraries)
@@ -51,7 +51,7 @@ def flatten(
 
 
 def _unpack(value: object, libraries: Sequence[Library]) -> Raw | Parts | None:
-    """A scalar or an array. Python's numbers equal the NumPy scalars that they convert to."""
+    """Read a scalar or an array. Python's numbers equal the NumPy scalars that they convert to."""
     match value:
         case None:
             return Raw("None", (), b"")
@@ -110,7 +110,7 @@ def _unpack_container(path: str, value: object, libraries: Sequence[Library]) ->
 
 
 def _members(path: str, members: Iterable[object], libraries: Sequence[Library]) -> list[object]:
-    """In an order that no hash seed changes."""
+    """Sort a set's members into an order that no hash seed changes."""
     __tracebackhide__ = True
 
     def contents(member: object) -> list[tuple[str, str, tuple[int, ...], bytes]]:
@@ -121,7 +121,7 @@ def _members(path: str, members: Iterable[object], libraries: Sequence[Library])
 
 
 def _numbers(items: Sequence[object], libraries: Sequence[Library]) -> Raw | None:
-    """A list of numbers of one type as a single leaf, so that a long one stays cheap."""
+    """Make a single leaf of a list of numbers of one type, so that a long one stays cheap."""
     dtype, data = None, []
     for item in items:
         if not isinstance(item, int | float | complex) and getattr(item, "shape", None) != ():
@@ -135,13 +135,13 @@ def _numbers(items: Sequence[object], libraries: Sequence[Library]) -> Raw | Non
 
 
 def _subscript(path: str, key: object) -> str:
-    """['name'], or {0} for other keys, so that a mapping never reads as a list."""
+    """Spell a key as ['name'], or as {0} for others, so that a mapping never reads as a list."""
     __tracebackhide__ = True
     return f"[{_spell(path, key)}]" if isinstance(key, str) else f"{{{_spell(path, key)}}}"
 
 
 def _spell(path: str, key: object) -> str:
-    """A key as every process spells it, which rules out addresses."""
+    """Spell a key as every process does, which rules out addresses."""
     __tracebackhide__ = True
     if isinstance(key, enum.Enum):
         return f"{type(key).__name__}.{key.name}"

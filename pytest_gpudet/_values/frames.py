@@ -19,7 +19,7 @@ _MISUSES = (AttributeError, IndexError, KeyError, NameError, RuntimeError, TypeE
 
 
 def digest_of_operands(error: BaseException) -> str:
-    """By this, diagnosis tells apart the runs of a bare `assert` that fails every time."""
+    """Digest the operands of the statement that raised, to tell apart runs that all fail."""
     recorder, only_sizes = Recorder(copy=False), _is_about_form(error)
 
     def counts(value: object) -> bool:  # not strings, which are as likely to be temporary paths
@@ -61,7 +61,7 @@ def _operands(error: BaseException) -> dict[str, object]:
 
 
 def release_frames(error: BaseException) -> None:
-    """Clear its frames. They hold arrays, in cycles that only a slow collection would free."""
+    """Clear an error's frames. They hold arrays, in cycles that only a slow collection frees."""
     errors: list[object] = [error]
     seen = set()
     while errors:

@@ -55,7 +55,7 @@ class Leaf(NamedTuple):
 
     @property
     def bits(self) -> tuple[str, tuple[int, ...], str]:
-        """All that equality looks at."""
+        """Return all that equality looks at."""
         return self.dtype, self.shape, self.digest
 
     @property
@@ -76,7 +76,7 @@ def fingerprint(values: Values) -> str:
 
 
 def comparable(value: object) -> object:
-    """Its digest if it is a value, and otherwise itself."""
+    """Return its digest if it is a value, and otherwise itself."""
     recorder = Recorder(copy=False)
     return (
         fingerprint(recorder.values) if recorder.offer("", value, registry.loaded(), "") else value
@@ -106,7 +106,7 @@ class Recorder:
         self._bumped: dict[tuple[str, str], int] = {}
 
     def sibling(self) -> "Recorder":
-        """An empty one for the same run."""
+        """Return an empty recorder for the same run."""
         return Recorder(self._reference, copy=False, copies=self._copies)
 
     def add(self, name: str, value: object, libraries: Sequence[Library], where: str = "") -> None:

@@ -21,7 +21,7 @@ class Stray(NamedTuple):
 
     @property
     def order(self) -> tuple[Any, ...]:
-        """By its contents, since the order of arrival depends on timing."""
+        """A key that sorts by contents, since the order of arrival depends on timing."""
         contents = [(key.name, leaf.bits) for key, leaf in self.leaves.items()]
         return (self.name, 1, contents) if self.rank is None else (self.name, 0, self.rank)
 
@@ -119,7 +119,7 @@ class Run:
                 problems.listener(f"gpudet lost a value from a child process: {message}")
 
     def values(self) -> Values:
-        """So far."""
+        """Return the values that the run has given so far."""
         if self.steps.alone:
             return self.steps.values()
         own = self.recorder.values if self.has_recorded else self.asserted.values

@@ -35,7 +35,7 @@ def sketch(leaf: Leaf) -> str | None:
 
 
 def movement(old: object, new: str | None) -> str | None:
-    """In words. `old` comes from a file, and may be anything."""
+    """Say how far a value has moved. `old` comes from a file, and may be anything."""
     try:
         (size, was, *a), (_, now, *b) = (map(float, str(each).split()) for each in (old, new))
         distance = math.hypot(*(x - y for x, y in zip(a, b, strict=True))) / math.sqrt(_SUMS)

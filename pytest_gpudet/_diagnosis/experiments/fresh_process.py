@@ -25,14 +25,14 @@ _BASE_SEEDS = 6
 
 
 def _times(lab: Lab) -> int:
-    """Processes for each choice, so that chance keeps step under once in 300 diagnoses."""
+    """Return how many processes each choice needs for chance to mislead under once in 300."""
     seen = [lab.findings.first, *(trials[0] for trials in lab.fresh_controls())]
     seen += [lab.findings.last] if lab.findings.last.process else []
     return 3 if len(set(results(seen))) > 2 else 6
 
 
 def small_blocks(lab: Lab) -> Conclusion | None:
-    """As the fill in this process, but reaching the small blocks that C code gets from malloc."""
+    """Test for reads of the small unwritten blocks that C code gets from malloc."""
     process = lab.process(env=NO_SMALL_BLOCK_CACHE)
     order = [0, *(turn.bit_count() % 2 for turn in range(lab.afford(20, least=12)))]
     runs = [lab.base()._replace(host_fill=FILLS[which]) for which in order]
@@ -119,7 +119,7 @@ class ReadOnce:
 
 
 def hash_order_if_likely(lab: Lab) -> Conclusion | None:
-    """Only a fresh process has differed, and one with another hash seed differs from that one."""
+    """Test for hash order first, if two fresh processes with other hash seeds disagree."""
     findings, same = lab.findings, lab.findings.same_seed
     if findings.last.process is None or (same and same.failures):
         return None
@@ -128,7 +128,7 @@ def hash_order_if_likely(lab: Lab) -> Conclusion | None:
 
 @once
 def hash_order(lab: Lab) -> Conclusion | None:
-    """The result is steady within a process, and follows its PYTHONHASHSEED."""
+    """Test whether the result is steady within a process, and follows its PYTHONHASHSEED."""
     findings, (control, _) = lab.findings, lab.fresh_controls()
     if lab.control().changes or varies(control) or lab.processes_differ:
         return None
@@ -170,7 +170,7 @@ def hash_order(lab: Lab) -> Conclusion | None:
 
 
 def process_dependent(lab: Lab) -> Conclusion | None:
-    """The result is steady within a process, and two that were given the same differ."""
+    """Test whether the result is steady within a process, and differs between two like ones."""
     if lab.control().changes or any(map(varies, lab.fresh_controls())):
         return None
 
@@ -198,7 +198,7 @@ def process_dependent(lab: Lab) -> Conclusion | None:
 
 
 def base_seed(lab: Lab) -> Conclusion | None:
-    """Its own seed changes nothing, but its data may have been drawn before it ran."""
+    """Test whether the failure follows the base seed, through data drawn before the test ran."""
     if (
         from_runs(lab.findings).cause != Cause.ALWAYS_FAILS
         or lab.varies

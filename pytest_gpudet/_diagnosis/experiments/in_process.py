@@ -116,7 +116,7 @@ def _by_size_and_chance(lab: Lab, evidence: Sequence[Evidence]) -> Conclusion:
 
 
 def comes_with_contention(lab: Lab) -> Conclusion | None:
-    """The result is steady on a quiet device, and varies beside other work."""
+    """Test whether the result is steady on a quiet device, and varies beside other work."""
     if lab.control().changes or lab.base().contention:
         return None
     loaded = lab.sample(
@@ -141,7 +141,7 @@ def comes_with_contention(lab: Lab) -> Conclusion | None:
 
 
 def by_elimination(lab: Lab) -> Conclusion | None:
-    """What is left once every other experiment has been made, and has shown nothing."""
+    """Name the cause that is left once every other experiment has shown nothing."""
     findings = lab.findings
     if lab.halted or not (lab.control().changes or findings.differed):
         return None

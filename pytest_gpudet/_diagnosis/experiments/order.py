@@ -15,7 +15,7 @@ _Tests = tuple[int, ...]  # places in the history
 
 
 def order_dependent(lab: Lab) -> Conclusion | None:
-    """In a fresh process it passes alone, and fails after some of what this one ran."""
+    """Test whether it passes alone in a fresh process, and fails after some earlier tests."""
     findings, modules = lab.findings, lab.subject.modules
     history = [*modules, *lab.subject.history]
     if not history:
@@ -63,7 +63,7 @@ def order_dependent(lab: Lab) -> Conclusion | None:
 
 
 def only_here(lab: Lab) -> Conclusion | None:
-    """A steady failure that no fresh process shows is not one that always fails."""
+    """Test whether a steady failure shows only in this process, and so is not `always-fails`."""
     if lab.varies or any(each.error for trials in lab.fresh_controls() for each in trials):
         return None
     evidence = [Fact.ONLY_HERE()]
@@ -71,7 +71,7 @@ def only_here(lab: Lab) -> Conclusion | None:
 
 
 def smallest(tests: _Tests, shows: Callable[[_Tests], bool]) -> _Tests:
-    """A subset that still shows the failure, and that has no test to spare."""
+    """Return a subset of the tests that still shows the failure, and has no test to spare."""
     # Mostly one test is enough. If it is not in the later half, the earlier needs no try.
     suspects = tests
     while len(suspects) > 1:
@@ -81,7 +81,7 @@ def smallest(tests: _Tests, shows: Callable[[_Tests], bool]) -> _Tests:
 
 
 def _narrow(kept: _Tests, tests: _Tests, shows: Callable[[_Tests], bool]) -> _Tests:
-    """Given that `kept` shows the failure with `tests` and not without."""
+    """Narrow `tests` down, given that `kept` shows the failure with them and not without."""
     if len(tests) == 1:
         return tests
     early, late = _halves(tests)

@@ -12,7 +12,7 @@ _TELLING = 4  # results, all different, that no chance would give twice
 
 
 def long_sequence(lab: Lab) -> Conclusion | None:
-    """Every run differs, and a fresh process gives the same runs. Two or three processes tell."""
+    """Test whether every run differs, and a fresh process gives the same sequence of results."""
     findings = lab.findings
     if not lab.control().changes or lab.control().changes < lab.control().runs - 1:
         return None
@@ -53,7 +53,7 @@ def _hidden_state(lab: Lab, sequence: list[Trial], fact: Fact) -> Conclusion:
 
 
 def changed_fixtures(lab: Lab) -> list[str]:
-    """The wider fixtures whose values one more run changes."""
+    """Return the wider fixtures whose values one more run changes."""
     if not (shared := lab.subject.fixtures):
         return []
     before = {name: state_of(value) for name, value in shared.items()}

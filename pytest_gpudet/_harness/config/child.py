@@ -63,7 +63,7 @@ class Child:
 
     @property
     def has_runs(self) -> bool:
-        """False when the task is to try a reproduce command just as it was printed."""
+        """Whether it has runs to make. Otherwise it tries a reproduce command just as printed."""
         return self._process is not None
 
     def restrain(self, options: Options) -> None:

@@ -33,7 +33,7 @@ def _note(visible: str) -> str:
 
 
 def move_home(config: pytest.Config, options: Options) -> str | None:
-    """Before the first conftest. Returns the variable's new value, if it was rotated."""
+    """Make the worker's home GPU its first. Returns CUDA_VISIBLE_DEVICES, if that was rotated."""
     from pytest_gpudet._devices.discovery import visible_from
 
     if options.devices.startswith("cpu") or home_is_first():
@@ -49,7 +49,7 @@ def move_home(config: pytest.Config, options: Options) -> str | None:
 
 
 def settle_home(visible: str) -> dict[str, str]:
-    """Once the conftests have had their say. Returns the variables that it has set."""
+    """Settle the home GPU, once the conftests have run. Returns the variables that were set."""
     if os.environ.get(_VISIBLE, visible) != visible:
         return {}
     settled = {_VISIBLE: visible, _HOME: _note(visible)}

@@ -25,7 +25,7 @@ class Known:
 
 
 def read(path: Path) -> str:
-    """With its line ends and byte order mark, which an update keeps."""
+    """Read the file with its line ends and byte order mark, which an update keeps."""
     try:
         text = path.read_bytes().decode("utf-8")
     except OSError as error:

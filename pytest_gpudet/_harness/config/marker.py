@@ -48,7 +48,7 @@ class MarkError(Exception):
 
 
 def arguments(item: pytest.Item) -> dict[str, Any] | None:
-    """The checked arguments of the test's closest mark. None if it has no mark."""
+    """Return the checked arguments of the test's closest mark, or None if it has no mark."""
     if NAME not in item.keywords:
         return None
     # One case's `pytest.param(marks=...)` is closer than the function's decorator.

@@ -214,7 +214,7 @@ def add_options(parser: pytest.Parser) -> None:
 
 
 def read_options(config: pytest.Config, flags: object) -> Options:
-    """`flags` is an argparse namespace."""
+    """Read the options from the ini file and from `flags`, an argparse namespace."""
     options, given_names = Options(), set()
     for name, (kind, _) in ROWS.items():
         key = f"gpudet_{name}"

@@ -26,7 +26,7 @@ class Plan(NamedTuple):
 
 
 def plan_for(item: pytest.Item, options: Options) -> Plan | None:
-    """None for a test that only needs its seeds, which pytest then runs as usual."""
+    """Plan a test. Returns None if it only needs its seeds, and pytest can run it as usual."""
     try:
         mark = marker.arguments(item)
     except marker.MarkError as error:
@@ -72,7 +72,7 @@ def _locks(item: pytest.Item, lock: tuple[str, ...]) -> bool:
 
 
 def unknown_locks(config: pytest.Config, items: list[pytest.Item], options: Options) -> list[str]:
-    """A warning for each mark to lock by that is neither registered nor on any test."""
+    """Return a warning for each mark to lock by that is neither registered nor on any test."""
     import difflib
 
     known = {re.split(r"[:(]", line)[0].strip() for line in config.getini("markers")}

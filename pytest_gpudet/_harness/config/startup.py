@@ -94,7 +94,7 @@ class Startup:
         return self.preallocation
 
     def collected(self) -> None:
-        """Every conftest and test module has been imported."""
+        """Finish starting up, now that every conftest and test module has been imported."""
         if self.thread_counts is not None:
             self.thread_counts.collected()
         if self._home is not None:

@@ -12,7 +12,7 @@ _SECTION = "gpudet"
 
 
 def failure_text(item: pytest.Item, text: str) -> Any:
-    """A `longrepr` without a traceback."""
+    """Make a `longrepr` without a traceback."""
     try:
         pytest.fail(printable(text), pytrace=False)
     except pytest.fail.Exception as error:
@@ -31,7 +31,7 @@ def add_text(report: pytest.TestReport, text: str) -> None:
 
 
 def begin_short_line(report: pytest.TestReport, text: str) -> None:
-    """Of pytest's short summary, which cuts each line to the terminal's width."""
+    """Put the text first in the test's line of pytest's short summary, which is cut to fit."""
     if crash := getattr(report.longrepr, "reprcrash", None):
         crash.message = f"{printable(text)}: {crash.message.removeprefix('Failed: ')}"
 
@@ -43,6 +43,6 @@ def add_properties(report: pytest.TestReport, result: Result) -> None:
 
 
 def attach(report: pytest.TestReport, result: Result) -> None:
-    """To a test's last report, on which it travels to the ledger."""
+    """Attach a result to a test's last report, on which it travels to the ledger."""
     add_properties(report, result)
     vars(report)["gpudet"] = result.pack()

@@ -193,7 +193,7 @@ class Judgement:
         return str(devices[trial.conditions.device]) if devices else None
 
     def _shortened(self, diagnosis: Diagnosis) -> Diagnosis:
-        """With its places as the user would type them."""
+        """Return the diagnosis with its places as the user would type them, and their source."""
         shorten = self._session.names.shorten
 
         def shortened(source: Source) -> Source:
@@ -211,7 +211,7 @@ class Judgement:
         )
 
     def reports(self, result: Result) -> list[pytest.TestReport]:
-        """Those of the run that matters, the teardown's last."""
+        """Return the reports of the run that matters, with the teardown's last."""
         item, reports, last = self._case.item, self._shown.reports, self._findings.last
         self._shown.count_subtests()
         call = reports[-2]

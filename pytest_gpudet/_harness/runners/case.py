@@ -77,7 +77,7 @@ class Case:
         self.begin_stage("run", self.total)
 
     def seed_flag(self, seed: int) -> int | None:
-        """The --gpudet-test-seed that a command needs for a run at this seed.
+        """Return the --gpudet-test-seed that a command needs for a run at this seed.
 
         The test's own seed follows from the base seed. But a command has no sweep and no reruns,
         and without those the suite or Hypothesis might do the seeding.
@@ -103,7 +103,7 @@ class Case:
             self._label, self._count, self._of_total = before
 
     def begin_inquiry(self) -> None:
-        """Into a failure. That counts against the total budget too."""
+        """Begin to look into a failure. The time counts against the total budget too."""
         self._searching = True
         if (total := self.session.options.total_budget) is not None:
             self.budget = max(min(self.budget, total - self.session.inquiries.seconds()), 0)

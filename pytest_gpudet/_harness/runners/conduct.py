@@ -45,7 +45,7 @@ def conduct(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
 
 
 def _sanitizer_for(case: Case, findings: Findings, diagnosis: Diagnosis) -> str | None:
-    """The program, if it was asked for or may tell where in a kernel a race is."""
+    """Find compute-sanitizer, if it was asked for or may tell where in a kernel a race is."""
     if case.session.options.sanitize:
         ran = any(report.when == "call" for report in findings.first.details.reports)
         wanted = ran and gpu_numbers(case.devices) and not findings.last.skipped

@@ -95,7 +95,7 @@ class Fresh:
     def _finished(
         self, request: Request, env: Mapping[str, str], typed: Sequence[str] | None = None
     ) -> Iterator[Launched]:
-        """A pytest that has been launched, and has ended in time."""
+        """Launch a pytest, and wait until it has ended. Raises `Halt` if it takes too long."""
         case, session = self._case, self._session
         planned = case.stage == "run"
         allowed = 5 * case.first_seconds * max(len(request.runs), 1)
@@ -115,7 +115,7 @@ class Fresh:
 
 
 def read_trials(folder: Path, process: Process, reference: Trial | None) -> list[Trial]:
-    """The runs that another process has made. Raises `Halt` if they say nothing of the test."""
+    """Read the runs that another process made. Raises `Halt` if they say nothing of the test."""
     trials = serialize.take_trials(folder, process)
     for problem in trials[-1].problems if trials else ():
         problems.listener(problem)
@@ -127,7 +127,7 @@ def read_trials(folder: Path, process: Process, reference: Trial | None) -> list
 
 
 def _fell_back_to_cpu(ours: Trial, theirs: Trial) -> bool:
-    """As JAX does by itself, and many suites do, when a GPU cannot be had."""
+    """Whether the other process used the CPU, as JAX and many suites do when no GPU can be had."""
     here, there = (any(x.from_gpu for x in each.values.values()) for each in (ours, theirs))
     return here and not there and bool(theirs.values) and theirs.error is None
 

@@ -68,7 +68,7 @@ class InProcess:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Around all of a test's runs."""
+        """Put in force what lasts for all of a test's runs."""
         hooks, interact = self._hooks, self._hooks.pytest_exception_interact
 
         def interact_once(**arguments: Any) -> None:
@@ -139,7 +139,7 @@ class InProcess:
         return trial
 
     def wider_fixtures(self) -> dict[str, object]:
-        """The values that the test's runs share, by name."""
+        """Return the values that the test's runs share, by name."""
         return self._shared
 
     @contextmanager
@@ -164,7 +164,7 @@ class InProcess:
         compat.open_request(self._item)
 
     def _respecting_suite(self, conditions: Conditions) -> Conditions:
-        """With the thread count that the suite has fixed, if it has."""
+        """Give the conditions the thread count that the suite has fixed, if it has fixed one."""
         counts = self._case.session.start.thread_counts
         if conditions.threads and counts and not conditions.force_threads:
             fixed = counts.fixed_for(reversed(self._item.listchain()))
@@ -238,7 +238,7 @@ class InProcess:
             synchronize(run.devices)
 
     def _wrapped(self, test: Callable[..., Any]) -> Callable[..., Any]:
-        """So that what it returns, and perhaps what it holds, become its values."""
+        """Wrap a test so that what it returns, and perhaps what it holds, become its values."""
         if self._case.takes_everything:
             from pytest_gpudet._values.unasked.held import holding
 

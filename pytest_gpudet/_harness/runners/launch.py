@@ -38,7 +38,7 @@ class Launched(NamedTuple):
 
 
 def handed_down() -> dict[str, str]:
-    """The variables that we have set since the start, and that a child needs too."""
+    """Return the variables that we have set since the start, and that a child needs too."""
     return {name: os.environ[name] for name in _HANDED_DOWN if name in os.environ}
 
 
@@ -46,7 +46,7 @@ def handed_down() -> dict[str, str]:
 def launch(
     session: Session, request: Request, env: Mapping[str, str], typed: Sequence[str] | None = None
 ) -> Iterator[Launched]:
-    """It has this pytest's path and arguments, or else is as the user's `pytest *typed` would be.
+    """Start a pytest with this one's path and arguments, or else as `pytest *typed`.
 
     It is killed as the block ends, along with whatever its tests started.
     """

@@ -26,7 +26,7 @@ _MOST_SHOWN = 8
 
 
 def sanitized(case: Case, findings: Findings, known: Diagnosis, program: str) -> Diagnosis:
-    """What the sanitizer saw goes before what was inferred. If it saw nothing, that stands."""
+    """Run the test under the sanitizer. What that sees goes before the inferred diagnosis."""
     found: list[tuple[Finding, str | None]] = []
     case.begin_stage(sanitizer.NAME, len(sanitizer.TOOLS))
     case.was_sanitized = True
@@ -54,7 +54,7 @@ def sanitized(case: Case, findings: Findings, known: Diagnosis, program: str) ->
 def _run(
     case: Case, findings: Findings, program: str, tool: str
 ) -> list[tuple[Finding, str | None]]:
-    """Each finding, with its line in the user's files."""
+    """Run one of the sanitizer's tools. Returns each finding, with its line in the user's files."""
     fresh, problem = Fresh(case), None
     with tempfile.TemporaryDirectory(prefix="gpudet-", ignore_cleanup_errors=True) as name:
         report = Path(name, "report.xml")
@@ -90,7 +90,7 @@ def _source(finding: Finding, where: str | None) -> Source:
 
 
 def _own_line(accesses: Sequence[Access], sources: Sequence[str]) -> str | None:
-    """In a file of the user's: the kernel's own, or a module that has its source as a string."""
+    """Find a finding's line in the kernel's own file, or in a module that holds its source."""
     for access in (each for each in accesses if each.line):
         if os.path.isfile(access.path):
             return f"{access.path}:{access.line}" if owner(access.path) is Owner.USER else None

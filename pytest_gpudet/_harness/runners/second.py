@@ -98,7 +98,7 @@ class SecondInterpreter:
         return trials[0]
 
     def confirm(self, case: Case, noise: NoiseFilter, trial: Trial, reference: Trial) -> Trial:
-        """The same failure in a process of the test's own. Raises `Halt` if there is none."""
+        """Bring the failure back in a process of the test's own. Raises `Halt` if that fails."""
         case.begin_stage("run")
 
         def run_alone(process: Process) -> Trial:

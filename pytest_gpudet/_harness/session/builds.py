@@ -54,11 +54,11 @@ class Builds:
             self._rebuilt[fixture] = count
 
     def worker_variable(self, *, always: bool = False) -> dict[str, str]:
-        """What makes another process draw as this worker. It is empty until a fixture has drawn."""
+        """Return what makes another process draw as this worker, once a fixture has drawn."""
         return {WORKER: self.worker} if self.worker and (always or self._worker_matters) else {}
 
     def variables(self, item: pytest.Item) -> dict[str, str]:
-        """What makes another process give this test's fixtures the numbers that they have here."""
+        """Return what makes another process give this test's fixtures the same numbers."""
         names = getattr(item, "fixturenames", ()) if self._rebuilt else ()
         counts = [f"{name}={self._rebuilt[name]}" for name in names if name in self._rebuilt]
         return {REBUILT: ",".join(counts)} if counts else {}

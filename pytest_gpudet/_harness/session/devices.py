@@ -27,7 +27,7 @@ class Devices:
 
     @cached_property
     def discovery(self) -> Discovery:
-        """Not before it is needed: a conftest may yet set CUDA_VISIBLE_DEVICES."""
+        """Discover the GPUs as late as may be, since a conftest may set CUDA_VISIBLE_DEVICES."""
         return Discovery() if self._options.devices.startswith("cpu") else discover()
 
     @cached_property
@@ -45,7 +45,7 @@ class Devices:
         return f"CPU devices, not a GPU ({why})"
 
     def choose(self, count: int) -> list[Device]:
-        """The worker's home device, and those after it."""
+        """Return the worker's home device, and those after it."""
         if count == 0 or not self.pool:
             return [Device(index) for index in range(count)]
         pool, on_gpus = self.pool, bool(self.discovery.gpus)

@@ -21,7 +21,7 @@ class FixtureValues:
 
     @contextmanager
     def recording(self, fixturedef: object | None) -> Iterator[None]:
-        """Around a fixture's set-up, or with None its teardown. Neither is part of the test."""
+        """Keep what a fixture records in its set-up, or with None its teardown, from the test."""
         if not self.wanted:
             with active.As(None):
                 yield

@@ -36,7 +36,7 @@ class Flags(NamedTuple):
 
 
 def kept_flags(config: pytest.Config, groups: Mapping[str, str], *, selecting: bool) -> Flags:
-    """`selecting` keeps those that choose tests too."""
+    """Return the user's flags that shape a run. `selecting` keeps those that choose tests too."""
     known, kept = compat.flag_actions(config), Flags([], [])
     wanted = _KEPT | _SELECTING if selecting else _KEPT
     positional = config.option.file_or_dir or ()
@@ -64,7 +64,7 @@ def kept_flags(config: pytest.Config, groups: Mapping[str, str], *, selecting: b
 
 
 def _shown(name: str, words: list[str], action: argparse.Action) -> list[str]:
-    """`words` are the flag called `name`, and its values."""
+    """Hide the values in `words`, which are the flag called `name` and its values."""
     is_setting = action.dest == "override_ini"
     if action.nargs == 0 or (action.dest in _KEPT | _SELECTING and not is_setting):
         return words
@@ -82,7 +82,7 @@ def _shown(name: str, words: list[str], action: argparse.Action) -> list[str]:
 
 
 def _expand(config: pytest.Config, word: str) -> Iterator[str]:
-    """An @file stands for its lines."""
+    """Replace an @file with its lines."""
     file = Path(config.invocation_params.dir, word[1:])
     if word.startswith("@") and file.is_file():
         for line in file.read_text(errors="surrogateescape").splitlines():

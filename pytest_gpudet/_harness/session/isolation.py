@@ -136,7 +136,7 @@ class Isolation:
         self._checkpoints = [x for name, x in checkpoints().items() if name in left] if left else []
 
     def rewinds(self) -> list[Undo]:
-        """What gives a rerun the numbers that this run had from its suite."""
+        """Return the functions that give a rerun the numbers that this run had from its suite."""
         return self._checkpoints
 
     def inheritance(self) -> Inheritance:
@@ -145,7 +145,7 @@ class Isolation:
         return Inheritance(self._left, drawn)
 
     def base_seed_consumers(self, item: pytest.Item) -> list[str]:
-        """What drew numbers for the test beforehand, from the base seed and not from its own."""
+        """Name the imports and wider fixtures that drew for this test, from the base seed."""
         if not self._base_seed_consumers:
             return []
         names = (None, *getattr(item, "fixturenames", ()))

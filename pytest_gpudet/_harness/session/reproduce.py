@@ -52,7 +52,7 @@ class Commands:
         self._templates: dict[object, tuple[str, str]] = {}
 
     def quick(self, item: pytest.Item, argument: str) -> str:
-        """`str(for_test(item))` for an item with this argument, cheap enough for every test."""
+        """Return the command for an item with this argument, cheaply enough for every test."""
         if (template := self._templates.get(item.parent)) is None:
             # The test has yet to run, so any of its fixtures may draw.
             command = self.for_test(item, env=self._builds.worker_variable(always=True))
@@ -73,7 +73,7 @@ class Commands:
         env: Mapping[str, str] | None = None,
         **overrides: object,
     ) -> Command:
-        """For a test, a collector, or None: all that was selected. `overrides` are our options."""
+        """Return the command for a test, a collector, or with None, all that was selected."""
         config = self._config
         if node is None:
             given = config.args if config.args_source is config.ArgsSource.ARGS else []
@@ -97,7 +97,7 @@ class Commands:
         )
 
     def _order_flags(self, *, is_list: bool) -> list[str]:
-        """What makes several tests run in the order that they had. `is_list`: each one is named."""
+        """Return the flags that keep several tests in their order. `is_list`: each is named."""
         config, flags = self._config, []
         if hasattr(config, "workerinput"):
             flags.append("-n0")

@@ -20,7 +20,7 @@ _SECRET = re.compile(r"(?i)pass(?!es)|pwd|secret|token(?!s|iz)|key|auth|cred|otp
 
 
 def hide_value(option: str, value: str) -> str:
-    """The value of an option if it is plainly harmless, and otherwise `<hidden>`.
+    """Return an option's value if it is plainly harmless, and otherwise `<hidden>`.
 
     Harmless are short numbers, a few words such as `true` and `cuda`, and paths that exist.
     """
@@ -28,7 +28,7 @@ def hide_value(option: str, value: str) -> str:
 
 
 def hide(words: Sequence[str]) -> list[str]:
-    """The arguments of a program whose options we do not know, with their values hidden."""
+    """Hide the values among the arguments of a program whose options we do not know."""
     shown, option = [], ""
     for word in words:
         if _OPTION.fullmatch(word) and not (_SECRET.search(option) and word[:2] != "--"):
@@ -48,7 +48,7 @@ def hide(words: Sequence[str]) -> list[str]:
 
 
 def _split(word: str) -> tuple[str, str]:
-    """The name and the value of `--name=value`, `name=value` or `-nVALUE`."""
+    """Return the name and the value of `--name=value`, `name=value` or `-nVALUE`."""
     if named := _SETTING.match(word) or re.match(r"-[A-Za-z](?=.)", word):
         return named[0], word[named.end() :]
     return "", word

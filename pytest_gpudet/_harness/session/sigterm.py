@@ -11,7 +11,7 @@ _forking = threading.local()
 
 
 def interrupt_on_sigterm() -> Undo:
-    """Until undone. A handler of the suite's own stands, and a second signal ends the process."""
+    """Treat SIGTERM as Ctrl-C until undone, unless the suite has a handler. A second one kills."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     if not in_main_thread or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
         return lambda: None

@@ -145,7 +145,7 @@ class Session:
         return Inquiries(self._inquiries_folder() if self.orders else None)
 
     def forget_inquiries(self) -> None:
-        """Once xdist's workers have ended."""
+        """Remove what xdist's workers shared of their inquiries, once they have ended."""
         if folder := self._inquiries_folder():
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -158,17 +158,17 @@ class Session:
         return derive(self.base_seed, name.stable)
 
     def earlier(self) -> dict[str, _Node]:
-        """The modules imported and then the tests run, by their stable names."""
+        """Return the modules imported and then the tests run, by their stable names."""
         nodes: list[_Node] = [*self.modules, *self.history]
         return {self.names.of(each).stable: each for each in nodes}
 
     def as_imported(self, nodes: Sequence[_Node]) -> list[_Node]:
-        """In the order in which their files were imported."""
+        """Sort nodes by the order in which their files were imported."""
         places = {each.path: place for place, each in enumerate(self.modules)}
         return sorted(nodes, key=lambda node: places.get(node.path, len(places)))
 
     def save_seed(self) -> None:
-        """Before any test runs, so that `--gpudet-seed=last` works after a crash."""
+        """Save the base seed before any test runs, so that `last` works after a crash."""
         if hasattr(self.config, "cache") and not self.config.option.collectonly:
             self.config.cache.set(_LAST_SEED, self.base_seed)
 
@@ -235,7 +235,7 @@ class Session:
             self.catch_sigterm()
 
     def catch_sigterm(self) -> None:
-        """Only a process that has something to finish or clean up does."""
+        """Treat SIGTERM as Ctrl-C. Only a process that has something to clean up asks for this."""
         if not self._interruptible:
             from pytest_gpudet._harness.session.sigterm import interrupt_on_sigterm
 
@@ -252,7 +252,7 @@ class Session:
         return lines
 
     def show_problems(self, nodeid: str = "") -> None:
-        """As warnings, but past the filters, which might make errors of them."""
+        """Show our own errors as warnings, past the filters, which might make errors of them."""
         while self.start.problems:
             text = printable(self.start.problems.pop(0))
             warning = warnings.WarningMessage(

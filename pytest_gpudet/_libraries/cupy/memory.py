@@ -12,7 +12,7 @@ from pytest_gpudet._patching.attributes import replace
 
 
 class Fill:
-    """In force from its creation until `stop`."""
+    """Fills CuPy's new memory, from its creation until `stop`."""
 
     def __init__(self, cuda: Any, byte: Byte, streams: dict[int, Any]) -> None:
         """`streams` keeps a stream of our own for each GPU, from one run to the next."""

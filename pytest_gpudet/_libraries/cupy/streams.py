@@ -52,7 +52,7 @@ def stall(stalls: Stalls, *, at_once: bool) -> Undo:
         return lambda: bool(end.done)
 
     def consider(*others: Any, **details: object) -> None:
-        """The current stream, and those of the others that are on the current device."""
+        """Offer the current stream, and the others on the current device, to be stalled."""
         gpu = cuda.runtime.getDevice()
         here = [each for each in others if each is not None and each.device_id == gpu]
         for stream in {each.ptr: each for each in (cuda.get_current_stream(), *here)}.values():

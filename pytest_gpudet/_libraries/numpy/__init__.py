@@ -14,7 +14,7 @@ _X87_BITS, _X87_BYTES = 63, 10  # an x87 long double is stored with padding afte
 
 
 def unpack_array(array: Any, *, borrowed: bool, from_gpu: bool = False) -> Raw | Parts:
-    """For a plain ndarray, which is what the other libraries convert theirs to."""
+    """Read a plain ndarray, which is what the other libraries convert their arrays to."""
     import numpy as np
 
     if array.dtype.names:
@@ -47,7 +47,7 @@ def _name(dtype: object) -> str:
 
 
 def without_repeats(strides: Iterable[int]) -> tuple[Any, ...]:
-    """An index that leaves one element along each axis that an array is broadcast over."""
+    """Return an index that leaves one element along each axis that an array is broadcast over."""
     return (*(slice(None if step else 1) for step in strides), ...)
 
 

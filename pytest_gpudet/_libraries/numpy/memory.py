@@ -63,7 +63,7 @@ def _api() -> tuple[Any, Any]:
 
 @functools.cache
 def _filling(previous: object) -> object:
-    """The handler `previous`, but for its malloc."""
+    """Return an allocator that is like `previous`, but fills what its malloc gives."""
     original = _Handler.from_address(_capsule_pointer(previous, _CAPSULE_NAME))
     handler = _Handler.from_buffer_copy(original)
     allocate = _MallocWithGil(handler.malloc)

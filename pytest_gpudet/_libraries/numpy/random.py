@@ -89,7 +89,7 @@ class NumPyRandom(Library, GlobalGenerator):
         return undo
 
     def _state_if_gaussian_cached(self) -> Any:
-        """Normals come in pairs, and a swap would drop the one that is waiting.
+        """Return the state if a normal is waiting in it, since a swap would drop that one.
 
         Only a draw can add one, so a generator that had none and has not moved still has none.
         """

@@ -19,7 +19,7 @@ _digests: dict[object, str] = {}
 
 
 def reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
-    """The offsets from an array's first element at which its memory begins and ends."""
+    """Return the offsets from an array's first element at which its memory begins and ends."""
     steps = [(size - 1) * step for size, step in zip(shape, strides, strict=True)]
     return sum(x for x in steps if x < 0), sum(x for x in steps if x > 0) + itemsize
 
@@ -31,7 +31,7 @@ def _bounds(array: Any) -> tuple[int, int]:
 
 
 def _owner(array: Any) -> Any:
-    """The last of a view's bases."""
+    """Return the last of a view's bases."""
     while issubclass(type(array), np.ndarray) and array.base is not None:
         array = array.base
     return array
@@ -96,7 +96,7 @@ def is_spread(nbytes: int, shape: Sequence[int], strides: Sequence[int], itemsiz
 
 
 def spread_digest(view: Any) -> str:
-    """The digest of its dense copy, made a piece at a time and once for all the runs."""
+    """Return the digest of its dense copy, made a piece at a time and once for all the runs."""
     low, high = _bounds(view)
     memory = (ctypes.c_char * (high - low)).from_address(low)
     key = view.dtype, view.shape, view.strides, xxhash.xxh3_128_digest(memory)

@@ -22,7 +22,7 @@ class _Markup(str):
 
 
 def _tag(name: str, *parts: str, **attributes: str) -> _Markup:
-    """`name` may end in ".class"."""
+    """Make an element, and escape its text. `name` may end in ".class"."""
     name, _, style = name.partition(".")
     attributes |= {"class": style} if style else {}
     head = "".join(f' {key}="{html.escape(value)}"' for key, value in attributes.items())

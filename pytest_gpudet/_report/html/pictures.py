@@ -9,7 +9,7 @@ _WIDTH = 384
 
 
 def heat_map(cells: Sequence[str]) -> str:
-    """One stroke for each run of equal cells, which keeps a page of a thousand small."""
+    """Draw where an array differs. Equal cells in a row share a stroke, to keep the page small."""
     high, wide = len(cells), len(cells[0])
     side = min(_WIDTH // wide, 128 // high, 24)
     paths = []
@@ -29,7 +29,7 @@ def heat_map(cells: Sequence[str]) -> str:
 
 
 def rate_bar(failures: int, runs: int) -> str:
-    """The rate from 0 to 100%, within its 95% interval."""
+    """Draw a rate from 0 to 100%, within its 95% interval."""
     low, high = (_WIDTH * each for each in interval(failures, runs))
     return (
         f'<svg class="rate" role="img" aria-label="{failures} of {runs}" viewBox="-6 0 '
