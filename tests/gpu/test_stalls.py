@@ -141,7 +141,7 @@ def test_pytorchs_gpu_and_pinned_memory_is_filled_and_its_statistics_stay(torch_
     result = torch_project.run("--gpudet-repeat=3").expect(1)
     failed = [name for name, outcome in result.outcomes.items() if outcome != "passed"]
     assert [name[:13] for name in failed] == ["test_tail[990"] * 2, result
-    assert "could not" not in result.output
+    assert all(result.tests[name]["difference"]["first_index"] == [990] for name in failed), result
 
 
 def test_cupys_pinned_memory_is_filled(project):

@@ -95,7 +95,8 @@ def test_flags_are_found_however_they_were_given(project, flags):
             logging.debug("a"); warnings.warn("b")
             assert not caplog.records and not request.config.option.gpu
     """)
-    project.shell(project.run(*flags.split()).expect(1).test["reproduce"]).expect(1)
+    why = "UserWarning: b" if "W" in flags else "LogRecord" if "log" in flags else "not True"
+    project.shell(project.run(*flags.split()).expect(1, why).test["reproduce"]).expect(1, why)
 
 
 def test_after_python_m_pytest_which_adds_the_current_folder(project):

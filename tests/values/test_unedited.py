@@ -229,19 +229,22 @@ def test_pandas_checks_and_arrays_in_cells(project):
         def test_checked(): pd.testing.assert_series_equal(pd.Series(noisy()), pd.Series([1.0] * 2))
         def test_cells(): frame = pd.DataFrame({"embedding": [noisy()], "label": ["a"]})
     """)
-    project.run("--gpudet-repeat=2", "--gpudet-values=all").expect(1, "2 failed")
+    result = project.run("--gpudet-repeat=2", "--gpudet-values=all").expect(1, "2 failed")
+    names = [each["difference"]["name"] for each in result.tests.values()]
+    assert names == ["pd.Series(noisy())", "frame['embedding'][0]"]
 
 
 def test_required_fails_a_test_that_has_nothing(project):
     project.write("def test_none(): tolerance = 0.5\ndef test_some(): x = abs(-0.5)")
     result = project.run("--gpudet-repeat=2", "--gpudet-values=required").expect(1)
     assert result.outcomes == {"test_none": "failed", "test_some": "passed"}
+    assert "The test has no values to compare" in result.output
 
 
 def test_each_part_of_the_audit_can_be_overridden(project):
     project.write("def test_it(): x = abs(-0.5)")
-    assert project.run("--gpudet-audit").expect(0).test["runs"] == 5
-    assert project.run("--gpudet-audit", "-o", "gpudet_repeat=2").expect(0).test["runs"] == 2
+    assert project.run("--gpudet-audit").expect(0).test["runs"] == 6
+    assert project.run("--gpudet-audit", "-o", "gpudet_repeat=2").expect(0).test["runs"] == 3
     project.run("--gpudet-audit", "--gpudet-values=auto").expect(0, "0 of 1 test")
 
 
