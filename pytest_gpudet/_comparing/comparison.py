@@ -142,7 +142,10 @@ class _Runs:
             swapped = [each.swapped() for each in changed]
             found += [each.swapped() for each in _findings(self._backward, swapped)]
         if self._works_in_pieces():
-            sure = [each for each in found if each.way in _SURE] + self._in_pieces()
+            reached = self._ancestors(changed)
+            changes = (x for x in self._forward.changes.values() if x.node in reached)
+            sure = [traced_back(self._forward, x) for x in changes if x.way is Way.WEIGHT]
+            sure += [each for each in found if each.way in _SURE] + self._in_pieces()
             return min(sure, key=self._rank, default=None)
         best = min(found, key=self._rank, default=None)
         return best and (self._escaped_draw(best) or best)
@@ -213,15 +216,19 @@ class _Runs:
         here, there = (mine[found.here[0]],), (theirs[found.there[0]],)
         return [found._replace(here=here, there=there, way=Way.ARGUMENT)]
 
-    def _first_bit(self, unequal: list[Pair]) -> Finding | None:
-        """Finds the first node that differs at all, among those that the results were made from."""
-        matching, graph = self._forward, self.here
-        waiting = [each.here.node for each in unequal if each.here.node is not None]
-        reached = set(waiting)
+    def _ancestors(self, pairs: list[Pair]) -> set[int]:
+        """Returns the nodes that some results were made from, back to those with equal bits."""
+        waiting = [each.here.node for each in pairs if each.here.node is not None]
+        reached, is_exact = set(waiting), self._forward.is_exact
         while waiting:
-            inputs = {x for x in graph.inputs(waiting.pop()) if not matching.is_exact[x]} - reached
+            inputs = {x for x in self.here.inputs(waiting.pop()) if not is_exact[x]} - reached
             reached |= inputs
             waiting += inputs
+        return reached
+
+    def _first_bit(self, unequal: list[Pair]) -> Finding | None:
+        """Finds the first node that differs at all, among those that the results were made from."""
+        matching, graph, reached = self._forward, self.here, self._ancestors(unequal)
         paired = (x for x in reached if matching.twin[x] != NONE and graph.digest[x] != NO_DIGEST)
         paired = (x for x in paired if matching.is_met[x] or matching.distance[x] < 0.01)
         if (node := min((x for x in paired if not matching.is_exact[x]), default=None)) is None:

@@ -215,11 +215,15 @@ class Matching:
         if not changed or apart > allowed(noise):
             return bool(changed) and (apart < _RELATED or self._misses[NONE] > 4 * _PATIENCE)
         is_diluted = self.a.traits[node].effect is Effect.ADDS and len(changed) == 1
+        is_diluted = is_diluted and self._has_certain_change(changed[0])
         return is_diluted or self.a.is_swamped(node) or not self._undoes(inputs, apart, noise)
+
+    def _has_certain_change(self, node: int) -> bool:
+        return self.cause[node] != NONE and self.changes[self.cause[node]].is_certain
 
     def _undoes(self, inputs: list[int], apart: float, noise: float) -> bool:
         """Tells whether a distance has fallen too far for a change to have been merely diluted."""
-        carried = [self.distance[each] for each in inputs if self.cause[each] != NONE]
+        carried = [self.distance[each] for each in inputs if self._has_certain_change(each)]
         return not carried or _DROP * max(apart, noise) < max(carried)
 
     def _search(

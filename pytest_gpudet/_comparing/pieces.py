@@ -10,15 +10,24 @@ from itertools import accumulate
 import numpy as np
 
 from pytest_gpudet._comparing.graph import NO_DIGEST, Detail, Graph
-from pytest_gpudet._comparing.sketches import COLUMNS, FIRST_SUM, LENGTH, TOTAL
+from pytest_gpudet._comparing.sketches import COLUMNS, FIRST_SUM, LENGTH, TOTAL, significand_bits
 
 
 def pooled(graph: Graph, end: int) -> tuple[Graph, list[int]]:
     """Pools the nodes up to `end`, and returns with the result the first node of each pool."""
+    numbers: dict[object, int] = {}
+    pool_of: list[int] = []
     members: dict[int, list[int]] = defaultdict(list)
+    weight = ""  # the last that was used, which tells apart the layers that share a function
     for node in range(end):
-        members[graph.site[node]].append(node)
-    numbers = {site: number for number, site in enumerate(members)}
+        weight = graph.site_of(node).on or weight
+        module = graph.site_of(node).place.module or "("
+        has_path = (
+            "(" in module or graph.size[node] < 2 or not graph.detail_of(node).dtype.count("float")
+        )
+        key = graph.site[node], "" if has_path else weight
+        pool_of.append(numbers.setdefault(key, len(numbers)))
+        members[pool_of[-1]].append(node)
     sketch = np.zeros((len(members), COLUMNS))
     details, digests, inputs = [], [], []
     for number, nodes in enumerate(members.values()):
@@ -26,9 +35,10 @@ def pooled(graph: Graph, end: int) -> tuple[Graph, list[int]]:
             nodes = nodes[:1]
         dtype, _, arguments = graph.detail_of(nodes[0])
         kept = tuple((name, x) for name, x in arguments if not str(x).startswith(("[", "(")))
+        dtype = dtype if significand_bits(dtype) else "float32"  # these sums are not exact
         details.append(Detail(dtype, (sum(graph.size[each] for each in nodes),), kept))
         digests.append(graph.digest[nodes[0]] if len(nodes) == 1 else NO_DIGEST)
-        given = (numbers[graph.site[each]] for each in graph.inputs(nodes[0]))
+        given = (pool_of[each] for each in graph.inputs(nodes[0]))
         inputs.append([each for each in given if each < number])
         rows = graph.sketch[nodes]
         length = sketch[number, LENGTH] = np.sqrt(np.square(rows[:, LENGTH]).sum())
@@ -38,5 +48,13 @@ def pooled(graph: Graph, end: int) -> tuple[Graph, list[int]]:
     edges = [each for given in inputs for each in given]
     starts = [0, *accumulate(map(len, inputs))]
     count, first = len(members), [nodes[0] for nodes in members.values()]
-    columns = list(members), list(range(count)), digests, sketch, starts, edges, [0] * len(edges)
+    columns = (
+        [graph.site[each] for each in first],
+        list(range(count)),
+        digests,
+        sketch,
+        starts,
+        edges,
+        [0] * len(edges),
+    )
     return Graph(graph.sites, details, *columns), first

@@ -1,0 +1,119 @@
+"""A resumed run against an uninterrupted one, as two traces and within one function."""
+
+import io
+from dataclasses import replace
+
+import pytest
+
+from pytest_gpudet._assertions.equivalence import _traced
+from pytest_gpudet._comparing.comparison import parting_of
+from pytest_gpudet._report.parting import describe
+from tests.comparing.support import parting
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+DATA = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
+
+
+class Job:
+    def __init__(self):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 4))
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.01)
+        self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda n: 0.9**n)
+        self.row = self.count = 0
+
+    def train(self, steps):
+        for _ in range(steps):
+            x = DATA[self.row : self.row + 5]
+            self.row, self.count = self.row + 5, self.count + 1
+            self.optimizer.zero_grad()
+            ((self.model(x) - x).square().mean() * (self.count / 10)).backward()
+            self.optimizer.step()
+            self.schedule.step()
+        return self.model.state_dict()
+
+    def saved(self):
+        parts = [each.state_dict() for each in (self.model, self.optimizer, self.schedule)]
+        torch.save([*parts, torch.get_rng_state(), self.row, self.count], file := io.BytesIO())
+        return file.getvalue()
+
+    def load(self, saved, forgets):
+        weights, state, schedule, draws, row, count = torch.load(io.BytesIO(saved))
+        if forgets != "the weights":
+            self.model.load_state_dict(weights)
+        self.optimizer.load_state_dict(
+            {**state, "state": {}} if forgets == "the optimizer's state" else state
+        )
+        if forgets != "the schedule":
+            self.schedule.load_state_dict(schedule)
+        if forgets != "a generator":
+            torch.set_rng_state(draws)
+        self.row = 0 if forgets == "the data's order" else row
+        self.count = 0 if forgets == "a counter" else count
+        return self
+
+
+def halfway():
+    (job := Job()).train(4)
+    return job.saved()
+
+
+def as_traces(forgets):
+    saved = halfway()
+    whole = _traced(lambda: Job().train(7))[0]
+    resumed = _traced(lambda: Job().load(saved, forgets).train(3))[0]
+    found = parting_of(replace(resumed, outputs=[]), replace(whole, outputs=[]), is_training=True)
+    print(describe(found))
+    return found
+
+
+def in_one_function(forgets):
+    return parting(
+        lambda: Job().train(7), lambda: (s := halfway()) and Job().load(s, forgets).train(3)
+    )
+
+
+THINGS = [
+    "the weights",
+    "the optimizer's state",
+    "the schedule",
+    "a generator",
+    "the data's order",
+    "a counter",
+]
+
+
+@pytest.mark.parametrize("compare", [as_traces, in_one_function])
+def test_a_whole_resume_gives_the_same_bits(compare):
+    assert compare(None).verdict == "same"
+
+
+@pytest.mark.parametrize("compare", [as_traces, in_one_function])
+@pytest.mark.parametrize("thing", THINGS)
+def test_what_was_not_restored_is_named(compare, thing):
+    found = compare(thing)
+    assert (found.verdict, found.step) == ("differs", 5 if thing == "the schedule" else 4)
+    assert found.why.rpartition(": ")[2] in (
+        f"{thing} was not restored",
+        f"{thing} were not restored",
+    )
+
+
+def test_an_empty_state_is_told_by_its_name():
+    found = as_traces("the optimizer's state")
+    assert found.why.startswith("its input exp_avg is all zeros here, and had a size of ")
+    assert (found.place.phase, found.on) == ("optimizer", "0.weight")
+
+
+def test_a_run_that_takes_fewer_steps_is_no_resume():
+    graphs = [replace(_traced(lambda n=n: Job().train(n))[0], outputs=[]) for n in (3, 5)]
+    found = parting_of(*graphs, is_training=True)
+    assert (found.verdict, found.why) == (
+        "differs",
+        "this run took 3 optimizer steps, and the other 5",
+    )
+    assert (
+        parting_of(replace(graphs[0], is_cut_short=True), graphs[1], is_training=True).verdict
+        == "same"
+    )

@@ -1,0 +1,164 @@
+"""Stored traces: the flags, the command, and files that are damaged, cut short or not ours."""
+
+import shutil
+import zlib
+from pathlib import Path
+
+import pytest
+
+from pytest_gpudet._command import main
+from pytest_gpudet._comparing import store
+from pytest_gpudet._comparing.folders import MARKER, Folder
+
+SAMPLE = Path(__file__).parents[1] / "formats" / "traces-1"
+TESTS = """
+    import time
+    import numpy as np, pytest
+    def scaled(x):
+        return x * 1.5
+    def test_same():
+        return np.random.rand(9) + 1
+    def test_rounding():
+        x = np.random.rand(99)
+        return x * 0.1 * 3
+    def test_differs():
+        y = scaled(np.random.rand(9))
+        assert y.sum() > 0
+    @pytest.mark.parametrize("token", ["hunter2"])
+    def test_times(token):
+        start = time.perf_counter()
+        y = np.random.rand(9).cumsum()
+        seconds = time.perf_counter() - start
+    def test_nothing():
+        pass
+"""
+
+
+def unpacked(file):
+    with file.open("rb") as opened:
+        opened.readline()
+        return repr(list(store._frames(opened)))
+
+
+def test_another_checkout(project, capsys):
+    project.write(TESTS, "old/test_it.py")
+    edited = TESTS.replace("1.5", "1.25").replace("x * 0.1 * 3", "x * 0.3")
+    project.write(
+        f"\n    # A comment.{edited}\n    def test_new():\n        return 1.0", "new/test_it.py"
+    )
+    project.run("--gpudet-trace=../a", "-n2", cwd="old", seed=5).expect(0, "stored 5 traces")
+    flags = "--gpudet-against=../a", "--gpudet-trace=../b", "--gpudet-html=../page.html"
+    result = project.run(*flags, cwd="new", seed=None)
+    result.expect(
+        1, "The runs part at test_it.py:5", "has no trace of this test", "Nothing was compared"
+    )
+    verdicts = {name: x["parting"] and x["parting"]["verdict"] for name, x in result.tests.items()}
+    assert verdicts == {
+        "test_same": "same",
+        "test_rounding": "rounding",
+        "test_differs": "differs",
+        "test_times[hunter2]": "same",
+        "test_nothing": None,
+        "test_new": None,
+    }
+    assert [name for name, x in result.outcomes.items() if x == "failed"] == [
+        "test_differs",
+        "test_nothing",
+        "test_new",
+    ]
+    test = result.tests["test_differs"]
+    assert (test["culprit"], test["runs"]) == ("test_it.py:5", 1)
+    assert test["parting"]["other_stack"] == ["test_it.py:11", "test_it.py:4"]
+    assert test["parting"]["why"] == "equal inputs; a constant is 1.25, and was 1.5"
+    assert "The other run" in project.read("page.html")
+    project.shell(test["reproduce"], cwd="new").expect(1, "The runs part at test_it.py:5")
+    exact = project.run(
+        "--gpudet-against=../a", "--gpudet-exact", "-k", "rounding", cwd="new", seed=None
+    )
+    exact.expect(1, "The first bit differs at test_it.py:10")
+    for file in (project.path / "a").glob("*.trace"):
+        text = file.name + unpacked(file)
+        assert not any(each in text for each in ("hunter2", str(project.path), "x * "))
+    assert main(["--diff", str(project.path / "a"), str(project.path / "b")]) == 1
+    assert "the same bits in 2" in capsys.readouterr().out
+
+
+def test_folders_that_cannot_be_used(project):
+    project.write("def test_it(): return 1.0")
+    project.write("mine", "notes/file.txt")
+    project.run("--gpudet-trace=notes").expect(4, "has other files")
+    project.run("--gpudet-against=notes").expect(4, "holds no traces")
+    project.run("--gpudet-trace=a", "--gpudet-against=./a").expect(4, "would overwrite")
+    assert [each.name for each in (project.path / "notes").iterdir()] == ["file.txt"]
+
+
+PROGRAM = """
+    import os, sys, torch
+    torch.manual_seed(int(os.environ.get("RANK", 0)))
+    model = torch.nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), float(sys.argv[1]))
+    for step in range(6):
+        optimizer.zero_grad()
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+        if step == 3 and sys.argv[2:]:
+            os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_program_and_one_that_crashed(project, capsys):
+    pytest.importorskip("torch")
+    project.write(PROGRAM, "train.py")
+    project.shell("gpudet --trace=crashed train.py 0.1 crash")
+    result = project.shell("gpudet --trace=a --against=crashed train.py 0.2")
+    result.expect(1, "The runs part in aten.add_, for train.py:8", "alpha is -0.2, and was -0.1")
+    result.expect(1, "as far as both go")
+    assert main(["--diff", *[str(project.path / "a")] * 2]) == 0
+    assert "The runs gave the same bits in 2 results." in capsys.readouterr().out
+
+
+@pytest.fixture
+def sample(tmp_path):
+    shutil.copytree(SAMPLE, tmp_path / "copy")
+    [file] = Folder.open(tmp_path / "copy").files()
+    return file
+
+
+def diff(file):
+    return main(["--diff", str(SAMPLE), str(file.parent)])
+
+
+def test_a_damaged_byte_is_an_error(sample, capsys):
+    whole = sample.read_bytes()
+    for position in range(0, len(whole), 97):
+        sample.write_bytes(whole[:position] + bytes([whole[position] ^ 4]) + whole[position + 1 :])
+        assert diff(sample) == 2
+        assert "is damaged" in capsys.readouterr().err
+
+
+def test_a_file_that_is_cut_short_is_used_as_far_as_it_goes(sample, capsys):
+    sample.write_bytes(sample.read_bytes()[: sample.stat().st_size * 3 // 4])
+    assert diff(sample) == 0
+    assert "as far as both go" in capsys.readouterr().out
+
+
+def test_a_newer_format_is_refused(sample, capsys):
+    sample.write_bytes(sample.read_bytes().replace(b"gpudet trace 1", b"gpudet trace 2"))
+    assert diff(sample) == 2
+    assert "Upgrade" in capsys.readouterr().err
+    (sample.parent / MARKER).write_text('{"format": 2}')
+    assert diff(sample) == 2
+    assert f"{MARKER} has format 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "record", [b"[]", b'{"nodes":1,"edges":0}', b'{"results":[[1]]}', b"\x80\x04K\x01."]
+)
+def test_a_record_that_makes_no_sense_is_an_error(sample, record):
+    writer = store.Writer(sample, store.read_header(sample), str)
+    writer.close()
+    body = zlib.compress(record + b"\n")
+    length = len(body).to_bytes(4, "little")
+    with sample.open("ab") as file:
+        file.write(store._HEAD.pack(len(body), zlib.crc32(length), zlib.crc32(body)) + body)
+    assert diff(sample) == 2
