@@ -42,15 +42,19 @@ class _Runs:
 
     @cached_property
     def _forward(self) -> Matching:
-        return Matching(*self._roundings)
+        return Matching(*self._roundings, skew=self._offsets[0] - self._offsets[1])
+
+    @cached_property
+    def _reversed(self) -> Matching:
+        return Matching(*self._roundings[::-1], skew=self._offsets[1] - self._offsets[0])
 
     @cached_property
     def _backward(self) -> Matching | None:
         """The matching from the other side, if that has nodes which this one lacks."""
         forward = self._forward
-        if all(forward.claimed[each] for each in forward.index.kin):
+        if not self._offsets[1] and all(forward.claimed[each] for each in forward.index.kin):
             return None
-        return Matching(*self._roundings[::-1])
+        return None if self._offsets[0] else self._reversed  # its first steps have no twins
 
     def parting(self) -> Parting | None:
         pairs = self._results()
@@ -118,7 +122,7 @@ class _Runs:
     def _frontier(self) -> list[Pair]:
         """Stands in for the results of a run that was cut short: its last nodes that have twins."""
         is_here = len(self.here) <= len(self.there)
-        matching = self._forward if is_here else self._backward or Matching(*self._roundings[::-1])
+        matching = self._forward if is_here else self._reversed
         a, b, pairs = matching.a.graph, matching.b.graph, []
         for node in range(len(a) - 1, -1, -1):
             if matching.twin[node] != NONE and a.size[node] > 1 and a.digest[node] != NO_DIGEST:
@@ -131,13 +135,17 @@ class _Runs:
         return pairs
 
     def _is_rounding(self, pair: Pair) -> bool:
+        if self._offsets[1]:
+            return pair.swapped().is_rounding(self._reversed)
         if not pair.is_rounding(self._forward):
             return False
         return self._backward is None or pair.swapped().is_rounding(self._backward)
 
     def _change(self, changed: list[Pair]) -> Finding | None:
         """Finds the earliest change that reaches a result, from whichever side shows it best."""
-        found = _findings(self._forward, changed)
+        if not changed:
+            return None
+        found = [] if self._offsets[1] else _findings(self._forward, changed)
         if self._backward is not None:
             swapped = [each.swapped() for each in changed]
             found += [each.swapped() for each in _findings(self._backward, swapped)]
@@ -154,7 +162,6 @@ class _Runs:
         if finding.here:
             position = finding.here[-1]
         else:  # what this run has of the inputs of the other's op
-            assert self._backward is not None or finding.there
             twins = self._backward.twin if self._backward else [NONE] * len(self.there)
             position = max((twins[x] for x in self.there.inputs(finding.there[0])), default=0)
         return position, finding.way is Way.DISTANCE, len(finding.here) + len(finding.there)
@@ -166,13 +173,13 @@ class _Runs:
         node, graph = finding.here[-1], self.here
         if finding.input is None and graph.site_of(finding.here[0]).role != "given":
             return None
-        step = curves.step_of(graph.ends, node)
+        step = graph.step_of(node)
         used = set(graph.edges)
         draws = [
             each
             for each in self._forward.changes.values()
             if each.way is Way.DRAW and each.node < node and each.node not in used
-            if curves.step_of(graph.ends, each.node) == step
+            if graph.step_of(each.node) == step
         ]
         return traced_back(self._forward, draws[-1]) if draws else None
 
@@ -258,7 +265,7 @@ class _Runs:
         if place.module is None and place.phase == "forward" and len(nodes) <= 2:
             place = place._replace(module=_module_that_holds(graph, nodes[-1]))
         position = max(self._rank(finding)[0], 0)  # type: ignore[call-overload]
-        step = curves.step_of(graph.ends, nodes[-1]) + self._offsets[graph is not here]
+        step = graph.step_of(nodes[-1]) + self._offsets[graph is not here]
         earlier = [n for n in range(position) if here.site_of(n).role in ("op", "line")]
         same = sum(matching.is_exact[n] for n in earlier)
         return replace(
@@ -323,6 +330,6 @@ def _module_that_holds(graph: Graph, node: int) -> str | None:
             if (site := graph.site_of(later)).place.module:
                 positions = (n for n, each in enumerate(graph.inputs(later)) if each in reached)
                 names = {site.names[n] for n in positions if n < len(site.names)}
-                return site.place.module if site.on.rpartition(".")[2] in names else None
+                return site.place.module if names & {"weight", site.on.rpartition(".")[2]} else None
             reached.add(later)
     return None

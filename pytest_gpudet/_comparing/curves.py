@@ -1,7 +1,7 @@
 """Follow the distance between two runs along their steps or their ops, and say how it grows."""
 
 import math
-from bisect import bisect_right
+
 
 from pytest_gpudet._comparing.index import NONE
 from pytest_gpudet._comparing.matching import Matching
@@ -41,10 +41,6 @@ def curve(matching: Matching, offset: int) -> tuple[Point, ...]:
     width = -(-len(points) // _MOST_POINTS) or 1
     groups = (points[start : start + width] for start in range(0, len(points), width))
     return tuple(max(group, key=lambda each: each.distance) for group in groups)
-
-
-def step_of(ends: list[int], node: int) -> int:
-    return bisect_right(ends, node)
 
 
 def growth(points: tuple[Point, ...], axis: str) -> str | None:

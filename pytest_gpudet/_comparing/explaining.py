@@ -1,6 +1,7 @@
 """Follow a change back to the op or line that brought it in, and say why that differs."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from pytest_gpudet._comparing.graph import Graph
@@ -49,6 +50,8 @@ def traced_back(matching: Matching, change: Change) -> Finding:
             position = next((n for n, (x, y) in enumerate(views) if x != y), None)
             return Finding((node,), (twin,), Way.DISTANCE, apart, position)
         position, x, y = unlike[0]
+        if _has_other_numbers(matching, x, y):
+            return Finding((x,), (y,), Way.ARGUMENT, distance(a.graph.row(x), b.graph.row(y)))
         is_made = bool(a.graph.inputs(x) or b.graph.inputs(y))
         is_known = matching.is_met[x] and matching.claimed[matching.index.kin[y]]
         is_stale = matching.is_met[x] and not a.graph.inputs(x)
@@ -70,6 +73,21 @@ def traced_back(matching: Matching, change: Change) -> Finding:
         is_unclaimed[twin] = is_unclaimed[twin] or not matching.is_met[node]
     here, there = _stretch(a.graph, node, is_open), _stretch(b.graph, twin, is_unclaimed)
     return Finding(here, there, Way.DISTANCE if here and there else Way.EXTRA, apart)
+
+
+def _has_other_numbers(matching: Matching, node: int, twin: int) -> bool:
+    """Tells whether one op made two nodes of inputs that agree, but with other arguments."""
+    a, b = matching.a, matching.b
+    mine, theirs = a.graph.inputs(node), b.graph.inputs(twin)
+    if a.traits[node][:2] != b.traits[twin][:2] or len(mine) != len(theirs) or not mine:
+        return False
+    arguments = a.graph.detail_of(node).arguments, b.graph.detail_of(twin).arguments
+    has_draw = GENERATOR in dict(arguments[0])
+    return (
+        arguments[0] != arguments[1]
+        and not has_draw
+        and not any(map(partial(_differ, matching), mine, theirs))
+    )
 
 
 def _are_factories(a: Graph, node: int, b: Graph, twin: int) -> bool:

@@ -1,6 +1,7 @@
 """A run as a graph of arrays, held in columns, since it may have millions of nodes."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -81,6 +82,10 @@ class Graph:
 
     def detail_of(self, node: int) -> Detail:
         return self.details[self.detail[node]]
+
+    def step_of(self, node: int) -> int:
+        """Returns the number of optimizer steps that had ended when a node was made."""
+        return bisect_right(self.ends, node)
 
     def row(self, node: int) -> list[float]:
         found: list[float] = self.sketch[node].tolist()

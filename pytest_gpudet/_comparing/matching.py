@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
+from pytest_gpudet._comparing.graph import NO_DIGEST
 from pytest_gpudet._comparing.index import FAR, NEAR, NONE, Index
 from pytest_gpudet._comparing.rounding import Effect, Rounding, allowed, unit
 from pytest_gpudet._comparing.sketches import distance
@@ -50,8 +51,11 @@ class Change(NamedTuple):
 class Matching:
     """Follows the nodes of `a` in their order. Each list has an entry for each of them."""
 
-    def __init__(self, a: Rounding, b: Rounding, *, trusts_ops: bool = True) -> None:
-        """Without `trusts_ops`, the edges are too coarse to show that two ops are the same."""
+    def __init__(self, a: Rounding, b: Rounding, *, skew: int = 0, trusts_ops: bool = True) -> None:
+        """`skew` is what to add to the number of a step of `a`, for the same step of `b`.
+
+        Without `trusts_ops`, the edges are too coarse to show that two ops are the same.
+        """
         self.a, self.b, self.index, count = a, b, Index(b), len(a.graph)
         self.twin = [NONE] * count
         self.distance = [0.0] * count  # from the twin; for a node that has none, an input's
@@ -63,7 +67,7 @@ class Matching:
         self.other_noise = [-1.0] * len(b.graph)  # for the nodes of `b`, once it is known
         self.claimed = [False] * len(b.graph)
         self.escaped_noise = 0.0  # the most in a number that Python has been given
-        self._trusts_ops = trusts_ops
+        self._skew, self._trusts_ops = skew, trusts_ops
         self._confirmed: set[int] = set()  # changes after which both runs go on alike
         self._is_constant = [False] * count  # it was made from no floating-point data
         self._estimates: list[float] = []
@@ -92,6 +96,8 @@ class Matching:
                 self.claimed[twin] = True
                 if digest not in index.repeated:
                     self._cursor = twin
+            elif inputs and digest != NO_DIGEST and digest == graph.digest[inputs[0]]:
+                self._copy(node, inputs[0], is_exact=False)
             else:
                 self._visit(node, inputs)
             if graph.size[node] == 1 and not self.is_exact[node] and self.cause[node] == NONE:
@@ -128,7 +134,12 @@ class Matching:
         other = self.b.graph
         has_others = self.a.graph.detail_of(node).arguments != other.detail_of(twin).arguments
         apart = distance(row, other.row(twin))
-        return has_others, apart if apart == apart else 0.0, abs(twin - self._cursor)
+        is_astray = has_others and not self._share_step(node, twin)
+        return has_others, is_astray, apart if apart == apart else 0.0, abs(twin - self._cursor)
+
+    def _share_step(self, node: int, other: int) -> bool:
+        mine, theirs = self.a.graph.step_of(node), self.b.graph.step_of(other)
+        return mine + self._skew == theirs
 
     def _visit_alike(self, node: int, inputs: list[int], row: list[float], twin: int) -> None:
         """Judges a node that the same op made of twin inputs."""
@@ -215,15 +226,17 @@ class Matching:
         if not changed or apart > allowed(noise):
             return bool(changed) and (apart < _RELATED or self._misses[NONE] > 4 * _PATIENCE)
         is_diluted = self.a.traits[node].effect is Effect.ADDS and len(changed) == 1
-        is_diluted = is_diluted and self._has_certain_change(changed[0])
+        is_diluted = is_diluted and self._carries_change(changed[0])
         return is_diluted or self.a.is_swamped(node) or not self._undoes(inputs, apart, noise)
 
-    def _has_certain_change(self, node: int) -> bool:
-        return self.cause[node] != NONE and self.changes[self.cause[node]].is_certain
+    def _carries_change(self, node: int) -> bool:
+        if (cause := self.cause[node]) == NONE:
+            return False
+        return self.changes[cause].is_certain or self.distance[node] > allowed(self.noise[node])
 
     def _undoes(self, inputs: list[int], apart: float, noise: float) -> bool:
         """Tells whether a distance has fallen too far for a change to have been merely diluted."""
-        carried = [self.distance[each] for each in inputs if self._has_certain_change(each)]
+        carried = [self.distance[each] for each in inputs if self._carries_change(each)]
         return not carried or _DROP * max(apart, noise) < max(carried)
 
     def _search(
@@ -298,7 +311,7 @@ class Matching:
         given = [NONE if self.twin[each] == NONE else kin[self.twin[each]] for each in inputs]
         found = NONE
         for other in self.index.neighbours(self.a.graph.size[node], self._cursor):
-            if self.claimed[kin[other]]:
+            if self.claimed[kin[other]] or not self._share_step(node, other):
                 continue
             theirs, traits = [kin[each] for each in graph.inputs(other)], self.b.traits[other]
             if traits.name == mine.name:
