@@ -52,6 +52,10 @@ def traced_back(matching: Matching, change: Change) -> Finding:
         position, x, y = unlike[0]
         if _has_other_numbers(matching, x, y):
             return Finding((x,), (y,), Way.ARGUMENT, distance(a.graph.row(x), b.graph.row(y)))
+        is_astray = matching.is_met[x] and not matching.share_step(x, matching.twin[x])
+        if is_astray and a.traits[x][:2] == b.traits[y][:2] and matching.share_step(x, y):
+            node, twin = x, y  # it has the bits that the other run had at another step
+            continue
         is_made = bool(a.graph.inputs(x) or b.graph.inputs(y))
         is_known = matching.is_met[x] and matching.claimed[matching.index.kin[y]]
         is_stale = matching.is_met[x] and not a.graph.inputs(x)

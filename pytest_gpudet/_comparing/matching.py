@@ -70,6 +70,7 @@ class Matching:
         self._skew, self._trusts_ops = skew, trusts_ops
         self._confirmed: set[int] = set()  # changes after which both runs go on alike
         self._is_constant = [False] * count  # it was made from no floating-point data
+        self._claims: dict[int, float] = {}  # the distance, for nodes of `b` with a far twin
         self._estimates: list[float] = []
         self._turns: Counter[int] = Counter()
         self._misses: Counter[int] = Counter()
@@ -134,10 +135,10 @@ class Matching:
         other = self.b.graph
         has_others = self.a.graph.detail_of(node).arguments != other.detail_of(twin).arguments
         apart = distance(row, other.row(twin))
-        is_astray = has_others and not self._share_step(node, twin)
+        is_astray = has_others and not self.share_step(node, twin)
         return has_others, is_astray, apart if apart == apart else 0.0, abs(twin - self._cursor)
 
-    def _share_step(self, node: int, other: int) -> bool:
+    def share_step(self, node: int, other: int) -> bool:
         mine, theirs = self.a.graph.step_of(node), self.b.graph.step_of(other)
         return mine + self._skew == theirs
 
@@ -162,6 +163,8 @@ class Matching:
             self._depart(node, inputs, Change(node, twin, Way.DISTANCE, apart, noise), True)
         elif apart <= allowed(noise) and self._undoes(inputs, apart, noise if way is None else 0):
             self._meet(node, twin, apart, noise)
+            if not is_met:  # what is left of a change must not pass for noise
+                self.noise[node] = self.other_noise[twin] = min(self.noise[node], 4 * noise)
         else:
             self._search(node, inputs, row, twin, way if is_met else None)
 
@@ -254,8 +257,11 @@ class Matching:
             return
         is_near = twin != NONE and apart < _RELATED
         is_extra = is_near and any(self.is_met[x] and self.are_twins(x, twin) for x in inputs)
-        other = alike if alike != NONE else self._stand_in(node, inputs, 2 if is_extra else 0)
-        if other == NONE and is_near and (is_extra or not self.claimed[self.index.kin[twin]]):
+        is_free = is_near and _DROP * apart < self._claims.get(self.index.kin[twin], 0.0)
+        is_free = is_near and (is_free or not self.claimed[self.index.kin[twin]])
+        least = 2 if is_extra or (is_free and apart < _RELATED / _DROP) else 0
+        other = alike if alike != NONE else self._stand_in(node, inputs, least)
+        if other == NONE and (is_extra or is_free):
             other, way = twin, Way.EXTRA if is_extra else None
         if other == NONE:
             self._leave_open(node, inputs)
@@ -311,7 +317,7 @@ class Matching:
         given = [NONE if self.twin[each] == NONE else kin[self.twin[each]] for each in inputs]
         found = NONE
         for other in self.index.neighbours(self.a.graph.size[node], self._cursor):
-            if self.claimed[kin[other]] or not self._share_step(node, other):
+            if self.claimed[kin[other]] or not self.share_step(node, other):
                 continue
             theirs, traits = [kin[each] for each in graph.inputs(other)], self.b.traits[other]
             if traits.name == mine.name:
@@ -407,6 +413,8 @@ class Matching:
         apart = change.distance
         if apart != apart or self.a.is_swamped(node):
             apart = max([self.distance[each] for each in inputs], default=0.0)
+        if not self.claimed[kin := self.index.kin[change.twin]] or kin in self._claims:
+            self._claims[kin] = min(apart, self._claims.get(kin, apart))
         self._pair(node, change.twin, apart, change.noise)
         if is_alike:
             self._confirmed.update(self.cause[each] for each in inputs)

@@ -4,7 +4,7 @@ import ast
 import linecache
 import textwrap
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import combinations
@@ -30,7 +30,9 @@ _MOST_OPERANDS = 24
 class Sides:
     """Records one call of a test. The operands are read from the frames of its failure."""
 
-    def __init__(self) -> None:
+    def __init__(self, swallowed: Callable[[], BaseException | None] = lambda: None) -> None:
+        """`swallowed` returns a failure that the call has caught to report later, if it has."""
+        self._swallowed = swallowed
         self._recording = Recording()
         self._operands: list[_Side] = []
         self._is_bare = False  # it is an `assert`, whose sides are among all that it evaluated
@@ -43,14 +45,16 @@ class Sides:
             try:
                 yield
             except AssertionError as error:
-                with problems.contained("read the sides of the failed check"):
-                    self._read(error)
+                self._read(error)
                 raise
+            if isinstance(caught := self._swallowed(), AssertionError):
+                self._read(caught)
 
     @property
     def _is_too_long(self) -> bool:
         return self._recording.count > _MOST_NODES
 
+    @problems.contained("read the sides of the failed check")
     def _read(self, error: AssertionError) -> None:
         entries = list(traceback.walk_tb(error.__traceback__))
         own = [n for n, (frame, _) in enumerate(entries) if frame_owner(frame) is Owner.USER]

@@ -261,3 +261,8 @@ def pass_on_operands(
     vars(rewrite)["_gpudet_take"] = take  # for good, since the modules stay
     tail = rewrite.PYC_TAIL.replace(rewrite.PYTEST_TAG, f"{rewrite.PYTEST_TAG}-gpudet2")
     return together(replace(rewriter, "visit", visit), replace(rewrite, "PYC_TAIL", tail))
+
+
+def unittest_failure(item: pytest.Item) -> BaseException | None:
+    """Return what a unittest method has just raised, which does not leave pytest's call of it."""
+    return next((each.value for each in getattr(item, "_excinfo", None) or ()), None)

@@ -1,61 +1,98 @@
 """A test's own check of two computed values gets the place where they part, with no edit."""
 
+import numpy as np
 import pytest
 
-LIBRARY = """
-    import numpy as np
-    X = np.linspace(1, 2, 24).reshape(6, 4)
-    def old(x):
-        spread = x.std(0)
-        return (x - x.mean(0)) / spread
-    def new(x):
-        spread = x.std(0, ddof=1)
-        return (x - x.mean(0)) / spread
-    def reordered(x):
-        return x / x.std(0) - x.mean(0) / x.std(0)
-"""
-CHECKS = """
-    import unittest
-    import numpy as np, pytest
-    from lib import *
-    from pytest_gpudet import assert_equivalent, assert_same_bits
-    def test_assertion(): np.testing.assert_allclose(new(X), old(X))
-    def test_bits(): assert_same_bits({"y": new(X)}, {"y": old(X)})
-    def test_function(): assert np.allclose(new(X), old(X))
-    def test_approx(): assert new(X) == pytest.approx(old(X))
-    def test_bound(): assert abs(new(X) - old(X)).max() < 1e-6
-    def test_error():
-        a, b = new(X), old(X)
-        error = abs(a - b).max()
-        assert error < 1e-6
-    def test_equivalent(): assert_equivalent(lambda: old(X), lambda: new(X))
-    class TestIt(unittest.TestCase):
-        def test_unittest(self):
-            a = new(X).max()
-            b = old(X).max()
-            self.assertAlmostEqual(a, b)
-    def test_too_tight(): np.testing.assert_array_equal(reordered(X), old(X))
-    def test_none_constant(): np.testing.assert_allclose(new(X), 0)
-    def test_none_order():
-        a, b = old(X).max(), new(X).max()
-        assert a < b
-"""
+from pytest_gpudet import assert_same_bits
+from pytest_gpudet._comparing.sides import Sides
+from pytest_gpudet._values import active
+from pytest_gpudet._values.run import Run
+from tests.comparing.support import mark
+
+X = np.linspace(1, 2, 24).reshape(6, 4)
 
 
-def test_every_way_to_write_a_check(project):
-    project.write(LIBRARY, "lib.py")
-    project.write(CHECKS)
+def old(x):
+    spread = x.std(0)
+    return (x - x.mean(0)) / spread
+
+
+def new(x):
+    spread = x.std(0, ddof=1)  # new
+    return (x - x.mean(0)) / spread
+
+
+def sides(check):
+    found, run = Sides(), Run(0)
+    with active.As(run), pytest.raises(AssertionError), found.recording(run):
+        check()
+    return found.parting()
+
+
+def assertion():
+    np.testing.assert_allclose(new(X), old(X))
+
+
+def same_bits():
+    assert_same_bits({"y": new(X)}, {"y": old(X)})
+
+
+def function():
+    assert np.allclose(new(X), old(X))
+
+
+def approx():
+    assert new(X) == pytest.approx(old(X))
+
+
+def bound():
+    assert abs(new(X) - old(X)).max() < 1e-6
+
+
+def error():
+    a, b = new(X), old(X)
+    largest = abs(a - b).max()
+    assert largest < 1e-6
+
+
+@pytest.mark.parametrize("check", [assertion, same_bits, function, approx, bound, error])
+def test_every_way_to_write_a_check(check):
+    assert mark(sides(check)) == "new"
+
+
+def against_a_constant():
+    np.testing.assert_allclose(new(X), 0)
+
+
+def of_order():
+    a, b = old(X).max(), new(X).max()
+    assert a < b
+
+
+@pytest.mark.parametrize("check", [against_a_constant, of_order])
+def test_other_checks_have_no_sides(check):
+    assert sides(check) is None
+
+
+def test_under_diagnosis(project):
+    project.write("""
+        import unittest
+        import numpy as np
+        X = np.linspace(1, 2, 24)
+        def reordered(x):
+            return x * 3 / 10
+        class TestIt(unittest.TestCase):
+            def test_differs(self):
+                a = X.std(ddof=1)
+                b = X.std()
+                self.assertAlmostEqual(a, b)
+        def test_rounding():
+            y = X * 0.3
+            np.testing.assert_array_equal(reordered(X), y)
+    """)
     result = project.run("--gpudet-diagnose", "--gpudet-rerun=4")
-    result.expect(1, "The two sides of its check differ by more than rounding.")
-    result.expect(1, "Cause: always-fails, from lib.py:7", "it asks for too many digits")
-    for name, test in result.tests.items():
-        assert test["cause"] == "always-fails", name
-        if "none" in name:
-            assert test["parting"] is None, name
-        elif name == "test_too_tight":
-            assert test["parting"]["verdict"] == "rounding"
-        else:
-            assert test["culprit"] == test["parting"]["where"] == "lib.py:7", name
+    result.expect(1, "Cause: always-fails, from test_it.py:8", "it asks for too many digits")
+    assert [each["parting"]["verdict"] for each in result.tests.values()] == ["differs", "rounding"]
 
 
 def test_a_recomputation_that_draws_again(project):

@@ -1,0 +1,118 @@
+"""What storing a trace costs, and how long two runs take to compare."""
+
+import json
+import time
+from collections.abc import Iterator
+from importlib.util import find_spec
+from operator import truediv
+from pathlib import Path
+from statistics import median
+
+from tests.benchmarks.locating import MODEL
+from tests.benchmarks.row import Row
+from tests.benchmarks.suite import Suite
+
+STORES = """
+    import os, time
+    from pathlib import Path
+    from pytest_gpudet._comparing import store
+    from pytest_gpudet._comparing.recording import Recording
+
+    def test_it():
+        model, batch = build({width}, {depth}), torch.randint(99, (8, 64))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        writer = store.Writer(Path("trace"), store.Header("", 0, 0, None, {{}}), os.path.basename)
+        def seconds(steps):
+            start = time.perf_counter()
+            for _ in range(steps): step(model, optimizer, batch)
+            return time.perf_counter() - start
+        recording = Recording(writer.add)
+        with open("times", "w") as file:
+            for _ in range({rounds}):
+                with recording.watching(lambda: False):
+                    seconds(1)  # it reads the weights, and finds the places
+                    traced = seconds({steps})
+                print(traced, seconds({steps}), file=file)
+        writer.close()
+        graph = store.read(Path("trace"))[1]
+        ops = sum(graph.site_of(n).role == "op" and not graph.site_of(n).output for n in range(len(graph)))
+        Path("size").write_text(f"{{os.path.getsize('trace')}} {{ops}}")
+"""
+CHECKS = """
+    import copy
+    def test_it():
+        old, batch = build().eval(), torch.randint(99, (4, 16))
+        new = copy.deepcopy(old)
+        new[2].layer.norm2.eps = 1e-3
+        torch.testing.assert_close(new(batch), old(batch))
+"""
+
+
+def rows(root: Path) -> Iterator[Row]:
+    if not find_spec("torch"):
+        yield Row("comparing two runs", "", None, 1, "needs PyTorch")
+        return
+
+    def storing(**sizes: int) -> Suite:
+        return Suite(root, MODEL.format(fault=None) + STORES.format(**sizes))
+
+    for width, depth in (512, 1), (256, 3):
+        (suite := storing(width=width, depth=depth, steps=3, rounds=12)).ours()
+        ours, plain = suite.numbers("times")
+        work, detail = f"storing a step, {depth} x {width} wide", f"{333 * median(plain):.0f} ms"
+        yield Row(work, "an untraced one", median(map(truediv, ours, plain)), 2, detail)
+    [size], [ops] = suite.numbers("size")
+    yield Row("a stored op", "150 bytes", size / ops / 150, 1, f"{size / ops:.0f} bytes")
+    short, long = (_compare(root, count) for count in (250_000, 1_000_000))
+    yield Row("comparing a million ops", "30 s", long / 30, 1, f"{long:.1f} s")
+    yield Row("comparing a million ops", "4 x 250,000", long / short / 4, 1.25, f"{short:.1f} s")
+    suite, start = Suite(root, MODEL.format(fault=None) + CHECKS), time.perf_counter()
+    suite.ours("--gpudet-diagnose", "--gpudet-report=report.json", status=1)
+    seconds = time.perf_counter() - start
+    found = json.loads((suite.folder / "report.json").read_text())["tests"][0]["parting"]
+    if not found["module"].startswith("2.layer.norm2"):
+        raise RuntimeError("the failing check was not placed")
+    yield Row("placing a failing check", "15 s", seconds / 15, 1, f"{seconds:.1f} s")
+
+
+def _compare(root: Path, count: int) -> float:
+    """Times two stored runs in which every array differs by rounding, from reading to verdict."""
+    from pytest_gpudet._comparing.stored import compare_files
+
+    files = [_stored(root / f"{count}-{noise}.trace", count, noise) for noise in (0, 1e-7)]
+    start = time.process_time()
+    found = compare_files(*files)
+    if found is None or found.verdict != "rounding":
+        raise RuntimeError("the long runs were misjudged")
+    return time.process_time() - start
+
+
+def _stored(path: Path, count: int, noise: float) -> Path:
+    """Writes a made-up run, since a real one of this length takes minutes."""
+    import numpy as np
+
+    from pytest_gpudet._comparing import store
+    from pytest_gpudet._comparing.graph import Chunk, Detail, Output
+    from pytest_gpudet._comparing.sketches import COLUMNS, LENGTH, ODD
+    from pytest_gpudet._libraries.nodes import Site
+    from pytest_gpudet._patching.callers import Place
+
+    writer, size = store.Writer(path, store.Header("", 0, 0, None, {}), str), 2000
+    shared, own = np.random.default_rng(0), np.random.default_rng(int(noise > 0) + 1)
+    names = ("aten.mm", "aten.add", "aten.gelu", "aten.mul")
+    sites = [Site(Place(f"a.py:{n}", (f"a.py:{n}",), names[n % 4], "forward")) for n in range(size)]
+    details = [Detail("float32", (32, 32), ())]
+    for start in range(0, count, size):
+        sketch = 32 * (
+            shared.normal(size=(size, COLUMNS)) + noise * own.normal(size=(size, COLUMNS))
+        )
+        sketch[:, LENGTH], sketch[:, ODD] = 32, 0
+        digests, counts = own.integers(1, 2**63, size), np.full(size, 2)
+        counts[: 0 if start else 2] = 0
+        back = np.tile([1, 2], counts.sum() // 2)
+        columns = np.arange(size), np.zeros(size), digests, counts, sketch, back, 0 * back
+        writer.add(Chunk([] if start else sites, details, [], *columns))
+    result = Output("loss", "float32", (32, 32), int(digests[-1]), sketch[-1].tolist())
+    writer.end([result], [], is_whole=True)
+    writer.close()
+    return path
