@@ -1,5 +1,6 @@
 """Compare two runs: take the verdict from their results, and the place from their graphs."""
 
+import gc
 import math
 from dataclasses import replace
 from functools import cached_property
@@ -23,7 +24,13 @@ def parting_of(here: Graph, there: Graph, *, is_training: bool = False) -> Parti
 
     `is_training`: the runs are whole tests or programs, whose parameters count among the results.
     """
-    return _Runs(here, there, is_training).parting()
+    was_collecting = gc.isenabled()
+    gc.disable()  # it would go through millions of numbers again and again, and free none
+    try:
+        return _Runs(here, there, is_training).parting()
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class _Runs:

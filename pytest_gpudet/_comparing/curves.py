@@ -34,10 +34,12 @@ def curve(matching: Matching, offset: int) -> tuple[Point, ...]:
                 )
                 points.append(Point(step, apart, min(allowed(noise), 2)))
     else:
-        for node, twin in enumerate(matching.twin):
-            if twin != NONE and matching.a.unit[node]:
-                apart, limit = matching.distance[node], allowed(matching.noise[node])
-                points.append(Point(node, min(apart, 2), min(limit, 2)))
+        nodes = [n for n, x in enumerate(matching.twin) if x != NONE and matching.a.unit[n]]
+        width = -(-len(nodes) // _MOST_POINTS) or 1
+        for start in range(0, len(nodes), width):
+            node = max(nodes[start : start + width], key=matching.distance.__getitem__)
+            limit = allowed(matching.noise[node])
+            points.append(Point(node, min(matching.distance[node], 2), min(limit, 2)))
     width = -(-len(points) // _MOST_POINTS) or 1
     groups = (points[start : start + width] for start in range(0, len(points), width))
     return tuple(max(group, key=lambda each: each.distance) for group in groups)

@@ -112,6 +112,11 @@ class Graph:
         return found
 
     @cached_property
+    def first_turns(self) -> dict[int, int]:
+        """The first node of each site."""
+        return dict(zip(reversed(self.site), range(len(self) - 1, -1, -1), strict=True))
+
+    @cached_property
     def ends(self) -> list[int]:
         """The number of nodes at the end of each optimizer step."""
         return [each.end for each in self.updates]

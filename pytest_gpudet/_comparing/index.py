@@ -1,8 +1,9 @@
 """Find, among one run's nodes, those that may be the twin of another run's."""
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,31 +19,52 @@ NEAR, FAR = 24, 768  # nodes of one size to each side of the last twin, among wh
 class Index:
     def __init__(self, rounding: Rounding) -> None:
         graph = self._graph = rounding.graph
+        self._rounding = rounding
         self.by_digest: dict[int, int] = {}
-        self.repeated = {digest for digest, count in Counter(graph.digest).items() if count > 1}
+        self.repeated: set[int] = set()  # the digests that several nodes have
         self.kin: list[int] = []
         """For each node, the first that has its bits, or of which it is a copy."""
-        self.weights: dict[str, list[int]] = defaultdict(list)  # by name
-        self._by_making: dict[object, list[int]] = {}
-        self._by_size: dict[int, list[int]] = defaultdict(list)
         self._sums: dict[int, Any] = {}
-        kin, by_digest, size = self.kin, self.by_digest, graph.size
-        starts, edges, views = graph.starts, graph.edges, graph.views
         for node, (digest, source) in enumerate(zip(graph.digest, rounding.source, strict=True)):
-            first = node if source == node else kin[source]
-            if digest != NO_DIGEST:
-                earlier = by_digest.setdefault(digest, first)
-                first = earlier if source == node else first
-            kin.append(first)
-            if source == node:
-                start, end = starts[node], starts[node + 1]
-                inputs = [kin[each] for each in edges[start:end]]
-                key = rounding.traits[node].name, size[node], *inputs, *views[start:end]
-                self._by_making.setdefault(key, []).append(node)
-                if digest != NO_DIGEST:
-                    self._by_size[size[node]].append(node)
-                if start == end and (site := graph.site_of(node)).role == "weight" and site.on:
-                    self.weights[site.on].append(node)
+            first = node if source == node else self.kin[source]
+            if digest in self.by_digest:
+                self.repeated.add(digest)
+                first = self.by_digest[digest] if source == node else first
+            elif digest != NO_DIGEST:
+                self.by_digest[digest] = first
+            self.kin.append(first)
+
+    @cached_property
+    def _originals(self) -> list[int]:
+        return [node for node, source in enumerate(self._rounding.source) if node == source]
+
+    @cached_property
+    def _by_making(self) -> dict[object, list[int]]:
+        graph, kin, traits = self._graph, self.kin, self._rounding.traits
+        found: dict[object, list[int]] = {}
+        for node in self._originals:
+            inputs = map(kin.__getitem__, graph.inputs(node))
+            key = traits[node].name, graph.size[node], *inputs, *graph.views_of(node)
+            found.setdefault(key, []).append(node)
+        return found
+
+    @cached_property
+    def _by_size(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for node in self._originals:
+            if self._graph.digest[node] != NO_DIGEST:
+                found.setdefault(self._graph.size[node], []).append(node)
+        return found
+
+    @cached_property
+    def weights(self) -> dict[str, list[int]]:
+        """The weights that no op made, by name."""
+        graph = self._graph
+        found: dict[str, list[int]] = {}
+        names = {n: x.on for n, x in enumerate(graph.sites) if x.role == "weight" and x.on}
+        for node in (n for n, site in enumerate(graph.site) if site in names):
+            found.setdefault(names[graph.site[node]], []).append(node)
+        return found
 
     def has_size(self, size: int) -> bool:
         return size in self._by_size

@@ -72,9 +72,9 @@ class Matching:
         self._is_constant = [False] * count  # it was made from no floating-point data
         self._claims: dict[int, float] = {}  # the distance, for nodes of `b` with a far twin
         self._estimates: list[float] = []
-        self._turns: Counter[int] = Counter()
+        
         self._misses: Counter[int] = Counter()
-        self._cursor, self._recent_noise = 0, 0.0
+        self._cursor = 0  # the last twin
         self._follow()
 
     def _follow(self) -> None:
@@ -99,10 +99,31 @@ class Matching:
                     self._cursor = twin
             elif inputs and digest != NO_DIGEST and digest == graph.digest[inputs[0]]:
                 self._copy(node, inputs[0], is_exact=False)
-            else:
+            elif not (inputs and self._keeps_pace(node, inputs)):
                 self._visit(node, inputs)
             if graph.size[node] == 1 and not self.is_exact[node] and self.cause[node] == NONE:
                 self._note_number(node)
+
+    def _keeps_pace(self, node: int, inputs: list[int]) -> bool:
+        """Pairs a node with the other run's next, if that is plainly its twin, as most are."""
+        a, b, twin, kin = self.a.graph, self.b.graph, self._cursor + 1, self.index.kin
+        if twin >= len(kin) or self.a.traits[node].name != self.b.traits[twin].name:
+            return False
+        start, end = b.starts[twin], b.starts[twin + 1]
+        if end - start != len(inputs) or a.details[a.detail[node]] != b.details[b.detail[twin]]:
+            return False
+        worst = own = max(self.a.unit[node], self.b.unit[twin])
+        for mine, theirs in zip(inputs, b.edges[start:end], strict=True):
+            if not self.is_met[mine] or kin[self.twin[mine]] != kin[theirs]:
+                return False
+            worst = self.noise[mine] if self.noise[mine] > worst else worst
+        if a.size[node] < _FEW or a.scale[node] > 1e3 or a.views_of(node) != b.views[start:end]:
+            return False
+        if not (apart := distance(a.sketch[node].tolist(), b.sketch[twin].tolist())) <= 4 * worst:
+            return False
+        self._pair(node, twin, apart, apart if apart > own else own)
+        self.is_met[node] = True
+        return True
 
     def _copy(self, node: int, source: int, *, is_exact: bool) -> None:
         self.twin[node], self.distance[node] = self.twin[source], self.distance[source]
@@ -201,17 +222,12 @@ class Matching:
     def _pass_on(self, node: int, inputs: list[int], twin: int, apart: float) -> None:
         """Accepts what the same op makes of twins, unless no rounding could have made it."""
         a, graph = self.a, self.a.graph
-        own = max(a.unit[node], self.b.unit[twin])
-        self._turns[graph.site[node]] = turn = self._turns[graph.site[node]] + 1
-        is_plain = graph.size[node] >= _FEW and graph.scale[node] <= 1e3
-        if is_plain and apart <= 8 * max([own, *[self.noise[each] for each in inputs]]):
-            self._meet(node, twin, apart, own)  # as most do
-            return
+        is_first_turn = graph.first_turns[graph.site[node]] == node
         noise, traits = self._noise_of_pair(node, twin), a.traits[node]
         role, limit = graph.site_of(node).role, math.inf
         if not inputs or all(self.is_exact[each] for each in inputs):
             limit = (100 if traits.is_sensitive and role == "op" else 4) * allowed(noise)
-        elif a.unit[node] and (turn <= 2 if role != "op" else not traits.is_sensitive):
+        elif a.unit[node] and (is_first_turn if role != "op" else not traits.is_sensitive):
             limit = 100 * allowed(noise)
         if (
             role == "op"
@@ -330,11 +346,16 @@ class Matching:
                 best, found = score, other
         return found
 
+    def _noise_before(self, node: int) -> float:
+        """Returns the noise that what was made out of our sight may have from the latest nodes."""
+        latest = range(max(node - 32, 0), node)
+        return min(max((self.distance[x] for x in latest if self.is_met[x]), default=0.0), 0.1)
+
     def _visit_given(self, node: int, row: list[float]) -> None:
         a, b, site = self.a, self.b, self.a.graph.site_of(node)
         is_weight = site.role == "weight"
         self.noise[node] = a.unit[node] and max(
-            a.unit[node], 0 if is_weight else self._recent_noise
+            a.unit[node], 0 if is_weight else self._noise_before(node)
         )
         twin, apart, _ = self._by_contents(node, row)
         named = [
@@ -384,7 +405,9 @@ class Matching:
         if other is not None:
             sides.append((self._other_noise(other), self.b.graph.scale[other]))
         found = max((x * y for x, y in sides), default=0) / max((y for _, y in sides), default=1)
-        return found if len(sides) == 2 else max(found, self.escaped_noise, self._recent_noise)
+        if len(sides) == 2:
+            return found
+        return max(found, self.escaped_noise, self._noise_before(len(self.noise)))
 
     def noise_without_twins(self) -> list[float]:
         """Returns each node's noise if every op had rounded in another way, as a compiler's do."""
@@ -406,7 +429,7 @@ class Matching:
             noise = max(self.a.unit[node], self.b.unit[twin])
         self._pair(node, twin, apart, max(apart, noise))
         self.is_met[node] = True
-        self._recent_noise = max(self._recent_noise * 0.9, min(apart, 0.1))
+        
 
     def _depart(self, node: int, inputs: list[int], change: Change, is_alike: bool) -> None:
         """Pairs two nodes that differ by more. The change is new unless an input has one."""
