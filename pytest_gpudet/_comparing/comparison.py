@@ -88,8 +88,11 @@ class _Runs:
             finding = self._change(changed)
         if finding is not None:
             found = self._placed(found, finding)
-        elif found.verdict == "differs":
-            found = replace(found, is_explained=self._works_in_pieces())
+        elif changed and self._works_in_pieces():
+            self._remarks.append(
+                "One run works in other pieces, so few of their arrays have twins."
+            )
+            found = replace(found, is_explained=True)
         if self._join and found.verdict == "differs":
             found = self._with_resume(found, finding, self._join)
         if self._mismatch and found.why:

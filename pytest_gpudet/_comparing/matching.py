@@ -72,7 +72,7 @@ class Matching:
         self._is_constant = [False] * count  # it was made from no floating-point data
         self._claims: dict[int, float] = {}  # the distance, for nodes of `b` with a far twin
         self._estimates: list[float] = []
-        
+
         self._misses: Counter[int] = Counter()
         self._cursor = 0  # the last twin
         self._follow()
@@ -144,7 +144,7 @@ class Matching:
             return
         theirs = [NONE if twins[each] == NONE else kin[twins[each]] for each in inputs]
         key = a.traits[node].name, graph.size[node], *theirs, *graph.views_of(node)
-        if not (alike := self.index.made_alike(key, self._cursor)):
+        if not (alike := self.index.made_alike(key, self._around(node))):
             self._search(node, inputs, row, NONE)
             return
         twin = alike[0]
@@ -273,6 +273,7 @@ class Matching:
             return
         is_near = twin != NONE and apart < _RELATED
         is_extra = is_near and any(self.is_met[x] and self.are_twins(x, twin) for x in inputs)
+        is_near = is_near and self.share_step(node, twin)
         is_free = is_near and _DROP * apart < self._claims.get(self.index.kin[twin], 0.0)
         is_free = is_near and (is_free or not self.claimed[self.index.kin[twin]])
         least = 2 if is_extra or (is_free and apart < _RELATED / _DROP) else 0
@@ -295,7 +296,7 @@ class Matching:
             return found
         self._misses[size] = misses = self._misses[size] + 1
         for reach in (NEAR, FAR) if misses < _PATIENCE or not misses % 16 else (NEAR,):
-            twin = self.index.nearest(size, row, self._cursor, reach)
+            twin = self.index.nearest(size, row, self._around(node), reach)
             if (apart := distance(row, self.b.graph.row(twin))) < _RELATED:
                 found = twin, apart, self._noise_of_pair(node, twin)
                 if apart <= 4 * found[2]:
@@ -322,6 +323,17 @@ class Matching:
             return Way.ACTIVATION if self.are_twins(inputs[0], b.graph.inputs(twin)[0]) else None
         return None
 
+    def _around(self, node: int) -> int:
+        """Returns the last twin if that is in the node's step, or else the like place in it."""
+        a, b = self.a.graph, self.b.graph
+        step = a.step_of(node)
+        if self.share_step(node, self._cursor) or not 0 <= step + self._skew < len(b.ends):
+            return self._cursor
+        if step == len(a.ends):
+            return b.ends[step + self._skew - 1] if step + self._skew else 0
+        start = b.ends[step + self._skew - 1] if step + self._skew else 0
+        return max(b.ends[step + self._skew] - (a.ends[step] - node), start)
+
     def _stand_in(self, node: int, inputs: list[int], best: int) -> int:
         """Finds an unclaimed node with the same op, or one that another op made of these inputs.
 
@@ -332,7 +344,7 @@ class Matching:
         graph, kin, mine = self.b.graph, self.index.kin, self.a.traits[node]
         given = [NONE if self.twin[each] == NONE else kin[self.twin[each]] for each in inputs]
         found = NONE
-        for other in self.index.neighbours(self.a.graph.size[node], self._cursor):
+        for other in self.index.neighbours(self.a.graph.size[node], self._around(node)):
             if self.claimed[kin[other]] or not self.share_step(node, other):
                 continue
             theirs, traits = [kin[each] for each in graph.inputs(other)], self.b.traits[other]
@@ -429,7 +441,6 @@ class Matching:
             noise = max(self.a.unit[node], self.b.unit[twin])
         self._pair(node, twin, apart, max(apart, noise))
         self.is_met[node] = True
-        
 
     def _depart(self, node: int, inputs: list[int], change: Change, is_alike: bool) -> None:
         """Pairs two nodes that differ by more. The change is new unless an input has one."""

@@ -117,3 +117,24 @@ def test_a_run_that_takes_fewer_steps_is_no_resume():
         parting_of(replace(graphs[0], is_cut_short=True), graphs[1], is_training=True).verdict
         == "same"
     )
+
+
+def test_batches_that_start_over_are_not_paired_with_the_first_steps():
+    def train(steps, weights=None):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        if weights:
+            model.load_state_dict(weights)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(torch.randint(20, (16,))).square().mean().backward()
+            optimizer.step()
+        return model.state_dict()
+
+    weights = train(4)
+    graphs = (_traced(each)[0] for each in (lambda: train(3, weights), lambda: train(7)))
+    found = parting_of(*graphs, is_training=True)
+    assert found.step == 4
+    assert found.why.endswith("a generator and the data's order were not restored")
+    assert "weight" not in found.why

@@ -1,6 +1,7 @@
 """Stored traces: the flags, the command, and files that are damaged, cut short or not ours."""
 
 import shutil
+import sys
 import zlib
 from pathlib import Path
 
@@ -162,3 +163,24 @@ def test_a_record_that_makes_no_sense_is_an_error(sample, record):
     with sample.open("ab") as file:
         file.write(store._HEAD.pack(len(body), zlib.crc32(length), zlib.crc32(body)) + body)
     assert diff(sample) == 2
+
+
+def test_ranks_are_compared_one_by_one(project):
+    pytest.importorskip("torch")
+    project.write(
+        """
+        import sys, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        x = torch.arange(8.0) * (float(sys.argv[1]) if dist.get_rank() else 1.0)
+        dist.all_reduce(x)
+        y = x.sin()
+        dist.destroy_process_group()
+        """,
+        "train.py",
+    )
+    launch = f"'{sys.executable}' -m torch.distributed.run --standalone --local-addr=127.0.0.1"
+    launch += " --nproc-per-node=2 -m pytest_gpudet"
+    project.shell(f"{launch} --trace=a train.py 1.5").expect(0)
+    project.shell(f"{launch} --trace=b train.py 2.5").expect(0)
+    result = project.shell("gpudet --diff a b")
+    result.expect(1, "the program, rank 0", "in c10d.allreduce_", "other is 2.5, and was 1.5")
