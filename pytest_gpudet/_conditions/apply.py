@@ -4,6 +4,8 @@ from contextlib import ExitStack
 
 from pytest_gpudet._conditions import clock, contention, entropy, listing, memory, threads, waits
 from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.cuda.stalls import Stalls
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._tracing.builder import TraceBuilder
@@ -18,6 +20,7 @@ def apply(
     gpu: int | None,
     run: Run,
     sites: dict[str, dict[str, Place]],
+    stalls: Stalls | None = None,
 ) -> Observed | None:
     """Apply the conditions until `stack` closes. `sites` gets the lines that use what they set."""
     instruments = given.instruments
@@ -60,13 +63,11 @@ def apply(
     if given.clock_shift is not None or given.clock_start is not None:
         with contained("set the clock"):
             run.count_clock_readings = clock.control(stack, given, noting("clock"))
-    if not (
-        instruments.trace
-        or instruments.replay
-        or instruments.frozen_ops
-        or given.fill_ops
-        or instruments.switch
-    ):
+    if stalls is not None:
+        stall = registry.overlay("stall the streams of", lambda each: each.stall_streams(stalls))
+        stack.enter_context(stall)
+    looks = instruments.trace or instruments.replay or instruments.frozen_ops
+    if not (looks or given.fill_ops or instruments.switch or stalls):
         return None
     with contained("watch the test"):
         return watch(
@@ -74,7 +75,8 @@ def apply(
             run,
             trace=TraceBuilder() if instruments.trace else None,
             replay=instruments.replay,
-            held=instruments.frozen_ops,
+            frozen=instruments.frozen_ops,
+            stalls=stalls,
             fill=(by_site or given.host_fill) if given.fill_ops else None,
             switch=instruments.switch,
         )

@@ -112,11 +112,11 @@ class Lab:
         self.hidden_by |= trial.observed.hidden_by if trial.observed else set()
         return trial
 
-    def holding(self, held: frozenset[object]) -> "Lab":
-        """A new lab, in whose every run these ops are held steady."""
+    def freezing(self, ops: frozenset[object]) -> "Lab":
+        """Returns a new lab, in whose every run these ops are frozen."""
 
         def run(conditions: Conditions, reference: Trial | None = None, **_: bool) -> Trial:
-            return self._run(conditions.using(frozen_ops=held), reference)
+            return self._run(conditions.using(frozen_ops=ops), reference)
 
         return Lab(run, self._fresh, self.subject, self.findings)
 

@@ -59,7 +59,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Replay:
-    """Ops vary on replay, and with those held the test is steady."""
+    """Ops vary on replay, and with those frozen the test is steady."""
 
     def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
         if not (lab.varies and lab.subject.has_ops):

@@ -11,26 +11,27 @@ from pytest_gpudet._diagnosis.diagnosis import Source
 from pytest_gpudet._diagnosis.evidence import Evidence, Fact
 from pytest_gpudet._diagnosis.lab import Lab, varies
 from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.ops import Advice
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.trials import Halt
 
-_ONE_THREAD = "torch.set_num_threads(1)"
-_NO_BENCHMARK = "torch.backends.cudnn.benchmark = False"
-_WARN_ONLY = "torch.use_deterministic_algorithms(True, warn_only=True)"
 _XLA_FLAG = "--xla_gpu_deterministic_ops=true"
 _PROCESSES = 4
-# Ops that gpuops has a replacement for.
+# The calls that gpuops has a replacement for. A library that shows its ops knows its own.
 _REPLACEMENTS = {
     "gpuops.index_add(x, index, values)": r"cupy\.add\.at|cupy.*\.scatter_add",
     "gpuops.cumsum": r"cupy\.(ndarray\.)?cumsum",
-    "gpuops.torch.index_add(x, index, values)": r"aten\.(index_add|scatter_add|put|bincount)_?",
-    "gpuops.torch.cumsum": r"aten\.cumsum_?",
-    "gpuops.torch's RNN, LSTM or GRU": r"aten\._cudnn_rnn",
 }
 
 
+def advice(place: Place) -> Advice:
+    """Returns what the libraries know may make the op at a place deterministic."""
+    found = (library.advice(place.op or "") for library in registry.loaded())
+    return next(filter(None, found), Advice())
+
+
 def with_cause(source: Source, cause: Cause) -> Source:
-    """With that cause's remedy, unless it has a better one."""
+    """Gives a source the remedy of that cause, unless it has a better one."""
     return source if source.remedy else _advised(source, Fact.ADVICE(text=cause.remedy))
 
 
@@ -39,24 +40,20 @@ def _advised(source: Source, *remedy: Evidence) -> Source:
 
 
 def _with_replacement(source: Source) -> Source:
-    for name, pattern in _REPLACEMENTS.items():
-        if source.place.phase != "backward" and re.fullmatch(pattern, source.place.op or ""):
-            return _advised(source, Fact.REPLACEMENT(name=name))
-    return source
+    place = source.place
+    names = (name for name, calls in _REPLACEMENTS.items() if re.fullmatch(calls, place.op or ""))
+    name = next(names, None) or advice(place).replacement
+    if name is None or place.phase == "backward":
+        return source
+    return _advised(source, Fact.REPLACEMENT(name=name))
 
 
 def try_switches(
     lab: Lab, sources: list[Source], base: Conditions, varying: Sequence[Place]
 ) -> list[Source]:
-    """For ops that vary on replay. `varying` has them all, even those that reach no value."""
-    libraries = registry.loaded()
-    untried = {
-        each.place: [
-            *(x for lib in libraries for x in lib.switches(each.place.op or "")),
-            _ONE_THREAD,
-        ]
-        for each in sources
-    }
+    """Tries settings on ops that vary on replay. `varying` also has those that reach no value."""
+    known = {each.place: advice(each.place) for each in sources}
+    untried = {place: [*each.switches, each.one_thread] for place, each in known.items()}
     outcomes: dict[object, Evidence] = {}
     try:
         while untried:
@@ -66,7 +63,7 @@ def try_switches(
             for place in places:
                 outcome = found.get(place.key)
                 cured = outcome is not None and outcome.fact in (Fact.CURES, Fact.CURES_REPLAY)
-                if outcome is not None and (cured or setting != _ONE_THREAD):
+                if outcome is not None and (cured or setting != known[place].one_thread):
                     outcomes[place.key] = outcome
                 del untried[place][0]
                 if cured or not untried[place]:
@@ -80,11 +77,10 @@ def try_switches(
 def _try(
     lab: Lab, setting: str, base: Conditions, places: Sequence[Place], varying: Sequence[Place]
 ) -> dict[object, Evidence]:
-    """What one setting does to each op: first on replay, and then in whole runs."""
-    changed = base.using(frozen_ops=frozenset())
-    changed = (
-        changed._replace(threads=1) if setting == _ONE_THREAD else changed.using(switch=setting)
-    )
+    """Returns what one setting does to each op: first on replay, and then in whole runs."""
+    changed, settings = base.using(frozen_ops=frozenset()), advice(places[0])
+    is_threads = setting == settings.one_thread
+    changed = changed._replace(threads=1) if is_threads else changed.using(switch=setting)
     trial = lab.run(locate.filled(changed).using(replay=True))
     if (observed := trial.observed) is None:
         return {}
@@ -94,7 +90,7 @@ def _try(
     known = {each.key for each in varying}
 
     def is_among(place: Place, others: Sequence[Place]) -> bool:
-        """Under a setting, a line may run another op in the place of the usual one."""
+        """Tells whether the op is there, or another that its line runs under the setting."""
         return any(
             x.key == place.key or (x.key not in known and x.key[1:] == place.key[1:])
             for x in others
@@ -107,14 +103,14 @@ def _try(
         for x in places
     }
     if cured:
-        held = (known | {each.key for each in still}) - {each.key for each in cured}
+        frozen = (known | {each.key for each in still}) - {each.key for each in cured}
         runs = lab.afford(lab.runs_to_trust())
-        sample = lab.sample(changed := changed.using(frozen_ops=frozenset(held)), runs)
+        sample = lab.sample(changed := changed.using(frozen_ops=frozenset(frozen)), runs)
         if not sample.changes:
             result = Fact.CURES(setting=setting, runs=sample.runs)
             if ops := ", ".join(sorted({x.op or "" for x in refused if x.key not in known})):
-                varies_again = lab.sample(changed.using(switch=_WARN_ONLY), runs).changes
-                fact = Fact.NEEDS_STRICT if varies_again else Fact.REFUSES_OTHERS
+                lenient = lab.sample(changed.using(switch=settings.lenient_switch), runs)
+                fact = Fact.NEEDS_STRICT if lenient.changes else Fact.REFUSES_OTHERS
                 lab.remarks.append(fact(setting=setting, ops=ops))
         elif base.instruments.frozen_ops:  # another cause is still at work
             result = Fact.CURES_REPLAY(setting=setting)
@@ -128,7 +124,7 @@ def _try(
 
 
 def for_unordered(lab: Lab, sources: list[Source]) -> list[Source]:
-    """For an unordered sum or a race that a trace has found."""
+    """Adds remedies for an unordered sum or a race that a trace has found."""
     if sources and sources[0].library in ("jax", "jaxlib"):
         sources = [_advised(sources[0], *_try_xla(lab)), *sources[1:]]
     return [_with_replacement(source) for source in sources]
@@ -150,17 +146,19 @@ def _try_xla(lab: Lab) -> list[Evidence]:
 
 
 def for_processes(lab: Lab, sources: list[Source]) -> list[Source]:
-    """For a result that differs between processes. cuDNN may be choosing its kernels by timing."""
-    settings = lab.fresh_controls()[0][0].settings
-    is_on = settings.get("torch.backends.cudnn.benchmark") == "True"
-    if not sources or not (is_on or "conv" in (sources[0].place.op or "")):
+    """Tries whether processes differ because a library chooses its kernels by timing them."""
+    if not sources:
         return sources
-    runs = [lab.base().using(switch=_NO_BENCHMARK)]
+    op, settings = sources[0].place.op or "", lab.fresh_controls()[0][0].settings
+    found = (library.switch_against_timing(op, settings) for library in registry.loaded())
+    if (setting := next(filter(None, found), None)) is None:
+        return sources
+    runs = [lab.base().using(switch=setting)]
     try:
         trials = [lab.fresh(lab.process(), runs)[0] for _ in range(_PROCESSES)]
     except Halt:
         return sources
     if varies(trials):
-        return [_advised(sources[0], Fact.IGNORED(setting=_NO_BENCHMARK)), *sources[1:]]
-    cure = Fact.CURES_PROCESSES(setting=_NO_BENCHMARK, processes=_PROCESSES)
+        return [_advised(sources[0], Fact.IGNORED(setting=setting)), *sources[1:]]
+    cure = Fact.CURES_PROCESSES(setting=setting, processes=_PROCESSES)
     return [_advised(sources[0], cure), *sources[1:]]

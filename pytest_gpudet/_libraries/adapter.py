@@ -1,6 +1,6 @@
 """What the plugin needs from a numerical library. An adapter overrides what applies to it."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,7 +10,7 @@ from pytest_gpudet._patching.attributes import Undo
 
 if TYPE_CHECKING:
     from pytest_gpudet._libraries.cuda.stalls import Stalls
-    from pytest_gpudet._libraries.ops import OpTask
+    from pytest_gpudet._libraries.ops import Advice, OpTask
     from pytest_gpudet._libraries.training import OptimizerStep, Saver, WorkerWatcher
 
 
@@ -225,9 +225,13 @@ class Library:
         """See each op that the library runs, and do with it what `task` asks."""
         return None
 
-    def switches(self, op: str) -> list[str]:
-        """The settings that may make this op deterministic, as the code that a user would write."""
-        return []
+    def advice(self, op: str) -> "Advice | None":
+        """Returns what may make an op deterministic, if the library shows its ops."""
+        return None
+
+    def switch_against_timing(self, op: str, settings: Mapping[str, str]) -> str | None:
+        """Returns the setting that keeps it from choosing this op's kernel by timing, if it may."""
+        return None
 
     def restart_workers(self) -> None:
         """End the worker processes that it keeps between calls, so that the next are new."""
@@ -245,7 +249,7 @@ class Library:
         return None
 
     def stall_streams(self, stalls: "Stalls") -> Undo | None:
-        """Ask `stalls` before work is queued on a stream."""
+        """Ask `stalls` before work is queued on a stream, unless `watch_ops` does that."""
         return None
 
     def expose_kernels(self, keep: Callable[[str], object]) -> Undo | None:

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from pytest_gpudet._libraries.adapter import Byte
 from pytest_gpudet._patching.callers import Place
+
+if TYPE_CHECKING:
+    from pytest_gpudet._libraries.cuda.stalls import Stalls
 
 OpNote: TypeAlias = tuple[Place, Collection[int], Sequence[object], Sequence[object], bool]
 """An op's place; the steps that made its inputs; the measures of its other inputs, and of its
@@ -13,7 +16,7 @@ outputs; and whether it was given a generator."""
 
 
 def resolved(digest: object) -> object:
-    """One that was made on a device is a function, which fetches it."""
+    """Returns a digest's value. One that was made on a device is a function, which fetches it."""
     return digest() if callable(digest) else digest
 
 
@@ -36,6 +39,16 @@ class Replayed(NamedTuple):
     outputs: tuple[Any, Any]  # two of them
 
 
+class Advice(NamedTuple):
+    """What may make an op deterministic. Each setting is the code that a user would write."""
+
+    switches: tuple[str, ...] = ()  # the narrowest first
+    one_thread: str = ""
+    lenient_switch: str = ""  # as the last switch, but it lets the ops run that that one refuses
+    replacement: str | None = None  # in gpuops
+    needs_workspace: bool = False  # it may vary only for want of cuBLAS's, which is a cause apart
+
+
 @dataclass
 class OpTask:
     """One run's work on ops. Any of its parts may be asked for together."""
@@ -43,9 +56,10 @@ class OpTask:
     is_paused: Callable[[], bool]  # the code that is running is no part of the test
     log: OpLog | None = None
     on_varying: Callable[[Replayed], object] | None = None  # given: run each op again on copies
-    held: Collection[object] = ()  # the keys of places whose ops give what they gave before
+    frozen: Collection[object] = ()  # the keys of places whose ops give what they gave before
     memo: dict[object, Any] = field(default_factory=dict)  # which is kept here between runs
     fill: Byte | None = None  # for what `empty` returns
+    stalls: "Stalls | None" = None  # to ask before each op on a GPU
     switch: str | None = None  # one of the library's `switches`, to keep on throughout
 
     # Filled in as the run goes:

@@ -15,7 +15,7 @@ from pytest_gpudet._values import active, channel
 from pytest_gpudet._values.run import Run
 
 if TYPE_CHECKING:
-    from pytest_gpudet._libraries.cuda.stalls import Side
+    from pytest_gpudet._libraries.cuda.stalls import Side, Stalls
 
 _NOTHING_MORE = Conditions(0)[3:]  # than a seed, a device and a fill for its memory
 
@@ -35,7 +35,7 @@ def trial_scope(
 
     `seed` seeds the generators. Values that equal the reference's are not copied, and without
     `copy` none are. `everything` takes values as --gpudet-values=all does.
-    `memo` keeps the outputs of held ops from one trial to the next.
+    `memo` keeps the outputs of frozen ops from one trial to the next.
     """
     trial, started = Trial(conditions), time.perf_counter()
     devices = (*devices[conditions.device :], *devices[: conditions.device])
@@ -56,12 +56,11 @@ def trial_scope(
         if conditions[3:] != _NOTHING_MORE:
             from pytest_gpudet._conditions.apply import apply
 
-            trial.observed = apply(stack, conditions, gpu, run, trial.sites)
+            stalls = _stalls(stack, conditions.stall, trial, run) if conditions.stall else None
+            trial.observed = apply(stack, conditions, gpu, run, trial.sites, stalls)
         elif (byte := conditions.gpu_fill) is not None:  # all that most runs ask for
             fill = registry.overlay("fill the GPU memory of", lambda x: x.fill_gpu_memory(byte))
             stack.callback(fill.close)
-        if conditions.stall is not None:
-            _stall(stack, conditions.stall, trial, run)
         yield trial, run
     run.hear_children()
     for kind, place in run.sites:
@@ -72,7 +71,7 @@ def trial_scope(
     trial.seconds = time.perf_counter() - started
 
 
-def _stall(stack: ExitStack, side: "Side", trial: Trial, run: Run) -> None:
+def _stalls(stack: ExitStack, side: "Side", trial: Trial, run: Run) -> "Stalls":
     from pytest_gpudet._libraries.cuda.stalls import Stalls
 
     def note() -> None:
@@ -80,4 +79,4 @@ def _stall(stack: ExitStack, side: "Side", trial: Trial, run: Run) -> None:
 
     stalls = Stalls(side, run.memo)
     stack.callback(note)
-    stack.enter_context(registry.overlay("stall the streams of", lambda x: x.stall_streams(stalls)))
+    return stalls

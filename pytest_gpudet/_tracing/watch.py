@@ -1,4 +1,4 @@
-"""Watch a run: trace it, replay its ops, or hold some of them steady."""
+"""Watch a run: trace it, replay its ops, or freeze some of them."""
 
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.adapter import Byte
+from pytest_gpudet._libraries.cuda.stalls import Stalls
 from pytest_gpudet._libraries.ops import OpTask, Replayed
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._tracing.builder import TraceBuilder
@@ -43,8 +44,9 @@ def watch(
     *,
     trace: TraceBuilder | None = None,
     replay: bool = False,
-    held: Collection[object] = (),
+    frozen: Collection[object] = (),
     fill: Byte | None = None,
+    stalls: Stalls | None = None,
     switch: str | None = None,
 ) -> Observed:
     """Watches the run until `stack` closes, by when the result has been filled in."""
@@ -54,9 +56,8 @@ def watch(
         small = _is_rounding(*found.outputs)
         observed.varying.append(VaryingOp(found.place, found.replays, found.results, small))
 
-    task = OpTask(
-        run.is_paused, trace, on_varying if replay else None, held, run.memo, fill, switch
-    )
+    report = on_varying if replay else None
+    task = OpTask(run.is_paused, trace, report, frozen, run.memo, fill, stalls, switch)
     observed.refused, observed.hidden_by = task.refused, task.hidden_by
     observed.lacking = task.lacking
     if trace is not None:

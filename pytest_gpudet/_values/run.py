@@ -47,7 +47,7 @@ class Run:
         self.steps = steps.Steps(reference, self.left_out)  # of a program's optimizers
         self.draws: list[loaders.Draws] = []  # of the workers that load its batches
         self.count_clock_readings: Callable[[], int] = int  # by the user's own lines
-        self.memo: dict[object, Any] = {}  # shared by a test's runs, as for held ops' outputs
+        self.memo: dict[object, Any] = {}  # shared by a test's runs, as for frozen ops' outputs
         self.imports_anew = False  # each run imports the user's modules again
         self.is_fixture = False  # it stands for a wider fixture's set-up
         self.thread = threading.get_ident()

@@ -1,4 +1,4 @@
-"""Replaying and holding ops whose arguments do not say all that they read and write."""
+"""Replaying and freezing ops whose arguments do not say all that they read and write."""
 
 import ctypes
 import itertools
@@ -11,7 +11,7 @@ from tests.tracing.marks import found
 
 torch = pytest.importorskip("torch")
 
-from pytest_gpudet._libraries.torch import calls  # noqa: E402
+from pytest_gpudet._libraries.torch.ops import table  # noqa: E402
 
 TRITON = """
 import itertools, pytest, torch, triton, triton.language as tl
@@ -103,7 +103,7 @@ def test_an_op_that_is_given_an_address_runs_once():
     assert x[0] == 1
 
 
-def test_a_held_op_ignores_its_unwritten_buffer_and_no_other_input():
+def test_a_frozen_op_ignores_its_unwritten_buffer_and_no_other_input():
     from pytest_gpudet._libraries.ops import OpTask
     from pytest_gpudet._libraries.torch import Torch
 
@@ -120,9 +120,9 @@ def test_a_held_op_ignores_its_unwritten_buffer_and_no_other_input():
 
     varying = []
     run(1.0, on_varying=varying.append)
-    held = {"held": {each.place.key for each in varying}, "memo": {}}
-    assert run(1.0, **held) == run(1.0, **held) != run(1.5, **held)
-    assert run(1.0, 7, **held) != run(1.0, 8, **held)
+    frozen = {"frozen": {each.place.key for each in varying}, "memo": {}}
+    assert run(1.0, **frozen) == run(1.0, **frozen) != run(1.5, **frozen)
+    assert run(1.0, 7, **frozen) != run(1.0, 8, **frozen)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_a_held_op_ignores_its_unwritten_buffer_and_no_other_input():
     ],
 )
 def test_the_scratch_of_a_forward_op_is_no_input_of_its_backward(name, arguments):
-    kind = calls.kind_of(getattr(torch.ops.aten, name).default)
+    kind = table.kind_of(getattr(torch.ops.aten, name).default)
     assert [name for _, name in kind.scratch_arguments] == arguments
 
 

@@ -9,14 +9,15 @@ def test_our_modes_leave_compilation_and_higher_order_ops_working(project):
     project.write("""
         import contextlib, pytest, torch
         from pytest_gpudet._conditions.conditions import Conditions
-        from pytest_gpudet._libraries.cuda.stalls import Stalls
-        from pytest_gpudet._libraries.torch.streams import Stalling
         from pytest_gpudet._runs.scope import trial_scope
         @contextlib.contextmanager
         def stalling():
-            stop = Stalling(Stalls("default", {})).start()
-            try: yield
-            finally: stop()
+            with contextlib.ExitStack() as stack:
+                with pytest.MonkeyPatch.context() as patch:  # streams are stalled only on a GPU
+                    patch.setattr(torch.cuda, "is_initialized", lambda: True)
+                    trial, _ = stack.enter_context(trial_scope(Conditions(0, stall="default")))
+                yield
+            assert trial.ops_were_seen
         def watching(): return trial_scope(Conditions(0).using(replay=True))
         def marking(graph, inputs): return lambda x: [graph(x)[0] + 1]
         def test_a_function_that_is_first_called_when_watched():

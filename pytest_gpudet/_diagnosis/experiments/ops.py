@@ -15,7 +15,6 @@ from pytest_gpudet._tracing.watch import VaryingOp
 _REPLAYED_RUNS = 3  # at most: in any one of them, a race may not show
 _RUNS_TO_REACH = 12
 _MOST_CHECKED = 8
-_CUBLAS = r"aten\.(_cudnn_rnn.*|.*mm)"  # these may only lack a workspace, which is a cause apart
 _DRAWS = r"(?i)rand|normal|bernoulli|uniform|multinomial|dropout|generator"
 
 
@@ -24,13 +23,13 @@ def replay(lab: Lab, conditions: Conditions) -> list[VaryingOp]:
     return observed.varying if observed else []
 
 
-def holding(lab: Lab, ops: Sequence[VaryingOp]) -> Conditions:
+def freezing(lab: Lab, ops: Sequence[VaryingOp]) -> Conditions:
     return lab.base().using(frozen_ops=frozenset(each.place.key for each in ops))
 
 
 @once
 def _varying(lab: Lab) -> tuple[list[VaryingOp], Sample | None]:
-    """The ops that vary, and the runs in which those were held steady."""
+    """Returns the ops that vary on replay, and the runs in which those were frozen."""
     ops: dict[object, VaryingOp] = {}
     sample = None
     if lab.subject.has_ops and lab.varies and lab.control().changes:
@@ -39,25 +38,25 @@ def _varying(lab: Lab) -> tuple[list[VaryingOp], Sample | None]:
             for each in replay(lab, lab.base()):
                 ops.setdefault((each.place.key, each.place.module), each)
             if any(each.place.key not in known for each in ops.values()):
-                sample = lab.sample(holding(lab, [*ops.values()]), lab.afford(lab.runs_to_trust()))
+                sample = lab.sample(freezing(lab, [*ops.values()]), lab.afford(lab.runs_to_trust()))
             if sample and not sample.changes:
                 break
     return list(ops.values()), sample
 
 
 def plain_ops(lab: Lab) -> Conclusion | None:
-    """As `any_ops`, if no other cause could lie behind those ops."""
+    """Concludes as `any_ops` does, if no other cause could lie behind those ops."""
 
     def is_plain(op: VaryingOp) -> bool:
         name = op.place.op or ""
         is_python = not name.startswith(("aten.", "triton."))  # and so may read entropy, or count
-        return (op.rounding or not is_python) and not re.fullmatch(_CUBLAS, name)
+        return (op.rounding or not is_python) and not remedies.advice(op.place).needs_workspace
 
     return any_ops(lab) if all(map(is_plain, _varying(lab)[0])) else None
 
 
 def any_ops(lab: Lab) -> Conclusion | None:
-    """Some ops vary on replay, and with those held steady the test does not."""
+    """Blames the ops that vary on replay, if the test is steady with those frozen."""
     ops, sample = _varying(lab)
     if sample is None or sample.changes:
         return None
@@ -79,7 +78,7 @@ def _cause(ops: Sequence[VaryingOp]) -> Cause:
 
 
 def _reaching(lab: Lab, ops: list[VaryingOp]) -> list[VaryingOp]:
-    """Without the ops whose variation never gets as far as the result."""
+    """Drops the ops whose variation never gets as far as the result."""
     keys = list(dict.fromkeys(each.place.key for each in ops))
     if not 1 < len(keys) <= _MOST_CHECKED:
         return ops
@@ -87,7 +86,7 @@ def _reaching(lab: Lab, ops: list[VaryingOp]) -> list[VaryingOp]:
 
     def reaches(key: object) -> bool:
         others = [each for each in every if each.place.key != key]
-        return bool(lab.sample(holding(lab, others), runs).changes)
+        return bool(lab.sample(freezing(lab, others), runs).changes)
 
     keys = list(filter(reaches, keys))
     return [each for each in ops if each.place.key in keys] or ops
@@ -103,7 +102,7 @@ def _sources(lab: Lab, ops: Sequence[VaryingOp], base: Conditions) -> list[Sourc
 
 @dataclass(frozen=True)
 class OpsAndMore:
-    """Some ops vary, and so does the test with those held steady. It has a second cause."""
+    """Looks for a second cause, where some ops vary and so does the test with those frozen."""
 
     rows: Sequence[Experiment]  # to look for that one with
 
@@ -111,7 +110,7 @@ class OpsAndMore:
         ops, sample = _varying(lab)
         if sample is None or not sample.changes:
             return None
-        rest = lab.holding(holding(lab, ops).instruments.frozen_ops)
+        rest = lab.freezing(freezing(lab, ops).instruments.frozen_ops)
         second = next(filter(None, (row(rest) for row in self.rows)), None) or _by_trace(rest)
         if second is None:
             return None
@@ -123,11 +122,8 @@ class OpsAndMore:
 
         def both() -> list[Source]:
             others = [remedies.with_cause(each, second.cause) for each in second.locate()]
-            own = _sources(
-                lab,
-                ops,
-                second.steady.using(frozen_ops=frozenset()) if second.steady else holding(lab, ops),
-            )
+            steady = second.steady and second.steady.using(frozen_ops=frozenset())
+            own = _sources(lab, ops, steady or freezing(lab, ops))
             return own + others if ops_first else others + own
 
         evidence = [Fact.TWO_CAUSES(one=causes[0], other=causes[1]), *second.evidence]
@@ -135,7 +131,7 @@ class OpsAndMore:
 
 
 def _by_trace(lab: Lab) -> Conclusion | None:
-    """Held ops do not carry over to a fresh process, so the trace must tell what it can."""
+    """Concludes what a trace can tell, since frozen ops do not carry over to a fresh process."""
     if not (found := locate.by_chance(lab)):
         return None
     cause = Cause.HIDDEN_STATE if re.search(_DRAWS, found[0].place.op or "") else None

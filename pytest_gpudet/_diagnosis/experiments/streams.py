@@ -17,7 +17,7 @@ _MOST_TURNS = 2**20
 
 
 def if_likely(lab: Lab) -> Conclusion | None:
-    """A steady test may have a race too, and yet have failed for another reason."""
+    """Holds streams back, unless the test is steady: its race would not be why it failed."""
     if not driver.has_started():
         return None
     return held_back(lab) if lab.findings.last.conditions.stall or lab.control().changes else None
@@ -72,7 +72,7 @@ def _reads_clock(lab: Lab, conditions: Conditions) -> bool:
 
 
 def _sources(lab: Lab, late: Conditions, is_sound: Callable[[Conditions], bool]) -> list[Source]:
-    """The last line from which guarding the rest still cures it is the one that does the harm."""
+    """Finds the line that does the harm: the last from which guarding the rest cures the test."""
     frees = is_sound(late.using(keep_from=0))
 
     def guarded(turn: int) -> Conditions:

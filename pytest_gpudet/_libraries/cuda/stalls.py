@@ -21,7 +21,7 @@ _USUAL_KHZ = 2_000_000
 
 
 class Stalls:
-    """One run's."""
+    """Decides, through one run, before which work a stream is held back."""
 
     def __init__(self, side: Side, memo: dict[object, Any]) -> None:
         """`memo` is shared by a test's runs."""
@@ -32,7 +32,7 @@ class Stalls:
         self._latest: dict[object, tuple[int, Callable[[], bool]]] = {}  # its end, and if it ended
 
     def note_overlap(self) -> None:
-        """The test has work that may overlap with the default stream's."""
+        """Notes that the test has work that may overlap with the default stream's."""
         self._memo[Stalls] = True
 
     def before_work(self, gpu: int, stream: int, spin: Callable[[int], Callable[[], bool]]) -> None:
@@ -63,7 +63,7 @@ class Stalls:
 
 @functools.cache
 def cycles(gpu: int, nanoseconds: int) -> int:
-    """Of that GPU's clock."""
+    """Returns how many cycles of that GPU's clock take so long."""
     try:
         return driver.clock_khz(gpu) * nanoseconds // 10**6
     except OSError:

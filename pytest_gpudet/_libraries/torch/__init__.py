@@ -1,6 +1,6 @@
 """PyTorch's tensors, devices, generators and assertions."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
 from operator import attrgetter
@@ -12,8 +12,7 @@ from pytest_gpudet._libraries.training import OptimizerStep, Saver, WorkerWatche
 from pytest_gpudet._patching.attributes import Undo, together
 
 if TYPE_CHECKING:
-    from pytest_gpudet._libraries.cuda.stalls import Stalls
-    from pytest_gpudet._libraries.ops import OpTask
+    from pytest_gpudet._libraries.ops import Advice, OpTask
     from pytest_gpudet._libraries.torch.support import Support
 
 _SETTINGS = (
@@ -90,18 +89,19 @@ class Torch(Library):
         return Support(self.module)
 
     def watch_ops(self, task: "OpTask") -> Undo | None:
-        from pytest_gpudet._libraries.torch.support import OPS
-
-        if not self._support.has(OPS):
-            return None
-        from pytest_gpudet._libraries.torch.dispatch import watch
+        from pytest_gpudet._libraries.torch.ops.stages import watch
 
         return watch(task, self._support)
 
-    def switches(self, op: str) -> list[str]:
-        from pytest_gpudet._libraries.torch import switches
+    def advice(self, op: str) -> "Advice | None":
+        from pytest_gpudet._libraries.torch.ops import switches
 
-        return switches.for_op(op)
+        return switches.advice(op)
+
+    def switch_against_timing(self, op: str, settings: Mapping[str, str]) -> str | None:
+        from pytest_gpudet._libraries.torch.ops import switches
+
+        return switches.against_timing(op, settings)
 
     def keep(self, value: Any) -> Undo | None:
         torch = self.module
@@ -218,16 +218,6 @@ class Torch(Library):
         from pytest_gpudet._libraries.torch.memory import Fill
 
         return Fill(self._support)
-
-    def stall_streams(self, stalls: "Stalls") -> Undo | None:
-        from pytest_gpudet._libraries.torch.support import STALLS
-
-        if not (self.module.cuda.is_initialized() and self._support.has(STALLS)):
-            return None
-        from pytest_gpudet._libraries.torch.streams import Stalling
-
-        stalls.sees_ops = True
-        return Stalling(stalls).start()
 
     def busywork(self, gpu: int) -> Callable[[], object] | None:
         if not self.module.cuda.is_initialized():

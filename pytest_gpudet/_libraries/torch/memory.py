@@ -48,7 +48,7 @@ class Fill:
             self._fill_pinned(byte)
 
     def _fill_pinned(self, byte: int) -> None:
-        """That allocator does not list its blocks. So drop them, and leave one of each size."""
+        """Drops the free pinned blocks, which cannot be listed, and leaves one of each size."""
         before = torch.cuda.host_memory_stats()
         if before == self._statistics or not _pinned_bytes(before):
             return
@@ -63,12 +63,12 @@ class Fill:
 
 
 def _pinned_bytes(statistics: dict[str, Any]) -> int:
-    """Used or not. The name depends on the version."""
+    """Returns the bytes that are pinned, used or not. Their name depends on the version."""
     return max(int(statistics.get(f"{x}_bytes.current", 0)) for x in ("reserved", "allocated"))
 
 
 def _fill_free_blocks(byte: int) -> None:
-    """Through the driver, so that the allocator's statistics stay as they are."""
+    """Fills the GPUs' free blocks through the driver, so that the allocator's statistics stay."""
     free: dict[int, list[dict[str, Any]]] = {}
     for segment in torch.cuda.memory_snapshot():
         if tuple(segment["segment_pool_id"]) == _NO_POOL:
@@ -83,7 +83,7 @@ def _fill_free_blocks(byte: int) -> None:
 
 
 def _another_thread_may_allocate() -> bool:
-    """It could be given a block, and write it, just before we fill that block."""
+    """Tells whether a thread could be given a block, and write it, just before we fill it."""
     frames = sys._current_frames()
     return any(_may_allocate(frames[each]) for each in frames.keys() - {threading.get_ident()})
 

@@ -35,14 +35,14 @@ PINNED_FILL = Feature(
 
 
 class Support:
-    """It speaks only when a feature is used, so a suite that asks for none hears nothing."""
+    """Warns of what this PyTorch lacks, and only when the feature that needs it is used."""
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._told: set[str] = set()
 
     def has(self, feature: Feature) -> bool:
-        """If not, the user is told."""
+        """Tells whether this PyTorch has the feature's hooks, and warns the user if not."""
         version = str(self._torch.__version__)
         if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
             known = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
@@ -59,7 +59,7 @@ class Support:
         return True
 
     def tell(self, problem: str) -> None:
-        """Once in a process, however many runs meet it."""
+        """Warns of a problem once in a process, however many runs meet it."""
         if problem not in self._told:
             self._told.add(problem)
             problems.listener(problem)

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from pytest_gpudet._libraries.adapter import Unreadable
 from pytest_gpudet._libraries.numpy.views import require_mapped
-from pytest_gpudet._libraries.torch.calls import Call, described_tensor
 from pytest_gpudet._libraries.torch.digests import is_plain
+from pytest_gpudet._libraries.torch.ops.calls import Call, described_tensor
 from pytest_gpudet._libraries.torch.values import require_memory
 
 _ALIGNMENT = 256  # bytes; kernels are chosen by it, so a copy keeps its offset from a multiple
@@ -24,7 +24,7 @@ _HARMLESS = (
 
 
 def can_copy(call: Call) -> bool:
-    """Whether all the memory that the call may write is in tensors that we can see."""
+    """Tells whether all the memory that the call may write is in tensors that we can see."""
     return call.kind.is_aten or all(map(_is_understood, tree_leaves((call.args, call.kwargs))))
 
 
@@ -59,7 +59,7 @@ def _is_address(number: int, *, on_host: bool) -> bool:
 
 
 def on_copies(call: Call) -> Call:
-    """The same call on new tensors. Those that share memory go on sharing it."""
+    """Returns the same call on new tensors. Those that share memory go on sharing it."""
     spans: dict[object, tuple[int, int]] = {}
     for each in filter(is_plain, call.tensors):
         require_memory(each)
@@ -96,7 +96,7 @@ def on_copies(call: Call) -> Call:
 
 
 def _span(tensor: Any) -> tuple[int, int]:
-    """The bytes of its storage that a tensor reaches."""
+    """Returns the range of bytes in its storage that a tensor reaches."""
     first, size = tensor.storage_offset(), tensor.element_size()
     last = first + sum(
         (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)

@@ -1,26 +1,31 @@
 """Write each op down as a step of a trace, with the steps that made its inputs."""
 
 import weakref
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 
 from pytest_gpudet._libraries.ops import OpLog
-from pytest_gpudet._libraries.torch.calls import Call, gpus_of, tensors
 from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES, is_plain, position_on_gpu
+from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, gpus_of, tensors
 
 Inputs: TypeAlias = tuple[set[int], list[object]]
 
 
-class Steps:
+class Record(Stage):
+    needs_place = True
+
     def __init__(self, log: OpLog) -> None:
         self._log = log
         # By the id of a storage, which a later one may take over. A weak dictionary is far slower.
         self._makers: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._read: weakref.WeakKeyDictionary[Any, dict[Any, object]] = weakref.WeakKeyDictionary()
 
+    def enter(self, call: Call) -> Finish:
+        return partial(self.add, call, self.inputs(call))
+
     def forget(self) -> None:
-        """Any tensor may have been written out of our sight."""
         self._makers.clear()
         self._read.clear()
 

@@ -1,0 +1,118 @@
+"""One call of an op or a Triton kernel, and the stages that a call passes through."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, TypeAlias
+
+import torch
+
+from pytest_gpudet._libraries.torch.ops.table import Kind
+from pytest_gpudet._patching.callers import Place
+
+_TENSOR, _NUMBERS, _NESTS = torch._C.TensorBase, (int, float, complex), (list, tuple)
+_NOWHERE = Place(None)
+_ITSELF = ((0, "self"),)
+
+Finish: TypeAlias = Callable[[Any], object]
+"""The rest of a stage's work on a call. It is given the result."""
+
+
+class Stage:
+    """One thing that is done with ops. A subclass overrides what applies to it."""
+
+    needs_place = False  # it reads `call.place`
+    needs_eager = True  # torch.compile is turned off, so that it sees every op
+    always = False  # it also sees the ops that are no part of the test
+
+    def start(self, stack: ExitStack) -> None:
+        """Sets up what the stage needs until `stack` closes."""
+
+    def sees(self, kind: Kind) -> bool:
+        """Tells whether the stage is to be given the calls of an op. Each name is asked once."""
+        return not kind.idle
+
+    def enter(self, call: "Call") -> Finish | None:
+        """Acts before the op runs. It may replace `call.function`, and must not call it."""
+
+    def forget(self) -> None:
+        """Is told that any tensor may have been written out of our sight."""
+
+
+class Call:
+    """What an op is given, what it writes, and how to run it."""
+
+    __slots__ = ("args", "function", "generators", "kind", "kwargs", "numbers", "place", "tensors")
+
+    def __init__(self, kind: Kind, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self.kind, self.function, self.args, self.kwargs = kind, function, args, kwargs
+        self.place = _NOWHERE
+        # Among its arguments, at any depth:
+        self.tensors: list[Any] = []
+        self.numbers: list[complex] = []
+        self.generators: list[Any] = []
+        self._sort((*args, *kwargs.values()) if kwargs else args)
+
+    def _sort(self, nest: Any) -> None:
+        for each in nest:
+            if isinstance(each, _TENSOR):
+                self.tensors.append(each)
+            elif isinstance(each, _NUMBERS):
+                self.numbers.append(each)
+            elif isinstance(each, _NESTS):
+                self._sort(each)
+            elif type(each) is torch.Generator:
+                self.generators.append(each)
+            elif self.kind.writes is None and (tensor := described_tensor(each)) is not None:
+                self.tensors.append(tensor)
+
+    def _given(self, arguments: tuple[tuple[int, str], ...]) -> list[Any]:
+        args = self.args
+        return [args[n] if n < len(args) else self.kwargs.get(name) for n, name in arguments]
+
+    def inputs(self) -> list[Any]:
+        """Returns the tensors that the op is given, but for scratch memory."""
+        scratch = set(map(id, self._given(self.kind.scratch_arguments)))
+        return [each for each in self.tensors if id(each) not in scratch]
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def outputs(self, result: Any) -> list[Any]:
+        """Returns the tensors that the op has written and returned, but for scratch memory."""
+        writes, scratch, given = self.kind.writes, self.kind.scratch, len(self.args)
+        is_all = writes == () or (writes == _ITSELF and given and result is self.args[0])
+        if is_all and not scratch and isinstance(result, _TENSOR):  # as for most ops
+            return [result]
+        if scratch:
+            parts = result if isinstance(result, tuple) else (result,)
+            result = [each for n, each in enumerate(parts) if n not in scratch]
+        found = tensors([self.tensors if writes is None else self._given(writes), result])
+        return list({id(each): each for each in found}.values())
+
+    @property
+    def may_be_unfinished(self) -> bool:
+        """Whether it is a copy that does not block, whose result the host may not read yet."""
+        if self.kind.name == "aten.copy_":
+            return self.args[2:] == (True,) or bool(self.kwargs.get("non_blocking"))
+        return self.kind.name == "aten._to_copy" and bool(self.kwargs.get("non_blocking"))
+
+
+def tensors(nest: Any) -> list[Any]:
+    if isinstance(nest, _NESTS):
+        return [tensor for each in nest for tensor in tensors(each)]
+    return [nest] if isinstance(nest, _TENSOR) else []
+
+
+def described_tensor(argument: Any) -> Any:
+    """Returns the tensor in a `TensorDescriptor` or a `triton.reinterpret`, or else None."""
+    is_tritons = type(argument).__module__.startswith("triton.")
+    base = getattr(argument, "base", None) if is_tritons else None
+    return base if isinstance(base, _TENSOR) else None
+
+
+def gpus_of(arguments: list[Any], kwargs: dict[str, Any]) -> list[int]:
+    """Returns the GPUs that an op with these tensors and keywords works on."""
+    devices = [each.device for each in arguments if each.is_cuda]
+    if getattr(target := kwargs.get("device"), "type", None) == "cuda":
+        devices.append(target)
+    return sorted({torch.cuda.current_device() if x.index is None else x.index for x in devices})

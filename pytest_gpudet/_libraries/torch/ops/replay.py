@@ -1,0 +1,74 @@
+"""Run an op again on copies of its inputs, to see whether it gives the same bits."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.ops import Replayed, resolved
+from pytest_gpudet._libraries.torch.digests import digest
+from pytest_gpudet._libraries.torch.ops.calls import Call, Stage
+from pytest_gpudet._libraries.torch.ops.copies import can_copy, on_copies
+from pytest_gpudet._patching.attributes import Undo
+
+_REPLAYS, _MOST_REPLAYS = 3, 16  # the second for an op that collides, before it passes
+_MOST_CALLS = 12  # of one op, from one line, in one module
+
+
+class Replay(Stage):
+    """Reports the ops that vary. It leaves their inputs and the generators as they are."""
+
+    needs_place = True
+
+    def __init__(self, report: Callable[[Replayed], object]) -> None:
+        self._report = report
+        self._calls: Counter[object] = Counter()
+        self._found: set[object] = set()
+
+    def enter(self, call: Call) -> None:
+        site = call.place.key, call.place.module
+        if call.kind.elementwise or call.may_be_unfinished or site in self._found:
+            return
+        self._calls[site] += 1
+        if self._calls[site] > _MOST_CALLS or registry.capturing():
+            return
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                found = self._replay(call) if can_copy(call) else None
+            except Exception:  # the op is about to raise that for itself, or cannot take copies
+                return
+        if found is not None:
+            self._found.add(site)
+            self._report(found)
+
+    def _replay(self, call: Call) -> Replayed | None:
+        results: dict[object, list[Any]] = {}
+        count, most = 0, _MOST_REPLAYS if call.kind.collides else _REPLAYS
+        while count < _REPLAYS or (count < most and len(results) < 2):
+            copy = on_copies(call)
+            with _same_draws(call):
+                outputs = copy.outputs(copy.run())
+            kept = outputs if len(results) < 2 else []
+            results.setdefault(tuple(resolved(digest(each)) for each in outputs), kept)
+            count += 1
+        if len(results) < 2:
+            return None
+        first, second, *_ = results.values()
+        return Replayed(call.place, count, len(results), (first, second))
+
+
+@contextmanager
+def _same_draws(call: Call) -> Iterator[None]:
+    undos: list[Undo] = [partial(each.set_state, each.get_state()) for each in call.generators]
+    is_custom = not call.kind.is_aten  # and so may draw from any library
+    for library in registry.loaded() if call.kind.draws or is_custom else ():
+        if library.source and (is_custom or library.source.name == "torch"):
+            undos.append(library.source.checkpoint())
+    try:
+        yield
+    finally:
+        for undo in undos:
+            undo()

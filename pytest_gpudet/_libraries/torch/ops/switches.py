@@ -1,0 +1,102 @@
+"""PyTorch's settings that make ops deterministic, and the stage that tries one."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from pytest_gpudet._libraries.ops import Advice, OpTask
+from pytest_gpudet._libraries.torch.ops.calls import Call, Stage
+from pytest_gpudet._libraries.torch.ops.table import Kind, named
+from pytest_gpudet._patching.callers import Place
+
+ALGORITHMS = "torch.use_deterministic_algorithms(True)"
+WARN_ONLY = "torch.use_deterministic_algorithms(True, warn_only=True)"
+CUDNN = "torch.backends.cudnn.deterministic = True"
+NO_BENCHMARK = "torch.backends.cudnn.benchmark = False"
+_ONE_THREAD = "torch.set_num_threads(1)"
+_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"  # up to 2.9, matrix products on a GPU are refused without it
+_FLAGS = "cudnn_deterministic", "cudnn_benchmark", "deterministic_fill_uninitialized_memory"
+
+
+def advice(op: str) -> Advice:
+    kind = named(op)
+    switches = (CUDNN, ALGORITHMS) if kind.uses_cudnn else (ALGORITHMS,)
+    return Advice(switches, _ONE_THREAD, WARN_ONLY, kind.replacement, kind.uses_cublas)
+
+
+def against_timing(op: str, settings: Mapping[str, str]) -> str | None:
+    is_on = settings.get("torch.backends.cudnn.benchmark") == "True"
+    return NO_BENCHMARK if is_on or "conv" in op else None
+
+
+def _turn_on(setting: str) -> None:
+    """Calls the C functions, since the public one imports Inductor, which takes seconds."""
+    if setting in (ALGORITHMS, WARN_ONLY):  # only the first orders attention's backward
+        torch._C._set_deterministic_algorithms(True, warn_only=setting == WARN_ONLY)
+    elif setting == CUDNN:
+        torch._C._set_cudnn_deterministic(True)
+    elif setting == NO_BENCHMARK:
+        torch._C._set_cudnn_benchmark(False)
+
+
+class Switch(Stage):
+    """Keeps a setting on, and notes the ops that PyTorch refuses under it."""
+
+    always = True
+
+    def __init__(self, task: OpTask, setting: str) -> None:
+        self._task, self._setting = task, setting
+
+    def start(self, stack: ExitStack) -> None:
+        c = torch._C
+        on, warns = (
+            c._get_deterministic_algorithms(),
+            c._get_deterministic_algorithms_warn_only(),
+        )
+        stack.callback(c._set_deterministic_algorithms, on, warn_only=warns)
+        for name in _FLAGS:
+            stack.callback(getattr(c, f"_set_{name}"), getattr(c, f"_get_{name}")())
+        # The setting would fill new memory too, and so cure what is no fault of an op's.
+        c._set_deterministic_fill_uninitialized_memory(False)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*deterministic")
+        _turn_on(self._setting)
+
+    def sees(self, kind: Kind) -> bool:
+        return True
+
+    def enter(self, call: Call) -> None:
+        _turn_on(self._setting)  # again, since the test may have set the opposite
+        call.function = partial(self._run_even_if_refused, call.function, call.place)
+
+    def _run_even_if_refused(
+        self, op: Callable[..., Any], place: Place, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Runs an op, with `warn_only` if it is refused, so that one run shows every refusal."""
+        __tracebackhide__ = True
+        try:
+            return op(*args, **kwargs)
+        except RuntimeError as error:
+            if not (is_strict() and "determinis" in (message := str(error)).lower()):
+                raise
+        _turn_on(WARN_ONLY)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                result = op(*args, **kwargs)
+        finally:
+            _turn_on(ALGORITHMS)
+        if _WORKSPACE in message:
+            self._task.lacking.add(f"{_WORKSPACE}=:4096:8")
+        elif place.op is not None:
+            self._task.refused.add(place)
+        return result
+
+
+def is_strict() -> bool:
+    """Tells whether PyTorch is set to raise at an op that has no deterministic form."""
+    is_on = torch._C._get_deterministic_algorithms()
+    return bool(is_on and not torch._C._get_deterministic_algorithms_warn_only())
