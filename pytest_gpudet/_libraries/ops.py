@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from pytest_gpudet._libraries.adapter import Byte
+from pytest_gpudet._libraries.nodes import NodeLog
 from pytest_gpudet._patching.callers import Place
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class OpTask:
     fill: Byte | None = None  # for what `empty` returns
     stalls: "Stalls | None" = None  # to ask before each op on a GPU
     switch: str | None = None  # one of the library's `switches`, to keep on throughout
+    nodes: NodeLog | None = None  # in place of `log`: record the run as a graph of arrays
 
     # Filled in as the run goes:
     refused: set[Place] = field(default_factory=set)  # they have no deterministic form

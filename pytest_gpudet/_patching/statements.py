@@ -43,7 +43,9 @@ class Statement(NamedTuple):
     checks_form: bool  # it asserts only on shapes, types and the like
     hides: bool  # what it is given may act other than through its variables and its result
     displays_set: bool  # it has a set in braces
+    stores: bool  # it assigns to an item, or gives a call an `out`
     form: int  # a digest of its syntax and names, but not of its constants
+    constants: tuple[float, ...]  # the numbers that it spells out
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,7 +61,7 @@ def anchor(site: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def statements(file: str) -> dict[int, Statement]:
-    """By each of their lines. Empty if the source cannot be had."""
+    """Return a file's statements by each of their lines, or none if its source cannot be had."""
     groups: dict[int, list[tuple[ast.AST, ast.AST]]] = {}
     for node in _nodes(file):
         if isinstance(node, ast.stmt) and (parts := _own_expressions(node)):
@@ -133,6 +135,7 @@ def _statement(group: list[Any]) -> Statement:
     read = {text for text, _, assigned in uses if not assigned}
     read |= {ast.unparse(each.target) for each, _ in group if isinstance(each, ast.AugAssign)}
     syntax = [*nodes, *(getattr(each, "op", each) for each, _ in group)]
+    constants = [node.value for node in nodes if isinstance(node, ast.Constant)]
     return Statement(
         min(each.lineno for each, _ in group),
         max(part.end_lineno for _, part in group),
@@ -148,8 +151,16 @@ def _statement(group: list[Any]) -> Statement:
         checks_form=all(_is_form(each) for each, _ in group),
         hides=any(_hides(each) for each, _ in group),
         displays_set=any(isinstance(node, ast.Set | ast.SetComp) for node in nodes),
+        stores=any(map(_stores, nodes)),
         form=zlib.crc32(" ".join(type(x).__name__ + last_name(x) for x in syntax).encode()),
+        constants=tuple(x for x in constants if isinstance(x, int | float)),
     )
+
+
+def _stores(node: ast.AST) -> bool:
+    if isinstance(node, ast.Subscript):
+        return isinstance(node.ctx, ast.Store)
+    return isinstance(node, ast.keyword) and node.arg == "out"
 
 
 def _is_form(node: ast.AST) -> bool:
@@ -173,7 +184,7 @@ def _is_form(node: ast.AST) -> bool:
 
 
 def _hides(node: ast.AST) -> bool:
-    """A branch may, or a method that is called for its effect."""
+    """Whether a statement may act out of our sight, as a branch or a method call may."""
     match node:
         case ast.Expr(ast.Call(func)):
             return not (isinstance(func, ast.Name) or last_name(func) in _LOGS)
@@ -250,7 +261,7 @@ def _attribute(holder: Any, name: str) -> Any:
 
 
 def attributes(value: Any) -> Mapping[str, Any]:
-    """Those that the object itself holds, in its dict or its slots."""
+    """Return the attributes that the object itself holds, in its dict or its slots."""
     try:
         own: Mapping[str, Any] = object.__getattribute__(value, "__dict__")
         return own

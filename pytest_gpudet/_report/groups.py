@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pytest_gpudet._report import text
+from pytest_gpudet._report.parting import heading
 from pytest_gpudet._report.result import Result
 
 
@@ -12,7 +13,7 @@ class Group(NamedTuple):
 
     @property
     def example(self) -> Result:
-        """One that was diagnosed in full, if there is one."""
+        """A failure of the group that was diagnosed in full, if there is one."""
         return min(self.results, key=lambda each: bool(each.diagnosis and each.diagnosis.like))
 
     @property
@@ -23,6 +24,8 @@ class Group(NamedTuple):
     @property
     def title(self) -> str:
         example = self.example
+        if example.parting and example.cause is None and (title := heading(example.parting)):
+            return title
         if example.diagnosis is None or example.cause is None:
             return f"no cause was looked for{_raised(example)}"
         if not (sources := example.diagnosis.sources):
@@ -37,14 +40,18 @@ class Group(NamedTuple):
     @property
     def remedy(self) -> str:
         example = self.example
-        if example.diagnosis is None or (cause := example.diagnosis.cause) is None:
+        if (
+            example.diagnosis is None
+            or (cause := example.diagnosis.cause) is None
+            or example.diagnosis.parting
+        ):
             return ""
         remedies = dict.fromkeys(text.remedy(each, example) for each in example.diagnosis.sources)
         return " ".join(remedies) or text.general_remedy(cause, example.diagnosis)
 
 
 def grouped(results: Iterable[Result]) -> list[Group]:
-    """The failures among these, the largest group first."""
+    """Return the failures among these, the largest group first."""
     groups: dict[object, Group] = {}
     for each in sorted(results, key=lambda each: each.nodeid):
         if each.outcome in ("failed", "error"):
@@ -56,6 +63,6 @@ def grouped(results: Iterable[Result]) -> list[Group]:
 
 
 def _raised(result: Result) -> str:
-    """With no culprit, where a test raised is all that tells its failure from others."""
+    """Say where a test raised. With no culprit, only that tells its failure from others."""
     is_its_own = result.raised_at and not (result.culprit or text.objection(result))
     return f", raised at {result.raised_at}" if is_its_own else ""

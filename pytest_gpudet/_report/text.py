@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from pytest_gpudet._report import parting
 from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result
 from pytest_gpudet._report.words import counted, footer
 
@@ -15,10 +16,15 @@ _SEEDS_SHOWN = 8
 
 
 def objection(result: Result) -> str | None:
-    """Why a test fails though none of its runs in this process raised."""
+    """Return why a test fails though none of its runs in this process raised."""
     run = result.failed_run
     if run is not None and (run.comparison or run.error is not None):
         return _failed_run(run)
+    if (trace := result.trace) is not None and trace.fails:
+        if trace.problem or trace.parting is None:
+            return trace.problem
+        heading = f"{parting.verdict(trace.parting)} The other run is stored in {trace.against}."
+        return "\n".join([heading, "", *parting.place_lines(trace.parting)])
     if result.baseline is not None and result.baseline.mismatches:
         return _baseline(result.baseline)
     if result.sanitizer_found_fault:
@@ -56,12 +62,14 @@ def _baseline(check: BaselineCheck) -> str:
             + ("this changed:" if check.changes else "no version changed."),
             *(f"  {line}" for line in check.changes),
             "If the new values are right, store them with --gpudet-baseline-update.",
+            "To see where they part, run the old code with --gpudet-trace=DIR, and this with "
+            "--gpudet-against=DIR.",
         ]
     )
 
 
 def explanation(result: Result) -> str:
-    """Our section of a failure: how it came about, its cause, and how to bring it back."""
+    """Write our section of a failure: how it came about, its cause, and how to bring it back."""
     return "\n".join(_explanation(result))
 
 
@@ -91,13 +99,15 @@ def _explanation(result: Result) -> Iterator[str]:
 
 
 def _cause(result: Result) -> list[str]:
-    """The cause, its evidence and its remedy."""
+    """Return the cause, its evidence and its remedy."""
     lines = [*evidence(result), *filter(None, [result.halted])]
     if result.diagnosis is None or (cause := result.diagnosis.cause) is None:
         return lines
     sources = result.diagnosis.sources
     has_own = bool(sources) and all(each.remedy for each in sources)
     general = [] if has_own else [general_remedy(cause, result.diagnosis)]
+    if result.diagnosis.parting and result.parting:
+        general = ["", parting.of_sides(result.parting), *parting.place_lines(result.parting)]
     if len(sources) > 1:
         noun = "op" if all(each.place.op for each in sources) else "place"
         heading = f"{cause}, in {counted(len(sources), noun)}"
@@ -149,7 +159,7 @@ def cause_and_culprit(result: Result) -> str:
 
 
 def evidence(result: Result) -> Iterator[str]:
-    """The sentences on which the cause rests."""
+    """Return the sentences on which the cause rests."""
     if result.same_seed or result.other_seeds:
         yield from _rates(result)
     yield from map(str, result.diagnosis.evidence if result.diagnosis else ())

@@ -10,6 +10,7 @@ from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._values.recorder import Key, Values, fingerprint, same_values
 
 if TYPE_CHECKING:
+    from pytest_gpudet._comparing.parting import Parting
     from pytest_gpudet._tracing.watch import Observed
 
 
@@ -29,7 +30,7 @@ class Process(NamedTuple):
 
 @dataclass
 class Trial:
-    """One run. Its runner fills it in."""
+    """The outcome and the values of one run. Its runner fills it in."""
 
     conditions: Conditions
     values: Values = field(default_factory=dict)
@@ -49,11 +50,12 @@ class Trial:
     sites: dict[str, dict[str, Place]] = field(default_factory=dict)  # by kind, and then by line
     settings: dict[str, str] = field(default_factory=dict)  # as a fresh process had them
     operands: str = ""  # a digest of the numbers in the statement that raised
+    parting: "Parting | None" = None  # what `assert_equivalent` found in it
     details: Any = None  # the runner's own account, for showing
 
     @cached_property
     def result(self) -> tuple[bool, str, str]:
-        """Equal for two trials that nobody could tell apart."""
+        """A key that is equal for two trials that nobody could tell apart."""
         return self.error is not None, fingerprint(self.values), self.operands
 
     def drop(self, keys: Mapping[Key, str]) -> None:
@@ -82,7 +84,7 @@ class Runner(Protocol):
     def __call__(
         self, conditions: Conditions, reference: Trial | None = None, *, last: bool = False
     ) -> Trial:
-        """`reference` spares copying equal values. `last`: if this one passes, none will follow."""
+        """Make a run. `reference` spares copying equal values. `last`: a pass ends the test."""
 
 
 class FreshRunner(Protocol):
@@ -91,4 +93,4 @@ class FreshRunner(Protocol):
     def __call__(
         self, process: Process, runs: Sequence[Conditions], reference: Trial | None = None
     ) -> list[Trial]:
-        """Values come back as digests, but for the first that differ from `reference`."""
+        """Make the runs. Values come as digests, but for the first that differ from `reference`."""

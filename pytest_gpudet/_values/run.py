@@ -21,7 +21,7 @@ class Stray(NamedTuple):
 
     @property
     def order(self) -> tuple[Any, ...]:
-        """By its contents, since the order of arrival depends on timing."""
+        """A key that sorts by contents, since the order of arrival depends on timing."""
         contents = [(key.name, leaf.bits) for key, leaf in self.leaves.items()]
         return (self.name, 1, contents) if self.rank is None else (self.name, 0, self.rank)
 
@@ -48,6 +48,7 @@ class Run:
         self.draws: list[loaders.Draws] = []  # of the workers that load its batches
         self.count_clock_readings: Callable[[], int] = int  # by the user's own lines
         self.memo: dict[object, Any] = {}  # shared by a test's runs, as for frozen ops' outputs
+        self.parting: Any = None  # how two different runs within it compare
         self.imports_anew = False  # each run imports the user's modules again
         self.is_fixture = False  # it stands for a wider fixture's set-up
         self.thread = threading.get_ident()
@@ -118,7 +119,7 @@ class Run:
                 problems.listener(f"gpudet lost a value from a child process: {message}")
 
     def values(self) -> Values:
-        """So far."""
+        """Return the values that the run has given so far."""
         if self.steps.alone:
             return self.steps.values()
         own = self.recorder.values if self.has_recorded else self.asserted.values

@@ -45,7 +45,7 @@ def conduct(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
 
 
 def _sanitizer_for(case: Case, findings: Findings, diagnosis: Diagnosis) -> str | None:
-    """The program, if it was asked for or may tell where in a kernel a race is."""
+    """Find compute-sanitizer, if it was asked for or may tell where in a kernel a race is."""
     if case.session.options.sanitize:
         ran = any(report.when == "call" for report in findings.first.details.reports)
         wanted = ran and gpu_numbers(case.devices) and not findings.last.skipped
@@ -65,8 +65,17 @@ def _run_and_inquire(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis
     options, fresh = case.session.options, Fresh(case)
     seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
     noise = NoiseFilter(StallGuard(runner), fresh, case.aside)
-    is_all = options.baseline is None and not case.plan.second_interpreter
-    findings = sweep(noise.run, noise.fresh, case.schedule, case.seed, seeds, last=is_all)
+    is_all = not (options.baseline or options.against or case.plan.second_interpreter)
+    if options.traces:
+        from pytest_gpudet._harness.runners.traces import with_trace
+
+        findings = with_trace(
+            case,
+            noise,
+            lambda: sweep(noise.run, noise.fresh, case.schedule, case.seed, seeds, last=is_all),
+        )
+    else:
+        findings = sweep(noise.run, noise.fresh, case.schedule, case.seed, seeds, last=is_all)
     if case.plan.second_interpreter and _has_passed(findings):
         from pytest_gpudet._harness.runners.second import with_second_run
 

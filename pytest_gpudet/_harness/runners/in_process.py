@@ -3,7 +3,7 @@
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -54,7 +54,8 @@ class InProcess:
         self._has_plain_reports = compat.has_plain_reports(item, self._hooks)
         self._reports_can_wait = False
         self._unreported: list[pytest.CallInfo[None]] = []
-        self._may_return = bool(case.plan.overrides_suite or case.session.options.baseline)
+        options = case.session.options
+        self._may_return = bool(case.plan.overrides_suite or options.baseline or options.traces)
         is_function = isinstance(item, pytest.Function) and not case.is_hypothesis_test
         self._wraps = is_function and (self._may_return or case.takes_everything)
         self._failed_before = False
@@ -67,7 +68,7 @@ class InProcess:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Around all of a test's runs."""
+        """Put in force what lasts for all of a test's runs."""
         hooks, interact = self._hooks, self._hooks.pytest_exception_interact
 
         def interact_once(**arguments: Any) -> None:
@@ -138,7 +139,7 @@ class InProcess:
         return trial
 
     def wider_fixtures(self) -> dict[str, object]:
-        """The values that the test's runs share, by name."""
+        """Return the values that the test's runs share, by name."""
         return self._shared
 
     @contextmanager
@@ -163,7 +164,7 @@ class InProcess:
         compat.open_request(self._item)
 
     def _respecting_suite(self, conditions: Conditions) -> Conditions:
-        """With the thread count that the suite has fixed, if it has."""
+        """Give the conditions the thread count that the suite has fixed, if it has fixed one."""
         counts = self._case.session.start.thread_counts
         if conditions.threads and counts and not conditions.force_threads:
             fixed = counts.fixed_for(reversed(self._item.listchain()))
@@ -226,8 +227,10 @@ class InProcess:
         __tracebackhide__ = True
         item, case = self._item, self._case
         unwrap = compat.wrap_test(item, self._wrapped) if self._wraps else None
+        around, case.around_call = case.around_call, None
         try:
-            self._hooks.pytest_runtest_call(item=item)
+            with around(run) if around else nullcontext():
+                self._hooks.pytest_runtest_call(item=item)
         finally:
             if unwrap:
                 unwrap()
@@ -235,7 +238,7 @@ class InProcess:
             synchronize(run.devices)
 
     def _wrapped(self, test: Callable[..., Any]) -> Callable[..., Any]:
-        """So that what it returns, and perhaps what it holds, become its values."""
+        """Wrap a test so that what it returns, and perhaps what it holds, become its values."""
         if self._case.takes_everything:
             from pytest_gpudet._values.unasked.held import holding
 

@@ -19,6 +19,7 @@ from pytest_gpudet._harness.session.builds import Builds
 from pytest_gpudet._harness.session.fixture_values import FixtureValues
 from pytest_gpudet._harness.session.isolation import Isolation, Pin
 from pytest_gpudet._harness.session.reproduce import Commands
+from pytest_gpudet._harness.session.traces import TraceFolders, open_folders
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._report.crash_note import NoteFile
@@ -57,14 +58,19 @@ class Session:
         if child is not None and child.has_runs:
             self.orders = Orders(child.request.base_seed, "", None)
         self.baseline = self._read_baseline()
-        self.base_seed = self.orders.base_seed if self.orders else self._choose_seed()
+        seed = self.orders.base_seed if self.orders else self._given_seed()
+        self.traces = (
+            open_folders(options, seed) if child is None or not child.has_runs else TraceFolders()
+        )
+        seed = self.traces.base_seed if seed is None else seed
+        self.base_seed = fresh_seed() if seed is None else seed
         self.run_id = self.orders.run_id if self.orders else os.urandom(6).hex()
         self.names = Names(config)
         # A baseline must hold whatever ran before, and so however often a fixture was built.
         builds = Builds(
             getattr(config, "workerinput", {}).get("workerid"),
             by_parameters=self.baseline is None or self.baseline.distinct_fixtures,
-            by_count=options.baseline is None,
+            by_count=options.baseline is None and not options.traces,
         )
         if child is not None:
             child.restrain(options)
@@ -139,7 +145,7 @@ class Session:
         return Inquiries(self._inquiries_folder() if self.orders else None)
 
     def forget_inquiries(self) -> None:
-        """Once xdist's workers have ended."""
+        """Remove what xdist's workers shared of their inquiries, once they have ended."""
         if folder := self._inquiries_folder():
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -152,17 +158,17 @@ class Session:
         return derive(self.base_seed, name.stable)
 
     def earlier(self) -> dict[str, _Node]:
-        """The modules imported and then the tests run, by their stable names."""
+        """Return the modules imported and then the tests run, by their stable names."""
         nodes: list[_Node] = [*self.modules, *self.history]
         return {self.names.of(each).stable: each for each in nodes}
 
     def as_imported(self, nodes: Sequence[_Node]) -> list[_Node]:
-        """In the order in which their files were imported."""
+        """Sort nodes by the order in which their files were imported."""
         places = {each.path: place for place, each in enumerate(self.modules)}
         return sorted(nodes, key=lambda node: places.get(node.path, len(places)))
 
     def save_seed(self) -> None:
-        """Before any test runs, so that `--gpudet-seed=last` works after a crash."""
+        """Save the base seed before any test runs, so that `last` works after a crash."""
         if hasattr(self.config, "cache") and not self.config.option.collectonly:
             self.config.cache.set(_LAST_SEED, self.base_seed)
 
@@ -229,7 +235,7 @@ class Session:
             self.catch_sigterm()
 
     def catch_sigterm(self) -> None:
-        """Only a process that has something to finish or clean up does."""
+        """Treat SIGTERM as Ctrl-C. Only a process that has something to clean up asks for this."""
         if not self._interruptible:
             from pytest_gpudet._harness.session.sigterm import interrupt_on_sigterm
 
@@ -246,7 +252,7 @@ class Session:
         return lines
 
     def show_problems(self, nodeid: str = "") -> None:
-        """As warnings, but past the filters, which might make errors of them."""
+        """Show our own errors as warnings, past the filters, which might make errors of them."""
         while self.start.problems:
             text = printable(self.start.problems.pop(0))
             warning = warnings.WarningMessage(
@@ -287,7 +293,7 @@ class Session:
         except BaselineError as error:
             raise pytest.UsageError(f"--gpudet-baseline: {error}") from None
 
-    def _choose_seed(self) -> int:
+    def _given_seed(self) -> int | None:
         seed = self.options.seed
         if isinstance(seed, str):
             cache = getattr(self.config, "cache", None)
@@ -296,7 +302,7 @@ class Session:
                 why = "no earlier run has left one" if cache else "pytest's cache is turned off"
                 raise pytest.UsageError(f"--gpudet-seed=last has no seed to take: {why}")
         if self.baseline is None:
-            return fresh_seed() if seed is None else seed
+            return seed
         if seed not in (None, self.baseline.seed):
             raise pytest.UsageError(
                 f"--gpudet-seed={seed} is not the seed of {self.options.baseline}, which is "

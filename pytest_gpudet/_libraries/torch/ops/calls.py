@@ -28,7 +28,7 @@ class Stage:
         """Sets up what the stage needs until `stack` closes."""
 
     def sees(self, kind: Kind) -> bool:
-        """Tells whether the stage is to be given the calls of an op. Each name is asked once."""
+        """Tells whether the stage is to be given the calls of an op."""
         return not kind.idle
 
     def enter(self, call: "Call") -> Finish | None:

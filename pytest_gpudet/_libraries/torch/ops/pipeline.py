@@ -20,14 +20,14 @@ class Pipeline:
     def __init__(self, task: OpTask, stages: list[Stage]) -> None:
         self._task, self._stages = task, stages
         self.places = Places(task.hidden_by) if any(x.needs_place for x in stages) else None
-        self._by_op: dict[str, list[Stage]] = {}  # the stages that see it
+        self._by_op: dict[tuple[str, bool], list[Stage]] = {}  # the stages that see it
         self._failed = self._launching = False
 
     def run(self, kind: Kind, frame: FrameType, function: Any, args: Any, kwargs: Any) -> Any:
         """Runs the op once, whatever goes wrong in our own work, which is then given up."""
         __tracebackhide__ = True
-        if (stages := self._by_op.get(kind.name)) is None:
-            stages = self._by_op[kind.name] = [each for each in self._stages if each.sees(kind)]
+        if (stages := self._by_op.get(key := (kind.name, kind.idle))) is None:
+            stages = self._by_op[key] = [each for each in self._stages if each.sees(kind)]
         if not stages and self.places is None:
             return function(*args, **kwargs)
         call, finishes = Call(kind, function, args, kwargs), []

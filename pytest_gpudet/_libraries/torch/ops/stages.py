@@ -8,6 +8,7 @@ import torch
 from pytest_gpudet._libraries.ops import OpTask
 from pytest_gpudet._libraries.torch.ops import mode
 from pytest_gpudet._libraries.torch.ops.calls import Stage
+from pytest_gpudet._libraries.torch.ops.graph import GraphRecorder
 from pytest_gpudet._libraries.torch.ops.pipeline import Pipeline
 from pytest_gpudet._libraries.torch.ops.record import Record
 from pytest_gpudet._libraries.torch.ops.replay import Replay
@@ -46,7 +47,7 @@ def watch(task: OpTask, support: Support) -> Undo | None:
         for stage in stages:
             stage.start(stack)
         chosen = mode.Mode if is_eager else mode.ModeThatCompiles
-        chosen(pipeline, beside_line_tracer=task.log is not None).start(stack)
+        chosen(pipeline, beside_line_tracer=bool(task.log or task.nodes)).start(stack)
         return stack.pop_all().close
 
 
@@ -59,6 +60,8 @@ def _stages(task: OpTask, support: Support) -> list[Stage]:
         stages.append(Replay(task.on_varying))
     if task.log is not None:
         stages.append(Record(task.log))
+    if task.nodes is not None:
+        stages.append(GraphRecorder(task.nodes))
     if task.frozen:
         stages.append(Freeze(task))
     if task.fill is not None:
