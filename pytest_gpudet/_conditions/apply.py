@@ -2,7 +2,16 @@
 
 from contextlib import ExitStack
 
-from pytest_gpudet._conditions import clock, contention, entropy, listing, memory, threads, waits
+from pytest_gpudet._conditions import (
+    atomics,
+    clock,
+    contention,
+    entropy,
+    listing,
+    memory,
+    threads,
+    waits,
+)
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.cuda.stalls import Stalls
@@ -66,8 +75,9 @@ def apply(
     if stalls is not None:
         stall = registry.overlay("stall the streams of", lambda each: each.stall_streams(stalls))
         stack.enter_context(stall)
+    emulation = atomics.emulation(given, run)
     looks = instruments.trace or instruments.replay or instruments.frozen_ops
-    if not (looks or given.fill_ops or instruments.switch or stalls):
+    if not (looks or given.fill_ops or instruments.switch or stalls or emulation):
         return None
     with contained("watch the test"):
         return watch(
@@ -77,6 +87,7 @@ def apply(
             replay=instruments.replay,
             frozen=instruments.frozen_ops,
             stalls=stalls,
+            emulation=emulation,
             fill=(by_site or given.host_fill) if given.fill_ops else None,
             switch=instruments.switch,
         )

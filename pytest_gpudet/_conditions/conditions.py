@@ -39,6 +39,7 @@ class Conditions(NamedTuple):
     contention: bool = False
     stall: "Side | None" = None  # the streams that are held back
     listing: int | None = None  # the number of an order for folder listings
+    atomics: int | None = None  # and of a series of orders, as a GPU's, for ops on the CPU
     clock_shift: float | None = None  # seconds added to the wall clock. None forbids false dates
     clock_start: float | None = None  # all clocks are simulated, from this time
     clock_rate: float = 1  # and go this fast

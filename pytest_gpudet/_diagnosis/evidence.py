@@ -48,6 +48,16 @@ class Fact(enum.Enum):
     )
     IN_GRAPH = "The test launches a CUDA graph, whose ops cannot be seen. Run it without the graph."
 
+    # With a GPU's order on a CPU
+    EMULATED = "Its order was emulated; that CUDA leaves it open was {basis}."
+    PASSES_IN_OWN_ORDER = "With nothing of CUDA emulated, {runs:,} runs pass."
+    CURES_ON_CUDA = "On CUDA, {setting} cures it: emulated, and the op is then steady."
+    IGNORED_ON_CUDA = "On CUDA, {setting} does not cure it: emulated, and it still varies."
+    REFUSED_ON_CUDA = (
+        "On CUDA, PyTorch has no deterministic form of this op, and "
+        "torch.use_deterministic_algorithms(True) refuses it: emulated."
+    )
+
     # Line by line
     UNPAIRED = "Two traced runs took other paths: {steps:,} steps have no twin to be compared with."
     REORDERS = "It gives the same items in another order."

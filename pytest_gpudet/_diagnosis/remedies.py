@@ -17,6 +17,13 @@ from pytest_gpudet._runs.trials import Halt
 
 _XLA_FLAG = "--xla_gpu_deterministic_ops=true"
 _PROCESSES = 4
+# What is said instead where the op's order, and so the setting's effect, was emulated.
+_ON_CUDA = {
+    Fact.CURES: Fact.CURES_ON_CUDA,
+    Fact.CURES_REPLAY: Fact.CURES_ON_CUDA,
+    Fact.IGNORED: Fact.IGNORED_ON_CUDA,
+    Fact.REFUSED: Fact.REFUSED_ON_CUDA,
+}
 # The calls that gpuops has a replacement for. A library that shows its ops knows its own.
 _REPLACEMENTS = {
     "gpuops.index_add(x, index, values)": r"cupy\.add\.at|cupy.*\.scatter_add",
@@ -39,7 +46,7 @@ def _advised(source: Source, *remedy: Evidence) -> Source:
     return source._replace(remedy=(*source.remedy, *remedy))
 
 
-def _with_replacement(source: Source) -> Source:
+def with_replacement(source: Source) -> Source:
     place = source.place
     names = (name for name, calls in _REPLACEMENTS.items() if re.fullmatch(calls, place.op or ""))
     name = next(names, None) or advice(place).replacement
@@ -54,6 +61,9 @@ def try_switches(
     """Tries settings on ops that vary on replay. `varying` also has those that reach no value."""
     known = {each.place: advice(each.place) for each in sources}
     untried = {place: [*each.switches, each.one_thread] for place, each in known.items()}
+    emulated = {x.place for x in sources if any(y.fact is Fact.EMULATED for y in x.evidence)}
+    for place in emulated:
+        untried[place].pop()  # the CPU's threads mean nothing to CUDA
     outcomes: dict[object, Evidence] = {}
     try:
         while untried:
@@ -63,6 +73,8 @@ def try_switches(
             for place in places:
                 outcome = found.get(place.key)
                 cured = outcome is not None and outcome.fact in (Fact.CURES, Fact.CURES_REPLAY)
+                if outcome is not None and place in emulated:
+                    outcome = outcome._replace(fact=_ON_CUDA.get(outcome.fact, outcome.fact))
                 if outcome is not None and (cured or setting != known[place].one_thread):
                     outcomes[place.key] = outcome
                 del untried[place][0]
@@ -71,7 +83,7 @@ def try_switches(
     except Halt as halt:  # the sources are worth having without their remedies
         lab.halted = lab.halted or str(halt)
     tried = [_advised(x, *filter(None, [outcomes.get(x.place.key)])) for x in sources]
-    return [_with_replacement(source) for source in tried]
+    return [with_replacement(source) for source in tried]
 
 
 def _try(
@@ -127,7 +139,7 @@ def for_unordered(lab: Lab, sources: list[Source]) -> list[Source]:
     """Adds remedies for an unordered sum or a race that a trace has found."""
     if sources and sources[0].library in ("jax", "jaxlib"):
         sources = [_advised(sources[0], *_try_xla(lab)), *sources[1:]]
-    return [_with_replacement(source) for source in sources]
+    return [with_replacement(source) for source in sources]
 
 
 def _try_xla(lab: Lab) -> list[Evidence]:

@@ -38,6 +38,19 @@ class Replayed(NamedTuple):
     replays: int
     results: int  # how many different ones those gave
     outputs: tuple[Any, Any]  # two of them
+    emulated: str | None = None  # if we gave it its order: how we know that CUDA leaves that open
+
+
+@dataclass
+class Emulation:
+    """One run in which ops on the CPU take an order that they could have on a GPU."""
+
+    order: tuple[int, int, int]  # the seed, the run's number, and how often it was made before
+
+    # Filled in as the run goes. Each dictionary is an ordered set.
+    reordered: dict[str, None] = field(default_factory=dict)  # the ops' names
+    left_to_libraries: dict[Place, None] = field(default_factory=dict)  # they cannot be emulated
+    has_compiled: bool = False  # the process has compiled code, which is not reordered
 
 
 class Advice(NamedTuple):
@@ -63,6 +76,7 @@ class OpTask:
     stalls: "Stalls | None" = None  # to ask before each op on a GPU
     switch: str | None = None  # one of the library's `switches`, to keep on throughout
     nodes: NodeLog | None = None  # in place of `log`: record the run as a graph of arrays
+    emulation: Emulation | None = None
 
     # Filled in as the run goes:
     refused: set[Place] = field(default_factory=set)  # they have no deterministic form

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from pytest_gpudet._report import parting, text
+from pytest_gpudet._report import atomics, parting, text
 from pytest_gpudet._report.result import FailedRun, Result
 
 FORMAT = 1
@@ -33,6 +33,7 @@ def _test(result: Result) -> dict[str, Any]:
         "culprit": result.culprit,
         "parting": result.parting and parting.as_json(result.parting),
         "reproduce": result.reproduce,
+        **atomics.as_json(result),
     }
     if result.outcome in ("failed", "error"):
         sources = result.diagnosis.sources if result.diagnosis else ()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 if TYPE_CHECKING:
     from pytest_gpudet._comparing.parting import Parting
     from pytest_gpudet._diagnosis.diagnosis import Diagnosis
+    from pytest_gpudet._patching.callers import Place
     from pytest_gpudet._runs.rates import SeedTally, Tally
     from pytest_gpudet._values.difference import Comparison
 
@@ -62,6 +63,14 @@ class TraceCheck(NamedTuple):
         return bool(self.problem or (self.parting and self.parting.fails(exact=self.is_exact)))
 
 
+class Emulated(NamedTuple):
+    """What --gpudet-shake=atomics did in a test."""
+
+    reordered: tuple[str, ...]  # the ops' names
+    left_to_libraries: "tuple[Place, ...]"  # ops that may vary on a GPU, and cannot be emulated
+    has_compiled: bool  # its process has compiled code, which is not reordered
+
+
 class SuiteSeeded(NamedTuple):
     """A generator that was left to the suite."""
 
@@ -86,6 +95,8 @@ class Result:
     repeated: bool = False
     swept: bool = False
     sanitized: bool = False
+    emulated: Emulated | None = None
+    could_emulate: bool = False  # it was audited with PyTorch loaded, and on no GPU
     suite_seeded: tuple[SuiteSeeded, ...] = ()
     base_seed_consumers: tuple[str, ...] = ()  # what drew numbers for it from the base seed
 

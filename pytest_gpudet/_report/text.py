@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from pytest_gpudet._report import parting
+from pytest_gpudet._report import atomics, parting
 from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result
 from pytest_gpudet._report.words import counted, footer
 
@@ -163,6 +163,7 @@ def evidence(result: Result) -> Iterator[str]:
     if result.same_seed or result.other_seeds:
         yield from _rates(result)
     yield from map(str, result.diagnosis.evidence if result.diagnosis else ())
+    yield from atomics.evidence(result)
 
 
 def _rates(result: Result) -> Iterator[str]:

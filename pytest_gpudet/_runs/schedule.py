@@ -49,6 +49,7 @@ class Schedule:
             contention="contention" in shake and run % 2 == 1,
             stall=_STALLS[run % len(_STALLS)] if "streams" in shake else None,
             listing=run if "listing" in shake else None,
+            atomics=run if "atomics" in shake else None,
             clock_shift=run % 8 * DATE_STEP if "clock" in shake else None,
             entropy=seed if self.pin_entropy else None,
         )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.adapter import Byte
 from pytest_gpudet._libraries.cuda.stalls import Stalls
-from pytest_gpudet._libraries.ops import OpTask, Replayed
+from pytest_gpudet._libraries.ops import Emulation, OpTask, Replayed
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._tracing.builder import TraceBuilder
 from pytest_gpudet._tracing.lines import LineTracer, follow
@@ -25,6 +25,7 @@ class VaryingOp(NamedTuple):
     replays: int
     results: int
     rounding: bool  # the differences are small enough for the order of a sum to explain
+    emulated: str | None = None  # see `Replayed`
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Observed:
     refused: set[Place] = field(default_factory=set)  # ops that have no deterministic form
     lacking: set[str] = field(default_factory=set)  # environment variables that the switch needs
     hidden_by: set[str] = field(default_factory=set)
+    emulation: Emulation | None = None
 
 
 def watch(
@@ -48,18 +50,20 @@ def watch(
     fill: Byte | None = None,
     stalls: Stalls | None = None,
     switch: str | None = None,
+    emulation: Emulation | None = None,
 ) -> Observed:
     """Watches the run until `stack` closes, by when the result has been filled in."""
-    observed = Observed()
+    observed = Observed(emulation=emulation)
 
     def on_varying(found: Replayed) -> None:
-        small = _is_rounding(*found.outputs)
-        observed.varying.append(VaryingOp(found.place, found.replays, found.results, small))
+        place, replays, results, outputs, emulated = found
+        small = _is_rounding(*outputs)
+        observed.varying.append(VaryingOp(place, replays, results, small, emulated))
 
     report = on_varying if replay else None
     task = OpTask(run.is_paused, trace, report, frozen, run.memo, fill, stalls, switch)
     observed.refused, observed.hidden_by = task.refused, task.hidden_by
-    observed.lacking = task.lacking
+    observed.lacking, task.emulation = task.lacking, emulation
     if trace is not None:
         build = problems.contained("read the trace")(trace.build)
         stack.callback(lambda: setattr(observed, "trace", build()))

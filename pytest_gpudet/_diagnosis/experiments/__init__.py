@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pytest_gpudet._conditions.conditions import clock_step
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.experiments import (
+    atomics,
     fresh_process,
     in_process,
     ops,
@@ -95,6 +96,7 @@ IN_PROCESS: Sequence[Experiment] = (
 )
 EXPERIMENTS: Sequence[Experiment] = (
     fresh_process.hash_order_if_likely,
+    atomics.only_when_emulated,
     ops.plain_ops,
     streams.if_likely,
     order.order_dependent,

@@ -65,15 +65,15 @@ def any_ops(lab: Lab) -> Conclusion | None:
         Fact.HELD(runs=sample.runs, changes=lab.control().changes, control=lab.control().runs)
     ]
     return Conclusion(
-        _cause(ops),
+        cause_of(ops),
         evidence,
-        lambda: _sources(lab, ops, lab.base()),
+        lambda: sources(lab, ops, lab.base(), _varying(lab)[0]),
         direct=True,
         probe=probes.Replay(),
     )
 
 
-def _cause(ops: Sequence[VaryingOp]) -> Cause:
+def cause_of(ops: Sequence[VaryingOp]) -> Cause:
     return Cause.UNORDERED_SUM if ops[0].rounding else Cause.RACE
 
 
@@ -92,12 +92,19 @@ def _reaching(lab: Lab, ops: list[VaryingOp]) -> list[VaryingOp]:
     return [each for each in ops if each.place.key in keys] or ops
 
 
-def _sources(lab: Lab, ops: Sequence[VaryingOp], base: Conditions) -> list[Source]:
-    found = locate.merged(
-        Source(each.place, evidence=(Fact.REPLAYED(replays=each.replays, results=each.results),))
-        for each in ops
-    )
-    return remedies.try_switches(lab, found, base, [each.place for each in _varying(lab)[0]])
+def sources(
+    lab: Lab, ops: Sequence[VaryingOp], base: Conditions, varying: Sequence[VaryingOp]
+) -> list[Source]:
+    """Return `ops` with their remedies. `varying` also has the ops that reach no value."""
+
+    def source(op: VaryingOp) -> Source:
+        evidence = [Fact.REPLAYED(replays=op.replays, results=op.results)]
+        if op.emulated:
+            evidence.append(Fact.EMULATED(basis=op.emulated))
+        return Source(op.place, evidence=tuple(evidence))
+
+    found = locate.merged(map(source, ops))
+    return remedies.try_switches(lab, found, base, [each.place for each in varying])
 
 
 @dataclass(frozen=True)
@@ -118,12 +125,12 @@ class OpsAndMore:
         comparison = locate.compared(pair.first, pair.other or pair.first)
         first = next(iter(comparison.suspects()), None) if comparison else None
         ops_first = first is None or first.place.key in {each.place.key for each in ops}
-        causes = [_cause(ops), second.cause][:: 1 if ops_first else -1]
+        causes = [cause_of(ops), second.cause][:: 1 if ops_first else -1]
 
         def both() -> list[Source]:
             others = [remedies.with_cause(each, second.cause) for each in second.locate()]
             steady = second.steady and second.steady.using(frozen_ops=frozenset())
-            own = _sources(lab, ops, steady or freezing(lab, ops))
+            own = sources(lab, ops, steady or freezing(lab, ops), ops)
             return own + others if ops_first else others + own
 
         evidence = [Fact.TWO_CAUSES(one=causes[0], other=causes[1]), *second.evidence]

@@ -13,7 +13,8 @@ from pytest_gpudet._harness import compat
 from pytest_gpudet._seeding.seeds import MAX_SEED
 
 MAX_REPEATS, MAX_PROCESSES, MAX_DEVICES = 100_000, 1000, 1024
-SHAKES = ("memory", "threads", "listing", "clock", "contention", "streams")
+ALL_SHAKES = ("memory", "threads", "listing", "clock", "contention", "streams")
+SHAKES = (*ALL_SHAKES, "atomics")  # which fails code that is sound on a CPU, so `all` leaves it out
 _AUDIT = {"repeat": 5, "values": "all", "shake": ("memory", "listing", "streams"), "diagnose": True}
 
 
@@ -136,7 +137,7 @@ def _lock(text: str) -> tuple[str, ...]:
 def _shake(text: str) -> tuple[str, ...]:
     words = _words(text.lower())
     _require(set(words) <= {"all", *SHAKES})
-    return tuple(each for each in SHAKES if each in words or "all" in words)
+    return tuple(x for x in SHAKES if x in words or ("all" in words and x in ALL_SHAKES))
 
 
 _SECONDS = _Kind("SECONDS", "a number of seconds, 0 or more", _seconds)
@@ -178,7 +179,8 @@ ROWS: dict[str, tuple[_Kind, str]] = {
     "processes": (_whole(0, MAX_PROCESSES), "also run each repeated test in N fresh interpreters"),
     "shake": (
         _Kind("all|WHAT[,WHAT]", f"all, or any of {', '.join(SHAKES)}", _shake),
-        f"vary between runs what should not matter: {', '.join(SHAKES)}",
+        f"vary between runs what should not matter: {', '.join(ALL_SHAKES)}. atomics, which is "
+        "not among all, gives PyTorch's ops on the CPU the orders that they may have on a GPU",
     ),
     "pin_entropy": (_SWITCH, "within tests, derive OS entropy from the seed"),
     "baseline": (_FILE, "compare values with the digests stored in FILE"),

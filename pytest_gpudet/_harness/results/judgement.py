@@ -9,7 +9,7 @@ import pytest
 from pytest_gpudet._diagnosis.diagnosis import PROCESSES_TO_REPRODUCE, Diagnosis, Source
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.options import SHAKES
-from pytest_gpudet._harness.results import annotate
+from pytest_gpudet._harness.results import annotate, atomics
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.runners.in_process import Details
 from pytest_gpudet._harness.session.reproduce import Command
@@ -137,6 +137,8 @@ class Judgement:
             ),
             skipped_values=first.skipped_values,
             left_out=self._left_out(),
+            emulated=atomics.emulated(case, findings),
+            could_emulate=atomics.could_emulate(case),
             not_run_elsewhere=case.not_run_elsewhere,
             baseline=self._baseline,
             trace=case.trace_check if self._passed else None,

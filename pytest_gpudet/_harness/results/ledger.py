@@ -96,10 +96,11 @@ class Ledger:
         verbose = config.option.verbose > 0 and not config.option.collectonly
         if not (results or verbose or options.baseline or options.sanitize):
             return
-        from pytest_gpudet._report import summary
+        from pytest_gpudet._report import atomics, summary
         from pytest_gpudet._report.groups import grouped
 
         yield from summary.counts(results, verbose=verbose)
+        yield from atomics.summary(results, verbose=verbose)
         if options.sanitize and not any(each.devices for each in results):
             yield "gpudet: none was sanitized, as no test held a GPU; try --gpudet-lock=all"
         if options.baseline is not None:

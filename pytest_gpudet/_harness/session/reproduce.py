@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_gpudet._harness.config.options import SHAKES, Options, flag
+from pytest_gpudet._harness.config.options import ALL_SHAKES, Options, flag
 from pytest_gpudet._harness.config.startup import Startup
 from pytest_gpudet._harness.names import Names
 from pytest_gpudet._harness.session.builds import Builds
@@ -123,7 +123,7 @@ class Commands:
             if isinstance(value, Path):
                 value = self._names.path_argument(value)
             elif isinstance(value, tuple):
-                value = "all" if value == SHAKES else ",".join(value)
+                value = "all" if value == ALL_SHAKES else ",".join(value)
             if value is not None:
                 yield flag(name) if value is True else f"{flag(name)}={value}"
 

@@ -34,6 +34,10 @@ PINNED_FILL = Feature(
 )
 
 
+def version_of(torch: Any) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
+
+
 class Support:
     """Warns of what this PyTorch lacks, and only when the feature that needs it is used."""
 
@@ -44,7 +48,7 @@ class Support:
     def has(self, feature: Feature) -> bool:
         """Tells whether this PyTorch has the feature's hooks, and warns the user if not."""
         version = str(self._torch.__version__)
-        if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
+        if not OLDEST <= version_of(self._torch) <= NEWEST:
             known = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
             self.tell(
                 f"gpudet supports PyTorch {known}. On {version} it may miss an op that varies, a "

@@ -41,7 +41,7 @@ class Stage:
 class Call:
     """What an op is given, what it writes, and how to run it."""
 
-    __slots__ = ("args", "function", "generators", "kind", "kwargs", "numbers", "place", "tensors")
+    emulated: str | None = None  # see `Replayed`
 
     def __init__(self, kind: Kind, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.kind, self.function, self.args, self.kwargs = kind, function, args, kwargs
@@ -65,13 +65,13 @@ class Call:
             elif self.kind.writes is None and (tensor := described_tensor(each)) is not None:
                 self.tensors.append(tensor)
 
-    def _given(self, arguments: tuple[tuple[int, str], ...]) -> list[Any]:
+    def given(self, arguments: tuple[tuple[int, str], ...]) -> list[Any]:
         args = self.args
         return [args[n] if n < len(args) else self.kwargs.get(name) for n, name in arguments]
 
     def inputs(self) -> list[Any]:
         """Returns the tensors that the op is given, but for scratch memory."""
-        scratch = set(map(id, self._given(self.kind.scratch_arguments)))
+        scratch = set(map(id, self.given(self.kind.scratch_arguments)))
         return [each for each in self.tensors if id(each) not in scratch]
 
     def run(self) -> Any:
@@ -86,7 +86,7 @@ class Call:
         if scratch:
             parts = result if isinstance(result, tuple) else (result,)
             result = [each for n, each in enumerate(parts) if n not in scratch]
-        found = tensors([self.tensors if writes is None else self._given(writes), result])
+        found = tensors([self.tensors if writes is None else self.given(writes), result])
         return list({id(each): each for each in found}.values())
 
     @property

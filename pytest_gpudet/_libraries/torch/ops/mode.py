@@ -1,8 +1,9 @@
 """The dispatch mode, under which `torch.compile` and higher-order ops work on every version."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.torch.ops.pipeline import Pipeline
 from pytest_gpudet._libraries.torch.ops.table import Kind, kind_of
 from pytest_gpudet._libraries.torch.support import COMPILED_OPS, Support
-from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.importlib_bootstrap import hook_imports
 
@@ -68,7 +68,12 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
 class ModeThatCompiles(Mode):
     """Leaves compiled functions compiled, since they would give other bits if run eagerly."""
 
-    __torch_dispatch__ = torch._disable_dynamo(Mode.__torch_dispatch__)
+    def start(self, stack: ExitStack) -> None:
+        def keep_dynamo_out() -> None:
+            self.__dict__["__torch_dispatch__"] = MethodType(_uncompiled_handler, self)
+
+        _once_dynamo_is_loaded(stack, keep_dynamo_out)
+        super().start(stack)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -80,30 +85,38 @@ class ModeThatCompiles(Mode):
         return not hasattr(TorchDispatchMode, "ignore_compile_internals")
 
 
+_uncompiled_handler = torch._disable_dynamo(Mode.__torch_dispatch__)
+
+
 def _learn(op: Any) -> tuple[Any, Kind, Any]:
     """Notes an op's kind, and its function in C: its own `__hash__` and `__call__` are slow."""
     function = op.op if type(op) is torch._ops.OpOverload else op
     return _KNOWN.setdefault(id(op), (op, kind_of(op), function))
 
 
-def run_eagerly(support: Support) -> Undo:
-    """Turns `torch.compile` off. Dynamo takes seconds to import, so that is left to the test."""
-    stack = ExitStack()
+def run_eagerly(stack: ExitStack, support: Support) -> None:
+    """Turn `torch.compile` off until `stack` closes."""
+    stance = stack.enter_context(ExitStack())
 
     def set_stance() -> None:
         with problems.contained("turn torch.compile off"):
             if support.has(COMPILED_OPS):
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stance.enter_context(torch.compiler.set_stance("force_eager"))
+
+    _once_dynamo_is_loaded(stack, set_stance)
+
+
+def _once_dynamo_is_loaded(stack: ExitStack, action: Callable[[], None]) -> None:
+    """Act now or when the test imports Dynamo. That takes seconds, so we do not."""
 
     @contextmanager
     def importing(name: str) -> Iterator[None]:
         __tracebackhide__ = True
         yield
         if name == _DYNAMO:
-            set_stance()
+            action()
 
     if _DYNAMO in sys.modules:
-        set_stance()
+        action()
     else:
         stack.callback(hook_imports(importing))
-    return stack.close

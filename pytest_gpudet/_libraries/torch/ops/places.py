@@ -144,7 +144,7 @@ class Places:
             elif kind is Owner.LIBRARY:
                 if not own and not file.startswith(_PLUMBING):
                     below.append(site_of(frame))
-                if file == _DYNAMO and code.co_qualname.startswith(_COMPILED) and not is_ours:
+                if enters_compiled_code(code) and not is_ours:
                     self._hidden_by.add("torch.compile")
                 elif recomputing is None and (file == _CHECKPOINT or _is_engine(code)):
                     recomputing = file == _CHECKPOINT
@@ -184,6 +184,11 @@ def _below_engine(frame: FrameType | None) -> tuple[str, ...]:
             sites.append(sys.intern(site_of(frame)))
         frame = frame.f_back
     return tuple(reversed(sites))
+
+
+def enters_compiled_code(code: CodeType) -> bool:
+    """Tell whether this is the wrapper that `torch.compile` puts around a function."""
+    return code.co_filename == _DYNAMO and code.co_qualname.startswith(_COMPILED)
 
 
 def _is_engine(code: CodeType) -> bool:

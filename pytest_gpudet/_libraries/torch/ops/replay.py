@@ -46,7 +46,7 @@ class Replay(Stage):
 
     def _replay(self, call: Call) -> Replayed | None:
         results: dict[object, list[Any]] = {}
-        count, most = 0, _MOST_REPLAYS if call.kind.collides else _REPLAYS
+        count, most = 0, _MOST_REPLAYS if call.kind.collides or call.emulated else _REPLAYS
         while count < _REPLAYS or (count < most and len(results) < 2):
             copy = on_copies(call)
             with _same_draws(call):
@@ -57,7 +57,7 @@ class Replay(Stage):
         if len(results) < 2:
             return None
         first, second, *_ = results.values()
-        return Replayed(call.place, count, len(results), (first, second))
+        return Replayed(call.place, count, len(results), (first, second), call.emulated)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import torch
 
 from pytest_gpudet._libraries.ops import OpTask
 from pytest_gpudet._libraries.torch.ops import mode
+from pytest_gpudet._libraries.torch.ops.atomics.stage import Reorder
 from pytest_gpudet._libraries.torch.ops.calls import Stage
 from pytest_gpudet._libraries.torch.ops.graph import GraphRecorder
 from pytest_gpudet._libraries.torch.ops.pipeline import Pipeline
@@ -36,7 +37,7 @@ def watch(task: OpTask, support: Support) -> Undo | None:
         if is_eager:
             # On a GPU, backward would run on another thread, where autograd counts its nodes apart.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            stack.callback(mode.run_eagerly(support))
+            mode.run_eagerly(stack, support)
             for module, (name, method) in _TRITON.items():
                 if module in sys.modules:
                     launcher = getattr(sys.modules[module], name)
@@ -54,6 +55,8 @@ def watch(task: OpTask, support: Support) -> Undo | None:
 def _stages(task: OpTask, support: Support) -> list[Stage]:
     """Returns the stages in the order in which they meet a call. Its result goes the other way."""
     stages: list[Stage] = []
+    if task.emulation is not None:
+        stages.append(Reorder(task, task.emulation))
     if task.switch is not None:
         stages.append(Switch(task, task.switch))
     if task.on_varying is not None:

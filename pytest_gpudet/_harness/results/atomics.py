@@ -1,0 +1,28 @@
+"""What a test's result says of --gpudet-shake=atomics."""
+
+from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.cuda import driver
+from pytest_gpudet._report.result import Emulated
+from pytest_gpudet._runs.findings import Findings
+
+
+def emulated(case: Case, findings: Findings) -> Emulated | None:
+    """Return what the first run and the last one emulated, if they were asked to."""
+    observed = (trial.observed for trial in (findings.first, findings.last))
+    runs = [each.emulation for each in observed if each and each.emulation]
+    if not runs:
+        return None
+    shorten = case.session.names.shorten
+    places = dict.fromkeys(place for each in runs for place in each.left_to_libraries)
+    return Emulated(
+        tuple(dict.fromkeys(op for each in runs for op in each.reordered)),
+        tuple(each._replace(where=each.where and shorten(each.where)) for each in places),
+        any(each.has_compiled for each in runs),
+    )
+
+
+def could_emulate(case: Case) -> bool:
+    """Tell whether this is an audit in a process that has PyTorch, and has used no GPU."""
+    has_ops = case.session.options.audit and any(each.shows_ops for each in registry.loaded())
+    return has_ops and not driver.has_started()

@@ -1,0 +1,1 @@
+"""Run ops on the CPU in another order, wherever their CUDA kernels leave the order open."""

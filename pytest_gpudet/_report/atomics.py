@@ -1,0 +1,53 @@
+"""What is said of --gpudet-shake=atomics: under a failure, and at the end of a session."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pytest_gpudet._report.result import Result
+from pytest_gpudet._report.words import counted, some
+
+_SHOWN = 6
+
+
+def evidence(result: Result) -> Iterator[str]:
+    if result.emulated and result.emulated.reordered:
+        yield (
+            f"The order of {some(list(result.emulated.reordered), _SHOWN)} was emulated on the "
+            "CPU, within what CUDA may do (--gpudet-shake=atomics)."
+        )
+
+
+def summary(
+    results: Sequence[Result], *, verbose: bool, flag: str = "--gpudet-shake"
+) -> Iterator[str]:
+    """Say what was emulated and what could not be. If nothing was, say how to ask for it."""
+    shaken = [each.emulated for each in results if each.emulated]
+    if not shaken:
+        if any(each.could_emulate for each in results):
+            yield (f"gpudet: PyTorch ran on no GPU; {flag}=atomics shows what would vary on one")
+        return
+    if ops := sorted({op for each in shaken for op in each.reordered}):
+        yield f"gpudet: emulated CUDA's order for {some(ops, None if verbose else _SHOWN)}"
+    else:
+        yield "gpudet: no op on the CPU had an order to emulate"
+    if any(each.has_compiled for each in shaken):
+        yield "gpudet: code under torch.compile was not reordered; TORCHDYNAMO_DISABLE=1 shows it"
+    if places := list(dict.fromkeys(x for each in shaken for x in each.left_to_libraries)):
+        yield (
+            f"gpudet: {counted(len(places), 'op')} may vary on a GPU by a library's choice (cuDNN, "
+            "cuSPARSE), which is not emulated:"
+        )
+        shown = places if verbose else places[: 2 * _SHOWN]
+        for each in shown:
+            link = "for" if each.phase == "backward" else "at"
+            yield f"  {each.op}, {link} {each.where}" if each.where else f"  {each.op}"
+        if len(places) > len(shown):
+            yield f"  and {len(places) - len(shown):,} more; -v shows them"
+
+
+def as_json(result: Result) -> dict[str, Any]:
+    """Return the key that a test's entry in the report gains, if its order was emulated."""
+    if (emulated := result.emulated) is None:
+        return {}
+    left = [{"op": x.op, "where": x.where, "phase": x.phase} for x in emulated.left_to_libraries]
+    return {"atomics": {"reordered": emulated.reordered, "left_to_libraries": left}}
