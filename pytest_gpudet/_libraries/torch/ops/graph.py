@@ -6,6 +6,8 @@ import struct
 import sys
 import weakref
 import zlib
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +17,12 @@ from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.adapter import Raw
 from pytest_gpudet._libraries.nodes import GENERATOR, Argument, Edge, NodeLog, Site, Update
 from pytest_gpudet._libraries.torch import values
-from pytest_gpudet._libraries.torch.calls import Call, gpus_of, tensors
 from pytest_gpudet._libraries.torch.digests import position_on_gpu
 from pytest_gpudet._libraries.torch.layouts import plain, raw_of
 from pytest_gpudet._libraries.torch.memories import Memories
-from pytest_gpudet._patching.attributes import Undo, replace, together
+from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, gpus_of, tensors
+from pytest_gpudet._libraries.torch.ops.table import Kind
+from pytest_gpudet._patching.attributes import replace, together
 from pytest_gpudet._patching.callers import Place, own_stack
 
 _TENSOR = torch._C.TensorBase
@@ -31,11 +34,6 @@ _PRODUCT = re.compile(r"aten\.(\w*mm|\w*convolution\w*|_cudnn_rnn\w*)$")
 _BITS = {torch.float16: 11, torch.bfloat16: 8, torch.float32: 24}
 _PRECISIONS = {"tf32": 11, "bf16": 8}
 _MOST_LISTED = 8  # items of a list that is an argument
-
-
-def is_noted(name: str) -> bool:
-    """Tells whether an op that computes nothing still bears on the graph."""
-    return name == _ITEM or bool(_COLLECTIVE.match(name))
 
 
 class _Part(NamedTuple):
@@ -55,7 +53,9 @@ class _Habits(NamedTuple):
     unread: frozenset[str]  # the arguments whose elements it does not read
 
 
-class GraphRecorder:
+class GraphRecorder(Stage):
+    needs_place = True
+
     def __init__(self, log: NodeLog) -> None:
         self._log, self._memories = log, Memories(log)
         self._habits: dict[str, dict[object, _Habits]] = {}
@@ -65,13 +65,25 @@ class GraphRecorder:
         self._stepping: Any = None  # the outermost optimizer whose step is in progress
         self._update: Update | None = None
         self._states_named = 0
-        self.forget = self._memories.forget
 
-    def start(self) -> Undo:
-        """Until undone, sees optimizers' steps, and the tensors that are taken as values."""
+    def forget(self) -> None:
+        self._memories.forget()
+
+    def sees(self, kind: Kind) -> bool:
+        is_noted = kind.is_empty or kind.name == _ITEM or bool(_COLLECTIVE.match(kind.name))
+        return is_noted or not kind.idle
+
+    def enter(self, call: Call) -> Finish:
+        if call.kind.idle:
+            return partial(self.note_idle, call)
+        return partial(self.add, call, self.inputs(call))
+
+    def start(self, stack: ExitStack) -> None:
+        """Sees optimizers' steps, and the tensors that are taken as values."""
         before = optimizers.register_optimizer_step_pre_hook(self._before_step)
         after = optimizers.register_optimizer_step_post_hook(self._after_step)
-        return together(before.remove, after.remove, replace(values, "on_read", self._note_view))
+        reads = replace(values, "on_read", self._note_view)
+        stack.callback(together(before.remove, after.remove, reads))
 
     def inputs(self, call: Call) -> list[_Part]:
         """Reads what an op is given, before it runs."""
