@@ -9,14 +9,13 @@ from pytest_gpudet._comparing import curves, results, resumes
 from pytest_gpudet._comparing.explaining import Finding, place_of, traced_back, why
 from pytest_gpudet._comparing.graph import NO_DIGEST, Graph
 from pytest_gpudet._comparing.index import NONE
-from pytest_gpudet._comparing.matching import Change, Matching, Way
+from pytest_gpudet._comparing.matching import SURE, Change, Matching, Way
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.pieces import pooled
 from pytest_gpudet._comparing.results import Pair
 from pytest_gpudet._comparing.rounding import BLURRED, Rounding
 
 _IN_PIECES = 0.25  # the share of a run's ops whose size the other lacks, if one works in pieces
-_SURE = (Way.WEIGHT, Way.ARGUMENT, Way.ACTIVATION, Way.DRAW)
 
 
 def parting_of(here: Graph, there: Graph, *, is_training: bool = False) -> Parting | None:
@@ -163,7 +162,7 @@ class _Runs:
             reached = self._ancestors(changed)
             changes = (x for x in self._forward.changes.values() if x.node in reached)
             sure = [traced_back(self._forward, x) for x in changes if x.way is Way.WEIGHT]
-            sure += [each for each in found if each.way in _SURE] + self._in_pieces()
+            sure += [each for each in found if each.way in SURE] + self._in_pieces()
             return min(sure, key=self._rank, default=None)
         best = min(found, key=self._rank, default=None)
         return best and (self._escaped_draw(best) or best)
@@ -248,7 +247,9 @@ class _Runs:
         matching, graph, reached = self._forward, self.here, self._ancestors(unequal)
         paired = (x for x in reached if matching.twin[x] != NONE and graph.digest[x] != NO_DIGEST)
         paired = (x for x in paired if matching.is_met[x] or matching.distance[x] < 0.01)
-        if (node := min((x for x in paired if not matching.is_exact[x]), default=None)) is None:
+        unequal_nodes = (x for x in paired if not matching.is_exact[x])
+        node = min(unequal_nodes, key=lambda x: (matching.is_constant[x], x), default=None)
+        if node is None:
             return None
         apart = matching.distance[node] or matching.noise[node]
         if matching.a.source[node] != node:  # a cast

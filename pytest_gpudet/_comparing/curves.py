@@ -2,7 +2,6 @@
 
 import math
 
-
 from pytest_gpudet._comparing.index import NONE
 from pytest_gpudet._comparing.matching import Matching
 from pytest_gpudet._comparing.parting import Point
@@ -35,6 +34,7 @@ def curve(matching: Matching, offset: int) -> tuple[Point, ...]:
                 points.append(Point(step, apart, min(allowed(noise), 2)))
     else:
         nodes = [n for n, x in enumerate(matching.twin) if x != NONE and matching.a.unit[n]]
+        nodes = [n for n in nodes if graph.starts[n] < graph.starts[n + 1]]  # and not the weights
         width = -(-len(nodes) // _MOST_POINTS) or 1
         for start in range(0, len(nodes), width):
             node = max(nodes[start : start + width], key=matching.distance.__getitem__)

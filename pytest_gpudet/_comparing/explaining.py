@@ -72,7 +72,7 @@ def traced_back(matching: Matching, change: Change) -> Finding:
             return Finding((node,), (twin,), Way.DISTANCE, apart, position)
         node, twin = x, y
     is_open = [not each for each in matching.is_met]
-    is_unclaimed = [not matching.claimed[each] for each in matching.index.kin]
+    is_unclaimed = [not matching.claimed[x] or x in matching.far_claims for x in matching.index.kin]
     if matching.twin[node] == twin or matching.twin[node] == NONE:
         is_unclaimed[twin] = is_unclaimed[twin] or not matching.is_met[node]
     here, there = _stretch(a.graph, node, is_open), _stretch(b.graph, twin, is_unclaimed)
@@ -250,8 +250,10 @@ def _same_op(here: Graph, node: int, there: Graph, twin: int, is_rounding: bool)
         clauses.append(f"its dtype is {mine.dtype}, and was {theirs.dtype}")
     if here.row(node)[ODD] != there.row(twin)[ODD]:
         clauses.append("it gives NaNs or infinities in other places")
+    if here.site_of(node).role == "received":
+        clauses.append("what the other ranks send differs")
     if not clauses:
-        what = "what it calls" if here.site_of(node).role == "line" else "its kernel"
+        what = "something else that it uses" if here.site_of(node).role == "line" else "its kernel"
         does = "rounds in another way" if is_rounding else "gives another result"
         clauses.append(f"its arguments are the same too, so {what} {does}")
     return "; ".join([inputs, *clauses[:3]] if here.inputs(node) else clauses[:3])

@@ -34,6 +34,9 @@ class Way(enum.Enum):
     DISTANCE = enum.auto()  # other ops led here, and the arrays are too far apart
 
 
+SURE = (Way.WEIGHT, Way.ARGUMENT, Way.ACTIVATION, Way.DRAW)  # whatever the distance
+
+
 class Change(NamedTuple):
     node: int
     twin: int
@@ -69,8 +72,8 @@ class Matching:
         self.escaped_noise = 0.0  # the most in a number that Python has been given
         self._skew, self._trusts_ops = skew, trusts_ops
         self._confirmed: set[int] = set()  # changes after which both runs go on alike
-        self._is_constant = [False] * count  # it was made from no floating-point data
-        self._claims: dict[int, float] = {}  # the distance, for nodes of `b` with a far twin
+        self.is_constant = [False] * count  # it was made from no floating-point data
+        self.far_claims: dict[int, float] = {}  # the distance, for nodes of `b` with a far twin
         self._estimates: list[float] = []
 
         self._misses: Counter[int] = Counter()
@@ -79,7 +82,7 @@ class Matching:
 
     def _follow(self) -> None:
         graph, index, source = self.a.graph, self.index, self.a.source
-        starts, edges, is_constant = graph.starts, graph.edges, self._is_constant
+        starts, edges, is_constant = graph.starts, graph.edges, self.is_constant
         for node, digest in enumerate(graph.digest):
             inputs = edges[starts[node] : starts[node + 1]]
             if inputs:
@@ -246,7 +249,17 @@ class Matching:
             return bool(changed) and (apart < _RELATED or self._misses[NONE] > 4 * _PATIENCE)
         is_diluted = self.a.traits[node].effect is Effect.ADDS and len(changed) == 1
         is_diluted = is_diluted and self._carries_change(changed[0])
+        if max(apart, noise) > 8 * unit(24):  # here a change that is merely diluted looks undone
+            is_diluted |= any(self._is_lasting(each, max(apart, noise)) for each in changed)
         return is_diluted or self.a.is_swamped(node) or not self._undoes(inputs, apart, noise)
+
+    def _is_lasting(self, node: int, apart: float) -> bool:
+        """Tells whether a node has a sure change, and no mask's, that has not plainly vanished."""
+        change, scale = self.changes[self.cause[node]], self.a.graph.scale
+        is_mask = (
+            max(scale[change.node], self.b.graph.scale[change.twin]) > 1e3 and scale[node] > 1e3
+        )
+        return change.way in SURE and not is_mask and self.distance[node] < 1000 * apart
 
     def _carries_change(self, node: int) -> bool:
         if (cause := self.cause[node]) == NONE:
@@ -274,7 +287,7 @@ class Matching:
         is_near = twin != NONE and apart < _RELATED
         is_extra = is_near and any(self.is_met[x] and self.are_twins(x, twin) for x in inputs)
         is_near = is_near and self.share_step(node, twin)
-        is_free = is_near and _DROP * apart < self._claims.get(self.index.kin[twin], 0.0)
+        is_free = is_near and _DROP * apart < self.far_claims.get(self.index.kin[twin], 0.0)
         is_free = is_near and (is_free or not self.claimed[self.index.kin[twin]])
         least = 2 if is_extra or (is_free and apart < _RELATED / _DROP) else 0
         other = alike if alike != NONE else self._stand_in(node, inputs, least)
@@ -287,7 +300,8 @@ class Matching:
         if apart <= allowed(noise) and self._undoes(inputs, apart, 0):
             self._meet(node, other, apart, noise)
         else:
-            change = Change(node, other, way or Way.DISTANCE, apart, noise)
+            way = way or self._other_activation(node, inputs, other) or Way.DISTANCE
+            change = Change(node, other, way, apart, noise)
             self._depart(node, inputs, change, is_alike=other == alike)
 
     def _by_contents(self, node: int, row: list[float]) -> tuple[int, float, float]:
@@ -318,10 +332,17 @@ class Matching:
             is_moved = apart > max(16 * a.unit[node], _DROP * self.distance[each], 4 * b.unit[twin])
             if is_moved and self.is_met[each] and self.are_twins(each, twin):
                 return Way.EXTRA
-        mine, theirs = a.traits[node], b.traits[twin]
-        if mine.is_activation and theirs.is_activation and mine.name != theirs.name:
-            return Way.ACTIVATION if self.are_twins(inputs[0], b.graph.inputs(twin)[0]) else None
-        return None
+        return self._other_activation(node, inputs, twin)
+
+    def _other_activation(self, node: int, inputs: list[int], twin: int) -> Way | None:
+        mine, theirs = self.a.traits[node], self.b.traits[twin]
+        if not (
+            mine.is_activation and theirs.is_activation and mine.name != theirs.name and inputs
+        ):
+            return None
+        given = self.b.graph.inputs(twin)
+        is_alike = given and self.is_met[inputs[0]] and self.are_twins(inputs[0], given[0])
+        return Way.ACTIVATION if is_alike else None
 
     def _around(self, node: int) -> int:
         """Returns the last twin if that is in the node's step, or else the like place in it."""
@@ -441,14 +462,15 @@ class Matching:
             noise = max(self.a.unit[node], self.b.unit[twin])
         self._pair(node, twin, apart, max(apart, noise))
         self.is_met[node] = True
+        self.far_claims.pop(self.index.kin[twin], None)
 
     def _depart(self, node: int, inputs: list[int], change: Change, is_alike: bool) -> None:
         """Pairs two nodes that differ by more. The change is new unless an input has one."""
         apart = change.distance
         if apart != apart or self.a.is_swamped(node):
             apart = max([self.distance[each] for each in inputs], default=0.0)
-        if not self.claimed[kin := self.index.kin[change.twin]] or kin in self._claims:
-            self._claims[kin] = min(apart, self._claims.get(kin, apart))
+        if not self.claimed[kin := self.index.kin[change.twin]] or kin in self.far_claims:
+            self.far_claims[kin] = min(apart, self.far_claims.get(kin, apart))
         self._pair(node, change.twin, apart, change.noise)
         if is_alike:
             self._confirmed.update(self.cause[each] for each in inputs)
@@ -476,7 +498,7 @@ class Matching:
             cause = self.cause[each]
             if cause == NONE or cause not in self._confirmed or NONE != found <= cause:
                 continue
-            if self.twin[node] != NONE or self._is_constant[node] or not self._is_constant[each]:
+            if self.twin[node] != NONE or self.is_constant[node] or not self.is_constant[each]:
                 found = cause
         return found
 

@@ -25,7 +25,7 @@ class Effect(enum.Enum):
     KEEPS = ""
     COPIES = "_to_copy|clone|copy|lift_fresh_copy|(alias|detach|view)_copy"
     ADDS = "add|r?sub|cat|stack|lerp"
-    SUMS = "(nan)?sum|trace"
+    SUMS = r"(nan)?sum|trace|(convolution|\w+_norm|embedding_dense)_backward"
     AVERAGES = "(nan)?mean"
     MULTIPLIES = r"(add|badd)?b?mm|(add)?mv|v?dot|convolution|_softmax_backward_data"
     EXPONENTIATES = r"exp|_(safe_)?softmax|sin|cos"

@@ -192,6 +192,26 @@ def test_a_weight_that_an_op_changes_is_placed_there():
     assert (mark(found), found.place.module) == ("changed", "1 (Linear)")
 
 
+def convolutions(layout=torch.contiguous_format, momentum=0.1):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8, momentum=momentum), nn.ReLU())
+    optimizer = torch.optim.Adam(model.to(memory_format=layout).parameters(), 0.01)
+    for x in torch.randn(4, 6, 3, 8, 8):
+        optimizer.zero_grad()
+        model(x.contiguous(memory_format=layout)).square().mean().backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def test_a_gradient_that_is_all_noise_is_rounding():
+    assert parting(convolutions, lambda: convolutions(torch.channels_last)).verdict == "rounding"
+
+
+def test_running_statistics_are_outputs_of_their_op():
+    found = parting(convolutions, lambda: convolutions(momentum=0.11))
+    assert found.why == "equal inputs; its argument momentum is 0.11, and was 0.1"
+
+
 def test_an_overflow_is_no_rounding():
     found = parting(lambda: (X * 1e3).square(), lambda: (X.half() * 1e3).square())
     assert found.verdict == "differs"

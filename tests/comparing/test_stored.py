@@ -181,6 +181,6 @@ def test_ranks_are_compared_one_by_one(project):
     launch = f"'{sys.executable}' -m torch.distributed.run --standalone --local-addr=127.0.0.1"
     launch += " --nproc-per-node=2 -m pytest_gpudet"
     project.shell(f"{launch} --trace=a train.py 1.5").expect(0)
-    project.shell(f"{launch} --trace=b train.py 2.5").expect(0)
+    project.shell(f"{launch} --trace=b train.py 3.5").expect(0)
     result = project.shell("gpudet --diff a b")
-    result.expect(1, "the program, rank 0", "in c10d.allreduce_", "other is 2.5, and was 1.5")
+    result.expect(1, "the program, rank 0", "in c10d.allreduce_", "other is 3.5, and was 1.5")

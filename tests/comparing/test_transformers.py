@@ -25,7 +25,7 @@ def _built(family):
     return model.train(), torch.randint(50, (4, 10))
 
 
-def run(family="Llama", way="plain", change=None):
+def run(family="Llama", way="plain", change=None, only=None):
     """Returns a function that gives the logits and the gradients."""
     model, tokens = copy.deepcopy(_built(family))
     if change:
@@ -47,7 +47,9 @@ def run(family="Llama", way="plain", change=None):
                 output = model(batch, labels=batch, use_cache=False)
             (output.loss / len(batches)).backward()
             logits.append(output.logits.detach())
-        return torch.cat(logits), {name: each.grad for name, each in model.named_parameters()}
+        gradients = {name: each.grad for name, each in model.named_parameters()}
+        results = {"logits": torch.cat(logits), "loss": output.loss.item()}
+        return results[only] if only else (results["logits"], gradients)
 
     return step
 
@@ -97,6 +99,14 @@ def test_a_change_on_top_is_placed_in_its_layer(change, way):
     for found in both_ways(run(), run(way=way, change=change)):
         assert found.verdict == "differs"
         assert (found.place.module or "").startswith(CHANGES[change])
+
+
+@pytest.mark.parametrize("only", ["logits", "loss"])
+@pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
+def test_a_change_that_is_diluted_below_the_noise_still_counts(change, only):
+    found = parting(run(only=only), run(way="bfloat16", change=change, only=only))
+    assert found.verdict == "differs"
+    assert found.place.module.startswith(CHANGES[change])
 
 
 def test_it_says_which_argument_differs():

@@ -23,7 +23,7 @@ from pytest_gpudet._libraries.torch.memories import Memories
 from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, gpus_of, tensors
 from pytest_gpudet._libraries.torch.ops.table import Kind
 from pytest_gpudet._patching.attributes import replace, together
-from pytest_gpudet._patching.callers import Place, own_stack
+from pytest_gpudet._patching.callers import Place
 
 _TENSOR = torch._C.TensorBase
 _ITEM = "aten._local_scalar_dense"
@@ -31,6 +31,7 @@ _COLLECTIVE = re.compile(r"c10d\.(?!barrier|send|monitored)")
 _FOR_EACH = re.compile(r"aten\._(foreach_|fused_(adam|sgd|adagrad))")
 _ONLY_SHAPE = re.compile(r"aten\.(\w+_like|new_\w+|copy_)$")  # of its first argument is used
 _PRODUCT = re.compile(r"aten\.(\w*mm|\w*convolution\w*|_cudnn_rnn\w*)$")
+_BATCH_NORM = re.compile(r"aten\.(native|cudnn|miopen)_batch_norm$")
 _BITS = {torch.float16: 11, torch.bfloat16: 8, torch.float32: 24}
 _PRECISIONS = {"tf32": 11, "bf16": 8}
 _MOST_LISTED = 8  # items of a list that is an argument
@@ -173,14 +174,16 @@ class GraphRecorder(Stage):
         if len(parts) != 1 and not is_split:
             edges = [edge for part in parts for edge in part.edges]
             parts = [_Part(edges, ("self",) * len(edges), "", ())]
-        is_new = kind.writes == ()
+        made = len(outputs) if kind.writes == () else 0
+        if _BATCH_NORM.match(kind.name) and call.args[5]:  # its schema hides that it writes these
+            outputs += tensors(call.args[3:5])
         for number, given in enumerate(outputs):
             output, position = divmod(number, len(parts))
             edges, names, on, arguments = parts[position]
             tensor = plain(given) if is_finished else None
             raw = None if tensor is None else raw_of(tensor)
             node = self._log.add(Site(place, "op", output, names, on, bits), raw, edges, arguments)
-            self._memories.note_written(given, node, place, is_new=is_new)
+            self._memories.note_written(given, node, place, is_new=number < made)
         if kind.scratch:
             for each in tensors(result):
                 if not any(each is output for output in outputs):
@@ -203,11 +206,10 @@ class GraphRecorder(Stage):
     def _note_view(self, tensor: Any) -> None:
         """Adds a node for a view that is taken as a value, so that its digest leads to its op."""
         with problems.contained("follow a tensor to its op"):
-            stack = own_stack(sys._getframe())
-            place = Place(stack[-1] if stack else None, stack)
+            place = Place(None)  # views are no ops, so its line is not known
             if (local := plain(tensor)) is not None and self._memories.of(local).node >= 0:
                 edge, _ = self._memories.read(local, place)
-                if edge is not None:
+                if edge is not None and edge[1]:
                     self._log.find_or_add(Site(place, "view"), raw_of(local), [edge])
 
     def _before_step(self, optimizer: Any, args: object, kwargs: object) -> None:
