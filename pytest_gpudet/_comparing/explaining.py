@@ -4,9 +4,10 @@ import math
 from functools import partial
 from typing import NamedTuple
 
+from pytest_gpudet._comparing.changes import Change, Way
 from pytest_gpudet._comparing.graph import Graph
 from pytest_gpudet._comparing.index import NONE
-from pytest_gpudet._comparing.matching import Change, Matching, Way
+from pytest_gpudet._comparing.matching import Matching
 from pytest_gpudet._comparing.parting import NOWHERE
 from pytest_gpudet._comparing.rounding import allowed
 from pytest_gpudet._comparing.sketches import LENGTH, ODD, distance

@@ -5,79 +5,30 @@ much that grows. So a change can come in only with a weight, an argument, a draw
 other ops. Where the ops differ, nodes are paired by their contents, and the runs must meet again.
 """
 
-import enum
 import math
-from collections import Counter
-from typing import NamedTuple
 
+from pytest_gpudet._comparing.changes import SURE, Change, Way
 from pytest_gpudet._comparing.graph import NO_DIGEST
-from pytest_gpudet._comparing.index import FAR, NEAR, NONE, Index
+from pytest_gpudet._comparing.index import NONE
 from pytest_gpudet._comparing.rounding import Effect, Rounding, allowed, unit
 from pytest_gpudet._comparing.sketches import distance
+from pytest_gpudet._comparing.twins import FEW, RELATED, Twins
 from pytest_gpudet._libraries.nodes import GENERATOR, Argument
 
-_RELATED = 0.5  # two arrays that are further apart have nothing in common
 _DROP = 8  # a change has been undone if the distance falls by so much, to the level of rounding
-_FEW = 16  # elements, whose distance may be small by luck
-_PATIENCE = 64  # searches for one size that fail in a row, after which most are skipped
 
 
-class Way(enum.Enum):
-    """The way in which a change comes in."""
-
-    WEIGHT = enum.auto()  # an array that no op made differs
-    ARGUMENT = enum.auto()
-    DRAW = enum.auto()
-    KERNEL = enum.auto()  # the same op gives another result
-    ACTIVATION = enum.auto()  # another function of the same input
-    EXTRA = enum.auto()  # only this run has the op
-    DISTANCE = enum.auto()  # other ops led here, and the arrays are too far apart
-
-
-SURE = (Way.WEIGHT, Way.ARGUMENT, Way.ACTIVATION, Way.DRAW)  # whatever the distance
-
-
-class Change(NamedTuple):
-    node: int
-    twin: int
-    way: Way
-    distance: float
-    noise: float
-
-    @property
-    def is_certain(self) -> bool:
-        """Whether it counts even if it leaves the results as near as rounding would."""
-        is_measured = self.way in (Way.DISTANCE, Way.KERNEL)
-        return not is_measured or self.distance > 10 * allowed(self.noise)
-
-
-class Matching:
-    """Follows the nodes of `a` in their order. Each list has an entry for each of them."""
+class Matching(Twins):
+    """Follows the nodes of `a` in their order, as it is made."""
 
     def __init__(self, a: Rounding, b: Rounding, *, skew: int = 0, trusts_ops: bool = True) -> None:
-        """`skew` is what to add to the number of a step of `a`, for the same step of `b`.
-
-        Without `trusts_ops`, the edges are too coarse to show that two ops are the same.
-        """
-        self.a, self.b, self.index, count = a, b, Index(b), len(a.graph)
-        self.twin = [NONE] * count
-        self.distance = [0.0] * count  # from the twin; for a node that has none, an input's
-        self.noise = [0.0] * count
-        self.is_met = [False] * count  # it has a twin, from which it differs only by rounding
-        self.is_exact = [False] * count
-        self.cause = [NONE] * count  # the earliest node whose change reaches it
+        """Without `trusts_ops`, the edges are too coarse to show that two ops are the same."""
+        super().__init__(a, b, skew)
+        self.cause = [NONE] * len(a.graph)  # the earliest node whose change reaches each
         self.changes: dict[int, Change] = {}
-        self.other_noise = [-1.0] * len(b.graph)  # for the nodes of `b`, once it is known
-        self.claimed = [False] * len(b.graph)
-        self.escaped_noise = 0.0  # the most in a number that Python has been given
-        self._skew, self._trusts_ops = skew, trusts_ops
+        self.is_constant = [False] * len(a.graph)  # it was made from no floating-point data
+        self._trusts_ops = trusts_ops
         self._confirmed: set[int] = set()  # changes after which both runs go on alike
-        self.is_constant = [False] * count  # it was made from no floating-point data
-        self.far_claims: dict[int, float] = {}  # the distance, for nodes of `b` with a far twin
-        self._estimates: list[float] = []
-
-        self._misses: Counter[int] = Counter()
-        self._cursor = 0  # the last twin
         self._follow()
 
     def _follow(self) -> None:
@@ -120,7 +71,7 @@ class Matching:
             if not self.is_met[mine] or kin[self.twin[mine]] != kin[theirs]:
                 return False
             worst = self.noise[mine] if self.noise[mine] > worst else worst
-        if a.size[node] < _FEW or a.scale[node] > 1e3 or a.views_of(node) != b.views[start:end]:
+        if a.size[node] < FEW or a.scale[node] > 1e3 or a.views_of(node) != b.views[start:end]:
             return False
         if not (apart := distance(a.sketch[node].tolist(), b.sketch[twin].tolist())) <= 4 * worst:
             return False
@@ -161,10 +112,6 @@ class Matching:
         apart = distance(row, other.row(twin))
         is_astray = has_others and not self.share_step(node, twin)
         return has_others, is_astray, apart if apart == apart else 0.0, abs(twin - self._cursor)
-
-    def share_step(self, node: int, other: int) -> bool:
-        mine, theirs = self.a.graph.step_of(node), self.b.graph.step_of(other)
-        return mine + self._skew == theirs
 
     def _visit_alike(self, node: int, inputs: list[int], row: list[float], twin: int) -> None:
         """Judges a node that the same op made of twin inputs."""
@@ -246,7 +193,7 @@ class Matching:
         """Tells whether an op that both runs have carries an input's change on."""
         changed = [each for each in inputs if self.cause[each] != NONE]
         if not changed or apart > allowed(noise):
-            return bool(changed) and (apart < _RELATED or self._misses[NONE] > 4 * _PATIENCE)
+            return bool(changed) and (apart < RELATED or self._is_lost)
         is_diluted = self.a.traits[node].effect is Effect.ADDS and len(changed) == 1
         is_diluted = is_diluted and self._carries_change(changed[0])
         if max(apart, noise) > 8 * unit(24):  # here a change that is merely diluted looks undone
@@ -276,7 +223,7 @@ class Matching:
     ) -> None:
         """Looks for a twin by contents, and failing that for the node that stands in its place."""
         twin, apart, noise = self._by_contents(node, row)
-        if twin != NONE and apart <= min(allowed(noise), _RELATED):
+        if twin != NONE and apart <= min(allowed(noise), RELATED):
             if way := self._small_change(node, inputs, twin, apart):
                 self._depart(node, inputs, Change(node, twin, way, apart, noise), is_alike=False)
             elif self._undoes(inputs, apart, 0):
@@ -284,12 +231,12 @@ class Matching:
             else:
                 self._depart(node, inputs, Change(node, twin, Way.DISTANCE, apart, noise), False)
             return
-        is_near = twin != NONE and apart < _RELATED
+        is_near = twin != NONE and apart < RELATED
         is_extra = is_near and any(self.is_met[x] and self.are_twins(x, twin) for x in inputs)
         is_near = is_near and self.share_step(node, twin)
         is_free = is_near and _DROP * apart < self.far_claims.get(self.index.kin[twin], 0.0)
         is_free = is_near and (is_free or not self.claimed[self.index.kin[twin]])
-        least = 2 if is_extra or (is_free and apart < _RELATED / _DROP) else 0
+        least = 2 if is_extra or (is_free and apart < RELATED / _DROP) else 0
         other = alike if alike != NONE else self._stand_in(node, inputs, least)
         if other == NONE and (is_extra or is_free):
             other, way = twin, Way.EXTRA if is_extra else None
@@ -303,27 +250,6 @@ class Matching:
             way = way or self._other_activation(node, inputs, other) or Way.DISTANCE
             change = Change(node, other, way, apart, noise)
             self._depart(node, inputs, change, is_alike=other == alike)
-
-    def _by_contents(self, node: int, row: list[float]) -> tuple[int, float, float]:
-        size, found = self.a.graph.size[node], (NONE, math.inf, 0.0)
-        if row[0] != row[0] or not self.index.has_size(size):
-            return found
-        self._misses[size] = misses = self._misses[size] + 1
-        for reach in (NEAR, FAR) if misses < _PATIENCE or not misses % 16 else (NEAR,):
-            twin = self.index.nearest(size, row, self._around(node), reach)
-            if (apart := distance(row, self.b.graph.row(twin))) < _RELATED:
-                found = twin, apart, self._noise_of_pair(node, twin)
-                if apart <= 4 * found[2]:
-                    break
-        if found[1] <= allowed(found[2]) and found[0] != NONE:
-            self._misses[size] = self._misses[NONE] = 0
-        else:
-            self._misses[NONE] += 1
-        return found
-
-    def are_twins(self, node: int, other: int) -> bool:
-        kin = self.index.kin
-        return self.twin[node] != NONE and kin[self.twin[node]] == kin[other]
 
     def _small_change(self, node: int, inputs: list[int], twin: int, apart: float) -> Way | None:
         """Recognizes the changes that are sure, though they are no larger than rounding may be."""
@@ -343,46 +269,6 @@ class Matching:
         given = self.b.graph.inputs(twin)
         is_alike = given and self.is_met[inputs[0]] and self.are_twins(inputs[0], given[0])
         return Way.ACTIVATION if is_alike else None
-
-    def _around(self, node: int) -> int:
-        """Returns the last twin if that is in the node's step, or else the like place in it."""
-        a, b = self.a.graph, self.b.graph
-        step = a.step_of(node)
-        if self.share_step(node, self._cursor) or not 0 <= step + self._skew < len(b.ends):
-            return self._cursor
-        if step == len(a.ends):
-            return b.ends[step + self._skew - 1] if step + self._skew else 0
-        start = b.ends[step + self._skew - 1] if step + self._skew else 0
-        return max(b.ends[step + self._skew] - (a.ends[step] - node), start)
-
-    def _stand_in(self, node: int, inputs: list[int], best: int) -> int:
-        """Finds an unclaimed node with the same op, or one that another op made of these inputs.
-
-        It must score above `best`: 1 for its place, 2 for the inputs, 3 for the op and an input.
-        """
-        if self._misses[NONE] > 16 * _PATIENCE:
-            return NONE
-        graph, kin, mine = self.b.graph, self.index.kin, self.a.traits[node]
-        given = [NONE if self.twin[each] == NONE else kin[self.twin[each]] for each in inputs]
-        found = NONE
-        for other in self.index.neighbours(self.a.graph.size[node], self._around(node)):
-            if self.claimed[kin[other]] or not self.share_step(node, other):
-                continue
-            theirs, traits = [kin[each] for each in graph.inputs(other)], self.b.traits[other]
-            if traits.name == mine.name:
-                score = 3 * any(map(int.__eq__, given, theirs)) + (traits.spot == mine.spot)
-                if score == 1 and any(self.twin[each] == NONE for each in inputs):
-                    score = int(not any(self.a.graph.inputs(each) for each in inputs))
-            else:
-                score = 2 * (bool(given) and set(given) == set(theirs))
-            if score > best:
-                best, found = score, other
-        return found
-
-    def _noise_before(self, node: int) -> float:
-        """Returns the noise that what was made out of our sight may have from the latest nodes."""
-        latest = range(max(node - 32, 0), node)
-        return min(max((self.distance[x] for x in latest if self.is_met[x]), default=0.0), 0.1)
 
     def _visit_given(self, node: int, row: list[float]) -> None:
         a, b, site = self.a, self.b, self.a.graph.site_of(node)
@@ -411,58 +297,6 @@ class Matching:
         else:
             way = Way.WEIGHT if is_weight and twin in named else Way.DISTANCE
             self._depart(node, [], Change(node, twin, way, apart, noise), is_alike=False)
-
-    def _noise_of_pair(self, node: int, twin: int) -> float:
-        mine, theirs = self.a.graph.scale[node], self.b.graph.scale[twin]
-        errors = self.a.estimate(node, self.noise) * mine, self._other_noise(twin, True) * theirs
-        return max(max(errors) / max(mine, theirs), self.a.unit[node], self.b.unit[twin])
-
-    def _other_noise(self, node: int, anew: bool = False) -> float:
-        """Returns the noise of a node of `b`, for which it goes back to those that have twins."""
-        noise, graph, kin = self.other_noise, self.b.graph, self.index.kin
-        waiting = graph.inputs(node) if anew else [node]
-        while waiting:
-            if noise[last := waiting[-1]] >= 0:
-                waiting.pop()
-            elif noise[kin[last]] >= 0:
-                noise[last] = max(noise[kin[last]], self.b.unit[last])
-            elif unknown := [each for each in graph.inputs(last) if noise[each] < 0]:
-                waiting += unknown
-            else:
-                noise[last] = self.b.estimate(last, noise)
-        return self.b.estimate(node, noise) if anew else noise[node]
-
-    def noise_between(self, node: int | None, other: int | None) -> float:
-        """Returns the noise of two nodes that are taken as twins. Either may be unknown."""
-        sides = [(self.noise[node], self.a.graph.scale[node])] if node is not None else []
-        if other is not None:
-            sides.append((self._other_noise(other), self.b.graph.scale[other]))
-        found = max((x * y for x, y in sides), default=0) / max((y for _, y in sides), default=1)
-        if len(sides) == 2:
-            return found
-        return max(found, self.escaped_noise, self._noise_before(len(self.noise)))
-
-    def noise_without_twins(self) -> list[float]:
-        """Returns each node's noise if every op had rounded in another way, as a compiler's do."""
-        while len(self._estimates) < len(self.noise):
-            node = len(self._estimates)
-            self._estimates.append(max(self.a.estimate(node, self._estimates), self.noise[node]))
-        return self._estimates
-
-    def _pair(self, node: int, twin: int, apart: float, noise: float) -> None:
-        self.twin[node], self.distance[node], self.noise[node] = twin, apart, noise
-        self.other_noise[twin] = self.other_noise[self.index.kin[twin]] = noise
-        self.claimed[self.index.kin[twin]], self._cursor = True, twin
-
-    def _meet(self, node: int, twin: int, apart: float, noise: float) -> None:
-        """Pairs two nodes that differ only by rounding. What is measured beats an estimate."""
-        if apart != apart:  # one of them could not be read
-            apart = max([self.distance[each] for each in self.a.graph.inputs(node)], default=0.0)
-        elif self.a.graph.size[node] >= _FEW and not self.a.is_swamped(node):
-            noise = max(self.a.unit[node], self.b.unit[twin])
-        self._pair(node, twin, apart, max(apart, noise))
-        self.is_met[node] = True
-        self.far_claims.pop(self.index.kin[twin], None)
 
     def _depart(self, node: int, inputs: list[int], change: Change, is_alike: bool) -> None:
         """Pairs two nodes that differ by more. The change is new unless an input has one."""
