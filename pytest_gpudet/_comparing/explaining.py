@@ -193,7 +193,8 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
         if max(len(finding.here), len(finding.there)) > _LONGEST_STRETCH:
             return None
         if mine.role == theirs.role == "line":
-            return f"its code differs, and {'rounds in another way' if is_rounding else 'so does its result'}"
+            does = "rounds in another way" if is_rounding else "so does its result"
+            return f"its code differs, and {does}"
         return (
             f"this run has {_ops(here, finding.here)}, and the other {_ops(there, finding.there)}"
         )

@@ -12,16 +12,17 @@ from typing import Any, Protocol
 from pytest_gpudet._comparing.sketches import digest_of
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.adapter import Raw
-from pytest_gpudet._libraries.nodes import GENERATOR, Argument, NodeLog, Site
+from pytest_gpudet._libraries.nodes import GENERATOR, Argument, Edge, NodeLog, Site
 from pytest_gpudet._patching.callers import Place, own_stack
 from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve, statements_of
 from pytest_gpudet._tracing.builder import contents, generator_state
 from pytest_gpudet._tracing.callees import library_call
 from pytest_gpudet._values.flatten import flatten
-from pytest_gpudet._values.walk import package_of
+from pytest_gpudet._values.walk import is_array, package_of
 
 _IDLE_TURNS = 8  # after which a line that has made nothing is looked at only at powers of two
-_SMALL = 2**20  # bytes of an array that is read again each time, in case a view has changed it
+_SMALL = 2**16  # bytes of an array that is read at every turn. A larger one is, at a few
+_LARGEST = 2**28  # bytes of an array that is read at all
 _LARGEST_INT = 10**7  # a larger one may be a time, an address or a secret
 _GLOBAL_DRAWS = ("numpy.random.", "random.", "cupy.random.")
 
@@ -34,7 +35,8 @@ class Log(NodeLog, Protocol):
 class _Turn:
     """A statement in progress."""
 
-    def __init__(self, frame: FrameType, statement: Statement, place: Place) -> None:
+    def __init__(self, frame: FrameType, statement: Statement, place: Place, number: int) -> None:
+        self.is_thorough = number <= _IDLE_TURNS or number.bit_count() == 1
         self.frame, self.statement, self.place = frame, statement, place
         self.read: list[tuple[str, Any, int | None]] = []  # each array, with its node if known
         self.arguments: list[Argument] = []
@@ -47,6 +49,7 @@ class LineRecorder:
         self._turns: list[_Turn] = []  # the innermost comes last
         self._nodes: dict[int, tuple[weakref.ref[Any], int, int]] = {}  # by id: node and digest
         self._idle: Counter[object] = Counter()
+        self._counts: Counter[object] = Counter()
         self._calls: dict[object, tuple[str | None, int]] = {}
         self._shows_ops: dict[type, bool] = {}
         self._failed = False
@@ -97,13 +100,17 @@ class LineRecorder:
             self._calls[site] = library_call(statement, frame)
         op, line = self._calls[site]
         where = f"{frame.f_code.co_filename}:{line}"
-        turn = _Turn(frame, statement, Place(where, (*callers, where), op))
+        self._counts[site] += 1
+        turn = _Turn(frame, statement, Place(where, (*callers, where), op), self._counts[site])
         turn.arguments += (("constant", x) for x in statement.constants if _is_harmless(x))
         for text, node, assigned in statement.names:
-            if assigned and isinstance(node, ast.Subscript):  # the rest of the array stays
-                self._read(turn, _name(node), resolve(node.value, frame)[0])
+            holder = resolve(node.value, frame)[0] if isinstance(node, ast.Subscript) else None
+            if is_array(holder):  # it reads a part of that, or leaves the rest of it
+                self._read(turn, _name(node), holder)
             elif not assigned or text in statement.updates:
                 self._read(turn, _name(node), resolve(node, frame)[0])
+            for index in _inner_indices(node):
+                self._read(turn, index.id, resolve(index, frame)[0])
         if op and op.startswith(_GLOBAL_DRAWS) and GENERATOR not in dict(turn.arguments):
             turn.arguments.append((GENERATOR, _global_state(op)))
         self._turns.append(turn)
@@ -130,14 +137,16 @@ class LineRecorder:
     def _node(self, turn: _Turn, name: str, array: Any) -> int | None:
         """Returns the node that an array holds, which is added if nothing that we saw made it."""
         known = self._known(array)
-        if known and getattr(array, "nbytes", 0) > _SMALL:
+        if known and not turn.is_thorough and _size(array) > _SMALL:
             return known[0]
         if (raw := _raw(array)) is None:
             return None
         if known and known[1] == digest_of(raw):
             return known[0]
-        site, edges = Site(turn.place, "given", names=(name,)), [(known[0], 0)] if known else []
-        if not known and (base := self._known(getattr(array, "base", None))):  # as `rows[n]` is
+        site, edges = Site(turn.place, "given", names=(name,)), list[Edge]()
+        if known:  # it has been written where we did not look
+            site, edges = Site(Place(None), "view"), [(known[0], 0)]
+        elif base := self._known(getattr(array, "base", None)):  # as `rows[n]` is
             offset = array.ctypes.data - array.base.ctypes.data if hasattr(array, "ctypes") else 0
             view = zlib.crc32(repr((offset // array.itemsize, raw.shape)).encode()) | 1
             site, edges = site._replace(role="view"), [(base[0], view)]
@@ -159,7 +168,7 @@ class LineRecorder:
             pass
         statement = turn.statement
         for _, node, assigned in statement.names:
-            if assigned or statement.hides or statement.stores:
+            if assigned or statement.stores or (statement.hides and statement.calls):
                 target = node.value if isinstance(node, ast.Subscript) else node
                 self._add_new(turn, resolve(target, turn.frame)[0], floats=assigned)
 
@@ -182,18 +191,27 @@ class LineRecorder:
         for array in _numbers_in(value) if value is not UNKNOWN else ():
             if (type(array) is float and not floats) or self._has_ops(array):
                 continue
+            site, known = (turn.frame.f_code, turn.statement.first), self._known(array)
+            if known and not turn.is_thorough and _size(array) > _SMALL:
+                # A loop that fills a large array must not read all of it at each turn.
+                if floats and turn.statement.stores:
+                    self._idle.pop(site, None)
+                    self._note_node(array, self._add(turn, None), 0)
+                if not (floats and turn.statement.updates and not turn.statement.stores):
+                    continue
             if (raw := _raw(array)) is None:
                 continue
-            self._idle.pop((turn.frame.f_code, turn.statement.first), None)
-            if (known := self._known(array)) and known[1] == digest_of(raw):
+            digest = digest_of(raw)
+            if known and known[1] == digest:
                 continue
-            if (node := self._log.find(digest := digest_of(raw))) is None:
+            self._idle.pop(site, None)
+            if (node := self._log.find(digest)) is None:
                 node = self._add(turn, raw)
             self._note_node(array, node, digest)
             if known and self._known(base := getattr(array, "base", None)):
                 self._add_new(turn, base, floats=False)  # it has been written through a view
 
-    def _add(self, turn: _Turn, raw: Raw) -> int:
+    def _add(self, turn: _Turn, raw: Raw | None) -> int:
         edges, names, arguments = [], [], list(turn.arguments)
         for name, value, node in turn.read:
             if type(value) is float:
@@ -219,6 +237,13 @@ def _name(node: ast.expr) -> str:
     return getattr(node, "id", "")
 
 
+def _inner_indices(node: ast.expr) -> Iterator[ast.Name]:
+    """Yields the `i` of `x[i].shape`, which a statement's names lack."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        if isinstance(node := node.value, ast.Subscript) and isinstance(node.slice, ast.Name):
+            yield node.slice
+
+
 def _is_harmless(number: float) -> bool:
     return type(number) is float or abs(number) < _LARGEST_INT
 
@@ -230,7 +255,16 @@ def _numbers_in(value: Any) -> Iterator[Any]:
             yield each
 
 
+def _size(array: Any) -> int:
+    try:
+        return int(getattr(array, "nbytes", 0))
+    except Exception:  # a tracer of JAX, or a sparse tensor
+        return 0
+
+
 def _raw(array: Any) -> Raw | None:
+    if type(array).__name__ == "memmap" or _size(array) > _LARGEST:
+        return None
     try:
         with registry.unobserved():
             raws = [each.raw for each in flatten("", array, registry.loaded())]

@@ -215,8 +215,12 @@ class Matching(Twins):
 
     def _undoes(self, inputs: list[int], apart: float, noise: float) -> bool:
         """Tells whether a distance has fallen too far for a change to have been merely diluted."""
-        carried = [self.distance[each] for each in inputs if self._carries_change(each)]
-        return not carried or _DROP * max(apart, noise) < max(carried)
+        if not (changed := list(filter(self._carries_change, inputs))):
+            return True
+        # The noise that is estimated along a changed path may have grown without bound.
+        limit = allowed(1000 * max(self.changes[self.cause[each]].noise for each in changed))
+        is_small = apart <= max(limit, allowed(unit(24)))
+        return is_small and _DROP * max(apart, noise) < max(self.distance[x] for x in changed)
 
     def _search(
         self, node: int, inputs: list[int], row: list[float], alike: int, way: Way | None = None
@@ -231,9 +235,9 @@ class Matching(Twins):
             else:
                 self._depart(node, inputs, Change(node, twin, Way.DISTANCE, apart, noise), False)
             return
-        is_near = twin != NONE and apart < RELATED
-        is_extra = is_near and any(self.is_met[x] and self.are_twins(x, twin) for x in inputs)
-        is_near = is_near and self.share_step(node, twin)
+        own = self._own_input(node, inputs, row, min(4 * apart, RELATED)) if twin != NONE else NONE
+        is_extra, twin = own != NONE, twin if own == NONE else own
+        is_near = twin != NONE and apart < RELATED and self.share_step(node, twin)
         is_free = is_near and _DROP * apart < self.far_claims.get(self.index.kin[twin], 0.0)
         is_free = is_near and (is_free or not self.claimed[self.index.kin[twin]])
         least = 2 if is_extra or (is_free and apart < RELATED / _DROP) else 0
@@ -309,6 +313,12 @@ class Matching(Twins):
         if is_alike:
             self._confirmed.update(self.cause[each] for each in inputs)
         self.cause[node] = self._inherited(node, inputs)
+        if (cause := self.cause[node]) != NONE and not self.a.is_swamped(node):
+            # Whatever makes the noise grow does the same to the change.
+            first, own = self.changes[cause], max(self.a.unit[node], self.b.unit[change.twin])
+            share = first.noise / first.distance if first.distance > 0 else 1.0
+            noise = min(change.noise, max(8 * own, 8 * min(share, 1.0) * min(apart, 2.0)))
+            self._pair(node, change.twin, apart, noise)
         if self.cause[node] == NONE or change.way is Way.DRAW:
             self.changes[node] = change
             if change.way not in (Way.DISTANCE, Way.EXTRA):

@@ -156,7 +156,7 @@ def outputs_of(values: Values) -> list[Output]:
         if leaf.origin >= Origin.CHECKED and not _PATH.fullmatch(name):  # it quotes the source
             name = f"operand {zlib.crc32(name.encode('utf-8', 'replace')):08x}"
         output = Output(name, leaf.dtype, leaf.shape, digest_from(leaf.dtype, leaf.digest), None)
-        if leaf.origin >= Origin.CHECKED:
+        if leaf.is_doubtful:
             output = output._replace(standing="held" if leaf.origin is Origin.HELD else "checked")
         if leaf.data is None:
             found.append(output)

@@ -161,6 +161,10 @@ class Rounding:
         elif effect is Effect.UNKNOWN:
             gain = max([scale[each] for each in inputs if noise[each]], default=0) / scale[node]
             terms = max([size[each] for each in inputs]) / count
+            if (
+                count >= 16 and worst * gain < 0.1
+            ):  # it is more than noise, and may be merely scaled
+                gain = min(gain, 100.0)
         if terms > 64:  # a long sum, which half precision makes in float32
             own = max(own, min(own, unit(24)) * math.sqrt(terms) / 8)
         return math.hypot(worst * gain if gain > _CANCELS else worst, own)

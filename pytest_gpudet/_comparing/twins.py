@@ -73,6 +73,15 @@ class Twins:
             self._misses[NONE] += 1
         return found
 
+    def _own_input(self, node: int, inputs: list[int], row: list[float], most: float) -> int:
+        """Returns the twin of an input from which the node has moved by no more than `most`."""
+        size = self.a.graph.size
+        for each in inputs:
+            is_alike = self.is_met[each] and size[each] == size[node]
+            if is_alike and distance(row, self.b.graph.row(self.twin[each])) <= most:
+                return self.twin[each]
+        return NONE
+
     def _stand_in(self, node: int, inputs: list[int], best: int) -> int:
         """Finds an unclaimed node with the same op, or one that another op made of these inputs.
 
@@ -106,8 +115,9 @@ class Twins:
         """Pairs two nodes that differ only by rounding. What is measured beats an estimate."""
         if apart != apart:  # one of them could not be read
             apart = max([self.distance[each] for each in self.a.graph.inputs(node)], default=0.0)
-        elif self.a.graph.size[node] >= FEW and not self.a.is_swamped(node):
-            noise = max(self.a.unit[node], self.b.unit[twin])
+        elif not self.a.is_swamped(node):
+            own = max(self.a.unit[node], self.b.unit[twin])
+            noise = own if self.a.graph.size[node] >= FEW else min(noise, 8 * max(apart, own))
         self._pair(node, twin, apart, max(apart, noise))
         self.is_met[node] = True
         self.far_claims.pop(self.index.kin[twin], None)

@@ -35,7 +35,8 @@ STORES = """
                 print(traced, seconds({steps}), file=file)
         writer.close()
         graph = store.read(Path("trace"))[1]
-        ops = sum(graph.site_of(n).role == "op" and not graph.site_of(n).output for n in range(len(graph)))
+        sites = map(graph.site_of, range(len(graph)))
+        ops = sum(each.role == "op" and not each.output for each in sites)
         Path("size").write_text(f"{{os.path.getsize('trace')}} {{ops}}")
 """
 CHECKS = """

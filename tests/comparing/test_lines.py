@@ -80,6 +80,40 @@ def test_results_that_no_line_made(a, b, verdict):
     assert parting(lambda: a, lambda: b).verdict == verdict
 
 
+def filled(late=1.0, dtype=np.float64):
+    out, row = np.zeros((40, 500), dtype), np.linspace(1, 2, 500, dtype=dtype)
+    for n in range(40):
+        out[n] = row * (n + 1) / 3 * (late if n > 20 else 1.0)  # filled
+    return out
+
+
+def test_a_large_array_that_a_loop_fills():
+    assert parting(filled, lambda: filled(dtype=np.float32)).verdict == "rounding"
+    found = parting(filled, lambda: filled(1.001))
+    assert (found.verdict, mark(found)) == ("differs", "filled")
+
+
+def test_large_inputs_excuse_no_change():
+    x = (X * 1e5).astype(np.float32)
+    assert parting(lambda: x / x.std(), lambda: x / x.std(ddof=1)).verdict == "differs"
+
+
+def lorenz(r=28.0):
+    p = np.ones(3)
+    for _ in range(1200):
+        slope = np.array([10 * (p[1] - p[0]), p[0] * (r - p[2]) - p[1], p[0] * p[1] - 8 / 3 * p[2]])
+        p = p + slope * 0.02
+    return p
+
+
+def test_chaos_hides_no_change():
+    found = parting(lorenz, lambda: lorenz(28.001))
+    assert (found.verdict, found.why) == (
+        "differs",
+        "equal inputs; its argument r is 28.001, and was 28",
+    )
+
+
 def test_jax():
     jax = pytest.importorskip("jax")
 

@@ -105,8 +105,8 @@ def test_a_recomputation_that_draws_again(project):
             call(model, torch.ones(4, 8)).square().mean().backward()
             return model[0].weight.grad
         def test_it():
-            a = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(), torch.nn.Linear(8, 8))
-            again = lambda *given: checkpoint(*given, use_reentrant=False, preserve_rng_state=False)
+            a = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(), torch.nn.Tanh())
+            again = lambda *x: checkpoint(*x, use_reentrant=False, preserve_rng_state=False)
             b = copy.deepcopy(a)
             torch.testing.assert_close(gradient(a, torch.nn.Module.__call__), gradient(b, again))
     """)
