@@ -5,7 +5,7 @@ pytest.register_assert_rewrite("tests.project")
 from pytest_gpudet._libraries import problems  # noqa: E402
 from tests.project import Project  # noqa: E402
 
-pytest_plugins = ["pytester", "tests.skipped"]
+pytest_plugins = ["pytester", "tests.skipped", "tests.slow"]
 
 
 @pytest.fixture

@@ -66,7 +66,9 @@ class Project:
         }
         self.env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), self.env["PATH"]])
         self.env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "100"}
-        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start thousands of interpreters
+        # The tests start thousands of interpreters, in each of which OpenBLAS's threads would spin.
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)
+        self.env["OPENBLAS_THREAD_TIMEOUT"] = "4"
         self.env["PYTEST_DEBUG_TEMPROOT"] = str(folder)
         self.env["XDG_STATE_HOME"] = str(Path(folder) / "state")
         self.plugins = ["gpudet"]
@@ -89,6 +91,7 @@ class Project:
     def environment(self, **extra):
         options = [f"-p {name}" for name in self.plugins]
         options += [f"-o gpudet_devices={self.devices}", f"-o gpudet_lock_dir='{self.locks}'"]
+        options.append("-p no:unraisableexception")  # it ends each pytest with five collections
         return {**self.env, "PYTEST_ADDOPTS": " ".join(options), **extra}
 
     def command(self, *arguments, seed=BASE_SEED):

@@ -1,6 +1,4 @@
-"""`--last-skipped` runs what the run before skipped, as after installing an optional library."""
-
-import pytest
+"""`--the-rest` runs the slow tests, and those that the last run skipped for want of a library."""
 
 from tests import simgpu
 
@@ -8,13 +6,13 @@ _KEY = "tests/skipped"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--last-skipped", action="store_true", help="run only what was last skipped")
+    parser.addoption("--the-rest", action="store_true", help="run what is slow or was last skipped")
 
 
 def pytest_configure(config):
     # The pytest on the simulator reports to another, as a worker does.
     reports_to_another = hasattr(config, "workerinput") or simgpu.simulated()
-    if config.getoption("last_skipped"):
+    if config.getoption("the_rest"):
         config.pluginmanager.register(_Selector(set(config.cache.get(_KEY, []))))
     elif hasattr(config, "cache") and not reports_to_another:
         config.pluginmanager.register(_Recorder())
@@ -38,8 +36,8 @@ class _Selector:
     def __init__(self, skipped):
         self._skipped = skipped
 
-    @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, config, items):
         wanted = {x for x in items if any(node.nodeid in self._skipped for node in x.listchain())}
+        wanted |= {each for each in items if each.get_closest_marker("slow")}
         config.hook.pytest_deselected(items=[each for each in items if each not in wanted])
         items[:] = [each for each in items if each in wanted]

@@ -2,7 +2,6 @@
 
 import math
 
-
 from pytest_gpudet._comparing.index import NONE
 from pytest_gpudet._comparing.matching import Matching
 from pytest_gpudet._comparing.parting import Point

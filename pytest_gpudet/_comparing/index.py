@@ -1,7 +1,6 @@
 """Find, among one run's nodes, those that may be the twin of another run's."""
 
 from bisect import bisect_left
-
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any

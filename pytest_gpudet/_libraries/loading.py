@@ -60,7 +60,8 @@ class Overlay:
                 if undo:
                     undo()
             except Exception as error:
-                problems.note(f"put {library} back", error)
+                if not problems.is_cuda_error(error):  # the test broke the device, and is told
+                    problems.note(f"put {library} back", error)
             except BaseException:  # Ctrl-C
                 self.close()
                 raise

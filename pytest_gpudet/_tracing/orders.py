@@ -90,7 +90,8 @@ class Orders:
         given = [each for each in differing if each.flow and each not in new]
         if not new or not all(each.may_be_harmless for each in given):
             return _NONE
-        if any(each.is_reordered for each in new):
+        is_handed_on = any(each.flow is None for each in differing)  # from a function that it calls
+        if any(each.is_reordered for each in new) and not is_handed_on:
             self.reorders.add(number)
         elif not self._pairs.a.steps[number].has_set:
             is_native = any(each.flow and each.flow.kind == "native" for each in new)

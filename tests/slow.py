@@ -1,0 +1,37 @@
+"""Mark the end-to-end cases that the README's command leaves to `pytest -m slow`."""
+
+import pytest
+
+# Beginnings of node ids. Each of these starts many interpreters, or compiles many kernels.
+_SLOW = (
+    "command/test_command.py",
+    "command/test_training.py",
+    "devices/test_between_processes.py",
+    "diagnosis/test_faults.py",
+    "diagnosis/test_fresh.py",
+    "diagnosis/test_many.py",
+    "diagnosis/test_order.py",
+    "diagnosis/test_plain_bugs.py",
+    "gpu/simulator/test_hardware.py",
+    "gpu/simulator/test_relay.py",
+    "gpu/test_devices.py",
+    "gpu/test_errors.py",
+    "gpu/test_graphs.py",
+    "gpu/test_locating.py",
+    "gpu/test_sanitize.py",
+    "gpu/test_selfcheck.py",
+    "gpu/test_stalls.py",
+    "gpu/test_static.py",
+    "harness/test_crashes.py",
+    "libraries/test_failures.py",
+    "runs/test_reruns.py::test_numbers_from_the_base_seed",
+    "test_docs.py::test_the_examples",
+    "tracing/test_lines.py::test_what_a_child_process_reads",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(_SLOW):
+            item.add_marker(pytest.mark.slow)
