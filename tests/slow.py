@@ -6,6 +6,9 @@ import pytest
 _SLOW = (
     "command/test_command.py",
     "command/test_training.py",
+    "comparing/test_sides.py::test_a_recomputation",
+    "comparing/test_stored.py::test_a_program",
+    "comparing/test_stored.py::test_ranks",
     "devices/test_between_processes.py",
     "diagnosis/test_faults.py",
     "diagnosis/test_fresh.py",

@@ -34,9 +34,9 @@ def plain(tensor: Any) -> Any:
     return tensor if is_plain(tensor) else None
 
 
-def raw_of(tensor: Any) -> Raw | None:
+def raw_of(tensor: Any, *, is_new: bool = False) -> Raw | None:
     """Returns a plain tensor's bytes on the host, after a wait. None if they cannot be had."""
-    if tensor.numel() > _MOST_ELEMENTS or not has_memory(tensor):
+    if not is_new and (tensor.numel() > _MOST_ELEMENTS or not has_memory(tensor)):
         return None
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         if not tensor.is_cpu and registry.capturing():

@@ -100,6 +100,11 @@ class Memories:
             memory = self.of(tensor)
             memory.node, memory.layout = _UNWRITTEN, layout_of(tensor)
 
+    def note_new(self, tensor: Any, node: int) -> None:
+        """Takes note of the node that a plain tensor holds, which an op has just allocated."""
+        memory = self.of(tensor)
+        memory.node, memory.layout = node, layout_of(tensor)
+
     def note_written(self, given: Any, node: int, place: Place, *, is_new: bool) -> None:
         """Takes note that a tensor now holds a node. `is_new`: the op has just allocated it."""
         if (tensor := plain(given)) is None:

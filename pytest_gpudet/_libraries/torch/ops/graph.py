@@ -160,7 +160,7 @@ class GraphRecorder(Stage):
     def _name_if_new(self, tensor: Any) -> None:
         """Names the weights of a model that has the same paths as an earlier one."""
         base = tensor if tensor._base is None else tensor._base
-        is_weight = type(base) is torch.nn.Parameter and plain(base) is not None
+        is_weight = type(base) is torch.nn.Parameter and base.layout == torch.strided
         if is_weight and not (memory := self._memories.of(base)).is_weight:
             self._memories.name_running_model(sys._getframe())
             memory.is_weight = True
@@ -181,9 +181,12 @@ class GraphRecorder(Stage):
             output, position = divmod(number, len(parts))
             edges, names, on, arguments = parts[position]
             tensor = plain(given) if is_finished else None
-            raw = None if tensor is None else raw_of(tensor)
+            raw = None if tensor is None else raw_of(tensor, is_new=number < made and kind.is_aten)
             node = self._log.add(Site(place, "op", output, names, on, bits), raw, edges, arguments)
-            self._memories.note_written(given, node, place, is_new=number < made)
+            if tensor is not None and number < made:
+                self._memories.note_new(tensor, node)
+            else:
+                self._memories.note_written(given, node, place, is_new=number < made)
         if kind.scratch:
             for each in tensors(result):
                 if not any(each is output for output in outputs):
