@@ -81,7 +81,7 @@ class Child:
     def run(self, runner: Runner) -> Findings:
         """Make the requested runs, whatever their outcomes."""
         (self.folder / serialize.STARTED).touch()
-        settings = environment.settings()
+        settings = {} if self._server else environment.settings()  # that takes milliseconds
         digests = self.request.digests
         first: Trial | None = None
         for conditions in self.request.runs:
