@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -20,6 +21,7 @@ from tests import simgpu
 
 ROOT = Path(__file__).absolute().parents[1]
 SECONDS = 470
+UNCHECKED = "The table of unordered ops was not checked: that needs PyTorch on a real GPU.\n"
 
 
 class Step(NamedTuple):
@@ -50,11 +52,11 @@ class Steps:
         detail = f"{passed} passed, {failures + errors} failed, {skipped} skipped"
         return step._replace(passed=step.passed and passed > 0, detail=detail)
 
-    def benchmarks(self) -> tuple[Step, str]:
-        """Also returns their table."""
-        table = self._folder / "benchmarks"
+    def table(self, name: str, *arguments: str) -> tuple[Step, str]:
+        """Run a module, and also return what it prints."""
+        table = self._folder / name
         with table.open("w") as file:
-            step = self._python("benchmarks", ["-m", "tests.benchmarks", "--gpu"], file.fileno())
+            step = self._python(name, ["-m", *arguments], file.fileno())
         return step._replace(detail="see below") if step.passed else step, table.read_text()
 
     def _python(self, name: str, arguments: list[str], output: int | None = None) -> Step:
@@ -80,6 +82,10 @@ def objection(found: Discovery, simulated: bool, rehearse: bool) -> str | None:
     if not importlib.util.find_spec("cupy"):
         return "CuPy is not installed; the extras cuda12 and cuda13 bring it"
     return None
+
+
+def has_pytorch_for_cuda() -> bool:
+    return bool(importlib.util.find_spec("torch")) and "+cpu" not in metadata.version("torch")
 
 
 def summary(found: Discovery, simulated: bool, selection: str | None, steps: list[Step]) -> str:
@@ -114,10 +120,13 @@ def main() -> int:
         run = Steps(Path(folder), options.seconds)
         # The longest comes last, so that a slow machine still gets the others.
         selfcheck = run.tests("selfcheck", "--pyargs", "pytest_gpudet.selfcheck", *selection)
-        benchmarks, table = run.benchmarks()
+        benchmarks, table = run.table("benchmarks", "tests.benchmarks", "--gpu")
+        atomics, rows = None, UNCHECKED
+        if has_pytorch_for_cuda() and not simulated:
+            atomics, rows = run.table("atomics", "tests.atomics.check")
         tests = run.tests("GPU tests", "tests/gpu", "--ignore=tests/gpu/simulator", *selection)
-    steps = [selfcheck, tests, benchmarks]
-    print(f"\n{summary(found, simulated, options.selection, steps)}\n\n{table}", end="")
+    steps = [each for each in (selfcheck, tests, atomics, benchmarks) if each]
+    print(f"\n{summary(found, simulated, options.selection, steps)}\n\n{rows}\n{table}", end="")
     return 0 if all(step.passed for step in steps) else 1
 
 

@@ -8,7 +8,7 @@ torch = pytest.importorskip("torch")
 
 from pytest_gpudet._libraries import problems  # noqa: E402
 from pytest_gpudet._libraries.torch.ops.atomics import table  # noqa: E402
-from tests.atomics import uses  # noqa: E402
+from tests.atomics import check, uses  # noqa: E402
 from tests.atomics.uses import N, emulated, i, r, runs, z  # noqa: E402
 
 
@@ -155,6 +155,31 @@ def test_half_precision_rounds_on_the_way_in_each_form(dtype):
         for one, other, theirs in zip(*shaken, plain, strict=True):
             assert torch.equal(one, other) == torch.equal(one, theirs) == (slots == 99)
             assert (one - theirs).abs().max() < 0.02 * theirs.abs().max()
+
+
+def test_grouped_attention_in_half_precision_is_as_exact_as_it_was():
+    use = partial(uses.attention, 300, heads=1, dtype=torch.bfloat16, enable_gqa=True)
+    with emulated(0) as (trial, _):
+        shaken = uses.outputs(use)
+    assert trial.observed.emulation.reordered
+    for ours, theirs in zip(shaken, uses.outputs(use), strict=True):
+        assert (ours - theirs).abs().max() <= 0.02 * theirs.abs().max()
+
+
+def test_an_infinite_gradient_stays_infinite():
+    x, gradient = r(1, 3), torch.tensor([[torch.inf, 1, 1, 1, 1]])
+    with emulated(0):
+        torch.nn.functional.pad(x, (2, 0), "replicate").backward(gradient)
+    assert x.grad.tolist() == [[torch.inf, 1, 1]]
+
+
+def test_the_check_for_a_gpu_tells_a_card_that_is_unlike_the_table():
+    def never_varies(number):
+        return torch.device("cpu")
+
+    assert check.verdict("take", emulated) == check.verdict("amax", emulated) == check.AGREES
+    assert check.verdict("cumprod", never_varies) == check.UNSEEN
+    assert check.verdict("take", never_varies).startswith("WRONG: the switch gives")
 
 
 def test_autocast_and_a_second_derivative_work_as_they_did():

@@ -112,7 +112,6 @@ SUMS = {
     "attention": (CURES, lambda: attention(200)),
     "attention, causal": (CURES, lambda: attention(300, 200, is_causal=True)),
     "attention, mask": (CURES, lambda: attention(200, attn_mask=torch.arange(200)[None] < 190)),
-    "attention, grouped": (CURES, lambda: attention(200, heads=1, enable_gqa=True)),
 }
 if VERSION >= (2, 11):
     SUMS["embedding"] = CURES, lambda: F.embedding(i(9, 2, N), r(9, 8), padding_idx=3)
@@ -206,7 +205,10 @@ STEADY = {
     "loss of rows": (CURES, lambda: F.cross_entropy(r(64, 3), i(3, 64))),
     "short ctc_loss": (REFUSES, lambda: ctc(40)),
     "short attention": (CURES, lambda: attention(64)),
+    "attention in float64": (CURES, lambda: attention(300, dtype=torch.float64)),
 }
+_grouped = CURES, lambda: attention(200, heads=1, enable_gqa=True)
+(SUMS if VERSION >= (2, 14) else STEADY)["attention, grouped"] = _grouped
 
 
 def outputs(use):
@@ -231,10 +233,6 @@ def _leaves(node):
 
 def emulated(number):
     return trial_scope(Conditions(0, atomics=number))
-
-
-def on_gpu(number):
-    return torch.device("cuda")
 
 
 def runs(use, context=lambda number: nullcontext(), count=6):
@@ -269,6 +267,6 @@ def under_switch(use, context, count=6):
         with switch():
             return MISSES if varies(runs(use, context, count)) else CURES
     except RuntimeError as error:
-        if "deterministic implementation" not in str(error):
+        if "does not have a deterministic implementation" not in str(error):
             raise
         return REFUSES

@@ -6,11 +6,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.benchmarks import diagnosis, locating, plugin, scripts
+from tests.benchmarks import atomics, diagnosis, locating, plugin, scripts
 from tests.benchmarks.row import Row
 
 _SUITES = {**plugin.GROUPS, "diagnosis": diagnosis.rows, "locating": locating.rows}
 _SUITES["scripts"] = scripts.rows
+_SUITES["atomics"] = atomics.rows
 GROUPS = (*_SUITES, "gpuops", "gpu")
 _LINE = "{:<44} {:<26} {:>6} {:>8}  {:<5} {}"
 

@@ -24,9 +24,14 @@ def halves(dims: int) -> Way:
     def way(op: Op, order: Order) -> Any:
         name, gradient = op.kind.parameters[0][0], op.first
         half = order.numbers(2, gradient.shape[-dims:]).bool()
-        one = _outputs(op.run(**{name: gradient.where(half, 0)}))
+        if gradient.sum().isfinite():  # then a product does the same, several times as fast
+            first = gradient * half.to(gradient.dtype)
+            second = gradient - first
+        else:
+            first, second = gradient.where(half, 0), gradient.where(~half, 0)
+        one = _outputs(op.run(**{name: first}))
         one = [each.clone() for each in one] if op.kind.writes else one
-        result = op.run(**{name: gradient.where(~half, 0)})
+        result = op.run(**{name: second})
         for total, part in zip(_outputs(result), one, strict=True):
             total.add_(part)
         return result

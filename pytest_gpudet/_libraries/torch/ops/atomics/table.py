@@ -148,9 +148,11 @@ def _is_large_ctc(op: Op) -> bool:
 
 
 def _three_blocks_of_keys(op: Op) -> bool:
-    """CUDA has no fused attention in float64."""
-    query = op["query"]
-    return bool(query.element_size() <= 4 and op["key"].shape[2] > 2 * sums.keys_in_a_block(query))
+    """CUDA fuses no attention in float64. In float32, it took no grouped heads before 2.14."""
+    query, key = op["query"], op["key"]
+    is_regular = (query.shape[1] == key.shape[1] or _VERSION >= (2, 14)) and not query.shape[3] % 4
+    is_fused = query.element_size() == 2 or (query.dtype == torch.float32 and is_regular)
+    return bool(is_fused and key.shape[2] > 2 * sums.keys_in_a_block(query))
 
 
 def _has_sparse_factor(op: Op) -> bool:
