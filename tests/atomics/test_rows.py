@@ -158,7 +158,8 @@ def test_half_precision_rounds_on_the_way_in_each_form(dtype):
 
 
 def test_grouped_attention_in_half_precision_is_as_exact_as_it_was():
-    use = partial(uses.attention, 300, heads=1, dtype=torch.bfloat16, enable_gqa=True)
+    heads = 1 if uses.VERSION >= (2, 13) else 2  # the CPU's kernel once took no groups
+    use = partial(uses.attention, 300, heads=heads, dtype=torch.bfloat16, enable_gqa=True)
     with emulated(0) as (trial, _):
         shaken = uses.outputs(use)
     assert trial.observed.emulation.reordered
