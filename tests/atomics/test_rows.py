@@ -167,6 +167,23 @@ def test_grouped_attention_in_half_precision_is_as_exact_as_it_was():
         assert (ours - theirs).abs().max() <= 0.02 * theirs.abs().max()
 
 
+def test_inference_mode_hides_no_op():
+    def use():
+        with torch.inference_mode():
+            return torch.nn.functional.cross_entropy(torch.randn(64, 3, 5), i(3, 64, 5))
+
+    shaken = runs(use, emulated)
+    assert uses.varies(shaken)
+    torch.testing.assert_close(shaken[0], uses.outputs(use))
+
+
+def test_a_kernel_that_conjugates_lazily_gives_what_it_did():
+    def use():
+        return torch.linalg.pinv(torch.randn(3, 3, dtype=torch.cfloat))
+
+    torch.testing.assert_close(runs(use, emulated, 1), runs(use, count=1))
+
+
 def test_an_infinite_gradient_stays_infinite():
     x, gradient = r(1, 3), torch.tensor([[torch.inf, 1, 1, 1, 1]])
     with emulated(0):

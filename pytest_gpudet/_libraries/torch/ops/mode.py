@@ -18,6 +18,8 @@ from pytest_gpudet._patching.importlib_bootstrap import hook_imports
 
 _KNOWN: dict[int, tuple[Any, Kind, Any]] = {}  # by id: the op, its kind, and what runs it
 _DYNAMO = "torch._dynamo"
+_KEYS, _exclude = torch._C.DispatchKey, torch._C._dispatch_tls_set_dispatch_key_excluded
+_CONJUGATE, _NEGATIVE = _KEYS.Conjugate, _KEYS.Negative
 
 
 class Mode(TorchDispatchMode):  # type: ignore[misc]
@@ -27,7 +29,7 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self, pipeline: Pipeline, *, beside_line_tracer: bool) -> None:
         super().__init__()
-        self._run = pipeline.run
+        self._run, self._opens_wrappers = pipeline.run, pipeline.opens_wrappers
         # Our own work is twice as fast with no trace function. From 3.12 on, switching costs more.
         self._untraced = beside_line_tracer and sys.version_info < (3, 12)
 
@@ -55,6 +57,13 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
         op, kind, function = _KNOWN.get(id(op)) or _learn(op)
         if kind.reshapes:
             return function(*args, **kwargs or {})
+        if kind.is_wrapper and self._opens_wrappers:
+            with self:
+                return op._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs or {})
+        if not kind.elementwise:
+            # PyTorch turns these off around a mode, and a kernel such as `pinv`'s then goes wrong.
+            _exclude(_CONJUGATE, False)
+            _exclude(_NEGATIVE, False)
         tracer = sys.gettrace() if self._untraced else None
         if tracer is None or not kind.is_aten:
             return self._run(kind, sys._getframe(1), function, args, kwargs or {})

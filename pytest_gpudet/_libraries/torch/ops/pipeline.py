@@ -22,6 +22,7 @@ class Pipeline:
         self.places = Places(task.hidden_by) if any(x.needs_place for x in stages) else None
         self._by_op: dict[tuple[str, bool], list[Stage]] = {}  # the stages that see it
         self._failed = self._launching = False
+        self.opens_wrappers = task.emulation is not None  # see `Kind.is_wrapper`
 
     def run(self, kind: Kind, frame: FrameType, function: Any, args: Any, kwargs: Any) -> Any:
         """Runs the op once, whatever goes wrong in our own work, which is then given up."""

@@ -18,6 +18,7 @@ class Kind(NamedTuple):
     elementwise: bool = False
     draws: bool = False
     collides: bool = False  # its threads may meet at one element, though maybe seldom
+    is_wrapper: bool = False  # under `inference_mode` it comes whole, and hides an unordered op
     uses_cudnn: bool = False
     uses_cublas: bool = False
     replacement: str | None = None  # in gpuops
@@ -43,6 +44,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     r"aten\.(bernoulli|normal|uniform|random|exponential|fill|zero)_": {"overwrites": True},
     r".*(index|scatter|put|embedding|bincount|histc|cumsum|sampler).*": {"collides": True},
     r"(?!aten\.).*": {"collides": True},
+    r"aten\.(cross_entropy_loss|nll_loss(_nd|2d)|conv_transpose\dd)": {"is_wrapper": True},
     r".*(conv|cudnn).*": {"uses_cudnn": True},
     r"aten\.(_cudnn_rnn.*|.*mm)": {"uses_cublas": True},
     r"aten\.(index_add|scatter_add|put|bincount)_?": {
@@ -56,6 +58,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     r"aten\._embedding_bag(_forward_only)?": {"scratch": {1, 2, 3}},
     r"aten\.(_ctc_loss|log_sigmoid_forward)": {"scratch": {1}},
 }
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # The names of outputs that are scratch memory, and those under which a backward op takes them back.
 _SCRATCH = re.compile(r"philox|rng_state|unused|debug_attn_mask")
 _SCRATCH_ARGUMENT = re.compile(
@@ -80,6 +83,7 @@ def kind_of(op: Any) -> Kind:
     return kind._replace(
         idle=kind.idle or op.is_view or torch.Tag.inplace_view in op.tags,
         is_view=op.is_view,
+        is_wrapper=kind.is_wrapper and op.has_kernel_for_dispatch_key(_COMPOSITE),
         elementwise=torch.Tag.pointwise in op.tags and kind.is_aten,
         draws=torch.Tag.nondeterministic_seeded in op.tags,
         writes=tuple((n, x.name) for n, x in arguments if x.alias_info and x.alias_info.is_write),
