@@ -50,7 +50,7 @@ class Fact(enum.Enum):
 
     # With a GPU's order on a CPU
     EMULATED = "Its order was emulated; that CUDA leaves it open was {basis}."
-    PASSES_IN_OWN_ORDER = "With nothing of CUDA emulated, {runs:,} runs pass."
+    PASSES_IN_OWN_ORDER = "With nothing of CUDA emulated, {runs:,} runs pass and agree."
     CURES_ON_CUDA = "On CUDA, {setting} cures it: emulated, and the op is then steady."
     IGNORED_ON_CUDA = "On CUDA, {setting} does not cure it: emulated, and it still varies."
     REFUSED_ON_CUDA = (

@@ -47,8 +47,9 @@ class Emulation:
 
     order: tuple[int, int, int]  # the seed, the run's number, and how often it was made before
 
-    # Filled in as the run goes. Each dictionary is an ordered set.
+    # Filled in as the run goes. A dictionary of Nones is an ordered set.
     reordered: dict[str, None] = field(default_factory=dict)  # the ops' names
+    places: dict[Place, str] = field(default_factory=dict)  # theirs, if known; see `Replayed`
     left_to_libraries: dict[Place, None] = field(default_factory=dict)  # they cannot be emulated
     has_compiled: bool = False  # the process has compiled code, which is not reordered
 

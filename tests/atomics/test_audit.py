@@ -43,6 +43,10 @@ MODELS = """
     def test_raises():
         torch.zeros(9).index_add(0, torch.arange(900) % 9, torch.randn(900))
         assert summed().tolist() == summed().tolist()
+    def test_late():  # replay looks only at the first calls from a line
+        for slots in [99] * 20 + [2]:
+            out = torch.zeros(99).scatter_add(0, torch.arange(99) % slots, torch.randn(99))  # late
+        return out
     def test_library():
         return gradients(nn.ConvTranspose2d(2, 2, 3), torch.randn(1, 2, 5, 5))
 
@@ -60,7 +64,7 @@ def test_an_audit_names_each_op_that_reaches_a_result_and_what_the_switch_does(p
     project.write(MODELS)
     lines = marked_lines(project)
     result = project.run("--gpudet-audit", "--gpudet-shake=atomics", "--gpudet-processes=0")
-    result.expect(1, "5 failed, 4 passed", "gpudet: emulated CUDA's order for aten.cumprod")
+    result.expect(1, "6 failed, 4 passed", "gpudet: emulated CUDA's order for aten.cumprod")
     tests = {name: each for name, each in result.tests.items() if each["outcome"] == "failed"}
     assert {name: found(each) for name, each in tests.items()} == {
         name: ("unordered-sum", [(lines[line], f"aten.{op}") for line, op in sources])
@@ -69,6 +73,7 @@ def test_an_audit_names_each_op_that_reaches_a_result_and_what_the_switch_does(p
             "test_refused": [("resizes", "upsample_bicubic2d_backward")],
             "test_missed": [("multiplies", "cumprod")],
             "test_raises": [("scatters", "scatter_add")],
+            "test_late": [("late", "scatter_add")],
             "test_strict": [("counts", "bincount")],
         }.items()
     }
@@ -107,6 +112,23 @@ def test_neither_all_nor_an_audit_has_it_and_the_audit_names_it(project):
     result = project.run("--gpudet-repeat=2", "--gpudet-shake=all,atomics")
     result.expect(1, "2 failed", "The order of aten.scatter_add was emulated on the CPU")
     assert "streams,atomics" in result.tests["test_it"]["reproduce"]
+
+
+def test_the_command_names_the_flag_and_takes_it(project):
+    program = """
+        import torch
+        weights = torch.nn.Parameter(torch.randn(9))
+        optimizer = torch.optim.SGD([weights], 1)
+        for step in range(2):
+            picked = weights.gather(0, torch.randint(9, (900,)))  # gathers
+            (picked * torch.randn(900)).sum().backward()
+            optimizer.step()
+    """
+    project.write(program, "train.py")
+    project.shell("gpudet --seed=1 --processes=0 train.py").expect(0, "; --shake=atomics shows")
+    result = project.shell("gpudet --seed=1 --processes=0 --shake=atomics train.py")
+    line = marked_lines(project)["gathers"]
+    result.expect(1, f"aten.scatter_add in backward, for {line}", "cures it: emulated")
 
 
 def test_compiled_code_stays_compiled_is_not_reordered_and_is_said_not_to_be(project):

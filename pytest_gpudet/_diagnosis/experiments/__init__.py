@@ -97,7 +97,7 @@ IN_PROCESS: Sequence[Experiment] = (
 FOR_PLAIN_BUGS: Sequence[Experiment] = (order.order_dependent,)  # a test may change a setting
 EXPERIMENTS: Sequence[Experiment] = (
     fresh_process.hash_order_if_likely,
-    atomics.only_when_emulated,
+    atomics.emulated_ops,
     ops.plain_ops,
     streams.if_likely,
     order.order_dependent,

@@ -1,47 +1,76 @@
-"""Find the ops whose emulated order, or emulated refusal, makes a test fail in every run."""
+"""Find the ops whose emulated order or refusal fails a test.
 
-from pytest_gpudet._diagnosis import locate, remedies
+We know each op that was reordered, so one need not vary on replay to be tried.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._diagnosis import locate, probes, remedies
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Source
 from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._diagnosis.experiments import ops
 from pytest_gpudet._diagnosis.lab import Conclusion, Lab
+from pytest_gpudet._tracing.watch import VaryingOp
 
 _RUNS = 6
 
 
-def only_when_emulated(lab: Lab) -> Conclusion | None:
-    """Blame the emulated ops, if the test passes in the CPU's own order and not in others."""
+def emulated_ops(lab: Lab) -> Conclusion | None:
+    """Blame emulated ops, if the test is steady and passes in the CPU's own order."""
     shaken = lab.findings.last.conditions
-    if shaken.atomics is None or not lab.subject.has_ops or lab.findings.last.error is None:
+    if shaken.atomics is None or not lab.subject.has_ops:
         return None
     plain = lab.sample(shaken._replace(atomics=None), _RUNS)
     if plain.changes or plain.first.error:
         return None
-    if (observed := lab.run(locate.filled(shaken).using(replay=True)).observed) is None:
+    observed = lab.run(locate.filled(shaken).using(replay=True)).observed
+    if observed is None or observed.emulation is None:
         return None
     evidence = [Fact.PASSES_IN_OWN_ORDER(runs=plain.runs)]
     if observed.refused:
         refused = [Source(each, remedy=(Fact.REFUSED_ON_CUDA(),)) for each in observed.refused]
-        return Conclusion(
-            Cause.UNORDERED_SUM,
-            evidence,
-            lambda: list(map(remedies.with_replacement, locate.merged(refused))),
-            direct=True,
-        )
-    varying = [each for each in observed.varying if each.emulated]
-    keys = frozenset(each.place.key for each in varying)
-
-    def fails_but_for(frozen: frozenset[object], runs: int) -> bool:
-        turns = (shaken._replace(atomics=n).using(frozen_ops=frozen) for n in range(runs))
-        return any(lab.run(each).error for each in turns)
-
-    if not keys or fails_but_for(keys, _RUNS):
+        sources = list(map(remedies.with_replacement, locate.merged(refused)))
+        return Conclusion(Cause.UNORDERED_SUM, evidence, lambda: sources, direct=True)
+    replayed = {each.place: each for each in observed.varying}
+    every = [
+        replayed.get(place) or VaryingOp(place, 0, 0, True, basis)
+        for place, basis in observed.emulation.places.items()
+    ]
+    if not (found := _reaching(lab, shaken, every)):
         return None
-    runs = lab.afford(4 * _RUNS)
-    if not (reaching := {key for key in keys if fails_but_for(keys - {key}, runs)}):
-        return None
-    found = [each for each in varying if each.place.key in reaching]
     return Conclusion(
-        ops.cause_of(found), evidence, lambda: ops.sources(lab, found, shaken, varying), direct=True
+        ops.cause_of(found),
+        evidence,
+        lambda: ops.sources(lab, found, shaken, every),
+        direct=True,
+        probe=probes.Replay() if all(each.replays for each in found) else None,
     )
+
+
+def _reaching(lab: Lab, shaken: Conditions, every: Sequence[VaryingOp]) -> list[VaryingOp]:
+    """Return the ops whose order, with all others frozen, makes the test raise or differ."""
+    keys = list(dict.fromkeys(each.place.key for each in every))
+
+    def shows(reordered: Sequence[object], runs: int) -> bool:
+        conditions = shaken.using(frozen_ops=frozenset(keys).difference(reordered))
+        trials = (lab.run(conditions._replace(atomics=number)) for number in range(runs))
+        first = next(trials)
+        return first.error is not None or any(each.result != first.result for each in trials)
+
+    def search(among: Sequence[object]) -> Iterator[object]:
+        if among and shows(among, lab.afford(4 * _RUNS)):
+            if len(among) == 1:
+                yield among[0]
+            else:
+                yield from search(among[: len(among) // 2])
+                yield from search(among[len(among) // 2 :])
+
+    if not keys or shows((), _RUNS):
+        return []
+    likely = {each.place.key for each in every if each.replays}
+    suspects = [[key] for key in keys if key in likely] + [[x for x in keys if x not in likely]]
+    found = (key for each in suspects for key in search(each))
+    reaching = set(lab.while_there_is_time(found, len(keys)))
+    return [each for each in every if each.place.key in reaching]

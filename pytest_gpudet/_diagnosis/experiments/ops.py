@@ -98,7 +98,7 @@ def sources(
     """Return `ops` with their remedies. `varying` also has the ops that reach no value."""
 
     def source(op: VaryingOp) -> Source:
-        evidence = [Fact.REPLAYED(replays=op.replays, results=op.results)]
+        evidence = [Fact.REPLAYED(replays=op.replays, results=op.results)] if op.replays else []
         if op.emulated:
             evidence.append(Fact.EMULATED(basis=op.emulated))
         return Source(op.place, evidence=tuple(evidence))

@@ -63,6 +63,8 @@ class Reorder(Stage):
         is_open = is_open and row.way is not None and _can_be_reordered(call)
         if is_open:
             call.emulated = row.basis
+            if call.place.op is not None:
+                self._emulation.places[call.place] = row.basis
         if is_open or row.switch is Switch.REFUSES:
             call.function = partial(self._run, call.kind, call.place, call.function, row, is_open)
 
