@@ -25,17 +25,17 @@ class Stage:
     always = False  # it also sees the ops that are no part of the test
 
     def start(self, stack: ExitStack) -> None:
-        """Sets up what the stage needs until `stack` closes."""
+        """Set up what the stage needs until `stack` closes."""
 
     def sees(self, kind: Kind) -> bool:
-        """Tells whether the stage is to be given the calls of an op."""
+        """Tell whether the stage is to be given the calls of an op."""
         return not kind.idle
 
     def enter(self, call: "Call") -> Finish | None:
-        """Acts before the op runs. It may replace `call.function`, and must not call it."""
+        """Act before the op runs. It may replace `call.function`, and must not call it."""
 
     def forget(self) -> None:
-        """Is told that any tensor may have been written out of our sight."""
+        """Note that any tensor may have been written out of our sight."""
 
 
 class Call:
@@ -70,7 +70,7 @@ class Call:
         return [args[n] if n < len(args) else self.kwargs.get(name) for n, name in arguments]
 
     def inputs(self) -> list[Any]:
-        """Returns the tensors that the op is given, but for scratch memory."""
+        """Return the tensors that the op is given, but for scratch memory."""
         scratch = set(map(id, self.given(self.kind.scratch_arguments)))
         return [each for each in self.tensors if id(each) not in scratch]
 
@@ -78,7 +78,7 @@ class Call:
         return self.function(*self.args, **self.kwargs)
 
     def outputs(self, result: Any) -> list[Any]:
-        """Returns the tensors that the op has written and returned, but for scratch memory."""
+        """Return the tensors that the op has written and returned, but for scratch memory."""
         writes, scratch, given = self.kind.writes, self.kind.scratch, len(self.args)
         is_all = writes == () or (writes == _ITSELF and given and result is self.args[0])
         if is_all and not scratch and isinstance(result, _TENSOR):  # as for most ops
@@ -104,14 +104,14 @@ def tensors(nest: Any) -> list[Any]:
 
 
 def described_tensor(argument: Any) -> Any:
-    """Returns the tensor in a `TensorDescriptor` or a `triton.reinterpret`, or else None."""
+    """Return the tensor in a `TensorDescriptor` or a `triton.reinterpret`, or else None."""
     is_tritons = type(argument).__module__.startswith("triton.")
     base = getattr(argument, "base", None) if is_tritons else None
     return base if isinstance(base, _TENSOR) else None
 
 
 def gpus_of(arguments: list[Any], kwargs: dict[str, Any]) -> list[int]:
-    """Returns the GPUs that an op with these tensors and keywords works on."""
+    """Return the GPUs that an op with these tensors and keywords works on."""
     devices = [each.device for each in arguments if each.is_cuda]
     if getattr(target := kwargs.get("device"), "type", None) == "cuda":
         devices.append(target)

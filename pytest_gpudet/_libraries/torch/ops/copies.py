@@ -24,7 +24,7 @@ _HARMLESS = (
 
 
 def can_copy(call: Call) -> bool:
-    """Tells whether all the memory that the call may write is in tensors that we can see."""
+    """Tell whether all the memory that the call may write is in tensors that we can see."""
     return call.kind.is_aten or all(map(_is_understood, tree_leaves((call.args, call.kwargs))))
 
 
@@ -59,7 +59,7 @@ def _is_address(number: int, *, on_host: bool) -> bool:
 
 
 def on_copies(call: Call) -> Call:
-    """Returns the same call on new tensors. Those that share memory go on sharing it."""
+    """Return the same call on new tensors. Those that share memory go on sharing it."""
     spans: dict[object, tuple[int, int]] = {}
     for each in filter(is_plain, call.tensors):
         require_memory(each)
@@ -96,7 +96,7 @@ def on_copies(call: Call) -> Call:
 
 
 def _span(tensor: Any) -> tuple[int, int]:
-    """Returns the range of bytes in its storage that a tensor reaches."""
+    """Return the range of bytes in its storage that a tensor reaches."""
     first, size = tensor.storage_offset(), tensor.element_size()
     last = first + sum(
         (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)

@@ -43,7 +43,7 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
         stack.enter_context(self)
 
     def _with_rule(self, frame: object, real: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Gives an op such as `flex_attention` a rule for this mode, without which it raises."""
+        """Give an op such as `flex_attention` a rule for this mode, without which it raises."""
         __tracebackhide__ = True
 
         def rule(mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +98,7 @@ _uncompiled_handler = torch._disable_dynamo(Mode.__torch_dispatch__)
 
 
 def _learn(op: Any) -> tuple[Any, Kind, Any]:
-    """Notes an op's kind, and its function in C: its own `__hash__` and `__call__` are slow."""
+    """Note an op's kind, and its function in C: its own `__hash__` and `__call__` are slow."""
     function = op.op if type(op) is torch._ops.OpOverload else op
     return _KNOWN.setdefault(id(op), (op, kind_of(op), function))
 

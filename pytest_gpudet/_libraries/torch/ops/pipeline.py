@@ -25,7 +25,7 @@ class Pipeline:
         self.opens_wrappers = task.emulation is not None  # see `Kind.is_wrapper`
 
     def run(self, kind: Kind, frame: FrameType, function: Any, args: Any, kwargs: Any) -> Any:
-        """Runs the op once, whatever goes wrong in our own work, which is then given up."""
+        """Run the op once, whatever goes wrong in our own work, which is then given up."""
         __tracebackhide__ = True
         if (stages := self._by_op.get(key := (kind.name, kind.idle))) is None:
             stages = self._by_op[key] = [each for each in self._stages if each.sees(kind)]
@@ -50,7 +50,7 @@ class Pipeline:
         return result
 
     def _place(self, call: Call, frame: FrameType, is_seen: bool) -> bool:
-        """Gives the call its place. Returns False if it is pytest's or ours, or needs none."""
+        """Give the call its place. Return False if it is pytest's or ours, or needs none."""
         if self.places is None:
             return True
         makes_node = torch.is_grad_enabled() and any(map(_requires_grad, call.tensors))
@@ -66,7 +66,7 @@ class Pipeline:
             problems.note("follow PyTorch's ops", error)
 
     def launch(self, frame: FrameType, real: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for the launch of a Triton kernel, and treats it as an op."""
+        """Stand in for the launch of a Triton kernel, and treat it as an op."""
         __tracebackhide__ = True
         if kwargs.get("warmup") or self._launching:
             return real(kernel, *args, **kwargs)
@@ -79,7 +79,7 @@ class Pipeline:
             self._launching = False
 
     def replay_graph(self, frame: FrameType, real: Callable[[Any], None], graph: Any) -> None:
-        """Stands in for the launch of a CUDA graph, whose ops cannot be seen."""
+        """Stand in for the launch of a CUDA graph, whose ops cannot be seen."""
         self._task.hidden_by.add("a CUDA graph")
         for stage in self._stages:
             stage.forget()

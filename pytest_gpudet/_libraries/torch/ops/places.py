@@ -79,7 +79,7 @@ class Places:
             self._applied[context] = place
 
     def of(self, name: str, frame: FrameType | None, makes_node: bool) -> Place | None:
-        """Returns an op's place, or None if the plugin or pytest runs the op for itself."""
+        """Return an op's place, or None if the plugin or pytest runs the op for itself."""
         node = torch._C._current_autograd_node()
         made = None if node is None else self._made(node)
         if made and not makes_node and frame and _is_engine(frame.f_code):  # most of a backward
@@ -99,7 +99,7 @@ class Places:
         return place
 
     def _note_node(self, place: Place) -> None:
-        """Notes the place of the node that autograd has numbered just before the op runs."""
+        """Note the place of the node that autograd has numbered just before the op runs."""
         number = torch.autograd._get_sequence_nr() - 1
         if not self._numbers or number > self._numbers[-1]:
             self._numbers.append(number)
@@ -112,7 +112,7 @@ class Places:
         return self._forward[index] if index >= 0 and number != _NO_NODE else None
 
     def _walk(self, start: FrameType | None) -> tuple[_Route | None, list[Any]]:
-        """Returns a stack's route, which most ops share, and its modules, innermost first."""
+        """Return a stack's route, which most ops share, and its modules, innermost first."""
         lines: list[int] = []
         modules, frame = [], start
         while frame is not None and not is_pytests((code := frame.f_code).co_filename):
@@ -173,7 +173,7 @@ def _module_of(frame: FrameType) -> Any:
 
 
 def _place(own: list[str], below: list[str]) -> Place:
-    """Makes a place of the user's lines and the library's below them, each innermost first."""
+    """Make a place of the user's lines and the library's below them, each innermost first."""
     return Place(own[0] if own else None, (*dict.fromkeys(reversed(own)), *reversed(below)))
 
 

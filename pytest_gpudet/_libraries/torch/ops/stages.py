@@ -27,7 +27,7 @@ _TRITON = {  # the method that launches a kernel, on a GPU and in the interprete
 
 
 def watch(task: OpTask, support: Support) -> Undo | None:
-    """Does what `task` asks with each op, until the result is called."""
+    """Do what `task` asks with each op, until the result is called."""
     stages = _stages(task, support)
     if not stages:
         return None
@@ -53,7 +53,7 @@ def watch(task: OpTask, support: Support) -> Undo | None:
 
 
 def _stages(task: OpTask, support: Support) -> list[Stage]:
-    """Returns the stages in the order in which they meet a call. Its result goes the other way."""
+    """Return the stages in the order in which they meet a call. Its result goes the other way."""
     stages: list[Stage] = []
     if task.emulation is not None:
         stages.append(Reorder(task, task.emulation))

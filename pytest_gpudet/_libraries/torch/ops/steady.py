@@ -34,7 +34,7 @@ class Fill(Stage):
 
 
 class Freeze(Stage):
-    """Makes a frozen op give the outputs of an earlier run, if it has the inputs of that run."""
+    """Make a frozen op give the outputs of an earlier run, if it has the inputs of that run."""
 
     needs_place = True
 
@@ -56,7 +56,7 @@ class Freeze(Stage):
         return partial(self._repeat, call, turn, list(map(self._input, call.inputs())))
 
     def _note_empty(self, tensor: Any) -> None:
-        """Notes what new memory holds, which is no input to a kernel that is given it to write."""
+        """Note what new memory holds, which is no input to a kernel that is given it to write."""
         if is_plain(tensor):
             self._new[tensor.untyped_storage()] = _digest_of_storage(tensor)
 

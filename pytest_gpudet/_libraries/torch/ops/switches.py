@@ -34,7 +34,7 @@ def against_timing(op: str, settings: Mapping[str, str]) -> str | None:
 
 
 def _turn_on(setting: str) -> None:
-    """Calls the C functions, since the public one imports Inductor, which takes seconds."""
+    """Call the C functions, since the public one imports Inductor, which takes seconds."""
     if setting in (ALGORITHMS, WARN_ONLY):  # only the first orders attention's backward
         torch._C._set_deterministic_algorithms(True, warn_only=setting == WARN_ONLY)
     elif setting == CUDNN:
@@ -76,7 +76,7 @@ class Switch(Stage):
     def _run_even_if_refused(
         self, op: Callable[..., Any], place: Place, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Runs an op, with `warn_only` if it is refused, so that one run shows every refusal."""
+        """Run an op, with `warn_only` if it is refused, so that one run shows every refusal."""
         __tracebackhide__ = True
         try:
             return op(*args, **kwargs)
@@ -97,6 +97,6 @@ class Switch(Stage):
 
 
 def is_strict() -> bool:
-    """Tells whether PyTorch is set to raise at an op that has no deterministic form."""
+    """Tell whether PyTorch is set to raise at an op that has no deterministic form."""
     is_on = torch._C._get_deterministic_algorithms()
     return bool(is_on and not torch._C._get_deterministic_algorithms_warn_only())

@@ -68,13 +68,13 @@ _SCRATCH_ARGUMENT = re.compile(
 
 
 def named(name: str) -> Kind:
-    """Returns what the table says of the op of that name, such as "aten.index_add"."""
+    """Return what the table says of the op of that name, such as "aten.index_add"."""
     rows = (row for pattern, row in _TABLE.items() if re.fullmatch(pattern, name))
     return Kind(name, **{field: value for row in rows for field, value in row.items()})
 
 
 def kind_of(op: Any) -> Kind:
-    """Returns what the table and the op's schema say of it."""
+    """Return what the table and the op's schema say of it."""
     if (schema := getattr(op, "_schema", None)) is None:  # a higher-order op, such as `cond`
         return Kind(str(op), idle=True)
     kind, arguments = named(schema.name.replace("::", ".")), list(enumerate(schema.arguments))
