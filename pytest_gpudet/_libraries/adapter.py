@@ -160,7 +160,7 @@ class Library:
         return ()
 
     def watch_checks(self, handler: Callable[..., object]) -> Undo | None:
-        """For the built-in ones, call `handler` with the caller, the name and the operands."""
+        """For the built-in ones, call `handler` with the name, the arguments and the caller."""
         return None
 
     def gradient(self, value: object) -> object:

@@ -60,9 +60,9 @@ class Startup:
 
             self._home = move_home(self._config, options)
         if options.values != "auto":
-            from pytest_gpudet._values.unasked import checks
+            from pytest_gpudet._values.unasked.operands import announce_operand, operands
 
-            self._config.add_cleanup(compat.pass_on_operands(checks.operands, checks.take_operand))
+            self._config.add_cleanup(compat.pass_on_operands(operands, announce_operand))
         if options.diagnose or "threads" in options.shake:
             from pytest_gpudet._conditions.thread_counts import ThreadCounts
 

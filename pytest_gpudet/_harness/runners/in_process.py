@@ -19,7 +19,7 @@ from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._runs.scope import trial_scope
 from pytest_gpudet._runs.trials import Halt, Trial
-from pytest_gpudet._values import loaders
+from pytest_gpudet._values import checks, loaders
 from pytest_gpudet._values.frames import digest_of_operands, release_frames
 from pytest_gpudet._values.parameters import keep_contents
 from pytest_gpudet._values.run import Run
@@ -79,11 +79,8 @@ class InProcess:
         with ExitStack() as stack:
             stack.enter_context(compat.diverted(self._item, hooks))
             if self._case.compares:
-                assertions.watch_libraries(stack)
-            if self._case.takes_everything:
-                from pytest_gpudet._values.unasked import checks
-
-                checks.watch(stack)
+                everything = self._case.takes_everything
+                checks.watch(stack, assertions.take_operands, everything=everything)
             self._stack = stack
             stack.callback(self._case.session.isolation.end)
             stack.callback(self._memo.clear)

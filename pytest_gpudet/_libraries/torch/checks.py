@@ -16,12 +16,12 @@ from pytest_gpudet._patching.attributes import Undo, together
 from pytest_gpudet._patching.callers import nearest
 from pytest_gpudet._patching.ownership import Owner
 
-_Handler = Callable[[FrameType, str, dict[str, object]], object]
+_Handler = Callable[[str, dict[str, object], FrameType], object]
 _handlers: list[_Handler] = []
 
 
 def watch(handler: _Handler) -> Undo:
-    """Until undone, `handler` gets the frame that made each call, the name, and the operands."""
+    """Until undone, `handler` gets each call's name, its arguments, and the frame that made it."""
     library = None
     if not _handlers:
         library = torch.library.Library("aten", "IMPL")
@@ -34,13 +34,15 @@ def watch(handler: _Handler) -> Undo:
 def _kernel(name: str) -> Callable[..., Any]:
     op = getattr(torch.ops.aten, name).default
     later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    defaults = {"input": None} | {x.name: x.default_value for x in op._schema.arguments[1:]}
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         # The frames of dispatch modes, ours among them, may lie below the user's.
         if _handlers and (frame := nearest(sys._getframe().f_back, Owner.USER)) is not None:
             with problems.contained(f"take the operands of torch.{name}"):
-                _handlers[-1](frame, name, {"input": args[0], "other": args[1]})
+                arguments = defaults | dict(zip(defaults, args, strict=False))
+                _handlers[-1](f"torch.{name}", arguments, frame)
         return op.redispatch(keys & later, *args, **kwargs)
 
     return kernel

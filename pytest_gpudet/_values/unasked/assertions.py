@@ -3,17 +3,14 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from types import FrameType
+from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._libraries.adapter import Library
-from pytest_gpudet._patching.attributes import Undo
-from pytest_gpudet._patching.callers import find_caller
-from pytest_gpudet._patching.code_swap import observe_all
+from pytest_gpudet._patching.callers import find_caller, site_of
 from pytest_gpudet._values import active
+from pytest_gpudet._values.checks import Check
 from pytest_gpudet._values.recorder import Origin
 
 _CONSTANTS = (int, bool, str, bytes, type(None))
@@ -81,29 +78,15 @@ def _is_a_bound(value: object, first: object) -> bool:
     return plain and bool(getattr(first, "shape", None))
 
 
-def watch_libraries(stack: ExitStack) -> None:
-    """Until `stack` closes, see their assertions, and know when their arrays cannot be read."""
-
-    def watch(library: Library) -> Undo:
-        return observe_all(library.assertions(), _assertion)
-
-    stack.enter_context(registry.overlay("watch the assertions of", watch))
-    stack.enter_context(registry.overlay("watch the graphs of", lambda x: x.watch_captures()))
-
-
-@contextmanager
-def _assertion(frame: FrameType) -> Iterator[None]:
+def take_operands(check: Check) -> None:
+    """Take the two sides of a check as values of the run."""
     __tracebackhide__ = True
-    run, code = active.run, frame.f_code
-    if run is None or run.asserting or run.thread != threading.get_ident():
-        yield
-        return
-    caller = find_caller(frame.f_back)
-    operands = {name: frame.f_locals.get(name) for name in code.co_varnames[:2]}
-    offer(code.co_name, operands, caller.site if caller else "")
-    del operands
-    run.asserting = True
-    try:
-        yield
-    finally:
-        run.asserting = False
+    name, sides = check.function.rpartition(".")[2], dict(islice(check.arguments.items(), 2))
+    if check.kind == "assertion":
+        caller = find_caller(check.caller)
+        offer(name, sides, caller.site if caller else "")
+    elif (run := active.run) and run.implicit and not run.is_paused():
+        from pytest_gpudet._values.unasked.operands import named_sides
+
+        for text, value in named_sides(check, name, sides):
+            run.take(text, value, site_of(check.caller), Origin.CHECKED, text)

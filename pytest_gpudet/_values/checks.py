@@ -1,0 +1,96 @@
+"""The one event for a check that a run makes, and the watching of the libraries' checks."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.adapter import Library
+from pytest_gpudet._patching.attributes import Undo, together
+from pytest_gpudet._patching.code_swap import observe_all
+from pytest_gpudet._values import active
+
+Kind = Literal["assertion", "function", "builtin", "statement"]
+_UNITTEST = ("Equal", "NotEqual", "AlmostEqual", "NotAlmostEqual", "Less", "LessEqual", "Greater")
+_UNITTEST_MORE = ("GreaterEqual", "ListEqual", "TupleEqual", "SequenceEqual", "DictEqual")
+
+
+class Check(NamedTuple):
+    """A check that is about to be made. A listener must not keep it, since it holds a frame."""
+
+    kind: Kind  # one of a library's `assertions`, `checks` or `watch_checks`, or an `assert`
+    function: str  # such as "numpy.testing.assert_allclose"
+    arguments: dict[str, Any]  # by parameter, in order and with defaults: the two sides come first
+    caller: FrameType
+
+
+listeners: list[Callable[[Check], object]] = []
+"""Each hears the checks that a run makes in its own thread, but not those within an assertion."""
+
+
+def announce(kind: Kind, function: str, arguments: dict[str, Any], caller: FrameType) -> bool:
+    """Tell the listeners of a check, and return whether it is one that they hear."""
+    __tracebackhide__ = True
+    run = active.run
+    if run is None or run.asserting or run.thread != threading.get_ident():
+        return False
+    for listener in dict.fromkeys(listeners):  # a pytest within a test adds ours twice
+        listener(Check(kind, function, arguments, caller))
+    return True
+
+
+def watch(stack: ExitStack, listener: Callable[[Check], object], *, everything: bool) -> None:
+    """Until `stack` closes, `listener` hears the libraries' assertions. With `everything`, it also
+    hears `allclose` and its kin, and unittest's checks."""
+
+    def watch_library(library: Library) -> Undo:
+        return observe_all(library.assertions(), _assertion)
+
+    def watch_more(library: Library) -> Undo:
+        return together(observe_all(library.checks(), _function), library.watch_checks(_builtin))
+
+    listeners.append(listener)
+    stack.callback(listeners.remove, listener)
+    stack.enter_context(registry.overlay("watch the assertions of", watch_library))
+    stack.enter_context(registry.overlay("watch the graphs of", lambda x: x.watch_captures()))
+    if everything:
+        stack.enter_context(registry.overlay("watch the checks of", watch_more))
+        if case := getattr(sys.modules.get("unittest"), "TestCase", None):
+            methods = (getattr(case, f"assert{name}") for name in (*_UNITTEST, *_UNITTEST_MORE))
+            stack.callback(observe_all(methods, _function))
+
+
+_builtin = functools.partial(announce, "builtin")
+
+
+@contextmanager
+def _assertion(frame: FrameType) -> Iterator[None]:
+    __tracebackhide__ = True
+    run = active.run
+    if run is None or not announce("assertion", *_call(frame), frame.f_back or frame):
+        yield
+        return
+    run.asserting = True
+    try:
+        yield
+    finally:
+        run.asserting = False
+
+
+def _function(frame: FrameType) -> None:
+    caller = frame.f_back or frame
+    while caller.f_back and caller.f_code.co_name == "wrapper":  # a decorator of the check
+        caller = caller.f_back
+    if caller.f_code.co_filename != frame.f_code.co_filename:  # else it is a part of another check
+        announce("function", *_call(frame), caller)
+
+
+def _call(frame: FrameType) -> tuple[str, dict[str, Any]]:
+    """Return the public name and the arguments of the function that has just been entered."""
+    package, name = frame.f_globals["__name__"].partition(".")[0], frame.f_code.co_name
+    arguments = {key: value for key, value in frame.f_locals.items() if key != "self"}
+    return f"{package}{'.testing' if name.startswith('assert_') else ''}.{name}", arguments

@@ -1,0 +1,89 @@
+"""Under --gpudet-values=all: the operands of a test's numeric checks, whatever they look like."""
+
+import ast
+import re
+import sys
+from collections.abc import Iterator
+from types import FrameType, ModuleType
+
+from pytest_gpudet._patching.callers import frame_owner
+from pytest_gpudet._patching.ownership import Owner
+from pytest_gpudet._patching.statements import current_call, last_name, resolve, statements
+from pytest_gpudet._values.checks import Check, announce
+
+_COMPARES = re.compile(r"(?i)close|equal|equiv|same|match|compare")
+_CHECKS = re.compile(r"(?i)test|assert|check|verify|expect|close|equal|same|compare")
+_WATCHED = re.compile(r"(np|numpy|cp|cupy)\.(allclose|isclose|array_equal)|torch\.(allclose|equal)")
+_LONGEST_NAME = 60
+
+
+def operands(statement: ast.Assert) -> dict[ast.AST, str]:
+    """The parts of an `assert` that it compares, each with its text."""
+    found: list[ast.expr] = []
+    for node in ast.walk(statement.test):
+        if isinstance(node, ast.Compare):
+            if not any(isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn) for op in node.ops):
+                found += [node.left, *node.comparators]
+        elif isinstance(node, ast.Call) and not _WATCHED.fullmatch(ast.unparse(node.func)):
+            name = last_name(node.func)
+            receiver = [node.func.value] if isinstance(node.func, ast.Attribute) else []
+            if _COMPARES.search(name):
+                found += [*receiver, *node.args[:2]]
+            elif name in ("isfinite", "isnan", "isinf"):
+                found += [*receiver, *node.args[:1]]
+    skipped = ast.Constant | ast.Starred | ast.NamedExpr
+    wanted = (each for each in found if not (isinstance(each, skipped) or _is_literal_list(each)))
+    return {each: _text(each) for each in wanted}
+
+
+def _is_literal_list(node: ast.expr) -> bool:
+    """Whether it spells out integers, as a shape does. They are no result of the test."""
+    return isinstance(node, ast.List | ast.Tuple) and all(
+        isinstance(each, ast.Constant) and type(each.value) is int for each in node.elts
+    )
+
+
+def _text(node: ast.expr) -> str:
+    text = ast.unparse(node)
+    return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 3]}..."
+
+
+def announce_operand(value: object, text: str) -> None:
+    """A rewritten `assert` calls this for each of its operands."""
+    if not _is_being_compiled():
+        announce("statement", "assert", {text: value}, sys._getframe(1))
+
+
+def _is_being_compiled() -> bool:
+    """By torch.compile, which reads this very code, and must find nothing that it refuses."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def named_sides(check: Check, name: str, sides: dict[str, object]) -> Iterator[tuple[str, object]]:
+    """Yield the sides of a test's own check, each under the text that the source has for it."""
+    if check.kind == "statement":
+        yield from sides.items()
+    elif _is_in_test(frame := check.caller):
+        call = current_call(frame, name)
+        if check.kind == "builtin" and not _calls_function(call, frame):
+            return
+        for number, (parameter, value) in enumerate(sides.items()):
+            nodes = call.args[number : number + 1] if call else []
+            yield _text(nodes[0]) if nodes else f"{name}({parameter})", value
+
+
+def _calls_function(call: ast.Call | None, frame: FrameType) -> bool:
+    """The frame may be calling something else that led here, or the method of the same name."""
+    if call is None or not isinstance(call.func, ast.Attribute):
+        return call is not None
+    holder = resolve(call.func.value, frame)[0]
+    return holder is None or issubclass(type(holder), ModuleType)
+
+
+def _is_in_test(frame: FrameType) -> bool:
+    """Whether it is a test's or a helper's. The code under test may make checks of its own."""
+    if frame_owner(frame) is not Owner.USER:
+        return False
+    statement = statements(frame.f_code.co_filename).get(frame.f_lineno)
+    in_test = "@pytest_ar" in frame.f_globals or _CHECKS.search(frame.f_code.co_qualname)
+    return bool(in_test or (statement and statement.asserts))
