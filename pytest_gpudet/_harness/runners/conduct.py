@@ -65,8 +65,17 @@ def _run_and_inquire(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis
     options, fresh = case.session.options, Fresh(case)
     seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
     noise = NoiseFilter(StallGuard(runner), fresh, case.aside)
-    is_all = options.baseline is None and not case.plan.second_interpreter
-    findings = sweep(noise.run, noise.fresh, case.schedule, case.seed, seeds, last=is_all)
+    is_all = not (options.baseline or options.against or case.plan.second_interpreter)
+    if options.traces:
+        from pytest_gpudet._harness.runners.traces import with_trace
+
+        findings = with_trace(
+            case,
+            noise,
+            lambda: sweep(noise.run, noise.fresh, case.schedule, case.seed, seeds, last=is_all),
+        )
+    else:
+        findings = sweep(noise.run, noise.fresh, case.schedule, case.seed, seeds, last=is_all)
     if case.plan.second_interpreter and _has_passed(findings):
         from pytest_gpudet._harness.runners.second import with_second_run
 
@@ -92,9 +101,10 @@ def _why_apart(case: Case, noise: NoiseFilter, fresh: Fresh, findings: Findings)
         with case.aside("check that it can run twice in one process"):
             if carries_state(noise.fresh, fresh.hash_seed, findings):
                 return why_apart(findings)
-    elif findings.varies and not findings.last.process and findings.seed == case.seed:
-        if has_iterator(compat.function_parameters(case.item)):
-            return "gpudet: a parameter is an iterator, so each further run had a fresh process."
+        return None
+    varies_here = findings.varies and not findings.last.process and findings.seed == case.seed
+    if varies_here and has_iterator(compat.function_parameters(case.item)):
+        return "gpudet: a parameter is an iterator, so each further run had a fresh process."
     return None
 
 
