@@ -19,7 +19,7 @@ from pytest_gpudet._harness.session.state import SESSION
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.callers import frame_owner
 from pytest_gpudet._patching.ownership import Owner
-from pytest_gpudet._report import differences, parting, summary
+from pytest_gpudet._report import differences, margins, parting, summary
 from pytest_gpudet._report.result import Result, TraceCheck
 from pytest_gpudet._report.words import counted
 from pytest_gpudet._seeding.generators import WatchedSeeding
@@ -200,6 +200,9 @@ class _Listener:
 
     def _verdict(self, result: Result) -> Iterator[str]:
         yield from (f"gpudet: left out {line}" for line in summary.left_out(result))
+        if result.margins:
+            asked = self._config.stash[SESSION].options.margins
+            yield from margins.summary([result], asked=asked, verbose=False)
         if result.baseline and not result.baseline.mismatches:
             updating = self._config.stash[SESSION].options.baseline_update
             yield from summary.baseline([result], updating=updating, written=updating)

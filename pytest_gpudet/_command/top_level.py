@@ -17,6 +17,8 @@ from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from pytest_gpudet._libraries import registry
+from pytest_gpudet._margins import hooks
+from pytest_gpudet._margins.instrument import instrument
 from pytest_gpudet._patching.callers import frame_owner, nearest
 from pytest_gpudet._patching.ownership import Owner, owner
 from pytest_gpudet._values.run import Run
@@ -55,7 +57,11 @@ class TopLevel:
         __tracebackhide__ = True
         tree = compile(source, file, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)
-        (rewriter := _Rewriter(tree)).visit(tree)
+        rewriter = _Rewriter(tree)
+        if hooks.is_enabled():
+            instrument(tree, lambda: rewriter.visit(tree))
+        else:
+            rewriter.visit(tree)
         self.is_watched = [True] * rewriter.statements
         code = compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
         constants = (self if each == _PLACEHOLDER else each for each in code.co_consts)

@@ -261,3 +261,21 @@ def pass_on_operands(
     vars(rewrite)["_gpudet_take"] = take  # for good, since the modules stay
     tail = rewrite.PYC_TAIL.replace(rewrite.PYTEST_TAG, f"{rewrite.PYTEST_TAG}-gpudet2")
     return together(replace(rewriter, "visit", visit), replace(rewrite, "PYC_TAIL", tail))
+
+
+def around_rewriting(
+    change: Callable[[ast.Module, Callable[[], None]], object],
+) -> Callable[[], Any]:
+    """Until undone, pytest calls `change(tree, rewrite)` to rewrite the asserts of a user's module.
+
+    The bytecode is cached apart.
+    """
+    real = rewrite.rewrite_asserts
+
+    def rewrite_asserts(tree: ast.Module, *args: Any, **kwargs: Any) -> None:
+        change(tree, lambda: real(tree, *args, **kwargs))
+
+    tail = rewrite.PYC_TAIL.replace(rewrite.PYTEST_TAG, f"{rewrite.PYTEST_TAG}-margins1")
+    return together(
+        replace(rewrite, "rewrite_asserts", rewrite_asserts), replace(rewrite, "PYC_TAIL", tail)
+    )

@@ -163,6 +163,9 @@ class Library:
         """For the built-in ones, call `handler` with the name, the arguments and the caller."""
         return None
 
+    def allow_identity(self, function: Callable[[Any, str], Any]) -> None:
+        """Let the code that it compiles call `function`, which returns its first argument."""
+
     def gradient(self, value: object) -> object:
         """For one of this library's arrays, the gradient that it holds, if any."""
         return None

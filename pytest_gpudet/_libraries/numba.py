@@ -1,7 +1,7 @@
 """Numba's compiled functions, and the threads of `prange`."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from pytest_gpudet._libraries.adapter import Library
@@ -14,6 +14,9 @@ class Numba(Library):
     def kernel_name(self, value: Any) -> str | None:
         is_compiled = type(value).__module__.startswith("numba") and hasattr(value, "py_func")
         return f"numba.jit({value.py_func.__name__})" if is_compiled else None
+
+    def allow_identity(self, function: Callable[[Any, str], Any]) -> None:
+        self.module.extending.overload(function)(lambda value, role: lambda value, role: value)
 
     def thread_count(self) -> int:
         return int(self.module.get_num_threads() if _has_threads() else self._most())

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from pytest_gpudet._report import parting, text
+from pytest_gpudet._report import margins, parting, text
 from pytest_gpudet._report.result import FailedRun, Result
 
 FORMAT = 1
@@ -29,6 +29,7 @@ def _test(result: Result) -> dict[str, Any]:
         "difference": result.failed_run and _difference(result.failed_run),
         "same_seed": result.same_seed and asdict(result.same_seed),
         "other_seeds": result.other_seeds and asdict(result.other_seeds),
+        "margins": margins.entries(result),
         "cause": result.cause,
         "culprit": result.culprit,
         "parting": result.parting and parting.as_json(result.parting),

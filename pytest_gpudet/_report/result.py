@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 if TYPE_CHECKING:
     from pytest_gpudet._comparing.parting import Parting
     from pytest_gpudet._diagnosis.diagnosis import Diagnosis
+    from pytest_gpudet._margins.margin import Margins
     from pytest_gpudet._runs.rates import SeedTally, Tally
     from pytest_gpudet._values.difference import Comparison
 
@@ -97,6 +98,7 @@ class Result:
     left_out: tuple[LeftOut, ...] = ()
     not_run_elsewhere: str | None = None  # why the audit's second interpreter could not run it
     baseline: BaselineCheck | None = None
+    margins: "Margins | None" = None
     trace: TraceCheck | None = None
     parting: "Parting | None" = None  # if two different runs were compared
 

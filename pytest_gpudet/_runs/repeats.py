@@ -1,5 +1,6 @@
 """Run a test as its schedule says: at one seed, or at many."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from pytest_gpudet._runs.findings import Findings
@@ -40,11 +41,19 @@ def repeat(
 
 
 def sweep(
-    run: Runner, fresh: FreshRunner, schedule: Schedule, seed: int, count: int, *, last: bool = True
+    run: Runner,
+    fresh: FreshRunner,
+    schedule: Schedule,
+    seed: int,
+    count: int,
+    *,
+    last: bool = True,
+    goes_on: Callable[[SeedTally], bool] = lambda tally: True,
 ) -> Findings:
     """Try `count` seeds, the test's own first. The findings are those of the first that fails.
 
-    `last`: if all of these runs pass, no other will follow.
+    `last`: if all of these runs pass, no other will follow. `goes_on` is asked before each further
+    seed, and is given the tally of the further seeds so far.
     """
     findings = repeat(run, fresh, schedule, seed, last=last and count == 1)
     if count == 1:
@@ -52,6 +61,8 @@ def sweep(
     tally = SeedTally()
     try:
         for n in range(1, count):
+            if not goes_on(tally):
+                break
             other = repeat(run, fresh, schedule, nth_seed(seed, n))
             tally.add(other.seed, other.runs, other.failed)
             excused = findings.differed and schedule.may_differ and not other.differed

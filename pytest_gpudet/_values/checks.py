@@ -14,7 +14,9 @@ from pytest_gpudet._patching.attributes import Undo, together
 from pytest_gpudet._patching.code_swap import observe_all
 from pytest_gpudet._values import active
 
-Kind = Literal["assertion", "function", "builtin", "statement"]
+Kind = Literal["assertion", "function", "builtin", "statement", "comparison"]
+"""In turn: one of a library's `assertions`, `checks` or `watch_checks`; one operand of an `assert`;
+and what only a sweep sees, such as `error < bound` or `pytest.approx`."""
 _UNITTEST = ("Equal", "NotEqual", "AlmostEqual", "NotAlmostEqual", "Less", "LessEqual", "Greater")
 _UNITTEST_MORE = ("GreaterEqual", "ListEqual", "TupleEqual", "SequenceEqual", "DictEqual")
 
@@ -22,7 +24,7 @@ _UNITTEST_MORE = ("GreaterEqual", "ListEqual", "TupleEqual", "SequenceEqual", "D
 class Check(NamedTuple):
     """A check that is about to be made. A listener must not keep it, since it holds a frame."""
 
-    kind: Kind  # one of a library's `assertions`, `checks` or `watch_checks`, or an `assert`
+    kind: Kind
     function: str  # such as "numpy.testing.assert_allclose"
     arguments: dict[str, Any]  # by parameter, in order and with defaults: the two sides come first
     caller: FrameType

@@ -12,6 +12,7 @@ import pytest
 from pytest_gpudet._harness import compat
 from pytest_gpudet._seeding.seeds import MAX_SEED
 
+_MARGIN_SEEDS = 1000
 MAX_REPEATS, MAX_PROCESSES, MAX_DEVICES = 100_000, 1000, 1024
 SHAKES = ("memory", "threads", "listing", "clock", "contention", "streams")
 _AUDIT = {"repeat": 5, "values": "all", "shake": ("memory", "listing", "streams"), "diagnose": True}
@@ -24,6 +25,7 @@ class Options:
     seed: int | str | None = None
     test_seed: int | None = None
     sweep: int | None = None
+    margins: bool = False
     rerun: int = 0
     budget: float = 300.0
     isolate: str = "all"
@@ -154,6 +156,10 @@ ROWS: dict[str, tuple[_Kind, str]] = {
     ),
     "test_seed": (_whole(0, MAX_SEED), "give every test exactly this seed"),
     "sweep": (_whole(1, 1_000_000), "try each test under N seeds, its own first"),
+    "margins": (
+        _SWITCH,
+        "try up to 1,000 seeds where a check is near its limit, and advise its tolerance",
+    ),
     "rerun": (
         _whole(0, 1000),
         "rerun a failed test up to N times, at its seed and at others; it stays failed",
@@ -231,6 +237,8 @@ def read_options(config: pytest.Config, flags: object) -> Options:
             options.flagged |= {name} if "audit" in options.flagged else set()
     if options.traces and "values" not in given_names | options.flagged:
         options.values = "all"
+    if options.margins and options.sweep is None:
+        options.sweep = _MARGIN_SEEDS
     _check_files(options)
     return options
 

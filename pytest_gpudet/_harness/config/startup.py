@@ -63,6 +63,11 @@ class Startup:
             from pytest_gpudet._values.unasked.operands import announce_operand, operands
 
             self._config.add_cleanup(compat.pass_on_operands(operands, announce_operand))
+        if options.sweep:
+            from pytest_gpudet._margins.instrument import instrument, instrument_imports
+
+            self._config.add_cleanup(compat.around_rewriting(instrument))
+            self._config.add_cleanup(instrument_imports())
         if options.diagnose or "threads" in options.shake:
             from pytest_gpudet._conditions.thread_counts import ThreadCounts
 

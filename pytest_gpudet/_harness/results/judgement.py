@@ -139,6 +139,7 @@ class Judgement:
             left_out=self._left_out(),
             not_run_elsewhere=case.not_run_elsewhere,
             baseline=self._baseline,
+            margins=case.margins,
             trace=case.trace_check if self._passed else None,
             parting=self._parting(),
             failed_run=self._failed_run() if findings.failed else None,

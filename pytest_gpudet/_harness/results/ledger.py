@@ -106,6 +106,10 @@ class Ledger:
             updating = options.baseline_update
             written = updating and not self.problems
             yield from summary.baseline(results, updating=updating, written=written)
+        if options.sweep:
+            from pytest_gpudet._report import margins
+
+            yield from margins.summary(results, asked=options.margins, verbose=verbose)
         yield from summary.known(results, self._added)
         groups = [each for each in grouped(results) if each.example.cause]
         if sum(len(each.results) for each in groups) > 1:

@@ -18,6 +18,7 @@ from pytest_gpudet._values.recorder import Key
 
 if TYPE_CHECKING:
     from pytest_gpudet._harness.session.state import Session
+    from pytest_gpudet._margins.margin import Margins
     from pytest_gpudet._report.result import TraceCheck
     from pytest_gpudet._values.run import Run
 
@@ -68,6 +69,7 @@ class Case:
         self.first_seconds = 0.0  # that its first run took
         self.last_step: int | None = None  # the optimizer step at which a search ends its runs
         self.not_run_elsewhere: str | None = None  # why the second interpreter could not run it
+        self.margins: Margins | None = None
         self.was_sanitized = self.sanitizer_found_fault = False
         self.budget, self.deadline = options.budget, math.inf
         self._searching = False

@@ -66,16 +66,20 @@ def _run_and_inquire(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis
     seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
     noise = NoiseFilter(StallGuard(runner), fresh, case.aside)
     is_all = not (options.baseline or options.against or case.plan.second_interpreter)
+
+    def make_runs() -> Findings:
+        if options.sweep:
+            from pytest_gpudet._harness.runners.margins import measured_sweep
+
+            return measured_sweep(case, noise, seeds, last=is_all)
+        return sweep(noise.run, noise.fresh, case.schedule, case.seed, seeds, last=is_all)
+
     if options.traces:
         from pytest_gpudet._harness.runners.traces import with_trace
 
-        findings = with_trace(
-            case,
-            noise,
-            lambda: sweep(noise.run, noise.fresh, case.schedule, case.seed, seeds, last=is_all),
-        )
+        findings = with_trace(case, noise, make_runs)
     else:
-        findings = sweep(noise.run, noise.fresh, case.schedule, case.seed, seeds, last=is_all)
+        findings = make_runs()
     if case.plan.second_interpreter and _has_passed(findings):
         from pytest_gpudet._harness.runners.second import with_second_run
 

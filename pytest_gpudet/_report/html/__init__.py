@@ -8,13 +8,14 @@ from typing import Any
 
 from pytest_gpudet._devices.environment import flat
 from pytest_gpudet._diagnosis.diagnosis import Source
-from pytest_gpudet._report import summary, text
+from pytest_gpudet._report import margins, summary, text
 from pytest_gpudet._report.groups import Group, grouped
-from pytest_gpudet._report.html.pictures import heat_map, rate_bar
+from pytest_gpudet._report.html.pictures import heat_map, margin_bars, rate_bar
 from pytest_gpudet._report.result import Result
 from pytest_gpudet._report.words import HIDDEN, ON_HIDDEN, counted, printable
 
 _FEW_GROUPS = 3  # more are folded, so that they can all be seen at once
+_MARGINS_DRAWN = 30  # or as many as are at risk
 
 
 class _Markup(str):
@@ -45,6 +46,7 @@ def page(base_seed: int, environment: Mapping[str, Any], results: Sequence[Resul
         _tag("h1", title if groups else "No failures"),
         _tag("p.quiet", " · ".join(_totals(results))),
         *(_group(each, is_open=len(groups) <= _FEW_GROUPS) for each in groups),
+        *_margins(results),
         *_names("Known offenders that differed", known),
         *_names("Tests with no values, of which only outcomes were compared", empty),
         *_names("Values that were left out", left_out),
@@ -59,6 +61,21 @@ def _totals(results: Sequence[Result]) -> Iterator[str]:
     if repeated := [each for each in results if each.repeated]:
         compared = sum(each.compared for each in repeated)
         yield f"values compared in {compared:,} of {counted(len(repeated), 'repeated test')}"
+
+
+def _margins(results: Sequence[Result]) -> Iterator[str]:
+    pairs, parts = margins.closest(results), []
+    at_risk = sum(margin.at_risk for _, margin in pairs)
+    for result, margin in pairs[: max(at_risk, _MARGINS_DRAWN)]:
+        caption = f"Its worst margin of {counted(margin.seeds, 'seed')} is {margins.share(margin)}."
+        figure = _tag("figure", _Markup(margin_bars(margin.histogram)), _tag("figcaption", caption))
+        parts += [_tag("h3", margins.heading(result, margin)), figure]
+        parts.append(_tag("p", " ".join(margins.sentences(margin))))
+    if pairs:
+        title = _tag("summary", margins.totals(results).capitalize())
+        yield _tag("details.card", title, *parts, **{"open": ""} if at_risk else {})
+        for what, names in margins.remarks(results):
+            yield _tag("details.card", _tag("summary", what.capitalize()), _list("ul.names", names))
 
 
 def _names(heading: str, names: Sequence[str]) -> Iterator[str]:

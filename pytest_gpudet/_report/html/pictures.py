@@ -1,8 +1,10 @@
 """The page's small drawings, as SVG."""
 
+import math
 import re
 from collections.abc import Sequence
 
+from pytest_gpudet._margins.margin import DECADES
 from pytest_gpudet._runs.rates import interval
 
 _WIDTH = 384
@@ -36,4 +38,25 @@ def rate_bar(failures: int, runs: int) -> str:
         f'{_WIDTH + 12} 14" width="{_WIDTH}" height="14"><path class="axis" d="M0 7h{_WIDTH}"/>'
         f'<path class="span" d="M{low:.0f} 7H{high:.0f}"/>'
         f'<circle cx="{_WIDTH * failures / runs:.0f}" cy="7" r="5"/></svg>'
+    )
+
+
+def margin_bars(histogram: Sequence[int]) -> str:
+    """Draw the seeds' margins on a logarithmic axis, with a line at the limit."""
+    (low, high), step, most = DECADES, _WIDTH / len(histogram), max(histogram)
+    limit = _WIDTH * -low / (high - low)
+    bars = []
+    for number, count in enumerate(histogram):
+        if count:  # by its root, so that a lone seed shows beside hundreds
+            x, height = (number + 0.5) * step, max(40 * math.sqrt(count / most), 3)
+            style = "beyond" if x > limit else "within"
+            bars.append(f'<path class="{style}" d="M{x:.1f} 44v-{height:.0f}"/>')
+    labels = (
+        f'<text x="{_WIDTH * (n - low) / (high - low):.0f}" y="58">{10.0**n:g}</text>'
+        for n in range(low, high + 1)
+    )
+    return (
+        f'<svg class="margins" role="img" aria-label="Margins against their limit" viewBox="-24 0 '
+        f'{_WIDTH + 40} 62" width="{_WIDTH + 40}" height="62">{"".join(bars)}{"".join(labels)}'
+        f'<path class="axis" d="M0 45h{_WIDTH}"/><path class="limit" d="M{limit:.0f} 0v48"/></svg>'
     )

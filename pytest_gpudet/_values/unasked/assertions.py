@@ -85,7 +85,9 @@ def take_operands(check: Check) -> None:
     if check.kind == "assertion":
         caller = find_caller(check.caller)
         offer(name, sides, caller.site if caller else "")
-    elif (run := active.run) and run.implicit and not run.is_paused():
+    elif (
+        check.kind != "comparison" and (run := active.run) and run.implicit and not run.is_paused()
+    ):
         from pytest_gpudet._values.unasked.operands import named_sides
 
         for text, value in named_sides(check, name, sides):

@@ -1,0 +1,68 @@
+"""Sweep a test's seeds while its checks are measured."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import pytest
+
+from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._margins import hooks
+from pytest_gpudet._margins.margin import Margins
+from pytest_gpudet._margins.meter import Meter
+from pytest_gpudet._margins.search import Search, conclude
+from pytest_gpudet._runs.findings import Findings
+from pytest_gpudet._runs.noise import NoiseFilter
+from pytest_gpudet._runs.repeats import sweep
+from pytest_gpudet._values import checks
+
+
+def measured_sweep(case: Case, noise: NoiseFilter, seeds: int, *, last: bool) -> Findings:
+    """Try up to so many seeds, and leave the checks' margins in `case`."""
+    meter, cut_short = Meter(noise.run), False
+    with ExitStack() as stack:
+        checks.watch(stack, meter.hear, everything=True)
+        stack.callback(hooks.watch_approx(_approx_classes()))
+        if case.session.options.margins:
+            search = Search(meter, _clock(case, stack))
+            findings = search(noise.fresh, case.schedule, case.seed, seeds)
+            cut_short = search.cut_short
+        else:
+            findings = sweep(meter, noise.fresh, case.schedule, case.seed, seeds, last=last)
+    with problems.contained("work out the margins"):
+        case.margins = _shortened(case, conclude(meter, findings, cut_short=cut_short))
+    return findings
+
+
+def _approx_classes() -> list[type]:
+    base = type(pytest.approx(0.0)).__mro__[1]
+    classes: list[type] = base.__subclasses__()
+    return [each for each in classes if "__eq__" in vars(each)]
+
+
+def _clock(case: Case, stack: ExitStack) -> Callable[[], bool]:
+    """Return what tells whether time is left. As `stack` closes, the budgets are charged."""
+    options, inquiries, started = case.session.options, case.session.inquiries, time.monotonic()
+    allowed = case.budget
+    if options.total_budget is not None:
+        allowed = min(allowed, options.total_budget - inquiries.seconds())
+    if options.rerun or options.diagnose:  # they get the other half
+        allowed /= 2
+
+    def charge() -> None:
+        seconds = time.monotonic() - started
+        case.budget = max(case.budget - seconds, 0)
+        if options.total_budget is not None:
+            inquiries.add(seconds, None)
+
+    stack.callback(charge)
+    return lambda: time.monotonic() - started < allowed
+
+
+def _shortened(case: Case, margins: Margins) -> Margins:
+    shorten = case.session.names.shorten
+    found = (
+        x._replace(where=shorten(x.where), via=x.via and shorten(x.via)) for x in margins.checks
+    )
+    return margins._replace(checks=tuple(found), unread=tuple(map(shorten, margins.unread)))

@@ -1,0 +1,177 @@
+"""Find the smallest round tolerance that holds, or the reason why no modest one would."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pytest_gpudet._margins.formulas import DIGITS
+from pytest_gpudet._margins.readings import Reading, Tolerance
+from pytest_gpudet._margins.tails import Tail
+
+FEWEST_SEEDS = 20
+_HEADROOM = 1.5  # at the least, over the largest error that was seen
+_HEAVY = 0.42  # a tail's width, at 1,000 seeds; a normal one has 0.13, and an exponential 0.21
+_JUMP = 50  # times the usual error
+_ROUNDING = 100  # epsilons
+# A modest tolerance stays well under 1% of the values, or else near what it was.
+_MODEST_SHARE, _MODEST_GROWTH = 0.005, 20
+_NO_MODEST = "No modest tolerance would do"
+
+
+class Advice(NamedTuple):
+    arguments: dict[str, float] | None
+    note: str
+
+
+class _Series(NamedTuple):
+    """One figure from each seed, such as the margin or the largest error."""
+
+    values: list[float]
+    rounding: float  # what one unit in the last place gives
+
+    @property
+    def usual(self) -> float:
+        return max(statistics.median(self.values), self.rounding)
+
+    @property
+    def jumps(self) -> bool:
+        return max(self.values) > _JUMP * self.usual
+
+    @property
+    def is_tame(self) -> bool:
+        """Whether its tail is light enough for a ceiling to mean something."""
+        if max(self.values) <= 4 * self.rounding:  # a few steps, which make no tail
+            return True
+        tail = Tail.of(self.values)
+        # A light tail looks wider in a small sample, of which it is a larger share.
+        return not self.jumps and tail.width <= _HEAVY * max(1, (tail.share / 0.05) ** 0.3)
+
+    def ceiling(self, seeds: int | None = None) -> float:
+        """Return the level to allow, judging by the first so many seeds."""
+        values = self.values[:seeds]
+        worst, usual = max(values), statistics.median(values)
+        least = usual + _HEADROOM * (worst - usual)
+        if worst <= 4 * self.rounding:
+            return max(2 * worst, least)
+        return max(Tail.of(values).ceiling(), least)
+
+
+def advise(readings: Sequence[Reading]) -> Advice:
+    """Advise on a check that is at risk, from its readings in the order of their seeds.
+
+    A tolerance is proposed from the first three quarters, and must hold at the fresh seeds that
+    follow. Those can then only add to its headroom.
+    """
+    if len(readings) < FEWEST_SEEDS:
+        return Advice(None, f"Advice takes at least {FEWEST_SEEDS} seeds.")
+    closest = sorted(readings, key=lambda each: each.margin, reverse=True)[:5]
+    tolerance, known = closest[0].tolerance, len(readings) * 3 // 4
+    size = statistics.median(each.size for each in readings)
+    errors = _Series([each.error for each in readings], closest[0].epsilon * size)
+    allowed = tolerance.at(size) if tolerance else 0.0
+    margins = _Series([x.margin for x in readings], errors.rounding / allowed if allowed else 0.0)
+    if statistics.median(margins.values) > 1 and errors.usual >= _ROUNDING * errors.rounding:
+        return Advice(None, "It fails at most seeds, so this is no matter of bad luck.")
+    tried = f"held at {len(readings) - known:,} fresh seeds."
+    factor = _level(margins, known)
+    if tolerance is None or any(each.tolerance != tolerance for each in closest):
+        if factor is not None and factor <= _MODEST_GROWTH:
+            return _for_bound(closest, factor, margins.usual, tried)
+        return Advice(None, _why_none(margins))
+    for new, reason in _proposals(readings, tolerance, factor, _level(errors, known)):
+        if new.at(size) <= max(_MODEST_SHARE * size, _MODEST_GROWTH * allowed):
+            return Advice(_arguments(new), f"{reason}That {tried}")
+    return Advice(None, _why_none(errors))
+
+
+def _level(series: _Series, known: int) -> float | None:
+    """Return the level to allow, if the first seeds foretold one that held at the others."""
+    if not series.is_tame or max(series.values) > (proposed := series.ceiling(known)):
+        return None
+    return max(proposed, series.ceiling())
+
+
+def _why_none(series: _Series) -> str:
+    if series.jumps and series.usual:
+        return (
+            f"{_NO_MODEST}: at rare inputs the error is {max(series.values) / series.usual:,.0f} "
+            "times its usual size. Look for a kink, an ill-conditioned input or a bug."
+        )
+    if series.jumps:
+        return f"{_NO_MODEST}: it is exact but for rare inputs. Look for a bug there."
+    if not series.is_tame:
+        return f"{_NO_MODEST}: the errors have a heavy tail. Keep the inputs from the extremes."
+    return f"{_NO_MODEST}: one that held would let real faults pass."
+
+
+def _proposals(
+    readings: Sequence[Reading], old: Tolerance, factor: float | None, error: float | None
+) -> Iterator[tuple[Tolerance, str]]:
+    """Yield tolerances that hold, the smallest change first, each with its reason.
+
+    The old one would hold if it were `factor` times as large, and no element exceeds `error`.
+    """
+    own = [each for each in readings if each.tolerance == old]
+    worst = max(each.margin for each in own)
+    absolute = None
+    if error is not None:
+        # Far larger elements, which the relative part covers, need not set the absolute one.
+        share = max(x.notable_error for x in own) / max(x.error for x in own)
+        level = max(error * min(10 * share or 1, 1), old.absolute)
+        absolute = old._replace(absolute=_round_tolerance(level, old.form.absolute))
+    if factor is not None and (old.relative or old.absolute):
+        if absolute and absolute.absolute <= 3 * factor * old.absolute:
+            yield absolute, ""
+        ratio = max(each.notable_ratio for each in own) * factor / worst
+        if old.form.relative and old.relative < ratio <= 2 * factor * old.relative:
+            if absolute is None or factor <= 5 * worst:
+                yield old._replace(relative=_round_tolerance(ratio)), ""
+        elif absolute is None or factor <= 5 * worst:
+            both = _round_tolerance(factor * old.absolute, old.form.absolute)
+            yield Tolerance(old.form, _round_tolerance(factor * old.relative), both), ""
+    if absolute:
+        reason = f"Values near zero need {'more' if old.absolute else 'an'} {old.form.absolute}. "
+        yield absolute, reason if old.relative else ""
+
+
+def _for_bound(closest: Sequence[Reading], factor: float, usual: float, tried: str) -> Advice:
+    """Advise a bound for a bare comparison, on the side that is the same at each seed."""
+    sides = [each.sides for each in closest if each.sides]
+    for side, outwards in ((1, 1), (0, -1)):  # a lower bound is an upper one on the negated value
+        bounds = {outwards * each[side] for each in sides}
+        if len(sides) == len(closest) and len(bounds) == 1 and (bound := bounds.pop()):
+            if bound > 0:
+                new = _round_up(bound * factor, bound * (factor - usual) / 2)
+            else:
+                slack = min(1 / usual - 1 / factor if usual else math.inf, 0.5 / factor)
+                new = _round_up(bound / factor, -bound * slack / 2)
+            return Advice({"bound": outwards * new}, f"That {tried}")
+    times = _round_up(factor, (factor - usual) / 2)
+    return Advice(None, f"Make its computed limit {times:g} times as wide. That {tried}")
+
+
+def _round_tolerance(needed: float, name: str = "") -> float:
+    if not needed:
+        return 0.0
+    if name in DIGITS:
+        return DIGITS[name] * 10.0 ** math.ceil(math.log10(needed / DIGITS[name]))
+    return _round_up(math.ceil(needed) if "ulp" in name else needed, needed / 2)
+
+
+def _round_up(needed: float, slack: float) -> float:
+    """Return the roundest number from `needed` to `needed + slack`."""
+    power = math.floor(math.log10(abs(needed)))
+    leading = (float(f"{digit}e{power}") for digit in (-10, -5, -2, -1, 1, 2, 5, 10))
+    choices = [min((each for each in leading if each >= needed), default=needed)]
+    choices += [float(f"{math.ceil(needed / 10.0**n)}e{n}") for n in range(power, power - 8, -1)]
+    return next((each for each in choices if needed <= each <= needed + slack), needed)
+
+
+def _arguments(tolerance: Tolerance) -> dict[str, float]:
+    form = tolerance.form
+    if form.absolute in DIGITS:
+        return {form.absolute: round(math.log10(DIGITS[form.absolute] / tolerance.absolute))}
+    if form.relative is None or (form.relative == "rel" and not tolerance.relative):
+        return {form.absolute: tolerance.absolute}
+    return {form.relative: tolerance.relative, form.absolute: tolerance.absolute}

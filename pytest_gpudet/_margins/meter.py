@@ -1,0 +1,210 @@
+"""Gather the readings of a test's checks over its runs, and tell which are near their limits."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from types import FrameType
+from typing import NamedTuple
+
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._margins import hooks
+from pytest_gpudet._margins.advice import Advice, advise
+from pytest_gpudet._margins.formulas import FORMULAS
+from pytest_gpudet._margins.margin import BINS, DECADES, Margin
+from pytest_gpudet._margins.readings import Reading
+from pytest_gpudet._margins.tails import Tail
+from pytest_gpudet._patching.callers import frame_owner, own_stack
+from pytest_gpudet._patching.ownership import Owner
+from pytest_gpudet._runs.trials import Runner, Trial
+from pytest_gpudet._values import active
+from pytest_gpudet._values.checks import Check
+
+_MOST_KEPT = 4000  # readings of one check. After those, only one that is the worst so far
+_ROUNDED = 1.02  # a check that computes in half precision may pass at this margin
+_RISK = 1e-4  # the chance of failing, at each seed, from which a check deserves advice
+_NARROW = 0.02  # the width of a tail that ends at a hard limit, as that of a probability does
+
+
+class _Site(NamedTuple):
+    stack: tuple[str, ...]  # the user's lines, since one helper may serve checks of both kinds
+    function: str
+
+
+@dataclass
+class _History:
+    """The worst reading of one check at each seed."""
+
+    by_seed: dict[int, Reading] = field(default_factory=dict)
+    seeds: int = 0
+    worst: float = 0.0
+    spread: float = 0.0
+    decides: bool = False  # it has been within its limit, or was the last before a failure
+    was_ignored: bool = False  # a run passed though it was beyond its limit
+    _latest: tuple[int, float, float] = (-1, 0.0, 0.0)  # a seed, and its least and largest margin
+
+    def add(self, seed: int, reading: Reading) -> None:
+        latest, low, high = self._latest
+        if seed != latest:
+            self.seeds += seed not in self.by_seed
+            low = high = reading.margin
+        low, high = min(low, reading.margin), max(high, reading.margin)
+        self._latest, self.spread = (seed, low, high), max(self.spread, high - low)
+        if seed in self.by_seed:
+            self.by_seed[seed] = self.by_seed[seed].joined(reading)
+        elif len(self.by_seed) < _MOST_KEPT or reading.margin > self.worst:
+            self.by_seed[seed] = reading
+        self.worst = max(self.worst, reading.margin)
+
+    def closest(self) -> tuple[int, Reading]:
+        return max(self.by_seed.items(), key=lambda pair: pair[1].margin)
+
+
+class Meter:
+    """A runner that measures the checks of the runs that it passes on. It must hear them."""
+
+    def __init__(self, run: Runner) -> None:
+        self._run = run
+        self._histories: dict[_Site, _History] = {}
+        self._readings: dict[_Site, Reading] | None = None  # of the run in progress, in order
+        self._heard: object = None  # that run. Others may follow within the call, as experiments
+        self._first: tuple[int, object] | None = None  # the first run's seed and data
+        self.unread: set[str] = set()
+        self.has_data = False
+        self.varies_by_seed = self.varies_at_one_seed = False
+
+    def __call__(
+        self, conditions: Conditions, reference: Trial | None = None, *, last: bool = False
+    ) -> Trial:
+        readings = self._readings = {}
+        try:
+            with hooks.enabled():
+                trial = self._run(conditions, reference, last=last)
+        finally:
+            self._readings = self._heard = None
+        if not trial.skipped or trial.error:
+            self._file(conditions.seed, readings, passed=trial.error is None)
+            self._compare_data(conditions.seed, trial, readings)
+        return trial
+
+    def hear(self, check: Check) -> None:
+        readings, formula, run = self._readings, FORMULAS.get(check.function), active.run
+        if readings is None or formula is None or run is None or run.is_fixture or run.is_paused():
+            return
+        self._heard = self._heard or run
+        is_librarys = check.kind == "function" and frame_owner(check.caller) is not Owner.USER
+        if self._heard is not run or is_librarys or not (stack := own_stack(check.caller)):
+            return
+        site = _Site(stack, _as_called(check.function, check.caller))
+        try:
+            a, b = islice(check.arguments.values(), 2)
+            for reading in filter(None, formula(a, b, check.arguments)):
+                earlier = readings.pop(site, None)
+                readings[site] = earlier.joined(reading) if earlier else reading
+        except Exception:  # whatever is wrong with the operands is for the check itself to say
+            self.unread.add(stack[-1])
+
+    def _file(self, seed: int, readings: dict[_Site, Reading], *, passed: bool) -> None:
+        last = next(reversed(readings), None)
+        for site, reading in readings.items():
+            history = self._histories.get(site) or self._histories.setdefault(site, _History())
+            history.decides |= reading.margin <= _ROUNDED or (site == last and not passed)
+            if passed and reading.margin > 1:
+                history.was_ignored |= reading.margin > _ROUNDED
+                reading = reading._replace(margin=1.0)
+            history.add(seed, reading)
+
+    def _compare_data(self, seed: int, trial: Trial, readings: dict[_Site, Reading]) -> None:
+        self.has_data |= bool(readings or trial.values)
+        if self._first is None:
+            self._first = seed, (trial.result, readings)
+        elif seed == self._first[0]:
+            self.varies_at_one_seed |= (trial.result, readings) != self._first[1]
+        elif not self.varies_by_seed:
+            self.varies_by_seed = (trial.result, readings) != self._first[1]
+
+    def _checks(self) -> Iterator[tuple[_Site, _History]]:
+        """Yield the checks that fail the test if they go beyond their limits.
+
+        A negated check does not, nor one that is expected to raise or that chooses a branch.
+        """
+        return ((x, y) for x, y in self._histories.items() if y.decides and not y.was_ignored)
+
+    def has_failed(self) -> bool:
+        return any(history.worst > 1 for _, history in self._checks())
+
+    def nearest(self) -> float:
+        """Return the worst margin of the checks that have held, and whose margin varies."""
+        held = (history for _, history in self._checks() if history.worst <= 1)
+        varying = (x for x in held if any(y.margin < x.worst for y in x.by_seed.values()))
+        return max((each.worst for each in varying), default=0.0)
+
+    def risk(self, doubt: float) -> float:
+        """Forecast the chance that the likeliest of the checks which have held fails at a seed."""
+        held = (list(x.by_seed.values()) for _, x in self._checks() if x.worst <= 1)
+        return max((_risk(each, doubt) for each in held), default=0.0)
+
+    def margins(self) -> list[Margin]:
+        """Return a margin for each line and tolerance, the closest first."""
+        groups: dict[object, list[tuple[_Site, _History]]] = {}
+        for site, history in self._checks():
+            key = site.stack[-1], site.function, history.closest()[1].tolerance
+            groups.setdefault(key, []).append((site, history))
+        return sorted(map(self._margin, groups.values()), key=lambda each: -each.worst)
+
+    def _margin(self, group: list[tuple[_Site, _History]]) -> Margin:
+        site, history = max(group, key=lambda pair: pair[1].worst)
+        by_seed: dict[int, Reading] = {}
+        for _, each in group:
+            for seed, reading in each.by_seed.items():
+                by_seed[seed] = by_seed[seed].joined(reading) if seed in by_seed else reading
+        readings = list(by_seed.values())
+        at_risk = history.worst > 1 or _is_forecast_to_fail(readings)
+        advice = Advice(None, "")
+        if at_risk and self.varies_by_seed:
+            with suppress(ArithmeticError):  # errors at the very ends of the floats
+                advice = advise(readings)
+        return Margin(
+            site.stack[-1],
+            site.function,
+            history.worst,
+            history.closest()[0],
+            max(len(by_seed), history.seeds),
+            at_risk,
+            *advice,
+            _histogram(each.margin for each in readings),
+            site.stack[0] if site.stack[0] != site.stack[-1] else None,
+            max(each.spread for _, each in group),
+        )
+
+
+def _as_called(function: str, caller: FrameType) -> str:
+    """Return the name that the user wrote, if that function hands its arguments on to this one."""
+    module, name = caller.f_globals.get("__name__", ""), caller.f_code.co_name
+    if module.startswith(("cupy.testing.", "torch.testing.")) and name.startswith("assert_"):
+        return f"{module.partition('.')[0]}.testing.{name}"
+    return function
+
+
+def _risk(readings: list[Reading], doubt: float = 0.0) -> float:
+    risk = Tail.of([each.margin for each in readings]).chance_above(1.0, doubt)
+    if risk and all(each.tolerance and each.tolerance.absolute for each in readings):
+        # However near to zero an element comes, it fails only with an error above that part.
+        shares = [x.error / x.tolerance.absolute for x in readings if x.tolerance]
+        return min(risk, Tail.of(shares).chance_above(1.0, doubt))
+    return risk
+
+
+def _is_forecast_to_fail(readings: list[Reading]) -> bool:
+    tail = Tail.of([each.margin for each in readings])
+    is_near = len(tail.top) > 5 and tail.top[0] > 0.25 and tail.width > _NARROW
+    return is_near and _risk(readings) >= _RISK
+
+
+def _histogram(margins: Iterable[float]) -> tuple[int, ...]:
+    counts, (low, high) = [0] * BINS, DECADES
+    for margin in margins:
+        place = (math.log10(margin) - low) / (high - low) if margin else 0
+        counts[min(max(math.ceil(place * BINS) - 1, 0), BINS - 1)] += 1
+    return tuple(counts)

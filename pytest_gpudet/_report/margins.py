@@ -1,0 +1,103 @@
+"""Tell how close the checks came to failing, in the summary and in the JSON report."""
+
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from pytest_gpudet._margins.margin import BEYOND, Margin, Margins
+from pytest_gpudet._report.result import Result
+from pytest_gpudet._report.words import counted, some
+
+_AT_RISK_SHOWN, _FEWEST_SHOWN, _NAMES_SHOWN = 10, 3, 10
+
+
+def entries(result: Result) -> list[dict[str, Any]]:
+    """Return a test's `margins` for the JSON report."""
+    keys = ("where", "check", "worst", "seed", "seeds", "advice")
+    return [
+        {**{key: getattr(each, key) for key in keys}, "note": " ".join(_notes(each)) or None}
+        for each in (result.margins.checks if result.margins else ())
+    ]
+
+
+def closest(results: Sequence[Result]) -> list[tuple[Result, Margin]]:
+    """Return every check that used any of its tolerance: those at risk, and then the others."""
+    pairs = [(x, y) for x in results if x.margins for y in x.margins.checks if y.worst]
+    return sorted(pairs, key=lambda pair: (not pair[1].at_risk, -pair[1].worst, pair[0].nodeid))
+
+
+def summary(results: Sequence[Result], *, asked: bool, verbose: bool) -> Iterator[str]:
+    """Yield the summary's lines. Unless margins were `asked` for, only checks at risk get any."""
+    pairs = closest(results)
+    at_risk = sum(margin.at_risk for _, margin in pairs)
+    if not (asked or at_risk):
+        return
+    yield f"gpudet: {totals(results)}"
+    count = at_risk if verbose else min(at_risk, _AT_RISK_SHOWN)
+    if asked:
+        count = max(count, _AT_RISK_SHOWN if verbose else _FEWEST_SHOWN)
+    for result, margin in pairs[:count]:
+        yield f"  {share(margin):>7}  {heading(result, margin)}"
+        indent = " " * 11
+        text = " ".join(sentences(margin))
+        yield from textwrap.wrap(text, 100, initial_indent=indent, subsequent_indent=indent)
+    if at_risk > count:
+        yield f"  and {at_risk - count:,} more at risk; -v shows them"
+    for what, names in remarks(results) if asked else ():
+        yield f"gpudet: {what}"
+        if verbose:
+            yield f"  {some(names, _NAMES_SHOWN)}"
+
+
+def totals(results: Sequence[Result]) -> str:
+    measured = [each.margins for each in results if each.margins]
+    checks = [check for each in measured for check in each.checks]
+    return (
+        f"margins of {counted(len(checks), 'check')} in {counted(len(measured), 'test')}, from "
+        f"{counted(sum(each.seeds for each in measured), 'seed')}: "
+        f"{sum(each.at_risk for each in checks):,} at risk"
+    )
+
+
+def remarks(results: Sequence[Result]) -> Iterator[tuple[str, list[str]]]:
+    """Yield what the margins do not cover, each with the names of its tests or lines."""
+    measured = {each.nodeid: each.margins for each in results if each.margins}
+    unfollowed = "had data that follow no seed of ours"
+    kinds: dict[str, Callable[[Margins], bool]] = {
+        f"{unfollowed}: the same at every seed": lambda x: x.data == "fixed",
+        f"{unfollowed}: other ones in each run": lambda x: x.data == "unseeded",
+        "had no check with a tolerance": lambda x: not x.checks,
+        "ran out of time, with seeds still to try": lambda x: x.cut_short,
+    }
+    for what, applies in kinds.items():
+        if names := [name for name, margins in measured.items() if applies(margins)]:
+            yield f"{counted(len(names), 'test')} {what}", names
+    if lines := sorted({line for each in measured.values() for line in each.unread}):
+        yield f"could not read the operands of {counted(len(lines), 'check')}", lines
+
+
+def share(margin: Margin) -> str:
+    if margin.worst >= BEYOND:
+        return ">1e9"
+    return f"{margin.worst:.3g}" if 0.99 < margin.worst < 1000 else f"{margin.worst:.2g}"
+
+
+def heading(result: Result, margin: Margin) -> str:
+    via = f", from {margin.via}" if margin.via else ""
+    return f"{margin.where}{via} ({margin.check}), in {result.nodeid}"
+
+
+def sentences(margin: Margin) -> Iterator[str]:
+    if margin.at_risk:
+        outcome = "It failed" if margin.worst > 1 else "It has not failed, but may. It came closest"
+        yield f"{outcome} at seed {margin.seed}, the worst of {margin.seeds:,}."
+    if margin.advice:
+        yield f"Use {', '.join(f'{name}={value:g}' for name, value in margin.advice.items())}."
+    yield from _notes(margin)
+
+
+def _notes(margin: Margin) -> Iterator[str]:
+    if margin.note:
+        yield margin.note
+    if 0 < margin.spread < BEYOND / 2:
+        yield f"Between runs at one seed, its margin moved by up to {margin.spread:.2g}."
