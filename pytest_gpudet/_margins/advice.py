@@ -10,7 +10,7 @@ from pytest_gpudet._margins.readings import Reading, Tolerance
 from pytest_gpudet._margins.tails import Tail
 
 FEWEST_SEEDS = 20
-_HEADROOM = 1.5  # at the least, over the largest error that was seen
+_HEADROOM = 2  # at the least, over the largest error that was seen
 _HEAVY = 0.42  # a tail's width, at 1,000 seeds; a normal one has 0.13, and an exponential 0.21
 _JUMP = 50  # times the usual error
 _ROUNDING = 100  # epsilons
@@ -29,6 +29,7 @@ class _Series(NamedTuple):
 
     values: list[float]
     rounding: float  # what one unit in the last place gives
+    is_error: bool = True  # and so counts from zero. An accuracy counts from its usual level
 
     @property
     def usual(self) -> float:
@@ -50,11 +51,9 @@ class _Series(NamedTuple):
     def ceiling(self, seeds: int | None = None) -> float:
         """Return the level to allow, judging by the first so many seeds."""
         values = self.values[:seeds]
-        worst, usual = max(values), statistics.median(values)
-        least = usual + _HEADROOM * (worst - usual)
-        if worst <= 4 * self.rounding:
-            return max(2 * worst, least)
-        return max(Tail.of(values).ceiling(), least)
+        worst, origin = max(values), 0.0 if self.is_error else statistics.median(values)
+        least = origin + _HEADROOM * (worst - origin)
+        return least if worst <= 4 * self.rounding else max(Tail.of(values).ceiling(), least)
 
 
 def advise(readings: Sequence[Reading]) -> Advice:
@@ -70,7 +69,8 @@ def advise(readings: Sequence[Reading]) -> Advice:
     size = statistics.median(each.size for each in readings)
     errors = _Series([each.error for each in readings], closest[0].epsilon * size)
     allowed = tolerance.at(size) if tolerance else 0.0
-    margins = _Series([x.margin for x in readings], errors.rounding / allowed if allowed else 0.0)
+    step = errors.rounding / allowed if allowed else 0.0
+    margins = _Series([each.margin for each in readings], step, tolerance is not None)
     if statistics.median(margins.values) > 1 and errors.usual >= _ROUNDING * errors.rounding:
         return Advice(None, "It fails at most seeds, so this is no matter of bad luck.")
     tried = f"held at {len(readings) - known:,} fresh seeds."

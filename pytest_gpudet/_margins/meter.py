@@ -25,6 +25,7 @@ _MOST_KEPT = 4000  # readings of one check. After those, only one that is the wo
 _ROUNDED = 1.02  # a check that computes in half precision may pass at this margin
 _RISK = 1e-4  # the chance of failing, at each seed, from which a check deserves advice
 _NARROW = 0.02  # the width of a tail that ends at a hard limit, as that of a probability does
+_FEW = 50  # seeds, in which a heavy tail may yet look light
 
 
 class _Site(NamedTuple):
@@ -188,12 +189,22 @@ def _as_called(function: str, caller: FrameType) -> str:
 
 
 def _risk(readings: list[Reading], doubt: float = 0.0) -> float:
-    risk = Tail.of([each.margin for each in readings]).chance_above(1.0, doubt)
+    tail = Tail.of([each.margin for each in readings])
+    if len(readings) < _FEW and tail.width > 0.2 and _is_worst_near_zero(readings):
+        tail = tail._replace(width=max(tail.width, 1))  # as for a sum that may cancel
+    risk = tail.chance_above(1.0, doubt)
     if risk and all(each.tolerance and each.tolerance.absolute for each in readings):
         # However near to zero an element comes, it fails only with an error above that part.
         shares = [x.error / x.tolerance.absolute for x in readings if x.tolerance]
         return min(risk, Tail.of(shares).chance_above(1.0, doubt))
     return risk
+
+
+def _is_worst_near_zero(readings: list[Reading]) -> bool:
+    """Tell whether the worst margin owes more to a small value than to a large error."""
+    worst = max(readings, key=lambda each: each.margin)
+    size, error = max(each.size for each in readings), max(each.error for each in readings)
+    return bool(worst.tolerance and worst.margin * worst.tolerance.at(size) > 2 * error)
 
 
 def _is_forecast_to_fail(readings: list[Reading]) -> bool:

@@ -22,8 +22,7 @@ def measured_sweep(case: Case, noise: NoiseFilter, seeds: int, *, last: bool) ->
     """Try up to so many seeds, and leave the checks' margins in `case`."""
     meter, cut_short = Meter(noise.run), False
     with ExitStack() as stack:
-        checks.watch(stack, meter.hear, everything=True)
-        stack.callback(hooks.watch_approx(_approx_classes()))
+        watch_checks(stack, meter)
         if case.session.options.margins:
             search = Search(meter, _clock(case, stack))
             findings = search(noise.fresh, case.schedule, case.seed, seeds)
@@ -35,10 +34,11 @@ def measured_sweep(case: Case, noise: NoiseFilter, seeds: int, *, last: bool) ->
     return findings
 
 
-def _approx_classes() -> list[type]:
-    base = type(pytest.approx(0.0)).__mro__[1]
-    classes: list[type] = base.__subclasses__()
-    return [each for each in classes if "__eq__" in vars(each)]
+def watch_checks(stack: ExitStack, meter: Meter) -> None:
+    """Until `stack` closes, the meter hears every kind of check."""
+    checks.watch(stack, meter.hear, everything=True)
+    approxes: list[type] = type(pytest.approx(0.0)).__mro__[1].__subclasses__()
+    stack.callback(hooks.watch_approx([each for each in approxes if "__eq__" in vars(each)]))
 
 
 def _clock(case: Case, stack: ExitStack) -> Callable[[], bool]:
