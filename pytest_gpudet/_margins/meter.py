@@ -58,6 +58,10 @@ class _History:
             self.by_seed[seed] = reading
         self.worst = max(self.worst, reading.margin)
 
+    @property
+    def varies(self) -> bool:
+        return any(each.margin < self.worst for each in self.by_seed.values())
+
     def closest(self) -> tuple[int, Reading]:
         return max(self.by_seed.items(), key=lambda pair: pair[1].margin)
 
@@ -136,10 +140,14 @@ class Meter:
         return any(history.worst > 1 for _, history in self._checks())
 
     def nearest(self) -> float:
-        """Return the worst margin of the checks that have held, and whose margin varies."""
-        held = (history for _, history in self._checks() if history.worst <= 1)
-        varying = (x for x in held if any(y.margin < x.worst for y in x.by_seed.values()))
-        return max((each.worst for each in varying), default=0.0)
+        """Return the worst margin of the checks that have held, and whose margin may yet grow."""
+        nearest = 0.0
+        for _, history in self._checks():
+            if nearest < history.worst <= 1:
+                tail = Tail.of([each.margin for each in history.by_seed.values()])
+                if tail.width > _NARROW or (history.seeds < 2 * _FEW and history.varies):
+                    nearest = history.worst
+        return nearest
 
     def risk(self, doubt: float) -> float:
         """Forecast the chance that the likeliest of the checks which have held fails at a seed."""

@@ -14,9 +14,9 @@ from pytest_gpudet._runs.trials import FreshRunner, Halt
 
 _SAME_DATA = 8  # seeds after which data that never varied are taken to be fixed
 _STEP = 10  # seeds between forecasts
-_WORTH_A_SEED = 7e-5  # the forecast chance of a failure
-_DOUBT = 20  # over the seeds so far: the standard errors by which a tail may be wider than it looks
-_NEAR = ((0.15, 60), (0.4, 300))  # a margin that varies and exceeds the first gets so many seeds
+_WORTH_A_SEED = 6e-5  # the forecast chance of a failure
+_DOUBT = 4.5  # over the root of the seeds: the standard errors by which a tail may be wider
+_NEAR = ((0.15, 60), (0.35, 1000))  # a margin that varies and exceeds the first gets so many seeds
 _FOR_ADVICE = 400  # seeds, for a check that has failed
 
 
@@ -59,7 +59,7 @@ class Search:
             return False
         nearest = meter.nearest()
         is_near = any(nearest > margin and seeds < wanted for margin, wanted in _NEAR)
-        return is_near or meter.risk(_DOUBT / seeds) >= _WORTH_A_SEED
+        return is_near or meter.risk(_DOUBT / seeds**0.5) >= _WORTH_A_SEED
 
     def _once_more(
         self, fresh: FreshRunner, schedule: Schedule, seed: int, findings: Findings

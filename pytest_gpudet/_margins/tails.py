@@ -36,6 +36,6 @@ class Tail(NamedTuple):
         threshold = self.top[-1]
         excess = sum(each - threshold for each in self.top) / max(len(self.top) - 1, 1)
         exponential = threshold + excess * math.log(self.share / 1e-6)
-        # A power law overrates a light tail, so it is taken a little narrower, and not as far.
-        power = threshold * math.pow(self.share / 1e-5, min(self.width - 0.05, 2))
-        return max(exponential, power)
+        # A power law overrates a light tail, and may underrate one that is wider than 0.25.
+        width = min(self.width + (self.width - 0.25) / 2, 2)
+        return max(exponential, threshold * math.pow(self.share / 1e-5, width))

@@ -69,17 +69,17 @@ CHECKS = {
         if s > 1: raise AssertionError
     """,
     "pandas": """
-        lib.testing.assert_series_equal(lib.Series(v * (1 + s * 1e-5)), lib.Series(v))
-        lib.testing.assert_series_equal(lib.Series([1.0]), lib.Series([1 - s / 2]), rtol=.5, atol=.3)
-        lib.testing.assert_frame_equal(*(lib.DataFrame({"a": ["x"], "b": [x * 1e-8]}) for x in (s, 0)))
-        lib.testing.assert_extension_array_equal(lib.array([s, None]), lib.array([1e-9, None]), atol=1)
+        P.assert_series_equal(lib.Series(v * (1 + s * 1e-5)), lib.Series(v))
+        P.assert_series_equal(lib.Series([1.0]), lib.Series([1 - s / 2]), rtol=0.5, atol=0.3)
+        P.assert_frame_equal(*(lib.DataFrame({"a": ["x"], "b": [x * 1e-8]}) for x in (s, 0)))
+        P.assert_extension_array_equal(lib.array([s, None]), lib.array([1e-9, None]), atol=1)
         assert (lib.Series(abs(v) * s) < 4).all()
     """,
     "torch": """
-        lib.testing.assert_close(lib.tensor([s * 1e-5]), lib.zeros(1))
-        lib.testing.assert_close({"a": [lib.tensor(s * 1e-7).double()]}, {"a": [lib.zeros(()).double()]})
-        lib.testing.assert_close(lib.tensor([s * 1e-5]).bfloat16(), lib.zeros(1).bfloat16())
-        lib.testing.assert_close(4 + 3 * s, 4.0, rtol=0.5, atol=1)
+        P.assert_close(lib.tensor([s * 1e-5]), lib.zeros(1))
+        P.assert_close(*({"a": [lib.tensor(x * 1e-7).double()]} for x in (s, 0)))
+        P.assert_close(lib.tensor([s * 1e-5]).bfloat16(), lib.zeros(1).bfloat16())
+        P.assert_close(4 + 3 * s, 4.0, rtol=0.5, atol=1)
         assert lib.allclose(lib.tensor(s * 1e-8), lib.tensor(0.0))
         assert lib.tensor(4 + 3 * s, requires_grad=True).allclose(lib.tensor(4.0), 0.5, atol=1)
         assert lib.isclose(lib.tensor([s]), lib.zeros(1), atol=1).all()
@@ -93,7 +93,8 @@ CHECKS = {
 
 @pytest.mark.parametrize("library", CHECKS)
 def test_a_margin_is_the_share_of_the_functions_own_tolerance(library):
-    names = NAMES | {"lib": pytest.importorskip(library)}
+    module = pytest.importorskip(library)
+    names = NAMES | {"lib": module, "P": getattr(module, "testing", None)}
     for line in map(str.strip, CHECKS[library].strip().splitlines()):
         for share in (0.9, 1.1):
             findings, margins = search(compiled(line, s=share, **names), most=1)
@@ -122,7 +123,8 @@ def test_a_margin_is_the_share_of_the_functions_own_tolerance(library):
 )
 def test_what_cannot_fail_by_a_tolerance_has_no_margin(body):
     findings, margins = search(compiled(body, **NAMES), most=2)
-    assert not findings.failed and margins.checks == ()
+    assert not findings.failed
+    assert margins.checks == ()
 
 
 def test_a_tolerance_of_zero_gives_a_number_that_json_can_hold():
@@ -166,5 +168,7 @@ def test_measuring_warns_of_nothing_and_runs_none_of_the_users_code():
     """
     with warnings.catch_warnings(action="error"):
         findings, margins = search(compiled(body, given=Counted(), **NAMES), most=1)
-    assert not findings.failed and Counted.calls == 1
-    assert len(margins.checks) == 2 and margins.unread == ("/project/lib.py:5",)
+    assert not findings.failed
+    assert Counted.calls == 1
+    assert len(margins.checks) == 2
+    assert margins.unread == ("/project/lib.py:5",)

@@ -49,7 +49,8 @@ def test_it_reports_the_closest_checks_from_several_workers(suite):
     )
     assert result.outcomes == {"test_flaky": "failed", "test_far": "passed", "test_fixed": "passed"}
     [flaky], far = result.tests["test_flaky"]["margins"], result.tests["test_far"]["margins"]
-    assert flaky["worst"] > 1 and 0 < flaky["advice"]["atol"] < 1e-4
+    assert flaky["worst"] > 1
+    assert 0 < flaky["advice"]["atol"] < 1e-4
     assert {(x["where"], x["check"], x["seeds"], x["advice"]) for x in far} == {
         ("test_it.py:9", "assert", 20, None),
         ("test_it.py:9", "math.isclose", 20, None),
@@ -94,7 +95,8 @@ def test_values_messages_and_warnings_stay_as_they_are(project):
         lines = re.findall(r"(?m)^E .*|.*Warning.*", re.sub(r"0x\w+", "", result.output))
         return lines, result.outcomes, result.tests["test_passes"]["values"]
 
-    assert told(measured) == told(usual) and "test_it.py:8: UserWarning" in usual.output
+    assert told(measured) == told(usual)
+    assert "test_it.py:8: UserWarning" in usual.output
     assert measured.tests["test_fails"]["margins"][0]["worst"] == 2
 
 

@@ -57,7 +57,9 @@ def test_advice_passes_fresh_seeds_and_still_catches_an_error_of_one_percent(nam
     body, given, changes = FLAKY[name]
     findings, margins = search(compiled(body, given=given, scale=1, **NAMES))
     [check] = margins.checks
-    assert findings.failed and check.worst > 1 and "fresh seeds" in check.note
+    assert findings.failed
+    assert check.worst > 1
+    assert "fresh seeds" in check.note
     assert {key for key in check.advice if check.advice[key] != given[key]} == changes
 
     sound, wrong = (compiled(body, given=check.advice, scale=x, **NAMES) for x in (1, 1.01))
@@ -83,7 +85,9 @@ def test_advice_passes_fresh_seeds_and_still_catches_an_error_of_one_percent(nam
 def test_where_no_modest_tolerance_would_do_none_is_advised(body, reason):
     findings, margins = search(compiled(body, **NAMES))
     [check] = margins.checks
-    assert findings.failed and check.advice is None and reason in check.note
+    assert findings.failed
+    assert check.advice is None
+    assert reason in check.note
 
 
 @pytest.mark.parametrize(
@@ -104,11 +108,13 @@ def test_a_test_that_is_far_from_failing_gets_few_seeds(body, seeds, data):
 
 def test_a_forecast_fails_nothing_and_a_hard_limit_gets_no_advice():
     findings, margins = search(compiled("assert abs(random.gauss(0, 1)) < 3.9", **NAMES), most=400)
-    assert not findings.failed and margins.seeds == 400
+    assert not findings.failed
+    assert margins.seeds == 400
     assert 5 <= margins.checks[0].advice["bound"] <= 10
 
     findings, margins = search(compiled("assert np.random.rand(20).max() < 1", **NAMES), most=100)
-    assert not findings.failed and not margins.checks[0].at_risk
+    assert not findings.failed
+    assert not margins.checks[0].at_risk
 
 
 def test_a_condition_that_ends_a_loop_is_no_check():
