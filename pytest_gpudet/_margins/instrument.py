@@ -66,8 +66,8 @@ def instrument(tree: ast.Module, rewrite: Callable[[], object] = lambda: None) -
             node.func = _seen(node.func, "call")
     first = next(n for n, each in enumerate(tree.body) if not _must_lead(each))
     statement = ast.ImportFrom(hooks.__name__, [ast.alias("see", _SEE)], 0)
-    tree.body.insert(first, ast.copy_location(statement, tree.body[first]))
-    ast.fix_missing_locations(tree)
+    statement.lineno = statement.end_lineno = tree.body[first].lineno
+    tree.body.insert(first, ast.fix_missing_locations(statement))
     return True
 
 
@@ -152,7 +152,11 @@ def _show_operands(node: ast.Compare, *, negated: bool) -> None:
 
 
 def _seen(node: ast.expr, role: str) -> ast.expr:
-    return ast.Call(ast.Name(_SEE, ast.Load()), [node, ast.Constant(role)], [])
+    name, text = ast.Name(_SEE, ast.Load()), ast.Constant(role)
+    call = ast.Call(name, [node, text], [])
+    for each in (name, text, call):
+        ast.copy_location(each, node)
+    return call
 
 
 def _span(node: ast.AST) -> _Span:

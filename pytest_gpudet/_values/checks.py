@@ -84,6 +84,8 @@ def _assertion(frame: FrameType) -> Iterator[None]:
 
 
 def _function(frame: FrameType) -> None:
+    if active.run is None or active.run.asserting:
+        return
     caller = frame.f_back or frame
     while caller.f_back and caller.f_code.co_name == "wrapper":  # a decorator of the check
         caller = caller.f_back

@@ -17,6 +17,7 @@ LIB = """
         assert error < 10
 """
 TESTS = """
+    '''pytest puts its own imports after this.'''
     import math, random, numpy as np, pytest
     from lib import check, small
     def test_flaky():
@@ -43,7 +44,7 @@ def test_it_reports_the_closest_checks_from_several_workers(suite):
         1,
         "margins of 5 checks in 3 tests",
         "1 at risk",
-        "lib.py:5, from test_it.py:5 (numpy.testing.assert_allclose)",
+        "lib.py:5, from test_it.py:6 (numpy.testing.assert_allclose)",
         "Use rtol=1e-05, atol=",
         "1 test had data that follow no seed of ours",
     )
@@ -52,8 +53,8 @@ def test_it_reports_the_closest_checks_from_several_workers(suite):
     assert flaky["worst"] > 1
     assert 0 < flaky["advice"]["atol"] < 1e-4
     assert {(x["where"], x["check"], x["seeds"], x["advice"]) for x in far} == {
-        ("test_it.py:9", "assert", 20, None),
-        ("test_it.py:9", "math.isclose", 20, None),
+        ("test_it.py:10", "assert", 20, None),
+        ("test_it.py:10", "math.isclose", 20, None),
         ("lib.py:7", "assert", 20, None),
     }
     assert suite.read("page.html").count('<svg class="margins"') == 5
