@@ -1,5 +1,6 @@
 """Compare two runs: take the verdict from their results, and the place from their graphs."""
 
+import gc
 import math
 from dataclasses import replace
 from functools import cached_property
@@ -23,7 +24,13 @@ def parting_of(here: Graph, there: Graph, *, is_training: bool = False) -> Parti
 
     `is_training`: the runs are whole tests or programs, whose parameters count among the results.
     """
-    return _Runs(here, there, is_training).parting()
+    was_collecting = gc.isenabled()
+    gc.disable()  # it would go through millions of numbers again and again, and free none
+    try:
+        return _Runs(here, there, is_training).parting()
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class _Runs:
@@ -42,15 +49,19 @@ class _Runs:
 
     @cached_property
     def _forward(self) -> Matching:
-        return Matching(*self._roundings)
+        return Matching(*self._roundings, skew=self._offsets[0] - self._offsets[1])
+
+    @cached_property
+    def _reversed(self) -> Matching:
+        return Matching(*self._roundings[::-1], skew=self._offsets[1] - self._offsets[0])
 
     @cached_property
     def _backward(self) -> Matching | None:
         """The matching from the other side, if that has nodes which this one lacks."""
         forward = self._forward
-        if all(forward.claimed[each] for each in forward.index.kin):
+        if not self._offsets[1] and all(forward.claimed[each] for each in forward.index.kin):
             return None
-        return Matching(*self._roundings[::-1])
+        return None if self._offsets[0] else self._reversed  # its first steps have no twins
 
     def parting(self) -> Parting | None:
         pairs = self._results()
@@ -77,6 +88,11 @@ class _Runs:
             finding = self._change(changed)
         if finding is not None:
             found = self._placed(found, finding)
+        elif changed and self._works_in_pieces():
+            self._remarks.append(
+                "One run works in other pieces, so few of their arrays have twins."
+            )
+            found = replace(found, is_explained=True)
         if self._join and found.verdict == "differs":
             found = self._with_resume(found, finding, self._join)
         if self._mismatch and found.why:
@@ -116,7 +132,7 @@ class _Runs:
     def _frontier(self) -> list[Pair]:
         """Stands in for the results of a run that was cut short: its last nodes that have twins."""
         is_here = len(self.here) <= len(self.there)
-        matching = self._forward if is_here else self._backward or Matching(*self._roundings[::-1])
+        matching = self._forward if is_here else self._reversed
         a, b, pairs = matching.a.graph, matching.b.graph, []
         for node in range(len(a) - 1, -1, -1):
             if matching.twin[node] != NONE and a.size[node] > 1 and a.digest[node] != NO_DIGEST:
@@ -129,18 +145,25 @@ class _Runs:
         return pairs
 
     def _is_rounding(self, pair: Pair) -> bool:
+        if self._offsets[1]:
+            return pair.swapped().is_rounding(self._reversed)
         if not pair.is_rounding(self._forward):
             return False
         return self._backward is None or pair.swapped().is_rounding(self._backward)
 
     def _change(self, changed: list[Pair]) -> Finding | None:
         """Finds the earliest change that reaches a result, from whichever side shows it best."""
-        found = _findings(self._forward, changed)
+        if not changed:
+            return None
+        found = [] if self._offsets[1] else _findings(self._forward, changed)
         if self._backward is not None:
             swapped = [each.swapped() for each in changed]
             found += [each.swapped() for each in _findings(self._backward, swapped)]
         if self._works_in_pieces():
-            sure = [each for each in found if each.way in _SURE] + self._in_pieces()
+            reached = self._ancestors(changed)
+            changes = (x for x in self._forward.changes.values() if x.node in reached)
+            sure = [traced_back(self._forward, x) for x in changes if x.way is Way.WEIGHT]
+            sure += [each for each in found if each.way in _SURE] + self._in_pieces()
             return min(sure, key=self._rank, default=None)
         best = min(found, key=self._rank, default=None)
         return best and (self._escaped_draw(best) or best)
@@ -149,7 +172,6 @@ class _Runs:
         if finding.here:
             position = finding.here[-1]
         else:  # what this run has of the inputs of the other's op
-            assert self._backward is not None or finding.there
             twins = self._backward.twin if self._backward else [NONE] * len(self.there)
             position = max((twins[x] for x in self.there.inputs(finding.there[0])), default=0)
         return position, finding.way is Way.DISTANCE, len(finding.here) + len(finding.there)
@@ -161,13 +183,13 @@ class _Runs:
         node, graph = finding.here[-1], self.here
         if finding.input is None and graph.site_of(finding.here[0]).role != "given":
             return None
-        step = curves.step_of(graph.ends, node)
+        step = graph.step_of(node)
         used = set(graph.edges)
         draws = [
             each
             for each in self._forward.changes.values()
             if each.way is Way.DRAW and each.node < node and each.node not in used
-            if curves.step_of(graph.ends, each.node) == step
+            if graph.step_of(each.node) == step
         ]
         return traced_back(self._forward, draws[-1]) if draws else None
 
@@ -211,19 +233,28 @@ class _Runs:
         here, there = (mine[found.here[0]],), (theirs[found.there[0]],)
         return [found._replace(here=here, there=there, way=Way.ARGUMENT)]
 
-    def _first_bit(self, unequal: list[Pair]) -> Finding | None:
-        """Finds the first node that differs at all, among those that the results were made from."""
-        matching, graph = self._forward, self.here
-        waiting = [each.here.node for each in unequal if each.here.node is not None]
-        reached = set(waiting)
+    def _ancestors(self, pairs: list[Pair]) -> set[int]:
+        """Returns the nodes that some results were made from, back to those with equal bits."""
+        waiting = [each.here.node for each in pairs if each.here.node is not None]
+        reached, is_exact = set(waiting), self._forward.is_exact
         while waiting:
-            inputs = {x for x in graph.inputs(waiting.pop()) if not matching.is_exact[x]} - reached
+            inputs = {x for x in self.here.inputs(waiting.pop()) if not is_exact[x]} - reached
             reached |= inputs
             waiting += inputs
-        paired = (x for x in reached if matching.is_met[x] and graph.digest[x] != NO_DIGEST)
+        return reached
+
+    def _first_bit(self, unequal: list[Pair]) -> Finding | None:
+        """Finds the first node that differs at all, among those that the results were made from."""
+        matching, graph, reached = self._forward, self.here, self._ancestors(unequal)
+        paired = (x for x in reached if matching.twin[x] != NONE and graph.digest[x] != NO_DIGEST)
+        paired = (x for x in paired if matching.is_met[x] or matching.distance[x] < 0.01)
         if (node := min((x for x in paired if not matching.is_exact[x]), default=None)) is None:
             return None
         apart = matching.distance[node] or matching.noise[node]
+        if matching.a.source[node] != node:  # a cast
+            return Finding((node,), (), Way.EXTRA, apart)
+        if node in matching.changes:
+            return traced_back(matching, matching.changes[node])
         return Finding((node,), (matching.twin[node],), Way.KERNEL, apart)
 
     def _blur(self) -> str | None:
@@ -244,7 +275,7 @@ class _Runs:
         if place.module is None and place.phase == "forward" and len(nodes) <= 2:
             place = place._replace(module=_module_that_holds(graph, nodes[-1]))
         position = max(self._rank(finding)[0], 0)  # type: ignore[call-overload]
-        step = curves.step_of(graph.ends, nodes[-1]) + self._offsets[graph is not here]
+        step = graph.step_of(nodes[-1]) + self._offsets[graph is not here]
         earlier = [n for n in range(position) if here.site_of(n).role in ("op", "line")]
         same = sum(matching.is_exact[n] for n in earlier)
         return replace(
@@ -254,7 +285,8 @@ class _Runs:
             on=site.on if len(nodes) == 1 else "",
             step=step if graph.updates or site.place.phase else None,
             distance=finding.distance if math.isfinite(finding.distance) else None,
-            why=why(here, there, finding),
+            why=why(here, there, finding, is_rounding=found.verdict == "rounding"),
+            is_explained=found.verdict == "differs" and _is_explained(here, there, finding),
             same_ops=same,
             rounded_ops=sum(matching.is_met[n] for n in earlier) - same,
             position=step if found.axis == "step" else position,
@@ -272,7 +304,8 @@ class _Runs:
         names = f"{', '.join(first)} and {last}" if first else last
         clause = f"{names} {'were' if first or last == resumes.WEIGHTS else 'was'} not restored"
         step = join.whole_step if found.step is None else found.step
-        return replace(found, why=f"{found.why}: {clause}" if found.why else clause, step=step)
+        words = f"{found.why}: {clause}" if found.why else clause
+        return replace(found, why=words, step=step, is_explained=True)
 
 
 def _findings(matching: Matching, changed: list[Pair]) -> list[Finding]:
@@ -287,6 +320,18 @@ def _findings(matching: Matching, changed: list[Pair]) -> list[Finding]:
     return [traced_back(matching, matching.changes[min(causes)])] if causes else []
 
 
+def _is_explained(here: Graph, there: Graph, finding: Finding) -> bool:
+    """Tells a change in the code from one that a set's order or a kernel's state may have made."""
+    if finding.way is not Way.DISTANCE:
+        return finding.way in (Way.ARGUMENT, Way.DRAW, Way.ACTIVATION, Way.EXTRA)
+    mine, theirs = here.site_of(finding.here[-1]), there.site_of(finding.there[-1])
+    arguments = (
+        here.detail_of(finding.here[-1]).arguments,
+        there.detail_of(finding.there[-1]).arguments,
+    )
+    return (mine.place.op, mine.form, arguments[0]) != (theirs.place.op, theirs.form, arguments[1])
+
+
 def _module_that_holds(graph: Graph, node: int) -> str | None:
     """Returns the module that has as a weight what an op outside any module has made."""
     reached = {node}
@@ -295,6 +340,6 @@ def _module_that_holds(graph: Graph, node: int) -> str | None:
             if (site := graph.site_of(later)).place.module:
                 positions = (n for n, each in enumerate(graph.inputs(later)) if each in reached)
                 names = {site.names[n] for n in positions if n < len(site.names)}
-                return site.place.module if site.on.rpartition(".")[2] in names else None
+                return site.place.module if names & {"weight", site.on.rpartition(".")[2]} else None
             reached.add(later)
     return None

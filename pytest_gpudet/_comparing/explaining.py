@@ -1,6 +1,7 @@
 """Follow a change back to the op or line that brought it in, and say why that differs."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from pytest_gpudet._comparing.graph import Graph
@@ -49,6 +50,12 @@ def traced_back(matching: Matching, change: Change) -> Finding:
             position = next((n for n, (x, y) in enumerate(views) if x != y), None)
             return Finding((node,), (twin,), Way.DISTANCE, apart, position)
         position, x, y = unlike[0]
+        if _has_other_numbers(matching, x, y):
+            return Finding((x,), (y,), Way.ARGUMENT, distance(a.graph.row(x), b.graph.row(y)))
+        is_astray = matching.is_met[x] and not matching.share_step(x, matching.twin[x])
+        if is_astray and a.traits[x][:2] == b.traits[y][:2] and matching.share_step(x, y):
+            node, twin = x, y  # it has the bits that the other run had at another step
+            continue
         is_made = bool(a.graph.inputs(x) or b.graph.inputs(y))
         is_known = matching.is_met[x] and matching.claimed[matching.index.kin[y]]
         is_stale = matching.is_met[x] and not a.graph.inputs(x)
@@ -70,6 +77,21 @@ def traced_back(matching: Matching, change: Change) -> Finding:
         is_unclaimed[twin] = is_unclaimed[twin] or not matching.is_met[node]
     here, there = _stretch(a.graph, node, is_open), _stretch(b.graph, twin, is_unclaimed)
     return Finding(here, there, Way.DISTANCE if here and there else Way.EXTRA, apart)
+
+
+def _has_other_numbers(matching: Matching, node: int, twin: int) -> bool:
+    """Tells whether one op made two nodes of inputs that agree, but with other arguments."""
+    a, b = matching.a, matching.b
+    mine, theirs = a.graph.inputs(node), b.graph.inputs(twin)
+    if a.traits[node][:2] != b.traits[twin][:2] or len(mine) != len(theirs) or not mine:
+        return False
+    arguments = a.graph.detail_of(node).arguments, b.graph.detail_of(twin).arguments
+    has_draw = GENERATOR in dict(arguments[0])
+    return (
+        arguments[0] != arguments[1]
+        and not has_draw
+        and not any(map(partial(_differ, matching), mine, theirs))
+    )
 
 
 def _are_factories(a: Graph, node: int, b: Graph, twin: int) -> bool:
@@ -94,6 +116,15 @@ def _differ(matching: Matching, node: int, other: int) -> bool:
 
 def _before_write(graph: Graph, node: int) -> tuple[int, ...]:
     """A write to a part of an array is known by the op that made the part."""
+    while (
+        graph.site_of(node).role == "write" and graph.site_of(graph.inputs(node)[0]).role == "write"
+    ):
+        if (
+            graph.site_of(earlier := graph.inputs(node)[0]).place.where
+            != graph.site_of(node).place.where
+        ):
+            break
+        node = earlier
     return (graph.inputs(node)[-1] if graph.site_of(node).role == "write" else node,)
 
 
@@ -143,7 +174,7 @@ def _common(values: list[object]) -> str | None:
     return str(values[0]) if len(set(values)) == 1 and values[0] is not None else None
 
 
-def why(here: Graph, there: Graph, finding: Finding) -> str | None:
+def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> str | None:
     """Says in one clause what differs. "Was" is of the other run."""
     if not finding.there:
         return f"only this run has {_ops(here, finding.here)}"
@@ -161,13 +192,13 @@ def why(here: Graph, there: Graph, finding: Finding) -> str | None:
         if max(len(finding.here), len(finding.there)) > _LONGEST_STRETCH:
             return None
         if mine.role == theirs.role == "line":
-            return "the code differs, and gives another result from inputs that agree"
+            return f"its code differs, and {'rounds in another way' if is_rounding else 'so does its result'}"
         return (
             f"this run has {_ops(here, finding.here)}, and the other {_ops(there, finding.there)}"
         )
     if finding.input is not None:
         return _input(here, node, there, twin, finding.input)
-    return _same_op(here, node, there, twin)
+    return _same_op(here, node, there, twin, is_rounding)
 
 
 def _ops(graph: Graph, stretch: tuple[int, ...]) -> str:
@@ -202,7 +233,7 @@ def _sizes(label: str, here: Graph, node: int, there: Graph, twin: int) -> str:
     return f"{label} differs" + (f" by {apart:.2g}" if math.isfinite(apart) else "")
 
 
-def _same_op(here: Graph, node: int, there: Graph, twin: int) -> str:
+def _same_op(here: Graph, node: int, there: Graph, twin: int, is_rounding: bool) -> str:
     mine, theirs = here.detail_of(node), there.detail_of(twin)
     given = (
         [graph.digest[x] for x in graph.inputs(n)] for graph, n in ((here, node), (there, twin))
@@ -221,7 +252,8 @@ def _same_op(here: Graph, node: int, there: Graph, twin: int) -> str:
         clauses.append("it gives NaNs or infinities in other places")
     if not clauses:
         what = "what it calls" if here.site_of(node).role == "line" else "its kernel"
-        clauses.append(f"its arguments are the same too, so {what} gives another result")
+        does = "rounds in another way" if is_rounding else "gives another result"
+        clauses.append(f"its arguments are the same too, so {what} {does}")
     return "; ".join([inputs, *clauses[:3]] if here.inputs(node) else clauses[:3])
 
 

@@ -1,6 +1,7 @@
 """A run as a graph of arrays, held in columns, since it may have millions of nodes."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -82,6 +83,10 @@ class Graph:
     def detail_of(self, node: int) -> Detail:
         return self.details[self.detail[node]]
 
+    def step_of(self, node: int) -> int:
+        """Returns the number of optimizer steps that had ended when a node was made."""
+        return bisect_right(self.ends, node)
+
     def row(self, node: int) -> list[float]:
         found: list[float] = self.sketch[node].tolist()
         return found
@@ -105,6 +110,11 @@ class Graph:
         found = dict(zip(self.digest, range(len(self)), strict=True))
         found.pop(NO_DIGEST, None)
         return found
+
+    @cached_property
+    def first_turns(self) -> dict[int, int]:
+        """The first node of each site."""
+        return dict(zip(reversed(self.site), range(len(self) - 1, -1, -1), strict=True))
 
     @cached_property
     def ends(self) -> list[int]:

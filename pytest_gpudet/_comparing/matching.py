@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
+from pytest_gpudet._comparing.graph import NO_DIGEST
 from pytest_gpudet._comparing.index import FAR, NEAR, NONE, Index
 from pytest_gpudet._comparing.rounding import Effect, Rounding, allowed, unit
 from pytest_gpudet._comparing.sketches import distance
@@ -50,8 +51,11 @@ class Change(NamedTuple):
 class Matching:
     """Follows the nodes of `a` in their order. Each list has an entry for each of them."""
 
-    def __init__(self, a: Rounding, b: Rounding, *, trusts_ops: bool = True) -> None:
-        """Without `trusts_ops`, the edges are too coarse to show that two ops are the same."""
+    def __init__(self, a: Rounding, b: Rounding, *, skew: int = 0, trusts_ops: bool = True) -> None:
+        """`skew` is what to add to the number of a step of `a`, for the same step of `b`.
+
+        Without `trusts_ops`, the edges are too coarse to show that two ops are the same.
+        """
         self.a, self.b, self.index, count = a, b, Index(b), len(a.graph)
         self.twin = [NONE] * count
         self.distance = [0.0] * count  # from the twin; for a node that has none, an input's
@@ -63,13 +67,14 @@ class Matching:
         self.other_noise = [-1.0] * len(b.graph)  # for the nodes of `b`, once it is known
         self.claimed = [False] * len(b.graph)
         self.escaped_noise = 0.0  # the most in a number that Python has been given
-        self._trusts_ops = trusts_ops
+        self._skew, self._trusts_ops = skew, trusts_ops
         self._confirmed: set[int] = set()  # changes after which both runs go on alike
         self._is_constant = [False] * count  # it was made from no floating-point data
+        self._claims: dict[int, float] = {}  # the distance, for nodes of `b` with a far twin
         self._estimates: list[float] = []
-        self._turns: Counter[int] = Counter()
+
         self._misses: Counter[int] = Counter()
-        self._cursor, self._recent_noise = 0, 0.0
+        self._cursor = 0  # the last twin
         self._follow()
 
     def _follow(self) -> None:
@@ -92,10 +97,33 @@ class Matching:
                 self.claimed[twin] = True
                 if digest not in index.repeated:
                     self._cursor = twin
-            else:
+            elif inputs and digest != NO_DIGEST and digest == graph.digest[inputs[0]]:
+                self._copy(node, inputs[0], is_exact=False)
+            elif not (inputs and self._keeps_pace(node, inputs)):
                 self._visit(node, inputs)
             if graph.size[node] == 1 and not self.is_exact[node] and self.cause[node] == NONE:
                 self._note_number(node)
+
+    def _keeps_pace(self, node: int, inputs: list[int]) -> bool:
+        """Pairs a node with the other run's next, if that is plainly its twin, as most are."""
+        a, b, twin, kin = self.a.graph, self.b.graph, self._cursor + 1, self.index.kin
+        if twin >= len(kin) or self.a.traits[node].name != self.b.traits[twin].name:
+            return False
+        start, end = b.starts[twin], b.starts[twin + 1]
+        if end - start != len(inputs) or a.details[a.detail[node]] != b.details[b.detail[twin]]:
+            return False
+        worst = own = max(self.a.unit[node], self.b.unit[twin])
+        for mine, theirs in zip(inputs, b.edges[start:end], strict=True):
+            if not self.is_met[mine] or kin[self.twin[mine]] != kin[theirs]:
+                return False
+            worst = self.noise[mine] if self.noise[mine] > worst else worst
+        if a.size[node] < _FEW or a.scale[node] > 1e3 or a.views_of(node) != b.views[start:end]:
+            return False
+        if not (apart := distance(a.sketch[node].tolist(), b.sketch[twin].tolist())) <= 4 * worst:
+            return False
+        self._pair(node, twin, apart, apart if apart > own else own)
+        self.is_met[node] = True
+        return True
 
     def _copy(self, node: int, source: int, *, is_exact: bool) -> None:
         self.twin[node], self.distance[node] = self.twin[source], self.distance[source]
@@ -116,7 +144,7 @@ class Matching:
             return
         theirs = [NONE if twins[each] == NONE else kin[twins[each]] for each in inputs]
         key = a.traits[node].name, graph.size[node], *theirs, *graph.views_of(node)
-        if not (alike := self.index.made_alike(key, self._cursor)):
+        if not (alike := self.index.made_alike(key, self._around(node))):
             self._search(node, inputs, row, NONE)
             return
         twin = alike[0]
@@ -128,7 +156,12 @@ class Matching:
         other = self.b.graph
         has_others = self.a.graph.detail_of(node).arguments != other.detail_of(twin).arguments
         apart = distance(row, other.row(twin))
-        return has_others, apart if apart == apart else 0.0, abs(twin - self._cursor)
+        is_astray = has_others and not self.share_step(node, twin)
+        return has_others, is_astray, apart if apart == apart else 0.0, abs(twin - self._cursor)
+
+    def share_step(self, node: int, other: int) -> bool:
+        mine, theirs = self.a.graph.step_of(node), self.b.graph.step_of(other)
+        return mine + self._skew == theirs
 
     def _visit_alike(self, node: int, inputs: list[int], row: list[float], twin: int) -> None:
         """Judges a node that the same op made of twin inputs."""
@@ -151,6 +184,8 @@ class Matching:
             self._depart(node, inputs, Change(node, twin, Way.DISTANCE, apart, noise), True)
         elif apart <= allowed(noise) and self._undoes(inputs, apart, noise if way is None else 0):
             self._meet(node, twin, apart, noise)
+            if not is_met:  # what is left of a change must not pass for noise
+                self.noise[node] = self.other_noise[twin] = min(self.noise[node], 4 * noise)
         else:
             self._search(node, inputs, row, twin, way if is_met else None)
 
@@ -187,17 +222,12 @@ class Matching:
     def _pass_on(self, node: int, inputs: list[int], twin: int, apart: float) -> None:
         """Accepts what the same op makes of twins, unless no rounding could have made it."""
         a, graph = self.a, self.a.graph
-        own = max(a.unit[node], self.b.unit[twin])
-        self._turns[graph.site[node]] = turn = self._turns[graph.site[node]] + 1
-        is_plain = graph.size[node] >= _FEW and graph.scale[node] <= 1e3
-        if is_plain and apart <= 8 * max([own, *[self.noise[each] for each in inputs]]):
-            self._meet(node, twin, apart, own)  # as most do
-            return
+        is_first_turn = graph.first_turns[graph.site[node]] == node
         noise, traits = self._noise_of_pair(node, twin), a.traits[node]
         role, limit = graph.site_of(node).role, math.inf
         if not inputs or all(self.is_exact[each] for each in inputs):
             limit = (100 if traits.is_sensitive and role == "op" else 4) * allowed(noise)
-        elif a.unit[node] and (turn <= 2 if role != "op" else not traits.is_sensitive):
+        elif a.unit[node] and (is_first_turn if role != "op" else not traits.is_sensitive):
             limit = 100 * allowed(noise)
         if (
             role == "op"
@@ -215,11 +245,17 @@ class Matching:
         if not changed or apart > allowed(noise):
             return bool(changed) and (apart < _RELATED or self._misses[NONE] > 4 * _PATIENCE)
         is_diluted = self.a.traits[node].effect is Effect.ADDS and len(changed) == 1
+        is_diluted = is_diluted and self._carries_change(changed[0])
         return is_diluted or self.a.is_swamped(node) or not self._undoes(inputs, apart, noise)
+
+    def _carries_change(self, node: int) -> bool:
+        if (cause := self.cause[node]) == NONE:
+            return False
+        return self.changes[cause].is_certain or self.distance[node] > allowed(self.noise[node])
 
     def _undoes(self, inputs: list[int], apart: float, noise: float) -> bool:
         """Tells whether a distance has fallen too far for a change to have been merely diluted."""
-        carried = [self.distance[each] for each in inputs if self.cause[each] != NONE]
+        carried = [self.distance[each] for each in inputs if self._carries_change(each)]
         return not carried or _DROP * max(apart, noise) < max(carried)
 
     def _search(
@@ -235,11 +271,15 @@ class Matching:
             else:
                 self._depart(node, inputs, Change(node, twin, Way.DISTANCE, apart, noise), False)
             return
-        other = alike if alike != NONE else self._stand_in(node, inputs)
-        if other == NONE and twin != NONE and apart < _RELATED:
-            is_extra = any(self.are_twins(each, twin) for each in inputs)
-            other = twin if is_extra or not self.claimed[self.index.kin[twin]] else NONE
-            way = Way.EXTRA if is_extra else None
+        is_near = twin != NONE and apart < _RELATED
+        is_extra = is_near and any(self.is_met[x] and self.are_twins(x, twin) for x in inputs)
+        is_near = is_near and self.share_step(node, twin)
+        is_free = is_near and _DROP * apart < self._claims.get(self.index.kin[twin], 0.0)
+        is_free = is_near and (is_free or not self.claimed[self.index.kin[twin]])
+        least = 2 if is_extra or (is_free and apart < _RELATED / _DROP) else 0
+        other = alike if alike != NONE else self._stand_in(node, inputs, least)
+        if other == NONE and (is_extra or is_free):
+            other, way = twin, Way.EXTRA if is_extra else None
         if other == NONE:
             self._leave_open(node, inputs)
             return
@@ -256,7 +296,7 @@ class Matching:
             return found
         self._misses[size] = misses = self._misses[size] + 1
         for reach in (NEAR, FAR) if misses < _PATIENCE or not misses % 16 else (NEAR,):
-            twin = self.index.nearest(size, row, self._cursor, reach)
+            twin = self.index.nearest(size, row, self._around(node), reach)
             if (apart := distance(row, self.b.graph.row(twin))) < _RELATED:
                 found = twin, apart, self._noise_of_pair(node, twin)
                 if apart <= 4 * found[2]:
@@ -283,15 +323,29 @@ class Matching:
             return Way.ACTIVATION if self.are_twins(inputs[0], b.graph.inputs(twin)[0]) else None
         return None
 
-    def _stand_in(self, node: int, inputs: list[int]) -> int:
-        """Finds an unclaimed node with the same op, or one that another op made of these inputs."""
+    def _around(self, node: int) -> int:
+        """Returns the last twin if that is in the node's step, or else the like place in it."""
+        a, b = self.a.graph, self.b.graph
+        step = a.step_of(node)
+        if self.share_step(node, self._cursor) or not 0 <= step + self._skew < len(b.ends):
+            return self._cursor
+        if step == len(a.ends):
+            return b.ends[step + self._skew - 1] if step + self._skew else 0
+        start = b.ends[step + self._skew - 1] if step + self._skew else 0
+        return max(b.ends[step + self._skew] - (a.ends[step] - node), start)
+
+    def _stand_in(self, node: int, inputs: list[int], best: int) -> int:
+        """Finds an unclaimed node with the same op, or one that another op made of these inputs.
+
+        It must score above `best`: 1 for its place, 2 for the inputs, 3 for the op and an input.
+        """
         if self._misses[NONE] > 16 * _PATIENCE:
             return NONE
         graph, kin, mine = self.b.graph, self.index.kin, self.a.traits[node]
         given = [NONE if self.twin[each] == NONE else kin[self.twin[each]] for each in inputs]
-        best, found = 0, NONE
-        for other in self.index.neighbours(self.a.graph.size[node], self._cursor):
-            if self.claimed[kin[other]]:
+        found = NONE
+        for other in self.index.neighbours(self.a.graph.size[node], self._around(node)):
+            if self.claimed[kin[other]] or not self.share_step(node, other):
                 continue
             theirs, traits = [kin[each] for each in graph.inputs(other)], self.b.traits[other]
             if traits.name == mine.name:
@@ -304,11 +358,16 @@ class Matching:
                 best, found = score, other
         return found
 
+    def _noise_before(self, node: int) -> float:
+        """Returns the noise that what was made out of our sight may have from the latest nodes."""
+        latest = range(max(node - 32, 0), node)
+        return min(max((self.distance[x] for x in latest if self.is_met[x]), default=0.0), 0.1)
+
     def _visit_given(self, node: int, row: list[float]) -> None:
         a, b, site = self.a, self.b, self.a.graph.site_of(node)
         is_weight = site.role == "weight"
         self.noise[node] = a.unit[node] and max(
-            a.unit[node], 0 if is_weight else self._recent_noise
+            a.unit[node], 0 if is_weight else self._noise_before(node)
         )
         twin, apart, _ = self._by_contents(node, row)
         named = [
@@ -358,7 +417,9 @@ class Matching:
         if other is not None:
             sides.append((self._other_noise(other), self.b.graph.scale[other]))
         found = max((x * y for x, y in sides), default=0) / max((y for _, y in sides), default=1)
-        return found if len(sides) == 2 else max(found, self.escaped_noise, self._recent_noise)
+        if len(sides) == 2:
+            return found
+        return max(found, self.escaped_noise, self._noise_before(len(self.noise)))
 
     def noise_without_twins(self) -> list[float]:
         """Returns each node's noise if every op had rounded in another way, as a compiler's do."""
@@ -380,13 +441,14 @@ class Matching:
             noise = max(self.a.unit[node], self.b.unit[twin])
         self._pair(node, twin, apart, max(apart, noise))
         self.is_met[node] = True
-        self._recent_noise = max(self._recent_noise * 0.9, min(apart, 0.1))
 
     def _depart(self, node: int, inputs: list[int], change: Change, is_alike: bool) -> None:
         """Pairs two nodes that differ by more. The change is new unless an input has one."""
         apart = change.distance
         if apart != apart or self.a.is_swamped(node):
             apart = max([self.distance[each] for each in inputs], default=0.0)
+        if not self.claimed[kin := self.index.kin[change.twin]] or kin in self._claims:
+            self._claims[kin] = min(apart, self._claims.get(kin, apart))
         self._pair(node, change.twin, apart, change.noise)
         if is_alike:
             self._confirmed.update(self.cause[each] for each in inputs)

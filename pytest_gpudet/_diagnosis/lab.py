@@ -36,6 +36,7 @@ class Subject(NamedTuple):
     fixtures: Mapping[str, object] = {}  # the values of its wider fixtures
     has_ops: bool = False  # a library is loaded that shows us its ops
     crash: str = ""  # the line at which it raised, and the message
+    is_plain_bug: bool = False  # the two sides of its check differ by what their code does
     extend_time: Callable[[], object] = lambda: None  # to what is kept for locating
 
 
@@ -112,11 +113,11 @@ class Lab:
         self.hidden_by |= trial.observed.hidden_by if trial.observed else set()
         return trial
 
-    def holding(self, held: frozenset[object]) -> "Lab":
+    def freezing(self, ops: frozenset[object]) -> "Lab":
         """Return a new lab, in whose every run these ops are frozen."""
 
         def run(conditions: Conditions, reference: Trial | None = None, **_: bool) -> Trial:
-            return self._run(conditions.using(frozen_ops=held), reference)
+            return self._run(conditions.using(frozen_ops=ops), reference)
 
         return Lab(run, self._fresh, self.subject, self.findings)
 

@@ -263,6 +263,11 @@ def pass_on_operands(
     return together(replace(rewriter, "visit", visit), replace(rewrite, "PYC_TAIL", tail))
 
 
+def unittest_failure(item: pytest.Item) -> BaseException | None:
+    """Return what a unittest method has just raised, which does not leave pytest's call of it."""
+    return next((each.value for each in getattr(item, "_excinfo", None) or ()), None)
+
+
 def around_rewriting(
     change: Callable[[ast.Module, Callable[[], None]], object],
 ) -> Callable[[], Any]:

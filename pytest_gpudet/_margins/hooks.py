@@ -13,7 +13,7 @@ from typing import Any
 from pytest_gpudet._patching.attributes import Undo, replace, together
 from pytest_gpudet._patching.callers import frame_owner
 from pytest_gpudet._patching.ownership import Owner
-from pytest_gpudet._values.checks import announce
+from pytest_gpudet._values.checks import announce, is_being_compiled
 
 _MATH = {"a": None, "b": None, "rel_tol": 1e-9, "abs_tol": 0.0}
 _ARRAYS = {"rtol": 1e-5, "atol": 1e-8, "equal_nan": False}
@@ -51,7 +51,7 @@ def see(value: Any, role: str) -> Any:
     `role` is "call", or for an operand its relation to the one before, "<" or ">", if it has
     one, and then "," if another follows.
     """
-    if _is_being_compiled() or _thread != threading.get_ident():
+    if is_being_compiled() or _thread != threading.get_ident():
         return value
     if role == "call":
         return _announcing(value)
@@ -63,13 +63,6 @@ def see(value: Any, role: str) -> Any:
     if role[-1] == ",":
         _earlier[id(frame)] = value
     return value
-
-
-def _is_being_compiled() -> bool:
-    """Tell whether torch.compile is reading this very code, or a trace is being recorded."""
-    if (torch := sys.modules.get("torch")) is None or not hasattr(torch, "compiler"):
-        return False
-    return bool(torch.compiler.is_dynamo_compiling() or torch._C._is_tracing())
 
 
 def _announcing(function: Any) -> Any:

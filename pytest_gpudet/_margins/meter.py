@@ -74,8 +74,9 @@ class Meter:
         self._histories: dict[_Site, _History] = {}
         self._readings: dict[_Site, Reading] | None = None  # of the run in progress, in order
         self._heard: object = None  # that run. Others may follow within the call, as experiments
-        self._first: tuple[int, object] | None = None  # the first run's seed and data
+        self._first: tuple[int, object, dict[_Site, Reading]] | None = None  # seed and data
         self.unread: set[str] = set()
+        self.raised = 0  # runs
         self.has_data = False
         self.varies_by_seed = self.varies_at_one_seed = False
 
@@ -88,6 +89,7 @@ class Meter:
                 trial = self._run(conditions, reference, last=last)
         finally:
             self._readings = self._heard = None
+        self.raised += trial.error is not None
         if not trial.skipped or trial.error:
             self._file(conditions.seed, readings, passed=trial.error is None)
             self._compare_data(conditions.seed, trial, readings)
@@ -122,12 +124,14 @@ class Meter:
 
     def _compare_data(self, seed: int, trial: Trial, readings: dict[_Site, Reading]) -> None:
         self.has_data |= bool(readings or trial.values)
-        if self._first is None:
-            self._first = seed, (trial.result, readings)
-        elif seed == self._first[0]:
-            self.varies_at_one_seed |= (trial.result, readings) != self._first[1]
-        elif not self.varies_by_seed:
-            self.varies_by_seed = (trial.result, readings) != self._first[1]
+        self._first = first_seed, result, first = self._first or (seed, trial.result, readings)
+        if seed == first_seed or not self.varies_by_seed:
+            # A check that only one run makes, as in a cached function, is no difference in data.
+            differs = trial.result != result or any(
+                readings.get(x, y) != y for x, y in first.items()
+            )
+            self.varies_at_one_seed |= differs and seed == first_seed
+            self.varies_by_seed |= differs and seed != first_seed
 
     def _checks(self) -> Iterator[tuple[_Site, _History]]:
         """Yield the checks that fail the test if they go beyond their limits.
@@ -198,8 +202,10 @@ def _as_called(function: str, caller: FrameType) -> str:
 
 def _risk(readings: list[Reading], doubt: float = 0.0) -> float:
     tail = Tail.of([each.margin for each in readings])
-    if len(readings) < _FEW and tail.width > 0.2 and _is_worst_near_zero(readings):
-        tail = tail._replace(width=max(tail.width, 1))  # as for a sum that may cancel
+    # Where a sum may cancel, the width is 1, however light a small sample looks.
+    gain = _gain_near_zero(readings) if len(readings) < 4 * _FEW else 0
+    if gain > 20 or (gain > 2 and len(readings) < _FEW and tail.width > 0.2):
+        tail = tail._replace(width=max(tail.width, 1))
     risk = tail.chance_above(1.0, doubt)
     if risk and all(each.tolerance and each.tolerance.absolute for each in readings):
         # However near to zero an element comes, it fails only with an error above that part.
@@ -208,11 +214,11 @@ def _risk(readings: list[Reading], doubt: float = 0.0) -> float:
     return risk
 
 
-def _is_worst_near_zero(readings: list[Reading]) -> bool:
-    """Tell whether the worst margin owes more to a small value than to a large error."""
+def _gain_near_zero(readings: list[Reading]) -> float:
+    """Return the worst margin, over that which the largest error has beside the largest value."""
     worst = max(readings, key=lambda each: each.margin)
     size, error = max(each.size for each in readings), max(each.error for each in readings)
-    return bool(worst.tolerance and worst.margin * worst.tolerance.at(size) > 2 * error)
+    return worst.margin * worst.tolerance.at(size) / error if worst.tolerance and error else 0.0
 
 
 def _is_forecast_to_fail(readings: list[Reading]) -> bool:

@@ -36,6 +36,8 @@ def read(value: Any) -> Numbers:
     pandas = sys.modules.get("pandas")
     if pandas and issubclass(kind, pandas.Series | pandas.DataFrame | pandas.Index):
         return _of_array(value.to_numpy())
+    if (torch := sys.modules.get("torch")) and torch.jit.is_tracing():  # it would warn of us
+        raise TypeError(kind)
     with registry.unobserved():
         for library in registry.loaded():
             if isinstance(raw := library.unpack(value), Raw):

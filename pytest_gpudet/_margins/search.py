@@ -38,7 +38,7 @@ class Search:
         return findings
 
     def _goes_on(self, tally: SeedTally) -> bool:
-        if not self._is_needed(tally.seeds + 1, len(tally.failing_seeds)):
+        if not self._is_needed(tally.seeds + 1, self._meter.raised):
             return False
         self.cut_short = not self._has_time()
         return not self.cut_short

@@ -22,7 +22,8 @@ def entries(result: Result) -> list[dict[str, Any]]:
 
 def closest(results: Sequence[Result]) -> list[tuple[Result, Margin]]:
     """Return every check that used any of its tolerance: those at risk, and then the others."""
-    pairs = [(x, y) for x in results if x.margins for y in x.margins.checks if y.worst]
+    wanted = (each for each in results if each.outcome != "xfailed" or each.differed)
+    pairs = [(x, y) for x in wanted if x.margins for y in x.margins.checks if y.worst]
     return sorted(pairs, key=lambda pair: (not pair[1].at_risk, -pair[1].worst, pair[0].nodeid))
 
 
@@ -37,8 +38,9 @@ def summary(results: Sequence[Result], *, asked: bool, verbose: bool) -> Iterato
     if asked:
         count = max(count, _AT_RISK_SHOWN if verbose else _FEWEST_SHOWN)
     for result, margin in pairs[:count]:
-        yield f"  {share(margin):>7}  {heading(result, margin)}"
         indent = " " * 11
+        yield f"  {share(margin):>7}  {place(margin)}, {margin.check}"
+        yield f"{indent}in {result.nodeid}"
         text = " ".join(sentences(margin))
         yield from textwrap.wrap(text, 100, initial_indent=indent, subsequent_indent=indent)
     if at_risk > count:
@@ -55,7 +57,7 @@ def totals(results: Sequence[Result]) -> str:
     return (
         f"margins of {counted(len(checks), 'check')} in {counted(len(measured), 'test')}, from "
         f"{counted(sum(each.seeds for each in measured), 'seed')}: "
-        f"{sum(each.at_risk for each in checks):,} at risk"
+        f"{sum(margin.at_risk for _, margin in closest(results)):,} at risk"
     )
 
 
@@ -82,9 +84,8 @@ def share(margin: Margin) -> str:
     return f"{margin.worst:.3g}" if 0.99 < margin.worst < 1000 else f"{margin.worst:.2g}"
 
 
-def heading(result: Result, margin: Margin) -> str:
-    via = f", from {margin.via}" if margin.via else ""
-    return f"{margin.where}{via} ({margin.check}), in {result.nodeid}"
+def place(margin: Margin) -> str:
+    return f"{margin.where} (from {margin.via})" if margin.via else margin.where
 
 
 def sentences(margin: Margin) -> Iterator[str]:

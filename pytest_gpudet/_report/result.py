@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from pytest_gpudet._comparing.parting import Parting
     from pytest_gpudet._diagnosis.diagnosis import Diagnosis
     from pytest_gpudet._margins.margin import Margins
+    from pytest_gpudet._patching.callers import Place
     from pytest_gpudet._runs.rates import SeedTally, Tally
     from pytest_gpudet._values.difference import Comparison
 
@@ -63,6 +64,14 @@ class TraceCheck(NamedTuple):
         return bool(self.problem or (self.parting and self.parting.fails(exact=self.is_exact)))
 
 
+class Emulated(NamedTuple):
+    """What --gpudet-shake=atomics did in a test."""
+
+    reordered: tuple[str, ...]  # the ops' names
+    left_to_libraries: "tuple[Place, ...]"  # ops that may vary on a GPU, and cannot be emulated
+    has_compiled: bool  # its process has compiled code, which is not reordered
+
+
 class SuiteSeeded(NamedTuple):
     """A generator that was left to the suite."""
 
@@ -87,6 +96,8 @@ class Result:
     repeated: bool = False
     swept: bool = False
     sanitized: bool = False
+    emulated: Emulated | None = None
+    could_emulate: bool = False  # it was audited with PyTorch loaded, and on no GPU
     suite_seeded: tuple[SuiteSeeded, ...] = ()
     base_seed_consumers: tuple[str, ...] = ()  # what drew numbers for it from the base seed
 
@@ -121,10 +132,16 @@ class Result:
 
     @property
     def culprit(self) -> str | None:
-        parting = self.parting if self.parting and self.parting.verdict != "same" else None
-        is_blamed = parting and self.cause in (None, "always-fails") and self.reproduce is not None
-        where = parting.place.where if parting and (is_blamed or self.outcome == "failed") else None
-        return (self.diagnosis.culprit if self.diagnosis else None) or where
+        found = self.diagnosis.culprit if self.diagnosis else None
+        has_failed = self.reproduce is not None or self.outcome == "failed"
+        if found is None and self.parting and has_failed and self.cause in (None, "always-fails"):
+            is_exact = bool(
+                (self.trace and self.trace.fails) or (self.diagnosis and self.diagnosis.parting)
+            )
+            return (
+                self.parting.place.where if is_exact or self.parting.verdict == "differs" else None
+            )
+        return found
 
     @property
     def differed(self) -> bool:

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from pytest_gpudet._report import parting
+from pytest_gpudet._report import atomics, parting
 from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result
 from pytest_gpudet._report.words import counted, footer
 
@@ -83,7 +83,11 @@ def _explanation(result: Result) -> Iterator[str]:
         yield f"{each.generator} was left to the suite, which seeded it in {each.by}.{depends}"
     yield from _cause(result)
     yield from (each for each in result.remarks if each != result.halted)
-    if result.cause == "always-fails" and result.diagnosis and not result.diagnosis.evidence:
+    if (
+        result.cause == "always-fails"
+        and result.diagnosis
+        and not (result.diagnosis.evidence or result.parting)
+    ):
         for consumer in result.base_seed_consumers:
             yield f"Other seeds do not change what {consumer} drew; --gpudet-seed does."
     if result.reproduce is not None:
@@ -163,6 +167,7 @@ def evidence(result: Result) -> Iterator[str]:
     if result.same_seed or result.other_seeds:
         yield from _rates(result)
     yield from map(str, result.diagnosis.evidence if result.diagnosis else ())
+    yield from atomics.evidence(result)
 
 
 def _rates(result: Result) -> Iterator[str]:

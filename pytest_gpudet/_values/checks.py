@@ -45,6 +45,11 @@ def announce(kind: Kind, function: str, arguments: dict[str, Any], caller: Frame
     return True
 
 
+def is_being_compiled() -> bool:
+    """Tell whether torch.compile is reading the caller's code, and would refuse `announce`."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
 def watch(stack: ExitStack, listener: Callable[[Check], object], *, everything: bool) -> None:
     """Until `stack` closes, `listener` hears the libraries' assertions. With `everything`, it also
     hears `allclose` and its kin, and unittest's checks."""

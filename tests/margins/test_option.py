@@ -29,6 +29,9 @@ TESTS = """
         assert 0 < x < 5000 and math.isclose(x, 0, abs_tol=1e4)
     def test_fixed():
         assert 0.9 == pytest.approx(0, abs=1)
+    @pytest.mark.xfail
+    def test_known_to_fail():
+        small(11)
 """
 
 
@@ -42,13 +45,13 @@ def suite(project):
 def test_it_reports_the_closest_checks_from_several_workers(suite):
     result = suite.run("--gpudet-margins", "-n2", "--gpudet-html=page.html").expect(
         1,
-        "margins of 5 checks in 3 tests",
+        "margins of 6 checks in 4 tests",
         "1 at risk",
-        "lib.py:5, from test_it.py:6 (numpy.testing.assert_allclose)",
+        "lib.py:5 (from test_it.py:6), numpy.testing.assert_allclose",
         "Use rtol=1e-05, atol=",
-        "1 test had data that follow no seed of ours",
+        "2 tests had data that follow no seed of ours",
     )
-    assert result.outcomes == {"test_flaky": "failed", "test_far": "passed", "test_fixed": "passed"}
+    assert [name for name, x in result.outcomes.items() if x == "failed"] == ["test_flaky"]
     [flaky], far = result.tests["test_flaky"]["margins"], result.tests["test_far"]["margins"]
     assert flaky["worst"] > 1
     assert 0 < flaky["advice"]["atol"] < 1e-4
@@ -68,7 +71,7 @@ def test_a_plain_sweep_tries_every_seed_and_has_margins_too(suite):
 
 
 def test_a_spent_budget_leaves_each_test_its_own_seed(suite):
-    result = suite.run("--gpudet-margins", "--gpudet-total-budget=0", "-k", "not flaky")
+    result = suite.run("--gpudet-margins", "--gpudet-total-budget=0", "-k", "far or fixed")
     result.expect(0, "from 2 seeds", "2 tests ran out of time")
 
 

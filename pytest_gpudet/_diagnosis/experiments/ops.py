@@ -15,7 +15,6 @@ from pytest_gpudet._tracing.watch import VaryingOp
 _REPLAYED_RUNS = 3  # at most: in any one of them, a race may not show
 _RUNS_TO_REACH = 12
 _MOST_CHECKED = 8
-_CUBLAS = r"aten\.(_cudnn_rnn.*|.*mm)"  # these may only lack a workspace, which is a cause apart
 _DRAWS = r"(?i)rand|normal|bernoulli|uniform|multinomial|dropout|generator"
 
 
@@ -24,13 +23,13 @@ def replay(lab: Lab, conditions: Conditions) -> list[VaryingOp]:
     return observed.varying if observed else []
 
 
-def holding(lab: Lab, ops: Sequence[VaryingOp]) -> Conditions:
+def freezing(lab: Lab, ops: Sequence[VaryingOp]) -> Conditions:
     return lab.base().using(frozen_ops=frozenset(each.place.key for each in ops))
 
 
 @once
 def _varying(lab: Lab) -> tuple[list[VaryingOp], Sample | None]:
-    """The ops that vary, and the runs in which those were held steady."""
+    """Returns the ops that vary on replay, and the runs in which those were frozen."""
     ops: dict[object, VaryingOp] = {}
     sample = None
     if lab.subject.has_ops and lab.varies and lab.control().changes:
@@ -39,25 +38,25 @@ def _varying(lab: Lab) -> tuple[list[VaryingOp], Sample | None]:
             for each in replay(lab, lab.base()):
                 ops.setdefault((each.place.key, each.place.module), each)
             if any(each.place.key not in known for each in ops.values()):
-                sample = lab.sample(holding(lab, [*ops.values()]), lab.afford(lab.runs_to_trust()))
+                sample = lab.sample(freezing(lab, [*ops.values()]), lab.afford(lab.runs_to_trust()))
             if sample and not sample.changes:
                 break
     return list(ops.values()), sample
 
 
 def plain_ops(lab: Lab) -> Conclusion | None:
-    """As `any_ops`, if no other cause could lie behind those ops."""
+    """Concludes as `any_ops` does, if no other cause could lie behind those ops."""
 
     def is_plain(op: VaryingOp) -> bool:
         name = op.place.op or ""
         is_python = not name.startswith(("aten.", "triton."))  # and so may read entropy, or count
-        return (op.rounding or not is_python) and not re.fullmatch(_CUBLAS, name)
+        return (op.rounding or not is_python) and not remedies.advice(op.place).needs_workspace
 
     return any_ops(lab) if all(map(is_plain, _varying(lab)[0])) else None
 
 
 def any_ops(lab: Lab) -> Conclusion | None:
-    """Some ops vary on replay, and with those held steady the test does not."""
+    """Blames the ops that vary on replay, if the test is steady with those frozen."""
     ops, sample = _varying(lab)
     if sample is None or sample.changes:
         return None
@@ -66,20 +65,20 @@ def any_ops(lab: Lab) -> Conclusion | None:
         Fact.HELD(runs=sample.runs, changes=lab.control().changes, control=lab.control().runs)
     ]
     return Conclusion(
-        _cause(ops),
+        cause_of(ops),
         evidence,
-        lambda: _sources(lab, ops, lab.base()),
+        lambda: sources(lab, ops, lab.base(), _varying(lab)[0]),
         direct=True,
         probe=probes.Replay(),
     )
 
 
-def _cause(ops: Sequence[VaryingOp]) -> Cause:
+def cause_of(ops: Sequence[VaryingOp]) -> Cause:
     return Cause.UNORDERED_SUM if ops[0].rounding else Cause.RACE
 
 
 def _reaching(lab: Lab, ops: list[VaryingOp]) -> list[VaryingOp]:
-    """Without the ops whose variation never gets as far as the result."""
+    """Drops the ops whose variation never gets as far as the result."""
     keys = list(dict.fromkeys(each.place.key for each in ops))
     if not 1 < len(keys) <= _MOST_CHECKED:
         return ops
@@ -87,23 +86,30 @@ def _reaching(lab: Lab, ops: list[VaryingOp]) -> list[VaryingOp]:
 
     def reaches(key: object) -> bool:
         others = [each for each in every if each.place.key != key]
-        return bool(lab.sample(holding(lab, others), runs).changes)
+        return bool(lab.sample(freezing(lab, others), runs).changes)
 
     keys = list(filter(reaches, keys))
     return [each for each in ops if each.place.key in keys] or ops
 
 
-def _sources(lab: Lab, ops: Sequence[VaryingOp], base: Conditions) -> list[Source]:
-    found = locate.merged(
-        Source(each.place, evidence=(Fact.REPLAYED(replays=each.replays, results=each.results),))
-        for each in ops
-    )
-    return remedies.try_switches(lab, found, base, [each.place for each in _varying(lab)[0]])
+def sources(
+    lab: Lab, ops: Sequence[VaryingOp], base: Conditions, varying: Sequence[VaryingOp]
+) -> list[Source]:
+    """Return `ops` with their remedies. `varying` also has the ops that reach no value."""
+
+    def source(op: VaryingOp) -> Source:
+        evidence = [Fact.REPLAYED(replays=op.replays, results=op.results)]
+        if op.emulated:
+            evidence.append(Fact.EMULATED(basis=op.emulated))
+        return Source(op.place, evidence=tuple(evidence))
+
+    found = locate.merged(map(source, ops))
+    return remedies.try_switches(lab, found, base, [each.place for each in varying])
 
 
 @dataclass(frozen=True)
 class OpsAndMore:
-    """Some ops vary, and so does the test with those held steady. It has a second cause."""
+    """Looks for a second cause, where some ops vary and so does the test with those frozen."""
 
     rows: Sequence[Experiment]  # to look for that one with
 
@@ -111,7 +117,7 @@ class OpsAndMore:
         ops, sample = _varying(lab)
         if sample is None or not sample.changes:
             return None
-        rest = lab.holding(holding(lab, ops).instruments.frozen_ops)
+        rest = lab.freezing(freezing(lab, ops).instruments.frozen_ops)
         second = next(filter(None, (row(rest) for row in self.rows)), None) or _by_trace(rest)
         if second is None:
             return None
@@ -119,15 +125,12 @@ class OpsAndMore:
         comparison = locate.compared(pair.first, pair.other or pair.first)
         first = next(iter(comparison.suspects()), None) if comparison else None
         ops_first = first is None or first.place.key in {each.place.key for each in ops}
-        causes = [_cause(ops), second.cause][:: 1 if ops_first else -1]
+        causes = [cause_of(ops), second.cause][:: 1 if ops_first else -1]
 
         def both() -> list[Source]:
             others = [remedies.with_cause(each, second.cause) for each in second.locate()]
-            own = _sources(
-                lab,
-                ops,
-                second.steady.using(frozen_ops=frozenset()) if second.steady else holding(lab, ops),
-            )
+            steady = second.steady and second.steady.using(frozen_ops=frozenset())
+            own = sources(lab, ops, steady or freezing(lab, ops), ops)
             return own + others if ops_first else others + own
 
         evidence = [Fact.TWO_CAUSES(one=causes[0], other=causes[1]), *second.evidence]
@@ -135,7 +138,7 @@ class OpsAndMore:
 
 
 def _by_trace(lab: Lab) -> Conclusion | None:
-    """Held ops do not carry over to a fresh process, so the trace must tell what it can."""
+    """Concludes what a trace can tell, since frozen ops do not carry over to a fresh process."""
     if not (found := locate.by_chance(lab)):
         return None
     cause = Cause.HIDDEN_STATE if re.search(_DRAWS, found[0].place.op or "") else None

@@ -42,21 +42,12 @@ def watch_checks(stack: ExitStack, meter: Meter) -> None:
 
 
 def _clock(case: Case, stack: ExitStack) -> Callable[[], bool]:
-    """Return what tells whether time is left. As `stack` closes, the budgets are charged."""
-    options, inquiries, started = case.session.options, case.session.inquiries, time.monotonic()
-    allowed = case.budget
-    if options.total_budget is not None:
-        allowed = min(allowed, options.total_budget - inquiries.seconds())
-    if options.rerun or options.diagnose:  # they get the other half
-        allowed /= 2
-
-    def charge() -> None:
-        seconds = time.monotonic() - started
-        case.budget = max(case.budget - seconds, 0)
-        if options.total_budget is not None:
-            inquiries.add(seconds, None)
-
-    stack.callback(charge)
+    """Return what tells whether time is left. As `stack` closes, the total budget is charged."""
+    total, inquiries = case.session.options.total_budget, case.session.inquiries
+    allowed, started = case.budget, time.monotonic()
+    if total is not None:
+        allowed = min(allowed, total - inquiries.seconds())
+        stack.callback(lambda: inquiries.add(time.monotonic() - started, None))
     return lambda: time.monotonic() - started < allowed
 
 

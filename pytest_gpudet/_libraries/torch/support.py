@@ -34,17 +34,21 @@ PINNED_FILL = Feature(
 )
 
 
+def version_of(torch: Any) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
+
+
 class Support:
-    """It speaks only when a feature is used, so a suite that asks for none hears nothing."""
+    """Warns of what this PyTorch lacks, and only when the feature that needs it is used."""
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._told: set[str] = set()
 
     def has(self, feature: Feature) -> bool:
-        """If not, the user is told."""
+        """Tells whether this PyTorch has the feature's hooks, and warns the user if not."""
         version = str(self._torch.__version__)
-        if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
+        if not OLDEST <= version_of(self._torch) <= NEWEST:
             known = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
             self.tell(
                 f"gpudet supports PyTorch {known}. On {version} it may miss an op that varies, a "
@@ -59,7 +63,7 @@ class Support:
         return True
 
     def tell(self, problem: str) -> None:
-        """Once in a process, however many runs meet it."""
+        """Warns of a problem once in a process, however many runs meet it."""
         if problem not in self._told:
             self._told.add(problem)
             problems.listener(problem)

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
+from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._devices.environment import flat
 from pytest_gpudet._diagnosis.diagnosis import Source
 from pytest_gpudet._report import margins, summary, text
+from pytest_gpudet._report import parting as parting_words
 from pytest_gpudet._report.groups import Group, grouped
+from pytest_gpudet._report.html.curves import distance_chart
 from pytest_gpudet._report.html.pictures import heat_map, margin_bars, rate_bar
 from pytest_gpudet._report.result import Result
 from pytest_gpudet._report.words import HIDDEN, ON_HIDDEN, counted, printable
@@ -46,6 +49,7 @@ def page(base_seed: int, environment: Mapping[str, Any], results: Sequence[Resul
         _tag("h1", title if groups else "No failures"),
         _tag("p.quiet", " · ".join(_totals(results))),
         *(_group(each, is_open=len(groups) <= _FEW_GROUPS) for each in groups),
+        *_rounded(results),
         *_margins(results),
         *_names("Known offenders that differed", known),
         *_names("Tests with no values, of which only outcomes were compared", empty),
@@ -63,13 +67,25 @@ def _totals(results: Sequence[Result]) -> Iterator[str]:
         yield f"values compared in {compared:,} of {counted(len(repeated), 'repeated test')}"
 
 
+def _rounded(results: Sequence[Result]) -> Iterator[str]:
+    tests = [
+        _tag("details.test", _tag("summary", each.nodeid), _parting(each.parting))
+        for each in results
+        if each.outcome == "passed" and each.parting and each.parting.verdict == "rounding"
+    ]
+    if tests:
+        title = _tag("span.count", f"{len(tests):,}"), "Tests whose runs differ only by rounding"
+        yield _tag("details.card", _tag("summary", *title), *tests)
+
+
 def _margins(results: Sequence[Result]) -> Iterator[str]:
     pairs, parts = margins.closest(results), []
     at_risk = sum(margin.at_risk for _, margin in pairs)
     for result, margin in pairs[: max(at_risk, _MARGINS_DRAWN)]:
         caption = f"Its worst margin of {counted(margin.seeds, 'seed')} is {margins.share(margin)}."
         figure = _tag("figure", _Markup(margin_bars(margin.histogram)), _tag("figcaption", caption))
-        parts += [_tag("h3", margins.heading(result, margin)), figure]
+        parts.append(_tag("h3", f"{margins.place(margin)}, {margin.check}"))
+        parts += [_tag("p.quiet", result.nodeid), figure]
         parts.append(_tag("p", " ".join(margins.sentences(margin))))
     if pairs:
         title = _tag("summary", margins.totals(results).capitalize())
@@ -107,8 +123,12 @@ def _heading(result: Result) -> _Markup:
 
 
 def _failure(result: Result) -> Iterator[str]:
-    if message := text.objection(result) or result.message:
+    parting = result.parting if result.parting and result.parting.verdict != "same" else None
+    is_ours = parting and (result.trace or parting_words.verdict(parting) in result.message)
+    if (message := text.objection(result) or result.message) and not is_ours:
         yield _tag("pre", message)
+    if parting:
+        yield _parting(parting)
     yield _tag("div.figures", *_figures(result))
     if sentences := [*text.evidence(result), *filter(None, [result.halted]), *result.remarks]:
         yield _list("ul", dict.fromkeys(sentences))
@@ -126,6 +146,32 @@ def _source(source: Source) -> _Markup:
     evidence = (_tag("p", str(each)) for each in source.evidence)
     quote = [_tag("pre", source.text)] if source.text else []
     return _tag("div.source", _tag("h4", heading), *quote, _list("ol", lines), *evidence)
+
+
+def _parting(parting: Parting) -> _Markup:
+    """Shows where two different runs part: in words, as a curve, and as both stacks."""
+    parts: list[str] = [_tag("p", parting_words.verdict(parting))]
+    title, *details = parting_words.place_lines(parting)
+    parts.append(_tag("h4", title))
+    for line in map(str.strip, details):
+        parts.append(_tag("pre", parting.text) if line == f"| {parting.text}" else _tag("p", line))
+    if len(parting.curve) > 1:
+        what = "parameters" if parting.axis == "step" else "arrays"
+        caption = (
+            f"The distance between the two runs' {what}, as a share of their size. Rounding "
+            "explains what lies in the shaded band."
+        )
+        parts.append(
+            _tag("figure.wide", _Markup(distance_chart(parting)), _tag("figcaption", caption))
+        )
+    stacks = []
+    for name, place in ("This run", parting.place), ("The other run", parting.other):
+        if place.stack:
+            lines = (_tag("b", each) if each == place.where else each for each in place.stack)
+            stacks.append(
+                _tag("div", _tag("h4", f"{name}: {place.op or 'below'}"), _list("ol", lines))
+            )
+    return _tag("div.source", *parts, _tag("div.stacks", *stacks))
 
 
 def _figures(result: Result) -> Iterator[str]:

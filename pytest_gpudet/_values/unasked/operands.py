@@ -9,7 +9,7 @@ from types import FrameType, ModuleType
 from pytest_gpudet._patching.callers import frame_owner
 from pytest_gpudet._patching.ownership import Owner
 from pytest_gpudet._patching.statements import current_call, last_name, resolve, statements
-from pytest_gpudet._values.checks import Check, announce
+from pytest_gpudet._values.checks import Check, announce, is_being_compiled
 
 _COMPARES = re.compile(r"(?i)close|equal|equiv|same|match|compare")
 _CHECKS = re.compile(r"(?i)test|assert|check|verify|expect|close|equal|same|compare")
@@ -50,13 +50,8 @@ def _text(node: ast.expr) -> str:
 
 def announce_operand(value: object, text: str) -> None:
     """A rewritten `assert` calls this for each of its operands."""
-    if not _is_being_compiled():
+    if not is_being_compiled():
         announce("statement", "assert", {text: value}, sys._getframe(1))
-
-
-def _is_being_compiled() -> bool:
-    """By torch.compile, which reads this very code, and must find nothing that it refuses."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def named_sides(check: Check, name: str, sides: dict[str, object]) -> Iterator[tuple[str, object]]:
