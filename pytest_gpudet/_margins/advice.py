@@ -146,7 +146,8 @@ def _for_bound(closest: Sequence[Reading], factor: float, usual: float, tried: s
             else:
                 slack = min(1 / usual - 1 / factor if usual else math.inf, 0.5 / factor)
                 new = _round_up(bound / factor, -bound * slack / 2)
-            return Advice({"bound": outwards * new}, f"That {tried}")
+            note = f"That takes the place of {outwards * bound:g}, and {tried}"
+            return Advice({"bound": outwards * new}, note)
     times = _round_up(factor, (factor - usual) / 2)
     return Advice(None, f"Make its computed limit {times:g} times as wide. That {tried}")
 

@@ -31,6 +31,7 @@ _FEW = 50  # seeds, in which a heavy tail may yet look light
 class _Site(NamedTuple):
     stack: tuple[str, ...]  # the user's lines, since one helper may serve checks of both kinds
     function: str
+    instruction: int = 0  # of a bare comparison, since `low < x < high` is two checks
 
 
 @dataclass
@@ -103,7 +104,8 @@ class Meter:
         is_librarys = check.kind == "function" and frame_owner(check.caller) is not Owner.USER
         if self._heard is not run or is_librarys or not (stack := own_stack(check.caller)):
             return
-        site = _Site(stack, _as_called(check.function, check.caller))
+        instruction = check.caller.f_lasti if check.function == "assert" else 0
+        site = _Site(stack, _as_called(check.function, check.caller), instruction)
         try:
             a, b = islice(check.arguments.values(), 2)
             for reading in filter(None, formula(a, b, check.arguments)):
@@ -162,7 +164,7 @@ class Meter:
         """Return a margin for each line and tolerance, the closest first."""
         groups: dict[object, list[tuple[_Site, _History]]] = {}
         for site, history in self._checks():
-            key = site.stack[-1], site.function, history.closest()[1].tolerance
+            key = site.stack[-1], site.function, site.instruction, history.closest()[1].tolerance
             groups.setdefault(key, []).append((site, history))
         return sorted(map(self._margin, groups.values()), key=lambda each: -each.worst)
 

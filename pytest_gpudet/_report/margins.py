@@ -67,7 +67,7 @@ def remarks(results: Sequence[Result]) -> Iterator[tuple[str, list[str]]]:
     unfollowed = "had data that follow no seed of ours"
     kinds: dict[str, Callable[[Margins], bool]] = {
         f"{unfollowed}: the same at every seed": lambda x: x.data == "fixed",
-        f"{unfollowed}: other ones in each run": lambda x: x.data == "unseeded",
+        f"{unfollowed}: they differ between runs at one seed": lambda x: x.data == "unseeded",
         "had no check with a tolerance": lambda x: not x.checks,
         "ran out of time, with seeds still to try": lambda x: x.cut_short,
     }

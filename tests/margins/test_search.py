@@ -117,6 +117,13 @@ def test_a_forecast_fails_nothing_and_a_hard_limit_gets_no_advice():
     assert not margins.checks[0].at_risk
 
 
+def test_each_end_of_a_range_gets_its_own_bound():
+    _, margins = search(compiled("assert 38 < np.random.binomial(100, 0.5) < 62", **NAMES))
+    low, high = sorted(each.advice["bound"] for each in margins.checks)
+    assert 15 <= low <= 30
+    assert 70 <= high <= 100
+
+
 def test_a_condition_that_ends_a_loop_is_no_check():
     body = """
         x = random.random()
