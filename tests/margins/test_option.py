@@ -26,7 +26,7 @@ TESTS = """
     def test_far():
         x = random.uniform(1, 2)
         small(x / 1000)
-        assert 0 < x < 5000 and math.isclose(x, 0, abs_tol=1e4)
+        assert x < 5000 and math.isclose(x, 0, abs_tol=1e4)
     def test_fixed():
         assert 0.9 == pytest.approx(0, abs=1)
     @pytest.mark.xfail
