@@ -160,8 +160,11 @@ class Library:
         return ()
 
     def watch_checks(self, handler: Callable[..., object]) -> Undo | None:
-        """For the built-in ones, call `handler` with the caller, the name and the operands."""
+        """For the built-in ones, call `handler` with the name, the arguments and the caller."""
         return None
+
+    def allow_identity(self, function: Callable[[Any, str], Any]) -> None:
+        """Let the code that it compiles call `function`, which returns its first argument."""
 
     def gradient(self, value: object) -> object:
         """Return the gradient that one of this library's arrays holds, if any."""

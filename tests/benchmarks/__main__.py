@@ -6,11 +6,18 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.benchmarks import atomics, comparing, diagnosis, locating, plugin, scripts
+from tests.benchmarks import atomics, comparing, diagnosis, locating, margins, plugin, scripts
 from tests.benchmarks.row import Row
 
-_SUITES = {**plugin.GROUPS, "diagnosis": diagnosis.rows, "locating": locating.rows}
-_SUITES |= {"scripts": scripts.rows, "comparing": comparing.rows, "atomics": atomics.rows}
+_SUITES = {
+    **plugin.GROUPS,
+    "diagnosis": diagnosis.rows,
+    "locating": locating.rows,
+    "scripts": scripts.rows,
+    "comparing": comparing.rows,
+    "atomics": atomics.rows,
+    "margins": margins.rows,
+}
 GROUPS = (*_SUITES, "gpuops", "gpu")
 _LINE = "{:<44} {:<26} {:>6} {:>8}  {:<5} {}"
 

@@ -141,6 +141,7 @@ class Judgement:
             could_emulate=atomics.could_emulate(case),
             not_run_elsewhere=case.not_run_elsewhere,
             baseline=self._baseline,
+            margins=case.margins,
             trace=case.trace_check if self._passed else None,
             parting=self._parting(),
             failed_run=self._failed_run() if findings.failed else None,

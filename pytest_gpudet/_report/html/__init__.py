@@ -9,15 +9,16 @@ from typing import Any
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._devices.environment import flat
 from pytest_gpudet._diagnosis.diagnosis import Source
+from pytest_gpudet._report import margins, summary, text
 from pytest_gpudet._report import parting as parting_words
-from pytest_gpudet._report import summary, text
 from pytest_gpudet._report.groups import Group, grouped
 from pytest_gpudet._report.html.curves import distance_chart
-from pytest_gpudet._report.html.pictures import heat_map, rate_bar
+from pytest_gpudet._report.html.pictures import heat_map, margin_bars, rate_bar
 from pytest_gpudet._report.result import Result
 from pytest_gpudet._report.words import HIDDEN, ON_HIDDEN, counted, printable
 
 _FEW_GROUPS = 3  # more are folded, so that they can all be seen at once
+_MARGINS_DRAWN = 30  # or as many as are at risk
 
 
 class _Markup(str):
@@ -49,6 +50,7 @@ def page(base_seed: int, environment: Mapping[str, Any], results: Sequence[Resul
         _tag("p.quiet", " · ".join(_totals(results))),
         *(_group(each, is_open=len(groups) <= _FEW_GROUPS) for each in groups),
         *_rounded(results),
+        *_margins(results),
         *_names("Known offenders that differed", known),
         *_names("Tests with no values, of which only outcomes were compared", empty),
         *_names("Values that were left out", left_out),
@@ -74,6 +76,22 @@ def _rounded(results: Sequence[Result]) -> Iterator[str]:
     if tests:
         title = _tag("span.count", f"{len(tests):,}"), "Tests whose runs differ only by rounding"
         yield _tag("details.card", _tag("summary", *title), *tests)
+
+
+def _margins(results: Sequence[Result]) -> Iterator[str]:
+    pairs, parts = margins.closest(results), []
+    at_risk = sum(margin.at_risk for _, margin in pairs)
+    for result, margin in pairs[: max(at_risk, _MARGINS_DRAWN)]:
+        caption = f"Its worst margin of {counted(margin.seeds, 'seed')} is {margins.share(margin)}."
+        figure = _tag("figure", _Markup(margin_bars(margin.histogram)), _tag("figcaption", caption))
+        parts.append(_tag("h3", f"{margins.place(margin)}, {margin.check}"))
+        parts += [_tag("p.quiet", result.nodeid), figure]
+        parts.append(_tag("p", " ".join(margins.sentences(margin))))
+    if pairs:
+        title = _tag("summary", margins.totals(results).capitalize())
+        yield _tag("details.card", title, *parts, **{"open": ""} if at_risk else {})
+        for what, names in margins.remarks(results):
+            yield _tag("details.card", _tag("summary", what.capitalize()), _list("ul.names", names))
 
 
 def _names(heading: str, names: Sequence[str]) -> Iterator[str]:
