@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 pytest.register_assert_rewrite("tests.project")
@@ -6,6 +8,9 @@ from pytest_gpudet._libraries import problems  # noqa: E402
 from tests.project import Project  # noqa: E402
 
 pytest_plugins = ["pytester", "tests.skipped", "tests.slow"]
+
+# A shell starts a background job with Ctrl-C ignored, and the tests that send it would wait.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ class Way(enum.Enum):
     DRAW = enum.auto()
     KERNEL = enum.auto()  # the same op gives another result
     ACTIVATION = enum.auto()  # another function of the same input
+    MAGNIFIED = enum.auto()  # a sine or cosine makes a large error of its angle's rounding
     EXTRA = enum.auto()  # only this run has the op
     DISTANCE = enum.auto()  # other ops led here, and the arrays are too far apart
 
@@ -31,5 +32,7 @@ class Change(NamedTuple):
     @property
     def is_certain(self) -> bool:
         """Whether it counts even if it leaves the results as near as rounding would."""
+        if self.way is Way.MAGNIFIED:
+            return False
         is_measured = self.way in (Way.DISTANCE, Way.KERNEL)
         return not is_measured or self.distance > 10 * allowed(self.noise)

@@ -2,6 +2,7 @@
 
 import gc
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -164,6 +165,7 @@ class _Runs:
             changes = (x for x in self._forward.changes.values() if x.node in reached)
             sure = [traced_back(self._forward, x) for x in changes if x.way is Way.WEIGHT]
             sure += [each for each in found if each.way in SURE] + self._in_pieces()
+            sure += [Finding((x,), (y,), Way.ARGUMENT, math.nan) for x, y in self._spread(reached)]
             return min(sure, key=self._rank, default=None)
         best = min(found, key=self._rank, default=None)
         return best and (self._escaped_draw(best) or best)
@@ -233,6 +235,25 @@ class _Runs:
         here, there = (mine[found.here[0]],), (theirs[found.there[0]],)
         return [found._replace(here=here, there=there, way=Way.ARGUMENT)]
 
+    def _spread(self, reached: set[int]) -> Iterator[tuple[int, int]]:
+        """Yields the ops that make another size of the same arrays, as a wrong broadcast does."""
+        matching, kin = self._forward, self._forward.index.kin
+
+        def call(side: Rounding, node: int, inputs: Iterable[int]) -> object:
+            return side.call(node), *inputs, *side.graph.views_of(node)
+
+        theirs = {
+            call(matching.b, node, (kin[each] for each in inputs)): node
+            for node in range(len(self.there))
+            if len(inputs := self.there.inputs(node)) > 1 and not matching.claimed[kin[node]]
+        }
+        for node in reached:
+            inputs = self.here.inputs(node)
+            if not matching.is_constant[node] and all(matching.is_met[each] for each in inputs):
+                twin = theirs.get(call(matching.a, node, (kin[matching.twin[x]] for x in inputs)))
+                if twin is not None and self.here.size[node] != self.there.size[twin]:
+                    yield node, twin
+
     def _ancestors(self, pairs: list[Pair]) -> set[int]:
         """Returns the nodes that some results were made from, back to those with equal bits."""
         waiting = [each.here.node for each in pairs if each.here.node is not None]
@@ -249,7 +270,12 @@ class _Runs:
         paired = (x for x in reached if matching.twin[x] != NONE and graph.digest[x] != NO_DIGEST)
         paired = (x for x in paired if matching.is_met[x] or matching.distance[x] < 0.01)
         unequal_nodes = (x for x in paired if not matching.is_exact[x])
-        node = min(unequal_nodes, key=lambda x: (matching.is_constant[x], x), default=None)
+
+        def is_idle(node: int) -> bool:
+            """Tells a mask, or a constant that merely has another dtype."""
+            return matching.is_constant[node] and not 0 < matching.distance[node] < 0.01
+
+        node = min(unequal_nodes, key=lambda x: (is_idle(x), x), default=None)
         if node is None:
             return None
         apart = matching.distance[node] or matching.noise[node]
@@ -325,7 +351,7 @@ def _findings(matching: Matching, changed: list[Pair]) -> list[Finding]:
 def _is_explained(here: Graph, there: Graph, finding: Finding) -> bool:
     """Tells a change in the code from one that a set's order or a kernel's state may have made."""
     if finding.way is not Way.DISTANCE:
-        return finding.way in (Way.ARGUMENT, Way.DRAW, Way.ACTIVATION, Way.EXTRA)
+        return finding.way in (Way.ARGUMENT, Way.DRAW, Way.ACTIVATION, Way.EXTRA, Way.MAGNIFIED)
     mine, theirs = here.site_of(finding.here[-1]), there.site_of(finding.there[-1])
     arguments = (
         here.detail_of(finding.here[-1]).arguments,

@@ -77,6 +77,9 @@ def traced_back(matching: Matching, change: Change) -> Finding:
     if matching.twin[node] == twin or matching.twin[node] == NONE:
         is_unclaimed[twin] = is_unclaimed[twin] or not matching.is_met[node]
     here, there = _stretch(a.graph, node, is_open), _stretch(b.graph, twin, is_unclaimed)
+    given = (x for each in here for x in a.graph.inputs(each) if matching.is_met[x])
+    if any(matching.are_twins(each, twin) for each in given):  # this run has it too, and goes on
+        there = ()
     return Finding(here, there, Way.DISTANCE if here and there else Way.EXTRA, apart)
 
 
@@ -198,6 +201,9 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
         return (
             f"this run has {_ops(here, finding.here)}, and the other {_ops(there, finding.there)}"
         )
+    if finding.way is Way.MAGNIFIED:
+        apart = distance(here.row(here.inputs(node)[-1]), there.row(there.inputs(twin)[-1]))
+        return f"its angles are too large for their precision, which has moved them by {apart:.2g}"
     if finding.input is not None:
         return _input(here, node, there, twin, finding.input)
     return _same_op(here, node, there, twin, is_rounding)
@@ -250,7 +256,9 @@ def _same_op(here: Graph, node: int, there: Graph, twin: int, is_rounding: bool)
             clauses.append(f"{label} is {_spelled(x)}, and was {_spelled(y)}")
     if mine.dtype != theirs.dtype:
         clauses.append(f"its dtype is {mine.dtype}, and was {theirs.dtype}")
-    if here.row(node)[ODD] != there.row(twin)[ODD]:
+    if here.size[node] != there.size[twin]:
+        clauses.append(_sizes("its result", here, node, there, twin))
+    elif here.row(node)[ODD] != there.row(twin)[ODD]:
         clauses.append("it gives NaNs or infinities in other places")
     if here.site_of(node).role == "received":
         clauses.append("what the other ranks send differs")

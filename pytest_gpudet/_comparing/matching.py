@@ -104,7 +104,10 @@ class Matching(Twins):
         twin = alike[0]
         if len(alike) > 1:
             twin = min(alike, key=lambda each: self._unlikeness(node, row, each))
-        self._visit_alike(node, inputs, row, twin)
+        if self._is_another_call(node, twin):
+            self._search(node, inputs, row, NONE)
+        else:
+            self._visit_alike(node, inputs, row, twin)
 
     def _unlikeness(self, node: int, row: list[float], twin: int) -> tuple[object, ...]:
         other = self.b.graph
@@ -184,7 +187,11 @@ class Matching(Twins):
             and graph.detail_of(node).arguments != self.b.graph.detail_of(twin).arguments
         ):
             limit = max(limit, allowed(self.escaped_noise))
-        if apart > limit or apart == math.inf:
+        given = self.distance[inputs[-1]] if traits.takes_angles and is_first_turn else 0.0
+        if given > 10 * allowed(unit(24)) and apart > max(30 * given, 0.05):
+            change = Change(node, twin, Way.MAGNIFIED, apart, self.noise[inputs[-1]])
+            self._depart(node, inputs, change, is_alike=True)
+        elif apart > limit or apart == math.inf:
             self._depart(node, inputs, Change(node, twin, Way.KERNEL, apart, noise), is_alike=True)
         else:
             self._meet(node, twin, apart, noise)

@@ -8,6 +8,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from pytest_gpudet._comparing.graph import Graph
@@ -15,6 +16,7 @@ from pytest_gpudet._comparing.sketches import significand_bits
 from pytest_gpudet._libraries.nodes import Site
 
 BLURRED = 0.25  # at this noise, rounding explains any distance
+_HALF = 1e-4  # less than the rounding of any half precision
 _CANCELS = 4  # a result so many times smaller than its terms has lost digits
 _SWAMPS = 1e3  # a result so many times larger than an input hides it, as a mask of -1e9 does
 
@@ -54,7 +56,8 @@ class Traits(NamedTuple):
     effect: Effect
     is_sensitive: bool
     selects: bool
-    is_activation: bool
+    is_activation: bool = False
+    takes_angles: bool = False
 
 
 def _traits(site: Site) -> Traits:
@@ -63,13 +66,13 @@ def _traits(site: Site) -> Traits:
     file = os.path.basename(place.stack[-1].rpartition(":")[0]) if place.stack else ""
     spot = place.module or site.on or file, place.phase
     if role == "line":
-        return Traits((role, site.form, site.output), spot, Effect.UNKNOWN, True, False, False)
+        return Traits((role, site.form, site.output), spot, Effect.UNKNOWN, True, False)
     bare = op.removeprefix("_foreach_")
     effect = next((each for each in Effect if re.fullmatch(each.value, bare)), Effect.KEEPS)
     effect = {"number": Effect.COPIES, "write": Effect.ADDS}.get(role, effect)
     is_sensitive = role != "op" or bool(_SENSITIVE.search(op.replace("softmax", "")))
     flags = is_sensitive, bool(_SELECTS.search(op)), bool(_ACTIVATION.fullmatch(op))
-    return Traits((op, site.output), spot, effect, *flags)
+    return Traits((op, site.output), spot, effect, *flags, op in ("sin", "cos", "polar"))
 
 
 def unit(bits: int) -> float:
@@ -112,11 +115,24 @@ class Rounding:
         is_cast = all(map(significand_bits, dtypes))
         return graph.size[node] == graph.size[other] and (is_cast or len(dtypes) == 1)
 
+    def call(self, node: int) -> object:
+        """Returns a node's op, spot and arguments."""
+        return *self.traits[node][:2], self.graph.detail_of(node).arguments
+
+    @cached_property
+    def calls(self) -> set[object]:
+        return set(map(self.call, range(len(self.graph))))
+
     def is_swamped(self, node: int) -> bool:
         scale = self.graph.scale
         return scale[node] > _SWAMPS and any(
             scale[node] > _SWAMPS * scale[each] for each in self.graph.inputs(node)
         )
+
+    def is_all_noise(self, node: int) -> bool:
+        """Tells whether a node's terms cancel so far that its own op leaves no digit of it."""
+        node = self.source[node]
+        return self.unit[node] < _HALF and self.estimate(node, self.unit) > BLURRED / 8
 
     def estimate(self, node: int, noise: Sequence[float]) -> float:
         """Works out a node's noise from that of its inputs."""

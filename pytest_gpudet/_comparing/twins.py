@@ -45,6 +45,15 @@ class Twins:
         mine, theirs = self.a.graph.step_of(node), self.b.graph.step_of(other)
         return mine + self._skew == theirs
 
+    def _is_another_call(self, node: int, twin: int) -> bool:
+        """Tells whether two unlike calls are no pair, since both runs make one of them."""
+        a, b = self.a, self.b
+        return (
+            a.traits[node].spot != b.traits[twin].spot
+            and a.graph.detail_of(node).arguments != b.graph.detail_of(twin).arguments
+            and (a.call(node) in b.calls or b.call(twin) in a.calls)
+        )
+
     def _around(self, node: int) -> int:
         """Returns the last twin if that is in the node's step, or else the like place in it."""
         a, b = self.a.graph, self.b.graph
@@ -102,7 +111,7 @@ class Twins:
                     score = int(not any(self.a.graph.inputs(each) for each in inputs))
             else:
                 score = 2 * (bool(given) and set(given) == set(theirs))
-            if score > best:
+            if score > best and not self._is_another_call(node, other):
                 best, found = score, other
         return found
 

@@ -2,8 +2,10 @@
 
 import enum
 import functools
+import glob
 import os
 import re
+from contextlib import suppress
 
 _STDLIB = os.path.dirname(os.path.abspath(os.__file__)) + os.sep
 _PLUGIN = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -23,7 +25,29 @@ class Owner(enum.Enum):
 
 
 def is_installed(path: str) -> bool:
-    return re.search(_INSTALLED, path) is not None
+    return _within_installation(path) is not None
+
+
+def _within_installation(path: str) -> str | None:
+    """Returns the path from the folder into which its package was installed, if there is one."""
+    if re.search(_INSTALLED, path):
+        return re.split(_INSTALLED, path)[-1]
+    folder = path
+    while os.path.isabs(folder) and (split := os.path.split(folder))[1]:
+        folder, top = split
+        if top.partition(":")[0] in _installed_in(folder):
+            return os.path.relpath(path, folder)
+    return None
+
+
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """Returns the packages that an installer has put in any other folder, as `--target` does."""
+    found: set[str] = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with suppress(OSError), open(record, encoding="utf-8", errors="replace") as lines:
+            found.update(re.split("[/,]", line)[0] for line in lines)
+    return frozenset(found)
 
 
 @functools.cache
@@ -38,8 +62,8 @@ def owner(file: str) -> Owner:
         return Owner.IMPORTER if file.endswith("importlib_bootstrap.py") else Owner.RUNNER
     if file.startswith(tuple(_own)):
         return Owner.USER
-    if is_installed(file):
-        package = re.split(r"[/\\.]", re.split(_INSTALLED, file)[-1])[0]
+    if (inner := _within_installation(file)) is not None:
+        package = re.split(r"[/\\.]", inner)[0]
         return (
             Owner.RUNNER if package in _RUNNERS or package.startswith("pytest") else Owner.LIBRARY
         )
@@ -50,21 +74,18 @@ def owner(file: str) -> Owner:
 
 def adopt(test_file: str) -> None:
     """Count the package that holds this file as the user's own, even if it is installed."""
-    if not is_installed(test_file):
+    if (inner := _within_installation(test_file)) is None:
         return
-    top, parent = test_file, os.path.dirname(test_file)
-    while is_installed(os.path.dirname(parent)):
-        top, parent = parent + os.sep, os.path.dirname(parent)
-    if top not in _own:
-        _own[top] = parent + os.sep
+    package, slash, _ = inner.partition(os.sep)
+    if (top := test_file.removesuffix(inner) + package + slash) not in _own:
+        _own[top] = test_file.removesuffix(inner)
         owner.cache_clear()
 
 
 def shorten(site: str, folder: str) -> str:
     """Spell a `file:line` from `folder` if it lies within, or else from its package's folder."""
-    if is_installed(site.removeprefix(folder + os.sep)):
-        return re.split(_INSTALLED, site)[-1]
-    return site.removeprefix(folder + os.sep)
+    inner, own = _within_installation(site), site.removeprefix(folder + os.sep)
+    return own if inner is None or len(own) < len(inner) else inner
 
 
 def adopted() -> list[str]:

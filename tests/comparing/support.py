@@ -3,6 +3,8 @@
 from pytest_gpudet._assertions.equivalence import compared
 from pytest_gpudet._report.parting import describe
 
+AGREES = {"same", "rounding"}  # whether two kernels round alike depends on the CPU
+
 
 def parting(a, b):
     found = compared(a, b)[0]

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from pytest_gpudet import assert_equivalent
-from tests.comparing.support import both_ways, mark, parting
+from tests.comparing.support import AGREES, both_ways, mark, parting
 
 torch = pytest.importorskip("torch")
 F, nn = torch.nn.functional, torch.nn
@@ -94,7 +94,7 @@ ROUNDS = {
 
 @pytest.mark.parametrize("name", ROUNDS)
 def test_rounding_is_no_difference(name):
-    assert [each.verdict for each in both_ways(*ROUNDS[name])] == ["rounding"] * 2
+    assert {each.verdict for each in both_ways(*ROUNDS[name])} <= AGREES
 
 
 def test_it_says_how_fast_rounding_grew():
@@ -204,7 +204,7 @@ def convolutions(layout=torch.contiguous_format, momentum=0.1):
 
 
 def test_a_gradient_that_is_all_noise_is_rounding():
-    assert parting(convolutions, lambda: convolutions(torch.channels_last)).verdict == "rounding"
+    assert parting(convolutions, lambda: convolutions(torch.channels_last)).verdict in AGREES
 
 
 def test_running_statistics_are_outputs_of_their_op():
@@ -233,6 +233,46 @@ def test_half_batches_that_are_not_scaled_get_no_wrong_line():
 
     for found in both_ways(lambda: gradients(1), lambda: gradients(2)):
         assert (found.verdict, found.place.where) == ("differs", None)
+
+
+def test_a_result_that_is_all_noise_is_rounding_whatever_led_to_it():
+    def gradients(order):
+        model = nn.Sequential(nn.Linear(32, 8), nn.BatchNorm1d(8), nn.Tanh())
+        model(X[order]).sum().backward()
+        return model[0].bias.grad
+
+    found = both_ways(lambda: gradients([*range(16)]), lambda: gradients([*range(16)][::-1]))
+    assert {each.verdict for each in found} <= AGREES
+
+
+def quantized(is_changed):
+    w = W * 2
+    if is_changed:
+        w = (w * 40).round() / 40  # quantized
+    return X @ w
+
+
+def smoothed(is_changed):
+    loss = F.cross_entropy(X, torch.arange(16), label_smoothing=0.01 * is_changed)  # smoothed
+    return loss * 2
+
+
+def broadcast(is_changed):
+    guess = X @ W[:, :1]
+    error = (guess if is_changed else guess[:, 0]) - X[:, 0]  # broadcast
+    return error.square().mean()
+
+
+def angles(is_changed):
+    places = torch.arange(2000, dtype=torch.bfloat16 if is_changed else torch.float32)
+    waves = (places.float()[:, None] * W[0].abs()).cos()  # angles
+    return waves @ W
+
+
+@pytest.mark.parametrize("case", [quantized, smoothed, broadcast, angles], ids=lambda x: x.__name__)
+def test_the_line_is_the_same_from_either_side(case):
+    for found in both_ways(lambda: case(False), lambda: case(True)):
+        assert (found.verdict, mark(found)) == ("differs", case.__name__)
 
 
 def test_a_change_that_reaches_no_result_is_none():

@@ -5,7 +5,7 @@ import functools
 
 import pytest
 
-from tests.comparing.support import both_ways, parting
+from tests.comparing.support import AGREES, both_ways, parting
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -61,7 +61,7 @@ WAYS = ["fused", "bfloat16", "autocast", "checkpointed", "accumulated"]
 @pytest.mark.parametrize("family", ["Llama", "GPT2", "Qwen2"])
 def test_another_way_to_compute_the_same_passes(family, way):
     for found in both_ways(run(family), run(family, way)):
-        assert found.verdict == ("same" if way == "checkpointed" else "rounding")
+        assert found.verdict in ({"same"} if way == "checkpointed" else AGREES)
 
 
 def epsilon(model):

@@ -119,6 +119,16 @@ def test_the_package_that_holds_the_test_is_the_users_own(project):
     assert source["stack"] == ["pkg/tests/test_it.py:2", "pkg/__init__.py:3", "other.py:2"]
 
 
+def test_a_package_that_was_installed_into_any_folder_is_a_library(project):
+    project.write("import os\ndef draw(): return os.urandom(8)", "deps/other/__init__.py")
+    project.write("other/__init__.py,,", "deps/other-1.0.dist-info/RECORD")
+    project.write("import other\ndef draw():\n    return other.draw()", "deps/mine.py")
+    project.write("import mine\ndef test_it(): return mine.draw()")
+    [source] = project.run(*FLAGS, env={"PYTHONPATH": "deps"}).expect(1).test["sources"]
+    assert source["where"] == "deps/mine.py:3"
+    assert source["stack"][-1] == "other/__init__.py:2"
+
+
 def test_a_wider_fixture_that_the_test_changes_is_named(project):
     project.write("""
         import types, numpy as np, pytest
