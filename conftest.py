@@ -9,8 +9,9 @@ from tests.project import Project  # noqa: E402
 
 pytest_plugins = ["pytester", "tests.skipped", "tests.slow"]
 
-# A shell starts a background job with Ctrl-C ignored, and the tests that send it would wait.
+# A background job may start with these ignored, and the tests that send them would wait.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture

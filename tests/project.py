@@ -1,7 +1,8 @@
-"""A user's project in a temporary folder, run with the real `pytest` command."""
+"""A user's project in a temporary folder, run with the real `pytest` in a process of its own."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,10 +11,20 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests import forks
+
 BASE_SEED = 1207
 _PATIENCE = 300
 # Whatever would tie a project's run to the one that is testing it.
 _NOT_INHERITED = ("PYTEST_", "GPUDET_", "PYTHONHASHSEED", "CI", "COV_", "FORCE_COLOR")
+# Variables that are read as Python or a library starts, so that a fork would not heed them.
+_READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_", "MKL_", "OMP_", "OPENBLAS_", "SIMGPU_", "TORCH")
+# Slow imports, each with the sign that a project's files will make it.
+_SLOW_IMPORTS = {
+    "torch": r"^(import|from) .*\btorch\b",
+    "torch._dynamo": r"\btorch\.(optim|compile)\b",
+    "transformers.modeling_utils": r"^(import|from) .*\btransformers\b",
+}
 
 
 def wait_for(path):
@@ -71,6 +82,9 @@ class Project:
         self.env["OPENBLAS_THREAD_TIMEOUT"] = "4"
         self.env["PYTEST_DEBUG_TEMPROOT"] = str(folder)
         self.env["XDG_STATE_HOME"] = str(Path(folder) / "state")
+        self._first_env = dict(self.env)
+        self.may_fork = True
+        """Set it to False where a test is about what a new interpreter imports, and when."""
         self.plugins = ["gpudet"]
         """Entry-point names. Only these are loaded, in reproduce commands too."""
         self.may_warn = False
@@ -104,7 +118,17 @@ class Project:
         """`under` is a command that runs pytest's, such as the simulator."""
         self._report.unlink(missing_ok=True)
         reporting = [f"--gpudet-report={self._report}"] * report
-        return self._execute([*under, *self.command(*reporting, *arguments, seed=seed)], env, cwd)
+        command = self.command(*reporting, *arguments, seed=seed)
+        if under or not self.may_fork or self._needs_a_start(env or {}):
+            return self._execute([*under, *command], env, cwd)
+        source = "\n".join(x.read_text("latin-1") for x in self.path.rglob("*.py") if x.is_file())
+        imported = [name for name, sign in _SLOW_IMPORTS.items() if re.search(sign, source, re.M)]
+        request = command[4:], self.path / cwd, self.environment(**env or {})
+        return self._result(*forks.run(*request, imported=imported, timeout=_PATIENCE))
+
+    def _needs_a_start(self, extra):
+        changed = {name for name, _ in {**self.env, **extra}.items() ^ self._first_env.items()}
+        return any(each.startswith(_READ_AT_START) for each in changed - {"PYTHONPATH"})
 
     def shell(self, command, env=None, cwd=".", under=()):
         """Run a printed command as a user would, in a shell. The result has its report."""
@@ -140,6 +164,9 @@ class Project:
             errors="backslashreplace",
             timeout=_PATIENCE,
         )
-        assert self.may_warn or "gpudet could not" not in done.stdout, done.stdout
+        return self._result(done.returncode, done.stdout)
+
+    def _result(self, status, output):
+        assert self.may_warn or "gpudet could not" not in output, output
         report = json.loads(self._report.read_text()) if self._report.exists() else None
-        return Result(done.returncode, done.stdout, report)
+        return Result(status, output, report)

@@ -53,8 +53,7 @@ class Pair(NamedTuple):
         node, other, apart = self.here.node, self.there.node, self.distance
         if not self.has_one_shape or apart == math.inf:
             return False
-        is_known = node is not None and other is not None
-        if is_known and matching.a.is_all_noise(node) and matching.b.is_all_noise(other):
+        if matching.a.is_all_noise(node) and matching.b.is_all_noise(other):
             return True
         if node is not None and (cause := matching.cause[node]) != NONE:
             if matching.changes[cause].is_certain:

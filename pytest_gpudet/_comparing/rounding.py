@@ -129,8 +129,10 @@ class Rounding:
             scale[node] > _SWAMPS * scale[each] for each in self.graph.inputs(node)
         )
 
-    def is_all_noise(self, node: int) -> bool:
+    def is_all_noise(self, node: int | None) -> bool:
         """Tells whether a node's terms cancel so far that its own op leaves no digit of it."""
+        if node is None:
+            return False
         node = self.source[node]
         return self.unit[node] < _HALF and self.estimate(node, self.unit) > BLURRED / 8
 

@@ -5,7 +5,7 @@ import linecache
 import textwrap
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import combinations
 from types import FrameType
@@ -15,6 +15,7 @@ from pytest_gpudet._comparing.graph import Graph, Output
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.recording import Recording, outputs_of
 from pytest_gpudet._comparing.results import side_at
+from pytest_gpudet._comparing.rounding import Rounding
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._patching.callers import frame_owner, own_stack, source_line
 from pytest_gpudet._patching.ownership import Owner
@@ -38,10 +39,14 @@ class Sides:
         self._is_bare = False  # it is an `assert`, whose sides are among all that it evaluated
         self._depth = 0  # of the check, in the user's frames
 
+    def watching(self, run: Run) -> AbstractContextManager[None]:
+        """Records the block, which may be the set-up: a fixture often computes one of the sides."""
+        return self._recording.watching(lambda: run.is_paused() or self._is_too_long)
+
     @contextmanager
     def recording(self, run: Run) -> Iterator[None]:
         __tracebackhide__ = True
-        with self._recording.watching(lambda: run.is_paused() or self._is_too_long):
+        with self.watching(run):
             try:
                 yield
             except AssertionError as error:
@@ -72,10 +77,10 @@ class Sides:
         """Returns None unless the check had two sides, both of which the test computed."""
         if self._is_too_long or not self._operands:
             return None
-        graph = self._recording.graph()
-        computed = [each for each in self._operands if _is_computed(graph, each)]
+        rounding = Rounding(graph := self._recording.graph())
+        computed = [each for each in self._operands if _is_computed(rounding, each)]
         if self._is_bare:
-            sides = _independent(graph, computed) or self._subtracted(graph, computed)
+            sides = _independent(graph, computed) or self._subtracted(rounding, computed)
         else:
             sides = computed if len(computed) == 2 else None
         found = sides and parting_of(graph.ancestry(sides[0]), graph.ancestry(sides[1]))
@@ -84,8 +89,9 @@ class Sides:
         found = found.on_either_side("only its second side")
         return replace(found, text=source_line(found.place.where or ""))
 
-    def _subtracted(self, graph: Graph, operands: list[_Side]) -> list[_Side] | None:
+    def _subtracted(self, rounding: Rounding, operands: list[_Side]) -> list[_Side] | None:
         """Goes back from an error that the test has worked out, to the two arrays in it."""
+        graph = rounding.graph
         for node in (graph.latest.get(each[0].digest) for each in operands):
             while node is not None and len(inputs := graph.inputs(node)) == 1:
                 node = inputs[0]
@@ -100,7 +106,7 @@ class Sides:
             if (
                 is_difference
                 and depth == self._depth
-                and all(_is_computed(graph, x) for x in sides)
+                and all(_is_computed(rounding, x) for x in sides)
             ):
                 return sides
         return None
@@ -144,8 +150,16 @@ def _nodes(graph: Graph, side: _Side) -> list[int]:
     return [graph.latest[each.digest] for each in side if each.digest in graph.latest]
 
 
-def _is_computed(graph: Graph, side: _Side) -> bool:
-    return any(graph.inputs(each) for each in _nodes(graph, side))
+def _is_computed(rounding: Rounding, side: _Side) -> bool:
+    """Tells a result from a constant, of which the test has at most made a copy or a cast."""
+    graph, source = rounding.graph, rounding.source
+    for node in _nodes(graph, side):
+        # The check's own `abs` may have given the same bits again.
+        while (inputs := graph.inputs(node)) and graph.digest[inputs[0]] == graph.digest[node]:
+            node = inputs[0]
+        if graph.inputs(source[node]):
+            return True
+    return False
 
 
 def _independent(graph: Graph, operands: list[_Side]) -> list[_Side] | None:

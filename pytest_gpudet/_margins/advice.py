@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_gpudet._margins.formulas import DIGITS
-from pytest_gpudet._margins.readings import Reading, Tolerance
+from pytest_gpudet._margins.readings import Form, Reading, Tolerance
 from pytest_gpudet._margins.tails import Tail
 
 FEWEST_SEEDS = 20
@@ -120,6 +120,10 @@ def _proposals(
         share = max(x.notable_error for x in own) / max(x.error for x in own)
         level = max(error * min(10 * share or 1, 1), old.absolute)
         absolute = old._replace(absolute=_round_tolerance(level, old.form.absolute))
+        if old.form.absolute == "places" and absolute.absolute > _MODEST_SHARE * own[0].size:
+            # A whole place less is far more than it needs.
+            absolute = Tolerance(Form(None, "delta"), 0.0, _round_tolerance(level))
+            factor = None
     if factor is not None and (old.relative or old.absolute):
         if absolute and absolute.absolute <= 3 * factor * old.absolute:
             yield absolute, ""
@@ -142,7 +146,7 @@ def _for_bound(closest: Sequence[Reading], factor: float, usual: float, tried: s
         bounds = {outwards * each[side] for each in sides}
         if len(sides) == len(closest) and len(bounds) == 1 and (bound := bounds.pop()):
             if bound > 0:
-                new = _round_up(bound * factor, bound * (factor - usual) / 2)
+                new = _round_up(bound * factor, bound * (factor - usual) / 4)
             else:
                 slack = min(1 / usual - 1 / factor if usual else math.inf, 0.5 / factor)
                 new = _round_up(bound / factor, -bound * slack / 2)

@@ -20,6 +20,7 @@ from pytest_gpudet._patching.statements import last_name
 
 _SEE = "_@gpudet"  # no source can spell it, and `import *` leaves it out
 _MAY_CHECK = rb"(?m)assert[^\n]*([<>]|[(\\]\s*$)|isclose|allclose|raise AssertionError|\bfail\("
+_MAY_CHECK += rb"|abs\b.*-.*<"
 _ORDERS = {ast.Lt: "<", ast.LtE: "<", ast.Gt: ">", ast.GtE: ">"}
 _PASS_ON = ("all", "any", "bool", "item", "logical_and")  # calls that keep a comparison's sense
 _Span = tuple[int | None, ...]
@@ -113,9 +114,18 @@ def _checked_by(node: ast.AST) -> Iterator[tuple[_Span, bool]]:
             yield from _comparisons(test, negated=False)
         case ast.Call(func, [test, *_]) if last_name(func) == "assertFalse":
             yield from _comparisons(test, negated=True)
+        case ast.Return(ast.expr() as test) | ast.Assign(_, test) if _bounds_an_error(test):
+            yield from _comparisons(test, negated=False)  # the runs show whether it is a check
         case ast.If(test, [*_, ast.Raise(ast.Call(func) | func) | ast.Expr(ast.Call(func))]):
             if func is not None and last_name(func) in ("AssertionError", "fail"):
                 yield from _comparisons(test, negated=True)
+
+
+def _bounds_an_error(node: ast.expr) -> bool:
+    """Tell whether an expression holds a comparison like `abs(a - b) < bound`."""
+    compared = (x for x in ast.walk(node) if isinstance(x, ast.Compare))
+    lefts = (ast.unparse(x.left) for x in compared if _ORDERS.get(type(x.ops[0])) == "<")
+    return any(re.search(r"abs\(.* - | - .*\.abs\(", each) for each in lefts)
 
 
 def _comparisons(node: ast.expr, *, negated: bool) -> Iterator[tuple[_Span, bool]]:

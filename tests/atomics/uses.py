@@ -31,6 +31,11 @@ def attention(keys, queries=None, heads=2, dtype=None, **options):
     return F.scaled_dot_product_attention(query, key, value, **options)
 
 
+def never_fused():
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return attention(200)
+
+
 def ctc(steps, flat=False):
     targets = i(4, 20) + 1 if flat else i(4, 2, 12) + 1
     return F.ctc_loss(r(steps, 2, 5).log_softmax(2), targets, [steps, steps - 3], [12, 8])
@@ -110,6 +115,7 @@ SUMS = {
     "ctc_loss": (REFUSES, lambda: ctc(230)),
     "ctc_loss, flat targets": (REFUSES, lambda: ctc(230, flat=True)),
     "attention": (CURES, lambda: attention(200)),
+    "attention, dropout": (CURES, lambda: attention(200, dropout_p=0.1, is_causal=True)),
     "attention, causal": (CURES, lambda: attention(300, 200, is_causal=True)),
     "attention, mask": (CURES, lambda: attention(200, attn_mask=torch.arange(200)[None] < 190)),
 }
@@ -204,6 +210,8 @@ STEADY = {
     "loss of two images": (REFUSES, lambda: F.cross_entropy(r(2, 3, 5, 5), i(3, 2, 5, 5))),
     "loss of rows": (CURES, lambda: F.cross_entropy(r(64, 3), i(3, 64))),
     "short ctc_loss": (REFUSES, lambda: ctc(40)),
+    "attention, never fused": (CURES, never_fused),
+    "short attention with dropout": (CURES, lambda: attention(128, dropout_p=0.1)),
     "short attention": (CURES, lambda: attention(64)),
     "attention in float64": (CURES, lambda: attention(300, dtype=torch.float64)),
 }

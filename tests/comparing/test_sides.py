@@ -74,9 +74,15 @@ def test_other_checks_have_no_sides(check):
     assert sides(check) is None
 
 
+def test_a_tensor_that_is_written_out_is_no_side():
+    torch = pytest.importorskip("torch")
+    check = torch.testing.assert_close
+    assert sides(lambda: check(torch.ones(2).exp(), torch.tensor([0.1, 0.2]))) is None
+
+
 def test_under_diagnosis(project):
     project.write("""
-        import unittest
+        import pytest, unittest
         import numpy as np
         X = np.linspace(1, 2, 24)
         def reordered(x):
@@ -86,8 +92,10 @@ def test_under_diagnosis(project):
                 a = X.std(ddof=1)
                 b = X.std()
                 self.assertAlmostEqual(a, b)
-        def test_rounding():
-            y = X * 0.3
+        @pytest.fixture
+        def y():
+            return X * 0.3
+        def test_rounding(y):
             np.testing.assert_array_equal(reordered(X), y)
     """)
     result = project.run("--gpudet-diagnose", "--gpudet-rerun=4")

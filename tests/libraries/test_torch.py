@@ -86,7 +86,7 @@ def test_watched_checks_keep_their_identity_and_their_results():
             return func in (torch.equal, torch.allclose) or NotImplemented
 
     x, equal, seen = torch.ones(2), torch.equal, []
-    undo = Torch(torch).watch_checks(lambda frame, name, operands: seen.append(name))
+    undo = Torch(torch).watch_checks(lambda name, arguments, frame: seen.append(name))
     try:
         assert torch.equal is equal
         assert torch.equal(Boxed(), Boxed())

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import unittest
 
 import numpy as np
 import pytest
@@ -115,6 +116,26 @@ def test_a_forecast_fails_nothing_and_a_hard_limit_gets_no_advice():
     findings, margins = search(compiled("assert np.random.rand(20).max() < 1", **NAMES), most=100)
     assert not findings.failed
     assert not margins.checks[0].at_risk
+
+
+def test_a_probability_gets_no_bound_above_one():
+    body = "x = np.exp(np.random.randn(5)); assert (x / x.sum()).max() <= 1"
+    assert not search(compiled(body, **NAMES))[1].checks[0].at_risk
+
+
+def test_a_comparison_that_a_helper_returns_is_measured():
+    body = """
+        def is_near(a, b): return abs(a - b) < 2.5
+        assert is_near(random.gauss(0, 1), 0)
+    """
+    [check] = search(compiled(body, **NAMES))[1].checks
+    assert (check.where, 5 <= check.advice["bound"] <= 10) == ("/project/lib.py:2", True)
+
+
+def test_a_delta_is_advised_where_a_place_less_would_check_nothing():
+    body = "case.assertAlmostEqual(random.gauss(0.5, 0.02), 0.5, places=1)"
+    [check] = search(compiled(body, case=unittest.TestCase(), **NAMES))[1].checks
+    assert 0.1 <= check.advice["delta"] <= 0.3
 
 
 def test_each_end_of_a_range_gets_its_own_bound():

@@ -63,8 +63,9 @@ class Case:
         self.is_hypothesis_test = neighbours.is_hypothesis_test(item)
         self.is_program = hasattr(item, "gpudet_is_program")  # given to the `gpudet` command
         self.dropped: Collection[Key] = ()  # the values that proved to be no results
+        self.around_setup: Callable[[Run], AbstractContextManager[object]] | None = None
         self.around_call: Callable[[Run], AbstractContextManager[object]] | None = None
-        """What records the next run's call, and only that one."""
+        """What records the next run's set-up and call, and only that run's."""
         self.trace_check: TraceCheck | None = None
         self.first_seconds = 0.0  # that its first run took
         self.last_step: int | None = None  # the optimizer step at which a search ends its runs

@@ -156,11 +156,12 @@ def _compare_sides(case: Case, run: Runner, failure: Trial) -> "Parting | None":
 
     if failure.parting is not None or failure.error != "AssertionError" or failure.process:
         return failure.parting if failure.parting and failure.parting.verdict != "same" else None
-    case.around_call = (sides := Sides(partial(compat.unittest_failure, case.item))).recording
+    sides = Sides(partial(compat.unittest_failure, case.item))
+    case.around_setup, case.around_call = sides.watching, sides.recording
     try:
         run(failure.conditions, failure)
     finally:
-        case.around_call = None
+        case.around_setup = case.around_call = None
     return sides.parting()
 
 

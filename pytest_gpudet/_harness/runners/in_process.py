@@ -185,7 +185,9 @@ class InProcess:
 
         def setup() -> None:
             __tracebackhide__ = True
-            hooks.pytest_runtest_setup(item=item)
+            around, self._case.around_setup = self._case.around_setup, None
+            with around(run) if around else nullcontext():
+                hooks.pytest_runtest_setup(item=item)
 
         def teardown() -> None:
             __tracebackhide__ = True

@@ -13,6 +13,7 @@ import torch
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.ops import Emulation, OpTask
 from pytest_gpudet._libraries.torch.digests import is_plain
+from pytest_gpudet._libraries.torch.ops.atomics import unfused
 from pytest_gpudet._libraries.torch.ops.atomics.order import Op, Order
 from pytest_gpudet._libraries.torch.ops.atomics.table import Row, Switch, rows_of
 from pytest_gpudet._libraries.torch.ops.calls import Call, Stage, tensors
@@ -50,6 +51,8 @@ class Reorder(Stage):
             if makes_node:
                 self._compiled_nodes.add(torch.autograd._get_sequence_nr() - 1)
             return
+        if makes_node and call.kind.name == unfused.SOFTMAX and call.args[0].is_cpu:
+            unfused.mark(call.args[0])
         if not rows or not all(each.is_cpu for each in call.tensors):
             return
         op = Op(call.kind, call.function, call.args, call.kwargs)

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from pytest_gpudet._libraries.torch.ops.atomics import pairs, sums
+from pytest_gpudet._libraries.torch.ops.atomics import pairs, sums, unfused
 from pytest_gpudet._libraries.torch.ops.atomics.order import Op, Way
 from pytest_gpudet._libraries.torch.support import version_of
 
@@ -246,6 +246,7 @@ ROWS = (
     Row("_ctc_loss_backward", sums.ctc, REFUSES, _READ, is_open=_is_large_ctc),
     Row("_scaled_dot_product_flash_attention_for_cpu_backward", sums.attention, CURES_IF_STRICT,
         _MEASURED, is_open=_three_blocks_of_keys),
+    Row("bmm", unfused.query_gradient, CURES_IF_STRICT, _READ_LATER, unfused.gives_query_gradient),
 
     # A library's choice
     Row("_?convolution", None, CURES, _MEASURED, lambda op: op["transposed"]),
