@@ -212,7 +212,7 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
 def _ops(graph: Graph, stretch: tuple[int, ...]) -> str:
     sites = [graph.site_of(each) for each in stretch]
     if sites[0].role == "line":
-        return "this line" if len(sites) == 1 else "these lines"
+        return "this line" if len(sites) == 1 else "some further lines"
     names = list(dict.fromkeys(each.place.op or "an array" for each in sites))
     return ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
 

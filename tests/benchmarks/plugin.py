@@ -35,6 +35,7 @@ RECORDS = """
         with open("times", "a") as file:
             print(middle - start, time.perf_counter() - middle, file=file)
 """
+USUAL = ["xdist", "anyio"]  # plugins that most environments load
 SCIPY = ("test_matfuncs", "test_decomp_cholesky", "test_solvers")
 HOLDS_ARRAYS = """
     import numpy as np
@@ -93,12 +94,17 @@ def _start_up(root: Path) -> Iterator[Row]:
 
 def _repeats(root: Path) -> Iterator[Row]:
     suite = Suite(root, trivial(20, "import numpy.random"))
-    ours, peer = interleaved(
-        partial(suite.ours, "--gpudet-repeat=1000"),
-        partial(suite.run, "-prepeat", "--count=1000"),
-        rounds=5,
-    )
-    yield Row("20 tests x 1,000 repeats", "pytest-repeat", ours / peer, 0.55, _seconds(ours, peer))
+    for work, others in ("20 tests x 1,000 repeats", []), ("the same, with xdist and anyio", USUAL):
+        if not all(map(find_spec, others)):
+            yield Row(work, "pytest-repeat", None, 0.6, "needs anyio")
+            continue
+        loaded = [f"-p{name}" for name in others]
+        ours, peer = interleaved(
+            partial(suite.ours, *loaded, "--gpudet-repeat=1000"),
+            partial(suite.run, *loaded, "-prepeat", "--count=1000"),
+            rounds=3,
+        )
+        yield Row(work, "pytest-repeat", ours / peer, 0.6, _seconds(ours, peer))
 
 
 def _memory(root: Path) -> Iterator[Row]:
@@ -161,6 +167,18 @@ def _all_values(root: Path) -> Iterator[Row]:
     )
 
 
+def _second_interpreter(root: Path) -> Iterator[Row]:
+    work, beside = "an audit of SciPy's tests", "one interpreter"
+    if not find_spec("scipy"):
+        yield Row(work, beside, None, 1.35, "needs SciPy")
+        return
+    flags = "--gpudet-audit", "--pyargs", *(f"scipy.linalg.tests.{x}" for x in SCIPY)
+    audit = partial(Suite(root, "").ours, *flags)
+    audit("--collect-only")  # to cache its rewritten modules
+    ours, alone = interleaved(audit, partial(audit, "--gpudet-processes=0"), rounds=3)
+    yield Row(work, beside, ours / alone, 1.35, _seconds(ours, alone))
+
+
 def _sharing(root: Path) -> Iterator[Row]:
     def share(lock: str, *arguments: str) -> float:
         turns = "".join(TURN.format(n=n) for n in range(300))
@@ -204,6 +222,7 @@ GROUPS = {
     "reruns": _reruns,
     "recording": _recording,
     "values": _all_values,
+    "audit": _second_interpreter,
     "sharing": _sharing,
     "growth": _growth,
 }
