@@ -172,7 +172,7 @@ def _second_interpreter(root: Path) -> Iterator[Row]:
     if not find_spec("scipy"):
         yield Row(work, beside, None, 1.35, "needs SciPy")
         return
-    flags = "--gpudet-audit", "--pyargs", *(f"scipy.linalg.tests.{x}" for x in SCIPY)
+    flags = "--gpudet-audit", "--pyargs", "scipy.cluster", "scipy.sparse.csgraph"
     audit = partial(Suite(root, "").ours, *flags)
     audit("--collect-only")  # to cache its rewritten modules
     ours, alone = interleaved(audit, partial(audit, "--gpudet-processes=0"), rounds=3)

@@ -5,7 +5,9 @@ NumPy keeps small blocks in a cache of its own, out of reach of the C library's 
 
 import ctypes
 import functools
+import opcode
 import sys
+import threading
 from typing import Any
 
 from pytest_gpudet._libraries.adapter import Byte
@@ -14,6 +16,7 @@ from pytest_gpudet._patching.attributes import Undo, together
 # Slots in NumPy's C API table, which are part of its ABI.
 _SET_HANDLER, _GET_HANDLER = 304, 305
 _CAPSULE_NAME = b"mem_handler"
+_RESUME_AFTER_AWAIT = 3  # with this argument, the instruction handles no signal
 _Malloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 _MallocWithGil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
@@ -37,7 +40,9 @@ _new_capsule = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
 )(("PyCapsule_New", ctypes.pythonapi))
 _keep_forever = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
-
+_raise_in_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
+    ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
+)
 
 _bytes: list[Byte] = []  # the last is in force
 
@@ -68,14 +73,35 @@ def _filling(previous: object) -> object:
     handler = _Handler.from_buffer_copy(original)
     allocate = _MallocWithGil(handler.malloc)
 
-    @_Malloc  # type: ignore[untyped-decorator]
     def malloc(context: int | None, size: int) -> Any:
-        if address := allocate(context, size):
-            for byte in _bytes[-1:]:
-                ctypes.memset(address, byte() if callable(byte) else byte, size)
+        """It must not raise: NumPy would take whatever is on the stack for the address."""
+        try:
+            address = None
+            if address := allocate(context, size):
+                _fill(address, size)
+        except (RecursionError, ctypes.ArgumentError):  # ctypes wraps the first in the second
+            return None
+        except BaseException as error:  # from the handler of a signal, such as Ctrl-C or a timeout
+            address = address or allocate(context, size)
+            # After a plain call, Python would raise it again here and not in our caller.
+            [_] = map(_raise_in_thread, [threading.get_ident()], [type(error)])
         return address
 
-    handler.malloc = ctypes.cast(malloc, ctypes.c_void_p)
+    callback = _Malloc(_without_signals_at_entry(malloc))
+    handler.malloc = ctypes.cast(callback, ctypes.c_void_p)
     # Arrays point to their handler, and some are freed only as the interpreter exits.
-    _keep_forever((handler, malloc, previous, _CAPSULE_NAME))
+    _keep_forever((handler, callback, previous, _CAPSULE_NAME))
     return _new_capsule(ctypes.addressof(handler), _CAPSULE_NAME, None)
+
+
+def _fill(address: int, size: int) -> None:
+    for byte in _bytes[-1:]:
+        ctypes.memset(address, byte() if callable(byte) else byte, size)
+
+
+def _without_signals_at_entry(function: Any) -> Any:
+    """Keep Python from handling signals as a function starts, where no `try` can cover it."""
+    code = bytearray(function.__code__.co_code)
+    code[2 * code[::2].index(opcode.opmap["RESUME"]) + 1] = _RESUME_AFTER_AWAIT
+    function.__code__ = function.__code__.replace(co_code=bytes(code))
+    return function
