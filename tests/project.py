@@ -83,8 +83,6 @@ class Project:
         self.env["PYTEST_DEBUG_TEMPROOT"] = str(folder)
         self.env["XDG_STATE_HOME"] = str(Path(folder) / "state")
         self._first_env = dict(self.env)
-        self.may_fork = True
-        """Set it to False where a test is about what a new interpreter imports, and when."""
         self.plugins = ["gpudet"]
         """Entry-point names. Only these are loaded, in reproduce commands too."""
         self.may_warn = False
@@ -119,7 +117,7 @@ class Project:
         self._report.unlink(missing_ok=True)
         reporting = [f"--gpudet-report={self._report}"] * report
         command = self.command(*reporting, *arguments, seed=seed)
-        if under or not self.may_fork or self._needs_a_start(env or {}):
+        if under or self._needs_a_start(env or {}):
             return self._execute([*under, *command], env, cwd)
         source = "\n".join(x.read_text("latin-1") for x in self.path.rglob("*.py") if x.is_file())
         imported = [name for name, sign in _SLOW_IMPORTS.items() if re.search(sign, source, re.M)]

@@ -172,7 +172,8 @@ def _second_interpreter(root: Path) -> Iterator[Row]:
     if not find_spec("scipy"):
         yield Row(work, beside, None, 1.35, "needs SciPy")
         return
-    flags = "--gpudet-audit", "--pyargs", "scipy.cluster", "scipy.sparse.csgraph"
+    graphs = (f"scipy.sparse.csgraph.tests.test_{x}" for x in ("shortest_path", "matching"))
+    flags = "--gpudet-audit", "--pyargs", *graphs, "scipy.cluster.tests.test_hierarchy"
     audit = partial(Suite(root, "").ours, *flags)
     audit("--collect-only")  # to cache its rewritten modules
     ours, alone = interleaved(audit, partial(audit, "--gpudet-processes=0"), rounds=3)

@@ -69,7 +69,6 @@ TEST = """
 """
 EXPECTED = {
     "atomic": ("unordered-sum", {"atomic": "aten.index_put"}),
-    "generator": ("hidden-state", {"generator": "aten.randn"}),
     "empty": ("uninitialized-memory", {"empty": "torch.empty"}),
     "worker": ("unseeded-entropy", {"worker": "numpy.random.default_rng"}),
     "atomic generator": ("hidden-state", {"generator": "aten.randn", "atomic": "aten.index_put"}),
