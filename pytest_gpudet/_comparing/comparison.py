@@ -256,12 +256,13 @@ class _Runs:
 
     def _ancestors(self, pairs: list[Pair]) -> set[int]:
         """Returns the nodes that some results were made from, back to those with equal bits."""
-        waiting = [each.here.node for each in pairs if each.here.node is not None]
-        reached, is_exact = set(waiting), self._forward.is_exact
-        while waiting:
-            inputs = {x for x in self.here.inputs(waiting.pop()) if not is_exact[x]} - reached
-            reached |= inputs
-            waiting += inputs
+        reached = {each.here.node for each in pairs if each.here.node is not None}
+        starts, edges, is_exact = self.here.starts, self.here.edges, self._forward.is_exact
+        for node in range(max(reached, default=0), 0, -1):
+            if node in reached:
+                for each in edges[starts[node] : starts[node + 1]]:
+                    if not is_exact[each]:
+                        reached.add(each)
         return reached
 
     def _first_bit(self, unequal: list[Pair]) -> Finding | None:

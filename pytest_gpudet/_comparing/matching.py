@@ -71,12 +71,14 @@ class Matching(Twins):
             if not self.is_met[mine] or kin[self.twin[mine]] != kin[theirs]:
                 return False
             worst = self.noise[mine] if self.noise[mine] > worst else worst
-        if a.size[node] < FEW or a.scale[node] > 1e3 or a.views_of(node) != b.views[start:end]:
+        if a.views[a.starts[node] : a.starts[node + 1]] != b.views[start:end]:
             return False
-        if not (apart := distance(a.sketch[node].tolist(), b.sketch[twin].tolist())) <= 4 * worst:
-            return False
-        self._pair(node, twin, apart, apart if apart > own else own)
-        self.is_met[node] = True
+        apart = distance(row := a.sketch[node].tolist(), b.sketch[twin].tolist())
+        if a.size[node] >= FEW and a.scale[node] <= 1e3 and apart <= 4 * worst:
+            self._pair(node, twin, apart, apart if apart > own else own)
+            self.is_met[node] = True
+        else:
+            self._visit_alike(node, inputs, row, twin)
         return True
 
     def _copy(self, node: int, source: int, *, is_exact: bool) -> None:

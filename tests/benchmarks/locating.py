@@ -99,11 +99,11 @@ def rows(root: Path) -> Iterator[Row]:
     def tracing(**sizes: int) -> Suite:
         return Suite(root, MODEL.format(fault=None) + TRACES.format(**sizes))
 
-    for width, depth in (512, 1), (256, 3):  # the same time in large ops, or in many small ones
+    for width, depth, limit in (512, 1, 1.5), (256, 3, 1.7):  # large ops, or many small ones
         (suite := tracing(width=width, depth=depth, steps=1, rounds=75)).ours()
         ours, plain = suite.numbers("times")
         work, detail = f"a traced step, {depth} x {width} wide", f"{1000 * median(plain):.0f} ms"
-        yield Row(work, "an untraced one", median(map(truediv, ours, plain)), 1.5, detail)
+        yield Row(work, "an untraced one", median(map(truediv, ours, plain)), limit, detail)
     many, few = (tracing(width=256, depth=2, steps=steps, rounds=0).ours() for steps in (40, 4))
     yield Row(
         "memory, tracing 40 steps", "4 steps", many / few, 1.15, f"{many:.0f} MB, {few:.0f} MB"

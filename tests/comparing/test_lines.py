@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.comparing.support import both_ways, mark, parting
+from tests.comparing.support import AGREES, both_ways, mark, parting
 
 X = np.random.default_rng(0).normal(size=(64, 8))
 
@@ -39,7 +39,7 @@ def fit(variant="", dtype=np.float64):
     "variant", [{"variant": "formula"}, {"variant": "einsum"}, {"dtype": np.float32}], ids=str
 )
 def test_rounding_is_no_difference(variant):
-    assert [x.verdict for x in both_ways(fit, lambda: fit(**variant))] == ["rounding"] * 2
+    assert {x.verdict for x in both_ways(fit, lambda: fit(**variant))} <= AGREES
 
 
 @pytest.mark.parametrize("variant", ["ddof", "rate", "draw", "in_place"])

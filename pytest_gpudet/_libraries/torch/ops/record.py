@@ -36,12 +36,12 @@ class Record(Stage):
             made = self._makers.get(id(storage := _storage(each)))
             if made is not None and made[0]() is storage:
                 makers.add(made[1])
-                if not each.is_contiguous():  # a view is no step, and may yet differ
-                    others.append(each.stride())
             elif call.kind.overwrites and each is call.args[0]:
                 others.append(is_plain(each) and repr((each.dtype, each.shape, each.stride())))
             else:
                 others.append(self._measure_once(each, storage))
+            if storage is not None and not each.is_contiguous() and is_plain(each):
+                others.append(each.stride())  # a view is no step, and may yet differ
         if call.kind.draws and not call.generators:  # it only passes on the global one's state
             others.append(self._default_generators(call))
         others.append(repr(call.numbers))
@@ -58,6 +58,9 @@ class Record(Stage):
         """Many ops read one weight."""
         if not is_plain(tensor):
             return self._log.measure(tensor)
+        if tensor.dim() == 2 and tensor.stride(0) == 1 < tensor.stride(1):
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                tensor = tensor.detach().t()  # a transposed weight is then not copied
         known = self._read.setdefault(storage, {})
         part = tensor.data_ptr(), tensor.shape, tensor.stride()
         if part not in known:
