@@ -121,6 +121,7 @@ class Project:
             return self._execute([*under, *command], env, cwd)
         source = "\n".join(x.read_text("latin-1") for x in self.path.rglob("*.py") if x.is_file())
         imported = [name for name, sign in _SLOW_IMPORTS.items() if re.search(sign, source, re.M)]
+        imported = [x for x in imported if not (self.path / f"{x.partition('.')[0]}.py").exists()]
         request = command[4:], self.path / cwd, self.environment(**env or {})
         return self._result(*forks.run(*request, imported=imported, timeout=_PATIENCE))
 

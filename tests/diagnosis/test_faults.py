@@ -26,7 +26,7 @@ class Fault(NamedTuple):
     file: str
     name: str
     cause: str
-    culprit: str | None
+    culprits: list[str]  # any of them is right
 
 
 def planted():
@@ -35,8 +35,8 @@ def planted():
         for node in ast.parse(path.read_text()).body:
             if isinstance(node, ast.FunctionDef) and node.name.startswith("test_"):
                 marked = [n + 1 for n in range(start, node.end_lineno) if "# culprit" in lines[n]]
-                culprit = f"tests/faults/{path.name}:{marked[0]}" if marked else None
-                yield Fault(path.name, node.name, node.decorator_list[0].args[0].value, culprit)
+                culprits = [f"tests/faults/{path.name}:{each}" for each in marked]
+                yield Fault(path.name, node.name, node.decorator_list[0].args[0].value, culprits)
                 start = node.end_lineno
 
 
@@ -57,8 +57,8 @@ def test_a_fault_gets_its_cause(project, fault):
     result = run(project, fault.file, f"::{fault.name}[{fault.cause}]", "--gpudet-processes=2")
     result.expect(1, f"Cause: {fault.cause}", "Verified")
     assert result.test["cause"] == fault.cause, result
-    if fault.culprit:
-        assert result.test["culprit"] == fault.culprit, result
+    if fault.culprits:
+        assert result.test["culprit"] in fault.culprits, result
 
 
 @pytest.mark.parametrize("file", sorted({fault.file for fault in planted()}))

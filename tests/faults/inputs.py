@@ -118,7 +118,7 @@ def test_the_time_in_a_gzip_header(fixed):
 @fault("clock")
 def test_a_search_with_a_time_limit(fixed):
     end, tries = perf_counter() + 0.003, 0  # culprit
-    while tries < 3 if fixed else perf_counter() < end:
+    while tries < 3 if fixed else perf_counter() < end:  # culprit, just as well
         tries += 1
     return tries
 

@@ -98,7 +98,7 @@ def test_watched_checks_keep_their_identity_and_their_results():
     finally:
         undo()
     assert torch.equal(x, x)
-    assert seen == ["equal", "allclose", "allclose"]
+    assert seen == ["torch.equal", "torch.allclose", "torch.allclose"]
 
 
 def test_it_is_seeded_and_put_back():
