@@ -189,7 +189,8 @@ class Matching(Twins):
             and graph.detail_of(node).arguments != self.b.graph.detail_of(twin).arguments
         ):
             limit = max(limit, allowed(self.escaped_noise))
-        given = self.distance[inputs[-1]] if traits.takes_angles and is_first_turn else 0.0
+        has_angles = traits.takes_angles and is_first_turn and inputs
+        given = self.distance[inputs[-1]] if has_angles else 0.0
         if given > 10 * allowed(unit(24)) and apart > max(30 * given, 0.05):
             change = Change(node, twin, Way.MAGNIFIED, apart, self.noise[inputs[-1]])
             self._depart(node, inputs, change, is_alike=True)

@@ -134,6 +134,8 @@ class Rounding:
         if node is None:
             return False
         node = self.source[node]
+        if self.traits[node].effect is Effect.UNKNOWN:  # a line may merely scale its input down
+            return False
         return self.unit[node] < _HALF and self.estimate(node, self.unit) > BLURRED / 8
 
     def estimate(self, node: int, noise: Sequence[float]) -> float:

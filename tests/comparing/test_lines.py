@@ -49,6 +49,14 @@ def test_a_change_is_placed(variant, dtype):
     assert (found.verdict, back.verdict, mark(found)) == ("differs", "differs", variant)
 
 
+def test_a_line_that_scales_its_input_far_down_excuses_no_change():
+    def scaled(factor):
+        x = X[0].astype(np.float32)
+        return x * factor
+
+    assert parting(lambda: scaled(1e-8), lambda: scaled(2e-8)).verdict == "differs"
+
+
 def test_rounding_that_grows_without_bound_is_rounding():
     def orbit(start):
         x = start()

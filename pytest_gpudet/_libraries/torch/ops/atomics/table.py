@@ -21,6 +21,7 @@ Test: TypeAlias = Callable[[Op], object]
 _VERSION = version_of(torch)
 _MULTIPROCESSORS = 132  # an H100's or an H200's
 _MEASURED = "measured on an H200 with PyTorch 2.11"
+_INFERRED = f"inferred from attention without dropout, which was {_MEASURED}"
 _READ, _READ_LATER = "read from PyTorch 2.4", "read from PyTorch 2.13"
 
 
@@ -246,7 +247,7 @@ ROWS = (
     Row("_ctc_loss_backward", sums.ctc, REFUSES, _READ, is_open=_is_large_ctc),
     Row("_scaled_dot_product_flash_attention_for_cpu_backward", sums.attention, CURES_IF_STRICT,
         _MEASURED, is_open=_three_blocks_of_keys),
-    Row("bmm", unfused.query_gradient, CURES_IF_STRICT, _READ_LATER, unfused.gives_query_gradient),
+    Row("bmm", unfused.query_gradient, CURES_IF_STRICT, _INFERRED, unfused.gives_query_gradient),
 
     # A library's choice
     Row("_?convolution", None, CURES, _MEASURED, lambda op: op["transposed"]),
