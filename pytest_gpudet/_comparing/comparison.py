@@ -268,15 +268,17 @@ class _Runs:
     def _first_bit(self, unequal: list[Pair]) -> Finding | None:
         """Finds the first node that differs at all, among those that the results were made from."""
         matching, graph, reached = self._forward, self.here, self._ancestors(unequal)
-        paired = (x for x in reached if matching.twin[x] != NONE and graph.digest[x] != NO_DIGEST)
-        paired = (x for x in paired if matching.is_met[x] or matching.distance[x] < 0.01)
-        unequal_nodes = (x for x in paired if not matching.is_exact[x])
-
-        def is_idle(node: int) -> bool:
-            """Tells a mask, or a constant that merely has another dtype."""
-            return matching.is_constant[node] and not 0 < matching.distance[node] < 0.01
-
-        node = min(unequal_nodes, key=lambda x: (is_idle(x), x), default=None)
+        unequal_nodes = [x for x in sorted(reached) if not matching.is_exact[x]]
+        node = None
+        for each in unequal_nodes:
+            is_paired = matching.twin[each] != NONE and graph.digest[each] != NO_DIGEST
+            if not is_paired or not (matching.is_met[each] or matching.distance[each] < 0.01):
+                continue
+            # A mask, or a constant that merely has another dtype, is named for want of any other.
+            if not matching.is_constant[each] or 0 < matching.distance[each] < 0.01:
+                node = each
+                break
+            node = each if node is None else node
         if node is None:
             return None
         apart = matching.distance[node] or matching.noise[node]

@@ -112,9 +112,9 @@ class Graph:
         return found
 
     @cached_property
-    def first_turns(self) -> dict[int, int]:
+    def first_turns(self) -> set[int]:
         """The first node of each site."""
-        return dict(zip(reversed(self.site), range(len(self) - 1, -1, -1), strict=True))
+        return set(np.unique(self.site, return_index=True)[1].tolist())
 
     @cached_property
     def ends(self) -> list[int]:

@@ -24,6 +24,7 @@ class Index:
         self.kin: list[int] = []
         """For each node, the first that has its bits, or of which it is a copy."""
         self._sums: dict[int, Any] = {}
+        self._made: dict[int, dict[object, list[int]]] = {}  # by the latest input, and then by key
         for node, (digest, source) in enumerate(zip(graph.digest, rounding.source, strict=True)):
             first = node if source == node else self.kin[source]
             if digest in self.by_digest:
@@ -38,13 +39,24 @@ class Index:
         return [node for node, source in enumerate(self._rounding.source) if node == source]
 
     @cached_property
-    def _by_making(self) -> dict[object, list[int]]:
-        graph, kin, traits = self._graph, self.kin, self._rounding.traits
-        found: dict[object, list[int]] = {}
-        for node in self._originals:
-            inputs = map(kin.__getitem__, graph.inputs(node))
-            key = traits[node].name, graph.size[node], *inputs, *graph.views_of(node)
-            found.setdefault(key, []).append(node)
+    def _by_latest_input(self) -> tuple[Any, Any]:
+        """The kin of each node's latest input, in rising order, and the nodes in that order."""
+        graph, latest = self._graph, np.full(len(self._graph), NONE)
+        readers = np.repeat(np.arange(len(graph)), np.diff(graph.starts))
+        np.maximum.at(latest, readers, np.array(self.kin, int)[graph.edges])
+        order = latest.argsort(kind="stable")
+        return latest[order], order
+
+    def _made_from(self, latest: int) -> dict[object, list[int]]:
+        """Groups the nodes with one latest input. Most are never asked for."""
+        if (found := self._made.get(latest)) is None:
+            found = self._made[latest] = {}
+            graph, side, (keys, nodes) = self._graph, self._rounding, self._by_latest_input
+            for node in nodes[slice(*keys.searchsorted((latest, latest + 1)))].tolist():
+                if side.source[node] == node:
+                    inputs = map(self.kin.__getitem__, graph.inputs(node))
+                    key = side.traits[node].name, graph.size[node], *inputs, *graph.views_of(node)
+                    found.setdefault(key, []).append(node)
         return found
 
     @cached_property
@@ -68,9 +80,10 @@ class Index:
     def has_size(self, size: int) -> bool:
         return size in self._by_size
 
-    def made_alike(self, key: object, around: int) -> list[int]:
+    def made_alike(self, other: Rounding, node: int, inputs: list[int], around: int) -> list[int]:
         """Returns the nodes that the same op made of the same inputs, or the nearest of many."""
-        found = self._by_making.get(key, [])
+        key = other.traits[node].name, other.graph.size[node], *inputs, *other.graph.views_of(node)
+        found = self._made_from(max(inputs, default=NONE)).get(key, [])
         if len(found) <= 8:
             return found
         at = bisect_left(found, around)

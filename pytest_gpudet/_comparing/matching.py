@@ -11,10 +11,11 @@ from pytest_gpudet._comparing.changes import SURE, Change, Way
 from pytest_gpudet._comparing.graph import NO_DIGEST
 from pytest_gpudet._comparing.index import NONE
 from pytest_gpudet._comparing.rounding import Effect, Rounding, allowed, unit
-from pytest_gpudet._comparing.sketches import distance
+from pytest_gpudet._comparing.sketches import distance, distances
 from pytest_gpudet._comparing.twins import FEW, RELATED, Twins
 from pytest_gpudet._libraries.nodes import GENERATOR, Argument
 
+_AHEAD = 128  # pairs that keep pace, whose distances are worked out together
 _DROP = 8  # a change has been undone if the distance falls by so much, to the level of rounding
 
 
@@ -29,19 +30,20 @@ class Matching(Twins):
         self.is_constant = [False] * len(a.graph)  # it was made from no floating-point data
         self._trusts_ops = trusts_ops
         self._confirmed: set[int] = set()  # changes after which both runs go on alike
+        self._ahead: tuple[int, int, list[float]] = 0, 0, []  # a pair, and the distances from it on
         self._follow()
 
     def _follow(self) -> None:
         graph, index, source = self.a.graph, self.index, self.a.source
         starts, edges, is_constant = graph.starts, graph.edges, self.is_constant
+        draws = [_is_draw(each.arguments) for each in graph.details]
         for node, digest in enumerate(graph.digest):
             inputs = edges[starts[node] : starts[node + 1]]
-            if inputs:
-                is_constant[node] = is_constant[inputs[0]] and all(is_constant[x] for x in inputs)
-            else:
-                is_constant[node] = graph.site_of(node).role == "op" or not self.a.unit[node]
-            if is_constant[node] and _is_draw(graph.detail_of(node).arguments):
-                is_constant[node] = False
+            if not inputs:
+                is_plain = graph.site_of(node).role == "op" or not self.a.unit[node]
+                is_constant[node] = is_plain and not draws[graph.detail[node]]
+            elif is_constant[inputs[0]] and not draws[graph.detail[node]]:
+                is_constant[node] = all(map(is_constant.__getitem__, inputs))
             twin = index.by_digest.get(digest)
             if source[node] != node and (twin is None or self.twin[inputs[0]] == twin):
                 self._copy(node, inputs[0], is_exact=twin is not None)
@@ -63,22 +65,34 @@ class Matching(Twins):
         a, b, twin, kin = self.a.graph, self.b.graph, self._cursor + 1, self.index.kin
         if twin >= len(kin) or self.a.traits[node].name != self.b.traits[twin].name:
             return False
-        start, end = b.starts[twin], b.starts[twin + 1]
-        if end - start != len(inputs) or a.details[a.detail[node]] != b.details[b.detail[twin]]:
+        at, own_at = b.starts[twin], a.starts[node]
+        if b.starts[twin + 1] - at != len(inputs):
             return False
-        worst = own = max(self.a.unit[node], self.b.unit[twin])
-        for mine, theirs in zip(inputs, b.edges[start:end], strict=True):
-            if not self.is_met[mine] or kin[self.twin[mine]] != kin[theirs]:
+        if a.details[a.detail[node]] != b.details[b.detail[twin]]:
+            return False
+        worst = own = self.a.unit[node]
+        for mine in inputs:
+            if not self.is_met[mine] or a.views[own_at] != b.views[at]:
                 return False
-            worst = self.noise[mine] if self.noise[mine] > worst else worst
-        if a.views[a.starts[node] : a.starts[node + 1]] != b.views[start:end]:
-            return False
-        apart = distance(row := a.sketch[node].tolist(), b.sketch[twin].tolist())
+            if (theirs := self.twin[mine]) != b.edges[at] and kin[theirs] != kin[b.edges[at]]:
+                return False
+            if self.noise[mine] > worst:
+                worst = self.noise[mine]
+            at, own_at = at + 1, own_at + 1
+        if self.b.unit[twin] > own:
+            own = self.b.unit[twin]
+            worst = max(worst, own)
+        first, other, ahead = self._ahead
+        if twin - other != node - first or node - first >= len(ahead):
+            count = min(_AHEAD, len(a) - node, len(b) - twin)
+            ahead = distances(a.sketch[node : node + count], b.sketch[twin : twin + count])
+            first, other, ahead = self._ahead = node, twin, ahead
+        apart = ahead[node - first]
         if a.size[node] >= FEW and a.scale[node] <= 1e3 and apart <= 4 * worst:
             self._pair(node, twin, apart, apart if apart > own else own)
             self.is_met[node] = True
         else:
-            self._visit_alike(node, inputs, row, twin)
+            self._visit_alike(node, inputs, a.row(node), twin)
         return True
 
     def _copy(self, node: int, source: int, *, is_exact: bool) -> None:
@@ -99,8 +113,7 @@ class Matching(Twins):
             self._visit_given(node, row)
             return
         theirs = [NONE if twins[each] == NONE else kin[twins[each]] for each in inputs]
-        key = a.traits[node].name, graph.size[node], *theirs, *graph.views_of(node)
-        if not (alike := self.index.made_alike(key, self._around(node))):
+        if not (alike := self.index.made_alike(a, node, theirs, self._around(node))):
             self._search(node, inputs, row, NONE)
             return
         twin = alike[0]
@@ -177,7 +190,7 @@ class Matching(Twins):
     def _pass_on(self, node: int, inputs: list[int], twin: int, apart: float) -> None:
         """Accepts what the same op makes of twins, unless no rounding could have made it."""
         a, graph = self.a, self.a.graph
-        is_first_turn = graph.first_turns[graph.site[node]] == node
+        is_first_turn = node in graph.first_turns
         noise, traits = self._noise_of_pair(node, twin), a.traits[node]
         role, limit = graph.site_of(node).role, math.inf
         if not inputs or all(self.is_exact[each] for each in inputs):

@@ -164,3 +164,13 @@ def distance(one: list[float], other: list[float]) -> float:
     if math.isnan(one[LENGTH] + other[LENGTH]):
         return math.nan
     return math.dist(one[FIRST_SUM:], other[FIRST_SUM:]) / (scale * math.sqrt(SUMS))
+
+
+def distances(one: Any, other: Any) -> list[float]:
+    """Returns `distance` for each pair of rows, or NaN where that has a special case."""
+    with np.errstate(all="ignore"):
+        gaps = one[:, FIRST_SUM:] - other[:, FIRST_SUM:]
+        gaps /= np.maximum(one[:, LENGTH], other[:, LENGTH])[:, None]
+        apart = np.sqrt(np.einsum("ij,ij->i", gaps, gaps) / SUMS)
+    found: list[float] = np.where(one[:, ODD] == other[:, ODD], apart, math.nan).tolist()
+    return found

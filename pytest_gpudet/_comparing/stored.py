@@ -1,6 +1,7 @@
 """Compare two stored traces, and add what their headers tell."""
 
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,9 @@ _HIDDEN = {"torch.compile": "Compiled functions ran eagerly, so their kernels we
 
 def compare_files(here: Path, there: Path, left_out: Collection[str] = ()) -> Parting | None:
     """Returns None if they have no result in common. Raises `TraceError` for a bad file."""
-    (mine, a), (theirs, b) = store.read(here), store.read(there)
+    with ThreadPoolExecutor(1) as pool:  # unpacking releases the interpreter
+        other = pool.submit(store.read, there)
+        (mine, a), (theirs, b) = store.read(here), other.result()
     a, b = (
         replace(x, outputs=[y for y in x.outputs if not _is_among(y.name, left_out)])
         for x in (a, b)

@@ -66,6 +66,23 @@ def test_the_uses_reach_every_row_that_reorders(monkeypatch):
     assert set(missed) <= {"kthvalue", "embedding_dense_backward"}
 
 
+@pytest.mark.parametrize("first", [5, 4090, 8000])
+@pytest.mark.parametrize("op", ["index_add", "index_add_", "scatter_add", "scatter_add_"])
+def test_a_large_sum_varies_wherever_its_only_collision_lies(op, first):
+    values, index = torch.randn(8192, 128), torch.arange(8192)
+    index[first : first + 8] = first
+    index = index if "index" in op else index[:, None].expand_as(values)
+
+    def use():
+        return getattr(torch.zeros_like(values), op)(0, index, values)
+
+    [[plain]], shaken = runs(use, count=1), runs(use, emulated, 2)
+    assert uses.varies(shaken)
+    for [ours] in shaken:
+        assert set((ours != plain).any(1).nonzero().flatten().tolist()) <= {first}
+        torch.testing.assert_close(ours, plain)
+
+
 def test_in_place_forms_write_through_views_and_out_forms_to_their_buffer():
     index, values = i(4, N), torch.randn(N)
     expected, totals = z(4).index_add(0, index, values), set()

@@ -81,11 +81,11 @@ def _compare(root: Path, count: int) -> float:
     from pytest_gpudet._comparing.stored import compare_files
 
     files = [_stored(root / f"{count}-{noise}.trace", count, noise) for noise in (0, 1e-7)]
-    start = time.process_time()
+    start = time.perf_counter()
     found = compare_files(*files)
     if found is None or found.verdict != "rounding":
         raise RuntimeError("the long runs were misjudged")
-    return time.process_time() - start
+    return time.perf_counter() - start
 
 
 def _stored(path: Path, count: int, noise: float) -> Path:
@@ -108,6 +108,7 @@ def _stored(path: Path, count: int, noise: float) -> Path:
             shared.normal(size=(size, COLUMNS)) + noise * own.normal(size=(size, COLUMNS))
         )
         sketch[:, LENGTH], sketch[:, ODD] = 32, 0
+        sketch.view(np.uint64)[...] &= np.uint64(2**64 - 2**24)  # as those of float32 are stored
         digests, counts = own.integers(1, 2**63, size), np.full(size, 2)
         counts[: 0 if start else 2] = 0
         back = np.tile([1, 2], counts.sum() // 2)

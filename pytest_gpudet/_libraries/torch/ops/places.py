@@ -27,7 +27,7 @@ _PLUMBING = tuple(
     for name in ("nn/modules/module.py", "_ops.py", "_compile.py", "_dynamo/", "utils/_contextlib")
 )
 _CONTEXT = torch.autograd.function.BackwardCFunction  # a custom function's `ctx`, and its node
-_DYNAMO = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
+DYNAMO = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
 _COMPILED = "_TorchDynamoContext.__call__.<locals>."  # the wrapper's own name has changed
 _CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
 _ENGINE = ("_engine_run_backward", "backward", "grad")
@@ -188,7 +188,7 @@ def _below_engine(frame: FrameType | None) -> tuple[str, ...]:
 
 def enters_compiled_code(code: CodeType) -> bool:
     """Tell whether this is the wrapper that `torch.compile` puts around a function."""
-    return code.co_filename == _DYNAMO and code.co_qualname.startswith(_COMPILED)
+    return code.co_filename == DYNAMO and code.co_qualname.startswith(_COMPILED)
 
 
 def _is_engine(code: CodeType) -> bool:

@@ -1,5 +1,6 @@
 """Two stages that make ops steady by force: one fills new memory, and one repeats old outputs."""
 
+import ctypes
 import weakref
 from collections import Counter
 from functools import partial
@@ -29,8 +30,13 @@ class Fill(Stage):
 
     def _fill(self, tensor: Any) -> None:
         byte = self._byte() if callable(self._byte) else self._byte
-        if is_plain(tensor) and tensor.numel() and (tensor.is_cpu or not registry.capturing()):
-            tensor.untyped_storage().fill_(byte)
+        if not is_plain(tensor) or not tensor.numel():
+            return
+        storage = tensor.untyped_storage()
+        if tensor.is_cpu:  # several times as fast as `fill_`
+            ctypes.memset(storage.data_ptr(), byte, storage.nbytes())
+        elif not registry.capturing():
+            storage.fill_(byte)
 
 
 class Freeze(Stage):

@@ -8,13 +8,14 @@ import torch
 from pytest_gpudet._libraries.torch.ops.atomics.order import Op, Order, Way, widened
 
 ROWS_IN_A_PART = 10  # of one id's gradients, which the backward of `embedding` adds in order
-
-
 _PARTS_IN_HALF_PRECISION = 4
+_LARGE = 2**20  # terms, whose shuffled copy would cost as much as their sum
 
 
 def _shuffled(tensor: Any, dim: int, permutation: Any) -> Any:
     """Return a tensor in that order along `dim`. What was expanded stays so, to save memory."""
+    if isinstance(permutation, range):
+        return tensor.narrow(dim, permutation.start, len(permutation))
     core = tensor
     for other, stride in enumerate(tensor.stride()):
         if stride == 0 and other != dim % tensor.dim():
@@ -24,16 +25,21 @@ def _shuffled(tensor: Any, dim: int, permutation: Any) -> Any:
     return core.index_select(dim, permutation).expand(shape)
 
 
-def _in_parts(op: Op, turns: Any, arguments: Callable[[Any], dict[str, Any]]) -> Any:
-    """Run the op on the pairs in that order. `arguments` gives those for some of the turns.
-
-    In half precision CUDA rounds after each term, and the CPU only at the end, which would hide
-    the order. So such a sum is made in several parts.
-    """
+def _in_parts(op: Op, order: Order, terms: Any, arguments: Callable[[Any], dict[str, Any]]) -> Any:
+    """Run the op on the pairs in a random order. `arguments` gives those for some of the turns."""
     adds = op.kind.name.startswith(("aten.index_add", "aten.scatter_add"))
     adds |= op.get("reduce") in ("add", "sum") and op.get("include_self") is not False
-    is_half = op.first.dtype in (torch.float16, torch.bfloat16)
-    first, *rest = turns.chunk(_PARTS_IN_HALF_PRECISION) if adds and is_half else [turns]
+    count = terms.shape[op["dim"]]
+    if adds and op.first.dtype in (torch.float16, torch.bfloat16):
+        # CUDA rounds after each term, and the CPU only at the end, which would hide the order.
+        first, *rest = order.permutation(count).chunk(_PARTS_IN_HALF_PRECISION)
+    elif adds and count > 1 and terms.numel() >= max(_LARGE, op.first.numel()):
+        # One half goes first as it is, with no copy. The next run shuffles that one.
+        halves = range(count // 2), range(count // 2, count)
+        first, second = (halves[each] for each in order.permutation(2).tolist())
+        rest = [second.start + order.permutation(len(second))]
+    else:
+        first, rest = order.permutation(count), []
     result = op.run(**arguments(first))
     for part in rest:
         result = op.run(self=result, **arguments(part))
@@ -57,9 +63,10 @@ def slices(op: Op, order: Order) -> Any:
         source, changes = source * op["alpha"], {"alpha": 1}
 
     def arguments(turns: Any) -> dict[str, Any]:
-        return {"index": index[turns], "source": _shuffled(source, dim, turns), **changes}
+        pair = {"index": _shuffled(index, 0, turns), "source": _shuffled(source, dim, turns)}
+        return pair | changes
 
-    return _in_parts(op, order.permutation(len(index)), arguments)
+    return _in_parts(op, order, source, arguments)
 
 
 def scattered(op: Op, order: Order) -> Any:
@@ -74,7 +81,7 @@ def scattered(op: Op, order: Order) -> Any:
     def arguments(turns: Any) -> dict[str, Any]:
         return {"index": _shuffled(index, dim, turns), "src": _shuffled(source, dim, turns)}
 
-    return _in_parts(op, order.permutation(index.shape[dim]), arguments)
+    return _in_parts(op, order, source, arguments)
 
 
 def flat(indices: str, values: str, dims: int | None = None) -> Way:

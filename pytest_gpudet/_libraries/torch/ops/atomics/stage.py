@@ -17,7 +17,7 @@ from pytest_gpudet._libraries.torch.ops.atomics import unfused
 from pytest_gpudet._libraries.torch.ops.atomics.order import Op, Order
 from pytest_gpudet._libraries.torch.ops.atomics.table import Row, Switch, rows_of
 from pytest_gpudet._libraries.torch.ops.calls import Call, Stage, tensors
-from pytest_gpudet._libraries.torch.ops.places import enters_compiled_code
+from pytest_gpudet._libraries.torch.ops.places import DYNAMO, enters_compiled_code
 from pytest_gpudet._libraries.torch.ops.switches import is_strict
 from pytest_gpudet._libraries.torch.ops.table import Kind
 from pytest_gpudet._patching.callers import Place, is_pytests, own_stack
@@ -80,9 +80,9 @@ class Reorder(Stage):
             node._sequence_nr() in self._compiled_nodes or node.name() == "CompiledFunctionBackward"
         ):
             return True
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and not is_pytests(frame.f_code.co_filename):
-            if enters_compiled_code(frame.f_code):
+        frame: FrameType | None = sys._getframe(3)
+        while frame is not None and not is_pytests((code := frame.f_code).co_filename):
+            if code.co_filename == DYNAMO and enters_compiled_code(code):
                 self._emulation.has_compiled = True
                 return True
             frame = frame.f_back

@@ -10,7 +10,6 @@ import torch
 from pytest_gpudet._libraries.torch.ops.atomics.order import Op, Order, Way, widened
 
 TILE = 2048  # elements that one block scans in a fixed order; CUB's own number varies with the card
-_MOST_KEY_PARTS = 8
 _aten = torch.ops.aten
 
 
@@ -139,16 +138,18 @@ def keys_in_a_block(query: Any) -> int:
 
 
 def attention(op: Op, order: Order) -> Any:
-    """Take the keys a part at a time, and add the parts of the query's gradient in random order."""
+    """Add the query's gradient in a random order: from the first two blocks of keys, and the rest.
+
+    Three terms are the fewest whose order matters, and each part costs a pass over the queries.
+    """
     given = {name: widened(op[name]) for name in ("grad_out", "query", "out", "key", "value")}
     mask, block, keys = op["attn_mask"], keys_in_a_block(op["query"]), op["key"].shape[2]
-    size = block * math.ceil(keys / block / _MOST_KEY_PARTS)
     # With the strides that the op itself gives them.
     totals = [
         given[name].new_zeros(given[name].transpose(1, 2).shape).transpose(1, 2)
         for name in ("query", "key", "value")
     ]
-    spans = list(itertools.pairwise([*range(0, keys, size), keys]))
+    spans = list(itertools.pairwise([0, block, 2 * block, keys]))
     for start, end in (spans[turn] for turn in order.permutation(len(spans)).tolist()):
         rows, columns = slice(start if op["is_causal"] else 0, None), slice(start, end)
         changes = {name: given[name][:, :, rows] for name in ("grad_out", "query", "out")}
