@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -8,6 +9,10 @@ from pytest_gpudet._libraries import problems  # noqa: E402
 from tests.project import Project  # noqa: E402
 
 pytest_plugins = ["pytester", "tests.skipped", "tests.slow"]
+
+# Every core has a worker, so the threads of a native pool must not spin while they wait.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 # A background job may start with these ignored, and the tests that send them would wait.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -35,8 +35,7 @@ def run(arguments, cwd, env, *, imported, timeout):
 def _server(imported):
     server = subprocess.Popen(
         [sys.executable, "-P", __file__, *imported],
-        env={name: x for name, x in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-        | {"OPENBLAS_THREAD_TIMEOUT": "4"},
+        env={name: x for name, x in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -48,9 +47,11 @@ def _server(imported):
 
 def _serve():
     """Return in each child, with its request."""
+    gc.disable()
     for name in ("pytest_gpudet.plugin", "pytest_gpudet._harness.protocol", *sys.argv[1:]):
         importlib.import_module(name)
     gc.freeze()  # or each child would go through all of it, as it ends
+    gc.enable()
     for line in sys.stdin:
         if not (child := os.fork()):
             return json.loads(line)

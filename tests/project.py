@@ -77,9 +77,7 @@ class Project:
         }
         self.env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), self.env["PATH"]])
         self.env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "100"}
-        # The tests start thousands of interpreters, in each of which OpenBLAS's threads would spin.
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)
-        self.env["OPENBLAS_THREAD_TIMEOUT"] = "4"
         self.env["PYTEST_DEBUG_TEMPROOT"] = str(folder)
         self.env["XDG_STATE_HOME"] = str(Path(folder) / "state")
         self._first_env = dict(self.env)
