@@ -70,9 +70,8 @@ class _Running:
         self._session, self._ledger = session, ledger
         self._unmarked = UnmarkedTests(session)
         # Whether even a passed report may concern us. In most suites, none ever does.
-        self._attentive = bool(
-            session.options.lists_tests or getattr(session.config.option, "tx", None)
-        )
+        has_workers = bool(getattr(session.config.option, "tx", None))
+        self._attentive = session.options.lists_tests or has_workers
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self) -> Generator[None, object, object]:
@@ -83,7 +82,7 @@ class _Running:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         session = self._session
         if session.options.lock:
-            session.start.problems += unknown_locks(session.config, items, session.options)
+            session.start.problems += unknown_locks(session.config, items, session.options.lock)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -151,9 +150,8 @@ class _Running:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         given, output = self._session.options, getattr(session.config, "workeroutput", None)
-        if output is not None and (
-            given.lists_tests or given.baseline or session.config.option.verbose
-        ):
+        is_shown = given.lists_tests or given.baseline or session.config.option.verbose
+        if output is not None and is_shown:
             from pytest_gpudet._devices import environment
 
             output["gpudet"] = environment.settings()

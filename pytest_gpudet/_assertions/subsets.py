@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.ops import OpTask
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._tracing.alignment import keys
 from pytest_gpudet._tracing.builder import TraceBuilder
@@ -113,7 +114,7 @@ def _traced(call: Callable[[], object]) -> Trace:
     run = Run(0)
     run.imports_anew = True  # the caller may be a module's own code
     with active.As(run), ExitStack() as stack:
-        observed = watch(stack, run, trace=_NumbersBuilder())
+        observed = watch(stack, run, OpTask(run.is_paused), _NumbersBuilder())
         call()
     return observed.trace or Trace()
 
@@ -175,11 +176,8 @@ def _changes(
 def _differs_in(rows: list[int], size: int, one: Any, other: Any, larger: Any) -> bool | None:
     shape = one.bits.shape
     for axis in range(len(shape) - 1) if other.bits.shape == shape else ():
-        if shape[axis] == size and larger.bits.shape == (
-            *shape[:axis],
-            size + 1,
-            *shape[axis + 1 :],
-        ):
+        grown = (*shape[:axis], size + 1, *shape[axis + 1 :])
+        if shape[axis] == size and larger.bits.shape == grown:
             return not np.array_equal(one.bits.take(rows, axis), other.bits.take(rows, axis))
     return None
 

@@ -49,14 +49,9 @@ class Parting:
         if self.place.stack or not self.other.where:
             return self
         why = self.why and self.why.replace("only the other run", words)
-        return replace(
-            self, place=self.other._replace(module=self.place.module), other=NOWHERE, why=why
-        )
+        place = self.other._replace(module=self.place.module)
+        return replace(self, place=place, other=NOWHERE, why=why)
 
     def shortened(self, shorten: Callable[[str], str]) -> "Parting":
-        return replace(self, place=short(self.place, shorten), other=short(self.other, shorten))
-
-
-def short(place: Place, shorten: Callable[[str], str]) -> Place:
-    where = place.where and shorten(place.where)
-    return place._replace(where=where, stack=tuple(map(shorten, place.stack)))
+        place, other = self.place.shortened(shorten), self.other.shortened(shorten)
+        return replace(self, place=place, other=other)

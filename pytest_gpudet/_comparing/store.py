@@ -14,7 +14,6 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar, get_args
 import numpy as np
 
 from pytest_gpudet._comparing.graph import Chunk, Detail, Graph, Output, joined
-from pytest_gpudet._comparing.parting import short
 from pytest_gpudet._comparing.sketches import COLUMNS
 from pytest_gpudet._libraries.nodes import Role, Site, Update
 from pytest_gpudet._patching.callers import Place
@@ -25,6 +24,8 @@ _MAGIC = b"gpudet trace "
 _HEAD = struct.Struct("<III")  # a frame's length, the checksum of that length, and its own
 _LARGEST_FRAME = 2**28  # bytes, once it is unpacked
 _COLUMNS = ("<u4", "<u4", "<u8", "<u4", "<f8", "<u4", "<u4")  # as in `Chunk`
+_WRONG_KIND = (TypeError, LookupError, AttributeError)
+_MALFORMED = (*_WRONG_KIND, ValueError, OverflowError, RecursionError, zlib.error)
 
 
 class TraceError(Exception):
@@ -49,7 +50,7 @@ class Writer:
         self._frame(header._asdict())
 
     def add(self, chunk: Chunk) -> None:
-        sites = [[*short(each.place, self._shorten), *each[1:]] for each in chunk.sites]
+        sites = [[*each.place.shortened(self._shorten), *each[1:]] for each in chunk.sites]
         counts = {"nodes": len(chunk.site), "edges": len(chunk.edges)}
         tables = {"sites": sites, "details": chunk.details, "updates": chunk.updates}
         # With the first bytes of all numbers together, and so on, they pack far better.
@@ -96,15 +97,7 @@ def _read(path: Path, parse: Callable[[Iterator[tuple[Any, bytes]]], _Read]) -> 
         raise TraceError(f"cannot read {path}: {error.strerror}") from None
     except StopIteration:
         raise TraceError(f"{path} is damaged: it ends before its first record") from None
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-        zlib.error,
-    ):
+    except _MALFORMED:
         raise TraceError(f"{path} is damaged") from None
 
 

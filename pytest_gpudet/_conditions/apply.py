@@ -1,20 +1,13 @@
 """Put a run's conditions into effect. A new one is a module here, and a few lines below."""
 
+from collections import Counter
 from contextlib import ExitStack
 
-from pytest_gpudet._conditions import (
-    atomics,
-    clock,
-    contention,
-    entropy,
-    listing,
-    memory,
-    threads,
-    waits,
-)
+from pytest_gpudet._conditions import clock, contention, entropy, listing, memory, threads, waits
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.cuda.stalls import Stalls
+from pytest_gpudet._libraries.ops import Emulation, OpTask
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._tracing.builder import TraceBuilder
@@ -37,9 +30,8 @@ def apply(
     def noting(kind: str) -> Sites:
         return Sites(kind, sites.setdefault(kind, {}), describe=instruments.describe_sites)
 
-    by_site = (
-        None if instruments.perturbed_fill is None else memory.by_site(given, noting("memory"))
-    )
+    is_by_site = instruments.perturbed_fill is not None
+    by_site = memory.by_site(given, noting("memory")) if is_by_site else None
     if given.gpu_fill is not None:
         memory.fill_gpus(stack, by_site or given.gpu_fill)
     if given.host_fill is not None:
@@ -75,20 +67,27 @@ def apply(
     if stalls is not None:
         stall = registry.overlay("stall the streams of", lambda each: each.stall_streams(stalls))
         stack.enter_context(stall)
-    emulation = atomics.emulation(given, run)
+    emulation = _emulation(given, run)
     looks = instruments.trace or instruments.replay or instruments.frozen_ops
     if not (looks or given.fill_ops or instruments.switch or stalls or emulation):
         return None
+    task = OpTask(run.is_paused, frozen=instruments.frozen_ops, memo=run.memo, stalls=stalls)
+    task.fill = (by_site or given.host_fill) if given.fill_ops else None
+    task.switch, task.emulation = instruments.switch, emulation
+    trace = TraceBuilder() if instruments.trace else None
     with contained("watch the test"):
-        return watch(
-            stack,
-            run,
-            trace=TraceBuilder() if instruments.trace else None,
-            replay=instruments.replay,
-            frozen=instruments.frozen_ops,
-            stalls=stalls,
-            emulation=emulation,
-            fill=(by_site or given.host_fill) if given.fill_ops else None,
-            switch=instruments.switch,
-        )
+        return watch(stack, run, task, trace, replay=instruments.replay)
     return None
+
+
+def _emulation(given: Conditions, run: Run) -> Emulation | None:
+    """Choose the order that ops on the CPU take, where a GPU would leave it open.
+
+    As on a GPU, the same conditions give another order each time, so that the experiments see a
+    test that varies. Unlike there, a new process goes through the same orders again.
+    """
+    if given.atomics is None:
+        return None
+    made = run.memo.setdefault(Emulation, Counter())
+    made[given.seed, given.atomics] += 1
+    return Emulation((given.seed, given.atomics, made[given.seed, given.atomics] - 1))

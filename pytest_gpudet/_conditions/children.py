@@ -47,9 +47,8 @@ def reach(stack: ExitStack, conditions: Conditions) -> None:
 
     restart()
     stack.callback(restart)
-    for module in filter(
-        None, [importlib.import_module("multiprocessing.spawn"), sys.modules.get(_LOKY)]
-    ):
+    spawners = importlib.import_module("multiprocessing.spawn"), sys.modules.get(_LOKY)
+    for module in filter(None, spawners):
         stack.callback(patch(module, "get_preparation_data", prepare))
     orders = pickle.dumps((conditions, ownership.adopted()))
     stack.callback(replace_variable(_VARIABLE, orders.hex()))

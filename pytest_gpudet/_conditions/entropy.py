@@ -55,15 +55,13 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[
     stack.callback(patch(random, "_urandom", urandom))  # secrets, and so default_rng()
 
     # `random.Random()` gets its entropy in C.
-    def seed_method(
-        frame: FrameType, real: Any, self: Any, a: Any = None, version: int = 2
-    ) -> None:
+    def seed_own(frame: FrameType, real: Any, self: Any, a: Any = None, version: int = 2) -> None:
         real(self, pinned_number(frame) if a is None else a, version)
 
     def seed(frame: FrameType, real: Callable[..., None], a: Any = None, version: int = 2) -> None:
         real(pinned_number(frame) if a is None else a, version)
 
-    stack.callback(patch(random.Random, "seed", seed_method))
+    stack.callback(patch(random.Random, "seed", seed_own))
     stack.callback(patch(random, "seed", seed))
 
     def fork(frame: FrameType, real: Callable[[], int]) -> int:
@@ -71,11 +69,8 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[
         if child == 0 and number is not None:  # `random` has just reseeded itself from entropy
             random.seed(number)
             # With odd sites about, the child's other draws must not follow that of the fork.
-            forks.append(
-                (0 if conditions.entropy_repeats else draws.total())
-                if conditions.instruments.describe_sites
-                else number
-            )
+            turn = 0 if conditions.entropy_repeats else draws.total()
+            forks.append(turn if conditions.instruments.describe_sites else number)
         return child
 
     def temporary_names(frame: FrameType, real: Callable[[], Iterator[str]]) -> Iterator[str]:

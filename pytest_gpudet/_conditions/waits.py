@@ -24,11 +24,8 @@ def guard_lines(
     sites: dict[str, Place],
 ) -> None:
     """Make the user's lines wait for the GPU, or keep their arrays. `sites` gets the first line."""
-    first = (
-        given.instruments.keep_from
-        if given.instruments.wait_from is None
-        else given.instruments.wait_from
-    )
+    wait_from = given.instruments.wait_from
+    first = given.instruments.keep_from if wait_from is None else wait_from
     turns, kept = itertools.count(), dict[int, object]()
 
     def on_event(frame: FrameType, event: str, argument: object) -> Any:
@@ -36,7 +33,7 @@ def guard_lines(
             if turn == first:
                 sites[site_of(frame)] = Place(site_of(frame), own_stack(frame))
             with suppress(Exception):  # an error of the device's will reach the test by itself
-                _keep(frame, kept) if given.instruments.wait_from is None else _wait(gpu)
+                _keep(frame, kept) if wait_from is None else _wait(gpu)
         return on_event
 
     stack.callback(kept.clear)

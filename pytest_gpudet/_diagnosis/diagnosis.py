@@ -12,7 +12,6 @@ from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.rates import runs_to_see
 from pytest_gpudet._runs.trials import Process
 
-PROCESSES_TO_REPRODUCE = 4  # a failure that comes only in some processes
 _MOST_REPEATS = 10_000  # in a reproduce command
 
 
@@ -23,6 +22,9 @@ class Recipe(NamedTuple):
     processes: int = 0
     shake: tuple[str, ...] = ()
     process: Process | None = None
+
+
+IN_PROCESSES = Recipe(processes=4)  # for a failure that comes only in some processes
 
 
 class Source(NamedTuple):

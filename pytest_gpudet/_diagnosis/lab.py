@@ -71,6 +71,11 @@ class Sample:
         """Return the fewest odd runs that explain it. One makes two changes, and one new result."""
         return max(math.ceil(self.changes / 2), self.results - 1)
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """The numbers that evidence gives of a control."""
+        return {"changes": self.changes, "control": self.runs}
+
 
 def once(method: Callable[["Lab"], _Result]) -> Callable[["Lab"], _Result]:
     """Cache a method that runs the test, so that later calls give the first one's result."""
@@ -88,9 +93,7 @@ def once(method: Callable[["Lab"], _Result]) -> Callable[["Lab"], _Result]:
 class Lab:
     """The two runners, and all that the experiments have learned from them so far."""
 
-    def __init__(
-        self, run: Runner, fresh: FreshRunner, subject: Subject, findings: Findings
-    ) -> None:
+    def __init__(self, run: Runner, fresh: FreshRunner, subject: Subject, findings: Findings):
         self._run, self.subject, self.findings = run, subject, findings
         self.now = time.time()  # at which its simulated clocks start
         self.hidden_by: set[str] = set()  # what has run ops out of our sight
@@ -105,9 +108,7 @@ class Lab:
         self.processes_differ: tuple[Trial, Trial] | None = None
         """Two fresh processes that were given the same, and whose first runs differed."""
 
-    def run(
-        self, conditions: Conditions, reference: Trial | None = None, *, last: bool = False
-    ) -> Trial:
+    def run(self, conditions: Conditions, reference: Trial | None = None, **_: bool) -> Trial:
         """Make one run in this process. It is never the last."""
         trial = self._run(conditions, reference)
         self.hidden_by |= trial.observed.hidden_by if trial.observed else set()
@@ -140,9 +141,8 @@ class Lab:
         """Run until the result has changed on `events` occasions, or `most` times."""
         sample = Sample(self.run(conditions))
         seen = {previous := sample.first.result}
-        while sample.runs < most and (
-            sample.events < events or (events > 1 and sample.runs < _FEW)
-        ):
+        fewest = _FEW if events > 1 else 0
+        while sample.runs < most and (sample.events < events or sample.runs < fewest):
             trial = self.run(conditions, sample.first)
             sample.runs += 1
             if trial.result != previous:
@@ -233,10 +233,8 @@ class Lab:
     @once
     def fresh_controls(self) -> tuple[list[Trial], list[Trial]]:
         """Two fresh processes with nothing changed, which note who reads entropy or the clock."""
-        process, runs = (
-            self.process(start=Conditions(0).using(describe_sites=True)),
-            [self.base()] * self.runs_to_show(),
-        )
+        process = self.process(start=Conditions(0).using(describe_sites=True))
+        runs = [self.base()] * self.runs_to_show()
         controls = self.fresh(process, runs), self.fresh(process, runs)
         self.varies |= any(map(varies, controls))
         return controls

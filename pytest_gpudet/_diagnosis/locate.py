@@ -8,6 +8,7 @@ from pytest_gpudet._conditions.conditions import UNFILLED, Conditions, moved
 from pytest_gpudet._diagnosis.diagnosis import Source
 from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._diagnosis.lab import Lab, once
+from pytest_gpudet._diagnosis.subsets import each_alone
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._tracing.callees import POOLS
@@ -35,11 +36,8 @@ def traced(conditions: Conditions, now: float | None = None) -> Conditions:
     entropy = 0 if conditions.entropy is None else conditions.entropy
     start = None if conditions.clock_shift else conditions.clock_start or now or time.time()
     malloc = UNFILLED if conditions.host_fill is None else conditions.malloc_fill  # it is slow
-    return (
-        filled(conditions)
-        ._replace(entropy=entropy, clock_start=start, malloc_fill=malloc)
-        .using(trace=True)
-    )
+    pinned = filled(conditions)._replace(entropy=entropy, clock_start=start, malloc_fill=malloc)
+    return pinned.using(trace=True)
 
 
 def compared(a: Trial, b: Trial) -> Divergence | None:
@@ -58,10 +56,8 @@ def sources(lab: Lab, comparison: Divergence | None) -> list[Source]:
         elif "a CUDA graph" in lab.hidden_by:
             lab.remarks.append(Fact.IN_GRAPH())
             return []  # the first line to read the graph's output is not to blame
-    return merged(
-        Source(each.place, evidence=_KNOWN.get(each.kind, ()), library=each.library)
-        for each in partings
-    )
+    found = (Source(x.place, evidence=_KNOWN.get(x.kind, ()), library=x.library) for x in partings)
+    return merged(found)
 
 
 def merged(found: Iterable[Source]) -> list[Source]:
@@ -165,18 +161,10 @@ def allocations(lab: Lab, usual: Conditions, other: Conditions) -> list[Source]:
     first = lab.run(by_site.using(describe_sites=True))
     places, expected = first.sites.get("memory", {}), lab.view([first])
 
-    def search(sites: list[str]) -> Iterable[str]:
-        if (
-            sites
-            and lab.view([lab.run(by_site.using(perturbed_lines=frozenset(sites)))]) != expected
-        ):
-            if len(sites) == 1:
-                yield sites[0]
-            else:
-                yield from search(sites[: len(sites) // 2])
-                yield from search(sites[len(sites) // 2 :])
+    def shows(sites: Sequence[str]) -> bool:
+        return lab.view([lab.run(by_site.using(perturbed_lines=frozenset(sites)))]) != expected
 
-    if found := list(lab.while_there_is_time(search(list(places)), _MOST_SITES)):
+    if found := list(lab.while_there_is_time(each_alone(list(places), shows), _MOST_SITES)):
         return [Source(places[site]) for site in found]
     # C code allocated it. Give only malloc the other byte, and see where that first shows.
     options = usual, usual._replace(malloc_fill=other.host_fill)

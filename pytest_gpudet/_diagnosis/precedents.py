@@ -4,13 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from pytest_gpudet._diagnosis.diagnosis import (
-    PROCESSES_TO_REPRODUCE,
-    Diagnosis,
-    Probe,
-    Recipe,
-    Source,
-)
+from pytest_gpudet._diagnosis.diagnosis import IN_PROCESSES, Diagnosis, Probe, Source
 from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._diagnosis.lab import Lab
 from pytest_gpudet._diagnosis.probes import After, Always, Hashing
@@ -32,7 +26,7 @@ def confirm(lab: Lab, precedents: Sequence[Precedent]) -> Diagnosis | None:
         found = probe(lab, {x for each in alike for x in _origins(each.diagnosis.sources)})
         for each in alike if found is not None else ():
             if _origins(found or ()) == _origins(each.diagnosis.sources):
-                return _like(each, found or [], lab)
+                return _like(each, found or [])
     return None
 
 
@@ -40,19 +34,13 @@ def _origins(sources: Iterable[Source]) -> set[object]:
     return {each.place.origin for each in sources}
 
 
-def _like(precedent: Precedent, found: Sequence[Source], lab: Lab) -> Diagnosis:
+def _like(precedent: Precedent, found: Sequence[Source]) -> Diagnosis:
     known = precedent.diagnosis
     remedies = {each.place.origin: each.remedy for each in known.sources}
     sources = tuple(each._replace(remedy=remedies[each.place.origin]) for each in found)
     evidence = [Fact.CONFIRMED(test=precedent.test)]
     if any(each.remedy for each in sources):
         evidence.append(Fact.TRIED_THERE())
-    # The hash seeds that show it follow from each test's own seed.
-    recipe = (
-        Recipe(processes=PROCESSES_TO_REPRODUCE)
-        if isinstance(known.probe, Hashing)
-        else known.recipe
-    )
-    return replace(
-        known, sources=sources, evidence=tuple(evidence), recipe=recipe, like=precedent.test
-    )
+    if isinstance(known.probe, Hashing):  # the hash seeds that show it follow from each test's seed
+        known = replace(known, recipe=IN_PROCESSES)
+    return replace(known, sources=sources, evidence=tuple(evidence), like=precedent.test)

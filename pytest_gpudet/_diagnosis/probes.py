@@ -98,11 +98,8 @@ class Parting:
 
 def other_suspects(lab: Lab) -> frozenset[object]:
     """Return the places where a second fault could lie, which two traced runs would not show."""
-    pinned = (
-        locate.traced(_base(lab), lab.now)
-        ._replace(children=True)
-        .using(trace=False, describe_sites=True)
-    )
+    pinned = locate.traced(_base(lab), lab.now)._replace(children=True)
+    pinned = pinned.using(trace=False, describe_sites=True)
     trial = lab.run(pinned.using(perturbed_fill=0, replay=lab.subject.has_ops))
     places = [each.place for each in trial.observed.varying] if trial.observed else []
     for kind in _PINS:
@@ -151,9 +148,8 @@ class Always:
             return None
         seen = rerun(lab.run, lab.subject.schedule, lab.findings, _RERUNS)
         failures = sum(each.failures for each in (seen.same_seed, seen.other_seeds) if each)
-        return (
-            [] if failures == _RERUNS and not seen.varies and _in_fresh_process(lab).error else None
-        )
+        always = failures == _RERUNS and not seen.varies
+        return [] if always and _in_fresh_process(lab).error else None
 
 
 def _in_fresh_process(lab: Lab, before: tuple[str, ...] = ()) -> Trial:

@@ -34,7 +34,7 @@ def diagnose(run: Runner, fresh: FreshRunner, subject: Subject, findings: Findin
 
 
 def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
-    conclusion = None
+    conclusion, by_chance = None, lambda: locate.by_chance(lab)
     for experiment in FOR_PLAIN_BUGS if lab.subject.is_plain_bug else EXPERIMENTS:
         try:
             if conclusion := experiment(lab):
@@ -49,15 +49,10 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
         if known.cause != Cause.NONDETERMINISTIC:
             return
         lab.remarks.clear()  # the evidence has them
-        conclusion = Conclusion(known.cause, known.evidence, lambda: locate.by_chance(lab))
+        conclusion = Conclusion(known.cause, known.evidence, by_chance)
     if conclusion is None and lab.varies:
-        unexplained = [Fact.UNEXPLAINED()]
-        conclusion = Conclusion(
-            Cause.NONDETERMINISTIC,
-            unexplained,
-            lambda: locate.by_chance(lab),
-            probe=probes.Parting(exactly=True),
-        )
+        conclusion = Conclusion(Cause.NONDETERMINISTIC, [Fact.UNEXPLAINED()], by_chance)
+        conclusion = conclusion._replace(probe=probes.Parting(exactly=True))
     if conclusion is None:
         always = known.cause == Cause.ALWAYS_FAILS and lab.subject.crash
         known = replace(known, probe=probes.Always(lab.subject.crash) if always else None)

@@ -174,9 +174,7 @@ def has_plain_reports(item: Any, hooks: Any) -> bool:
 
 def passes_plainly(item: Any) -> bool:
     """Whether the report of a phase that did not raise would only say that it passed."""
-    return not item.stash.get(skipping.xfailed_key, None) and "tmp_path" not in fixtures_in_use(
-        item
-    )
+    return not (item.stash.get(skipping.xfailed_key, None) or "tmp_path" in fixtures_in_use(item))
 
 
 def take_failed_subtests(item: Any) -> Callable[[], object]:
@@ -248,19 +246,20 @@ def pass_on_operands(
             wanted.update(operands(node))
         result = real_visit(self, node)
         if (text := wanted.pop(node, None)) and isinstance(result[0], ast.Name):
-            call = self.helper(
-                "_gpudet_take", ast.Name(result[0].id, ast.Load()), ast.Constant(text)
-            )
+            operand, name = ast.Name(result[0].id, ast.Load()), ast.Constant("_gpudet_take")
+            call = self.helper(name.value, operand, ast.Constant(text))
             # A function that was pickled by value may be running in a process without us.
-            has_it = ast.Call(
-                self.builtin("hasattr"), [call.func.value, ast.Constant(call.func.attr)], []
-            )
+            has_it = ast.Call(self.builtin("hasattr"), [call.func.value, name], [])
             self.statements.append(ast.If(has_it, [ast.Expr(call)], []))
         return result
 
     vars(rewrite)["_gpudet_take"] = take  # for good, since the modules stay
-    tail = rewrite.PYC_TAIL.replace(rewrite.PYTEST_TAG, f"{rewrite.PYTEST_TAG}-gpudet2")
-    return together(replace(rewriter, "visit", visit), replace(rewrite, "PYC_TAIL", tail))
+    return together(replace(rewriter, "visit", visit), _cache_apart("gpudet2"))
+
+
+def _cache_apart(tag: str) -> Callable[[], Any]:
+    tail = rewrite.PYC_TAIL.replace(rewrite.PYTEST_TAG, f"{rewrite.PYTEST_TAG}-{tag}")
+    return replace(rewrite, "PYC_TAIL", tail)
 
 
 def unittest_failure(item: pytest.Item) -> BaseException | None:
@@ -280,7 +279,4 @@ def around_rewriting(
     def rewrite_asserts(tree: ast.Module, *args: Any, **kwargs: Any) -> None:
         change(tree, lambda: real(tree, *args, **kwargs))
 
-    tail = rewrite.PYC_TAIL.replace(rewrite.PYTEST_TAG, f"{rewrite.PYTEST_TAG}-margins1")
-    return together(
-        replace(rewrite, "rewrite_asserts", rewrite_asserts), replace(rewrite, "PYC_TAIL", tail)
-    )
+    return together(replace(rewrite, "rewrite_asserts", rewrite_asserts), _cache_apart("margins1"))

@@ -96,9 +96,8 @@ def seed_hypothesis(item: Any, seed: int) -> Callable[[], object]:
 
     test, patch = getattr(item.obj, "__func__", item.obj), pytest.MonkeyPatch()
     machine = getattr(test, "_hypothesis_state_machine_class", None)
-    holder, name = (
-        (item.cls, "settings") if machine else (test, "_hypothesis_internal_use_settings")
-    )
+    holder = item.cls if machine else test
+    name = "settings" if machine else "_hypothesis_internal_use_settings"
     if (settings := getattr(holder, name, None)) is None:
         return patch.undo
     seeded = machine or test
@@ -107,9 +106,8 @@ def seed_hypothesis(item: Any, seed: int) -> Callable[[], object]:
     # Stored examples would make one run's failure the next run's input; and each run of a method
     # has a new instance, by design.
     checks = [*{*settings.suppress_health_check, hypothesis.HealthCheck.differing_executors}]
-    patch.setattr(
-        holder, name, hypothesis.settings(settings, database=None, suppress_health_check=checks)
-    )
+    ours = hypothesis.settings(settings, database=None, suppress_health_check=checks)
+    patch.setattr(holder, name, ours)
     return patch.undo
 
 

@@ -123,7 +123,6 @@ class Library:
 
     def unpack(self, value: object) -> Raw | Parts | None:
         """Read one of this library's arrays, once its device has finished. Others give None."""
-        return None
 
     def hide_ops(self, stack: ExitStack) -> None:
         """Until `stack` closes, keep ops from whatever the test has set to watch them."""
@@ -133,23 +132,18 @@ class Library:
 
         It may be a function that gives the digest once the run is over. None for anything else.
         """
-        return None
 
     def generator_state(self, value: object) -> object:
         """Return the state of one of this library's generators, as a value. Others give None."""
-        return None
 
     def upcoming(self, value: object) -> Callable[[int], bytes] | None:
         """For one of this library's generators, or its `source`, what draws bytes from a copy."""
-        return None
 
     def kernel_name(self, value: object) -> str | None:
         """Return the name of one of this library's kernels or compiled functions."""
-        return None
 
     def keep(self, value: object) -> Undo | None:
         """For one of this library's arrays or generators, what puts its present contents back."""
-        return None
 
     def assertions(self) -> Iterable[Callable[..., object]]:
         """Return the testing functions whose first two arguments are compared."""
@@ -161,18 +155,15 @@ class Library:
 
     def watch_checks(self, handler: Callable[..., object]) -> Undo | None:
         """For the built-in ones, call `handler` with the name, the arguments and the caller."""
-        return None
 
     def allow_identity(self, function: Callable[[Any, str], Any]) -> None:
         """Let the code that it compiles call `function`, which returns its first argument."""
 
     def gradient(self, value: object) -> object:
         """Return the gradient that one of this library's arrays holds, if any."""
-        return None
 
     def watch_steps(self, after: "Callable[[OptimizerStep], object]", named: bool) -> Undo | None:
         """Call `after` for each step of its optimizers. Unless `named`, names may be numbers."""
-        return None
 
     def savers(self) -> "Iterable[Saver]":
         """Return the functions that write arrays to a file."""
@@ -180,11 +171,9 @@ class Library:
 
     def watch_workers(self, watcher: "WorkerWatcher") -> Undo | None:
         """Call `watcher` within each process that it starts to load batches."""
-        return None
 
     def rank(self) -> int | None:
         """Return this process's rank, if the library has made it part of a distributed job."""
-        return None
 
     def timers(self) -> Iterable[tuple[object, str]]:
         """The functions, as (owner, name), that give the time between two events on a device."""
@@ -196,11 +185,9 @@ class Library:
 
     def self_seeding(self) -> tuple[type, Callable[[Any, int], object]] | None:
         """A class of generators whose `seed()` reads entropy in C, and what seeds one of them."""
-        return None
 
     def use_gpu(self, index: int) -> Undo | None:
         """Make a GPU current."""
-        return None
 
     def synchronize(self, gpus: Collection[int]) -> None:
         """Wait for these GPUs, and any other that is known to be in use."""
@@ -210,7 +197,6 @@ class Library:
 
     def watch_captures(self) -> Undo | None:
         """Let `capturing` know of graph captures on any stream, and not only the current one."""
-        return None
 
     def capturing(self) -> bool:
         """Whether a CUDA graph is being captured. Any wait for the device would break it."""
@@ -218,30 +204,24 @@ class Library:
 
     def fill_gpu_memory(self, byte: Byte) -> Undo | None:
         """Fill new allocations, of pinned host memory too."""
-        return None
 
     def fill_host_memory(self, byte: Byte) -> Undo | None:
         """Fill the new allocations that do not come straight from malloc."""
-        return None
 
     def watch_ops(self, task: "OpTask") -> Undo | None:
         """See each op that the library runs, and do with it what `task` asks."""
-        return None
 
     def advice(self, op: str) -> "Advice | None":
         """Returns what may make an op deterministic, if the library shows its ops."""
-        return None
 
     def switch_against_timing(self, op: str, settings: Mapping[str, str]) -> str | None:
         """Returns the setting that keeps it from choosing this op's kernel by timing, if it may."""
-        return None
 
     def restart_workers(self) -> None:
         """End the worker processes that it keeps between calls, so that the next are new."""
 
     def thread_count(self) -> int | None:
         """Return the size of its own thread pool, if it has one."""
-        return None
 
     def thread_setters(self) -> Iterable[tuple[object, str]]:
         """Return the functions, as (owner, name), with which a suite sizes that pool."""
@@ -249,19 +229,15 @@ class Library:
 
     def limit_threads(self, count: int) -> Undo | None:
         """Size the thread pools that threadpoolctl does not reach."""
-        return None
 
     def stall_streams(self, stalls: "Stalls") -> Undo | None:
         """Ask `stalls` before work is queued on a stream, unless `watch_ops` does that."""
-        return None
 
     def expose_kernels(self, keep: Callable[[str], object]) -> Undo | None:
         """For a sanitizer: pool no memory, number the kernels' lines, and `keep` their sources."""
-        return None
 
     def busywork(self, gpu: int) -> Callable[[], object] | None:
         """Return a function that keeps the GPU busy for a moment, on a stream of its own."""
-        return None
 
     def settings(self) -> dict[str, str]:
         """Return the switches that bear on determinism."""

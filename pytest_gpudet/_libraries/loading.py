@@ -28,13 +28,8 @@ class Overlay:
 
     __slots__ = ("action", "change", "registry", "shield", "thread", "undos")
 
-    def __init__(
-        self, registry: "Registry", action: str, change: Change, shield: Shield | None
-    ) -> None:
-        self.registry = registry
-        self.action = action
-        self.change = change
-        self.shield = shield
+    def __init__(self, registry: "Registry", action: str, change: Change, shield: Shield | None):
+        self.registry, self.action, self.change, self.shield = registry, action, change, shield
         self.thread = threading.get_ident()
         self.undos: dict[Library, Undo | None] = {}
 

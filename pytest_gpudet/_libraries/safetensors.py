@@ -11,6 +11,5 @@ class Safetensors(Library):
 
     def savers(self) -> Iterable[Saver]:
         contents = ("tensors", "tensor_dict")  # each module has one of these
-        return Saver(self.module.save_file, "filename", contents), Saver(
-            self.module.save, None, contents
-        )
+        yield Saver(self.module.save_file, "filename", contents)
+        yield Saver(self.module.save, None, contents)

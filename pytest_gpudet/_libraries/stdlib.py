@@ -26,11 +26,7 @@ class Random(Library, GlobalGenerator):
 
     def upcoming(self, value: Any) -> Callable[[int], bytes] | None:
         generator = self._generator if value is self else value
-        if type(generator) is not random.Random:
-            return None
-        copy = random.Random(0)
-        copy.setstate(generator.getstate())
-        return copy.randbytes
+        return _drawing(generator.getstate()) if type(generator) is random.Random else None
 
     def seed(self, seed: int) -> None:
         self._generator.seed(seed)
@@ -56,11 +52,11 @@ class Random(Library, GlobalGenerator):
         """The state keeps no trace of a seeding, so look for its next draw in the old sequence."""
         if (state := self.get_state()) == start:
             return False
-        upcoming = _draw(state, 16)
-        return not any(upcoming in _draw(start, size) for size in _SEARCHES)
+        upcoming = _drawing(state)(16)
+        return not any(upcoming in _drawing(start)(size) for size in _SEARCHES)
 
 
-def _draw(state: Any, size: int) -> bytes:
+def _drawing(state: Any) -> Callable[[int], bytes]:
     generator = random.Random(0)
     generator.setstate(state)
-    return generator.randbytes(size)
+    return generator.randbytes

@@ -34,6 +34,10 @@ class Place(NamedTuple):
         """The op and the deepest line, a library's if there is one: the same whoever calls that."""
         return self.op, self.stack[-1] if self.where in self.stack else self.where
 
+    def shortened(self, shorten: Callable[[str], str]) -> "Place":
+        where = self.where and shorten(self.where)
+        return self._replace(where=where, stack=tuple(map(shorten, self.stack)))
+
 
 class Caller(NamedTuple):
     site: str  # file:line, in the user's code if any is on the stack

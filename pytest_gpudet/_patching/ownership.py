@@ -5,6 +5,7 @@ import functools
 import glob
 import os
 import re
+import sys
 from contextlib import suppress
 
 _STDLIB = os.path.dirname(os.path.abspath(os.__file__)) + os.sep
@@ -64,12 +65,21 @@ def owner(file: str) -> Owner:
         return Owner.USER
     if (inner := _within_installation(file)) is not None:
         package = re.split(r"[/\\.]", inner)[0]
-        return (
-            Owner.RUNNER if package in _RUNNERS or package.startswith("pytest") else Owner.LIBRARY
-        )
+        is_runner = package in _RUNNERS or package.startswith("pytest")
+        return Owner.RUNNER if is_runner else Owner.LIBRARY
     if file.startswith(_STDLIB):
         return Owner.IMPORTER if file.startswith(f"{_STDLIB}importlib{os.sep}") else Owner.STDLIB
     return Owner.LIBRARY if file.startswith(_BUNDLED) else Owner.USER
+
+
+def file_of(module: str) -> str:
+    """Return the file of the module of that name, without running a lazy module's code."""
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) else "<no file>"
+
+
+def is_own(module: str) -> bool:
+    return owner(file_of(module)) is Owner.USER
 
 
 def adopt(test_file: str) -> None:

@@ -39,15 +39,11 @@ class Group(NamedTuple):
 
     @property
     def remedy(self) -> str:
-        example = self.example
-        if (
-            example.diagnosis is None
-            or (cause := example.diagnosis.cause) is None
-            or example.diagnosis.parting
-        ):
+        example, diagnosis = self.example, self.example.diagnosis
+        if diagnosis is None or diagnosis.cause is None or diagnosis.parting:
             return ""
-        remedies = dict.fromkeys(text.remedy(each, example) for each in example.diagnosis.sources)
-        return " ".join(remedies) or text.general_remedy(cause, example.diagnosis)
+        remedies = dict.fromkeys(text.remedy(each, example) for each in diagnosis.sources)
+        return " ".join(remedies) or text.general_remedy(diagnosis.cause, diagnosis)
 
 
 def grouped(results: Iterable[Result]) -> list[Group]:

@@ -25,7 +25,7 @@ def _test(result: Result) -> dict[str, Any]:
         "devices": result.devices,
         "runs": result.runs,
         "values": [value._asdict() for value in result.values],
-        "left_out": [each._asdict() for each in result.left_out],
+        "left_out": [{"name": name, "why": why} for name, why in result.left_out.items()],
         "difference": result.failed_run and _difference(result.failed_run),
         "same_seed": result.same_seed and asdict(result.same_seed),
         "other_seeds": result.other_seeds and asdict(result.other_seeds),
@@ -38,19 +38,11 @@ def _test(result: Result) -> dict[str, Any]:
     }
     if result.outcome in ("failed", "error"):
         sources = result.diagnosis.sources if result.diagnosis else ()
+        own = (str(fact) for each in sources for fact in each.evidence)
+        more = ({"stack": x.place.stack or None, "remedy": text.remedy(x, result)} for x in sources)
         entry |= {
-            "evidence": [
-                *text.evidence(result),
-                *(str(x) for each in sources for x in each.evidence),
-            ],
-            "sources": [
-                {
-                    **each.place._asdict(),
-                    "stack": each.place.stack or None,
-                    "remedy": text.remedy(each, result),
-                }
-                for each in sources
-            ],
+            "evidence": [*text.evidence(result), *own],
+            "sources": [x.place._asdict() | y for x, y in zip(sources, more, strict=True)],
             "halted": result.halted,
             "verified": result.verified and asdict(result.verified),
         }

@@ -2,7 +2,7 @@
 
 import base64
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -20,13 +20,6 @@ class Value(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     digest: str
-
-
-class LeftOut(NamedTuple):
-    """Something that a test had, and that was not compared."""
-
-    name: str
-    why: str
 
 
 class FailedRun(NamedTuple):
@@ -106,7 +99,7 @@ class Result:
     lacks_values: bool = False  # and fails for that
     values: tuple[Value, ...] = ()  # listed only for the JSON report and the command
     skipped_values: int = 0
-    left_out: tuple[LeftOut, ...] = ()
+    left_out: dict[str, str] = field(default_factory=dict)  # what was not compared, and why
     not_run_elsewhere: str | None = None  # why the audit's second interpreter could not run it
     baseline: BaselineCheck | None = None
     margins: "Margins | None" = None
@@ -134,14 +127,10 @@ class Result:
     def culprit(self) -> str | None:
         found = self.diagnosis.culprit if self.diagnosis else None
         has_failed = self.reproduce is not None or self.outcome == "failed"
-        if found is None and self.parting and has_failed and self.cause in (None, "always-fails"):
-            is_exact = bool(
-                (self.trace and self.trace.fails) or (self.diagnosis and self.diagnosis.parting)
-            )
-            return (
-                self.parting.place.where if is_exact or self.parting.verdict == "differs" else None
-            )
-        return found
+        if found or not (self.parting and has_failed and self.cause in (None, "always-fails")):
+            return found
+        is_exact = (self.trace and self.trace.fails) or (self.diagnosis and self.diagnosis.parting)
+        return self.parting.place.where if is_exact or self.parting.verdict == "differs" else None
 
     @property
     def differed(self) -> bool:

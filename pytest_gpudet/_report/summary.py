@@ -76,7 +76,7 @@ def _left_out(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
 def left_out(result: Result) -> Iterator[str]:
     """Return a line for each reason, with the names of the values."""
     names: dict[str, list[str]] = {}
-    for name, why in result.left_out:
+    for name, why in result.left_out.items():
         names.setdefault(why, []).append(name)
     return (f"{some(each, _NEW_SHOWN)} ({why})" for why, each in names.items())
 

@@ -54,18 +54,16 @@ def _failed_run(run: FailedRun) -> str:
 
 
 def _baseline(check: BaselineCheck) -> str:
-    return "\n".join(
-        [
-            f"The values differ from the baseline in {check.file}.\n",
-            *(f"  {line}" for line in check.mismatches),
-            "\nSince it was written, "
-            + ("this changed:" if check.changes else "no version changed."),
-            *(f"  {line}" for line in check.changes),
-            "If the new values are right, store them with --gpudet-baseline-update.",
-            "To see where they part, run the old code with --gpudet-trace=DIR, and this with "
-            "--gpudet-against=DIR.",
-        ]
-    )
+    lines = [
+        f"The values differ from the baseline in {check.file}.\n",
+        *(f"  {line}" for line in check.mismatches),
+        f"\nSince it was written, {'this changed:' if check.changes else 'no version changed.'}",
+        *(f"  {line}" for line in check.changes),
+        "If the new values are right, store them with --gpudet-baseline-update.",
+        "To see where they part, run the old code with --gpudet-trace=DIR, and this with "
+        "--gpudet-against=DIR.",
+    ]
+    return "\n".join(lines)
 
 
 def explanation(result: Result) -> str:
@@ -83,11 +81,8 @@ def _explanation(result: Result) -> Iterator[str]:
         yield f"{each.generator} was left to the suite, which seeded it in {each.by}.{depends}"
     yield from _cause(result)
     yield from (each for each in result.remarks if each != result.halted)
-    if (
-        result.cause == "always-fails"
-        and result.diagnosis
-        and not (result.diagnosis.evidence or result.parting)
-    ):
+    is_bare = result.diagnosis and not (result.diagnosis.evidence or result.parting)
+    if result.cause == "always-fails" and is_bare:
         for consumer in result.base_seed_consumers:
             yield f"Other seeds do not change what {consumer} drew; --gpudet-seed does."
     if result.reproduce is not None:

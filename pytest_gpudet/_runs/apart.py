@@ -48,9 +48,7 @@ class Apart:
     def __init__(self, fresh: FreshRunner, hash_seed: int, first: Trial) -> None:
         self._fresh, self._process, self._made = fresh, Process(hash_seed), [first]
 
-    def __call__(
-        self, conditions: Conditions, reference: Trial | None = None, *, last: bool = False
-    ) -> Trial:
+    def __call__(self, conditions: Conditions, reference: Trial | None = None, **_: bool) -> Trial:
         if self._made:
             return self._made.pop()
         return self._fresh(self._process, [conditions], reference)[0]

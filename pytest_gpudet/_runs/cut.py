@@ -16,9 +16,7 @@ class Cut:
     def __init__(self, run: Runner, fresh: FreshRunner, last: int) -> None:
         self._run, self._fresh, self._last = run, fresh, last
 
-    def run(
-        self, conditions: Conditions, reference: Trial | None = None, *, last: bool = False
-    ) -> Trial:
+    def run(self, conditions: Conditions, reference: Trial | None = None, **_: bool) -> Trial:
         trial = self._run(conditions._replace(last_step=self._last), reference)
         return replace(trial, conditions=conditions)
 

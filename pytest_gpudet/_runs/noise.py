@@ -77,10 +77,8 @@ class NoiseFilter:
         if self._experiments is None or self._experiments[0] != trial.conditions.seed:
             from pytest_gpudet._runs.noise_experiments import NoiseExperiments
 
-            self._experiments, self._results = (
-                (trial.conditions.seed, NoiseExperiments(self._run, trial)),
-                set(),
-            )
+            self._experiments = trial.conditions.seed, NoiseExperiments(self._run, trial)
+            self._results = set()
         try:
             with self._aside("run to tell results from times and scratch memory"):
                 for key in (each for each in doubtful if each not in self._results):

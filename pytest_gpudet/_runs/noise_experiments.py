@@ -132,11 +132,7 @@ class NoiseExperiments:
         if ones is None or (len(seen) > 1 and _is_floats(ones)):
             return False
         zeros = self._leaf(key, _Change(fill=0))
-        if (
-            zeros is None
-            or ones.bits == zeros.bits
-            or {x.type for x in (zeros, *seen)} != {ones.type}
-        ):
+        if not zeros or ones.bits == zeros.bits or {x.type for x in (zeros, *seen)} != {ones.type}:
             return False
         if ones.data is None or zeros.data is None:  # it was too large to keep
             again = (self._leaf(key, _Change(fill=x, turn=1)) for x in (255, 0))

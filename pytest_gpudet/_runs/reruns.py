@@ -56,10 +56,5 @@ def rerun(
         findings = replace(findings, halted=str(halt))
     except KeyboardInterrupt:
         findings = findings.interrupt()
-    return replace(
-        findings,
-        varies=varies,
-        reran=True,
-        same_seed=same if same.runs else None,
-        other_seeds=others if others.runs else None,
-    )
+    findings = replace(findings, varies=varies, reran=True, same_seed=same if same.runs else None)
+    return replace(findings, other_seeds=others if others.runs else None)

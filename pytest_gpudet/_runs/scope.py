@@ -39,13 +39,8 @@ def trial_scope(
     """
     trial, started = Trial(conditions), time.perf_counter()
     devices = (*devices[conditions.device :], *devices[: conditions.device])
-    run = Run(
-        conditions.seed,
-        devices,
-        reference.values if reference else None,
-        copy=copy,
-        everything=everything,
-    )
+    known = reference.values if reference else None
+    run = Run(conditions.seed, devices, known, copy=copy, everything=everything)
     run.memo = run.memo if memo is None else memo
     run.steps.last, run.steps.alone = conditions.last_step, conditions.last_step is not None
     for _ in channel.receive():  # from some earlier test's children

@@ -23,9 +23,7 @@ class Process(NamedTuple):
     start: Conditions | None = None  # the entropy and clock, from before the first conftest
     base_seed: int | None = None  # for what wider fixtures and modules draw
     under: Sequence[str] = ()  # a command that runs it
-    kernels_to: str | None = (
-        None  # it is being sanitized, and leaves kernels' sources in this folder
-    )
+    kernels_to: str | None = None  # a folder for its kernels' sources, if it is being sanitized
 
 
 @dataclass

@@ -189,13 +189,8 @@ class WatchedSeeding(Seeding):
         """Stop watching, and leave the generators as they are. The result puts them back."""
         undos, self._overlay.undos = self._overlay.undos, {}
         self.close()
-        return together(
-            *(
-                problems.contained(f"put {library} back")(undo)
-                for library, undo in undos.items()
-                if undo and str(library) not in self._kept
-            )
-        )
+        ours = ((x, undo) for x, undo in undos.items() if undo and str(x) not in self._kept)
+        return together(*(problems.contained(f"put {x} back")(undo) for x, undo in ours))
 
     def drew(self) -> bool:
         """Whether the code has drawn from a generator that we seeded. Needs `count_draws`."""

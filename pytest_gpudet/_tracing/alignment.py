@@ -52,9 +52,8 @@ class Alignment:
         return next(self.unequal(number), None) is not None
 
     def differs_in_array(self, number: int) -> bool:
-        return self.a.steps[number].is_op or any(
-            x.is_array_or_seed for x, _ in self.unequal(number)
-        )
+        readings = (mine for mine, _ in self.unequal(number))
+        return self.a.steps[number].is_op or any(each.is_array_or_seed for each in readings)
 
     def is_source(self, number: int) -> bool:
         """Whether it is an op that was given the same in both runs."""

@@ -2,11 +2,10 @@
 
 import ast
 import re
-import sys
 from types import FrameType, ModuleType
 
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._patching.ownership import Owner, owner
+from pytest_gpudet._patching.ownership import is_own
 from pytest_gpudet._patching.statements import (
     PASSING,
     Statement,
@@ -61,7 +60,7 @@ def _dotted(node: ast.expr, frame: FrameType) -> str | None:
     """Gives a library's public name for something, such as `numpy.random.Generator.random`."""
     value, whole = resolve(node, frame)
     if whole and isinstance(value, ModuleType):
-        return None if _is_own(value.__name__) else value.__name__
+        return None if is_own(value.__name__) else value.__name__
     if isinstance(node, ast.Subscript) and not whole:
         return _dotted(node.value, frame)
     if isinstance(node, ast.Attribute):
@@ -72,13 +71,8 @@ def _dotted(node: ast.expr, frame: FrameType) -> str | None:
         return None
     named = value if callable(value) and hasattr(value, "__qualname__") else type(value)
     module = getattr(named, "__module__", None) or type(value).__module__
-    if _is_own(module) or module == "builtins":
+    if is_own(module) or module == "builtins":
         return None
     public = re.sub(r"\._.*", "", module)
     is_ufunc = type(value).__name__ == "ufunc"
     return f"{public}.{value.__name__ if is_ufunc else named.__qualname__}"
-
-
-def _is_own(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    return isinstance(file, str) and owner(file) is Owner.USER

@@ -71,10 +71,7 @@ class Divergence(Alignment):
         pairs = [pair for number in numbers for pair in self.unequal(number)]
         for x, y in sorted(pairs, key=lambda pair: not pair[0].is_array_or_seed):
             if x.summary in self.a.kept and y.summary in self.b.kept:
-                key = Key(x.name, 1)
-                found = next(
-                    differences({key: self.a.kept[x.summary]}, {key: self.b.kept[y.summary]})
-                )
-                if found.count is not None:
+                key, one, other = Key(x.name, 1), self.a.kept[x.summary], self.b.kept[y.summary]
+                if (found := next(differences({key: one}, {key: other}))).count is not None:
                     return found
         return None

@@ -22,9 +22,8 @@ def flows_of(statement: Statement, frame: FrameType, *, thorough: bool) -> Itera
     for text, node, assigned in statement.names:
         value, whole = resolve(node, frame)
         if whole:
-            use: Use = (
-                "updated" if text in statement.updates else "assigned" if assigned else "read"
-            )
+            use: Use = "assigned" if assigned else "read"
+            use = "updated" if text in statement.updates else use
             yield flow(text, value, use, thorough=thorough)
         elif value is not UNKNOWN:
             yield flow(_followed(node, frame), value, "read", thorough=thorough)

@@ -10,13 +10,7 @@ from typing import Any
 
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.attributes import Undo
-from pytest_gpudet._patching.callers import (
-    COMPREHENSIONS,
-    Place,
-    frame_owner,
-    is_pytests,
-    own_stack,
-)
+from pytest_gpudet._patching.callers import COMPREHENSIONS, Place, is_pytests, own_stack, walk_stack
 from pytest_gpudet._patching.ownership import Owner, owner
 from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve, statements_of
 from pytest_gpudet._tracing.builder import TraceBuilder, generator_state, scalars_in
@@ -120,10 +114,8 @@ class LineTracer:
             return
         readings = [x for n in names for x in read(n, variables.get(n), objects=False)]
         if readings:
-            readings += [
-                *self._named(caller, statement, False),
-                *self._returned.get(id(caller), ()),
-            ]
+            readings += self._named(caller, statement, False)
+            readings += self._returned.get(id(caller), ())
             thorough = self._turns[code, "call"] <= _THOROUGH_TURNS
             flows = [flow(n, variables.get(n), "assigned", thorough=thorough) for n in names]
             flows = [each for each in flows if each.name != "self"]
@@ -132,11 +124,7 @@ class LineTracer:
             self._add(caller, callers[:-1], statement, readings, flows, statement.hides)
 
     def _note(
-        self,
-        frame: FrameType,
-        callers: tuple[str, ...],
-        statement: Statement,
-        result: object,
+        self, frame: FrameType, callers: tuple[str, ...], statement: Statement, result: object
     ) -> None:
         builder, site = self._builder, (frame.f_code, statement.first)
         returned, hides = self._returned.get(id(frame), []), statement.hides
@@ -166,22 +154,18 @@ class LineTracer:
         if caller is None or caller.f_trace is None:
             return False
         returned = self._returned.setdefault(id(caller), [])
-        kept = [x for x in result if x.is_array_or_seed or given is not None][
-            : _MOST_RETURNED - len(returned)
-        ]
+        wanted = (x for x in result if x.is_array_or_seed or given is not None)
+        kept = list(islice(wanted, _MOST_RETURNED - len(returned)))
         for each in kept:
             # By this name, a number is compared only with one from a call that was given the same.
-            name = (
-                f"{frame.f_code.co_name}({'' if each.is_array_or_seed else given}) {len(returned)}"
-            )
-            returned.append(each._replace(name=name))
+            call = f"{frame.f_code.co_name}({'' if each.is_array_or_seed else given})"
+            returned.append(each._replace(name=f"{call} {len(returned)}"))
         return 0 < len(kept) == len(result)
 
     def _is_due(self, site: object) -> bool:
         self._turns[site] = turn = self._turns[site] + 1
-        return (
-            turn <= _MOST_TURNS and self._elements[site] <= _MOST_ELEMENTS
-        ) or turn.bit_count() == 1
+        is_early = turn <= _MOST_TURNS and self._elements[site] <= _MOST_ELEMENTS
+        return is_early or turn.bit_count() == 1
 
     def _named(self, frame: FrameType, statement: Statement, ended: bool) -> Iterator[Reading]:
         values = [resolve(node, frame)[0] for _, node, _ in statement.names]
@@ -224,11 +208,11 @@ class LineTracer:
 
 def _caller(frame: FrameType) -> tuple[FrameType | None, bool]:
     """Returns the user's nearest frame above, and whether no library's lies between."""
-    caller, is_direct = frame.f_back, True
-    while caller is not None and not is_pytests(caller.f_code.co_filename):
-        if frame_owner(caller) is not Owner.USER:
-            is_direct = False
-        elif caller.f_code.co_name not in COMPREHENSIONS:
+    is_direct = True
+    for caller, kind in walk_stack(frame.f_back):
+        if is_pytests(caller.f_code.co_filename):
+            break
+        if kind is Owner.USER and caller.f_code.co_name not in COMPREHENSIONS:
             return caller, is_direct
-        caller = caller.f_back
+        is_direct &= kind is Owner.USER
     return None, False

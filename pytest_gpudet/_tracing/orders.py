@@ -116,10 +116,7 @@ class Orders:
 
     def _variables(self, number: int) -> Iterable[_Variable]:
         one, other = self._pairs.pair(number)
-        twins, unequal = (
-            {each.name: each for each in other.flows},
-            list(self._pairs.unequal(number)),
-        )
+        twins, unequal = {x.name: x for x in other.flows}, list(self._pairs.unequal(number))
         unnamed = set(unequal)
         for mine in one.flows:
             if (twin := twins.get(mine.name)) is None:

@@ -67,17 +67,14 @@ def _fork(pairs: Alignment, number: int) -> int | None:
 def _first_with(pairs: Alignment, x: Reading, y: Reading, before: int) -> int | None:
     """Finds the first step that holds these two values, or the branch in which one was made."""
     for number, step in enumerate(pairs.a.steps[:before]):
-        if any(each.summary == x.summary for each in step.readings):
-            if number not in pairs.in_b:
-                if x.is_array_or_seed:
-                    return _branch(pairs, pairs.a, number)
-            elif any(
-                (p.summary, q.summary) == (x.summary, y.summary) for p, q in pairs.unequal(number)
-            ):
+        if not any(each.summary == x.summary for each in step.readings):
+            continue
+        if number in pairs.in_b:
+            if (x.summary, y.summary) in ((p.summary, q.summary) for p, q in pairs.unequal(number)):
                 return number
-    for number, step in enumerate(
-        pairs.b.steps[: pairs.in_b[before]] if x.is_array_or_seed else ()
-    ):
+        elif x.is_array_or_seed:
+            return _branch(pairs, pairs.a, number)
+    for number, step in enumerate(pairs.b.steps[: pairs.in_b[before] if x.is_array_or_seed else 0]):
         if number not in pairs.in_a and any(each.summary == y.summary for each in step.readings):
             return _branch(pairs, pairs.b, number)
     return None

@@ -1,13 +1,10 @@
 """Watch a run: trace it, replay its ops, or freeze some of them."""
 
-from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pytest_gpudet._libraries import problems, registry
-from pytest_gpudet._libraries.adapter import Byte
-from pytest_gpudet._libraries.cuda.stalls import Stalls
 from pytest_gpudet._libraries.ops import Emulation, OpTask, Replayed
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._tracing.builder import TraceBuilder
@@ -32,38 +29,25 @@ class VaryingOp(NamedTuple):
 class Observed:
     """What watching a run has shown."""
 
+    # These four are the `OpTask`'s, which cannot itself be sent to another process.
+    refused: set[Place]
+    lacking: set[str]
+    hidden_by: set[str]
+    emulation: Emulation | None
     trace: Trace | None = None
     varying: list[VaryingOp] = field(default_factory=list)
-    refused: set[Place] = field(default_factory=set)  # ops that have no deterministic form
-    lacking: set[str] = field(default_factory=set)  # environment variables that the switch needs
-    hidden_by: set[str] = field(default_factory=set)
-    emulation: Emulation | None = None
 
 
 def watch(
-    stack: ExitStack,
-    run: Run,
-    *,
-    trace: TraceBuilder | None = None,
-    replay: bool = False,
-    frozen: Collection[object] = (),
-    fill: Byte | None = None,
-    stalls: Stalls | None = None,
-    switch: str | None = None,
-    emulation: Emulation | None = None,
+    stack: ExitStack, run: Run, task: OpTask, trace: TraceBuilder | None, *, replay: bool = False
 ) -> Observed:
     """Watches the run until `stack` closes, by when the result has been filled in."""
-    observed = Observed(emulation=emulation)
+    observed = Observed(task.refused, task.lacking, task.hidden_by, task.emulation)
 
     def on_varying(found: Replayed) -> None:
-        place, replays, results, outputs, emulated = found
-        small = _is_rounding(*outputs)
-        observed.varying.append(VaryingOp(place, replays, results, small, emulated))
+        observed.varying.append(VaryingOp(*found[:3], _is_rounding(*found.outputs), found.emulated))
 
-    report = on_varying if replay else None
-    task = OpTask(run.is_paused, trace, report, frozen, run.memo, fill, stalls, switch)
-    observed.refused, observed.hidden_by = task.refused, task.hidden_by
-    observed.lacking, task.emulation = task.lacking, emulation
+    task.log, task.on_varying = trace, on_varying if replay else None
     if trace is not None:
         build = problems.contained("read the trace")(trace.build)
         stack.callback(lambda: setattr(observed, "trace", build()))

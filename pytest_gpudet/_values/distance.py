@@ -134,9 +134,8 @@ class _Errors:
             finite, both = np.isfinite(error), np.concatenate([a, b])
             if finite.any():
                 self.absolute.append(float(error[finite].max()))
-                self.relative.append(
-                    float((error / size).max(where=finite & (size > 0), initial=0))
-                )
+                relative = (error / size).max(where=finite & (size > 0), initial=0)
+                self.relative.append(float(relative))
             self._finite &= bool(finite.all())
             self._whole &= bool((both == np.rint(both)).all())
             self._single &= bool((both.astype(np.float32) == both).all())

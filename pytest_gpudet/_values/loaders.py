@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._libraries.training import Worker
-from pytest_gpudet._patching.ownership import Owner, owner
+from pytest_gpudet._patching.ownership import Owner, is_own, owner
 from pytest_gpudet._patching.statements import attributes
 from pytest_gpudet._values import channel
 
@@ -75,9 +75,7 @@ class _Stream:
 def _generators(roots: Iterable[object]) -> Iterator[tuple[str, Library, object]]:
     """The global generators, and those that the roots or their modules hold, nearest first."""
     libraries = registry.loaded()
-    queue: deque[tuple[str, object]] = deque(
-        (x.source.name, x.source) for x in libraries if x.source
-    )
+    queue = deque[tuple[str, object]]((x.source.name, x.source) for x in libraries if x.source)
     queue += ((getattr(each, "__name__", type(each).__name__), each) for each in roots)
     seen: dict[int, object] = {}
     while queue and len(seen) < _MOST_OBJECTS:
@@ -113,12 +111,8 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, object]]:
     else:
         cls = value if issubclass(kind, type) else kind
         yield from [(cls.__name__, cls), ("", sys.modules.get(cls.__module__))]
-        if cls is not value or _is_own(cls):
+        if cls is not value or is_own(cls.__module__):
             yield from ((f"{name}.{key}", each) for key, each in attributes(value).items())
-
-
-def _is_own(cls: type) -> bool:
-    return owner(getattr(sys.modules.get(cls.__module__), "__file__", None) or "<>") is Owner.USER
 
 
 def warnings(heard: Iterable[Draws]) -> Iterator[str]:
@@ -146,7 +140,6 @@ def _in_several_workers(group: list[Draws]) -> bool:
     """Workers load other items, so those that end in one state were not seeded by their items."""
     alike: dict[object, set[int]] = {}
     for each in group:
-        alike.setdefault((each.worker.start, each.went_on or each.end), set()).add(
-            each.worker.number
-        )
+        key = each.worker.start, each.went_on or each.end
+        alike.setdefault(key, set()).add(each.worker.number)
     return any(len(numbers) > 1 for numbers in alike.values())

@@ -81,7 +81,5 @@ def _refill(container: Any, fill: Callable[[Any, Any], object]) -> Undo:
 def _members(container: Any) -> object:
     if isinstance(container, bytearray):
         return bytes(container)
-    return [
-        *map(id, container),
-        *map(id, container.values() if isinstance(container, dict) else ()),
-    ]
+    values = container.values() if isinstance(container, dict) else ()
+    return [*map(id, container), *map(id, values)]

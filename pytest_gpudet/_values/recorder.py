@@ -78,9 +78,8 @@ def fingerprint(values: Values) -> str:
 def comparable(value: object) -> object:
     """Return its digest if it is a value, and otherwise itself."""
     recorder = Recorder(copy=False)
-    return (
-        fingerprint(recorder.values) if recorder.offer("", value, registry.loaded(), "") else value
-    )
+    is_value = recorder.offer("", value, registry.loaded(), "")
+    return fingerprint(recorder.values) if is_value else value
 
 
 class _Copies:

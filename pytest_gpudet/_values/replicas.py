@@ -35,9 +35,7 @@ class Replicas:
             turn = group, hash(names), self._turns[rank, group, names]
             heard = self._waiting.setdefault(turn, {})
             for other, theirs in list(heard.items())[:1]:
-                unlike = tuple(
-                    name for name, x, y in zip(names, ours, theirs, strict=True) if x != y
-                )
+                unlike = tuple(x for n, x in enumerate(names) if ours[n] != theirs[n])
                 if unlike and (self.drift is None or step < self.drift.step):
                     ranks = min(rank, other), max(rank, other)
                     self.drift = Drift(step, ranks, parameters.model, unlike, len(names))

@@ -3,6 +3,7 @@
 import enum
 import math
 import re
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
@@ -48,11 +49,8 @@ class Search:
 
     def results(self, name: str, value: object, code: str) -> _Found:
         """Each with its path. `code` is the source text that made the value."""
-        if (
-            type(value) in (int, list, tuple)
-            and _FROM_ARRAY.search(code)
-            and _is_whole_numbers(value)
-        ):
+        is_plain = type(value) in (int, list, tuple)
+        if is_plain and _FROM_ARRAY.search(code) and _is_whole_numbers(value):
             yield name, value
             return
         self._name = name
@@ -148,10 +146,8 @@ def _is_whole_numbers(value: Any) -> bool:
 
 
 def _is_of_raw_pointer(array: Any) -> bool:
-    is_ndarray = any(
-        package_of(x) == "numpy" and x.__name__ == "ndarray" for x in type(array).__mro__
-    )
-    if not is_ndarray or array.flags.owndata:
+    numpy = sys.modules.get("numpy")
+    if not (numpy and issubclass(type(array), numpy.ndarray)) or array.flags.owndata:
         return False
     from pytest_gpudet._libraries.numpy.views import is_of_raw_pointer
 

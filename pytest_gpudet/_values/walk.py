@@ -77,6 +77,5 @@ def walk(
         if not is_object or enters(value):
             visited.add(id(value))
             for suffix, part in parts(value, most):
-                waiting.append(
-                    (Found(found.path + suffix, part, found.in_object or is_object), depth - 1)
-                )
+                inner = Found(found.path + suffix, part, found.in_object or is_object)
+                waiting.append((inner, depth - 1))

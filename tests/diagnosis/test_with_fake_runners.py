@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from pytest_gpudet._diagnosis.experiments.order import smallest
 from pytest_gpudet._diagnosis.inquiry import Inquiry
 from pytest_gpudet._diagnosis.lab import Lab, Subject, follows
 from pytest_gpudet._diagnosis.precedents import Precedent
 from pytest_gpudet._diagnosis.procedure import diagnose
+from pytest_gpudet._diagnosis.subsets import smallest
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.repeats import repeat

@@ -43,7 +43,7 @@ class Machine:
         self.current = _PerThread()
         self.capturing: list[Stream] = []
         self.faults: dict[int, Fault] = {}  # each device's first; see `report_fault`
-        self._fails_our_checks: dict[int, object] = {}
+        self._objects: dict[int, object] = {}
         self._handles = itertools.count(len(_DEFAULT_STREAMS))
         self._default_streams: dict[int, Stream] = {}
         self._sticky: Fault | None = None
@@ -75,18 +75,18 @@ class Machine:
     def add(self, thing: object) -> int:
         self.enter()
         handle = next(self._handles)
-        self._fails_our_checks[handle] = thing
+        self._objects[handle] = thing
         return handle
 
     def get(self, handle: int, kind: type[_T]) -> _T:
         self.enter()
-        if not isinstance(thing := self._fails_our_checks.get(handle), kind):
+        if not isinstance(thing := self._objects.get(handle), kind):
             raise cuda_error(Status.INVALID_HANDLE, f"{handle} is not a live {kind.__name__}")
         return thing
 
     def remove(self, handle: int) -> None:
         self.enter()
-        del self._fails_our_checks[handle]
+        del self._objects[handle]
 
     def stream(self, handle: int) -> Stream:
         if handle not in _DEFAULT_STREAMS:

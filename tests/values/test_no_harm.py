@@ -72,6 +72,20 @@ def test_memory_that_its_owner_gave_up_is_not_read(project):
     assert result.tests["test_broadcast"]["values"]
 
 
+def test_an_array_over_ctypes_memory_is_read_only_if_it_keeps_that_alive(project):
+    project.write("""
+        import ctypes, numpy as np
+        BLOCK = (ctypes.c_double * 4)(1, 2, 3, 4)
+        def test_it():
+            owned = np.ctypeslib.as_array((ctypes.c_double * 4)(1, 2, 3, 4))
+            lent = np.ctypeslib.as_array((ctypes.c_double * 4).from_buffer(bytearray(32)))
+            raw = np.ctypeslib.as_array((ctypes.c_double * 4).from_address(ctypes.addressof(BLOCK)))
+    """)
+    test = project.run(*AUDIT).expect(0).test
+    assert [each["name"] for each in test["values"]] == ["owned", "lent"]
+    assert [(x["name"], "raw pointer" in x["why"]) for x in test["left_out"]] == [("raw", True)]
+
+
 def test_each_of_pandas_checks_is_seen_and_numpy_subclasses_are_read(project):
     pytest.importorskip("pandas")
     project.write("""

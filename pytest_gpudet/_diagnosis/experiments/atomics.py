@@ -3,7 +3,7 @@
 We know each op that was reordered, so one need not vary on replay to be tried.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._diagnosis import locate, probes, remedies
@@ -12,6 +12,7 @@ from pytest_gpudet._diagnosis.diagnosis import Source
 from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._diagnosis.experiments import ops
 from pytest_gpudet._diagnosis.lab import Conclusion, Lab
+from pytest_gpudet._diagnosis.subsets import each_alone
 from pytest_gpudet._tracing.watch import VaryingOp
 
 _RUNS = 6
@@ -51,26 +52,18 @@ def emulated_ops(lab: Lab) -> Conclusion | None:
 
 def _reaching(lab: Lab, shaken: Conditions, every: Sequence[VaryingOp]) -> list[VaryingOp]:
     """Return the ops whose order, with all others frozen, makes the test raise or differ."""
-    keys = list(dict.fromkeys(each.place.key for each in every))
+    keys, most = list(dict.fromkeys(each.place.key for each in every)), lab.afford(4 * _RUNS)
 
-    def shows(reordered: Sequence[object], runs: int) -> bool:
+    def shows(reordered: Sequence[object], runs: int = most) -> bool:
         conditions = shaken.using(frozen_ops=frozenset(keys).difference(reordered))
         trials = (lab.run(conditions._replace(atomics=number)) for number in range(runs))
         first = next(trials)
         return first.error is not None or any(each.result != first.result for each in trials)
 
-    def search(among: Sequence[object]) -> Iterator[object]:
-        if among and shows(among, lab.afford(4 * _RUNS)):
-            if len(among) == 1:
-                yield among[0]
-            else:
-                yield from search(among[: len(among) // 2])
-                yield from search(among[len(among) // 2 :])
-
     if not keys or shows((), _RUNS):
         return []
     likely = {each.place.key for each in every if each.replays}
     suspects = [[key] for key in keys if key in likely] + [[x for x in keys if x not in likely]]
-    found = (key for each in suspects for key in search(each))
+    found = (key for each in suspects for key in each_alone(each, shows))
     reaching = set(lab.while_there_is_time(found, len(keys)))
     return [each for each in every if each.place.key in reaching]

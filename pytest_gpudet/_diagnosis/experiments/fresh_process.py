@@ -7,16 +7,9 @@ from pytest_gpudet._conditions.conditions import Conditions, moved
 from pytest_gpudet._conditions.memory import NO_SMALL_BLOCK_CACHE
 from pytest_gpudet._diagnosis import locate, probes, remedies
 from pytest_gpudet._diagnosis.causes import Cause
-from pytest_gpudet._diagnosis.diagnosis import PROCESSES_TO_REPRODUCE, Recipe, Source, from_runs
+from pytest_gpudet._diagnosis.diagnosis import IN_PROCESSES, Recipe, Source, from_runs
 from pytest_gpudet._diagnosis.evidence import Fact
-from pytest_gpudet._diagnosis.lab import (
-    Conclusion,
-    Lab,
-    follows,
-    once,
-    results,
-    varies,
-)
+from pytest_gpudet._diagnosis.lab import Conclusion, Lab, follows, once, results, varies
 from pytest_gpudet._runs.schedule import FILLS
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._seeding.seeds import hash_seed
@@ -38,11 +31,8 @@ def small_blocks(lab: Lab) -> Conclusion | None:
     runs = [lab.base()._replace(host_fill=FILLS[which]) for which in order]
     trials = lab.fresh(process, runs)[1:]  # the first run may be odd for reasons of its own
     groups = [[each for each in trials if each.conditions.host_fill == byte] for byte in FILLS[:2]]
-    if (
-        not all(groups)
-        or any(map(varies, groups))
-        or len({str(lab.view(g[:1])) for g in groups}) < 2
-    ):
+    is_steady = all(groups) and not any(map(varies, groups))
+    if not is_steady or lab.view(groups[0][:1]) == lab.view(groups[1][:1]):
         return None
 
     def sources() -> list[Source]:
@@ -51,12 +41,9 @@ def small_blocks(lab: Lab) -> Conclusion | None:
         _, a, b = lab.fresh(process, [usual, usual, usual._replace(malloc_fill=FILLS[1])])
         return locate.sources(lab, locate.compared(a, b))
 
-    return Conclusion(
-        Cause.UNINITIALIZED_MEMORY,
-        [Fact.FOLLOWS_MALLOC(runs=len(trials))],
-        sources,
-        Recipe(repeats=6, shake=("memory",), process=process),
-    )
+    evidence = [Fact.FOLLOWS_MALLOC(runs=len(trials))]
+    recipe = Recipe(repeats=6, shake=("memory",), process=process)
+    return Conclusion(Cause.UNINITIALIZED_MEMORY, evidence, sources, recipe)
 
 
 @dataclass(frozen=True)
@@ -86,8 +73,7 @@ class CuredBy:
         # With the controls and the first try, that is as many as `_times` asks for.
         if not passes(True) or not follows(passes, [False, True], 4):
             return None
-        evidence = [Fact.PASSES_WITH(setting=setting)]
-        return Conclusion(self.cause, evidence)
+        return Conclusion(self.cause, [Fact.PASSES_WITH(setting=setting)])
 
 
 @dataclass(frozen=True)
@@ -114,7 +100,7 @@ class ReadOnce:
             self.cause,
             [Fact.FOLLOWS_READING(what=self.what, times=times)],
             lambda: locate.readers(lab, list(sites.values()), run, 2),
-            Recipe(processes=PROCESSES_TO_REPRODUCE) if steady else None,
+            IN_PROCESSES if steady else None,
         )
 
 
@@ -189,21 +175,14 @@ def process_dependent(lab: Lab) -> Conclusion | None:
         comparison = locate.compared(*two_that_differ(locate.traced(lab.base(), lab.now), 6))
         return remedies.for_processes(lab, locate.sources(lab, comparison))
 
-    return Conclusion(
-        Cause.PROCESS_DEPENDENT,
-        [Fact.PROCESSES_DIFFER(runs=len(lab.fresh_controls()[0]))],
-        sources,
-        Recipe(processes=PROCESSES_TO_REPRODUCE),
-    )
+    evidence = [Fact.PROCESSES_DIFFER(runs=len(lab.fresh_controls()[0]))]
+    return Conclusion(Cause.PROCESS_DEPENDENT, evidence, sources, IN_PROCESSES)
 
 
 def base_seed(lab: Lab) -> Conclusion | None:
     """Test whether the failure follows the base seed, through data drawn before the test ran."""
-    if (
-        from_runs(lab.findings).cause != Cause.ALWAYS_FAILS
-        or lab.varies
-        or not lab.subject.base_seed_consumers
-    ):
+    always_fails = from_runs(lab.findings).cause == Cause.ALWAYS_FAILS and not lab.varies
+    if not (always_fails and lab.subject.base_seed_consumers):
         return None
 
     def passes(seed: int | None) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pytest_gpudet._conditions.conditions import Conditions
@@ -55,14 +56,9 @@ class Follows:
         recipe = Recipe(repeats=len(options), shake=(self.shake,)) if self.shake else Recipe()
         if self.shake == "clock" and control.results == control.runs:
             recipe = Recipe(repeats=len(options))  # every run differs without any false date
-        return Conclusion(
-            self.cause,
-            [Fact.FOLLOWS(what=self.what, times=times)],
-            sources,
-            recipe,
-            steady=pair[0],
-            probe=probes.Reading(self.reads) if self.reads else probes.Parting((one, other)),
-        )
+        evidence = [Fact.FOLLOWS(what=self.what, times=times)]
+        probe = probes.Reading(self.reads) if self.reads else probes.Parting((one, other))
+        return Conclusion(self.cause, evidence, sources, recipe, steady=pair[0], probe=probe)
 
 
 @dataclass(frozen=True)
@@ -85,24 +81,15 @@ class Cures:
         if cured.changes or (cured.first.error and not raised_before):
             return None
         # The control again: a state may have settled meanwhile, and a race's rate moves with load.
-        if not lab.sample(
-            lab.base()._replace(children=changed.children), 2 * lab.runs_to_trust()
-        ).changes:
+        again = lab.base()._replace(children=changed.children)
+        if not lab.sample(again, 2 * lab.runs_to_trust()).changes:
             return None
-        evidence = [
-            Fact.CURED(
-                what=self.what, runs=cured.runs, changes=control.changes, control=control.runs
-            )
-        ]
-        if self.cause is not None and (reads := self.reads) is not None:
-            return Conclusion(
-                self.cause,
-                evidence,
-                lambda: locate.readers_here(lab, changed, reads),
-                steady=changed,
-                probe=probes.Reading(reads),
-            )
-        return _by_size_and_chance(lab, evidence)
+        evidence = [Fact.CURED(what=self.what, runs=cured.runs, **control.counts)]
+        if self.cause is None or self.reads is None:
+            return _by_size_and_chance(lab, evidence)
+        sources = partial(locate.readers_here, lab, changed, self.reads)
+        probe = probes.Reading(self.reads)
+        return Conclusion(self.cause, evidence, sources, steady=changed, probe=probe)
 
 
 def _by_size_and_chance(lab: Lab, evidence: Sequence[Evidence]) -> Conclusion:
@@ -119,9 +106,8 @@ def comes_with_contention(lab: Lab) -> Conclusion | None:
     """Test whether the result is steady on a quiet device, and varies beside other work."""
     if lab.control().changes or lab.base().contention:
         return None
-    loaded = lab.sample(
-        lab.base()._replace(contention=True), lab.afford(lab.control().runs), events=3
-    )
+    busy = lab.base()._replace(contention=True)
+    loaded = lab.sample(busy, lab.afford(lab.control().runs), events=3)
     if loaded.other is None or loaded.events < 3:
         return None
     quiet = lab.sample(lab.base(), 3 * loaded.runs)

@@ -61,12 +61,9 @@ def any_ops(lab: Lab) -> Conclusion | None:
     if sample is None or sample.changes:
         return None
     ops = _reaching(lab, ops)
-    evidence = [
-        Fact.HELD(runs=sample.runs, changes=lab.control().changes, control=lab.control().runs)
-    ]
     return Conclusion(
         cause_of(ops),
-        evidence,
+        [Fact.HELD(runs=sample.runs, **lab.control().counts)],
         lambda: sources(lab, ops, lab.base(), _varying(lab)[0]),
         direct=True,
         probe=probes.Replay(),

@@ -1,7 +1,6 @@
 """Find the earlier tests, or the imports of other test modules, that a failure depends on."""
 
 import functools
-from collections.abc import Callable
 
 from pytest_gpudet._devices import environment
 from pytest_gpudet._diagnosis.causes import Cause
@@ -9,9 +8,8 @@ from pytest_gpudet._diagnosis.diagnosis import Recipe
 from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._diagnosis.lab import Conclusion, Lab
 from pytest_gpudet._diagnosis.probes import After
+from pytest_gpudet._diagnosis.subsets import Numbers, smallest
 from pytest_gpudet._runs.trials import Trial
-
-_Tests = tuple[int, ...]  # places in the history
 
 
 def order_dependent(lab: Lab) -> Conclusion | None:
@@ -21,9 +19,9 @@ def order_dependent(lab: Lab) -> Conclusion | None:
     if not history:
         return None
     runs = [trial.conditions for trial in lab.alone()]
-    latest: dict[_Tests, Trial] = {}
+    latest: dict[Numbers, Trial] = {}  # by the earlier tests' places in the history
 
-    def as_here(tests: _Tests) -> bool:
+    def as_here(tests: Numbers) -> bool:
         """Whether, after these tests, a fresh process behaves as this one did."""
         process = lab.process(before=[history[index] for index in tests])
         trials = lab.fresh(process, runs) if tests or latest else lab.alone()
@@ -44,53 +42,20 @@ def order_dependent(lab: Lab) -> Conclusion | None:
         return None
 
     before, alone, after = [history[index] for index in needed], latest[()], latest[needed]
-    changes = environment.changes(
-        alone.settings, after.settings, alone.settings.keys() & after.settings
-    )
+    shared = alone.settings.keys() & after.settings
+    changes = environment.changes(alone.settings, after.settings, shared)
     evidence = [
         Fact.PASSES_ALONE(times=times),
         *((Fact.EARLIER_IMPORT if x in modules else Fact.EARLIER_TEST)(name=x) for x in before),
         *(Fact.LEFT_CHANGED(change=change) for change in changes),
     ]
     recipe = Recipe(repeats=len(runs), process=lab.process(before=before))
-    return Conclusion(
-        Cause.ORDER_DEPENDENT,
-        evidence,
-        recipe=recipe,
-        earlier_test=before[-1],
-        probe=After(tuple(before)),
-    )
+    found = Conclusion(Cause.ORDER_DEPENDENT, evidence, recipe=recipe, earlier_test=before[-1])
+    return found._replace(probe=After(tuple(before)))
 
 
 def only_here(lab: Lab) -> Conclusion | None:
     """Test whether a steady failure shows only in this process, and so is not `always-fails`."""
     if lab.varies or any(each.error for trials in lab.fresh_controls() for each in trials):
         return None
-    evidence = [Fact.ONLY_HERE()]
-    return Conclusion(Cause.NONDETERMINISTIC, evidence)
-
-
-def smallest(tests: _Tests, shows: Callable[[_Tests], bool]) -> _Tests:
-    """Return a subset of the tests that still shows the failure, and has no test to spare."""
-    # Mostly one test is enough. If it is not in the later half, the earlier needs no try.
-    suspects = tests
-    while len(suspects) > 1:
-        early, late = _halves(suspects)
-        suspects = late if shows(late) else early
-    return suspects if shows(suspects) else _narrow((), tests, shows)
-
-
-def _narrow(kept: _Tests, tests: _Tests, shows: Callable[[_Tests], bool]) -> _Tests:
-    """Narrow `tests` down, given that `kept` shows the failure with them and not without."""
-    if len(tests) == 1:
-        return tests
-    early, late = _halves(tests)
-    for half in late, early:
-        if shows(tuple(sorted(kept + half))):
-            return _narrow(kept, half, shows)
-    early = _narrow(kept + late, early, shows)
-    return early + _narrow(kept + early, late, shows)
-
-
-def _halves(tests: _Tests) -> tuple[_Tests, _Tests]:
-    return tests[: len(tests) // 2], tests[len(tests) // 2 :]
+    return Conclusion(Cause.NONDETERMINISTIC, [Fact.ONLY_HERE()])

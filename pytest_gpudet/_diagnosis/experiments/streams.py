@@ -1,5 +1,6 @@
 """Hold streams back, so that a missing wait shows in every run, and find the line that lacks it."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 
 from pytest_gpudet._conditions.conditions import Conditions
@@ -10,7 +11,7 @@ from pytest_gpudet._diagnosis.lab import Conclusion, Lab, once
 from pytest_gpudet._libraries.cuda import driver
 from pytest_gpudet._libraries.cuda.stalls import Side
 
-_SIDES: dict[Side, str] = {"default": "the default stream", "others": "the other streams"}
+_SIDES: dict[Side, str] = {"others": "the other streams", "default": "the default stream"}
 _FILLS = (85, 170)
 _TIMES = 4
 _MOST_TURNS = 2**20
@@ -29,9 +30,7 @@ def held_back(lab: Lab) -> Conclusion | None:
         return None
     failed = lab.findings.last.conditions
     filled = failed if failed.gpu_fill is not None else failed._replace(gpu_fill=_FILLS[0])
-    sides: list[Side] = (
-        ["default", "others"] if failed.stall == "default" else ["others", "default"]
-    )
+    sides = sorted(_SIDES, key=lambda side: side != (failed.stall or "others"))
     return next(filter(None, (_try(lab, filled._replace(stall=side)) for side in sides)), None)
 
 
@@ -81,9 +80,7 @@ def _sources(lab: Lab, late: Conditions, is_sound: Callable[[Conditions], bool])
     low, high = 0, 1
     while high < _MOST_TURNS and is_sound(guarded(high)):
         low, high = high, 2 * high
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if is_sound(guarded(middle)) else (low, middle)
+    low += bisect_left(range(low + 1, high), True, key=lambda turn: not is_sound(guarded(turn)))
     seen, remedy = (Fact.FREED, Fact.KEEP) if frees else (Fact.TOO_EARLY, Fact.WAIT)
     places = lab.run(guarded(low)).sites.get("guard", {}).values()
     return [Source(place, evidence=(seen(),), remedy=(remedy(),)) for place in places]

@@ -67,19 +67,19 @@ def _mentions_us(config: pytest.Config) -> bool:
     named = [start / each.partition("::")[0] for each in given.file_or_dir or ()]
     roots = {each if each.is_dir() else each.parent for each in named if each.exists()} or {start}
     files = [folder / "conftest.py" for root in roots for folder in root.parents]
-    return any(map(_overrides_suite, files)) or any(_asks_within(root) for root in roots)
+    return any(map(_may_ask, files)) or any(_asks_within(root) for root in roots)
 
 
 def _asks_within(root: Path) -> bool:
     for folder, folders, files in os.walk(root):
         is_environment = "pyvenv.cfg" in files or "conda-meta" in folders
         folders[:] = [] if is_environment else [each for each in folders if each[0] != "."]
-        if any(_overrides_suite(Path(folder, name)) for name in files if name.endswith(".py")):
+        if any(_may_ask(Path(folder, name)) for name in files if name.endswith(".py")):
             return True
     return False
 
 
-def _overrides_suite(file: Path) -> bool:
+def _may_ask(file: Path) -> bool:
     try:
         return re.search(_ASKS, file.read_bytes()) is not None
     except OSError:

@@ -147,10 +147,7 @@ _SWITCH = _Kind(None, "true or false", _switch)
 _FILE = _Kind("FILE", "a file's path", _path)
 _FOLDER = _Kind("DIR", "a folder's path", _path)
 ROWS: dict[str, tuple[_Kind, str]] = {
-    "repeat": (
-        _whole(1, MAX_REPEATS),
-        "run every test N times at one seed, and compare its values",
-    ),
+    "repeat": (_whole(1, MAX_REPEATS), "run each test N times at one seed, and compare its values"),
     "seed": (
         _Kind("N|last", f"a whole number from 0 to {MAX_SEED}, or last", _seed),
         "the base seed, from which each test's is derived (default: a fresh one)",
@@ -166,10 +163,7 @@ ROWS: dict[str, tuple[_Kind, str]] = {
         "rerun a failed test up to N times, at its seed and at others; it stays failed",
     ),
     "budget": (_SECONDS, "the time for one test's reruns and diagnosis (default: 300)"),
-    "isolate": (
-        _one_of("all", "marked"),
-        "which tests get seeds of their own (default: all)",
-    ),
+    "isolate": (_one_of("all", "marked"), "which tests get seeds of their own (default: all)"),
     "devices": (
         _Kind("auto|cuda|cpu|cpu:N", f"auto, cuda, cpu or cpu:N (1 to {MAX_DEVICES})", _devices),
         "the devices to lease (default: auto, the GPUs if there are any)",
@@ -200,10 +194,7 @@ ROWS: dict[str, tuple[_Kind, str]] = {
     "known": (_FILE, "xfail the tests listed in FILE, if their runs only differ"),
     "known_update": (_SWITCH, "add the tests that differ to that file"),
     "html": (_FILE, "write the report as one web page"),
-    "total_budget": (
-        _SECONDS,
-        "the time for all reruns and diagnosis together (default: no limit)",
-    ),
+    "total_budget": (_SECONDS, "the time for all tests' reruns and diagnosis (default: no limit)"),
     "trace": (_FOLDER, "store a trace of each test in DIR"),
     "against": (_FOLDER, "compare each test with its trace in DIR, and say where they part"),
     "exact": (_SWITCH, "in that comparison, fail on rounding too"),
@@ -252,9 +243,7 @@ def _check_files(options: Options) -> None:
     if "exact" in options.flagged and not options.traces:
         raise pytest.UsageError(f"{flag('exact')} needs {flag('against')}=DIR")
     if options.trace and options.against and options.trace.resolve() == options.against.resolve():
-        raise pytest.UsageError(
-            f"{flag('trace')} would overwrite {flag('against')}; name two folders"
-        )
+        raise pytest.UsageError("--gpudet-trace would overwrite --gpudet-against; name two folders")
     names = ("report", "html", "known", "baseline")
     files = {name: path for name in names if (path := getattr(options, name))}
     for name in ("report", "html"):

@@ -1,6 +1,7 @@
 """What the flags, the mark and the ini keys together ask of one test."""
 
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import pytest
@@ -35,10 +36,8 @@ def plan_for(item: pytest.Item, options: Options) -> Plan | None:
     locks = bool(options.lock) and _locks(item, options.lock)
     repeated = mark is not None or options.repeat is not None
     overrides_suite = repeated or uses_fixture or options.sweep is not None
-    watched = any(
-        (options.rerun, options.diagnose, options.baseline, options.shake, options.pin_entropy)
-    )
-    watched |= options.traces
+    watched = any((options.rerun, options.diagnose, options.baseline, options.traces))
+    watched |= bool(options.shake or options.pin_entropy)
     watched |= options.test_seed is not None and neighbours.is_hypothesis_test(item)
     if not (overrides_suite or locks or (watched and not neighbours.is_forked(item))):
         return None
@@ -50,10 +49,8 @@ def plan_for(item: pytest.Item, options: Options) -> Plan | None:
             return from_mark
         return default if from_options is None else from_options
 
-    pinned_seed, processes = (
-        choose("test_seed", "seed", None),
-        choose("processes", "processes", None),
-    )
+    pinned_seed = choose("test_seed", "seed", None)
+    processes = choose("processes", "processes", None)
     return Plan(
         repeats=choose("repeat", "repeats", 3) if repeated else 1,
         devices=int(uses_fixture or locks) if mark is None else mark.get("devices", 1),
@@ -71,20 +68,16 @@ def _locks(item: pytest.Item, lock: tuple[str, ...]) -> bool:
     return lock == ("all",) or any(mark.name in lock for mark in item.iter_markers())
 
 
-def unknown_locks(config: pytest.Config, items: list[pytest.Item], options: Options) -> list[str]:
-    """Return a warning for each mark to lock by that is neither registered nor on any test."""
+def unknown_locks(config: pytest.Config, items: list[Any], lock: tuple[str, ...]) -> Iterator[str]:
+    """Yield a warning for each mark to lock by that is neither registered nor on any test."""
     import difflib
 
     known = {re.split(r"[:(]", line)[0].strip() for line in config.getini("markers")}
     known |= {"all", "none", *(mark.name for item in items for mark in item.iter_markers())}
     spelled = {name.lower(): name for name in known}
-    return [
-        f"gpudet_lock (--gpudet-lock) names the mark {name!r}, which no test has, so it locks "
-        "nothing."
-        + "".join(
-            f" Did you mean {spelled[near]!r}?"
-            for near in difflib.get_close_matches(name.lower(), spelled, 1)
+    for name in (each for each in lock if each not in known):
+        near = difflib.get_close_matches(name.lower(), spelled, 1)
+        yield (
+            f"gpudet_lock (--gpudet-lock) names the mark {name!r}, which no test has, so it locks "
+            f"nothing.{f' Did you mean {spelled[near[0]]!r}?' if near else ''}"
         )
-        for name in options.lock
-        if name not in known
-    ]

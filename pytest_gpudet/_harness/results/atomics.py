@@ -13,11 +13,10 @@ def emulated(case: Case, findings: Findings) -> Emulated | None:
     runs = [each.emulation for each in observed if each and each.emulation]
     if not runs:
         return None
-    shorten = case.session.names.shorten
     places = dict.fromkeys(place for each in runs for place in each.left_to_libraries)
     return Emulated(
         tuple(dict.fromkeys(op for each in runs for op in each.reordered)),
-        tuple(each._replace(where=each.where and shorten(each.where)) for each in places),
+        tuple(each.shortened(case.session.names.shorten) for each in places),
         any(each.has_compiled for each in runs),
     )
 

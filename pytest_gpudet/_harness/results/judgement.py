@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpudet._diagnosis.diagnosis import PROCESSES_TO_REPRODUCE, Diagnosis, Source
+from pytest_gpudet._diagnosis.diagnosis import IN_PROCESSES, Diagnosis
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.options import SHAKES
 from pytest_gpudet._harness.results import annotate, atomics
@@ -16,14 +16,7 @@ from pytest_gpudet._harness.session.reproduce import Command
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._patching.callers import source_line
 from pytest_gpudet._report import text
-from pytest_gpudet._report.result import (
-    BaselineCheck,
-    FailedRun,
-    LeftOut,
-    Result,
-    SuiteSeeded,
-    Value,
-)
+from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result, SuiteSeeded, Value
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._values.difference import Comparison, Difference, compare
@@ -94,7 +87,7 @@ class Judgement:
         repeats = recipe.repeats if recipe.repeats > case.plan.repeats and alone else None
         processes = recipe.processes if recipe.processes > case.plan.processes else None
         if case.plan.second_interpreter and self._findings.last.process and not recipe.process:
-            processes = processes or PROCESSES_TO_REPRODUCE
+            processes = processes or IN_PROCESSES.processes
         if processes and not case.plan.repeated:
             repeats = max(recipe.repeats, 1)
         shake = tuple(each for each in SHAKES if each in (*session.options.shake, *recipe.shake))
@@ -132,11 +125,9 @@ class Judgement:
             lacks_values=self._lacks_values,
             sanitized=case.was_sanitized or case.sanitizer_found_fault,
             sanitizer_found_fault=case.sanitizer_found_fault,
-            values=tuple(
-                Value(key.name, key.occurrence, *leaf.bits) for key, leaf in listed.items()
-            ),
+            values=tuple(Value(key.name, key.occurrence, *x.bits) for key, x in listed.items()),
             skipped_values=first.skipped_values,
-            left_out=self._left_out(),
+            left_out=first.left_out | findings.last.left_out,
             emulated=atomics.emulated(case, findings),
             could_emulate=atomics.could_emulate(case),
             not_run_elsewhere=case.not_run_elsewhere,
@@ -163,11 +154,6 @@ class Judgement:
             return check.parting
         found = self._diagnosis.parting or self._findings.last.parting
         return found and found.shortened(self._session.names.shorten)
-
-    def _left_out(self) -> tuple[LeftOut, ...]:
-        findings = self._findings
-        found = findings.first.left_out | findings.last.left_out
-        return tuple(LeftOut(*each) for each in found.items())
 
     def _failed_run(self) -> FailedRun:
         findings, last = self._findings, self._findings.last
@@ -197,21 +183,13 @@ class Judgement:
 
     def _shortened(self, diagnosis: Diagnosis) -> Diagnosis:
         """Return the diagnosis with its places as the user would type them, and their source."""
-        shorten = self._session.names.shorten
-
-        def shortened(source: Source) -> Source:
-            where, stack = source.place.where, tuple(map(shorten, source.place.stack))
-            return source._replace(
-                place=source.place._replace(where=where and shorten(where), stack=stack),
-                text=source_line(where or ""),
-            )
-
-        name = diagnosis.earlier_test
-        return replace(
-            diagnosis,
-            sources=tuple(map(shortened, diagnosis.sources)),
-            earlier_test=name and self._session.earlier()[name].nodeid,
+        shorten, name = self._session.names.shorten, diagnosis.earlier_test
+        sources = tuple(
+            x._replace(place=x.place.shortened(shorten), text=source_line(x.place.where or ""))
+            for x in diagnosis.sources
         )
+        earlier = name and self._session.earlier()[name].nodeid
+        return replace(diagnosis, sources=sources, earlier_test=earlier)
 
     def reports(self, result: Result) -> list[pytest.TestReport]:
         """Return the reports of the run that matters, with the teardown's last."""

@@ -49,14 +49,8 @@ class Case:
         child = session.start.child
         self.requested = child is not None and child.is_target(self.name.stable)
         """A parent process has named the runs to make."""
-        self.reruns = bool(
-            self.total > 1
-            or options.rerun
-            or options.diagnose
-            or options.baseline
-            or options.traces
-            or self.requested
-        )
+        searches = options.rerun or options.diagnose or options.baseline or options.traces
+        self.reruns = bool(self.total > 1 or searches or self.requested)
         """It may run more than once."""
         self.compares = self.reruns or plan.repeated
         self.takes_everything = self.compares and options.values != "auto"
@@ -132,11 +126,9 @@ class Case:
 
     def out_of_time(self) -> Halt:
         options = self.session.options
-        if self.budget < options.budget:
-            return Halt(
-                f"The time budget ran out (--gpudet-total-budget={options.total_budget:g})."
-            )
-        return Halt(f"The time budget ran out (--gpudet-budget={options.budget:g}).")
+        is_total = self.budget < options.budget
+        flag = f"total-budget={options.total_budget:g}" if is_total else f"budget={self.budget:g}"
+        return Halt(f"The time budget ran out (--gpudet-{flag}).")
 
     def announce(self, seed: int) -> None:
         """Before each run: check the budget, show progress, and leave word in case of a crash."""
@@ -154,10 +146,7 @@ class Case:
         seed = self.seed if seed is None else seed
         item, note, commands = self.item, self.session.note, self.session.commands
         if self._command is None or self._command[0] != seed:
-            own = commands.quick(item, self.name.argument)
-            self._command = (
-                seed,
-                own if self.seed_flag(seed) is None else f"{own} --gpudet-test-seed={seed}",
-            )
+            flag = "" if self.seed_flag(seed) is None else f" --gpudet-test-seed={seed}"
+            self._command = seed, commands.quick(item, self.name.argument) + flag
         note.leave(note.encode(item.nodeid, seed, self._command[1], status, self._started))
         self.session.progress.show(f"{item.name}: {status}", self._started)

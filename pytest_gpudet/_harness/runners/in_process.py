@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -98,23 +99,15 @@ class InProcess:
         self._details, self._unreported = Details(), []
         self._reports_can_wait = reference is not None and self._has_plain_reports
         self._make_as_new()
-        given, copy = self._respecting_suite(conditions), case.reruns
+        given, everything = self._respecting_suite(conditions), case.takes_everything
+        scope = partial(trial_scope, seed=self._seed, memo=self._memo, copy=case.reruns)
         try:
             # Only the first run's warnings are shown, and no run's filters outlive it.
             with (
                 case.around_run(fresh=False),
                 warnings.catch_warnings(record=self.runs > 1),
-                trial_scope(
-                    given,
-                    case.devices,
-                    reference,
-                    seed=self._seed,
-                    copy=copy,
-                    everything=case.takes_everything,
-                    memo=self._memo,
-                ) as scope,
+                scope(given, case.devices, reference, everything=everything) as (trial, run),
             ):
-                trial, run = scope
                 self._trial, trial.details, trial.conditions = trial, self._details, conditions
                 with self._watching_workers(run):
                     folder = self._run(trial, run, reference, last)
@@ -145,9 +138,8 @@ class InProcess:
         if self.runs > 1 or not self._case.compares or self._case.requested:
             yield
             return
-        with registry.overlay(
-            "see the workers of", lambda x: x.watch_workers(loaders.watch_worker)
-        ):
+        watcher = loaders.watch_worker
+        with registry.overlay("see the workers of", lambda each: each.watch_workers(watcher)):
             yield
         for warning in loaders.warnings(run.draws):
             problems.listener(warning)
@@ -170,9 +162,8 @@ class InProcess:
 
     def _seed(self, seed: int) -> Undo:
         case, isolation = self._case, self._case.session.isolation
-        self._details.seeded = isolation.begin(
-            self._item, seed, case.plan.overrides_suite or self.runs > 1
-        )
+        overrides_suite = case.plan.overrides_suite or self.runs > 1
+        self._details.seeded = isolation.begin(self._item, seed, overrides_suite)
         if seed == case.seed:
             for go_back in self._inherited:
                 go_back()
@@ -290,9 +281,8 @@ class InProcess:
         xpassed = error is None and str(report.longrepr).startswith("[XPASS(strict)]")
         if report.skipped and not is_subtest:
             trial.skipped = compat.skip_reason(report)
-        if trial.error is None and (
-            (report.failed and not xpassed) or (xfailed and not is_subtest)
-        ):
+        raised = (report.failed and not xpassed) or (xfailed and not is_subtest)
+        if trial.error is None and raised:
             trial.error = type(error).__name__ if error is not None else "a failure"
             if error is not None and problems.is_shortage(error):
                 trial.shortage = problems.headline(error)

@@ -18,7 +18,7 @@ from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.runners.fresh_process import Fresh
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.callers import Place
-from pytest_gpudet._patching.ownership import Owner, owner
+from pytest_gpudet._patching.ownership import Owner, file_of, is_own, owner
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.trials import Halt, Process
 
@@ -94,8 +94,7 @@ def _own_line(accesses: Sequence[Access], sources: Sequence[str]) -> str | None:
     for access in (each for each in accesses if each.line):
         if os.path.isfile(access.path):
             return f"{access.path}:{access.line}" if owner(access.path) is Owner.USER else None
-        files = (getattr(each, "__dict__", {}).get("__file__") for each in [*sys.modules.values()])
-        for file in (x for x in files if isinstance(x, str) and owner(x) is Owner.USER):
+        for file in map(file_of, filter(is_own, list(sys.modules))):
             text = "".join(linecache.getlines(file))
             for source in sanitizer.source_of(access, sources):
                 if (start := text.find(source)) >= 0:

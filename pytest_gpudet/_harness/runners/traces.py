@@ -140,9 +140,8 @@ class _Tracer:
         except store.TraceError as error:
             return found._replace(problem=f"The stored trace cannot be used: {error}.")
         except Exception as error:
-            return found._replace(
-                problem=f"gpudet could not compare the traces: {problems.headline(error)}"
-            )
+            why = problems.headline(error)
+            return found._replace(problem=f"gpudet could not compare the traces: {why}")
         if parting is None:
             return found._replace(
                 problem=f"Nothing was compared: this run and the one in {folder} have no result in "

@@ -1,7 +1,6 @@
 """Seed each test, module and wider fixture by itself, except where the suite seeds itself."""
 
 import os
-import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from pytest_gpudet._harness.session.builds import Builds
 from pytest_gpudet._harness.session.fixture_values import FixtureValues
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._patching.attributes import Undo
-from pytest_gpudet._patching.ownership import Owner, owner
+from pytest_gpudet._patching.ownership import file_of, is_own
 from pytest_gpudet._seeding.generators import Seeding, WatchedSeeding, checkpoints, positions
 from pytest_gpudet._seeding.seeds import derive
 
@@ -94,7 +93,7 @@ class Isolation:
 
     def _helper_seeds(self, module: str, generator: str) -> bool:
         """A module has seeded a generator as it was imported. That stands if it is the user's."""
-        if own := _is_own(module):
+        if own := is_own(module):
             self.pin(_EVERYWHERE, {generator}, Pin(f"the import of {module}"))
         return own
 
@@ -170,9 +169,9 @@ class Isolation:
             claimed.update(seeded)
 
         def after_import(module: str) -> None:
-            file = _file_of(module)
+            file = file_of(module)
             is_helper = file != str(collector.path) and os.path.basename(file) != "conftest.py"
-            if is_helper and _is_own(module):
+            if is_helper and is_own(module):
                 claim(_EVERYWHERE, f"the import of {module}")
 
         previous, registry.after_import = registry.after_import, after_import
@@ -211,9 +210,8 @@ class Isolation:
         def before_teardown() -> None:
             teardown.callback(self._unpin, scope, seeded)
             teardown.enter_context(self._fixture_values.recording(None))
-            teardown.enter_context(
-                self._outside_test(name, f"teardown of {label}", WatchedSeeding.seeded_by_user)
-            )
+            spare_seeded = WatchedSeeding.seeded_by_user
+            teardown.enter_context(self._outside_test(name, f"teardown of {label}", spare_seeded))
 
         try:
             with (
@@ -260,12 +258,3 @@ class Isolation:
             self._seeding, self._test = seeding, test
             if test is not None and seeding is None:
                 self._note_unseeded()
-
-
-def _file_of(module: str) -> str:
-    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    return file if isinstance(file, str) else "<no file>"
-
-
-def _is_own(module: str) -> bool:
-    return owner(_file_of(module)) is Owner.USER

@@ -146,11 +146,8 @@ class Commands:
             return [*flags, "-c", self._names.path_argument(config.inipath)]
         # It had no ini file, and must not come upon one that lies nearer to this test.
         nearer = any((each / name).is_file() for each in path.parents for name in _CONFIG_FILES)
-        return (
-            [*flags, "-c", os.devnull, f"--confcutdir={self._names.path_argument(root)}"]
-            if nearer
-            else flags
-        )
+        cut = f"--confcutdir={self._names.path_argument(root)}"
+        return [*flags, "-c", os.devnull, cut] if nearer else flags
 
     def _env(self) -> dict[str, str]:
         given = self._start.environ
@@ -169,9 +166,8 @@ class Commands:
     def _needs_start_folder(self) -> bool:
         """Whether imports rest on `python -m pytest`, which puts the current folder on the path."""
         config, folder = self._config, self._config.invocation_params.dir
-        if not {"", str(folder)} & set(self._start.path[:1]) or folder in config.getini(
-            "pythonpath"
-        ):
+        is_first = not {"", str(folder)}.isdisjoint(self._start.path[:1])
+        if not is_first or folder in config.getini("pythonpath"):
             return False
         prepends = config.option.importmode != "importlib"
         if prepends and (folder / "conftest.py").is_file():

@@ -59,9 +59,8 @@ class Session:
             self.orders = Orders(child.request.base_seed, "", None)
         self.baseline = self._read_baseline()
         seed = self.orders.base_seed if self.orders else self._given_seed()
-        self.traces = (
-            open_folders(options, seed) if child is None or not child.has_runs else TraceFolders()
-        )
+        has_runs = child is not None and child.has_runs
+        self.traces = TraceFolders() if has_runs else open_folders(options, seed)
         seed = self.traces.base_seed if seed is None else seed
         self.base_seed = fresh_seed() if seed is None else seed
         self.run_id = self.orders.run_id if self.orders else os.urandom(6).hex()
@@ -207,18 +206,13 @@ class Session:
         self.plans = {item: plan for item in items if (plan := plan_for(item, self.options))}
         if self.options.isolate == "marked":
             asking = (item for item, plan in self.plans.items() if plan.overrides_suite)
-            self.isolation.wanted = {
-                n for item in asking for n in getattr(item, "fixturenames", ())
-            }
+            self.isolation.wanted = {n for x in asking for n in getattr(x, "fixturenames", ())}
         if (child := self.start.child) and child.has_runs and items:
             # The earlier tests are there for what they leave behind; the last is the one asked for.
-            self.plans = {
-                item: plan._replace(processes=0, second_interpreter=False)
-                for item, plan in self.plans.items()
-            }
-            self.plans.setdefault(
-                items[-1], Plan(overrides_suite=self.options.test_seed is not None)
-            )
+            for item, plan in self.plans.items():
+                self.plans[item] = plan._replace(processes=0, second_interpreter=False)
+            has_seed = self.options.test_seed is not None
+            self.plans.setdefault(items[-1], Plan(overrides_suite=has_seed))
         if items and not self.config.option.collectonly:
             worker = getattr(self.config, "workerinput", {}).get("workerid", "main")
             self.note.close()
@@ -255,43 +249,41 @@ class Session:
         """Show our own errors as warnings, past the filters, which might make errors of them."""
         while self.start.problems:
             text = printable(self.start.problems.pop(0))
-            warning = warnings.WarningMessage(
-                pytest.PytestWarning(text), pytest.PytestWarning, "pytest-gpudet", 0
-            )
+            kind = pytest.PytestWarning
+            warning = warnings.WarningMessage(kind(text), kind, "pytest-gpudet", 0)
             given = {"warning_message": warning, "nodeid": nodeid, "location": None}
             when = "runtest" if nodeid else "collect"
             self.config.hook.pytest_warning_recorded.call_historic(kwargs={**given, "when": when})
 
     def _read_known(self) -> Container[str]:
-        path = self.options.known
-        if path is None or (self.options.known_update and not path.exists()):
+        if (path := self._existing("known")) is None:
             return ()
         from pytest_gpudet._harness.config import known
 
-        if not path.exists():
-            raise pytest.UsageError(
-                f"--gpudet-known: {path} does not exist; --gpudet-known-update creates it"
-            )
         try:
             return known.Known(known.read(path))
         except known.KnownError as error:
             raise pytest.UsageError(f"--gpudet-known: {error}") from None
 
     def _read_baseline(self) -> "Baseline | None":
-        if (path := self.options.baseline) is None:
+        if (path := self._existing("baseline")) is None:
             return None
         from pytest_gpudet._values.baseline import Baseline, BaselineError
 
-        if not path.exists():
-            if self.options.baseline_update:
-                return None
-            raise pytest.UsageError(
-                f"--gpudet-baseline: {path} does not exist; --gpudet-baseline-update creates it"
-            )
         try:
             return Baseline.read(path)
         except BaselineError as error:
             raise pytest.UsageError(f"--gpudet-baseline: {error}") from None
+
+    def _existing(self, option: str) -> Path | None:
+        """Return the file that an option names, unless this session is to create it."""
+        path: Path | None = getattr(self.options, option)
+        if path is None or path.exists():
+            return path
+        if getattr(self.options, f"{option}_update"):
+            return None
+        flag = f"--gpudet-{option}"
+        raise pytest.UsageError(f"{flag}: {path} does not exist; {flag}-update creates it")
 
     def _given_seed(self) -> int | None:
         seed = self.options.seed

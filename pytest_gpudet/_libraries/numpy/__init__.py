@@ -28,9 +28,7 @@ def unpack_array(array: Any, *, borrowed: bool, from_gpu: bool = False) -> Raw |
         from pytest_gpudet._libraries.numpy import views
 
         if views.is_spread(array.nbytes, array.shape, array.strides, array.itemsize):
-            return Raw(
-                _name(dtype), array.shape, array, borrowed, from_gpu, spread=views.spread_digest
-            )
+            return Raw(_name(dtype), array.shape, array, borrowed, from_gpu, views.spread_digest)
     dense = np.asarray(array, dtype, order="C")
     if not dense.nbytes:
         return Raw(_name(dtype), array.shape, b"")
@@ -124,18 +122,7 @@ class NumPyTesting(Library):
     needs = ("assert_allclose", "assert_array_max_ulp")
 
     def assertions(self) -> Iterable[Callable[..., object]]:
-        return [
-            getattr(self.module, f"assert_{name}")
-            for name in (
-                "allclose",
-                "almost_equal",
-                "approx_equal",
-                "array_almost_equal",
-                "array_almost_equal_nulp",
-                "array_equal",
-                "array_less",
-                "array_max_ulp",
-                "equal",
-                "string_equal",
-            )
-        ]
+        names = ["allclose", "almost_equal", "approx_equal", "equal", "string_equal"]
+        of_arrays = ("almost_equal", "almost_equal_nulp", "equal", "less", "max_ulp")
+        names += (f"array_{each}" for each in of_arrays)
+        return [getattr(self.module, f"assert_{name}") for name in names]

@@ -62,10 +62,7 @@ class NumPyRandom(Library, GlobalGenerator):
     def position(self) -> object:
         state = self._random.get_state(legacy=False)
         inner = state.pop("state")
-        return state, {
-            name: value.tobytes() if hasattr(value, "tobytes") else value
-            for name, value in inner.items()
-        }
+        return state, {key: x.tobytes() if hasattr(x, "tobytes") else x for key, x in inner.items()}
 
     def replace(self, seed: int) -> Undo:
         outer, state = self._get(), self._state_if_gaussian_cached()

@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from pytest_gpudet._libraries.adapter import Unreadable
+from pytest_gpudet._libraries.numpy import without_repeats
 
 _GONE = "the owner of its memory has closed or freed it"
 _SMALL = 2**22  # bytes, below which a dense copy costs nothing to speak of
@@ -79,11 +80,7 @@ def is_of_raw_pointer(array: Any) -> bool:
         return not owner.flags.owndata
     if not issubclass(type(owner), ctypes.Array):
         return False
-    kept = (
-        owner._fails_our_checks.values()
-        if type(owner._fails_our_checks) is dict
-        else [owner._fails_our_checks]
-    )
+    kept = owner._objects.values() if type(owner._objects) is dict else [owner._objects]
     return not (owner._b_needsfree_ or any(type(each) is memoryview for each in kept))
 
 
@@ -102,7 +99,7 @@ def spread_digest(view: Any) -> str:
     key = view.dtype, view.shape, view.strides, xxhash.xxh3_128_digest(memory)
     if key not in _digests:
         if view.nbytes > _LARGEST:
-            view = view[(*(slice(None if step else 1) for step in view.strides), ...)]
+            view = view[without_repeats(view.strides)]
         digest = xxhash.xxh3_128()
         flags: Any = [["readonly", "contig"]]
         for piece in np.nditer(view, ["external_loop", "buffered"], flags, order="C"):

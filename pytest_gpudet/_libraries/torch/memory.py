@@ -11,7 +11,7 @@ import torch
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.cuda import driver
 from pytest_gpudet._libraries.torch.support import PINNED_FILL, Support
-from pytest_gpudet._patching.callers import frame_owner
+from pytest_gpudet._patching.callers import frame_owner, walk_stack
 from pytest_gpudet._patching.ownership import Owner
 
 _NO_POOL = (0, 0)  # the memory of any other belongs to a graph or to the user, used or not
@@ -90,14 +90,11 @@ def _another_thread_may_allocate() -> bool:
 
 def _may_allocate(innermost: FrameType) -> bool:
     """False for a thread of pytest's or ours, and for one that waits in the standard library."""
-    frame: FrameType | None = innermost
     starter = None  # the outermost frame that is not the standard library's
-    while frame is not None:
-        if (owner := frame_owner(frame)) is Owner.USER:
+    for frame, owner in walk_stack(innermost):
+        if owner is Owner.USER:
             return True
-        if owner in (Owner.LIBRARY, Owner.RUNNER):
-            starter = frame
-        frame = frame.f_back
+        starter = frame if owner in (Owner.LIBRARY, Owner.RUNNER) else starter
     if starter is None:
         return innermost.f_code.co_name in _CALLERS  # the job is built in, as `torch.matmul` is
     is_monitor = starter.f_code.co_filename.endswith(_MONITOR)

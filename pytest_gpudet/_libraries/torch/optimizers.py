@@ -13,11 +13,12 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pytest_gpudet._libraries import problems, registry
-from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES, digest
+from pytest_gpudet._libraries.torch.digests import digest
+from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.training import OptimizerStep, Parameters
 from pytest_gpudet._patching.attributes import Undo
-from pytest_gpudet._patching.callers import own_stack
-from pytest_gpudet._patching.ownership import Owner, owner
+from pytest_gpudet._patching.callers import own_stack, walk_stack
+from pytest_gpudet._patching.ownership import is_own
 
 _STEP = Optimizer.profile_hook_step(lambda: None).__code__  # of every optimizer's `step`
 _FREE_SEARCHES = 8  # for models. A program that keeps making new ones gets ever fewer
@@ -38,9 +39,7 @@ def watch(after: Callable[[OptimizerStep], object], wants_names: Callable[[], bo
 
 
 class _Watcher:
-    def __init__(
-        self, after: Callable[[OptimizerStep], object], wants_names: Callable[[], bool]
-    ) -> None:
+    def __init__(self, after: Callable[[OptimizerStep], object], wants_names: Callable[[], bool]):
         self._after, self._wants_names = after, wants_names
         self._names = WeakIdKeyDictionary()
         self._searches = 0
@@ -52,18 +51,18 @@ class _Watcher:
         with problems.contained("see a step of PyTorch"):
             for group in getattr(optimizer, "param_groups", ()):
                 self._stepped |= {id(each): each for each in group["params"]}
-            if _steps_in_progress(frame) > 1:  # it is part of another optimizer's step
+            if steps_in_progress(frame) > 1:  # it is part of another optimizer's step
                 return
             tensors, self._stepped = list(self._stepped.values()), {}
             if registry.capturing():  # nothing has run
                 return
             with registry.unobserved():
                 tensors = [each for each in tensors if not torch.nn.parameter.is_lazy(each)]
-                parameters, digests = self._describe(tensors), [digest(_local(x)) for x in tensors]
+                parameters = self._describe(tensors)
+                digests = [digest(x if (local := plain(x)) is None else local) for x in tensors]
                 from_gpu = not all(each.is_cpu for each in tensors)
-            self._after(
-                OptimizerStep(parameters, digests, "".join(own_stack(frame)[-1:]), from_gpu)
-            )
+            where = "".join(own_stack(frame)[-1:])
+            self._after(OptimizerStep(parameters, digests, where, from_gpu))
 
     def _describe(self, tensors: Sequence[Any]) -> Parameters:
         unknown = [x for x in tensors if isinstance(x, torch.nn.Parameter) and x not in self._names]
@@ -81,22 +80,9 @@ class _Watcher:
         return Parameters(" and ".join(models), tuple(paths), tuple(x.replicas for x in names))
 
 
-def _steps_in_progress(frame: FrameType | None) -> int:
-    count = 0
-    while frame is not None:
-        count, frame = count + (frame.f_code is _STEP), frame.f_back
-    return count
-
-
-def _local(tensor: Any) -> Any:
-    """This process's elements, as a plain tensor if they can be had so."""
-    if type(tensor) in PLAIN_TYPES:
-        return tensor
-    if hasattr(tensor, "to_local"):
-        return _local(tensor.detach().to_local())
-    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
-        return tensor.detach().as_subclass(torch.Tensor)
-    return tensor
+def steps_in_progress(frame: FrameType) -> int:
+    """Count the optimizers whose `step` is on the stack, since one may call another's."""
+    return sum(each.f_code is _STEP for each, _ in walk_stack(frame))
 
 
 def _names(tensors: Sequence[Any]) -> Iterator[tuple[Any, _Name]]:
@@ -108,8 +94,7 @@ def _names(tensors: Sequence[Any]) -> Iterator[tuple[Any, _Name]]:
     def rank(holder: tuple[Any, dict[int, str]]) -> tuple[object, ...]:
         """The user's own class is better than a wrapper of it, and than its only layer."""
         kind, paths = type(holder[0]), [x for key, x in holder[1].items() if key in wanted]
-        file = getattr(sys.modules.get(kind.__module__), "__file__", None) or "<>"
-        return -len(paths), owner(file) is not Owner.USER, sum(map(len, paths)), kind.__name__
+        return -len(paths), not is_own(kind.__module__), sum(map(len, paths)), kind.__name__
 
     while holders := [each for each in holders if not wanted.keys().isdisjoint(each[1])]:
         module, paths = min(holders, key=rank)

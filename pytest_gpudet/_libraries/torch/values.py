@@ -53,11 +53,8 @@ def unpack(value: Any) -> Raw | Parts | None:
 
 
 def _dense(tensor: Any) -> Raw:
-    dtype, shape, on_host = (
-        str(tensor.dtype).removeprefix("torch."),
-        tuple(tensor.shape),
-        tensor.is_cpu,
-    )
+    dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+    on_host = tensor.is_cpu
     if not tensor.numel():
         return Raw(dtype, shape, b"", False, not on_host)
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

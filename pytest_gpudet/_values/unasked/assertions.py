@@ -4,6 +4,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -30,13 +31,25 @@ def _recording(test: Callable[..., Any]) -> Callable[..., Any]:
             active.run.recorder.add("return", result, registry.loaded(), _last_line(test))
         return None
 
+    return wrapped(test, nullcontext, take)
+
+
+def wrapped(
+    test: Callable[..., Any],
+    around: Callable[[], AbstractContextManager[object]],
+    take: Callable[[object], object],
+) -> Callable[..., Any]:
+    """Return a test of the same kind, that runs within `around()` and returns `take(result)`."""
+
     def call(*args: Any, **kwargs: Any) -> object:
         __tracebackhide__ = True
-        return take(test(*args, **kwargs))
+        with around():
+            return take(test(*args, **kwargs))
 
     async def call_async(*args: Any, **kwargs: Any) -> object:
         __tracebackhide__ = True
-        return take(await test(*args, **kwargs))
+        with around():
+            return take(await test(*args, **kwargs))
 
     if inspect.isasyncgenfunction(test):
         return test
@@ -82,12 +95,11 @@ def take_operands(check: Check) -> None:
     """Take the two sides of a check as values of the run."""
     __tracebackhide__ = True
     name, sides = check.function.rpartition(".")[2], dict(islice(check.arguments.items(), 2))
+    run = active.run
     if check.kind == "assertion":
         caller = find_caller(check.caller)
         offer(name, sides, caller.site if caller else "")
-    elif (
-        check.kind != "comparison" and (run := active.run) and run.implicit and not run.is_paused()
-    ):
+    elif check.kind != "comparison" and run and run.implicit and not run.is_paused():
         from pytest_gpudet._values.unasked.operands import named_sides
 
         for text, value in named_sides(check, name, sides):

@@ -13,6 +13,7 @@ from typing import Any
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._values import active
 from pytest_gpudet._values.recorder import Origin
+from pytest_gpudet._values.unasked.assertions import wrapped
 
 _MOST_EVENTS = 5000  # to wait for the test's own function, behind its decorators
 
@@ -22,20 +23,7 @@ def holding(
 ) -> Callable[..., Any]:
     """`test`, but its variables are taken as it ends. `shared` has its wider fixtures' values."""
     code = getattr(inspect.unwrap(test), "__code__", None)
-
-    def call(*args: Any, **kwargs: Any) -> object:
-        __tracebackhide__ = True
-        with _taking_variables(code, name, shared):
-            return test(*args, **kwargs)
-
-    async def call_async(*args: Any, **kwargs: Any) -> object:
-        __tracebackhide__ = True
-        with _taking_variables(code, name, shared):
-            return await test(*args, **kwargs)
-
-    if inspect.isasyncgenfunction(test):
-        return test
-    return functools.wraps(test)(call_async if inspect.iscoroutinefunction(test) else call)
+    return wrapped(test, lambda: _taking_variables(code, name, shared), lambda result: result)
 
 
 @contextmanager

@@ -1,12 +1,15 @@
 """One call of an op or a Triton kernel, and the stages that a call passes through."""
 
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeAlias
 
 import torch
 
+from pytest_gpudet._libraries.torch.digests import position_on_gpu
 from pytest_gpudet._libraries.torch.ops.table import Kind
+from pytest_gpudet._libraries.torch.random import state_bytes
 from pytest_gpudet._patching.callers import Place
 
 _TENSOR, _NUMBERS, _NESTS = torch._C.TensorBase, (int, float, complex), (list, tuple)
@@ -88,6 +91,15 @@ class Call:
             result = [each for n, each in enumerate(parts) if n not in scratch]
         found = tensors([self.tensors if writes is None else self.given(writes), result])
         return list({id(each): each for each in found}.values())
+
+    def generator_state(self) -> str:
+        """Digest the state of the generators that the op is about to draw from."""
+        if gpus := gpus_of(self.tensors, self.kwargs):
+            defaults = torch.cuda.default_generators  # there are none until CUDA has started
+            generators = self.generators or [x for n, x in enumerate(defaults) if n in gpus]
+            return f"{zlib.crc32(repr(list(map(position_on_gpu, generators))).encode()):08x}"
+        with torch._C._DisableTorchDispatch():
+            return f"{zlib.crc32(state_bytes([*self.generators, torch.default_generator][0])):08x}"
 
     @property
     def may_be_unfinished(self) -> bool:

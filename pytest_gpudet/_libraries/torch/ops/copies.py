@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from pytest_gpudet._libraries.adapter import Unreadable
-from pytest_gpudet._libraries.numpy.views import require_mapped
+from pytest_gpudet._libraries.numpy.views import reach, require_mapped
 from pytest_gpudet._libraries.torch.digests import is_plain
 from pytest_gpudet._libraries.torch.ops.calls import Call, described_tensor
 from pytest_gpudet._libraries.torch.values import require_memory
@@ -98,7 +98,4 @@ def on_copies(call: Call) -> Call:
 def _span(tensor: Any) -> tuple[int, int]:
     """Return the range of bytes in its storage that a tensor reaches."""
     first, size = tensor.storage_offset(), tensor.element_size()
-    last = first + sum(
-        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return first * size, (last + 1) * size
+    return first * size, (first + reach(tensor.shape, tensor.stride(), 1)[1]) * size

@@ -17,11 +17,11 @@ from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.adapter import Raw
 from pytest_gpudet._libraries.nodes import GENERATOR, Argument, Edge, NodeLog, Site, Update
 from pytest_gpudet._libraries.torch import values
-from pytest_gpudet._libraries.torch.digests import position_on_gpu
 from pytest_gpudet._libraries.torch.layouts import plain, raw_of
-from pytest_gpudet._libraries.torch.memories import Memories
-from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, gpus_of, tensors
+from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, tensors
+from pytest_gpudet._libraries.torch.ops.memories import Memories
 from pytest_gpudet._libraries.torch.ops.table import Kind
+from pytest_gpudet._libraries.torch.optimizers import steps_in_progress
 from pytest_gpudet._patching.attributes import replace, together
 from pytest_gpudet._patching.callers import Place
 
@@ -154,7 +154,7 @@ class GraphRecorder(Stage):
                     arguments.append((name, repr(value) if is_short else _hidden(repr(value))))
         if call.kind.draws and dict(arguments).get("dropout_p") != 0:
             arguments = [each for each in arguments if each[0] != GENERATOR]
-            arguments.append((GENERATOR, _generator_state(call)))
+            arguments.append((GENERATOR, call.generator_state()))
         return _Part(edges, tuple(names), on, tuple(arguments))
 
     def _name_if_new(self, tensor: Any) -> None:
@@ -216,7 +216,7 @@ class GraphRecorder(Stage):
                     self._log.find_or_add(Site(place, "view"), raw_of(local), [edge])
 
     def _before_step(self, optimizer: Any, args: object, kwargs: object) -> None:
-        if self._stepping is not None and _is_within_a_step(sys._getframe()):
+        if self._stepping is not None and steps_in_progress(sys._getframe()) > 1:
             return
         with problems.contained("see a step of PyTorch"):
             self._stepping, self._states_named = optimizer, -1
@@ -278,31 +278,12 @@ class GraphRecorder(Stage):
         return found
 
 
-def _is_within_a_step(hook_frame: Any) -> bool:
-    """Tells a step within a step from one that follows a step which raised."""
-    step = hook_frame.f_back
-    frame = step.f_back
-    while frame is not None and frame.f_code is not step.f_code:
-        frame = frame.f_back
-    return frame is not None
-
-
 def _item(value: Any, position: int, count: int) -> Any:
     return value[position] if type(value) in (list, tuple) and len(value) == count else value
 
 
 def _hidden(text: str) -> str:
     return f"<{zlib.crc32(text.encode('utf-8', 'replace')) % 2**16:04x}>"
-
-
-def _generator_state(call: Call) -> str:
-    if gpus := gpus_of(call.tensors, call.kwargs):
-        defaults = torch.cuda.default_generators  # there are none until CUDA has started
-        generators = call.generators or [x for n, x in enumerate(defaults) if n in gpus]
-        return f"{zlib.crc32(repr(list(map(position_on_gpu, generators))).encode()):08x}"
-    with torch._C._DisableTorchDispatch():
-        state = raw_of((call.generators or [torch.default_generator])[0].get_state())
-    return f"{zlib.crc32(state.data) if state else 0:08x}"
 
 
 def _working_bits(call: Call) -> int:

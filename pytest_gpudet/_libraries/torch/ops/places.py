@@ -4,21 +4,17 @@ import bisect
 import os
 import sys
 import weakref
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from pytest_gpudet._libraries import problems
+from pytest_gpudet._patching import callers
 from pytest_gpudet._patching.attributes import Undo, replace
-from pytest_gpudet._patching.callers import (
-    COMPREHENSIONS,
-    Place,
-    call_for_user,
-    is_pytests,
-    site_of,
-)
-from pytest_gpudet._patching.ownership import Owner, owner
+from pytest_gpudet._patching.callers import Place, is_pytests, site_of, walk_stack
+from pytest_gpudet._patching.ownership import Owner
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # Frames that only pass a call on, and so are left out of a stack.
@@ -117,7 +113,7 @@ class Places:
         modules, frame = [], start
         while frame is not None and not is_pytests((code := frame.f_code).co_filename):
             lines += id(code), frame.f_lasti
-            if code.co_name == "forward" and (module := _module_of(frame)) is not None:
+            if code.co_name == "forward" and (module := module_of(frame)) is not None:
                 modules.append(module)
                 lines.append(-1)
             frame = frame.f_back
@@ -125,19 +121,19 @@ class Places:
             self._routes[key] = self._follow(start)
         return self._routes[key], modules
 
-    def _follow(self, frame: FrameType | None) -> _Route | None:
+    def _follow(self, start: FrameType | None) -> _Route | None:
         own: list[str] = []
         below: list[str] = []
         recomputing: bool | None = None
         for_user = is_ours = False
-        while frame is not None:
+        for frame, kind in walk_stack(start):
             code = self._codes[id(frame.f_code)] = frame.f_code
             file = code.co_filename
-            if (kind := owner(file)) is Owner.USER:
-                if code.co_name not in COMPREHENSIONS or not own:
+            if kind is Owner.USER:
+                if code.co_name not in callers.COMPREHENSIONS or not own:
                     own.append(site_of(frame))
             elif kind is Owner.RUNNER:
-                for_user |= code is call_for_user.__code__
+                for_user |= code is callers.call_for_user.__code__
                 is_ours |= not (own or for_user)
                 if is_pytests(file):
                     break
@@ -148,7 +144,6 @@ class Places:
                     self._hidden_by.add("torch.compile")
                 elif recomputing is None and (file == _CHECKPOINT or _is_engine(code)):
                     recomputing = file == _CHECKPOINT
-            frame = frame.f_back
         if is_ours:
             return None
         return _Route(_place(own, below), _place(own, []).stack, bool(recomputing))
@@ -165,7 +160,7 @@ class Places:
         return kind
 
 
-def _module_of(frame: FrameType) -> Any:
+def module_of(frame: FrameType) -> Any:
     """The module whose `forward` this frame runs, if it is one."""
     code = frame.f_code
     first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
@@ -178,12 +173,8 @@ def _place(own: list[str], below: list[str]) -> Place:
 
 
 def _below_engine(frame: FrameType | None) -> tuple[str, ...]:
-    sites = []
-    while frame is not None and not _is_engine(frame.f_code):
-        if owner(frame.f_code.co_filename) is Owner.USER:
-            sites.append(sys.intern(site_of(frame)))
-        frame = frame.f_back
-    return tuple(reversed(sites))
+    below = takewhile(lambda pair: not _is_engine(pair[0].f_code), walk_stack(frame))
+    return tuple(sys.intern(site_of(each)) for each, kind in below if kind is Owner.USER)[::-1]
 
 
 def enters_compiled_code(code: CodeType) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import torch
 
 from pytest_gpudet._libraries.ops import OpLog
-from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES, is_plain, position_on_gpu
-from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, gpus_of, tensors
+from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES, is_plain
+from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, tensors
 
 Inputs: TypeAlias = tuple[set[int], list[object]]
 
@@ -43,16 +43,9 @@ class Record(Stage):
             if storage is not None and not each.is_contiguous() and is_plain(each):
                 others.append(each.stride())  # a view is no step, and may yet differ
         if call.kind.draws and not call.generators:  # it only passes on the global one's state
-            others.append(self._default_generators(call))
+            others.append(call.generator_state())
         others.append(repr(call.numbers))
         return makers, others
-
-    def _default_generators(self, call: Call) -> object:
-        """A measure of those that the op draws from."""
-        if not (gpus := gpus_of(call.tensors, call.kwargs)):
-            return self._log.measure(torch.get_rng_state())
-        generators = torch.cuda.default_generators  # there are none until CUDA has started
-        return repr([position_on_gpu(each) for n, each in enumerate(generators) if n in gpus])
 
     def _measure_once(self, tensor: Any, storage: Any) -> object:
         """Many ops read one weight."""

@@ -53,10 +53,7 @@ class Switch(Stage):
 
     def start(self, stack: ExitStack) -> None:
         c = torch._C
-        on, warns = (
-            c._get_deterministic_algorithms(),
-            c._get_deterministic_algorithms_warn_only(),
-        )
+        on, warns = c._get_deterministic_algorithms(), c._get_deterministic_algorithms_warn_only()
         stack.callback(c._set_deterministic_algorithms, on, warn_only=warns)
         for name in _FLAGS:
             stack.callback(getattr(c, f"_set_{name}"), getattr(c, f"_get_{name}")())

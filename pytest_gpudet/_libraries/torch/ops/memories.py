@@ -10,7 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pytest_gpudet._libraries.nodes import Edge, NodeLog, Site
 from pytest_gpudet._libraries.torch.layouts import Layout, layout_of, plain, raw_of, view_digest
-from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._libraries.torch.ops.places import module_of
+from pytest_gpudet._patching.callers import Place, walk_stack
 
 _UNWRITTEN, _UNREAD = -1, -2  # in place of a node
 # After a write to a part, the whole is read again if it is this small, or at the first few writes.
@@ -119,9 +120,8 @@ class Memories:
                 edges.insert(0, (memory.node, 0))
             memory.writes += 1
             site = Site(place, "write", on=memory.owner)
-            is_cheap = (
-                memory.writes <= _FIRST_WRITES or torch.Size(memory.layout[1]).numel() < _SMALL
-            )
+            is_small = torch.Size(memory.layout[1]).numel() < _SMALL
+            is_cheap = is_small or memory.writes <= _FIRST_WRITES
             # What began as `empty` may still hold garbage.
             if is_cheap and memory.writes > 0 and memory.node != _UNWRITTEN:
                 self._hold_whole(memory, tensor, site, edges)
@@ -148,13 +148,8 @@ class Memories:
 
     def name_running_model(self, frame: FrameType | None) -> None:
         """Names the weights and buffers of the outermost module whose `forward` is running."""
-        root = None
-        while frame is not None:
-            code = frame.f_code
-            if code.co_name == "forward" and code.co_argcount:
-                first = frame.f_locals.get(code.co_varnames[0])
-                root = first if isinstance(first, torch.nn.Module) else root
-            frame = frame.f_back
+        running = (module_of(x) for x, _ in walk_stack(frame) if x.f_code.co_name == "forward")
+        root = [None, *(each for each in running if each is not None)][-1]
         if root is not None and root not in self._named:
             self._named.add(root)
             for path, tensor in (*root.named_parameters(), *root.named_buffers()):
