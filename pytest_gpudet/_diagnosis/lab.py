@@ -225,7 +225,8 @@ class Lab:
     def alone(self) -> list[Trial]:
         """Run the test's own schedule in a fresh process, for as long as it takes to fail."""
         findings = self.findings
-        count = self.runs_to_show() if self.control().changes else findings.runs
+        is_steady = self.subject.is_plain_bug or not self.control().changes
+        count = findings.runs if is_steady else self.runs_to_show()
         count = 1 if findings.last.process else count
         runs = [self.subject.schedule.conditions(findings.seed, index) for index in range(count)]
         return self.fresh(self.process(), runs)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pytest_gpudet._report.groups import Group
+from pytest_gpudet._report.parting import heading
 from pytest_gpudet._report.result import Result
 from pytest_gpudet._report.words import counted, footer, reproduce, some
 
@@ -120,7 +121,10 @@ def failures(groups: Sequence[Group], *, verbose: bool) -> Iterator[str]:
         if len(group.culprits) > 1:
             yield f"    Reached from {some(group.culprits, most)}"
         yield f"    In {some([each.nodeid for each in group.results], most)}"
-        yield f"    {group.remedy}"
+        if group.remedy:
+            yield f"    {group.remedy}"
+        elif group.example.parting and (where := heading(group.example.parting)):
+            yield f"    {where}."
         if group.example.reproduce:
             yield textwrap.indent(reproduce(group.example.reproduce), "    ")
     if len(groups) > len(shown):

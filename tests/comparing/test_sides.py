@@ -103,6 +103,25 @@ def test_under_diagnosis(project):
     assert [each["parting"]["verdict"] for each in result.tests.values()] == ["differs", "rounding"]
 
 
+def test_under_diagnosis_a_plain_bug_takes_no_control_runs_and_its_group_names_the_op(project):
+    project.write("""
+        import os, numpy as np
+        X = np.linspace(1, 2, 24)
+        def test_earlier():
+            assert np.std(X, ddof=2) == np.std(X)
+        def test_it():
+            with open("runs", "a") as file: print(os.getpid(), file=file)
+            a = np.std(X, ddof=1)
+            b = np.std(X)
+            assert a == b
+    """)
+    result = project.run("--gpudet-diagnose", "--gpudet-rerun=4", "--gpudet-html=page.html")
+    result.expect(1, "test_it\n    The runs part in numpy.std, at test_it.py:7.\n")
+    runs = project.read("runs").split()
+    assert runs.count(runs[0]) < 12  # a control alone would take 30
+    assert "The two sides of its check differ by more than rounding." in project.read("page.html")
+
+
 def test_a_recomputation_that_draws_again(project):
     pytest.importorskip("torch")
     project.write("""

@@ -128,7 +128,8 @@ def _failure(result: Result) -> Iterator[str]:
     if (message := text.objection(result) or result.message) and not is_ours:
         yield _tag("pre", message)
     if parting:
-        yield _parting(parting)
+        is_of_check = result.diagnosis and result.diagnosis.parting
+        yield _parting(parting, parting_words.of_sides(parting) if is_of_check else None)
     yield _tag("div.figures", *_figures(result))
     if sentences := [*text.evidence(result), *filter(None, [result.halted]), *result.remarks]:
         yield _list("ul", dict.fromkeys(sentences))
@@ -148,9 +149,9 @@ def _source(source: Source) -> _Markup:
     return _tag("div.source", _tag("h4", heading), *quote, _list("ol", lines), *evidence)
 
 
-def _parting(parting: Parting) -> _Markup:
+def _parting(parting: Parting, verdict: str | None = None) -> _Markup:
     """Shows where two different runs part: in words, as a curve, and as both stacks."""
-    parts: list[str] = [_tag("p", parting_words.verdict(parting))]
+    parts: list[str] = [_tag("p", verdict or parting_words.verdict(parting))]
     title, *details = parting_words.place_lines(parting)
     parts.append(_tag("h4", title))
     for line in map(str.strip, details):
