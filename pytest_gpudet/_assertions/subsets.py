@@ -10,7 +10,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,10 +31,17 @@ _MOST_BYTES = 512 * 2**20  # for one trace
 _Batch = tuple[int, ...]
 
 
-@dataclass(frozen=True)
 class _Numbers(Summary):
-    distinct: Any = field(compare=False)  # their bit patterns, sorted
-    bits: Any = field(compare=False)  # in the array's shape, with a last axis for their width
+    """A summary that holds its array's numbers too. They play no part in its equality."""
+
+    distinct: Any  # their bit patterns, sorted
+    bits: Any  # in the array's shape, with a last axis for their width
+
+    @classmethod
+    def of(cls, summary: Summary, distinct: Any, bits: Any) -> "_Numbers":
+        new = cls(*summary)
+        new.distinct, new.bits = distinct, bits
+        return new
 
 
 class _Change(NamedTuple):
@@ -66,11 +72,11 @@ class _NumbersBuilder(TraceBuilder):
             [(_, raw, *_)] = flatten("", array, registry.loaded())
             if raw.spread:
                 return UNREAD
-            key = raw.dtype, raw.shape, raw.digest()
+            key = Summary(raw.dtype, raw.shape, raw.digest())
             if key not in self._known and self._bytes < _MOST_BYTES:
                 width = min(len(raw.data) // int(np.prod(raw.shape)), 8)
                 bits = np.frombuffer(raw.data, f"u{width}").reshape(*raw.shape, -1).copy()
-                self._known[key] = new = _Numbers(*key, np.unique(bits), bits)
+                self._known[key] = new = _Numbers.of(key, np.unique(bits), bits)
                 self._bytes += new.distinct.nbytes + bits.nbytes
             return self._known[key]
         except Exception:
@@ -189,8 +195,8 @@ def _pooled(trace: Trace) -> Trace:
         return step.place, re.sub(r"\[\d+\]", "", reading.name), reading.summary.dtype
 
     def pooled(step: Step, reading: Reading) -> Reading:
-        if isinstance(numbers := reading.summary, _Numbers) and kind(step, reading) in pools:
-            return reading._replace(summary=replace(numbers, distinct=pools[kind(step, reading)]))
+        if isinstance(own := reading.summary, _Numbers) and (key := kind(step, reading)) in pools:
+            return reading._replace(summary=_Numbers.of(own, pools[key], own.bits))
         return reading
 
     turns: defaultdict[object, dict[object, Any]] = defaultdict(dict)

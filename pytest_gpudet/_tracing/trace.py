@@ -8,8 +8,7 @@ from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._values.recorder import Leaf
 
 
-@dataclass(frozen=True, slots=True)
-class Summary:
+class Summary(NamedTuple):
     """Stands for an array or for some numbers. The digest follows the elements' logical order."""
 
     dtype: str

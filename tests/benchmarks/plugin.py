@@ -102,7 +102,7 @@ def _repeats(root: Path) -> Iterator[Row]:
         ours, peer = interleaved(
             partial(suite.ours, *loaded, "--gpudet-repeat=1000"),
             partial(suite.run, *loaded, "-prepeat", "--count=1000"),
-            rounds=3,
+            rounds=5,
         )
         yield Row(work, "pytest-repeat", ours / peer, 0.6, _seconds(ours, peer))
 

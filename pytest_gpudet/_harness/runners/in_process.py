@@ -26,6 +26,8 @@ from pytest_gpudet._values.parameters import keep_contents
 from pytest_gpudet._values.run import Run
 from pytest_gpudet._values.unasked import assertions
 
+_NOTHING = nullcontext()
+
 
 @dataclass
 class Details:
@@ -64,6 +66,8 @@ class InProcess:
         self._spare_folder: Path | None = None
         self._shared: dict[str, object] = {}
         self._memo: dict[object, Any] = {}
+        everything = case.takes_everything
+        self._scope = partial(trial_scope, memo=self._memo, copy=case.reruns, everything=everything)
         self.runs = 0
         self.halted: str | None = None
 
@@ -99,17 +103,17 @@ class InProcess:
         self._details, self._unreported = Details(), []
         self._reports_can_wait = reference is not None and self._has_plain_reports
         self._make_as_new()
-        given, everything = self._respecting_suite(conditions), case.takes_everything
-        scope = partial(trial_scope, seed=self._seed, memo=self._memo, copy=case.reruns)
+        given = self._respecting_suite(conditions)
         try:
             # Only the first run's warnings are shown, and no run's filters outlive it.
             with (
                 case.around_run(fresh=False),
                 warnings.catch_warnings(record=self.runs > 1),
-                scope(given, case.devices, reference, everything=everything) as (trial, run),
+                self._scope(given, case.devices, reference, seed=self._seed) as (trial, run),
             ):
                 self._trial, trial.details, trial.conditions = trial, self._details, conditions
-                with self._watching_workers(run):
+                is_watched = self.runs == 1 and case.compares and not case.requested
+                with _watching_workers(run) if is_watched else _NOTHING:
                     folder = self._run(trial, run, reference, last)
         finally:
             compat.close_request(item)
@@ -131,18 +135,6 @@ class InProcess:
     def wider_fixtures(self) -> dict[str, object]:
         """Return the values that the test's runs share, by name."""
         return self._shared
-
-    @contextmanager
-    def _watching_workers(self, run: Run) -> Iterator[None]:
-        """In the first run of an audit, warn of workers that draw the same numbers."""
-        if self.runs > 1 or not self._case.compares or self._case.requested:
-            yield
-            return
-        watcher = loaders.watch_worker
-        with registry.overlay("see the workers of", lambda each: each.watch_workers(watcher)):
-            yield
-        for warning in loaders.warnings(run.draws):
-            problems.listener(warning)
 
     def _make_as_new(self) -> None:
         if self.runs > 1:
@@ -177,7 +169,7 @@ class InProcess:
         def setup() -> None:
             __tracebackhide__ = True
             around, self._case.around_setup = self._case.around_setup, None
-            with around(run) if around else nullcontext():
+            with around(run) if around else _NOTHING:
                 hooks.pytest_runtest_setup(item=item)
 
         def teardown() -> None:
@@ -219,7 +211,7 @@ class InProcess:
         unwrap = compat.wrap_test(item, self._wrapped) if self._wraps else None
         around, case.around_call = case.around_call, None
         try:
-            with around(run) if around else nullcontext():
+            with around(run) if around else _NOTHING:
                 self._hooks.pytest_runtest_call(item=item)
         finally:
             if unwrap:
@@ -292,3 +284,12 @@ class InProcess:
         if self._spare_folder is not None:
             shutil.rmtree(self._spare_folder, ignore_errors=True)
         self._spare_folder = None if wanted else folder
+
+
+@contextmanager
+def _watching_workers(run: Run) -> Iterator[None]:
+    """Warn of workers that draw the same numbers."""
+    with registry.overlay("see the workers of", lambda x: x.watch_workers(loaders.watch_worker)):
+        yield
+    for warning in loaders.warnings(run.draws):
+        problems.listener(warning)

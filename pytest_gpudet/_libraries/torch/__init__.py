@@ -65,9 +65,7 @@ class Torch(Library):
         return value.grad if has_one else None
 
     def digest(self, value: Any) -> object:
-        if not isinstance(value, self.module.Tensor):
-            return None
-        return self._digest(value)
+        return self._digest(value) if isinstance(value, self.module.Tensor) else None
 
     @cached_property
     def _digest(self) -> Callable[[Any], object]:
