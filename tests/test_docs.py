@@ -60,6 +60,8 @@ def test_the_examples_of_a_section(project, blocks):
     for language, text in blocks:
         if "import torch" in text and not importlib.util.find_spec("torch"):
             pytest.skip("needs PyTorch")
+        if "RelativeBias" in text:  # on a busy machine, two threads may take turns and never race
+            project.env |= {"OMP_NUM_THREADS": "16", "MKL_DYNAMIC": "false"}
         if language == "console":
             for transcript in text.removeprefix("$ ").split("\n$ "):
                 command, *expected = transcript.splitlines()

@@ -24,7 +24,7 @@ RANKS = """
     model = torch.nn.Linear(4, 1)
     wrapper = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    print("the site says", sys.marked)
+    print(f"the site says {sys.marked}")  # in one piece, since both ranks write at once
     for step in range(1, 1000):
         (wrapper if step < 3 else model)(torch.ones(4) * int(os.environ["RANK"])).backward()
         optimizer.step()

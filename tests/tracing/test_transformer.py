@@ -8,7 +8,7 @@ pytest.importorskip("transformers")
 
 LAYERS = """
     import numpy as np, torch
-    torch.set_num_threads(2)
+    torch.set_num_threads(16)  # two may take turns on a busy machine, and then always agree
     NOISE = torch.Generator().manual_seed(0)
 
     class Adapter(torch.nn.Module):
