@@ -75,10 +75,15 @@ def _column_weights() -> Any:
 
 @functools.cache
 def _row_weights(dtype: Any) -> Any:
-    """For each block of rows, a row of ones for the plain sum, and one of weights."""
+    """Returns a row of weights for each block of rows."""
     weights = _weights(_PERIOD * _ROWS, 2).reshape(_PERIOD, 1, _ROWS)
     weights[0, 0, 0] = 1
-    return np.concatenate([np.ones_like(weights), weights], axis=1).astype(dtype)
+    return weights.astype(dtype)
+
+
+@functools.cache
+def _ones(dtype: Any) -> Any:
+    return np.ones(_WIDTH, dtype)
 
 
 @functools.lru_cache(maxsize=256)
@@ -122,7 +127,7 @@ def _floats(elements: Any, dtype: str) -> Any:
 
 
 def _sketch_long(elements: Any, dtype: str, largest: float, out: Any) -> None:
-    folded, squares, odd = np.zeros((2, _WIDTH)), 0.0, 0.0
+    folded, squares, odd, total = np.zeros(_WIDTH), 0.0, 0.0, 0.0
     block = _ROWS * _WIDTH
     for start in range(0, len(elements), _BLOCKS * block):
         numbers = _floats(elements[start : start + _BLOCKS * block], dtype)
@@ -135,18 +140,32 @@ def _sketch_long(elements: Any, dtype: str, largest: float, out: Any) -> None:
             numbers[is_odd] = 0
             part = _squares(numbers)
         squares += part
-        weights, first = _row_weights(numbers.dtype), start // block % _PERIOD
-        blocks, rest = divmod(len(numbers), block)
-        if blocks:
-            whole = numbers[: blocks * block].reshape(blocks, _ROWS, _WIDTH)
-            folded += np.matmul(weights[first : first + blocks], whole).sum(0, np.float64)
-        if rest:
-            (rows, last), own = divmod(rest, _WIDTH), weights[first + blocks]
-            tail = numbers[blocks * block :]
-            folded += own[:, :rows] @ tail[: rows * _WIDTH].reshape(rows, _WIDTH)
-            folded[:, :last] += own[:, rows, None] * tail[rows * _WIDTH :]
-    out[LENGTH], out[ODD], out[TOTAL] = math.sqrt(squares), odd % 2**24, folded[0].sum()
-    out[FIRST_SUM:] = _column_weights() @ folded[1]
+        total += _fold(numbers, start // block % _PERIOD, folded)
+    out[LENGTH], out[ODD], out[TOTAL] = math.sqrt(squares), odd % 2**24, total
+    out[FIRST_SUM:] = _column_weights() @ folded
+
+
+def _fold(numbers: Any, first_block: int, folded: Any) -> float:
+    """Adds the weighted rows of some numbers to `folded`, and returns their plain sum.
+
+    Each product has a vector on one side, since BLAS first copies the operands of any other.
+    """
+    weights, ones = _row_weights(numbers.dtype)[first_block:], _ones(numbers.dtype)
+    blocks, rest = divmod(len(numbers), _ROWS * _WIDTH)
+    rows, last = divmod(rest, _WIDTH)
+    total = 0.0
+    if blocks:
+        whole = numbers[: len(numbers) - rest].reshape(blocks, _ROWS, _WIDTH)
+        folded += np.add.reduce(weights[:blocks] @ whole, (0, 1), np.float64)
+        total += sum((whole @ ones).ravel().tolist())
+    if rows:
+        short = numbers[-rest : len(numbers) - last].reshape(rows, _WIDTH)
+        folded += weights[blocks, 0, :rows] @ short
+        total += sum((short @ ones).tolist())
+    if last:
+        folded[:last] += weights[blocks, 0, rows] * numbers[-last:]
+        total += float(numbers[-last:] @ ones[:last])
+    return total
 
 
 def _squares(numbers: Any) -> float:

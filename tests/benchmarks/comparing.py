@@ -39,6 +39,12 @@ STORES = """
         ops = sum(each.role == "op" and not each.output for each in sites)
         Path("size").write_text(f"{{os.path.getsize('trace')}} {{ops}}")
 """
+GOES_ON = """
+    def test_it():
+        model, batch = build(8, 1), torch.randint(99, (2, 8))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range({steps}): step(model, optimizer, batch)
+"""
 CHECKS = """
     import copy
     def test_it():
@@ -64,6 +70,10 @@ def rows(root: Path) -> Iterator[Row]:
         yield Row(work, "an untraced one", median(map(truediv, ours, plain)), 2, detail)
     [size], [ops] = suite.numbers("size")
     yield Row("a stored op", "150 bytes", size / ops / 150, 1, f"{size / ops:.0f} bytes")
+    runs = (Suite(root, MODEL.format(fault=None) + GOES_ON.format(steps=n)) for n in (5000, 500))
+    many, few = (each.ours("--gpudet-trace=traces") for each in runs)
+    detail = f"{many:.0f} MB, {few:.0f} MB"
+    yield Row("memory, storing 5,000 steps", "500 steps", many / few, 1.05, detail)
     short, long = (_compare(root, count) for count in (250_000, 1_000_000))
     yield Row("comparing a million ops", "30 s", long / 30, 1, f"{long:.1f} s")
     yield Row("comparing a million ops", "4 x 250,000", long / short / 4, 1.25, f"{short:.1f} s")

@@ -1,11 +1,13 @@
 """PyTorch code written in two ways. The line to blame is marked with its case's name."""
 
 import copy
+import linecache
 import math
 
 import pytest
 
 from pytest_gpudet import assert_equivalent
+from pytest_gpudet._comparing.recording import Recording
 from tests.comparing.support import AGREES, both_ways, mark, parting
 
 torch = pytest.importorskip("torch")
@@ -179,6 +181,23 @@ def test_a_wrong_backward_is_placed_at_its_forward_line():
 
     found = parting(lambda: gradient(torch.tanh), lambda: gradient(Clipped.apply))
     assert (found.verdict, found.place.phase, mark(found)) == ("differs", "backward", "custom")
+
+
+def test_a_long_run_keeps_the_places_of_its_latest_nodes(monkeypatch):
+    monkeypatch.setattr("pytest_gpudet._libraries.torch.ops.places._MOST_NODES", 8)
+    w, recording = W.clone().requires_grad_(), Recording()
+    with recording.watching(lambda: False):
+        early = w.sin().sum()
+        for _ in range(20):
+            late = w.exp().sum()
+        (early + late).backward()
+    lines = {
+        (place.op, linecache.getline(__file__, int(place.where.rpartition(":")[2])).strip())
+        for place in (each.place for each in recording.graph().sites)
+        if place.phase == "backward"
+    }
+    assert ("aten.mul", "late = w.exp().sum()") in lines
+    assert ("aten.cos", "(early + late).backward()") in lines
 
 
 def test_a_weight_that_an_op_changes_is_placed_there():

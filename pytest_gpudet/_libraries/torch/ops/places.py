@@ -4,6 +4,7 @@ import bisect
 import os
 import sys
 import weakref
+from array import array
 from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -28,6 +29,9 @@ _COMPILED = "_TorchDynamoContext.__call__.<locals>."  # the wrapper's own name h
 _CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
 _ENGINE = ("_engine_run_backward", "backward", "grad")
 _NO_NODE = 2**64 - 1  # the number of the nodes that add to a leaf's gradient
+_MOST_NODES = (
+    2**20
+)  # whose places are kept. The backward of an older one has only its caller's line
 
 
 class _Route(NamedTuple):
@@ -41,8 +45,9 @@ class _Route(NamedTuple):
 class Places:
     def __init__(self, hidden_by: set[str]) -> None:
         self._hidden_by = hidden_by
-        self._numbers: list[int] = []  # of autograd's nodes, rising
+        self._numbers = array("q")  # of autograd's nodes, rising
         self._forward: list[Place] = []  # where each was made
+        self._shared: dict[Place, Place] = {}  # so that a long run keeps each place once
         self._applied: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
         self._paths: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
         self._routes: dict[tuple[int, ...], _Route | None] = {}
@@ -99,7 +104,9 @@ class Places:
         number = torch.autograd._get_sequence_nr() - 1
         if not self._numbers or number > self._numbers[-1]:
             self._numbers.append(number)
-            self._forward.append(place)
+            self._forward.append(self._shared.setdefault(place, place))
+            if len(self._forward) > _MOST_NODES * 5 // 4:
+                del self._numbers[:-_MOST_NODES], self._forward[:-_MOST_NODES]
 
     def _made(self, node: Any) -> Place | None:
         if isinstance(node, _CONTEXT):
