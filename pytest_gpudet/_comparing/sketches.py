@@ -19,9 +19,9 @@ from pytest_gpudet._values.flatten import LIST_OF
 SUMS = 16
 LENGTH, ODD, TOTAL, FIRST_SUM, COLUMNS = 0, 1, 2, 3, 3 + SUMS
 _WIDTH = 1021  # a prime, so that no array's own rows line up with ours
-_ROWS = 32  # at a time: BLAS then keeps to one thread, and float32 to its last digit
-_BLOCKS = 16  # of those, whose elements stay in the cache
-_PERIOD = 4096  # of the rows' weights, in blocks
+# So many rows at a time stay in the cache, and BLAS keeps to one thread and float32 to its digits.
+_ROWS = 129  # just over 2**17 elements, so that a power of two leaves no small block at its end
+_PERIOD = 1024  # of the rows' weights, in blocks of rows
 _BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _BITS |= {"complex32": 11, "complex64": 24, "complex128": 53}
 _LARGEST = {"float16": 65000.0, "float64": 1e150, "complex128": 1e150}  # more stands for infinity
@@ -76,8 +76,8 @@ def _column_weights() -> Any:
 @functools.cache
 def _row_weights(dtype: Any) -> Any:
     """Returns a row of weights for each block of rows."""
-    weights = _weights(_PERIOD * _ROWS, 2).reshape(_PERIOD, 1, _ROWS)
-    weights[0, 0, 0] = 1
+    weights = _weights(_PERIOD * _ROWS, 2).reshape(_PERIOD, _ROWS)
+    weights[0, 0] = 1
     return weights.astype(dtype)
 
 
@@ -129,8 +129,8 @@ def _floats(elements: Any, dtype: str) -> Any:
 def _sketch_long(elements: Any, dtype: str, largest: float, out: Any) -> None:
     folded, squares, odd, total = np.zeros(_WIDTH), 0.0, 0.0, 0.0
     block = _ROWS * _WIDTH
-    for start in range(0, len(elements), _BLOCKS * block):
-        numbers = _floats(elements[start : start + _BLOCKS * block], dtype)
+    for start in range(0, len(elements), block):
+        numbers = _floats(elements[start : start + block], dtype)
         part = _squares(numbers)
         if not 1e-30 < part < largest * largest and numbers.any():  # or float32 cannot hold them
             numbers = numbers.astype(np.float64)
@@ -145,26 +145,22 @@ def _sketch_long(elements: Any, dtype: str, largest: float, out: Any) -> None:
     out[FIRST_SUM:] = _column_weights() @ folded
 
 
-def _fold(numbers: Any, first_block: int, folded: Any) -> float:
-    """Adds the weighted rows of some numbers to `folded`, and returns their plain sum.
+def _fold(numbers: Any, block: int, folded: Any) -> float:
+    """Adds the weighted rows of a block to `folded`, and returns the plain sum of its numbers.
 
     Each product has a vector on one side, since BLAS first copies the operands of any other.
     """
-    weights, ones = _row_weights(numbers.dtype)[first_block:], _ones(numbers.dtype)
-    blocks, rest = divmod(len(numbers), _ROWS * _WIDTH)
-    rows, last = divmod(rest, _WIDTH)
+    weights, ones = _row_weights(numbers.dtype)[block], _ones(numbers.dtype)
+    count, rest = divmod(len(numbers), _WIDTH)
     total = 0.0
-    if blocks:
-        whole = numbers[: len(numbers) - rest].reshape(blocks, _ROWS, _WIDTH)
-        folded += np.add.reduce(weights[:blocks] @ whole, (0, 1), np.float64)
-        total += sum((whole @ ones).ravel().tolist())
-    if rows:
-        short = numbers[-rest : len(numbers) - last].reshape(rows, _WIDTH)
-        folded += weights[blocks, 0, :rows] @ short
-        total += sum((short @ ones).tolist())
-    if last:
-        folded[:last] += weights[blocks, 0, rows] * numbers[-last:]
-        total += float(numbers[-last:] @ ones[:last])
+    if count:
+        rows = numbers[: count * _WIDTH].reshape(count, _WIDTH)
+        folded += weights[:count].dot(rows)
+        total += sum(rows.dot(ones).tolist())
+    if rest:
+        last = numbers[-rest:]
+        folded[:rest] += weights[count] * last
+        total += float(last.dot(ones[:rest]))
     return total
 
 
