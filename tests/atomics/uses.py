@@ -118,6 +118,10 @@ SUMS = {
     "attention, dropout": (CURES, lambda: attention(200, dropout_p=0.1, is_causal=True)),
     "attention, causal": (CURES, lambda: attention(300, 200, is_causal=True)),
     "attention, mask": (CURES, lambda: attention(200, attn_mask=torch.arange(200)[None] < 190)),
+    "attention, late keys": (
+        CURES,
+        lambda: attention(500, attn_mask=torch.arange(500)[None] > 140),
+    ),
 }
 if VERSION >= (2, 11):
     SUMS["embedding"] = CURES, lambda: F.embedding(i(9, 2, N), r(9, 8), padding_idx=3)

@@ -1,6 +1,5 @@
 """Ops whose terms we cannot hand over in another order. We add them up in parts."""
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -138,7 +137,7 @@ def keys_in_a_block(query: Any) -> int:
 
 
 def attention(op: Op, order: Order) -> Any:
-    """Add the query's gradient in a random order: from the first two blocks of keys, and the rest.
+    """Add the query's gradient in a random order, from three groups of the blocks of keys.
 
     Three terms are the fewest whose order matters, and each part costs a pass over the queries.
     """
@@ -149,9 +148,11 @@ def attention(op: Op, order: Order) -> Any:
         given[name].new_zeros(given[name].transpose(1, 2).shape).transpose(1, 2)
         for name in ("query", "key", "value")
     ]
-    spans = list(itertools.pairwise([0, block, 2 * block, keys]))
-    for start, end in (spans[turn] for turn in order.permutation(len(spans)).tolist()):
-        rows, columns = slice(start if op["is_causal"] else 0, None), slice(start, end)
+    groups: list[Any] = [slice(0, block), slice(block, 2 * block), slice(2 * block, keys)]
+    if mask is not None and not op["is_causal"]:  # it may hide the first blocks from every query
+        groups = [(torch.arange(keys) // block % 3 == n).nonzero()[:, 0] for n in range(3)]
+    for columns in (groups[turn] for turn in order.permutation(3).tolist()):
+        rows = slice(columns.start if op["is_causal"] else 0, None)
         changes = {name: given[name][:, :, rows] for name in ("grad_out", "query", "out")}
         if not changes["query"].numel():
             continue
