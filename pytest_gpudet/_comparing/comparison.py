@@ -160,12 +160,12 @@ class _Runs:
         if self._backward is not None:
             swapped = [each.swapped() for each in changed]
             found += [each.swapped() for each in _findings(self._backward, swapped)]
+        reached = self._ancestors(changed)
+        found += [Finding((x,), (y,), Way.ARGUMENT, math.nan) for x, y in self._spread(reached)]
         if self._works_in_pieces():
-            reached = self._ancestors(changed)
             changes = (x for x in self._forward.changes.values() if x.node in reached)
             sure = [traced_back(self._forward, x) for x in changes if x.way is Way.WEIGHT]
             sure += [each for each in found if each.way in SURE] + self._in_pieces()
-            sure += [Finding((x,), (y,), Way.ARGUMENT, math.nan) for x, y in self._spread(reached)]
             return min(sure, key=self._rank, default=None)
         best = min(found, key=self._rank, default=None)
         return best and (self._escaped_draw(best) or best)
@@ -196,14 +196,14 @@ class _Runs:
         return traced_back(self._forward, draws[-1]) if draws else None
 
     def _works_in_pieces(self) -> bool:
-        sizes = [set(graph.size) for graph in (self.here, self.there)]
-        for graph, others in zip((self.here, self.there), sizes[::-1], strict=True):
-            nodes = [n for n in range(min(graph.ends[:1] or [len(graph)])) if graph.size[n] > 1]
-            nodes = [n for n in nodes if graph.site_of(n).place.phase in ("forward", None)]
-            nodes = [n for n in nodes if graph.inputs(n)]
-            if sum(graph.size[n] not in others for n in nodes) > _IN_PIECES * len(nodes):
-                return True
-        return self._has_more_turns()
+        sides = (
+            _ops_of_other_sizes(self.here, self.there),
+            _ops_of_other_sizes(self.there, self.here),
+        )
+        is_mutual = all(ops for ops, _ in sides)
+        # A few ops that one run alone applies to a slice, once each, are no pieces.
+        is_split = (x > _IN_PIECES and (is_mutual or len(set(ops)) < len(ops)) for ops, x in sides)
+        return any(is_split) or self._has_more_turns()
 
     def _has_more_turns(self) -> bool:
         """Tells whether one run calls the layers that both have several times as often."""
@@ -245,7 +245,7 @@ class _Runs:
         theirs = {
             call(matching.b, node, (kin[each] for each in inputs)): node
             for node in range(len(self.there))
-            if len(inputs := self.there.inputs(node)) > 1 and not matching.claimed[kin[node]]
+            if not matching.has_near_twin(node) and len(inputs := self.there.inputs(node)) > 1
         }
         for node in reached:
             inputs = self.here.inputs(node)
@@ -271,6 +271,9 @@ class _Runs:
         unequal_nodes = [x for x in sorted(reached) if not matching.is_exact[x]]
         node = None
         for each in unequal_nodes:
+            cause = matching.cause[each]
+            if cause not in (NONE, each) and not matching.is_constant[cause]:  # it fades later on
+                return traced_back(matching, matching.changes[cause])
             is_paired = matching.twin[each] != NONE and graph.digest[each] != NO_DIGEST
             if not is_paired or not (matching.is_met[each] or matching.distance[each] < 0.01):
                 continue
@@ -337,6 +340,15 @@ class _Runs:
         step = join.whole_step if found.step is None else found.step
         words = f"{found.why}: {clause}" if found.why else clause
         return replace(found, why=words, step=step, is_explained=True)
+
+
+def _ops_of_other_sizes(graph: Graph, other: Graph) -> tuple[list[str | None], float]:
+    """Returns the first forward pass's ops whose size the other run lacks, and their share."""
+    sizes, first = set(other.size), range(min(graph.ends[:1] or [len(graph)]))
+    nodes = [n for n in first if graph.site_of(n).place.phase in ("forward", None)]
+    nodes = [n for n in nodes if graph.size[n] > 1 and graph.inputs(n)]
+    ops = [graph.site_of(n).place.op for n in nodes if graph.size[n] not in sizes]
+    return ops, len(ops) / max(len(nodes), 1)
 
 
 def _findings(matching: Matching, changed: list[Pair]) -> list[Finding]:

@@ -9,7 +9,7 @@ from pytest_gpudet._comparing.graph import Graph
 from pytest_gpudet._comparing.index import NONE
 from pytest_gpudet._comparing.matching import Matching
 from pytest_gpudet._comparing.parting import NOWHERE
-from pytest_gpudet._comparing.rounding import allowed
+from pytest_gpudet._comparing.rounding import Rounding, allowed
 from pytest_gpudet._comparing.sketches import LENGTH, ODD, distance
 from pytest_gpudet._libraries.nodes import GENERATOR
 from pytest_gpudet._patching.callers import Place
@@ -31,6 +31,11 @@ class Finding(NamedTuple):
         return self._replace(here=self.there, there=self.here)
 
 
+class _Operand(NamedTuple):
+    node: int
+    view: int | None  # None for a view of a copy of a view, which has no digest
+
+
 def traced_back(matching: Matching, change: Change) -> Finding:
     """Steps back through the ops that both runs have, for as long as an input differs."""
     a, b = matching.a, matching.b
@@ -44,36 +49,86 @@ def traced_back(matching: Matching, change: Change) -> Finding:
         mine, theirs = a.graph.inputs(node), b.graph.inputs(twin)
         if a.traits[node].name != b.traits[twin].name or len(mine) != len(theirs):
             break
-        pairs = list(enumerate(zip(mine, theirs, strict=True)))
-        unlike = [(n, a.source[x], b.source[y]) for n, (x, y) in pairs if _differ(matching, x, y)]
+        given = zip(_operands(a, node), _operands(b, twin), strict=True)
+        operands = [_past_lone_copy(matching, x, y) for x, y in given]
+        unlike = [n for n, (x, y) in enumerate(operands) if _differ(matching, x.node, y.node)]
         if not unlike:
-            views = zip(a.graph.views_of(node), b.graph.views_of(twin), strict=True)
-            position = next((n for n, (x, y) in enumerate(views) if x != y), None)
+            is_alike = a.graph.detail_of(node).arguments == b.graph.detail_of(twin).arguments
+            views = (
+                is_alike if None in (x.view, y.view) else x.view != y.view for x, y in operands
+            )
+            position = next((n for n, differs in enumerate(views) if differs), None)
             return Finding((node,), (twin,), Way.DISTANCE, apart, position)
-        position, x, y = unlike[0]
+        position = unlike[0]
+        x, y = (each.node for each in operands[position])
+        if a.graph.size[x] != b.graph.size[y] and (extra := _extra_on_part(matching, x, y, apart)):
+            return extra
         if _has_other_numbers(matching, x, y):
             return Finding((x,), (y,), Way.ARGUMENT, distance(a.graph.row(x), b.graph.row(y)))
-        is_astray = matching.is_met[x] and not matching.share_step(x, matching.twin[x])
-        if is_astray and a.traits[x][:2] == b.traits[y][:2] and matching.share_step(x, y):
-            node, twin = x, y  # it has the bits that the other run had at another step
+        is_like = a.traits[x][:2] == b.traits[y][:2] and matching.share_step(x, y)
+        if is_like and _is_met_by_chance(matching, x, y):
+            node, twin = x, y
             continue
         is_made = bool(a.graph.inputs(x) or b.graph.inputs(y))
-        is_known = matching.is_met[x] and matching.claimed[matching.index.kin[y]]
+        is_known = matching.is_met[x] and matching.has_near_twin(y)
         is_stale = matching.is_met[x] and not a.graph.inputs(x)
         if not is_made or is_known or is_stale or a.graph.size[x] != b.graph.size[y]:
             if not is_made and not matching.is_met[x] and _are_factories(a.graph, x, b.graph, y):
                 node, twin = x, y
                 continue
             return Finding((node,), (twin,), Way.DISTANCE, apart, position)
-        if matching.is_met[x] and not matching.is_exact[x] and not b.graph.inputs(y):
-            return Finding((node,), (twin,), Way.DISTANCE, apart, position)
-        if matching.is_met[x] and a.traits[x].name == b.traits[y].name:
-            return Finding((node,), (twin,), Way.DISTANCE, apart, position)
-        if matching.is_met[x] and not _is_next_to(matching, y, x):
+        if matching.is_met[x]:
+            if _is_next_to(matching, y, x):
+                return _unpaired(matching, x, y, distance(a.graph.row(x), b.graph.row(y)))
             return Finding((node,), (twin,), Way.DISTANCE, apart, position)
         node, twin = x, y
+    return _unpaired(matching, node, twin, apart)
+
+
+def _is_met_by_chance(matching: Matching, node: int, other: int) -> bool:
+    """Tells whether a node has its twin only as bits of another step, or as its own input's."""
+    graph = matching.a.graph
+    if not matching.is_met[node]:
+        return False
+    is_idle = graph.digest[node] in (graph.digest[each] for each in graph.inputs(node))
+    is_idle = is_idle and not matching.has_near_twin(other)
+    return is_idle or not matching.share_step(node, matching.twin[node])
+
+
+def _operands(side: Rounding, node: int) -> list[_Operand]:
+    inputs = (side.source[each] for each in side.graph.inputs(node))
+    return list(map(_Operand, inputs, side.graph.views_of(node)))
+
+
+def _past_lone_copy(matching: Matching, x: _Operand, y: _Operand) -> tuple[_Operand, _Operand]:
+    """Where only one run has copied a view, as `contiguous` does, gives the view in its place."""
+    a, b = matching.a, matching.b
+    if a.copies_view(x.node) == b.copies_view(y.node) or not _differ(matching, x.node, y.node):
+        return x, y
+
+    def copied(side: Rounding, copy: _Operand) -> _Operand:
+        if not side.copies_view(copy.node):
+            return copy
+        [original] = _operands(side, copy.node)
+        return original._replace(view=None) if copy.view else original
+
+    return copied(a, x), copied(b, y)
+
+
+def _extra_on_part(matching: Matching, node: int, twin: int, apart: float) -> Finding | None:
+    """Finds the ops that one run alone applies to a part of an array, where the other reads it."""
+    found = _unpaired(matching, node, twin, apart)
+    pairs = [(x, twin) for each in found.here for x in matching.a.graph.inputs(each)]
+    pairs += [(node, y) for each in found.there for y in matching.b.graph.inputs(each)]
+    is_on_part = any(matching.is_met[x] and matching.are_twins(x, y) for x, y in pairs)
+    return found if is_on_part and found.way is Way.EXTRA else None
+
+
+def _unpaired(matching: Matching, node: int, twin: int, apart: float) -> Finding:
+    """Returns the ops without a twin that lead to two nodes."""
+    a, b = matching.a, matching.b
     is_open = [not each for each in matching.is_met]
-    is_unclaimed = [not matching.claimed[x] or x in matching.far_claims for x in matching.index.kin]
+    is_unclaimed = [not matching.has_near_twin(each) for each in range(len(b.graph))]
     if matching.twin[node] == twin or matching.twin[node] == NONE:
         is_unclaimed[twin] = is_unclaimed[twin] or not matching.is_met[node]
     here, there = _stretch(a.graph, node, is_open), _stretch(b.graph, twin, is_unclaimed)
@@ -212,7 +267,7 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
 def _ops(graph: Graph, stretch: tuple[int, ...]) -> str:
     sites = [graph.site_of(each) for each in stretch]
     if sites[0].role == "line":
-        return "this line" if len(sites) == 1 else "some further lines"
+        return f"new numbers from {'this line' if len(sites) == 1 else 'some further lines'}"
     names = list(dict.fromkeys(each.place.op or "an array" for each in sites))
     return ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
 
@@ -221,10 +276,12 @@ def _input(here: Graph, node: int, there: Graph, twin: int, position: int) -> st
     names = here.site_of(node).names
     label = f"its input {names[position] if position < len(names) else position}"
     x, y = here.inputs(node)[position], there.inputs(twin)[position]
-    if here.views_of(node)[position] != there.views_of(twin)[position] and (
-        here.digest[x] == there.digest[y] or distance(here.row(x), there.row(y)) < 0.05
-    ):
+    views = here.views_of(node)[position], there.views_of(twin)[position]
+    is_one_array = here.digest[x] == there.digest[y] or distance(here.row(x), there.row(y)) < 0.05
+    if views[0] != views[1] and is_one_array:
         return f"{label} is another part of the same array, or is laid out in another order"
+    if any(views) and here.size[x] != there.size[y]:  # the shapes of the views are not known
+        return f"{label} differs"
     return _sizes(label, here, x, there, y)
 
 

@@ -51,6 +51,7 @@ class Matching(Twins):
                 self.twin[node], self.is_met[node], self.is_exact[node] = twin, True, True
                 self.noise[node] = self.other_noise[twin] = self.a.unit[node]
                 self.claimed[twin] = True
+                self.far_claims.pop(twin, None)
                 if digest not in index.repeated:
                     self._cursor = twin
             elif inputs and digest != NO_DIGEST and digest == graph.digest[inputs[0]]:
@@ -105,6 +106,8 @@ class Matching(Twins):
         role = self.a.graph.site_of(node).role
         if role == "number" or (role == "line" and self.is_met[node]):
             self.escaped_noise = max(self.escaped_noise, min(self.noise[node], 0.1))
+            if self.is_met[node]:
+                self.shared_noise = max(self.shared_noise, min(self.noise[node], 0.1))
 
     def _visit(self, node: int, inputs: list[int]) -> None:
         a, graph, kin, twins = self.a, self.a.graph, self.index.kin, self.twin
@@ -165,7 +168,7 @@ class Matching(Twins):
             return Way.DISTANCE
         a, b = self.a, self.b
         precision = min(max(a.unit[node], b.unit[twin]), unit(24)) or unit(24)
-        slack, way = 20 * max(precision, self.escaped_noise / 2), None
+        slack, way = 20 * max(precision, self.shared_noise / 2), None
         for (name, x), (_, y) in zip(mine, theirs, strict=True):
             if x == y or (x != x and y != y):
                 continue

@@ -106,14 +106,20 @@ class Rounding:
 
     def _is_copy(self, node: int) -> bool:
         graph = self.graph
-        if self.traits[node].effect is not Effect.COPIES or graph.views_of(node) != [0]:
+        if not self.copies_view(node) or graph.views_of(node) != [0]:
             return False
         [other] = graph.inputs(node)
-        dtypes = {graph.detail_of(each).dtype for each in (node, other)}
-        if "" in dtypes:  # a copy to the host that had not yet arrived
-            return True
-        is_cast = all(map(significand_bits, dtypes))
-        return graph.size[node] == graph.size[other] and (is_cast or len(dtypes) == 1)
+        is_read = graph.detail_of(node).dtype and graph.detail_of(other).dtype
+        return graph.size[node] == graph.size[other] or not is_read
+
+    def copies_view(self, node: int) -> bool:
+        """Tells whether a node only copies or casts some view of its input."""
+        inputs = self.graph.inputs(node)
+        if self.traits[node].effect is not Effect.COPIES or len(inputs) != 1:
+            return False
+        dtypes = {self.graph.detail_of(each).dtype for each in (node, *inputs)}
+        # With no dtype, it is a copy to the host that had not yet arrived.
+        return "" in dtypes or len(dtypes) == 1 or all(map(significand_bits, dtypes))
 
     def call(self, node: int) -> object:
         """Returns a node's op, spot and arguments."""

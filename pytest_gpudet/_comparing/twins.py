@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import cached_property
 
 from pytest_gpudet._comparing.index import FAR, NEAR, NONE, Index
 from pytest_gpudet._comparing.rounding import Rounding, allowed
@@ -27,6 +28,7 @@ class Twins:
         self.claimed = [False] * len(b.graph)
         self.far_claims: dict[int, float] = {}  # the distance, for nodes of `b` with a far twin
         self.escaped_noise = 0.0  # the most in a number that Python has been given
+        self.shared_noise = 0.0  # the same, of the numbers that it has been given in both runs
         self._skew = skew
         self._cursor = 0  # the last twin
         self._estimates: list[float] = []
@@ -41,6 +43,11 @@ class Twins:
         kin = self.index.kin
         return self.twin[node] != NONE and kin[self.twin[node]] == kin[other]
 
+    def has_near_twin(self, other: int) -> bool:
+        """Tells whether a node of `b` has a twin from which it differs only by rounding."""
+        kin = self.index.kin[other]
+        return self.claimed[kin] and kin not in self.far_claims
+
     def share_step(self, node: int, other: int) -> bool:
         mine, theirs = self.a.graph.step_of(node), self.b.graph.step_of(other)
         return mine + self._skew == theirs
@@ -48,11 +55,28 @@ class Twins:
     def _is_another_call(self, node: int, twin: int) -> bool:
         """Tells whether two unlike calls are no pair, since both runs make one of them."""
         a, b = self.a, self.b
-        return (
-            a.traits[node].spot != b.traits[twin].spot
-            and a.graph.detail_of(node).arguments != b.graph.detail_of(twin).arguments
-            and (a.call(node) in b.calls or b.call(twin) in a.calls)
+        if a.graph.detail_of(node).arguments == b.graph.detail_of(twin).arguments:
+            return False
+        is_elsewhere = a.traits[node].spot != b.traits[twin].spot
+        if is_elsewhere and (a.call(node) in b.calls or b.call(twin) in a.calls):
+            return True
+        return self._has_better_twin(twin, node)
+
+    def _has_better_twin(self, twin: int, node: int) -> bool:
+        """Tells whether another line gives the node's op and inputs the twin's own arguments."""
+        graph, wanted = self.a.graph, self.b.graph.detail_of(twin).arguments
+        if not graph.inputs(node) or self.b.graph.digest[twin] in self.index.repeated:
+            return False
+        inputs = [self._own_index.kin[each] for each in graph.inputs(node)]
+        return any(
+            graph.detail_of(each).arguments == wanted
+            and graph.site_of(each).place.stack[-1:] != graph.site_of(node).place.stack[-1:]
+            for each in self._own_index.made_alike(self.a, node, inputs, node)
         )
+
+    @cached_property
+    def _own_index(self) -> Index:
+        return Index(self.a)
 
     def _around(self, node: int) -> int:
         """Returns the last twin if that is in the node's step, or else the like place in it."""

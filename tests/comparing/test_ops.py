@@ -152,6 +152,53 @@ def test_a_change_is_placed_and_explained(name):
     assert WHY[name] in found.why
 
 
+def on_parts(variant=""):
+    q, k, v, _ = (X @ W / 4).chunk(4, 1)
+    if variant == "normalized":
+        q = F.normalize(q, dim=1)  # normalized
+    if variant == "scaled":
+        k = k * 0.9  # scaled
+    if variant in ("copied", "alpha"):
+        k, v = k.contiguous(), v.contiguous()
+    h = torch.add((q @ k.T).softmax(1) @ v, v, alpha=0.4 if variant == "alpha" else 0.5)  # alpha
+    if variant == "written":
+        h[:, :2] *= 0.9  # written
+    target = X[:, :1] if variant == "broadcast" else X[:, 0]
+    return (h.sum(1) - target).square().mean()  # broadcast
+
+
+@pytest.mark.parametrize("name", ["normalized", "scaled", "alpha", "written", "broadcast"])
+def test_a_change_to_a_view_is_placed_at_its_own_line(name):
+    found = both_ways(on_parts, lambda: on_parts(name))
+    assert [(each.verdict, mark(each)) for each in found] == [("differs", name)] * 2
+
+
+def test_a_copy_of_a_view_is_no_change():
+    assert {each.verdict for each in both_ways(on_parts, lambda: on_parts("copied"))} <= AGREES
+
+
+def test_momentum_that_is_lost_without_an_optimizer():
+    def run(lost_at):
+        w, momentum = W[0].clone(), torch.zeros(32)
+        for step, x in enumerate(X):
+            if step == lost_at:
+                momentum = torch.zeros(32)
+            gradient = x * (x @ w - 1)
+            momentum.mul_(0.9).add_(gradient)  # momentum
+            w -= 0.01 * momentum
+        return w
+
+    found, back = both_ways(lambda: run(None), lambda: run(8))
+    assert (mark(found), mark(back)) == ("momentum", "momentum")
+    assert "all zeros here" in found.why
+
+
+def test_a_constant_that_one_run_has_rounded_to_half_precision():
+    scale = lambda: torch.tensor(48**0.5, dtype=torch.bfloat16).item()  # noqa: E731
+    for found in both_ways(lambda: X * 48**0.5, lambda: X * scale()):
+        assert (found.verdict, found.place.op) == ("differs", "aten.mul")
+
+
 def test_a_change_among_several_lines_gets_none_of_them():
     fused = lambda: F.scaled_dot_product_attention(*Q, is_causal=True)  # noqa: E731
     found, back = both_ways(fused, lambda: attention(scale=0.3))
