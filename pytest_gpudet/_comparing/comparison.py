@@ -8,12 +8,13 @@ from functools import cached_property
 
 from pytest_gpudet._comparing import curves, results, resumes
 from pytest_gpudet._comparing.changes import SURE, Change, Way
-from pytest_gpudet._comparing.explaining import Finding, place_of, traced_back, why
+from pytest_gpudet._comparing.explaining import Finding, place_of, traced_back
 from pytest_gpudet._comparing.graph import NO_DIGEST, Graph
 from pytest_gpudet._comparing.index import NONE
 from pytest_gpudet._comparing.matching import Matching
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.pieces import pooled
+from pytest_gpudet._comparing.reasons import why
 from pytest_gpudet._comparing.results import Pair
 from pytest_gpudet._comparing.rounding import BLURRED, Rounding
 

@@ -158,6 +158,9 @@ def on_parts(variant=""):
         q = F.normalize(q, dim=1)  # normalized
     if variant == "scaled":
         k = k * 0.9  # scaled
+    if variant == "ramped":
+        ramp = torch.linspace(0.5, 1.5, 8)
+        k = k * ramp  # ramped
     if variant in ("copied", "alpha"):
         k, v = k.contiguous(), v.contiguous()
     h = torch.add((q @ k.T).softmax(1) @ v, v, alpha=0.4 if variant == "alpha" else 0.5)  # alpha
@@ -167,7 +170,9 @@ def on_parts(variant=""):
     return (h.sum(1) - target).square().mean()  # broadcast
 
 
-@pytest.mark.parametrize("name", ["normalized", "scaled", "alpha", "written", "broadcast"])
+@pytest.mark.parametrize(
+    "name", ["normalized", "scaled", "ramped", "alpha", "written", "broadcast"]
+)
 def test_a_change_to_a_view_is_placed_at_its_own_line(name):
     found = both_ways(on_parts, lambda: on_parts(name))
     assert [(each.verdict, mark(each)) for each in found] == [("differs", name)] * 2
