@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from pytest_gpudet._comparing import curves, results, resumes
+from pytest_gpudet._comparing import curves, loops, results, resumes
 from pytest_gpudet._comparing.changes import SURE, Change, Way
 from pytest_gpudet._comparing.explaining import Finding, place_of, traced_back
 from pytest_gpudet._comparing.graph import NO_DIGEST, Graph
@@ -37,7 +37,10 @@ def parting_of(here: Graph, there: Graph, *, is_training: bool = False) -> Parti
 
 class _Runs:
     def __init__(self, here: Graph, there: Graph, is_training: bool) -> None:
+        looped = loops.with_turns_as_steps(here, there) if is_training else None
+        here, there = looped or (here, there)
         self.here, self.there, self._is_training = here, there, is_training
+        self._has_optimizer = looped is None  # or else the steps are the turns of a line
         self._join = join = resumes.join_of(here, there)
         # The steps that each run's trace lacks at its start.
         skipped = join.whole_step - join.step if join else 0
@@ -97,6 +100,8 @@ class _Runs:
             found = replace(found, is_explained=True)
         if self._join and found.verdict == "differs":
             found = self._with_resume(found, finding, self._join)
+        if not self._has_optimizer:
+            found = replace(found, step=None)
         if self._mismatch and found.why:
             self._remarks.insert(0, f"{self._mismatch[0].upper()}{self._mismatch[1:]}.")
         return replace(found, why=found.why or self._mismatch, remarks=tuple(self._remarks))
@@ -105,13 +110,16 @@ class _Runs:
         here, there, (mine, theirs) = self.here, self.there, self._offsets
         counts = len(here.updates) + mine, len(there.updates) + theirs
         has_steps = self._is_training and bool(here.updates and there.updates)
-        pairs, alone = results.named(here, there, has_parameters=has_steps)
+        pairs, alone = results.named(here, there, has_parameters=has_steps and self._has_optimizer)
         is_cut = here.is_cut_short or there.is_cut_short
         if mine or theirs:
             self._remarks.append(f"The resumed run joins the other at step {mine or theirs:,}.")
+        if not self._has_optimizer:
+            [name] = here.updates[0].after
+            self._remarks.append(f"With no optimizer to count, each change of {name} is a step.")
         if has_steps and (mine or theirs or is_cut):
             is_whole = counts[0] == counts[1] and not is_cut
-            pairs = results.of_whole_run(pairs, here, there) if is_whole else []
+            pairs = results.of_whole_run(pairs, here, there, self._offsets) if is_whole else []
         elif is_cut:
             pairs = self._frontier()
         elif has_steps and counts[0] != counts[1]:
@@ -161,6 +169,7 @@ class _Runs:
         if self._backward is not None:
             swapped = [each.swapped() for each in changed]
             found += [each.swapped() for each in _findings(self._backward, swapped)]
+        found = [each for each in found if each.here or each.there]
         reached = self._ancestors(changed)
         found += [Finding((x,), (y,), Way.ARGUMENT, math.nan) for x, y in self._spread(reached)]
         if self._works_in_pieces():
@@ -333,6 +342,10 @@ class _Runs:
             missing = [resumes.DRAWS]
         elif not missing and finding and finding.way is Way.ARGUMENT:
             missing = [resumes.COUNTER]
+        elif not missing and finding and not self._has_optimizer:
+            missing = resumes.made_anew(
+                join, finding if join.resumed is self.here else finding.swapped()
+            )
         if not missing or (found.step is not None and found.step < join.whole_step):
             return found
         *first, last = missing

@@ -85,13 +85,12 @@ def traced_back(matching: Matching, change: Change) -> Finding:
 
 
 def _is_met_by_chance(matching: Matching, node: int, other: int) -> bool:
-    """Tells whether a node has its twin only as bits of another step, or as its own input's."""
-    graph = matching.a.graph
+    """Tells whether a node has a twin only since it repeats another step, or an earlier node."""
     if not matching.is_met[node]:
         return False
-    is_idle = graph.digest[node] in (graph.digest[each] for each in graph.inputs(node))
-    is_idle = is_idle and not matching.has_near_twin(other)
-    return is_idle or not matching.share_step(node, matching.twin[node])
+    twin = matching.twin[node]
+    is_repeat = matching.twin.index(twin) < node and not matching.has_near_twin(other)
+    return is_repeat or not matching.share_step(node, twin)
 
 
 def _operands(side: Rounding, node: int) -> list[_Operand]:

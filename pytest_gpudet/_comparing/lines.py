@@ -40,7 +40,17 @@ class _Turn:
         self.frame, self.statement, self.place = frame, statement, place
         self.read: list[tuple[str, Any, int | None]] = []  # each array, with its node if known
         self.arguments: list[Argument] = []
-        self.outputs = 0
+        self._outputs = 0
+
+    def next_output(self) -> int:
+        self._outputs += 1
+        return min(self._outputs - 1, 255)
+
+    def updates_from(self, node: int) -> bool:
+        """Tells whether it updates one variable from a node, whose bits `0 + x` would repeat."""
+        targets = [_name(each) for _, each, assigned in self.statement.names if assigned]
+        own = {each for name, _, each in self.read if [name] == targets}
+        return bool(own) and node not in own and any(each == node for _, _, each in self.read)
 
 
 class LineRecorder:
@@ -48,6 +58,8 @@ class LineRecorder:
         self._log = log
         self._turns: list[_Turn] = []  # the innermost comes last
         self._nodes: dict[int, tuple[weakref.ref[Any], int, int]] = {}  # by id: node and digest
+        # The nodes of each line's first turns, whose bits it makes again when a loop starts over.
+        self._early: set[tuple[object, int]] = set()
         self._idle: Counter[object] = Counter()
         self._counts: Counter[object] = Counter()
         self._calls: dict[object, tuple[str | None, int]] = {}
@@ -205,8 +217,16 @@ class LineRecorder:
             if known and known[1] == digest:
                 continue
             self._idle.pop(site, None)
-            if (node := self._log.find(digest)) is None:
+            node = self._log.find(digest)
+            is_new = not known and bool(type(array).__weakrefoffset__)  # a number has no identity
+            if node is None or (
+                is_new and ((site, node) in self._early or turn.updates_from(node))
+            ):
                 node = self._add(turn, raw)
+                if turn.is_thorough:
+                    self._early.add((site, node))
+            else:  # it takes its number all the same, or those of the rest would shift
+                turn.next_output()
             self._note_node(array, node, digest)
             if known and self._known(base := getattr(array, "base", None)):
                 self._add_new(turn, base, floats=False)  # it has been written through a view
@@ -223,8 +243,8 @@ class LineRecorder:
             if node is not None:
                 edges.append((node, 0))
                 names.append(name)
-        site = Site(turn.place, "line", turn.outputs, tuple(names[:8]), form=turn.statement.form)
-        turn.outputs = min(turn.outputs + 1, 255)
+        number = turn.next_output()
+        site = Site(turn.place, "line", number, tuple(names[:8]), form=turn.statement.form)
         return self._log.add(site, raw, edges, tuple(arguments))
 
 

@@ -50,10 +50,10 @@ class Matching(Twins):
             elif twin is not None:
                 self.twin[node], self.is_met[node], self.is_exact[node] = twin, True, True
                 self.noise[node] = self.other_noise[twin] = self.a.unit[node]
-                self.claimed[twin] = True
-                self.far_claims.pop(twin, None)
-                if digest not in index.repeated:
+                is_free = self.far_claims.pop(twin, None) is not None or not self.claimed[twin]
+                if is_free and digest not in index.repeated:
                     self._cursor = twin
+                self.claimed[twin] = True
             elif inputs and digest != NO_DIGEST and digest == graph.digest[inputs[0]]:
                 self._copy(node, inputs[0], is_exact=False)
             elif not (inputs and self._keeps_pace(node, inputs)):
@@ -273,13 +273,22 @@ class Matching(Twins):
         if other == NONE:
             self._leave_open(node, inputs)
             return
-        apart, noise = distance(row, self.b.graph.row(other)), self._noise_of_pair(node, other)
+        noise_of = self._noise_of_pair if other == alike else self._noise_of_match
+        apart, noise = distance(row, self.b.graph.row(other)), noise_of(node, other)
         if apart <= allowed(noise) and self._undoes(inputs, apart, 0):
             self._meet(node, other, apart, noise)
         else:
             way = way or self._other_activation(node, inputs, other) or Way.DISTANCE
             change = Change(node, other, way, apart, noise)
-            self._depart(node, inputs, change, is_alike=other == alike)
+            self._depart(node, inputs, change, other == alike or self._is_same_line(node, other))
+
+    def _is_same_line(self, node: int, other: int) -> bool:
+        """Tells whether both runs have a line, which reads the twins of its changed inputs."""
+        a, b = self.a.graph, self.b.graph
+        if not a.site_of(node).form or a.site_of(node).form != b.site_of(other).form:
+            return False
+        changed = (each for each in a.inputs(node) if self.cause[each] != NONE)
+        return all(any(self.are_twins(x, y) for y in b.inputs(other)) for x in changed)
 
     def _small_change(self, node: int, inputs: list[int], twin: int, apart: float) -> Way | None:
         """Recognizes the changes that are sure, though they are no larger than rounding may be."""
@@ -353,7 +362,7 @@ class Matching(Twins):
             self.cause[node] = node
 
     def _leave_open(self, node: int, inputs: list[int]) -> None:
-        self.noise[node] = self.a.estimate(node, self.noise)
+        self.noise[node] = self.a.estimate_unseen(node, self.noise)
         self.cause[node] = self._inherited(node, inputs)
         carried = [self.distance[each] for each in inputs if self.cause[each] != NONE]
         self.distance[node] = max(carried, default=0.0)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from pytest_gpudet._comparing.changes import Way
 from pytest_gpudet._comparing.graph import NO_DIGEST, Graph, Output
 from pytest_gpudet._comparing.index import NONE
 from pytest_gpudet._comparing.matching import Matching
@@ -56,7 +57,11 @@ class Pair(NamedTuple):
         if matching.a.is_all_noise(node) and matching.b.is_all_noise(other):
             return True
         if node is not None and (cause := matching.cause[node]) != NONE:
-            if matching.changes[cause].is_certain:
+            change = matching.changes[cause]
+            # A stand-in for the result itself shows nothing, since its real twin is known.
+            is_guess = cause == node and change.way is Way.DISTANCE
+            is_guess = is_guess and other is not None and not matching.are_twins(node, other)
+            if change.is_certain and not is_guess:
                 return False
         elif node is not None and other is not None and matching.are_twins(node, other):
             if self.here.output.stands_for is None:
@@ -135,8 +140,16 @@ def _comes_from_array(graph: Graph, node: int | None) -> bool:
     return False
 
 
-def of_whole_run(pairs: Sequence[Pair], here: Graph, there: Graph) -> list[Pair]:
-    """Leaves out the results that are numbered by the step, which a resumed run has fewer of."""
+def of_whole_run(
+    pairs: Sequence[Pair], here: Graph, there: Graph, skipped: tuple[int, int]
+) -> list[Pair]:
+    """Leaves out the results of single steps, since a resumed run has `skipped` some of those."""
+
+    def is_passing(pair: Pair) -> bool:
+        """Tells whether a variable was held at a turn of a loop, or since before the resume."""
+        side, graph = (pair.there, there) if skipped[0] else (pair.here, here)
+        is_early = side.node is not None and side.node < graph.ends[max(skipped) - 1]
+        return side.output.standing == "held" and (is_early or mine[stem(pair.name)] > 1)
 
     def stem(name: str) -> str:
         return re.sub(r" #\d+|\[\d+\]| \(step \d+\)", "", name)
@@ -147,4 +160,5 @@ def of_whole_run(pairs: Sequence[Pair], here: Graph, there: Graph) -> list[Pair]
         for each in pairs
         if each.has_one_shape and mine[stem(each.name)] == theirs[stem(each.name)]
         if " (step " not in each.name and each.here.node is not None and each.here.output.shape
+        if not is_passing(each)
     ]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from typing import NamedTuple
 
+from pytest_gpudet._comparing.explaining import Finding
 from pytest_gpudet._comparing.graph import Graph
 from pytest_gpudet._comparing.sketches import LENGTH, distance
 from pytest_gpudet._libraries.nodes import GENERATOR
@@ -95,6 +96,17 @@ def not_restored(join: Join) -> Iterator[str]:
     batches = [*_batches(resumed, step).values()], [*_batches(whole, whole_step).values()]
     if all(batches) and batches[0][-1] != batches[1][-1]:
         yield DATA
+
+
+def made_anew(join: Join, finding: Finding) -> list[str]:
+    """Names the input that differs, if one run set it up anew and the other's loop carried it."""
+    if (position := finding.input) is None:
+        return []
+    node, resumed, whole = finding.here[-1], join.resumed, join.whole
+    mine, theirs = resumed.inputs(node)[position], whole.inputs(finding.there[-1])[position]
+    is_set_up = resumed.site.count(resumed.site[mine]) == 1
+    is_carried = whole.site.count(whole.site[theirs]) > 1
+    return ["that input"] if is_set_up and is_carried else []
 
 
 def _differ(a: Graph, mine: Mapping[str, int], b: Graph, theirs: Mapping[str, int]) -> bool:

@@ -17,6 +17,7 @@ from pytest_gpudet._libraries.nodes import Site
 
 BLURRED = 0.25  # at this noise, rounding explains any distance
 _HALF = 1e-4  # less than the rounding of any half precision
+_ZERO = 1e-150  # the scale of an array of zeros
 _CANCELS = 4  # a result so many times smaller than its terms has lost digits
 _SWAMPS = 1e3  # a result so many times larger than an input hides it, as a mask of -1e9 does
 
@@ -144,12 +145,27 @@ class Rounding:
             return False
         return self.unit[node] < _HALF and self.estimate(node, self.unit) > BLURRED / 8
 
+    def estimate_unseen(self, node: int, noise: Sequence[float]) -> float:
+        """Works out the noise of a node that has no twin, and so will never be measured.
+
+        A loop would multiply that at each turn, until it excused any distance. So later turns may
+        lose only a third of the digits.
+        """
+        found = self.estimate(node, noise)
+        if node in self.graph.first_turns:
+            return found
+        given = [noise[x] for x in self.graph.inputs(node) if self.graph.scale[x] > _ZERO]
+        own = self.unit[node]
+        return min(found, max(float(own ** (2 / 3)), math.hypot(max(given, default=0.0), own)))
+
     def estimate(self, node: int, noise: Sequence[float]) -> float:
         """Works out a node's noise from that of its inputs."""
         graph, own = self.graph, self.unit[node]
         if not (inputs := graph.inputs(node)):
             return own
         effect, scale, size = self.traits[node].effect, graph.scale, graph.size
+        if effect is Effect.UNKNOWN:  # zeros have no digits to lose, whatever made them
+            inputs = [each for each in inputs if scale[each] > _ZERO] or inputs
         worst = min(max([noise[each] for each in inputs]), 1.0)
         if effect is Effect.KEEPS or effect is Effect.COPIES or self.is_swamped(node):
             return math.hypot(worst, own)

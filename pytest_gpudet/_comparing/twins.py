@@ -10,6 +10,7 @@ from pytest_gpudet._comparing.sketches import distance
 
 RELATED = 0.5  # two arrays that are further apart have nothing in common
 FEW = 16  # elements, whose distance may be small by luck
+_OTHER_TURN = 1e-4  # the most noise that we take on trust for another turn of a loop
 _PATIENCE = 64  # searches for one size that fail in a row, after which most are skipped
 
 
@@ -97,7 +98,7 @@ class Twins:
         for reach in (NEAR, FAR) if misses < _PATIENCE or not misses % 16 else (NEAR,):
             twin = self.index.nearest(size, row, self._around(node), reach)
             if (apart := distance(row, self.b.graph.row(twin))) < RELATED:
-                found = twin, apart, self._noise_of_pair(node, twin)
+                found = twin, apart, self._noise_of_match(node, twin)
                 if apart <= 4 * found[2]:
                     break
         if found[1] <= allowed(found[2]) and found[0] != NONE:
@@ -160,6 +161,18 @@ class Twins:
         errors = self.a.estimate(node, self.noise) * mine, self._other_noise(twin, True) * theirs
         return max(max(errors) / max(mine, theirs), self.a.unit[node], self.b.unit[twin])
 
+    def _noise_of_match(self, node: int, twin: int) -> float:
+        """Returns the noise of a pair that was not made by one op of twin inputs.
+
+        The estimate for another turn of a loop has grown over many nodes with no twin, and would
+        excuse any distance.
+        """
+        a, b, noise = self.a, self.b, self._noise_of_pair(node, twin)
+        is_later_turn = b.graph.site_of(twin).role == "line" and twin not in b.graph.first_turns
+        if self.share_step(node, twin) and not is_later_turn:
+            return noise
+        return min(noise, max(a.estimate(node, self.noise), b.unit[twin], _OTHER_TURN))
+
     def _other_noise(self, node: int, anew: bool = False) -> float:
         """Returns the noise of a node of `b`, for which it goes back to those that have twins."""
         noise, graph, kin = self.other_noise, self.b.graph, self.index.kin
@@ -172,7 +185,7 @@ class Twins:
             elif unknown := [each for each in graph.inputs(last) if noise[each] < 0]:
                 waiting += unknown
             else:
-                noise[last] = self.b.estimate(last, noise)
+                noise[last] = self.b.estimate_unseen(last, noise)
         return self.b.estimate(node, noise) if anew else noise[node]
 
     def _noise_before(self, node: int) -> float:

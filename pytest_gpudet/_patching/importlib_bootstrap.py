@@ -15,6 +15,7 @@ from pytest_gpudet._patching.attributes import Undo, lock, replace
 
 _bootstrap: Any = importlib._bootstrap
 _OUR_FRAMES = 2  # what the wrapper adds to the depth of recursion, for each import in a chain
+_BENEATH = "gpudet_beneath"  # the attribute of a wrapper that has ended, with what it wrapped
 
 
 def hook_imports(context: Callable[[str], AbstractContextManager[object]]) -> Undo:
@@ -36,8 +37,12 @@ def hook_imports(context: Callable[[str], AbstractContextManager[object]]) -> Un
 
     def undo() -> None:
         nonlocal active
-        active = False
-        put_back()
+        with lock:
+            active, vars(find_and_load)[_BENEATH] = False, original
+            put_back()
+            # Hooks may end in any order. Those that were left in place would pile up.
+            while beneath := getattr(_bootstrap._find_and_load, "__dict__", {}).get(_BENEATH):
+                _bootstrap._find_and_load = beneath
 
     return undo
 

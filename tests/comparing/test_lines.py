@@ -122,6 +122,50 @@ def test_chaos_hides_no_change():
     )
 
 
+def running_variance(x, count):
+    mean, squares = x[0] * 0, x[0] * 0
+    for number, row in enumerate(x, 1):
+        change = row - mean
+        mean = mean + change / number
+        squares = squares + change * (row - mean)
+    return squares / count
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("count", "verdict"), [(300, "rounding"), (280, "differs")])
+def test_a_loop_against_a_formula_is_allowed_no_more_than_rounding(dtype, count, verdict):
+    x = np.random.normal(10, size=(300, 5)).astype(dtype)
+    found = both_ways(lambda: x.var(0), lambda: running_variance(x, count))
+    assert [each.verdict for each in found] == [verdict] * 2
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("width", [6, 40])
+def test_an_optimizer_that_starts_over_is_no_rounding(width, compiles):
+    optax, jax = pytest.importorskip("optax"), pytest.importorskip("jax")
+    batches, adam = np.random.normal(size=(25, 8, width)).astype("float32"), optax.adam(0.05)
+
+    def loss(params, x):
+        return ((x @ params["w"] - params["b"].sum()) ** 2).mean()
+
+    def train(gradient, starts_over=None):
+        params = {"w": jax.numpy.zeros(width), "b": jax.numpy.ones(3)}
+        state = adam.init(params)
+        for step, x in enumerate(batches):
+            if step == starts_over:
+                state = adam.init(params)
+            gradients = gradient(params, x)
+            updates, state = adam.update(gradients, state)  # update
+            params = optax.apply_updates(params, updates)
+        return params
+
+    plain = jax.grad(loss)
+    other = jax.jit(plain) if compiles else plain
+    found = both_ways(lambda: train(plain), lambda: train(other, starts_over=10))
+    assert [(each.verdict, mark(each)) for each in found] == [("differs", "update")] * 2
+    assert parting(lambda: train(plain), lambda: train(other)).verdict in AGREES
+
+
 def test_jax():
     jax = pytest.importorskip("jax")
 
