@@ -6,19 +6,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from pytest_gpudet._comparing import curves, loops, results, resumes
+from pytest_gpudet._comparing import curves, loops, pieces, results, resumes
 from pytest_gpudet._comparing.changes import SURE, Change, Way
 from pytest_gpudet._comparing.explaining import Finding, place_of, traced_back
 from pytest_gpudet._comparing.graph import NO_DIGEST, Graph
 from pytest_gpudet._comparing.index import NONE
 from pytest_gpudet._comparing.matching import Matching
 from pytest_gpudet._comparing.parting import Parting
-from pytest_gpudet._comparing.pieces import pooled
 from pytest_gpudet._comparing.reasons import why
 from pytest_gpudet._comparing.results import Pair
 from pytest_gpudet._comparing.rounding import BLURRED, Rounding
-
-_IN_PIECES = 0.25  # the share of a run's ops whose size the other lacks, if one works in pieces
 
 
 def parting_of(here: Graph, there: Graph, *, is_training: bool = False) -> Parting | None:
@@ -93,7 +90,7 @@ class _Runs:
             finding = self._change(changed)
         if finding is not None:
             found = self._placed(found, finding)
-        elif changed and self._works_in_pieces():
+        elif changed and pieces.is_in_pieces(self._forward):
             self._remarks.append(
                 "One run works in other pieces, so few of their arrays have twins."
             )
@@ -172,10 +169,12 @@ class _Runs:
         found = [each for each in found if each.here or each.there]
         reached = self._ancestors(changed)
         found += [Finding((x,), (y,), Way.ARGUMENT, math.nan) for x, y in self._spread(reached)]
-        if self._works_in_pieces():
+        if pieces.is_in_pieces(self._forward):
             changes = (x for x in self._forward.changes.values() if x.node in reached)
             sure = [traced_back(self._forward, x) for x in changes if x.way is Way.WEIGHT]
-            sure += [each for each in found if each.way in SURE] + self._in_pieces()
+            sure += [each for each in found if each.way in SURE] + pieces.sure_changes(
+                self.here, self.there
+            )
             return min(sure, key=self._rank, default=None)
         best = min(found, key=self._rank, default=None)
         return best and (self._escaped_draw(best) or best)
@@ -204,46 +203,6 @@ class _Runs:
             if graph.step_of(each.node) == step
         ]
         return traced_back(self._forward, draws[-1]) if draws else None
-
-    def _works_in_pieces(self) -> bool:
-        sides = (
-            _ops_of_other_sizes(self.here, self.there),
-            _ops_of_other_sizes(self.there, self.here),
-        )
-        is_mutual = all(ops for ops, _ in sides)
-        # A few ops that one run alone applies to a slice, once each, are no pieces.
-        is_split = (x > _IN_PIECES and (is_mutual or len(set(ops)) < len(ops)) for ops, x in sides)
-        return any(is_split) or self._has_more_turns()
-
-    def _has_more_turns(self) -> bool:
-        """Tells whether one run calls the layers that both have several times as often."""
-        counts = []
-        for graph in (self.here, self.there):
-            sites = [graph.sites[x] for x in graph.site[: min(graph.ends[:1] or [len(graph)])]]
-            used = [x.on for x in sites if x.on and x.role == "op" and x.place.phase == "forward"]
-            counts.append(len(used) / max(len(set(used)), 1))
-        twins = self._forward.is_met
-        return min(counts) > 0 and max(counts) >= 1.9 * min(counts) and sum(twins) < len(twins) / 2
-
-    def _in_pieces(self) -> list[Finding]:
-        """Compares the first step with its pieces put together, and trusts only a sure change."""
-        (a, mine), (b, theirs) = (
-            pooled(x, min(x.ends[:1] or [len(x)])) for x in (self.here, self.there)
-        )
-        matching = Matching(Rounding(a), Rounding(b), trusts_ops=False)
-        forward = [n for n in range(len(a)) if a.site_of(n).place.phase in ("forward", None)]
-        causes = {matching.cause[n] for n in forward[-max(len(forward) // 8, 1) :]} - {NONE}
-        if not causes:
-            return []
-        found = traced_back(matching, matching.changes[min(causes)])
-        is_swap = len(found.here) == len(found.there) == 1 and all(
-            side.traits[nodes[0]].is_activation
-            for side, nodes in ((matching.a, found.here), (matching.b, found.there))
-        )
-        if found.way not in (Way.ARGUMENT, Way.ACTIVATION) and not is_swap:
-            return []
-        here, there = (mine[found.here[0]],), (theirs[found.there[0]],)
-        return [found._replace(here=here, there=there, way=Way.ARGUMENT)]
 
     def _spread(self, reached: set[int]) -> Iterator[tuple[int, int]]:
         """Yields the ops that make another size of the same arrays, as a wrong broadcast does."""
@@ -354,15 +313,6 @@ class _Runs:
         step = join.whole_step if found.step is None else found.step
         words = f"{found.why}: {clause}" if found.why else clause
         return replace(found, why=words, step=step, is_explained=True)
-
-
-def _ops_of_other_sizes(graph: Graph, other: Graph) -> tuple[list[str | None], float]:
-    """Returns the first forward pass's ops whose size the other run lacks, and their share."""
-    sizes, first = set(other.size), range(min(graph.ends[:1] or [len(graph)]))
-    nodes = [n for n in first if graph.site_of(n).place.phase in ("forward", None)]
-    nodes = [n for n in nodes if graph.size[n] > 1 and graph.inputs(n)]
-    ops = [graph.site_of(n).place.op for n in nodes if graph.size[n] not in sizes]
-    return ops, len(ops) / max(len(nodes), 1)
 
 
 def _findings(matching: Matching, changed: list[Pair]) -> list[Finding]:

@@ -9,17 +9,74 @@ from itertools import accumulate
 
 import numpy as np
 
+from pytest_gpudet._comparing.changes import Way
+from pytest_gpudet._comparing.explaining import Finding, traced_back
 from pytest_gpudet._comparing.graph import NO_DIGEST, Detail, Graph
+from pytest_gpudet._comparing.index import NONE
+from pytest_gpudet._comparing.matching import Matching
+from pytest_gpudet._comparing.rounding import Rounding
 from pytest_gpudet._comparing.sketches import COLUMNS, FIRST_SUM, LENGTH, TOTAL, significand_bits
 
+_IN_PIECES = 0.25  # the share of a run's ops whose size the other lacks, if one works in pieces
 
-def pooled(graph: Graph, end: int) -> tuple[Graph, list[int]]:
-    """Pools the nodes up to `end`, and returns with the result the first node of each pool."""
+
+def is_in_pieces(matching: Matching) -> bool:
+    """Tells whether one run works in smaller pieces than the other."""
+    a, b = matching.a.graph, matching.b.graph
+    sides = _ops_of_other_sizes(a, b), _ops_of_other_sizes(b, a)
+    is_mutual = all(ops for ops, _ in sides)
+    # A few ops that one run alone applies to a slice, once each, are no pieces.
+    if any(x > _IN_PIECES and (is_mutual or len(set(ops)) < len(ops)) for ops, x in sides):
+        return True
+    few, many = sorted(map(_calls_of_each_layer, (a, b)))
+    return few > 0 and many >= 1.9 * few and sum(matching.is_met) < len(a) / 2
+
+
+def _first_step(graph: Graph) -> range:
+    return range(min(graph.ends[:1] or [len(graph)]))
+
+
+def _ops_of_other_sizes(graph: Graph, other: Graph) -> tuple[list[str | None], float]:
+    """Returns the first forward pass's ops whose size the other run lacks, and their share."""
+    sizes = set(other.size)
+    nodes = [n for n in _first_step(graph) if graph.site_of(n).place.phase in ("forward", None)]
+    nodes = [n for n in nodes if graph.size[n] > 1 and graph.inputs(n)]
+    ops = [graph.site_of(n).place.op for n in nodes if graph.size[n] not in sizes]
+    return ops, len(ops) / max(len(nodes), 1)
+
+
+def _calls_of_each_layer(graph: Graph) -> float:
+    sites = map(graph.site_of, _first_step(graph))
+    used = [x.on for x in sites if x.on and x.role == "op" and x.place.phase == "forward"]
+    return len(used) / max(len(set(used)), 1)
+
+
+def sure_changes(here: Graph, there: Graph) -> list[Finding]:
+    """Compares the first step with its pieces put together, and trusts only a sure change."""
+    (a, mine), (b, theirs) = _pooled(here), _pooled(there)
+    matching = Matching(Rounding(a), Rounding(b), trusts_ops=False)
+    forward = [n for n in range(len(a)) if a.site_of(n).place.phase in ("forward", None)]
+    causes = {matching.cause[n] for n in forward[-max(len(forward) // 8, 1) :]} - {NONE}
+    if not causes:
+        return []
+    found = traced_back(matching, matching.changes[min(causes)])
+    is_swap = len(found.here) == len(found.there) == 1 and all(
+        side.traits[nodes[0]].is_activation
+        for side, nodes in ((matching.a, found.here), (matching.b, found.there))
+    )
+    if found.way not in (Way.ARGUMENT, Way.ACTIVATION) and not is_swap:
+        return []
+    own, other = (mine[found.here[0]],), (theirs[found.there[0]],)
+    return [found._replace(here=own, there=other, way=Way.ARGUMENT)]
+
+
+def _pooled(graph: Graph) -> tuple[Graph, list[int]]:
+    """Pools the nodes of the first step, and also returns the first node of each pool."""
     numbers: dict[object, int] = {}
     pool_of: list[int] = []
     members: dict[int, list[int]] = defaultdict(list)
     weight = ""  # the last that was used, which tells apart the layers that share a function
-    for node in range(end):
+    for node in _first_step(graph):
         weight = graph.site_of(node).on or weight
         module = graph.site_of(node).place.module or "("
         has_path = (
