@@ -238,9 +238,10 @@ def outputs(use):
 
 
 def _leaves(node):
-    if hasattr(node, "variable"):
-        return [node.variable]
-    return [x for parent, _ in node.next_functions if parent is not None for x in _leaves(parent)]
+    nodes = [node]
+    for each in nodes:
+        nodes += [x for x, _ in dict.fromkeys(each.next_functions) if x and x not in nodes]
+    return [each.variable for each in nodes if hasattr(each, "variable")]
 
 
 def emulated(number):
