@@ -5,10 +5,12 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 
 from pytest_gpudet._comparing import curves, loops, pieces, results, resumes
 from pytest_gpudet._comparing.changes import SURE, Change, Way
 from pytest_gpudet._comparing.explaining import Finding, place_of, traced_back
+from pytest_gpudet._comparing.extras import Extras
 from pytest_gpudet._comparing.graph import NO_DIGEST, Graph
 from pytest_gpudet._comparing.index import NONE
 from pytest_gpudet._comparing.matching import Matching
@@ -73,6 +75,9 @@ class _Runs:
         if not unequal and not self._mismatch:
             return Parting("same", compared=len(pairs), remarks=tuple(self._remarks))
         changed = [each for each in unequal if not self._is_rounding(each)]
+        extra = None
+        if unequal and not changed:
+            changed, extra = self._hidden_extra(unequal)
         found = Parting("differs" if changed or self._mismatch else "rounding", compared=len(pairs))
         if shown := changed or unequal:
             worst = max(shown, key=lambda x: x.distance if x.distance == x.distance else math.inf)
@@ -87,7 +92,7 @@ class _Runs:
             finding = self._first_bit(unequal)
             self._remarks += filter(None, [curves.growth(found.curve, found.axis), self._blur()])
         else:
-            finding = self._change(changed)
+            finding = extra or self._change(changed)
         if finding is not None:
             found = self._placed(found, finding)
         elif changed and pieces.is_in_pieces(self._forward):
@@ -157,6 +162,17 @@ class _Runs:
         if not pair.is_rounding(self._forward):
             return False
         return self._backward is None or pair.swapped().is_rounding(self._backward)
+
+    def _hidden_extra(self, unequal: list[Pair]) -> tuple[list[Pair], Finding | None]:
+        """Finds an op of one run alone, and the results in which its effect passes for rounding."""
+        for matching in filter(None, (None if self._offsets[1] else self._forward, self._backward)):
+            extras, is_forward = Extras(matching), matching.a.graph is self.here
+            sides = (each if is_forward else each.swapped() for each in unequal)
+            changes = [extras.change_of(each.here.node, each.there.node) for each in sides]
+            if any(changes):
+                found = traced_back(matching, min(filter(None, changes)))
+                return list(compress(unequal, changes)), found if is_forward else found.swapped()
+        return [], None
 
     def _change(self, changed: list[Pair]) -> Finding | None:
         """Finds the earliest change that reaches a result, from whichever side shows it best."""

@@ -7,29 +7,25 @@ other ops. Where the ops differ, nodes are paired by their contents, and the run
 
 import math
 
-from pytest_gpudet._comparing.changes import SURE, Change, Way
+from pytest_gpudet._comparing.causes import DROP, Causes
+from pytest_gpudet._comparing.changes import Change, Way
 from pytest_gpudet._comparing.graph import NO_DIGEST
 from pytest_gpudet._comparing.index import NONE
-from pytest_gpudet._comparing.rounding import Effect, Rounding, allowed, unit
+from pytest_gpudet._comparing.rounding import Rounding, allowed, unit
 from pytest_gpudet._comparing.sketches import distance, distances
-from pytest_gpudet._comparing.twins import FEW, RELATED, Twins
+from pytest_gpudet._comparing.twins import FEW, RELATED
 from pytest_gpudet._libraries.nodes import GENERATOR, Argument
 
 _AHEAD = 128  # pairs that keep pace, whose distances are worked out together
-_DROP = 8  # a change has been undone if the distance falls by so much, to the level of rounding
 
 
-class Matching(Twins):
+class Matching(Causes):
     """Follows the nodes of `a` in their order, as it is made."""
 
     def __init__(self, a: Rounding, b: Rounding, *, skew: int = 0, trusts_ops: bool = True) -> None:
         """Without `trusts_ops`, the edges are too coarse to show that two ops are the same."""
         super().__init__(a, b, skew)
-        self.cause = [NONE] * len(a.graph)  # the earliest node whose change reaches each
-        self.changes: dict[int, Change] = {}
-        self.is_constant = [False] * len(a.graph)  # it was made from no floating-point data
         self._trusts_ops = trusts_ops
-        self._confirmed: set[int] = set()  # changes after which both runs go on alike
         self._ahead: tuple[int, int, list[float]] = 0, 0, []  # a pair, and the distances from it on
         self._follow()
 
@@ -149,8 +145,11 @@ class Matching(Twins):
             self._pass_on(node, inputs, twin, apart)
             return
         noise = self._noise_of_pair(node, twin)
-        if way is Way.DRAW or (way is Way.ARGUMENT and is_met and not apart > allowed(noise)):
+        is_sure = way is Way.ARGUMENT and is_met and not any(map(self._is_extra, inputs))
+        if way and (way is Way.DRAW or (is_sure and not apart > allowed(noise))):
             self._depart(node, inputs, Change(node, twin, way, apart, noise), is_alike=True)
+        elif way is None and (again := self._met_again(node, inputs, row, twin, apart)):
+            self._meet(node, *again)
         elif way is None and not is_met and self._keeps_change(node, inputs, apart, noise):
             self._depart(node, inputs, Change(node, twin, Way.DISTANCE, apart, noise), True)
         elif apart <= allowed(noise) and self._undoes(inputs, apart, noise if way is None else 0):
@@ -159,6 +158,12 @@ class Matching(Twins):
                 self.noise[node] = self.other_noise[twin] = min(self.noise[node], 4 * noise)
         else:
             self._search(node, inputs, row, twin, way if is_met else None)
+
+    def _is_extra(self, node: int) -> bool:
+        """Tells whether an op has changed an array, but too little for it to lose its twin."""
+        graph = self.a.graph
+        given = [x for x in graph.inputs(node) if graph.digest[x] != graph.digest[node]]
+        return self.a.source[node] == node and any(self.twin[x] == self.twin[node] for x in given)
 
     def _by_arguments(
         self, node: int, twin: int, mine: tuple[Argument, ...], theirs: tuple[Argument, ...]
@@ -215,39 +220,6 @@ class Matching(Twins):
         else:
             self._meet(node, twin, apart, noise)
 
-    def _keeps_change(self, node: int, inputs: list[int], apart: float, noise: float) -> bool:
-        """Tells whether an op that both runs have carries an input's change on."""
-        changed = [each for each in inputs if self.cause[each] != NONE]
-        if not changed or apart > allowed(noise):
-            return bool(changed) and (apart < RELATED or self._is_lost)
-        is_diluted = self.a.traits[node].effect is Effect.ADDS and len(changed) == 1
-        is_diluted = is_diluted and self._carries_change(changed[0])
-        if max(apart, noise) > 8 * unit(24):  # here a change that is merely diluted looks undone
-            is_diluted |= any(self._is_lasting(each, max(apart, noise)) for each in changed)
-        return is_diluted or self.a.is_swamped(node) or not self._undoes(inputs, apart, noise)
-
-    def _is_lasting(self, node: int, apart: float) -> bool:
-        """Tells whether a node has a sure change, and no mask's, that has not plainly vanished."""
-        change, scale = self.changes[self.cause[node]], self.a.graph.scale
-        is_mask = (
-            max(scale[change.node], self.b.graph.scale[change.twin]) > 1e3 and scale[node] > 1e3
-        )
-        return change.way in SURE and not is_mask and self.distance[node] < 1000 * apart
-
-    def _carries_change(self, node: int) -> bool:
-        if (cause := self.cause[node]) == NONE:
-            return False
-        return self.changes[cause].is_certain or self.distance[node] > allowed(self.noise[node])
-
-    def _undoes(self, inputs: list[int], apart: float, noise: float) -> bool:
-        """Tells whether a distance has fallen too far for a change to have been merely diluted."""
-        if not (changed := list(filter(self._carries_change, inputs))):
-            return True
-        # The noise that is estimated along a changed path may have grown without bound.
-        limit = allowed(1000 * max(self.changes[self.cause[each]].noise for each in changed))
-        is_small = apart <= max(limit, allowed(unit(24)))
-        return is_small and _DROP * max(apart, noise) < max(self.distance[x] for x in changed)
-
     def _search(
         self, node: int, inputs: list[int], row: list[float], alike: int, way: Way | None = None
     ) -> None:
@@ -264,9 +236,9 @@ class Matching(Twins):
         own = self._own_input(node, inputs, row, min(4 * apart, RELATED)) if twin != NONE else NONE
         is_extra, twin = own != NONE, twin if own == NONE else own
         is_near = twin != NONE and apart < RELATED and self.share_step(node, twin)
-        is_free = is_near and _DROP * apart < self.far_claims.get(self.index.kin[twin], 0.0)
+        is_free = is_near and DROP * apart < self.far_claims.get(self.index.kin[twin], 0.0)
         is_free = is_near and (is_free or not self.claimed[self.index.kin[twin]])
-        least = 2 if is_extra or (is_free and apart < RELATED / _DROP) else 0
+        least = 2 if is_extra or (is_free and apart < RELATED / DROP) else 0
         other = alike if alike != NONE else self._stand_in(node, inputs, least)
         if other == NONE and (is_extra or is_free):
             other, way = twin, Way.EXTRA if is_extra else None
@@ -294,7 +266,7 @@ class Matching(Twins):
         """Recognizes the changes that are sure, though they are no larger than rounding may be."""
         a, b = self.a, self.b
         for each in inputs:
-            is_moved = apart > max(16 * a.unit[node], _DROP * self.distance[each], 4 * b.unit[twin])
+            is_moved = apart > max(16 * a.unit[node], DROP * self.distance[each], 4 * b.unit[twin])
             if is_moved and self.is_met[each] and self.are_twins(each, twin):
                 return Way.EXTRA
         return self._other_activation(node, inputs, twin)
@@ -336,50 +308,6 @@ class Matching(Twins):
         else:
             way = Way.WEIGHT if is_weight and twin in named else Way.DISTANCE
             self._depart(node, [], Change(node, twin, way, apart, noise), is_alike=False)
-
-    def _depart(self, node: int, inputs: list[int], change: Change, is_alike: bool) -> None:
-        """Pairs two nodes that differ by more. The change is new unless an input has one."""
-        apart = change.distance
-        if apart != apart or self.a.is_swamped(node):
-            apart = max([self.distance[each] for each in inputs], default=0.0)
-        if not self.claimed[kin := self.index.kin[change.twin]] or kin in self.far_claims:
-            self.far_claims[kin] = min(apart, self.far_claims.get(kin, apart))
-        self._pair(node, change.twin, apart, change.noise)
-        if is_alike:
-            self._confirmed.update(self.cause[each] for each in inputs)
-        self.cause[node] = self._inherited(node, inputs)
-        if (cause := self.cause[node]) != NONE and not self.a.is_swamped(node):
-            # Whatever makes the noise grow does the same to the change.
-            first, own = self.changes[cause], max(self.a.unit[node], self.b.unit[change.twin])
-            share = first.noise / first.distance if first.distance > 0 else 1.0
-            noise = min(change.noise, max(8 * own, 8 * min(share, 1.0) * min(apart, 2.0)))
-            self._pair(node, change.twin, apart, noise)
-        if self.cause[node] == NONE or change.way is Way.DRAW:
-            self.changes[node] = change
-            if change.way not in (Way.DISTANCE, Way.EXTRA):
-                self._confirmed.add(node)
-        if self.cause[node] == NONE:
-            self.cause[node] = node
-
-    def _leave_open(self, node: int, inputs: list[int]) -> None:
-        self.noise[node] = self.a.estimate_unseen(node, self.noise)
-        self.cause[node] = self._inherited(node, inputs)
-        carried = [self.distance[each] for each in inputs if self.cause[each] != NONE]
-        self.distance[node] = max(carried, default=0.0)
-
-    def _inherited(self, node: int, inputs: list[int]) -> int:
-        """Returns the earliest confirmed change among a node's inputs.
-
-        Two runs may build their masks in other ways, so such a change counts only for a twin.
-        """
-        found = NONE
-        for each in inputs:
-            cause = self.cause[each]
-            if cause == NONE or cause not in self._confirmed or NONE != found <= cause:
-                continue
-            if self.twin[node] != NONE or self.is_constant[node] or not self.is_constant[each]:
-                found = cause
-        return found
 
 
 def _is_draw(arguments: tuple[Argument, ...]) -> bool:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_gpudet._comparing.changes import Way
+from pytest_gpudet._comparing.changes import SURE, Way
 from pytest_gpudet._comparing.graph import NO_DIGEST, Graph, Output
 from pytest_gpudet._comparing.index import NONE
 from pytest_gpudet._comparing.matching import Matching
@@ -60,6 +60,8 @@ class Pair(NamedTuple):
             change = matching.changes[cause]
             # A stand-in for the result itself shows nothing, since its real twin is known.
             is_guess = cause == node and change.way is Way.DISTANCE
+            is_nearer = matching.twin[node] != NONE and 4 * apart < matching.distance[node]
+            is_guess |= is_nearer and change.way not in SURE
             is_guess = is_guess and other is not None and not matching.are_twins(node, other)
             if change.is_certain and not is_guess:
                 return False

@@ -16,7 +16,7 @@ from pytest_gpudet._comparing.sketches import significand_bits
 from pytest_gpudet._libraries.nodes import Site
 
 BLURRED = 0.25  # at this noise, rounding explains any distance
-_HALF = 1e-4  # less than the rounding of any half precision
+HALF = 1e-4  # less than the rounding of any half precision
 _ZERO = 1e-150  # the scale of an array of zeros
 _CANCELS = 4  # a result so many times smaller than its terms has lost digits
 _SWAMPS = 1e3  # a result so many times larger than an input hides it, as a mask of -1e9 does
@@ -44,6 +44,7 @@ _SENSITIVE = re.compile(
 )
 # Their numbers are only bounds or fillers, which may well have no effect.
 _SELECTS = re.compile(r"clamp|clip|masked_fill|where|nan_to_num|threshold|full|fill|scalar_tensor")
+_SOFTMAX = re.compile(r"_(safe_|log_)?softmax|_scaled_dot_product_\w+_attention(_for_cpu)?")
 _ACTIVATION = re.compile(
     r"gelu|silu|mish|relu6?|leaky_relu|[cs]?elu|hardswish|softplus|tanh|sigmoid"
 )
@@ -59,6 +60,8 @@ class Traits(NamedTuple):
     selects: bool
     is_activation: bool = False
     takes_angles: bool = False
+    has_softmax: bool = False
+    rescales: bool = False  # it may ignore a scale or a shift of its input
 
 
 def _traits(site: Site) -> Traits:
@@ -73,7 +76,9 @@ def _traits(site: Site) -> Traits:
     effect = {"number": Effect.COPIES, "write": Effect.ADDS}.get(role, effect)
     is_sensitive = role != "op" or bool(_SENSITIVE.search(op.replace("softmax", "")))
     flags = is_sensitive, bool(_SELECTS.search(op)), bool(_ACTIVATION.fullmatch(op))
-    return Traits((op, site.output), spot, effect, *flags, op in ("sin", "cos", "polar"))
+    takes_angles, has_softmax = op in ("sin", "cos", "polar"), bool(_SOFTMAX.fullmatch(op))
+    rescales = has_softmax or op == "div" or op.endswith("_norm")
+    return Traits((op, site.output), spot, effect, *flags, takes_angles, has_softmax, rescales)
 
 
 def unit(bits: int) -> float:
@@ -122,6 +127,15 @@ class Rounding:
         # With no dtype, it is a copy to the host that had not yet arrived.
         return "" in dtypes or len(dtypes) == 1 or all(map(significand_bits, dtypes))
 
+    @cached_property
+    def origin(self) -> list[int]:
+        """Is as `source`, but also looks through the copies of a view."""
+        found = list(self.source)
+        for node, traits in enumerate(self.traits):
+            if traits.effect is Effect.COPIES and self.copies_view(node):
+                found[node] = found[self.graph.inputs(node)[0]]
+        return found
+
     def call(self, node: int) -> object:
         """Returns a node's op, spot and arguments."""
         return *self.traits[node][:2], self.graph.detail_of(node).arguments
@@ -143,7 +157,7 @@ class Rounding:
         node = self.source[node]
         if self.traits[node].effect is Effect.UNKNOWN:  # a line may merely scale its input down
             return False
-        return self.unit[node] < _HALF and self.estimate(node, self.unit) > BLURRED / 8
+        return self.unit[node] < HALF and self.estimate(node, self.unit) > BLURRED / 8
 
     def estimate_unseen(self, node: int, noise: Sequence[float]) -> float:
         """Works out the noise of a node that has no twin, and so will never be measured.

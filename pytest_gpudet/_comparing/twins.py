@@ -135,7 +135,9 @@ class Twins:
                 if score == 1 and any(self.twin[each] == NONE for each in inputs):
                     score = int(not any(self.a.graph.inputs(each) for each in inputs))
             else:
-                score = 2 * (bool(given) and set(given) == set(theirs))
+                has_as_many = len({*self.a.graph.views_of(node)}) == len({*graph.views_of(other)})
+                is_fed_alike = bool(given) and set(given) == set(theirs)
+                score = 2 * (is_fed_alike and (has_as_many or len(set(given)) > 1))
             if score > best and not self._is_another_call(node, other):
                 best, found = score, other
         return found

@@ -1,0 +1,129 @@
+"""Carry each change along the nodes that it reaches, until something undoes it."""
+
+from pytest_gpudet._comparing.changes import SURE, Change, Way
+from pytest_gpudet._comparing.index import NEAR, NONE
+from pytest_gpudet._comparing.rounding import HALF, Effect, Rounding, allowed, unit
+from pytest_gpudet._comparing.sketches import LENGTH, distance
+from pytest_gpudet._comparing.twins import FEW, RELATED, Twins
+
+DROP = 8  # a change has been undone if the distance falls by so much, to the level of rounding
+_SOON = 512  # nodes after an extra op, within which we look for the other run's like one
+
+
+class Causes(Twins):
+    def __init__(self, a: Rounding, b: Rounding, skew: int) -> None:
+        super().__init__(a, b, skew)
+        self.cause = [NONE] * len(a.graph)  # the earliest node whose change reaches each
+        self.changes: dict[int, Change] = {}
+        self.is_constant = [False] * len(a.graph)  # it was made from no floating-point data
+        self._confirmed: set[int] = set()  # changes after which both runs go on alike
+
+    def _depart(self, node: int, inputs: list[int], change: Change, is_alike: bool) -> None:
+        """Pairs two nodes that differ by more. The change is new unless an input has one."""
+        apart = change.distance
+        if apart != apart or self.a.is_swamped(node):
+            apart = max([self.distance[each] for each in inputs], default=0.0)
+        if not self.claimed[kin := self.index.kin[change.twin]] or kin in self.far_claims:
+            self.far_claims[kin] = min(apart, self.far_claims.get(kin, apart))
+        self._pair(node, change.twin, apart, change.noise)
+        if is_alike:
+            self._confirmed.update(self.cause[each] for each in inputs)
+        self.cause[node] = self._inherited(node, inputs)
+        if (cause := self.cause[node]) != NONE and not self.a.is_swamped(node):
+            # Whatever makes the noise grow does the same to the change.
+            first, own = self.changes[cause], max(self.a.unit[node], self.b.unit[change.twin])
+            share = first.noise / first.distance if first.distance > 0 else 1.0
+            noise = min(change.noise, max(8 * own, 8 * min(share, 1.0) * min(apart, 2.0)))
+            self._pair(node, change.twin, apart, noise)
+        if self.cause[node] == NONE or change.way is Way.DRAW:
+            self.changes[node] = change
+            if change.way not in (Way.DISTANCE, Way.EXTRA):
+                self._confirmed.add(node)
+        if self.cause[node] == NONE:
+            self.cause[node] = node
+
+    def _leave_open(self, node: int, inputs: list[int]) -> None:
+        self.noise[node] = self.a.estimate_unseen(node, self.noise)
+        self.cause[node] = self._inherited(node, inputs)
+        carried = [self.distance[each] for each in inputs if self.cause[each] != NONE]
+        self.distance[node] = max(carried, default=0.0)
+
+    def _inherited(self, node: int, inputs: list[int]) -> int:
+        """Returns the earliest confirmed change among a node's inputs.
+
+        Two runs may build their masks in other ways, so such a change counts only for a twin.
+        """
+        found = NONE
+        for each in inputs:
+            cause = self.cause[each]
+            if cause == NONE or cause not in self._confirmed or NONE != found <= cause:
+                continue
+            if self.twin[node] != NONE or self.is_constant[node] or not self.is_constant[each]:
+                found = cause
+        return found
+
+    def _keeps_change(self, node: int, inputs: list[int], apart: float, noise: float) -> bool:
+        """Tells whether an op that both runs have carries an input's change on."""
+        changed = [each for each in inputs if self.cause[each] != NONE]
+        if not changed or apart > allowed(noise):
+            return bool(changed) and (apart < RELATED or self._is_lost)
+        effect = self.a.traits[node].effect
+        is_each_far = all(self.distance[each] > DROP * max(apart, noise) for each in changed)
+        causes = {self.cause[each] for each in changed}
+        if effect is Effect.MULTIPLIES and is_each_far and len(causes) > 1:
+            return False  # one factor has made up for the other
+        is_diluted = effect is Effect.ADDS and len(changed) == 1
+        is_diluted = is_diluted and self._carries_change(changed[0])
+        if max(apart, noise) > 8 * unit(24):  # here a change that is merely diluted looks undone
+            is_diluted |= any(self._is_lasting(each, max(apart, noise)) for each in changed)
+        return is_diluted or self.a.is_swamped(node) or not self._undoes(inputs, apart, noise)
+
+    def _is_lasting(self, node: int, apart: float) -> bool:
+        """Tells whether a node has a sure change, and no mask's, that has not plainly vanished."""
+        change, scale = self.changes[self.cause[node]], self.a.graph.scale
+        is_mask = (
+            max(scale[change.node], self.b.graph.scale[change.twin]) > 1e3 and scale[node] > 1e3
+        )
+        return change.way in SURE and not is_mask and self.distance[node] < 1000 * apart
+
+    def _carries_change(self, node: int) -> bool:
+        if (cause := self.cause[node]) == NONE:
+            return False
+        return self.changes[cause].is_certain or self.distance[node] > allowed(self.noise[node])
+
+    def _undoes(self, inputs: list[int], apart: float, noise: float) -> bool:
+        """Tells whether a distance has fallen too far for a change to have been merely diluted."""
+        if not (changed := list(filter(self._carries_change, inputs))):
+            return True
+        # The noise that is estimated along a changed path may have grown without bound.
+        limit = allowed(1000 * max(self.changes[self.cause[each]].noise for each in changed))
+        is_small = apart <= max(limit, allowed(unit(24)))
+        return is_small and DROP * max(apart, noise) < max(self.distance[x] for x in changed)
+
+    def _met_again(
+        self, node: int, inputs: list[int], row: list[float], twin: int, apart: float
+    ) -> tuple[int, float, float] | None:
+        """Returns a twin, its distance and its noise, if an extra op has been made up for.
+
+        The node's own op may ignore a scale or a shift. Or the other run has the op only later.
+        """
+        a, b, size = self.a, self.b, self.a.graph.size[node]
+        changed = [each for each in inputs if self.cause[each] != NONE]
+        changes = [self.changes[self.cause[each]] for each in changed]
+        is_open = (x.way in (Way.EXTRA, Way.DISTANCE) and node - x.node < _SOON for x in changes)
+        if not changes or not all(is_open) or not self.index.has_size(size):
+            return None
+        noise = max(a.unit[node], b.unit[twin], *(each.noise for each in changes))
+        if not row[LENGTH] and not apart:  # both are all zeros
+            return twin, apart, noise
+        if noise > HALF and size < FEW:  # it may be near by luck
+            return None
+        has_fallen = a.traits[node].rescales and 4 * apart < max(self.distance[x] for x in changed)
+        if has_fallen and apart <= max(3 * noise, min(self._noise_of_pair(node, twin), 16 * noise)):
+            return twin, apart, noise
+        other = self.index.nearest(size, row, twin, NEAR)
+        near = distance(row, b.graph.row(other))
+        if not 4 * near < apart or self.has_near_twin(other) or not self.share_step(node, other):
+            return None
+        own = self._noise_of_match(node, other)
+        return (other, near, own) if near <= min(4 * own, allowed(1000 * noise), RELATED) else None
