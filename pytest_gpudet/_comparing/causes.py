@@ -1,5 +1,7 @@
 """Carry each change along the nodes that it reaches, until something undoes it."""
 
+from collections.abc import Iterable
+
 from pytest_gpudet._comparing.changes import SURE, Change, Way
 from pytest_gpudet._comparing.index import NEAR, NONE
 from pytest_gpudet._comparing.rounding import HALF, Effect, Rounding, allowed, unit
@@ -7,6 +9,7 @@ from pytest_gpudet._comparing.sketches import LENGTH, distance
 from pytest_gpudet._comparing.twins import FEW, RELATED, Twins
 
 DROP = 8  # a change has been undone if the distance falls by so much, to the level of rounding
+_REWRITE = 64  # nodes. A change that is undone only later may just have faded
 _SOON = 512  # nodes after an extra op, within which we look for the other run's like one
 
 
@@ -17,6 +20,28 @@ class Causes(Twins):
         self.changes: dict[int, Change] = {}
         self.is_constant = [False] * len(a.graph)  # it was made from no floating-point data
         self._confirmed: set[int] = set()  # changes after which both runs go on alike
+        self.is_closed = [False] * len(a.graph)  # the runs have met again after it
+
+    def first_of(self, causes: Iterable[int]) -> int:
+        """Returns the earliest change, but first those after which the runs never met again.
+
+        A backward pass reads what a sound rewrite left on the way, and so does not undo it again.
+        """
+        return min(causes, key=lambda each: (self.is_closed[each], each), default=NONE)
+
+    def _close(self, node: int, inputs: list[int]) -> None:
+        """Takes note that the runs have met at a node, whatever changes its inputs had."""
+        graph = self.a.graph
+        if graph.size[node] < FEW or graph.site_of(node).output or not self.a.unit[node]:
+            return  # too little of the inputs is in it
+        waiting = list(inputs) if graph.sketch[node, LENGTH] else []
+        phase = graph.site_of(node).place.phase
+        while waiting:
+            each = waiting.pop()
+            is_recent = node - each <= _REWRITE and graph.site_of(each).place.phase == phase
+            if is_recent and not self.is_met[each] and not self.is_closed[each]:
+                self.is_closed[each] = True
+                waiting += graph.inputs(each)
 
     def _depart(self, node: int, inputs: list[int], change: Change, is_alike: bool) -> None:
         """Pairs two nodes that differ by more. The change is new unless an input has one."""
@@ -49,18 +74,13 @@ class Causes(Twins):
         self.distance[node] = max(carried, default=0.0)
 
     def _inherited(self, node: int, inputs: list[int]) -> int:
-        """Returns the earliest confirmed change among a node's inputs.
+        """Returns the first confirmed change among a node's inputs.
 
         Two runs may build their masks in other ways, so such a change counts only for a twin.
         """
-        found = NONE
-        for each in inputs:
-            cause = self.cause[each]
-            if cause == NONE or cause not in self._confirmed or NONE != found <= cause:
-                continue
-            if self.twin[node] != NONE or self.is_constant[node] or not self.is_constant[each]:
-                found = cause
-        return found
+        takes_masks = self.twin[node] != NONE or self.is_constant[node]
+        causes = (self.cause[each] for each in inputs if takes_masks or not self.is_constant[each])
+        return self.first_of(each for each in causes if each != NONE and each in self._confirmed)
 
     def _keeps_change(self, node: int, inputs: list[int], apart: float, noise: float) -> bool:
         """Tells whether an op that both runs have carries an input's change on."""

@@ -9,7 +9,7 @@ from itertools import compress
 
 from pytest_gpudet._comparing import curves, loops, pieces, results, resumes
 from pytest_gpudet._comparing.changes import SURE, Change, Way
-from pytest_gpudet._comparing.explaining import Finding, place_of, traced_back
+from pytest_gpudet._comparing.explaining import Finding, narrowed, place_of, traced_back
 from pytest_gpudet._comparing.extras import Extras
 from pytest_gpudet._comparing.graph import NO_DIGEST, Graph
 from pytest_gpudet._comparing.index import NONE
@@ -192,8 +192,14 @@ class _Runs:
                 self.here, self.there
             )
             return min(sure, key=self._rank, default=None)
+        found = [each for each in found if not self._is_closed(each)] or found
         best = min(found, key=self._rank, default=None)
         return best and (self._escaped_draw(best) or best)
+
+    def _is_closed(self, finding: Finding) -> bool:
+        """Tells whether the runs met again after a change."""
+        sides = (self._forward, finding.here), (self._backward, finding.there)
+        return any(x is not None and nodes and x.is_closed[nodes[-1]] for x, nodes in sides)
 
     def _rank(self, finding: Finding) -> tuple[object, ...]:
         if finding.here:
@@ -334,7 +340,8 @@ class _Runs:
 def _findings(matching: Matching, changed: list[Pair]) -> list[Finding]:
     linked = [(x.here.node, x.there.node) for x in changed if x.here.node is not None]
     if causes := {matching.cause[node] for node, _ in linked} - {NONE}:
-        return [traced_back(matching, matching.changes[min(causes)])]
+        found = traced_back(matching, matching.changes[matching.first_of(causes)])
+        return [narrowed(matching, found) if found.here else found]
     if both := [(node, other) for node, other in linked if other is not None]:
         return [traced_back(matching, Change(*min(both), Way.DISTANCE, math.nan, 0.0))]
     graph = matching.a.graph  # Python made the results, perhaps of numbers that a change reached

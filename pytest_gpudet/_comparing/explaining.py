@@ -1,6 +1,7 @@
 """Follow a change back to the op or line that brought it in."""
 
 from functools import partial
+from itertools import filterfalse
 from typing import NamedTuple
 
 from pytest_gpudet._comparing.changes import Change, Way
@@ -82,6 +83,36 @@ def traced_back(matching: Matching, change: Change) -> Finding:
             return Finding((node,), (twin,), Way.DISTANCE, apart, position)
         node, twin = x, y
     return _unpaired(matching, node, twin, apart)
+
+
+def narrowed(matching: Matching, finding: Finding) -> Finding:
+    """Finds the one op that a run has put in before an op that both have, if that is the change.
+
+    The run that lacks it goes on sooner, so that its next op looks like an extra one too.
+    """
+    if finding.way not in (Way.EXTRA, Way.DISTANCE, Way.ACTIVATION) or finding.input is not None:
+        return finding
+    a, b, node = matching.a, matching.b, finding.here[0]
+    for given in filter(matching.is_met.__getitem__, a.graph.inputs(node)):
+        twin = matching.twin[given]
+        for other in filterfalse(matching.has_near_twin, _readers(b.graph, twin)):
+            is_here = _use(b, other, twin) in {_use(a, x, node) for x in _readers(a.graph, node)}
+            is_there = _use(a, node, given) in {_use(b, x, other) for x in _readers(b.graph, other)}
+            if is_here != is_there:
+                found = Finding((node,), (), Way.EXTRA, finding.distance)
+                return found if is_here else found._replace(here=(), there=(other,))
+    return finding
+
+
+def _use(side: Rounding, reader: int, node: int) -> object:
+    """Returns a reader's call, and which of its inputs are the node."""
+    return side.call(reader), *(each == node for each in side.graph.inputs(reader))
+
+
+def _readers(graph: Graph, node: int) -> list[int]:
+    """Returns the nodes that read one soon after it was made."""
+    later = range(node + 1, min(node + LONGEST_STRETCH, len(graph)))
+    return [each for each in later if node in graph.inputs(each)]
 
 
 def _is_met_by_chance(matching: Matching, node: int, other: int) -> bool:

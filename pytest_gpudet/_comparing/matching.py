@@ -32,6 +32,7 @@ class Matching(Causes):
     def _follow(self) -> None:
         graph, index, source = self.a.graph, self.index, self.a.source
         starts, edges, is_constant = graph.starts, graph.edges, self.is_constant
+        is_met = self.is_met
         draws = [_is_draw(each.arguments) for each in graph.details]
         for node, digest in enumerate(graph.digest):
             inputs = edges[starts[node] : starts[node + 1]]
@@ -54,6 +55,8 @@ class Matching(Causes):
                 self._copy(node, inputs[0], is_exact=False)
             elif not (inputs and self._keeps_pace(node, inputs)):
                 self._visit(node, inputs)
+            if self.changes and is_met[node] and not all(map(is_met.__getitem__, inputs)):
+                self._close(node, inputs)
             if graph.size[node] == 1 and not self.is_exact[node] and self.cause[node] == NONE:
                 self._note_number(node)
 

@@ -119,7 +119,8 @@ class Twins:
     def _stand_in(self, node: int, inputs: list[int], best: int) -> int:
         """Finds an unclaimed node with the same op, or one that another op made of these inputs.
 
-        It must score above `best`: 1 for its place, 2 for the inputs, 3 for the op and an input.
+        It must score above `best`: 1 for its place, 2 for the inputs, 3 for the op and an input,
+        or for another activation of its input.
         """
         if self._misses[NONE] > 16 * _PATIENCE:
             return NONE
@@ -137,7 +138,8 @@ class Twins:
             else:
                 has_as_many = len({*self.a.graph.views_of(node)}) == len({*graph.views_of(other)})
                 is_fed_alike = bool(given) and set(given) == set(theirs)
-                score = 2 * (is_fed_alike and (has_as_many or len(set(given)) > 1))
+                is_fed_alike = is_fed_alike and (has_as_many or len(set(given)) > 1)
+                score = is_fed_alike * (3 if mine.is_activation and traits.is_activation else 2)
             if score > best and not self._is_another_call(node, other):
                 best, found = score, other
         return found

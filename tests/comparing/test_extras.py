@@ -114,3 +114,33 @@ def test_half_precision_hides_no_extra_op(extra, dtype, fused):
     for found in both_ways(lambda: block(dtype, fused), lambda: block(HALF, fused, extra)):
         assert (found.verdict, mark(found)) == ("differs", extra)
         assert found.result_distance < 0.016  # which rounding alone may make
+
+
+def layers(change=None, is_rewritten=False):
+    w, v = W.clone().requires_grad_(), V.clone().requires_grad_()
+    h = X * 1.3 @ w @ v if is_rewritten else X @ w @ v * 1.3
+    h = h.tanh() * 0.5
+    if change == "twice":
+        h = h * 0.5  # twice
+    elif change == "flipped":
+        h = h.flip(-1)  # flipped
+    elif change == "scaled":
+        h = h * 1.01  # scaled
+    h = h.tanh() * 1.3
+    (h @ w).square().mean().backward()
+    return w.grad, v.grad
+
+
+@pytest.mark.parametrize("is_rewritten", [False, True], ids=["alone", "after a rewrite"])
+@pytest.mark.parametrize("change", ["twice", "flipped", "scaled"])
+def test_neither_the_next_op_nor_a_sound_rewrite_is_blamed(change, is_rewritten):
+    for found in both_ways(layers, lambda: layers(change, is_rewritten)):
+        assert (found.verdict, mark(found)) == ("differs", change)
+
+
+def test_an_activation_that_stays_near_its_input_is_known_for_one():
+    def activated(function):
+        return lambda: function((X @ W + 0.5).tanh() * 1.3).tanh() * 1.3 @ V
+
+    for found in both_ways(activated(F.gelu), activated(F.silu)):
+        assert {found.place.op, found.other.op} == {"aten.gelu", "aten.silu"}
