@@ -9,7 +9,7 @@ from itertools import compress
 
 from pytest_gpudet._comparing import curves, loops, pieces, results, resumes
 from pytest_gpudet._comparing.changes import SURE, Change, Way
-from pytest_gpudet._comparing.explaining import Finding, narrowed, place_of, traced_back
+from pytest_gpudet._comparing.explaining import Finding, explained, place_of, traced_back
 from pytest_gpudet._comparing.extras import Extras
 from pytest_gpudet._comparing.graph import NO_DIGEST, Graph
 from pytest_gpudet._comparing.index import NONE
@@ -188,9 +188,8 @@ class _Runs:
         if pieces.is_in_pieces(self._forward):
             changes = (x for x in self._forward.changes.values() if x.node in reached)
             sure = [traced_back(self._forward, x) for x in changes if x.way is Way.WEIGHT]
-            sure += [each for each in found if each.way in SURE] + pieces.sure_changes(
-                self.here, self.there
-            )
+            sure += [each for each in found if each.way in SURE or self._is_between_twins(each)]
+            sure += pieces.sure_changes(self.here, self.there)
             return min(sure, key=self._rank, default=None)
         found = [each for each in found if not self._is_closed(each)] or found
         best = min(found, key=self._rank, default=None)
@@ -200,6 +199,15 @@ class _Runs:
         """Tells whether the runs met again after a change."""
         sides = (self._forward, finding.here), (self._backward, finding.there)
         return any(x is not None and nodes and x.is_closed[nodes[-1]] for x, nodes in sides)
+
+    def _is_between_twins(self, finding: Finding) -> bool:
+        """Tells whether a change is one step, on arrays that neither run has in pieces."""
+        sides = (self._forward, finding.here), (self._backward or self._reversed, finding.there)
+        return not self._is_closed(finding) and all(
+            len(nodes) == 1 and pieces.is_whole(matching, *nodes)
+            for matching, nodes in sides
+            if nodes
+        )
 
     def _rank(self, finding: Finding) -> tuple[object, ...]:
         if finding.here:
@@ -340,10 +348,9 @@ class _Runs:
 def _findings(matching: Matching, changed: list[Pair]) -> list[Finding]:
     linked = [(x.here.node, x.there.node) for x in changed if x.here.node is not None]
     if causes := {matching.cause[node] for node, _ in linked} - {NONE}:
-        found = traced_back(matching, matching.changes[matching.first_of(causes)])
-        return [narrowed(matching, found) if found.here else found]
+        return [explained(matching, matching.changes[matching.first_of(causes)])]
     if both := [(node, other) for node, other in linked if other is not None]:
-        return [traced_back(matching, Change(*min(both), Way.DISTANCE, math.nan, 0.0))]
+        return [explained(matching, Change(*min(both), Way.DISTANCE, math.nan, 0.0))]
     graph = matching.a.graph  # Python made the results, perhaps of numbers that a change reached
     numbers = (n for n, site in enumerate(graph.site) if graph.sites[site].role == "number")
     causes = {matching.cause[node] for node in numbers} - {NONE}

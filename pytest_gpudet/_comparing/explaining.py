@@ -85,34 +85,52 @@ def traced_back(matching: Matching, change: Change) -> Finding:
     return _unpaired(matching, node, twin, apart)
 
 
-def narrowed(matching: Matching, finding: Finding) -> Finding:
-    """Finds the one op that a run has put in before an op that both have, if that is the change.
+def explained(matching: Matching, change: Change) -> Finding:
+    """Returns the one op that a run has put in on the way to a change, or else `traced_back`."""
+    found = traced_back(matching, change)
+    if change.way not in (Way.EXTRA, Way.DISTANCE, Way.ACTIVATION):
+        return found
+    starts = [_first_change_before(matching, change.node)] if change.way is Way.DISTANCE else []
+    starts += found.here[:1] if found.input is None else ()
+    inserted = (_inserted(matching, each, found.distance) for each in starts)
+    return next(filter(None, inserted), found)
+
+
+def _first_change_before(matching: Matching, node: int) -> int:
+    """Goes back to where the runs last met. A large change may have left no twins to follow."""
+    reached, graph = {node}, matching.a.graph
+    for each in range(node, max(node - _DEEPEST, NONE), -1):
+        if each in reached:
+            reached.update(x for x in graph.inputs(each) if not matching.is_met[x])
+    changed = reached & matching.changes.keys()
+    is_open = (x for x in changed if not matching.is_closed[x] and not matching.is_constant[x])
+    return min(is_open, default=node)
+
+
+def _inserted(matching: Matching, node: int, apart: float) -> Finding | None:
+    """Tells which run has put an op in before one that both have, where a node has no twin.
 
     The run that lacks it goes on sooner, so that its next op looks like an extra one too.
     """
-    if finding.way not in (Way.EXTRA, Way.DISTANCE, Way.ACTIVATION) or finding.input is not None:
-        return finding
-    a, b, node = matching.a, matching.b, finding.here[0]
+    a, b = matching.a, matching.b
     for given in filter(matching.is_met.__getitem__, a.graph.inputs(node)):
         twin = matching.twin[given]
-        for other in filterfalse(matching.has_near_twin, _readers(b.graph, twin)):
-            is_here = _use(b, other, twin) in {_use(a, x, node) for x in _readers(a.graph, node)}
-            is_there = _use(a, node, given) in {_use(b, x, other) for x in _readers(b.graph, other)}
-            if is_here != is_there:
-                found = Finding((node,), (), Way.EXTRA, finding.distance)
-                return found if is_here else found._replace(here=(), there=(other,))
-    return finding
+        for other in filterfalse(matching.has_near_twin, b.graph.readers(twin)):
+            is_here = b.use(other, twin) in a.uses(node)
+            is_there = a.use(node, given) in b.uses(other)
+            if is_here == is_there or not matching.share_step(node, other):
+                continue
+            if is_here and not _has_sequence(b, a.call(given), a.call(node)):
+                return Finding((node,), (), Way.EXTRA, apart)
+            if is_there and not _has_sequence(a, b.call(twin), b.call(other)):
+                return Finding((), (other,), Way.EXTRA, apart)
+    return None
 
 
-def _use(side: Rounding, reader: int, node: int) -> object:
-    """Returns a reader's call, and which of its inputs are the node."""
-    return side.call(reader), *(each == node for each in side.graph.inputs(reader))
-
-
-def _readers(graph: Graph, node: int) -> list[int]:
-    """Returns the nodes that read one soon after it was made."""
-    later = range(node + 1, min(node + LONGEST_STRETCH, len(graph)))
-    return [each for each in later if node in graph.inputs(each)]
+def _has_sequence(side: Rounding, first: object, second: object) -> bool:
+    """Tells whether one call reads another's result anywhere, as at another turn of a loop."""
+    later = (node for node in range(len(side.graph)) if side.call(node) == second)
+    return any(side.call(each) == first for node in later for each in side.graph.inputs(node))
 
 
 def _is_met_by_chance(matching: Matching, node: int, other: int) -> bool:

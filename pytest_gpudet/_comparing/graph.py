@@ -14,6 +14,7 @@ from pytest_gpudet._comparing.sketches import COLUMNS, LENGTH
 from pytest_gpudet._libraries.nodes import Argument, Site, Update
 
 NO_DIGEST = 0  # of a node whose elements could not be read
+_SOON = 64  # nodes
 
 
 class Detail(NamedTuple):
@@ -76,6 +77,11 @@ class Graph:
 
     def views_of(self, node: int) -> list[int]:
         return self.views[self.starts[node] : self.starts[node + 1]]
+
+    def readers(self, node: int) -> list[int]:
+        """Returns the nodes that read one soon after it was made."""
+        later = range(node + 1, min(node + _SOON, len(self)))
+        return [each for each in later if node in self.inputs(each)]
 
     def site_of(self, node: int) -> Site:
         return self.sites[self.site[node]]

@@ -243,6 +243,8 @@ class Matching(Causes):
         is_free = is_near and (is_free or not self.claimed[self.index.kin[twin]])
         least = 2 if is_extra or (is_free and apart < RELATED / DROP) else 0
         other = alike if alike != NONE else self._stand_in(node, inputs, least)
+        if other == NONE and is_extra:
+            other = self._replaced(node, inputs)
         if other == NONE and (is_extra or is_free):
             other, way = twin, Way.EXTRA if is_extra else None
         if other == NONE:
@@ -256,6 +258,11 @@ class Matching(Causes):
             way = way or self._other_activation(node, inputs, other) or Way.DISTANCE
             change = Change(node, other, way, apart, noise)
             self._depart(node, inputs, change, other == alike or self._is_same_line(node, other))
+
+    def _replaced(self, node: int, inputs: list[int]) -> int:
+        """Finds what another op made of the same inputs, if both runs then use it in one way."""
+        other = self._stand_in(node, inputs, 1)
+        return other if other != NONE and self.a.uses(node) & self.b.uses(other) else NONE
 
     def _is_same_line(self, node: int, other: int) -> bool:
         """Tells whether both runs have a line, which reads the twins of its changed inputs."""

@@ -32,6 +32,15 @@ def is_in_pieces(matching: Matching) -> bool:
     return few > 0 and many >= 1.9 * few and sum(matching.is_met) < len(a) / 2
 
 
+def is_whole(matching: Matching, node: int) -> bool:
+    """Tells whether a node's inputs have twins, and the other run has the op that reads it too."""
+    a, b, twins = matching.a, matching.b, matching.twin
+    inputs, readers = a.graph.inputs(node), a.graph.readers(node)
+    if not inputs or not all(matching.is_met[each] for each in inputs):
+        return False
+    return any(twins[x] != NONE and a.call(x) == b.call(twins[x]) for x in readers)
+
+
 def _first_step(graph: Graph) -> range:
     return range(min(graph.ends[:1] or [len(graph)]))
 
@@ -60,11 +69,11 @@ def sure_changes(here: Graph, there: Graph) -> list[Finding]:
     if not causes:
         return []
     found = traced_back(matching, matching.changes[min(causes)])
-    is_swap = len(found.here) == len(found.there) == 1 and all(
-        side.traits[nodes[0]].is_activation
-        for side, nodes in ((matching.a, found.here), (matching.b, found.there))
-    )
-    if found.way not in (Way.ARGUMENT, Way.ACTIVATION) and not is_swap:
+    if len(found.here) != 1 or len(found.there) != 1:
+        return []
+    one, another = matching.a.traits[found.here[0]], matching.b.traits[found.there[0]]
+    is_swap = one.is_activation and another.is_activation and one.name != another.name
+    if found.way is not Way.ARGUMENT and not is_swap:
         return []
     own, other = (mine[found.here[0]],), (theirs[found.there[0]],)
     return [found._replace(here=own, there=other, way=Way.ARGUMENT)]

@@ -140,6 +140,13 @@ class Rounding:
         """Returns a node's op, spot and arguments."""
         return *self.traits[node][:2], self.graph.detail_of(node).arguments
 
+    def use(self, reader: int, node: int) -> object:
+        """Returns a reader's call, and which of its inputs are the node."""
+        return self.call(reader), *(each == node for each in self.graph.inputs(reader))
+
+    def uses(self, node: int) -> set[object]:
+        return {self.use(each, node) for each in self.graph.readers(node)}
+
     @cached_property
     def calls(self) -> set[object]:
         return set(map(self.call, range(len(self.graph))))

@@ -144,3 +144,16 @@ def test_an_activation_that_stays_near_its_input_is_known_for_one():
 
     for found in both_ways(activated(F.gelu), activated(F.silu)):
         assert {found.place.op, found.other.op} == {"aten.gelu", "aten.silu"}
+
+
+def test_half_batches_get_no_line_for_an_activation_that_both_runs_have():
+    def run(pieces, shift):
+        def layer(x):
+            h = (x @ W).tanh()
+            h = h + 0.01 if shift else h
+            return (h.tanh() @ V).tanh()
+
+        return lambda: torch.cat([layer(x) for x in X[0].chunk(pieces)])
+
+    for found in both_ways(run(1, False), run(2, True)):
+        assert (found.verdict, found.place.where) == ("differs", None)

@@ -6,6 +6,7 @@ import pytest
 from tests.comparing.support import AGREES, both_ways, mark, parting
 
 X = np.random.default_rng(0).normal(size=(64, 8))
+MIXER = np.random.default_rng(1).normal(size=(8, 8)) / 3
 
 
 def standardized(x, variant):
@@ -179,3 +180,29 @@ def test_jax():
     assert "approximate is True, and was False" in found.why
     other = jax.jit(lambda h: h[:, ::-1].cumsum(1)[:, -1])
     assert parting(lambda: run(True), lambda: run(True, other)).verdict == "rounding"
+
+
+def rowwise(change=None, in_rows=False):
+    h = np.tanh(X @ MIXER)
+    if change == "other axis":
+        h = h - h.mean(1)[:, None]  # other axis
+    else:
+        h = h - h.mean(0)  # axis
+    if change == "reversed":
+        h = h[:, ::-1] + 0  # reversed
+    h = np.tanh(h)
+    if in_rows:
+        rows = [row @ MIXER for row in h]
+        return np.stack(rows)
+    return np.einsum("ij,jk", h, MIXER)
+
+
+@pytest.mark.parametrize("in_rows", [False, True], ids=["whole", "before a loop over rows"])
+def test_a_replaced_line_is_placed_before_a_rewrite(in_rows):
+    found = parting(rowwise, lambda: rowwise("other axis", in_rows))
+    assert (found.verdict, mark(found)) == ("differs", "other axis")
+
+
+def test_a_line_that_leaves_no_twin_is_placed():
+    for found in both_ways(rowwise, lambda: rowwise("reversed")):
+        assert (found.verdict, mark(found)) == ("differs", "reversed")
