@@ -111,14 +111,22 @@ class Causes(Twins):
             return False
         return self.changes[cause].is_certain or self.distance[node] > allowed(self.noise[node])
 
-    def _undoes(self, inputs: list[int], apart: float, noise: float) -> bool:
-        """Tells whether a distance has fallen too far for a change to have been merely diluted."""
+    def _undoes(
+        self, inputs: list[int], apart: float, noise: float, *, is_other_op: bool = False
+    ) -> bool:
+        """Tells whether a distance has fallen too far for a change to have been merely diluted.
+
+        Half precision leaves little room to fall, so less will do where the runs' ops differ.
+        """
         if not (changed := list(filter(self._carries_change, inputs))):
             return True
         # The noise that is estimated along a changed path may have grown without bound.
         limit = allowed(1000 * max(self.changes[self.cause[each]].noise for each in changed))
         is_small = apart <= max(limit, allowed(unit(24)))
-        return is_small and DROP * max(apart, noise) < max(self.distance[x] for x in changed)
+        changes = [self.changes[self.cause[each]] for each in changed]
+        is_open = is_other_op and all(x.way not in SURE and x.noise > HALF for x in changes)
+        drop = 3 if is_open else DROP
+        return is_small and drop * max(apart, noise) < max(self.distance[x] for x in changed)
 
     def _met_again(
         self, node: int, inputs: list[int], row: list[float], twin: int, apart: float
@@ -143,7 +151,9 @@ class Causes(Twins):
             return twin, apart, noise
         other = self.index.nearest(size, row, twin, NEAR)
         near = distance(row, b.graph.row(other))
-        if not 4 * near < apart or self.has_near_twin(other) or not self.share_step(node, other):
+        # In half precision, the noise that is left may be most of the distance.
+        drop = 1.5 if noise > HALF and twin in b.graph.inputs(other) else 4
+        if not drop * near < apart or self.has_near_twin(other) or not self.share_step(node, other):
             return None
         own = self._noise_of_match(node, other)
         return (other, near, own) if near <= min(4 * own, allowed(1000 * noise), RELATED) else None

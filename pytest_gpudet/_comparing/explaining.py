@@ -1,5 +1,6 @@
 """Follow a change back to the op or line that brought it in."""
 
+import math
 from functools import partial
 from itertools import filterfalse
 from typing import NamedTuple
@@ -92,7 +93,7 @@ def explained(matching: Matching, change: Change) -> Finding:
         return found
     starts = [_first_change_before(matching, change.node)] if change.way is Way.DISTANCE else []
     starts += found.here[:1] if found.input is None else ()
-    inserted = (_inserted(matching, each, found.distance) for each in starts)
+    inserted = (_inserted(matching, each) for each in starts)
     return next(filter(None, inserted), found)
 
 
@@ -107,7 +108,7 @@ def _first_change_before(matching: Matching, node: int) -> int:
     return min(is_open, default=node)
 
 
-def _inserted(matching: Matching, node: int, apart: float) -> Finding | None:
+def _inserted(matching: Matching, node: int) -> Finding | None:
     """Tells which run has put an op in before one that both have, where a node has no twin.
 
     The run that lacks it goes on sooner, so that its next op looks like an extra one too.
@@ -121,10 +122,16 @@ def _inserted(matching: Matching, node: int, apart: float) -> Finding | None:
             if is_here == is_there or not matching.share_step(node, other):
                 continue
             if is_here and not _has_sequence(b, a.call(given), a.call(node)):
-                return Finding((node,), (), Way.EXTRA, apart)
+                return Finding((node,), (), Way.EXTRA, _moved(a.graph, given, node))
             if is_there and not _has_sequence(a, b.call(twin), b.call(other)):
-                return Finding((), (other,), Way.EXTRA, apart)
+                return Finding((), (other,), Way.EXTRA, _moved(b.graph, twin, other))
     return None
+
+
+def _moved(graph: Graph, given: int, node: int) -> float:
+    """Returns how far an op has moved its input, or NaN if it took only a part of that."""
+    is_whole = graph.size[given] == graph.size[node]
+    return distance(graph.row(given), graph.row(node)) if is_whole else math.nan
 
 
 def _has_sequence(side: Rounding, first: object, second: object) -> bool:

@@ -231,7 +231,7 @@ class Matching(Causes):
         if twin != NONE and apart <= min(allowed(noise), RELATED):
             if way := self._small_change(node, inputs, twin, apart):
                 self._depart(node, inputs, Change(node, twin, way, apart, noise), is_alike=False)
-            elif self._undoes(inputs, apart, 0):
+            elif self._undoes(inputs, apart, 0, is_other_op=twin != alike):
                 self._meet(node, twin, apart, noise)
             else:
                 self._depart(node, inputs, Change(node, twin, Way.DISTANCE, apart, noise), False)

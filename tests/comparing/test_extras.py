@@ -147,13 +147,15 @@ def test_an_activation_that_stays_near_its_input_is_known_for_one():
 
 
 def test_half_batches_get_no_line_for_an_activation_that_both_runs_have():
-    def run(pieces, shift):
+    def run(pieces, halvings):
         def layer(x):
-            h = (x @ W).tanh()
-            h = h + 0.01 if shift else h
-            return (h.tanh() @ V).tanh()
+            h = (x @ W).tanh() * 1.3
+            for _ in range(halvings):
+                h = h * 0.5  # halved
+            return (h.tanh() * 1.3 @ V).tanh()
 
         return lambda: torch.cat([layer(x) for x in X[0].chunk(pieces)])
 
-    for found in both_ways(run(1, False), run(2, True)):
-        assert (found.verdict, found.place.where) == ("differs", None)
+    for found in both_ways(run(1, 1), run(2, 2)):
+        assert found.verdict == "differs"
+        assert mark(found) in (None, "halved")

@@ -186,10 +186,11 @@ def rowwise(change=None, in_rows=False):
     h = np.tanh(X @ MIXER)
     if change == "other axis":
         h = h - h.mean(1)[:, None]  # other axis
-    else:
-        h = h - h.mean(0)  # axis
-    if change == "reversed":
+    elif change == "reversed":
+        h = h - h.mean(0)
         h = h[:, ::-1] + 0  # reversed
+    else:
+        h = h - h.mean(0)
     h = np.tanh(h)
     if in_rows:
         rows = [row @ MIXER for row in h]
