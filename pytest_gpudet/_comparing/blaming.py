@@ -78,7 +78,8 @@ def first_bit(runs: Runs, unequal: list[Pair]) -> Finding | None:
     return Finding((node,), (matching.twin[node],), Way.KERNEL, apart)
 
 
-def rank(runs: Runs, finding: Finding) -> tuple[object, ...]:
+def rank(runs: Runs, finding: Finding) -> tuple[int, bool, int]:
+    """Orders findings: by their position in this run first, and then the more exact ones."""
     if finding.here:
         position = finding.here[-1]
     else:  # what this run has of the inputs of the other's op
@@ -141,14 +142,8 @@ def _spread(runs: Runs, reached: set[int]) -> Iterator[tuple[int, int]]:
 
 def _ancestors(runs: Runs, pairs: list[Pair]) -> set[int]:
     """Returns the nodes that some results were made from, back to those with equal bits."""
-    reached = {each.here.node for each in pairs if each.here.node is not None}
-    starts, edges, is_exact = runs.here.starts, runs.here.edges, runs.forward.is_exact
-    for node in range(max(reached, default=0), 0, -1):
-        if node in reached:
-            for each in edges[starts[node] : starts[node + 1]]:
-                if not is_exact[each]:
-                    reached.add(each)
-    return reached
+    nodes = (each.here.node for each in pairs if each.here.node is not None)
+    return runs.here.ancestors(nodes, runs.forward.is_exact)
 
 
 def _findings(matching: Matching, changed: list[Pair]) -> list[Finding]:

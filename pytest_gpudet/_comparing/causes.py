@@ -10,7 +10,7 @@ from pytest_gpudet._comparing.twins import FEW, RELATED, Twins
 
 DROP = 8  # a change has been undone if the distance falls by so much, to the level of rounding
 _REWRITE = 64  # nodes. A change that is undone only later may just have faded
-_SOON = 512  # nodes after an extra op, within which we look for the other run's like one
+_MADE_UP_WITHIN = 512  # nodes after an extra op, among which the other run's like one is sought
 
 
 class Causes(Twins):
@@ -32,10 +32,10 @@ class Causes(Twins):
     def _close(self, node: int, inputs: list[int]) -> None:
         """Takes note that the runs have met at a node, whatever changes its inputs had."""
         graph = self.a.graph
-        if graph.size[node] < FEW or graph.site_of(node).output or not self.a.unit[node]:
+        is_telling = graph.size[node] >= FEW and self.a.unit[node] and graph.sketch[node, LENGTH]
+        if not is_telling or graph.site_of(node).output:
             return  # too little of the inputs is in it
-        waiting = list(inputs) if graph.sketch[node, LENGTH] else []
-        phase = graph.site_of(node).place.phase
+        waiting, phase = list(inputs), graph.site_of(node).place.phase
         while waiting:
             each = waiting.pop()
             is_recent = node - each <= _REWRITE and graph.site_of(each).place.phase == phase
@@ -120,10 +120,10 @@ class Causes(Twins):
         """
         if not (changed := list(filter(self._carries_change, inputs))):
             return True
-        # The noise that is estimated along a changed path may have grown without bound.
-        limit = allowed(1000 * max(self.changes[self.cause[each]].noise for each in changed))
-        is_small = apart <= max(limit, allowed(unit(24)))
         changes = [self.changes[self.cause[each]] for each in changed]
+        # The noise that is estimated along a changed path may have grown without bound.
+        limit = allowed(1000 * max(each.noise for each in changes))
+        is_small = apart <= max(limit, allowed(unit(24)))
         is_open = is_other_op and all(x.way not in SURE and x.noise > HALF for x in changes)
         drop = 3 if is_open else DROP
         return is_small and drop * max(apart, noise) < max(self.distance[x] for x in changed)
@@ -138,7 +138,9 @@ class Causes(Twins):
         a, b, size = self.a, self.b, self.a.graph.size[node]
         changed = [each for each in inputs if self.cause[each] != NONE]
         changes = [self.changes[self.cause[each]] for each in changed]
-        is_open = (x.way in (Way.EXTRA, Way.DISTANCE) and node - x.node < _SOON for x in changes)
+        is_open = (
+            x.way in (Way.EXTRA, Way.DISTANCE) and node - x.node < _MADE_UP_WITHIN for x in changes
+        )
         if not changes or not all(is_open) or not self.index.has_size(size):
             return None
         noise = max(a.unit[node], b.unit[twin], *(each.noise for each in changes))

@@ -156,7 +156,7 @@ class _Comparison:
         site = graph.site_of(nodes[-1])
         if place.module is None and place.phase == "forward" and len(nodes) <= 2:
             place = place._replace(module=_module_that_holds(graph, nodes[-1]))
-        position = max(blaming.rank(self._runs, finding)[0], 0)  # type: ignore[call-overload]
+        position = max(blaming.rank(self._runs, finding)[0], 0)
         step = graph.step_of(nodes[-1]) + self._runs.offsets[graph is not here]
         earlier = [n for n in range(position) if here.site_of(n).role in ("op", "line")]
         same = sum(matching.is_exact[n] for n in earlier)

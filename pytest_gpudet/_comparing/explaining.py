@@ -99,10 +99,7 @@ def explained(matching: Matching, change: Change) -> Finding:
 
 def _first_change_before(matching: Matching, node: int) -> int:
     """Goes back to where the runs last met. A large change may have left no twins to follow."""
-    reached, graph = {node}, matching.a.graph
-    for each in range(node, max(node - _DEEPEST, NONE), -1):
-        if each in reached:
-            reached.update(x for x in graph.inputs(each) if not matching.is_met[x])
+    reached = matching.a.graph.ancestors([node], matching.is_met, first=node - _DEEPEST + 1)
     changed = reached & matching.changes.keys()
     is_open = (x for x in changed if not matching.is_closed[x] and not matching.is_constant[x])
     return min(is_open, default=node)

@@ -63,11 +63,11 @@ class Extras:
         graph, origin, trails = self._a.graph, self._a.origin, self._trails
         for node in (n for n in range(min(self._lone), len(graph)) if origin[n] == n):
             inputs = [origin[each] for each in graph.inputs(node)]
-            reaching = [trails[each] for each in inputs if each in trails]
-            if lasting := [each for each in reaching if each.is_lasting]:
+            reaching = {each: trails[each] for each in inputs if each in trails}
+            if lasting := [each for each in reaching.values() if each.is_lasting]:
                 trails[node] = min(lasting)
             elif reaching or not self._lone.isdisjoint(inputs):
-                self._visit(node, inputs, {x: trails[x] for x in inputs if x in trails})
+                self._visit(node, inputs, reaching)
 
     def _visit(self, node: int, inputs: list[int], reaching: dict[int, _Trail]) -> None:
         """Carries a trail on, or begins one, if the other run has the node's op in its place."""

@@ -14,7 +14,7 @@ from pytest_gpudet._comparing.sketches import COLUMNS, LENGTH
 from pytest_gpudet._libraries.nodes import Argument, Site, Update
 
 NO_DIGEST = 0  # of a node whose elements could not be read
-_SOON = 64  # nodes
+_READ_WITHIN = 64  # nodes after one, among which its readers are sought
 
 
 class Detail(NamedTuple):
@@ -80,8 +80,21 @@ class Graph:
 
     def readers(self, node: int) -> list[int]:
         """Returns the nodes that read one soon after it was made."""
-        later = range(node + 1, min(node + _SOON, len(self)))
+        later = range(node + 1, min(node + _READ_WITHIN, len(self)))
         return [each for each in later if node in self.inputs(each)]
+
+    def ancestors(self, nodes: Iterable[int], is_end: Sequence[bool], first: int = 0) -> set[int]:
+        """Returns some nodes and all that they were made from, short of those that are ends.
+
+        The inputs of nodes before `first` are not followed.
+        """
+        reached, starts, edges = set(nodes), self.starts, self.edges
+        for node in range(max(reached, default=0), max(first, 0) - 1, -1):
+            if node in reached:
+                for each in edges[starts[node] : starts[node + 1]]:
+                    if not is_end[each]:
+                        reached.add(each)
+        return reached
 
     def site_of(self, node: int) -> Site:
         return self.sites[self.site[node]]

@@ -35,10 +35,10 @@ def is_in_pieces(matching: Matching) -> bool:
 def is_whole(matching: Matching, node: int) -> bool:
     """Tells whether a node's inputs have twins, and the other run has the op that reads it too."""
     a, b, twins = matching.a, matching.b, matching.twin
-    inputs, readers = a.graph.inputs(node), a.graph.readers(node)
+    inputs = a.graph.inputs(node)
     if not inputs or not all(matching.is_met[each] for each in inputs):
         return False
-    return any(twins[x] != NONE and a.call(x) == b.call(twins[x]) for x in readers)
+    return any(twins[x] != NONE and a.call(x) == b.call(twins[x]) for x in a.graph.readers(node))
 
 
 def _first_step(graph: Graph) -> range:
