@@ -51,6 +51,9 @@ class Options:
     trace: Path | None = None
     against: Path | None = None
     exact: bool = False
+    tolerance: float | None = None
+    enforce: bool = False
+    extract: Path | None = None
 
     def __init__(self) -> None:
         self.flagged: set[str] = set()  # given on the command line, and so stronger than a marker
@@ -88,7 +91,7 @@ def _whole(low: int, high: int) -> _Kind:
     return _Kind("N", f"a whole number from {low} to {high}", parse)
 
 
-def _seconds(text: str) -> float:
+def _not_negative(text: str) -> float:
     _require(math.isfinite(float(text)) and float(text) >= 0)
     return float(text)
 
@@ -142,7 +145,7 @@ def _shake(text: str) -> tuple[str, ...]:
     return tuple(x for x in SHAKES if x in words or ("all" in words and x in ALL_SHAKES))
 
 
-_SECONDS = _Kind("SECONDS", "a number of seconds, 0 or more", _seconds)
+_SECONDS = _Kind("SECONDS", "a number of seconds, 0 or more", _not_negative)
 _SWITCH = _Kind(None, "true or false", _switch)
 _FILE = _Kind("FILE", "a file's path", _path)
 _FOLDER = _Kind("DIR", "a folder's path", _path)
@@ -198,6 +201,12 @@ ROWS: dict[str, tuple[_Kind, str]] = {
     "trace": (_FOLDER, "store a trace of each test in DIR"),
     "against": (_FOLDER, "compare each test with its trace in DIR, and say where they part"),
     "exact": (_SWITCH, "in that comparison, fail on rounding too"),
+    "tolerance": (
+        _Kind("X", "a number, 0 or more", _not_negative),
+        "in that comparison, pass if and only if the relative error is at most X",
+    ),
+    "enforce": (_SWITCH, "run under gpuops.torch.enforce(), which makes PyTorch deterministic"),
+    "extract": (_FOLDER, "write a script and its inputs to DIR for each op that varies"),
 }
 
 
