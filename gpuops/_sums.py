@@ -13,7 +13,8 @@ def index_add(x: Array, index: Array, values: Array) -> Array:
     """Return a copy of `x` with `values[i]` added to row `index[i]`.
 
     Each element is its exact sum, rounded once, so the order of the pairs does not matter. A
-    negative index counts from the end, and a pair whose index is out of range is left out.
+    negative index counts from the end. An index that is out of range raises `IndexError` on the
+    CPU. On a GPU, where raising would mean waiting for the device, the whole result is NaN.
     """
     device = device_of("x", x)
     dtype = float_dtype("x", x, _DTYPES)
@@ -26,6 +27,12 @@ def index_add(x: Array, index: Array, values: Array) -> Array:
     if index.ndim != 1:
         raise ValueError(f"index must have one dimension, got shape {index.shape}")
     require("values", values, (len(index), *x.shape[1:]), dtype, device)
+    if index.size and not len(x):  # no element could show a NaN, and no wait is needed to tell
+        raise IndexError("every index is out of range, since x has no rows")
+    if index.size and device == "cpu":
+        for extreme in int(index.min()), int(index.max()):
+            if not -len(x) <= extreme < len(x):
+                raise IndexError(f"index {extreme} is out of range, since x has {len(x)} rows")
 
     backend, width = backend_for(device), math.prod(x.shape[1:])
     with backend.using(device):

@@ -17,6 +17,7 @@ class ExactSum {
   // The digits that such a sum can reach once carried. In global memory, one more word has `seen_`.
   static constexpr int kDigits = kWide ? 66 : 9, kWords = kDigits + 1;
   static constexpr Bits kMinusZero = kSign;  // adding it changes no sum
+  static constexpr Bits kQuietNan = kInfinity | Bits(1) << (kFraction - 1);
   // The caller's array, with room for the two carries of `rounded`. As a member, it would draw the
   // other members into local memory with it.
   using Digits = i64[kDigits + 2];
@@ -65,7 +66,7 @@ class ExactSum {
 
   // The nearest float, with ties to even. Nothing can be added afterwards.
   __device__ __forceinline__ Bits rounded() {
-    if ((seen_ & kNan) == kNan) return kInfinity | Bits(1) << (kFraction - 1);
+    if ((seen_ & kNan) == kNan) return kQuietNan;
     if (seen_ & kNan) return kInfinity | (seen_ & kMinusInfinity ? kSign : 0);
     const bool negative = high_ >= low_ && make_positive();
     while (high_ >= low_ && !digit_[high_]) --high_;

@@ -113,6 +113,13 @@ __device__ __forceinline__ void finish_long_rows(Bits* out, u64 width, const Tot
   }
 }
 
+// An index that is out of range is in no row, so fewer pairs were placed than were given.
+template <class Bits>
+__device__ __forceinline__ void spoil(Bits* out, u64 size, const Totals* totals, u64 count) {
+  if (totals->pairs == count) return;
+  for (u64 i = thread_index(); i < size; i += thread_count()) out[i] = ExactSum<Bits>::kQuietNan;
+}
+
 #define KERNELS(dtype, Bits)                                                                   \
   extern "C" __global__ void sum_chunks_##dtype(Bits* out, u64 width, const Totals* totals,    \
                                                 u64* partial, const Bits* values,              \
@@ -122,6 +129,10 @@ __device__ __forceinline__ void finish_long_rows(Bits* out, u64 width, const Tot
   extern "C" __global__ void finish_long_rows_##dtype(                                         \
       Bits* out, u64 width, const Totals* totals, const u64* partial, const u64* long_rows) {  \
     finish_long_rows(out, width, totals, partial, long_rows);                                  \
+  }                                                                                            \
+  extern "C" __global__ void spoil_##dtype(Bits* out, u64 size, const Totals* totals,          \
+                                           u64 count) {                                        \
+    spoil(out, size, totals, count);                                                           \
   }
 
 KERNELS(float32, u32)

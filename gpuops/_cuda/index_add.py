@@ -9,6 +9,7 @@ from gpuops._cuda.launch import THREADS, Kernel, Pointer, blocks_for
 
 _CHUNK = 255  # as in index_add.cu
 _WORDS = {"float32": 10, "float64": 67}  # of a sum in global memory, as in exact_sum.cuh
+_SPOILERS = 2**15  # threads; few, since they have nothing to do unless an index is out of range
 _U8 = Pointer("u8")
 _INDEX = Pointer("i8"), "u8", "u8", "u8"
 _RANK_PAIRS = Kernel("index_add.cu", "rank_pairs", [*_INDEX, _U8, _U8])
@@ -31,9 +32,10 @@ def add_rows(out: Array, index: Array, values: Array) -> None:
     _launch(_RANK_PAIRS, count, *pairs, table, ranks)
     _launch(_PLACE_ROWS, rows, rows, table, totals, chunks, long_rows)
     _launch(_PLACE_PAIRS, count, *pairs, table, ranks, chunks, order)
-    sum_chunks, finish_long_rows = _kernels(dtype)
+    sum_chunks, finish_long_rows, spoil = _kernels(dtype)
     _launch(sum_chunks, most_chunks * width, out, width, totals, partial, values, chunks, order)
     _launch(finish_long_rows, most_long_rows * width, out, width, totals, partial, long_rows)
+    _launch(spoil, min(out.size, _SPOILERS), out, out.size, totals, count)
 
 
 def _launch(kernel: Kernel, items: int, *arguments: object) -> None:
@@ -41,9 +43,10 @@ def _launch(kernel: Kernel, items: int, *arguments: object) -> None:
 
 
 @functools.cache
-def _kernels(dtype: str) -> tuple[Kernel, Kernel]:
+def _kernels(dtype: str) -> tuple[Kernel, Kernel, Kernel]:
     common = Pointer(dtype), "u8", _U8, _U8
     return (
         Kernel("index_add.cu", f"sum_chunks_{dtype}", [*common, Pointer(dtype), _U8, _U8]),
         Kernel("index_add.cu", f"finish_long_rows_{dtype}", [*common, _U8]),
+        Kernel("index_add.cu", f"spoil_{dtype}", [Pointer(dtype), "u8", _U8, "u8"]),
     )

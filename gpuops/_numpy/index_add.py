@@ -11,8 +11,7 @@ _TERMS = 2**15  # added together
 
 
 def add_rows(out: Array, index: Array, values: Array) -> None:
-    pairs = np.flatnonzero((index >= -len(out)) & (index < len(out)))
-    rows = index[pairs].astype(np.intp)
+    rows = index.astype(np.intp)
     width = min(out.shape[1], _OUTPUTS)
     height = _OUTPUTS // width
 
@@ -31,7 +30,7 @@ def add_rows(out: Array, index: Array, values: Array) -> None:
         for column in range(0, out.shape[1], width):
             columns = slice(column, column + width)
             out[tile_rows, columns] = _sum_tile(
-                out[tile_rows, columns], targets[members], values[:, columns], pairs[members]
+                out[tile_rows, columns], targets[members], values[:, columns], members
             )
 
 

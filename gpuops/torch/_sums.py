@@ -43,18 +43,19 @@ class _IndexAdd(torch.autograd.Function):  # type: ignore[misc]
 
 
 class _Rows(torch.autograd.Function):  # type: ignore[misc]
-    """`x[index]`, with zeros for an index out of range. PyTorch's gradient of it would vary."""
+    """`x[index]`, whose gradient in PyTorch would vary.
+
+    An index that is out of range, which only a GPU lets through, gives a row of NaN.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(index)
         ctx.shape = x.shape
-        if not len(x):
-            return x.new_zeros((len(index), *x.shape[1:]))
         index = index.long()
         outside = (index < -len(x)) | (index >= len(x))
         rows = x[index.masked_fill(outside, 0)]
-        return rows.masked_fill_(outside.view(len(index), *[1] * (x.ndim - 1)), 0)
+        return rows.masked_fill_(outside.view(len(index), *[1] * (x.ndim - 1)), torch.nan)
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None]:

@@ -31,7 +31,7 @@ def dropout_inputs(dtype: str) -> tuple[Any, Any]:
 
 def index_add_inputs(dtype: str) -> tuple[Any, Any, Any]:
     x, values = pattern((40, 5), dtype), pattern((900, 5), dtype, 1)
-    # Some indices are negative or out of range, and row 3 has more pairs than one thread sums.
+    # Some indices are negative, and row 3 has more pairs than one thread sums.
     index = (pattern((900,), "float64", 2) * 42).astype("int64")
     index[:600] = 3
     # The columns have many magnitudes, subnormals, an overflow, and terms that cancel.
@@ -40,7 +40,8 @@ def index_add_inputs(dtype: str) -> tuple[Any, Any, Any]:
     x[:, 2], values[:, 2] = -0.0, values[:, 2] * limits.smallest_normal
     values[:, 3] *= limits.max
     values[:2, 4], values[-1, 4] = (limits.max, -limits.max), -np.inf
-    return x, index, values
+    in_range = (index >= -len(x)) & (index < len(x))
+    return x, index[in_range], values[in_range]
 
 
 def cumsum_input(dtype: str) -> Any:

@@ -34,7 +34,7 @@ def assert_agrees(*given, upload=cupy.asarray):
     [
         ((1,), 1),
         ((3, 2), 0),
-        ((0, 2), 3),
+        ((0, 2), 0),
         ((3, 0), 3),
         ((1031,), 300),
         ((9, 5, 67), 31),
@@ -63,10 +63,16 @@ def test_the_indices_that_need_the_most_scratch_memory_agree(dtype, per_row):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])
-def test_negative_and_out_of_range_indices_agree(dtype):
-    extremes = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
-    index = np.append(np.arange(-9, 9).astype(dtype), extremes)
-    assert_agrees(np.zeros(5, "float32"), index, np.arange(len(index), dtype="float32"))
+def test_negative_indices_agree_and_one_out_of_range_makes_the_whole_result_nan(dtype):
+    limits = np.iinfo(dtype)
+    index = np.arange(max(-5, limits.min), 5).astype(dtype)
+    for floats in DTYPES:
+        x, values = np.zeros((5, 3), floats), np.ones((len(index), 3), floats)
+        assert_agrees(x, index, values)
+        for wrong in 5, limits.max, *((-6, limits.min) if limits.min else ()):
+            spoiled = np.append(index[1:], np.array(wrong, dtype))
+            found = gpuops.index_add(*map(cupy.asarray, (x, spoiled, values)))
+            assert_same_bits(found, np.full_like(x, np.nan))
 
 
 def test_any_layout_agrees():

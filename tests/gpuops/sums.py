@@ -6,14 +6,14 @@ import numpy as np
 
 
 def scattered(shape, pairs, dtype, spread=0):
-    """Seeded `(x, index, values)`, over `2 * spread` binades, with some indices out of range."""
+    """Seeded `(x, index, values)`, over `2 * spread` binades, with some negative indices."""
     rng = np.random.default_rng(4)
 
     def numbers(*shape):
         scale = 2.0 ** rng.integers(-spread, spread + 1, shape)
         return (rng.standard_normal(shape) * scale).astype(dtype)
 
-    index = rng.integers(-shape[0] - 1, shape[0] + 1, pairs)
+    index = rng.integers(-shape[0], shape[0], pairs)
     return numbers(*shape), index, numbers(pairs, *shape[1:])
 
 

@@ -55,7 +55,7 @@ def run_dropout(dtype, axes, device):
 
 def run_sums(dtype, device):
     x, values = (normal(rows, 3, dtype=dtype, device=device) for rows in (40, 700))
-    index = torch.randint(-42, 42, (700,)).to(device)
+    index = torch.randint(-40, 40, (700,)).to(device)
     y = ours.cumsum(ours.index_add(x, index, values), 0)
     return with_gradients([ours.cumsum(y)], x, values)
 

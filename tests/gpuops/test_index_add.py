@@ -74,17 +74,15 @@ def test_arrays_larger_than_a_tile_are_summed_whole(shape, pairs):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64", ">i4"])
-def test_a_negative_index_counts_from_the_end_and_one_out_of_range_is_left_out(dtype):
-    limits = np.iinfo(dtype)
-    given = [i for i in (0, 2, -1, -300, -301, 300, limits.min, limits.max) if limits.min <= i]
-    index = np.array([i for i in given if i <= limits.max], dtype)
-    x, values = np.zeros(300), 2.0 ** np.arange(len(index))
+def test_a_negative_index_counts_from_the_end_and_one_out_of_range_raises(dtype):
+    limits, x = np.iinfo(dtype), np.zeros(100)
+    index = np.array([i for i in (0, 2, 99, -1, -100) if limits.min <= i], dtype)
+    values = 2.0 ** np.arange(len(index))
     assert_same_bits(gpuops.index_add(x, index, values), scalar.index_add(x, index, values))
-
-
-def test_an_index_that_is_all_out_of_range_gives_a_copy():
-    x = np.ones((2, 3))
-    assert_same_bits(gpuops.index_add(x, np.array([2, -3]), x), x)
+    for wrong in 100, limits.max, *((-101, limits.min) if limits.min else ()):
+        index[1] = wrong
+        with pytest.raises(IndexError, match=f"index {wrong} is out of range, since x has 100 r"):
+            gpuops.index_add(x, index, values)
 
 
 def test_a_row_without_pairs_keeps_its_bits():
@@ -105,9 +103,10 @@ def test_any_layout_will_do_and_nothing_is_written():
     assert_same_bits(y, gpuops.index_add(*given))
 
 
-@pytest.mark.parametrize("shape", [(0, 2), (2**40, 0)])
-def test_an_empty_array_stays_empty(shape):
-    assert gpuops.index_add(np.ones(shape), np.arange(3), np.ones((3, shape[1]))).shape == shape
+@pytest.mark.parametrize(("shape", "pairs"), [((0, 2), 0), ((2**40, 0), 3)])
+def test_an_empty_array_stays_empty(shape, pairs):
+    y = gpuops.index_add(np.ones(shape), np.arange(pairs), np.ones((pairs, shape[1])))
+    assert y.shape == shape
 
 
 @pytest.mark.parametrize(
@@ -116,6 +115,7 @@ def test_an_empty_array_stays_empty(shape):
         ({"x": [1.0]}, TypeError, "x must be a NumPy or CuPy array, got list"),
         ({"x": np.ones((3, 2), "f2")}, TypeError, "dtype float32 or float64, got float16"),
         ({"x": np.ones(())}, ValueError, "x must have at least one dimension"),
+        ({"x": np.ones((0, 2))}, IndexError, "every index is out of range, since x has no rows"),
         ({"index": [0, 1]}, TypeError, "index must be a NumPy or CuPy array, got list"),
         ({"index": np.ones(4, bool)}, TypeError, "index must have an integer dtype, got bool"),
         ({"index": np.ones((4, 1), int)}, ValueError, "one dimension, got shape (4, 1)"),

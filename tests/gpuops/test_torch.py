@@ -98,7 +98,7 @@ def test_the_sums_and_their_gradients_agree_with_pytorchs():
     torch.testing.assert_close(found, expected, rtol=1e-12, atol=1e-12)
 
 
-INDEX = torch.tensor([2, -1, 0, 2, 3, -4], dtype=torch.int32)
+INDEX = torch.tensor([2, -1, 0, 2, 1, -3], dtype=torch.int32)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_first_and_second_gradients_pass_gradcheck(function, shapes):
     assert torch.autograd.gradgradcheck(function, inputs)
 
 
-@pytest.mark.parametrize(("rows", "pairs"), [(0, 3), (3, 0)])
+@pytest.mark.parametrize(("rows", "pairs"), [(0, 0), (3, 0)])
 def test_empty_tensors_have_gradients(rows, pairs):
     x, values = normal(rows, 2), normal(pairs, 2)
     y = ours.dropout(ours.cumsum(ours.index_add(x, torch.arange(pairs), values), 0))
@@ -187,6 +187,7 @@ ROWS = torch.arange(3)
         (lambda: ours.dropout(X, axes=2), ValueError, "axes has axis 2, but x has 2 dimensions"),
         (lambda: ours.Dropout(float("nan")), ValueError, "p must be from 0 to 1, got nan"),
         (lambda: ours.index_add(X, ROWS, X.T), ValueError, "must have shape (3, 2), got (2, 3)"),
+        (lambda: ours.index_add(X, ROWS + 1, X), IndexError, "index 3 is out of range"),
         (lambda: ours.index_add(X, ROWS, X.double()), TypeError, "values must have dtype torch.f"),
         (lambda: ours.index_add(X, X[:, 0], X), TypeError, "torch.int32 or torch.int64, got torch"),
         (lambda: ours.cumsum(X.bfloat16()), TypeError, "or torch.float64, got torch.bfloat16"),
