@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.ops import Replayed, resolved
 from pytest_gpudet._libraries.torch.digests import digest
@@ -31,6 +34,8 @@ class Replay(Stage):
     def enter(self, call: Call) -> None:
         site = call.place.key, call.place.module
         if call.kind.elementwise or call.may_be_unfinished or site in self._found:
+            return
+        if _may_communicate(call):
             return
         self._calls[site] += 1
         if self._calls[site] > _MOST_CALLS or registry.capturing():
@@ -58,6 +63,21 @@ class Replay(Stage):
             return None
         first, second, *_ = results.values()
         return Replayed(call.place, count, len(results), (first, second), call.emulated)
+
+
+def _may_communicate(call: Call) -> bool:
+    """Tell whether the call may reach other ranks, which do not replay it as often as we would.
+
+    A custom op can hide a collective, and so can an op on a tensor subclass such as DTensor.
+    """
+    if call.kind.communicates:
+        return True
+    distributed = torch.distributed
+    is_member = distributed.is_available() and distributed.is_initialized()
+    if not is_member or distributed.get_world_size() == 1:
+        return False
+    is_local = call.kind.name.startswith(("aten.", "triton."))
+    return not is_local or any(map(is_traceable_wrapper_subclass, call.tensors))
 
 
 @contextmanager

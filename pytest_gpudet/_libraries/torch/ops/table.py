@@ -18,6 +18,7 @@ class Kind(NamedTuple):
     elementwise: bool = False
     draws: bool = False
     collides: bool = False  # its threads may meet at one element, though maybe seldom
+    communicates: bool = False  # with other ranks, which would wait forever if it ran twice here
     is_wrapper: bool = False  # under `inference_mode` it comes whole, and hides an unordered op
     uses_cudnn: bool = False
     uses_cublas: bool = False
@@ -38,6 +39,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     r"aten\.(.*empty.*|resize_.*|set_|record_stream|_local_scalar_dense|is_.*|sym_.*|_?pin_memory"
     r"|_unsafe_view|lift_fresh|_assert.*|_print)": {"idle": True},
     r"(_?c10d|profiler|prim\.|inductor|streams\.).*": {"idle": True},
+    r"(_?c10d.*|symm_mem|_dtensor)\..*": {"communicates": True},
     r"aten\.((_unsafe_)?view|t|transpose|permute|(un)?squeeze)": {"reshapes": True},
     r"aten\.(detach|alias|_reshape_alias)": {"reshapes": True},
     r"aten\.(new_)?empty.*": {"is_empty": True},
