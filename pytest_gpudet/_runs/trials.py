@@ -49,6 +49,8 @@ class Trial:
     settings: dict[str, str] = field(default_factory=dict)  # as a fresh process had them
     operands: str = ""  # a digest of the numbers in the statement that raised
     parting: "Parting | None" = None  # what `assert_equivalent` found in it
+    used_gpu: bool = False  # known only of a program's run, which has a process of its own
+    readings: Any = None  # of a program's checks, if its margins are being measured
     details: Any = None  # the runner's own account, for showing
 
     @cached_property
