@@ -67,7 +67,7 @@ def test_a_version_that_we_do_not_know_and_a_missing_hook_are_each_told_once(pro
     )
     assert "PyTorch" not in project.run().expect(0).output
     output = project.run("--gpudet-repeat=2", "--gpudet-diagnose").expect(1, "2 failed").output
-    assert output.count("Warning: gpudet supports PyTorch 2.6 to 2.14. On 2.99.0a0+git1") == 1, (
+    assert output.count("Warning: gpudet supports PyTorch 2.6 to 2.16. On 2.99.0a0+git1") == 1, (
         output
     )
     assert output.count("Warning: PyTorch 2.99.0a0+git1 has no torch._C._current_autograd") == 1, (

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pytest_gpudet._libraries import problems
 
-OLDEST, NEWEST = (2, 6), (2, 14)
+OLDEST, NEWEST = (2, 6), (2, 16)
 
 
 class Feature(NamedTuple):
