@@ -20,6 +20,7 @@ _NUMPY = Form("rtol", "atol", adds=True)
 _PANDAS = Form("rtol", "atol", symmetric=True)
 _MATH = Form("rel_tol", "abs_tol", symmetric=True)
 _APPROX = Form("rel", "abs")
+_SCALARS = (int, float, complex, np.number)
 _Readings = Iterator[Reading | None]
 
 
@@ -88,7 +89,8 @@ def _max_ulp(a: Any, b: Any, given: Mapping[str, Any]) -> _Readings:
 
 
 def _in_own_type(value: Any) -> Any:
-    return np.asarray(value if isinstance(value, np.ndarray | np.generic) else read(value).data)
+    numbers = read(value)
+    return np.asarray(numbers.data, numbers.dtype)
 
 
 def _in_units(units: Any, name: str, most: Any) -> Reading | None:
@@ -119,6 +121,9 @@ def _assert_close(a: Any, b: Any, given: Mapping[str, Any]) -> _Readings:
     elif given["rtol"] is not None and given["atol"] is not None:
         yield from _allclose(a, b, given)
     elif a is not None:
+        if isinstance(a, _SCALARS) and isinstance(b, _SCALARS):
+            # PyTorch compares two scalars as Python numbers, whatever their NumPy dtypes.
+            a, b = (each.item() if isinstance(each, np.number) else each for each in (a, b))
         (rtol_a, atol_a), (rtol_b, atol_b) = _torch_defaults(a), _torch_defaults(b)
         yield _close(a, b, _NUMPY, max(rtol_a, rtol_b), max(atol_a, atol_b))
 
@@ -142,8 +147,11 @@ def _pandas(a: Any, b: Any, given: Mapping[str, Any]) -> _Readings:
         a = a.reindex_like(b)
     elif given.get("check_like"):
         a = a.reindex(b.index)
+    # Unless one of these arguments is given, pandas compares complex numbers exactly.
+    is_given = any(isinstance(given[x], int | float) for x in ("check_exact", "rtol", "atol"))
+    inexact = "fc" if is_given else "f"
     for x, y in zip(_columns(a), _columns(b), strict=True):
-        if x.dtype.kind in "fc" and y.dtype.kind in "fc":
+        if x.dtype.kind in inexact and y.dtype.kind in inexact:
             yield _close(_filled(x), _filled(y), _PANDAS, relative, absolute)
 
 

@@ -4,21 +4,15 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
-from types import FrameType
-from typing import NamedTuple
 
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._margins import hooks
 from pytest_gpudet._margins.advice import Advice, advise
-from pytest_gpudet._margins.formulas import FORMULAS
+from pytest_gpudet._margins.listening import Readings, Site
 from pytest_gpudet._margins.margin import BINS, DECADES, Margin
 from pytest_gpudet._margins.readings import Reading
 from pytest_gpudet._margins.tails import Tail
-from pytest_gpudet._patching.callers import frame_owner, own_stack
-from pytest_gpudet._patching.ownership import Owner
 from pytest_gpudet._runs.trials import Runner, Trial
-from pytest_gpudet._values import active
 from pytest_gpudet._values.checks import Check
 
 _MOST_KEPT = 4000  # readings of one check. After those, only one that is the worst so far
@@ -26,12 +20,6 @@ _ROUNDED = 1.02  # a check that computes in half precision may pass at this marg
 _RISK = 1e-4  # the chance of failing, at each seed, from which a check deserves advice
 _NARROW = 0.02  # the width of a tail that ends at a hard limit, as that of a probability does
 _FEW = 50  # seeds, in which a heavy tail may yet look light
-
-
-class _Site(NamedTuple):
-    stack: tuple[str, ...]  # the user's lines, since one helper may serve checks of both kinds
-    function: str
-    instruction: int = 0  # of a bare comparison, since `low < x < high` is two checks
 
 
 @dataclass
@@ -63,6 +51,12 @@ class _History:
     def varies(self) -> bool:
         return any(each.margin < self.worst for each in self.by_seed.values())
 
+    @property
+    def is_guard(self) -> bool:
+        """Whether it holds for integers that no seed changes, as a check of a shape does."""
+        are_integers = all(each.sides and not each.epsilon for each in self.by_seed.values())
+        return are_integers and self.worst <= 1 and not self.varies
+
     def closest(self) -> tuple[int, Reading]:
         return max(self.by_seed.items(), key=lambda pair: pair[1].margin)
 
@@ -72,10 +66,9 @@ class Meter:
 
     def __init__(self, run: Runner) -> None:
         self._run = run
-        self._histories: dict[_Site, _History] = {}
-        self._readings: dict[_Site, Reading] | None = None  # of the run in progress, in order
-        self._heard: object = None  # that run. Others may follow within the call, as experiments
-        self._first: tuple[int, object, dict[_Site, Reading]] | None = None  # seed and data
+        self._histories: dict[Site, _History] = {}
+        self._readings: Readings | None = None  # of the run in progress
+        self._first: tuple[int, object, dict[Site, Reading]] | None = None  # seed and data
         self.unread: set[str] = set()
         self.raised = 0  # runs
         self.has_data = False
@@ -84,37 +77,25 @@ class Meter:
     def __call__(
         self, conditions: Conditions, reference: Trial | None = None, *, last: bool = False
     ) -> Trial:
-        readings = self._readings = {}
+        heard = self._readings = Readings()
         try:
             with hooks.enabled():
                 trial = self._run(conditions, reference, last=last)
         finally:
-            self._readings = self._heard = None
+            self._readings = None
+        heard = trial.readings or heard  # a program's checks are made in another process
+        self.unread |= heard.unread
         self.raised += trial.error is not None
         if not trial.skipped or trial.error:
-            self._file(conditions.seed, readings, passed=trial.error is None)
-            self._compare_data(conditions.seed, trial, readings)
+            self._file(conditions.seed, heard.by_site, passed=trial.error is None)
+            self._compare_data(conditions.seed, trial, heard.by_site)
         return trial
 
     def hear(self, check: Check) -> None:
-        readings, formula, run = self._readings, FORMULAS.get(check.function), active.run
-        if readings is None or formula is None or run is None or run.is_fixture or run.is_paused():
-            return
-        self._heard = self._heard or run
-        is_librarys = check.kind == "function" and frame_owner(check.caller) is not Owner.USER
-        if self._heard is not run or is_librarys or not (stack := own_stack(check.caller)):
-            return
-        instruction = check.caller.f_lasti if check.function == "assert" else 0
-        site = _Site(stack, _as_called(check.function, check.caller), instruction)
-        try:
-            a, b = islice(check.arguments.values(), 2)
-            for reading in filter(None, formula(a, b, check.arguments)):
-                earlier = readings.pop(site, None)
-                readings[site] = earlier.joined(reading) if earlier else reading
-        except Exception:  # whatever is wrong with the operands is for the check itself to say
-            self.unread.add(stack[-1])
+        if self._readings is not None:
+            self._readings.hear(check)
 
-    def _file(self, seed: int, readings: dict[_Site, Reading], *, passed: bool) -> None:
+    def _file(self, seed: int, readings: dict[Site, Reading], *, passed: bool) -> None:
         last = next(reversed(readings), None)
         for site, reading in readings.items():
             history = self._histories.get(site) or self._histories.setdefault(site, _History())
@@ -124,7 +105,7 @@ class Meter:
                 reading = reading._replace(margin=1.0)
             history.add(seed, reading)
 
-    def _compare_data(self, seed: int, trial: Trial, readings: dict[_Site, Reading]) -> None:
+    def _compare_data(self, seed: int, trial: Trial, readings: dict[Site, Reading]) -> None:
         self.has_data |= bool(readings or trial.values)
         self._first = first_seed, result, first = self._first or (seed, trial.result, readings)
         if seed == first_seed or not self.varies_by_seed:
@@ -135,12 +116,14 @@ class Meter:
             self.varies_at_one_seed |= differs and seed == first_seed
             self.varies_by_seed |= differs and seed != first_seed
 
-    def _checks(self) -> Iterator[tuple[_Site, _History]]:
+    def _checks(self) -> Iterator[tuple[Site, _History]]:
         """Yield the checks that fail the test if they go beyond their limits.
 
         A negated check does not, nor one that is expected to raise or that chooses a branch.
         """
-        return ((x, y) for x, y in self._histories.items() if y.decides and not y.was_ignored)
+        for site, history in self._histories.items():
+            if history.decides and not history.was_ignored and not history.is_guard:
+                yield site, history
 
     def has_failed(self) -> bool:
         return any(history.worst > 1 for _, history in self._checks())
@@ -162,13 +145,13 @@ class Meter:
 
     def margins(self) -> list[Margin]:
         """Return a margin for each line and tolerance, the closest first."""
-        groups: dict[object, list[tuple[_Site, _History]]] = {}
+        groups: dict[object, list[tuple[Site, _History]]] = {}
         for site, history in self._checks():
             key = site.stack[-1], site.function, site.instruction, history.closest()[1].tolerance
             groups.setdefault(key, []).append((site, history))
         return sorted(map(self._margin, groups.values()), key=lambda each: -each.worst)
 
-    def _margin(self, group: list[tuple[_Site, _History]]) -> Margin:
+    def _margin(self, group: list[tuple[Site, _History]]) -> Margin:
         site, history = max(group, key=lambda pair: pair[1].worst)
         by_seed: dict[int, Reading] = {}
         for _, each in group:
@@ -192,14 +175,6 @@ class Meter:
             site.stack[0] if site.stack[0] != site.stack[-1] else None,
             max(each.spread for _, each in group),
         )
-
-
-def _as_called(function: str, caller: FrameType) -> str:
-    """Return the name that the user wrote, if that function hands its arguments on to this one."""
-    module, name = caller.f_globals.get("__name__", ""), caller.f_code.co_name
-    if module.startswith(("cupy.testing.", "torch.testing.")) and name.startswith("assert_"):
-        return f"{module.partition('.')[0]}.testing.{name}"
-    return function
 
 
 def _risk(readings: list[Reading], doubt: float = 0.0) -> float:

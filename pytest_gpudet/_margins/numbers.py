@@ -15,6 +15,7 @@ _EPSILONS = {"e": 2.0**-10, "f": 2.0**-23, "F": 2.0**-23}  # by NumPy's letter f
 class Numbers(NamedTuple):
     data: Any  # a float, or a NumPy array of floating-point or complex numbers
     epsilon: float  # of the type that they had; 0 for integers
+    dtype: Any = None  # that type, if `data` has been widened from it
 
 
 def read(value: Any) -> Numbers:
@@ -51,7 +52,9 @@ def _is_flat(value: Any) -> bool:
 
 def _stacked(values: Any) -> Numbers:
     parts = [read(each) for each in values]
-    return Numbers(np.array([each.data for each in parts]), max(each.epsilon for each in parts))
+    epsilon = max(each.epsilon for each in parts)
+    dtype = np.result_type(*{each.dtype or np.asarray(each.data).dtype for each in parts})
+    return Numbers(np.array([each.data for each in parts]), epsilon, dtype)
 
 
 def _of_bytes(raw: Raw) -> Numbers:
@@ -67,7 +70,7 @@ def _of_array(array: Any) -> Numbers:
         raise TypeError(dtype)
     epsilon = _EPSILONS.get(dtype.char, _DOUBLE) if dtype.kind in "fc" else 0.0
     if not array.ndim and dtype.kind != "c" and dtype.itemsize <= 8:
-        return Numbers(float(array), epsilon)
+        return Numbers(float(array), epsilon, dtype)
     if not epsilon or dtype.char == "e":
         array = array.astype(np.float32 if epsilon else np.float64)
-    return Numbers(array, epsilon)
+    return Numbers(array, epsilon, dtype)

@@ -114,9 +114,8 @@ def of_order(small: Numbers, large: Numbers) -> Reading | None:
         a, b = float(a[worst]), float(b[worst])
     if not (math.isfinite(a) and math.isfinite(b) and b):
         return None
-    if b > 0:
-        return Reading(_share(max(a, 0.0), b), sides=(a, b))
-    return Reading(_share(-b, max(-a, 0.0)), sides=(a, b))
+    margin = _share(max(a, 0.0), b) if b > 0 else _share(-b, max(-a, 0.0))
+    return Reading(margin, epsilon=max(small.epsilon, large.epsilon), sides=(a, b))
 
 
 def _paired(a: Any, b: Any) -> tuple[Any, Any]:

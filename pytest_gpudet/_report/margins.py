@@ -9,6 +9,7 @@ from pytest_gpudet._report.result import Result
 from pytest_gpudet._report.words import counted, some
 
 _AT_RISK_SHOWN, _FEWEST_SHOWN, _NAMES_SHOWN = 10, 3, 10
+_FULL_SWEEP = 1000  # seeds
 
 
 def entries(result: Result) -> list[dict[str, Any]]:
@@ -46,7 +47,9 @@ def summary(results: Sequence[Result], *, asked: bool, verbose: bool) -> Iterato
     if at_risk > count:
         yield f"  and {at_risk - count:,} more at risk; -v shows them"
     for what, names in remarks(results) if asked else ():
-        yield f"gpudet: {what}"
+        yield from textwrap.wrap(
+            f"gpudet: {what}", 100, subsequent_indent="  ", break_on_hyphens=False
+        )
         if verbose:
             yield f"  {some(names, _NAMES_SHOWN)}"
 
@@ -74,8 +77,28 @@ def remarks(results: Sequence[Result]) -> Iterator[tuple[str, list[str]]]:
     for what, applies in kinds.items():
         if names := [name for name, margins in measured.items() if applies(margins)]:
             yield f"{counted(len(names), 'test')} {what}", names
+    yield from _may_have_missed(results)
     if lines := sorted({line for each in measured.values() for line in each.unread}):
         yield f"could not read the operands of {counted(len(lines), 'check')}", lines
+
+
+def _may_have_missed(results: Sequence[Result]) -> Iterator[tuple[str, list[str]]]:
+    """Say how rare a failure can escape the passing tests whose search ended early."""
+    seeds = {
+        each.nodeid: each.margins.seeds
+        for each in results
+        if each.margins and each.margins.data != "fixed" and each.outcome == "passed"
+    }
+    if names := [name for name, count in seeds.items() if count < _FULL_SWEEP]:
+        fewest = min(seeds.values())
+        rate = 1 - 0.05 ** (1 / fewest)  # the highest that so many passes allow, at 95% confidence
+        what = (
+            f"{counted(len(names), 'test')} passed after as few as {counted(fewest, 'seed')}. That "
+            "can miss a failure which gives no warning, such as a rare exception, at up to "
+            f"{100 * rate:.2g}% of seeds. To try {_FULL_SWEEP:,} seeds in each test, use "
+            f"--gpudet-sweep={_FULL_SWEEP} in place of --gpudet-margins."
+        )
+        yield what, names
 
 
 def share(margin: Margin) -> str:

@@ -5,8 +5,8 @@ import inspect
 import textwrap
 from contextlib import ExitStack
 
-from pytest_gpudet._harness.runners.margins import watch_checks
 from pytest_gpudet._margins.instrument import instrument
+from pytest_gpudet._margins.listening import watch_checks
 from pytest_gpudet._margins.meter import Meter
 from pytest_gpudet._margins.search import Search, conclude
 from pytest_gpudet._runs.schedule import Schedule
@@ -34,6 +34,6 @@ def search(test, most=1000, seed=1, repeats=1):
 
     meter = Meter(run)
     with ExitStack() as stack:
-        watch_checks(stack, meter)
+        watch_checks(stack, meter.hear)
         findings = Search(meter, lambda: True)(None, Schedule(repeats), seed, most)
     return findings, conclude(meter, findings)

@@ -73,6 +73,8 @@ CHECKS = {
         P.assert_series_equal(lib.Series([1.0]), lib.Series([1 - s / 2]), rtol=0.5, atol=0.3)
         P.assert_frame_equal(*(lib.DataFrame({"a": ["x"], "b": [x * 1e-8]}) for x in (s, 0)))
         P.assert_extension_array_equal(lib.array([s, None]), lib.array([1e-9, None]), atol=1)
+        P.assert_series_equal(lib.Series([1j + s]), lib.Series([1j]), atol=1)
+        P.assert_frame_equal(*(lib.DataFrame([x * 1e-8j]) for x in (s, 0)), check_exact=False)
         assert (lib.Series(abs(v) * s) < 4).all()
     """,
     "torch": """
@@ -80,6 +82,10 @@ CHECKS = {
         P.assert_close(*({"a": [lib.tensor(x * 1e-7).double()]} for x in (s, 0)))
         P.assert_close(lib.tensor([s * 1e-5]).bfloat16(), lib.zeros(1).bfloat16())
         P.assert_close(4 + 3 * s, 4.0, rtol=0.5, atol=1)
+        P.assert_close(np.float32(s * 1e-7), np.float32(0))
+        P.assert_close([np.complex64(s * 1e-7j)], [0j])
+        P.assert_close(np.float32([s * 1e-5]), np.float32([0]))
+        P.assert_close(np.array(s * 1e-5, "float32"), np.array(0, "float32"))
         assert lib.allclose(lib.tensor(s * 1e-8), lib.tensor(0.0))
         assert lib.tensor(4 + 3 * s, requires_grad=True).allclose(lib.tensor(4.0), 0.5, atol=1)
         assert lib.isclose(lib.tensor([s]), lib.zeros(1), atol=1).all()
@@ -87,6 +93,9 @@ CHECKS = {
     """,
     "jax.numpy": """
         assert lib.allclose(lib.array([s]), 0, atol=1)
+        T.assert_array_max_ulp(lib.float32(1 + s * 1000 * 2.0**-23), lib.float32(1), 1000)
+        T.assert_array_max_ulp(*(lib.array([1 + x * 100 / 1024], "float16") for x in (s, 0)), 100)
+        T.assert_array_almost_equal_nulp(lib.float16(1 + s * 100 / 1024), lib.float16(1), 100)
     """,
 }
 
@@ -114,6 +123,9 @@ def test_a_margin_is_the_share_of_the_functions_own_tolerance(library):
         "assert 3.0 < 2.0 or True",
         "assert len(v[v < 2]) == 2",
         "assert v[0] > 0",
+        "if v.shape[0] < 2: raise AssertionError",
+        "assert 1 <= v.ndim <= 3 and np.int64(2) < 3",
+        "case.assertLessEqual(len(v), 2)",
         "assert (1, 'b') < (2, 'a') and 'a' < 'b'",
         "T.assert_allclose([], [])",
         "T.assert_allclose([np.nan, -np.inf], [np.nan, -np.inf])",
@@ -125,6 +137,19 @@ def test_what_cannot_fail_by_a_tolerance_has_no_margin(body):
     findings, margins = search(compiled(body, **NAMES), most=2)
     assert not findings.failed
     assert margins.checks == ()
+
+
+def test_pandas_compares_complex_numbers_exactly_by_default():
+    pandas = pytest.importorskip("pandas")
+    test = compiled("P.assert_frame_equal(x, x + 1e-9)", P=pandas.testing, x=pandas.DataFrame([1j]))
+    findings, margins = search(test, most=1)
+    assert findings.failed
+    assert margins.checks == ()
+
+
+def test_a_count_that_follows_the_seed_has_a_margin():
+    test = compiled("assert (np.random.random(100) < 0.5).sum() < 100", **NAMES)
+    assert 0.5 < search(test, most=20)[1].checks[0].worst < 0.8
 
 
 def test_a_tolerance_of_zero_gives_a_number_that_json_can_hold():

@@ -42,6 +42,19 @@ def suite(project):
     return project
 
 
+def test_it_says_what_a_few_seeds_can_miss(project):
+    project.write("""
+        import random
+        def test_rarely_raises():
+            assert 1 / random.randrange(300) < 1000 + random.random()
+        def test_fixed():
+            assert 0.5 < 1
+    """)
+    output = " ".join(project.run("--gpudet-margins").expect(0, "0 at risk").output.split())
+    assert re.search(r"1 test passed after as few as \d+ seeds. That can miss", output), output
+    project.run(*re.findall(r"use (--gpudet-sweep=\d+)", output)).expect(1, "ZeroDivisionError")
+
+
 def test_it_reports_the_closest_checks_from_several_workers(suite):
     result = suite.run("--gpudet-margins", "-n2", "--gpudet-html=page.html").expect(
         1,

@@ -4,25 +4,22 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-import pytest
-
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._libraries import problems
-from pytest_gpudet._margins import hooks
+from pytest_gpudet._margins.listening import watch_checks
 from pytest_gpudet._margins.margin import Margins
 from pytest_gpudet._margins.meter import Meter
 from pytest_gpudet._margins.search import Search, conclude
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.repeats import sweep
-from pytest_gpudet._values import checks
 
 
 def measured_sweep(case: Case, noise: NoiseFilter, seeds: int, *, last: bool) -> Findings:
     """Try up to so many seeds, and leave the checks' margins in `case`."""
     meter, cut_short = Meter(noise.run), False
     with ExitStack() as stack:
-        watch_checks(stack, meter)
+        watch_checks(stack, meter.hear)
         if case.session.options.margins:
             search = Search(meter, _clock(case, stack))
             findings = search(noise.fresh, case.schedule, case.seed, seeds)
@@ -32,13 +29,6 @@ def measured_sweep(case: Case, noise: NoiseFilter, seeds: int, *, last: bool) ->
     with problems.contained("work out the margins"):
         case.margins = _shortened(case, conclude(meter, findings, cut_short=cut_short))
     return findings
-
-
-def watch_checks(stack: ExitStack, meter: Meter) -> None:
-    """Until `stack` closes, the meter hears every kind of check."""
-    checks.watch(stack, meter.hear, everything=True)
-    approxes: list[type] = type(pytest.approx(0.0)).__mro__[1].__subclasses__()
-    stack.callback(hooks.watch_approx([each for each in approxes if "__eq__" in vars(each)]))
 
 
 def _clock(case: Case, stack: ExitStack) -> Callable[[], bool]:
