@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable
-from functools import cached_property, partial
+from contextlib import ExitStack
+from functools import cache, cached_property, partial
 from types import FrameType
 from typing import Any
 
@@ -11,6 +12,7 @@ from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._libraries.training import OptimizerStep, Parameters
 from pytest_gpudet._patching.attributes import Undo, replace, together
 from pytest_gpudet._patching.callers import own_stack
+from pytest_gpudet._patching.functions import patch
 
 
 class Optax(Library):
@@ -21,9 +23,27 @@ class Optax(Library):
         from pytest_gpudet._patching.code_swap import observe
 
         listening = replace(self, "_after", after)
-        return together(listening, observe(self.module.apply_updates, self._on_call))
+        exports = patch(
+            sys.modules.get("jax._src.export._export"), "_export_internal", self._export
+        )
+        return together(listening, exports, observe(self.module.apply_updates, self._on_call))
+
+    def _export(self, frame: FrameType, real: Any, *args: Any, **kwargs: Any) -> Any:
+        """Trace without our callback under `jax.export`, which cannot serialize one."""
+        jax, export = sys.modules["jax"], real(*args, **kwargs)
+
+        def without_callbacks(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as stack:
+                jax.clear_caches()  # JAX would reuse a trace that was made for training,
+                stack.callback(jax.clear_caches)  # and later reuse this one to train
+                stack.callback(replace(self, "_after", None))
+                return export(*args, **kwargs)
+
+        return without_callbacks
 
     def _on_call(self, frame: FrameType) -> None:
+        if self._after is None:
+            return
         jax, given = sys.modules["jax"], frame.f_locals
         with problems.contained("see a step of Optax"):
             found = jax.tree_util.tree_flatten_with_path(given["params"])[0]
@@ -38,7 +58,8 @@ class Optax(Library):
             axes = jax.sharding.get_abstract_mesh().manual_axes
             shard = sum(map(jax.lax.axis_index, axes))
             tell = partial(self._tell, step._replace(is_deferred=True))
-            jax.debug.callback(tell, digests, shard, ordered=jax.device_count() == 1)
+            callback = partial(jax.debug.callback, tell, ordered=jax.device_count() == 1)
+            _step_primitive().bind(digests, shard, callback=callback)
 
     def _tell(self, step: OptimizerStep, digests: Any, shard: Any = 0) -> None:
         """Compiled code keeps this callback, and may outlive the run that compiled it."""
@@ -49,6 +70,41 @@ class Optax(Library):
     def _digests(self) -> Callable[[Any, Any], Any]:
         compiled: Callable[[Any, Any], Any] = sys.modules["jax"].jit(_digests_after_update)
         return compiled
+
+
+@cache
+def _step_primitive() -> Any:
+    """Return a primitive that runs `callback(digests, shard)` once for each step.
+
+    JAX's own callback runs for each member of a `vmap`, and again when `checkpoint` recomputes.
+    """
+    import jax
+    from jax.extend.core import Primitive
+    from jax.interpreters import batching, mlir, partial_eval
+
+    primitive: Any = Primitive("gpudet_step")
+    primitive.multiple_results = True
+
+    def run(*operands: Any, callback: Any) -> list[Any]:
+        callback(*operands)
+        return []
+
+    def effects(*operands: Any, callback: Any) -> Any:
+        return [], jax.make_jaxpr(callback)(0, 0).effects
+
+    def batched(operands: Any, axes: Any, *, callback: Any) -> Any:
+        by_parameter = jax.numpy.moveaxis(operands[0], axes[0], 1)
+        return primitive.bind(jax.vmap(_digest)(by_parameter), operands[1], callback=callback), []
+
+    def only_forward(saveable: Any, unknown: Any, instantiated: Any, equation: Any) -> Any:
+        return equation, None, [], [], []
+
+    primitive.def_impl(run)
+    primitive.def_effectful_abstract_eval(effects)
+    mlir.register_lowering(primitive, mlir.lower_fun(run))
+    batching.primitive_batchers[primitive] = batched
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = only_forward
+    return primitive
 
 
 def _digests_after_update(parameters: Any, updates: Any) -> Any:
