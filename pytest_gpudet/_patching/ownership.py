@@ -3,6 +3,7 @@
 import enum
 import functools
 import glob
+import linecache
 import os
 import re
 import sys
@@ -14,6 +15,7 @@ _BUNDLED = os.path.join(os.path.dirname(_PLUGIN), "gpuops", "")
 _RUNNERS = {"_pytest", "coverage", "execnet", "filelock", "flaky", "hypothesis", "pluggy", "xdist"}
 _INSTALLED = r"(?:^|[/\\])(?:site|dist)-packages(?:[/\\]|$)"
 _own: dict[str, str] = {}  # installed packages that hold tests, each with the folder that it is in
+_projects: set[str] = set()  # the entries of temporary and cache folders that hold tests
 
 
 class Owner(enum.Enum):
@@ -22,7 +24,7 @@ class Owner(enum.Enum):
     STDLIB = enum.auto()
     IMPORTER = enum.auto()  # Python's import machinery, and our hook in it
     RUNNER = enum.auto()  # pytest and its plugins, this one included
-    GENERATED = enum.auto()  # it has no file, like a dataclass's __init__
+    GENERATED = enum.auto()  # by a library, with no file or with a temporary one
 
 
 def is_installed(path: str) -> bool:
@@ -69,7 +71,38 @@ def owner(file: str) -> Owner:
         return Owner.RUNNER if is_runner else Owner.LIBRARY
     if file.startswith(_STDLIB):
         return Owner.IMPORTER if file.startswith(f"{_STDLIB}importlib{os.sep}") else Owner.STDLIB
-    return Owner.LIBRARY if file.startswith(_BUNDLED) else Owner.USER
+    if file.startswith(_BUNDLED):
+        return Owner.LIBRARY
+    return Owner.GENERATED if _is_generated(file) else Owner.USER
+
+
+def _is_generated(file: str) -> bool:
+    """Whether a file is in a temporary or cache folder, and no part of a project that is there.
+
+    Libraries write code to such folders, and load it by its path.
+    """
+    if (top := _scratch_entry(file)) is None or top in _projects:
+        return False
+    with suppress(OSError):
+        if top == _scratch_entry(os.getcwd()):
+            return False
+    entry = linecache.cache.get(file, ())
+    if len(entry) > 1 and entry[1] is None:  # a notebook's cell, which is not on the disk
+        return False
+    parts = os.path.splitext(file)[0].removesuffix(f"{os.sep}__init__").split(os.sep)
+    names = ["__main__", "__mp_main__", *(".".join(parts[n:]) for n in range(len(parts)))]
+    return not any(file_of(name) == file for name in names)
+
+
+def _scratch_entry(path: str) -> str | None:
+    """Return the entry of a temporary or cache folder that holds this path, if there is one."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    # Not `tempfile.gettempdir`, which reads entropy under a lock, and so may be our caller.
+    temporary = map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))
+    for folder in (os.path.join(each, "") for each in (*temporary, "/tmp", cache) if each):
+        if path.startswith(folder):
+            return folder + path.removeprefix(folder).partition(os.sep)[0]
+    return None
 
 
 def file_of(module: str) -> str:
@@ -83,7 +116,10 @@ def is_own(module: str) -> bool:
 
 
 def adopt(test_file: str) -> None:
-    """Count the package that holds this file as the user's own, even if it is installed."""
+    """Count the package that holds this file as the user's own, even if installed or temporary."""
+    if (project := _scratch_entry(test_file)) and project not in _projects:
+        _projects.add(project)
+        owner.cache_clear()
     if (inner := _within_installation(test_file)) is None:
         return
     package, slash, _ = inner.partition(os.sep)
@@ -100,4 +136,4 @@ def shorten(site: str, folder: str) -> str:
 
 def adopted() -> list[str]:
     """Return what to give `adopt` in another process, for the same packages to be the user's."""
-    return [f"{top}__init__.py" if top.endswith(os.sep) else top for top in _own]
+    return [*_projects, *(f"{top}__init__.py" if top.endswith(os.sep) else top for top in _own)]
