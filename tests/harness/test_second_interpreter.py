@@ -61,6 +61,18 @@ def test_it_finds_hash_order_and_quotes_the_line(project):
     assert project.run("--gpudet-audit", "--gpudet-processes=0").expect(0).test["runs"] == 5
 
 
+def test_a_difference_that_only_it_saw_is_reported(project):
+    project.write("""
+        import os
+        def test_it():
+            print(os.getpid(), file=open("pids", "a"), flush=True)
+            processes = list(dict.fromkeys(open("pids")))
+            return float(processes.index(f"{os.getpid()}\\n") == 1)
+    """)
+    result = project.run("--gpudet-audit", "--gpudet-budget=0")
+    result.expect(1, "Run 6 of 6, in a fresh process", "differs from run 1")
+
+
 def test_with_no_time_to_diagnose_it_says_what_is_known(project):
     project.write(HASHED)
     result = project.run("--gpudet-audit", "--gpudet-budget=0")

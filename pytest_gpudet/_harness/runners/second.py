@@ -1,7 +1,7 @@
 """The audit's second interpreter: one process, with another hash seed, that reruns every test.
 
 It shares the machine with this process, whose fixtures may hold the port or the file that it needs.
-So what goes wrong there fails a test only if fresh processes confirm it.
+So an error there fails a test only if fresh processes confirm it.
 """
 
 import os
@@ -40,8 +40,9 @@ def with_second_run(case: Case, noise: NoiseFilter, findings: Findings) -> Findi
         stash[_KEY] = SecondInterpreter(case.session)
     try:
         trial = noise.filtered(stash[_KEY].run(case, first), first)
-        if trial.fails(first):
+        if trial.error is not None:
             trial = stash[_KEY].confirm(case, noise, trial, first)
+        if trial.fails(first):
             return replace(findings, last=trial, runs=findings.runs + 1, failed=True, varies=True)
     except Halt as halt:
         case.not_run_elsewhere = str(halt)
@@ -98,16 +99,12 @@ class SecondInterpreter:
         return trials[0]
 
     def confirm(self, case: Case, noise: NoiseFilter, trial: Trial, reference: Trial) -> Trial:
-        """Bring the failure back in a process of the test's own. Raises `Halt` if that fails."""
+        """Bring the error back in a process of the test's own. Raises `Halt` if that fails."""
         case.begin_stage("run")
 
         def run_alone(process: Process) -> Trial:
             return noise.fresh(process, [reference.conditions], reference)[0]
 
-        if trial.error is None:
-            if (alone := run_alone(self._process)).error is None and alone.fails(reference):
-                return alone
-            raise Halt("Its values differed there, but a fresh process did not confirm that.")
         if self._false_leads < _MOST_FALSE_LEADS:
             others = (hash_seed(case.seed, n) for n in range(_OTHER_HASH_SEEDS))
             tries = (run_alone(Process(each)) for each in others)
