@@ -57,7 +57,7 @@ def main():
         is_named = result.case.id in patterns
         if is_named or not result.grade.startswith("right"):
             _show(result, is_named or arguments.verbose)
-    _summarize("In one precision", [r for r in results if len(set(r.pair.precisions)) == 1])
+    _summarize("In one precision", [each for each in results if each.has_one_precision])
     _summarize("In all", results)
 
 

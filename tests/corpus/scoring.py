@@ -37,6 +37,10 @@ class Result(NamedTuple):
         return _grade_line(self.case.fault, self.parting) if verdict == "differs" else "false pass"
 
     @property
+    def has_one_precision(self):
+        return len(set(self.pair.precisions)) == 1
+
+    @property
     def must_fail(self):
         """Whether this is a change of exact values that is large enough to be promised."""
         return self.case.program.has_exact_values and self.pair.size > SMALLEST
@@ -110,6 +114,7 @@ def run(cases):
 def tally(results):
     """Count our grades, and the errors of PyTorch's `same()`."""
     counts = Counter(result.grade for result in results)
+    counts["all"] = len(results)
     for result in results:
         is_faulty = bool(result.case.fault)
         counts["faulty" if is_faulty else "sound"] += 1

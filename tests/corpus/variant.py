@@ -82,6 +82,13 @@ class Variant:
     def randn(self, *shape, scale=1.0, mean=0.0):
         return self.cast(torch.randn(shape) * scale + mean)
 
+    def offset_randn(self, *shape):
+        """Return inputs that may lie far from zero, so that their squares cancel."""
+        mean = self.pick("mean", 0, 0, 30, 300)
+        if mean and self.precision != "float32":
+            raise Unsuitable("half precision cannot hold these inputs")
+        return self.randn(*shape, mean=mean)
+
     def convert(self, module):
         """Cast a module's state. Buffers that it does not save stay wide, as on loading."""
         for tensor in module.state_dict(keep_vars=True).values():

@@ -75,7 +75,7 @@ def own_backward(v):
 
 
 def moments(v):
-    x = v.randn(200, 8, mean=v.pick("mean", 0, 10, 300))
+    x = v.offset_randn(200, 8)
 
     def run():
         wide = x.float()
