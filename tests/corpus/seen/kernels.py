@@ -92,7 +92,7 @@ def moments(v):
 
 
 def running_sum(v):
-    x = v.randn(v.pick("rows", 40, 400), 8, scale=0.2, mean=1)
+    x = v.randn(v.pick("rows", 40, 600), 8, scale=0.2, mean=1)
 
     def run():
         if not v.alt("loop"):
