@@ -49,6 +49,10 @@ class Variant:
     rewrites: set[str] = field(default_factory=set, init=False)  # those taken so far
     picks: dict[str, object] = field(default_factory=dict, init=False)
 
+    def __post_init__(self):
+        # Computed here, so that a trace by line does not find its origin in this file.
+        self.factor = 1 + 10 ** (-1 - 3 * uniform(self.seed, "size"))
+
     def pick(self, name, *options):
         self.picks[name] = options[int(uniform(self.seed, name) * len(options))]
         return self.picks[name]
@@ -65,10 +69,6 @@ class Variant:
 
     def off(self, name, at=None):
         return self.factor if name == self.fault else 1
-
-    @property
-    def factor(self):
-        return 1 + 10 ** (-1 - 3 * uniform(self.seed, "size"))
 
     @property
     def dtype(self):

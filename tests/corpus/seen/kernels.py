@@ -66,7 +66,7 @@ def own_backward(v):
 
     def swiglu(x, weight):
         gate, up = (x @ weight).chunk(2, -1)
-        if v.bug("halves_swapped", at="activate"):
+        if v.bug("halves_swapped", at=r"activate\(|sigmoid\(x"):
             gate, up = up, gate
         activate = SiLU.apply if v.alt("own_function") else F.silu
         return activate(gate) * up

@@ -62,7 +62,7 @@ class Settings(LanguageModel):
         self.net = build(v, family, **settings)
         attention = self.net.model.layers[v.pick("layer", 0, 1)].self_attn
         attention.scaling *= v.off("attention_scale", at=r"\* scaling|scaled_dot_product_attention")
-        if v.bug("one_weight", at=r"o_proj\("):
+        if v.bug("one_weight", at=r"o_proj\(|deepcopy"):
             attention.o_proj.weight.data[3] *= 1.05
 
 

@@ -86,7 +86,7 @@ def sampler(v):
             )
         x = start.float()
         for t in range(200, 0, -40):
-            now, then = kept[t], kept[t - (39 if v.bug("previous_step") else 40)]
+            now, then = kept[t], kept[t - 40 + v.bug("previous_step", at=r"then\.sqrt")]
             with v.autocast():
                 noise = (x.to(weight.dtype) @ weight).tanh().float()
             clean = (x - (1 - now).sqrt() * noise) / now.sqrt()
