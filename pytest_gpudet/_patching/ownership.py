@@ -77,14 +77,14 @@ def owner(file: str) -> Owner:
 
 
 def _is_generated(file: str) -> bool:
-    """Whether a file is in a temporary or cache folder, and no part of a project that is there.
+    """Whether a file is in a cache or was made by `tempfile`, and is no part of a project there.
 
-    Libraries write code to such folders, and load it by its path.
+    Libraries write code to such places, and load it by its path.
     """
     if (top := _scratch_entry(file)) is None or top in _projects:
         return False
     with suppress(OSError):
-        if top == _scratch_entry(os.getcwd()):
+        if top == _scratch_entry(os.getcwd()) or not _is_librarys(top):
             return False
     entry = linecache.cache.get(file, ())
     if len(entry) > 1 and entry[1] is None:  # a notebook's cell, which is not on the disk
@@ -94,12 +94,24 @@ def _is_generated(file: str) -> bool:
     return not any(file_of(name) == file for name in names)
 
 
+def _is_librarys(entry: str) -> bool:
+    """Whether an entry of a scratch folder is a cache, or is private as `tempfile` makes it."""
+    folder, name = os.path.split(entry)
+    if folder == _cache_folder() or name.startswith("torchinductor_"):
+        return True
+    # What is in pytest's `tmp_path` was put there by the test.
+    return not (name.startswith("pytest-of-") or os.stat(entry).st_mode & 0o077)
+
+
+def _cache_folder() -> str:
+    return os.path.normpath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+
+
 def _scratch_entry(path: str) -> str | None:
     """Return the entry of a temporary or cache folder that holds this path, if there is one."""
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     # Not `tempfile.gettempdir`, which reads entropy under a lock, and so may be our caller.
-    temporary = map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))
-    for folder in (os.path.join(each, "") for each in (*temporary, "/tmp", cache) if each):
+    folders = _cache_folder(), *map(os.environ.get, ("TMPDIR", "TEMP", "TMP")), "/tmp"
+    for folder in (os.path.join(each, "") for each in folders if each):
         if path.startswith(folder):
             return folder + path.removeprefix(folder).partition(os.sep)[0]
     return None

@@ -27,6 +27,13 @@ def test_only_a_project_or_an_importable_module_there_is_the_users(scratch, monk
         assert owner(f"{scratch}/{file}") is Owner.GENERATED
 
 
+def test_a_checkout_in_a_temporary_folder_is_the_users(monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old").chmod(0o755)
+    assert owner(str(tmp_path / "old/model.py")) is Owner.USER
+
+
 def test_the_culprit_is_the_line_that_calls_generated_code(project):
     project.write("""
         import importlib.util, tempfile
