@@ -3,7 +3,16 @@
 from collections import Counter
 from contextlib import ExitStack
 
-from pytest_gpudet._conditions import clock, contention, entropy, listing, memory, threads, waits
+from pytest_gpudet._conditions import (
+    clock,
+    contention,
+    draws,
+    entropy,
+    listing,
+    memory,
+    threads,
+    waits,
+)
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.cuda.stalls import Stalls
@@ -11,8 +20,10 @@ from pytest_gpudet._libraries.ops import Emulation, OpTask
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._tracing.builder import TraceBuilder
+from pytest_gpudet._tracing.returns import note_returns
 from pytest_gpudet._tracing.sites import Sites
 from pytest_gpudet._tracing.watch import Observed, watch
+from pytest_gpudet._tracing.workers import trace_threads
 from pytest_gpudet._values.run import Run
 
 
@@ -50,6 +61,9 @@ def apply(
     if given.serial:
         with contained("run threads one at a time"):
             threads.serialize(stack, noting("threads"))
+    if given.thread_streams is not None:
+        with contained("watch the threads' draws"):
+            draws.by_thread(stack, given, noting)
     if given.listing is not None:
         with contained("reorder folder listings"):
             listing.reorder(stack, given, noting("listing"))
@@ -61,7 +75,7 @@ def apply(
     if given.entropy is not None:
         with contained("pin entropy"):
             entropy.control(stack, given, noting("entropy"))
-    if given.clock_shift is not None or given.clock_start is not None:
+    if given.clock_shift is not None or given.clock_start is not None or given.clock_lags_for:
         with contained("set the clock"):
             run.count_clock_readings = clock.control(stack, given, noting("clock"))
     if stalls is not None:
@@ -69,6 +83,7 @@ def apply(
         stack.enter_context(stall)
     emulation = _emulation(given, run)
     looks = instruments.trace or instruments.replay or instruments.frozen_ops
+    looks = looks or instruments.trace_threads or instruments.returns_to
     if not (looks or given.fill_ops or instruments.switch or stalls or emulation):
         return None
     task = OpTask(run.is_paused, frozen=instruments.frozen_ops, memo=run.memo, stalls=stalls)
@@ -76,7 +91,12 @@ def apply(
     task.switch, task.emulation = instruments.switch, emulation
     trace = TraceBuilder() if instruments.trace else None
     with contained("watch the test"):
-        return watch(stack, run, task, trace, replay=instruments.replay)
+        observed = watch(stack, run, task, trace, replay=instruments.replay)
+        if instruments.trace_threads:
+            trace_threads(stack, observed)
+        if instruments.returns_to:
+            stack.callback(note_returns(run, instruments.returns_to, observed.returned))
+        return observed
     return None
 
 

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from pytest_gpudet._conditions import file_times
-from pytest_gpudet._conditions.conditions import DATE_STEP, Conditions
+from pytest_gpudet._conditions.conditions import CLOCK_LAG, DATE_STEP, Conditions
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._patching.attributes import Undo, together
@@ -51,6 +51,7 @@ class _Clock:
         self.own_readings = 0  # by lines of the user's code
         self._since_odd: Counter[str] | None = None
         self._caught_up = False
+        self._lag_ends = time.monotonic() + conditions.clock_lags_for
 
     def read(self, frame: FrameType) -> int | None:
         """Return the time to give this caller, in nanoseconds, or None for the real time."""
@@ -61,6 +62,7 @@ class _Clock:
         self._sites.note(caller, frame)
         start, shift = self._conditions.clock_start, self._conditions.clock_shift
         if start is None:
+            shift = -CLOCK_LAG if time.monotonic() < self._lag_ends else shift
             return real_time_ns() + int(shift * 1e9) if shift else None
         self.own_readings += frame is caller.frame
         if self._is_ahead(caller.site):
@@ -127,6 +129,8 @@ class _Clock:
         if self._conditions.clock_shift is not None and seconds > -DATE_STEP / 2:
             # It waits for a time that it noted under a later date, as a rate limiter does.
             seconds = max(seconds - round(seconds / DATE_STEP) * DATE_STEP, 0)
+        elif self._conditions.clock_lags_for and seconds > CLOCK_LAG / 2:
+            seconds = max(seconds - CLOCK_LAG, 0)
         real(seconds)
         if frame_owner(frame) in (Owner.USER, Owner.LIBRARY):
             self._ticks += math.ceil(seconds * 1e9 / _TICK_NS)
@@ -139,13 +143,15 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[
     The result tells how often the user's own lines have read a simulated clock.
     """
     clock = _Clock(conditions, sites)
+    lags = conditions.clock_lags_for and conditions.clock_start is None
+    shift = -CLOCK_LAG if lags else conditions.clock_shift
     if (undo := take_over(lambda: clock.read(sys._getframe(2)))) is not None:
         stack.callback(undo)
         for name in ("asctime", "ctime"):
             stack.callback(patch(time, name, clock.as_text))
-        if conditions.clock_shift:
-            file_times.shift(stack, conditions.clock_shift)
-    if conditions.clock_shift or conditions.clock_start is not None:
+        if shift:
+            file_times.shift(stack, shift)
+    if shift or conditions.clock_start is not None:
         stack.callback(patch(time, "sleep", clock.sleep))
     # Shifting a stopwatch would only break the ones that are already running.
     if conditions.clock_start is not None:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 # where none of the user's files or caches has expired.
 DATE_STEP = -(400 * 86400 + 7 * 3600 + 11 * 60 + 13.37)
 _NEAR_STEP = 13.0  # seconds; the step for a test that has not been offered false dates
+CLOCK_LAG = 67.0  # seconds; it changes the minute, the second and its last digit
 UNFILLED = -1
 
 
@@ -22,6 +23,8 @@ class Instruments(NamedTuple):
     describe_sites: bool = False  # note the stack of each line that reads entropy, a clock, ...
     perturbed_lines: frozenset[str] = frozenset()  # they get other entropy, time, fill or listings
     perturbed_fill: int | None = None  # the byte for those. With it, allocating lines are noted
+    trace_threads: bool = False  # trace the threads that the run starts, in place of its own
+    returns_to: frozenset[str] = frozenset()  # note what is returned to functions with these lines
     wait_from: int | None = None  # from this turn of the user's lines on, each waits for the GPU
     keep_from: int | None = None  # or none of their arrays is freed
 
@@ -36,11 +39,13 @@ class Conditions(NamedTuple):
     threads: int | None = None  # the size of native thread pools
     force_threads: bool = False  # even where the suite has fixed that
     serial: bool = False  # Python threads run one after another
+    thread_streams: bool | None = None  # threads draw from their own streams. False only watches
     contention: bool = False
     stall: "Side | None" = None  # the streams that are held back
     listing: int | None = None  # the number of an order for folder listings
     atomics: int | None = None  # and of a series of orders, as a GPU's, for ops on the CPU
     clock_shift: float | None = None  # seconds added to the wall clock. None forbids false dates
+    clock_lags_for: float = 0  # real seconds, during which the wall clock is CLOCK_LAG behind
     clock_start: float | None = None  # all clocks are simulated, from this time
     clock_rate: float = 1  # and go this fast
     clock_pattern: int = 0  # the number of a pattern of uneven ticks; 0 makes them even

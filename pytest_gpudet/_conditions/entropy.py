@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._conditions.draws import after_fork
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._patching.attributes import Undo, together
@@ -31,20 +32,21 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[
     draws: Counter[str] = Counter()
     forks: list[int] = []  # that led to this process, so that it draws unlike its siblings
 
-    def pinned(frame: FrameType, size: int) -> bytes | None:
+    def pinned(frame: FrameType, size: int, *, noted: bool = True) -> bytes | None:
         if (caller := find_caller(frame)) is None:
             return None
-        sites.note(caller, frame)
+        if noted:
+            sites.note(caller, frame)
         if conditions.entropy is None:
             return None
         draws[caller.route] += 1
         turn = draws[caller.route] // (_REPEATS if conditions.entropy_repeats else 1)
-        odd = caller.site in conditions.instruments.perturbed_lines
+        odd = noted and caller.site in conditions.instruments.perturbed_lines
         key = f"{conditions.entropy} {caller.route} {turn} {odd} {forks}"
         return hashlib.shake_128(key.encode()).digest(size)
 
-    def pinned_number(frame: FrameType) -> int | None:
-        data = pinned(frame, 8)
+    def pinned_number(frame: FrameType, *, noted: bool = True) -> int | None:
+        data = pinned(frame, 8, noted=noted)
         return None if data is None else int.from_bytes(data, "little")
 
     def urandom(frame: FrameType, real: Callable[..., bytes], size: int, *flags: int) -> bytes:
@@ -65,9 +67,12 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[
     stack.callback(patch(random, "seed", seed))
 
     def fork(frame: FrameType, real: Callable[[], int]) -> int:
-        number, child = pinned_number(frame), real()
+        # If the child is watched, it reports the lines that draw, and the fork gets no blame.
+        number, child = pinned_number(frame, noted=not conditions.children), real()
         if child == 0 and number is not None:  # `random` has just reseeded itself from entropy
             random.seed(number)
+            if conditions.children:
+                after_fork(conditions, number, sites)
             # With odd sites about, the child's other draws must not follow that of the fork.
             turn = 0 if conditions.entropy_repeats else draws.total()
             forks.append(turn if conditions.instruments.describe_sites else number)

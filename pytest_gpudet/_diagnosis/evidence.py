@@ -35,6 +35,9 @@ class Fact(enum.Enum):
         "Each run changes the value of the fixture {name}, which the next run then gets."
     )
 
+    DRAWS_IN_THREAD = "It draws from the global generator of {name}, in another thread."
+    DRAWS_BESIDE_THREAD = "It draws from the global generator of {name} while that thread runs."
+
     # Op by op
     REPLAYED = "{replays} replays on equal inputs gave {results} results."
     HELD = (
@@ -62,6 +65,7 @@ class Fact(enum.Enum):
     UNPAIRED = "Two traced runs took other paths: {steps:,} steps have no twin to be compared with."
     REORDERS = "It gives the same items in another order."
     GOES_THROUGH_SET = "It uses a set, and gives another result from equal inputs."
+    SET_OF_OBJECTS = "It goes through a set of objects, whose order follows their addresses."
     FIRST_SHOWS = "The difference first shows here. It may begin in what this line uses."
 
     # With streams held back
@@ -130,6 +134,19 @@ class Fact(enum.Enum):
     RAISES = "{setting} could not be tried: the test raises {error} under it."
     REPLACEMENT = "{name} gives the same bits every time."
     OWN_COPY = "Give the test a copy of the fixture's value, or the fixture function scope."
+    OWN_GENERATOR = (
+        "Give that thread a seeded generator of its own. A lock would not fix the order of the "
+        "draws."
+    )
+    MAY_STAY = "It needs no change once that thread has its own."
+    SEED_WORKER = (
+        "Python's random module reseeds itself from OS entropy in each forked process. Call "
+        "random.seed in the worker."
+    )
+    KEEP_ORDER = (
+        "Use a list, or dict.fromkeys to drop duplicates. PYTHONHASHSEED does not fix this order."
+    )
+    FIX_ORDER = "Put the items in a fixed order, by a key that is the same in every run."
     ADVICE = "{text}"
 
     # After a like failure

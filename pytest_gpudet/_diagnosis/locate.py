@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from pytest_gpudet._conditions.conditions import UNFILLED, Conditions, moved
+from pytest_gpudet._conditions.draws import FORKED
 from pytest_gpudet._diagnosis.diagnosis import Source
 from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._diagnosis.lab import Lab, once
@@ -13,16 +14,19 @@ from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._tracing.callees import POOLS
 from pytest_gpudet._tracing.divergence import Divergence
+from pytest_gpudet._tracing.trace import Trace
 from pytest_gpudet._tracing.workers import compare_workers
 from pytest_gpudet._values.difference import Difference, differences
 
 _FILL = 85  # makes ordinary numbers, where 255 would make NaNs
 _MOST_SITES = 8
 _KNOWN = {
+    "address": (Fact.SET_OF_OBJECTS(),),
     "order": (Fact.REORDERS(),),
     "set": (Fact.GOES_THROUGH_SET(),),
     "line": (Fact.FIRST_SHOWS(),),
 }
+_REMEDIES = {"address": (Fact.KEEP_ORDER(),), "order": (Fact.FIX_ORDER(),)}
 
 
 def filled(conditions: Conditions) -> Conditions:
@@ -40,9 +44,16 @@ def traced(conditions: Conditions, now: float | None = None) -> Conditions:
     return pinned.using(trace=True)
 
 
-def compared(a: Trial, b: Trial) -> Divergence | None:
+def _traces(a: Trial, b: Trial) -> list[Trace] | None:
     traces = [each.observed.trace for each in (a, b) if each.observed and each.observed.trace]
-    return Divergence(*traces) if len(traces) == 2 and a.result != b.result else None
+    return traces if len(traces) == 2 else None
+
+
+def compared(a: Trial, b: Trial) -> Divergence | None:
+    if a.result == b.result or not (traces := _traces(a, b)):
+        return None
+    one, other = (each.process and each.process.hash_seed for each in (a, b))
+    return Divergence(*traces, same_hash_seed=one == other)
 
 
 def sources(lab: Lab, comparison: Divergence | None) -> list[Source]:
@@ -56,8 +67,10 @@ def sources(lab: Lab, comparison: Divergence | None) -> list[Source]:
         elif "a CUDA graph" in lab.hidden_by:
             lab.remarks.append(Fact.IN_GRAPH())
             return []  # the first line to read the graph's output is not to blame
-    found = (Source(x.place, evidence=_KNOWN.get(x.kind, ()), library=x.library) for x in partings)
-    return merged(found)
+    return merged(
+        Source(x.place, 0, _KNOWN.get(x.kind, ()), _REMEDIES.get(x.kind, ()), x.library)
+        for x in partings
+    )
 
 
 def merged(found: Iterable[Source]) -> list[Source]:
@@ -106,8 +119,10 @@ def within_workers(lab: Lab, found: list[Source]) -> list[Source]:
     """Look within a pool's threads, since the line that only collects results is not to blame."""
     if found and not POOLS.match(found[0].place.op or ""):
         return found
-    conditions = traced(lab.base(), lab.now)._replace(serial=True).using(trace=False)
-    return sources(lab, compare_workers(lambda: lab.run(conditions)))
+    conditions = traced(lab.base(), lab.now)._replace(serial=True)
+    conditions = conditions.using(trace=False, trace_threads=True)
+    traces = _traces(lab.run(conditions), lab.run(conditions))
+    return sources(lab, compare_workers(*traces) if traces else None)
 
 
 @once
@@ -151,8 +166,10 @@ def readers_here(lab: Lab, pinned: Conditions, kind: str) -> list[Source]:
     def run(attempt: int, odd: frozenset[str]) -> list[Trial]:
         return [lab.run(moved(pinned, attempt).using(perturbed_lines=odd))]
 
-    places = list(lab.run(pinned).sites[kind].values())
-    return readers(lab, places, run, lab.afford(lab.runs_to_trust()))
+    sites = lab.run(pinned).sites
+    found = readers(lab, list(sites[kind].values()), run, lab.afford(lab.runs_to_trust()))
+    forked, remedy = sites.get(FORKED, {}), (Fact.SEED_WORKER(),)
+    return [x._replace(remedy=remedy) if x.place.where in forked else x for x in found]
 
 
 def allocations(lab: Lab, usual: Conditions, other: Conditions) -> list[Source]:

@@ -1,7 +1,8 @@
 """What the plugin needs from a numerical library. An adapter overrides what applies to it."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 Byte = int | Callable[[], int]
 """What to fill new memory with. A function is asked at each allocation."""
+
+AroundDraw = Callable[[FrameType], AbstractContextManager[object]]
 
 
 class Raw(NamedTuple):
@@ -72,6 +75,9 @@ class GlobalGenerator:
     def checkpoint(self) -> Undo:
         state = self.get_state()
         return lambda: self.set_state(state)
+
+    def guard_draws(self, around: AroundDraw) -> Undo | None:
+        """Until undone, make each draw in any thread within `around(frame of the caller)`."""
 
     def shield(self, seed: int | None) -> tuple[Undo, Callable[[], bool]]:
         """Prepare for an import, which draws from `seed`, or else from the present state.

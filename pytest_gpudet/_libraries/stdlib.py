@@ -1,12 +1,15 @@
 """Python's `random`."""
 
 import random
+import sys
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import GlobalGenerator, Library
-from pytest_gpudet._patching.attributes import Undo
+from pytest_gpudet._libraries.adapter import AroundDraw, GlobalGenerator, Library
+from pytest_gpudet._patching.attributes import Undo, together
+from pytest_gpudet._patching.functions import patch
 
 _SEARCHES = (2**14, 2**22)  # bytes; code that draws more than the last is taken to have seeded
 
@@ -36,6 +39,23 @@ class Random(Library, GlobalGenerator):
 
     def set_state(self, state: Any) -> None:
         self._generator.setstate(state)
+
+    def guard_draws(self, around: AroundDraw) -> Undo:
+        def draw(frame: FrameType, real: Callable[..., Any], *args: Any) -> Any:
+            with around(frame):
+                return real(*args)
+
+        def method(real: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *args: draw(sys._getframe(1), real, *args)
+
+        # Every other function of the module draws through these two methods.
+        undos: list[Undo] = []
+        generator = self._generator
+        for name in ("random", "getrandbits"):
+            undos.append(patch(random, name, draw))
+            setattr(generator, name, method(getattr(generator, name)))
+            undos.append(partial(vars(generator).pop, name, None))
+        return together(*undos)
 
     def shield(self, seed: int | None) -> tuple[Undo, Callable[[], bool]]:
         undo = self.checkpoint() if seed is None else self.replace(seed)

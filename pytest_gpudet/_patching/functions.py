@@ -80,6 +80,11 @@ def patch(holder: Any, name: str, handler: Handler) -> Undo:
     return undo
 
 
+def unpatched(value: object) -> Any:
+    """Return the function that a stand-in stands for, or else the value itself."""
+    return value.real if type(value) is _StandIn else value
+
+
 def _stand_in(holder: Any, name: str, real: Callable[..., Any]) -> _StandIn:
     if real not in _stand_ins:
         if isinstance(holder, ModuleType):
@@ -104,7 +109,7 @@ def _imported_builtins(module_count: int) -> dict[int, list[tuple[ModuleType, st
         file = vars(module).get("__file__") if type(module) is ModuleType else None
         if isinstance(file, str) and owner(file) in (Owner.USER, Owner.LIBRARY):
             for alias, value in list(vars(module).items()):
-                real = value.real if type(value) is _StandIn else value
+                real = unpatched(value)
                 if type(real) is BuiltinFunctionType:
                     found.setdefault(id(real), []).append((module, alias))
     return found

@@ -22,6 +22,7 @@ from pytest_gpudet._values.recorder import Key, Leaf, Origin
 _TIME_TYPES = ("float64", "float32", "int64")
 _MOST_TIMES = 2**20  # elements in one value
 _UNITS = (1, 1e3, 1e6, 1e9)  # in a second
+_DAY = 86400
 _STEPS = (20, 40, 10)  # seconds by which the clock is set ahead
 _NUDGE = 1 + 2**-8  # a change of rate that is too small to make a loop end at another turn
 # Rates that move a duration even if it is rounded, or if threads make it uneven.
@@ -40,6 +41,7 @@ class _Change(NamedTuple):
     rate: float = 1
     pattern: int = 0  # 0 stands for the first run's
     turn: int = 0  # tells apart runs that are otherwise alike
+    returns_to: frozenset[str] = frozenset()
 
 
 class _Outcome(NamedTuple):
@@ -66,7 +68,8 @@ class NoiseExperiments:
             return self._why_unreached(key, leaf)
         still, seen = self._leaf(key, _Change()), [leaf, *filter(None, [other])]
         if leaf.origin is Origin.HELD and self._is_scratch(key, seen):
-            return "it is scratch memory, which the test never wrote"
+            is_result = self._was_returned(key)
+            return None if is_result else "it is scratch memory, which the test never wrote"
         if still is None or all(each.bits == still.bits for each in seen):
             return None
         if leaf.dtype == f"{LIST_OF}int64" and self._are_identifiers(key, seen):
@@ -97,7 +100,7 @@ class NoiseExperiments:
                 clock_start=math.ceil(began) + change.ahead,  # whole, so durations keep their bits
                 clock_rate=change.rate,
                 clock_pattern=self._pattern + change.pattern,
-            )
+            ).using(returns_to=change.returns_to)
             trial = self._run(conditions, self._trial)
             given_out = range(last_id + 1, _last_process_id() + 1)
             self._outcomes[change] = _Outcome(trial, (began, time.time()), given_out)
@@ -142,6 +145,13 @@ class NoiseExperiments:
         others = [y, *(_bytes(each) for each in seen if each.data is not None)]
         return all(((x == each) | unwritten).all() for each in others)
 
+    def _was_returned(self, key: Key) -> bool:
+        """Whether a variable is just as one of the user's functions returned it."""
+        lines = frozenset(x.where for x in self._values.values() if x.origin is Origin.HELD)
+        trial = self._after(_Change(returns_to=lines)).trial
+        leaf, observed = trial.values.get(key), trial.observed
+        return leaf is not None and observed is not None and leaf.digest in observed.returned
+
     def _are_identifiers(self, key: Key, seen: Sequence[Leaf]) -> bool:
         """Whether each integer that varies is an aligned address, or a process that the run had."""
         x, given_out = self._elements(key), self._after(_Change()).process_ids
@@ -173,11 +183,11 @@ class NoiseExperiments:
         return None if left.any() else "it is a timestamp"
 
     def _real_times(self, key: Key, among: _Mask) -> _Mask:
-        """The elements that give the time from a clock that we cannot simulate, as a file's do."""
+        """The elements with a time that we cannot simulate: a file's, or one read at import."""
         for change in _Change(), _Change(ahead=_STEPS[0]):
             if among.any():
                 x, (began, ended) = self._elements(key, change), self._after(change).real_times
-                within = [(x / unit > began - 2) & (x / unit < ended + 2) for unit in _UNITS]
+                within = [(x / unit > began - _DAY) & (x / unit < ended + 2) for unit in _UNITS]
                 among = among & np.any(within, axis=0)
         return among
 

@@ -19,7 +19,12 @@ def repeat(
     def attempt(index: int, reference: Trial | None) -> Trial:
         if index < schedule.runs:
             is_last = last and index == total - 1
-            return run(schedule.conditions(seed, index), reference, last=is_last)
+            conditions = schedule.conditions(seed, index)
+            if reference is not None and schedule.has_lag(index):
+                from pytest_gpudet._runs.lag import run_lagging
+
+                return run_lagging(run, conditions, reference, last=is_last)
+            return run(conditions, reference, last=is_last)
         process = Process(hash_seed(seed, index - schedule.runs))
         conditions = schedule.conditions(seed, 0)
         try:

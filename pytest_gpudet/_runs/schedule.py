@@ -28,11 +28,16 @@ class Schedule:
     shake: Collection[str] = ()
     pin_entropy: bool = False
     may_differ: bool = False  # the runs go on after a difference, since one of them may yet raise
+    lags_clock: bool = False  # in one of its runs
 
     @property
     def runs(self) -> int:
         """The number of runs in this process, at one seed."""
         return self.repeats * self.devices
+
+    def has_lag(self, run: int) -> bool:
+        """Whether a run's clock is set back. It is a late run, so that other faults show first."""
+        return self.lags_clock and "clock" not in self.shake and run == max(self.repeats - 2, 1)
 
     def conditions(self, seed: int, run: int) -> Conditions:
         """Return the conditions of a run, counted from 0. Past the last, the devices start over."""

@@ -62,7 +62,7 @@ class Alignment:
             one.is_op
             and len(one.inputs) == len(other.inputs)
             and all(map(self.same, one.inputs, other.inputs))
-            and {self.in_b.get(each) for each in one.makers} == set(other.makers)
+            and tuple(map(self.in_b.get, one.makers)) == other.makers
             and not any(self._is_tainted(each) for each in one.makers)
         )
 

@@ -5,6 +5,7 @@ import re
 from types import FrameType, ModuleType
 
 from pytest_gpudet._libraries import registry
+from pytest_gpudet._patching.functions import unpatched
 from pytest_gpudet._patching.ownership import is_own
 from pytest_gpudet._patching.statements import (
     PASSING,
@@ -59,6 +60,7 @@ def _callee(node: ast.expr, frame: FrameType, *, passing: bool = False) -> tuple
 def _dotted(node: ast.expr, frame: FrameType) -> str | None:
     """Gives a library's public name for something, such as `numpy.random.Generator.random`."""
     value, whole = resolve(node, frame)
+    value = unpatched(value)
     if whole and isinstance(value, ModuleType):
         return None if is_own(value.__name__) else value.__name__
     if isinstance(node, ast.Subscript) and not whole:

@@ -7,6 +7,7 @@ from pytest_gpudet._tracing.alignment import Alignment
 from pytest_gpudet._tracing.idle_draws import idle_draws
 from pytest_gpudet._tracing.orders import Orders
 from pytest_gpudet._tracing.origins import origin_of
+from pytest_gpudet._tracing.trace import Trace
 from pytest_gpudet._values.difference import Difference, differences
 from pytest_gpudet._values.recorder import Key
 
@@ -14,11 +15,15 @@ from pytest_gpudet._values.recorder import Key
 class Suspect(NamedTuple):
     place: Place
     library: str = ""  # of the array that first differs
-    kind: Literal["op", "branch", "order", "set", "line"] = "line"
+    kind: Literal["op", "branch", "address", "order", "set", "line"] = "line"
     """What is known. Of a mere line, it is only that the difference first shows there."""
 
 
 class Divergence(Alignment):
+    def __init__(self, a: Trace, b: Trace, *, same_hash_seed: bool = False) -> None:
+        super().__init__(a, b)
+        self.same_hash_seed = same_hash_seed  # only addresses can then give a set another order
+
     def suspects(self) -> list[Suspect]:
         """Returns where the runs first differ, and each later op with a generator of its own.
 
@@ -56,8 +61,11 @@ class Divergence(Alignment):
         orders, steps = Orders(self), self.a.steps
         values = (n for n in differing if any(x.is_value for x, _ in self.unequal(n)))
         found = []
-        for number in orders.behind(next(values, start)) or orders.behind(start):
-            if number in orders.reorders:
+        behind = orders.behind(next(values, start)) or orders.behind(start)
+        for number in behind or orders.within(start):
+            if steps[number].by_address and self.same_hash_seed:
+                found.append(Suspect(steps[number].place._replace(op=None), kind="address"))
+            elif number in orders.reorders:
                 found.append(Suspect(steps[number].place._replace(op=None), kind="order"))
             elif steps[number].has_set:
                 found.append(Suspect(steps[number].place._replace(op=None), kind="set"))

@@ -2,14 +2,16 @@
 
 import ast
 from collections.abc import Iterator
+from itertools import islice
 from types import FrameType, MethodDescriptorType
 from typing import Any
 
 import xxhash
 
 from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve
+from pytest_gpudet._tracing.builder import generator_state
 from pytest_gpudet._tracing.trace import Flow, Use
-from pytest_gpudet._values.walk import SCALARS, package_of, walk
+from pytest_gpudet._values.walk import CODE, SCALARS, package_of, walk
 
 _MOST_ITEMS = 64  # of a container, by which its order is known
 _MOST_MEMBERS = 200_000
@@ -96,3 +98,28 @@ def has_set(statement: Statement, frame: FrameType) -> bool:
     return statement.displays_set or any(
         each is set or each is frozenset or issubclass(type(each), _SETS) for each in values
     )
+
+
+def by_address(statement: Statement, frame: FrameType) -> bool:
+    """Whether a statement names a set of objects that hash by address, or makes a set of them.
+
+    The members of a set that no variable holds cannot be seen, so what the statement names counts.
+    """
+    values = [resolve(node, frame)[0] for _, node, _ in statement.names]
+    if any(map(generator_state, values)):  # a draw may be what makes its result differ
+        return False
+    sets = [each for each in values if issubclass(type(each), _SETS)]
+    if sets:
+        return any(_hashes_address(x) for each in sets for x in islice(each, _MOST_ITEMS))
+    data = (x for x in values if x is not UNKNOWN and not issubclass(type(x), CODE))
+    found = (x for each in data for x in walk("", each, lambda _: False, depth=2, most=_MOST_ITEMS))
+    return any(_hashes_address(each.value) for each in found)
+
+
+def _hashes_address(value: Any) -> bool:
+    kind = type(value)
+    if kind is tuple:
+        return any(map(_hashes_address, value))
+    function: object = kind.__hash__
+    is_tensor = getattr(function, "__qualname__", "") == "Tensor.__hash__"  # it returns the id
+    return value is not None and (function is object.__hash__ or is_tensor)

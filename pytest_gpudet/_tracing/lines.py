@@ -15,7 +15,7 @@ from pytest_gpudet._patching.ownership import Owner, owner
 from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve, statements_of
 from pytest_gpudet._tracing.builder import TraceBuilder, generator_state, scalars_in
 from pytest_gpudet._tracing.callees import library_call
-from pytest_gpudet._tracing.flows import flow, flows_of, has_set
+from pytest_gpudet._tracing.flows import by_address, flow, flows_of, has_set
 from pytest_gpudet._tracing.trace import Flow, Reading, Step, Summary
 from pytest_gpudet._values.recorder import Origin
 from pytest_gpudet._values.run import Run
@@ -173,6 +173,9 @@ class LineTracer:
             if value is UNKNOWN or (assigned and not ended):
                 continue
             yield from self._builder.read(text, value, objects=ended)
+            if assigned and hasattr(type(value), "named_parameters") and has_set(statement, frame):
+                # Tell which layer a set has given. No op shows that, if the layer is overwritten.
+                yield from self._builder.read(text, next(value.parameters(), None))
             is_new = assigned and statement.makes and sum(each is value for each in values) == 1
             if is_new and (state := generator_state(value)):  # it has just been seeded
                 yield Reading(text, state, True)
@@ -203,7 +206,9 @@ class LineTracer:
         where = f"{frame.f_code.co_filename}:{line}"
         place, hides = Place(where, (*callers, where), op), hides or statement.seeds
         step = Step(place, tuple(readings), statement.computes, hides=hides, flows=tuple(flows))
-        self._builder.add(step._replace(has_set=has_set(statement, frame)))
+        if has_set(statement, frame):
+            step = step._replace(has_set=True, by_address=by_address(statement, frame))
+        self._builder.add(step)
 
 
 def _caller(frame: FrameType) -> tuple[FrameType | None, bool]:

@@ -5,6 +5,7 @@ each difference that begins at one is followed forward, from variable to variabl
 """
 
 from collections.abc import Iterable
+from itertools import zip_longest
 from typing import NamedTuple, TypeAlias
 
 from pytest_gpudet._tracing.alignment import Alignment
@@ -59,10 +60,22 @@ class Orders:
             return sorted(self._at[number])
         found = set(self._at.get(line_of(pairs.a, number) or -1, _NONE))
         # Its input was made at another turn of a loop, as a layer's weights may be.
-        for maker in (each for each in one.makers if pairs.in_b.get(each) not in other.makers):
+        theirs = [pairs.in_a.get(each) for each in other.makers]
+        unlike = (pair for pair in zip_longest(one.makers, theirs) if pair[0] != pair[1])
+        for maker in {each for pair in unlike for each in pair if each is not None}:
             if (line := line_of(pairs.a, maker)) is not None and line in self._at:
                 found |= self._at[line] or ({line} if pairs.a.steps[line].has_set else set())
         return sorted(found)
+
+    def within(self, number: int) -> list[int]:
+        """Return the earlier steps that took an order from a set, in calls from this step's line.
+
+        A callback may change what a trace cannot see, such as a layer's flags.
+        """
+        steps = self._pairs.a.steps
+        line = steps[number].place.where
+        starts = (n for n, found in self._at.items() if n < number and n in found)
+        return [n for n in starts if steps[n].has_set and line in steps[n].place.stack[:-1]]
 
     def _follow(self, number: int) -> None:
         variables = list(self._variables(number))

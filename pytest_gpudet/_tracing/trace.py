@@ -59,11 +59,12 @@ class Step(NamedTuple):
     computes: bool = True
     is_op: bool = False
     inputs: tuple[Summary, ...] = ()  # an op's numbers, views, and tensors that no traced op made
-    makers: tuple[int, ...] = ()  # the steps that made its other inputs
+    makers: tuple[int, ...] = ()  # the steps that made its other inputs, in their order
     draws: bool = False  # an op that was given a generator
     hides: bool = False  # a statement that may send what it sees out of our sight
     flows: tuple[Flow, ...] = ()  # a statement's variables
     has_set: bool = False  # a statement that names a set, or makes one
+    by_address: bool = False  # and a set that it names or makes may be ordered by address
     anchors: tuple[str, ...] = ()  # its stack, in terms that survive an edit or a move of the files
 
 

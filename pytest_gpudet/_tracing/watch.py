@@ -36,6 +36,7 @@ class Observed:
     emulation: Emulation | None
     trace: Trace | None = None
     varying: list[VaryingOp] = field(default_factory=list)
+    returned: set[str] = field(default_factory=set)  # see `note_returns`
 
 
 def watch(

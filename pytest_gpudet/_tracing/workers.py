@@ -4,37 +4,38 @@ An ordinary trace leaves them alone, since it would disturb the very race that i
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from contextlib import ExitStack
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._tracing.builder import TraceBuilder
 from pytest_gpudet._tracing.divergence import Divergence
 from pytest_gpudet._tracing.lines import LineTracer, follow
 from pytest_gpudet._tracing.trace import Trace
+from pytest_gpudet._tracing.watch import Observed
 from pytest_gpudet._values.run import Run
 
 
-def compare_workers(run: Callable[[], object]) -> Divergence:
-    """Traces two runs. Lines that saw the same are left out, since tasks may come in any order."""
-    traces = _trace(run), _trace(run)
-    one, other = map(_by_line, traces)
-    unlike = ([x for x in t.steps if one[x.place.stack] != other[x.place.stack]] for t in traces)
-    return Divergence(*(Trace(tuple(steps)) for steps in unlike))
-
-
-def _trace(run: Callable[[], object]) -> Trace:
+def trace_threads(stack: ExitStack, observed: Observed) -> None:
+    """Trace the threads that start before `stack` closes, by when `observed` has the trace."""
     builder, is_over = TraceBuilder(), False
 
     def is_paused() -> bool:  # a thread may outlive the run
         return is_over or registry.import_depth > 0
 
-    undo = follow(LineTracer(builder, Run(0)).enter, is_paused, new_threads=True)
-    try:
-        run()
-    finally:
+    def finish() -> None:
+        nonlocal is_over
         is_over = True
-        undo()
-    return builder.build()
+        observed.trace = builder.build()
+
+    stack.callback(finish)
+    stack.callback(follow(LineTracer(builder, Run(0)).enter, is_paused, new_threads=True))
+
+
+def compare_workers(*traces: Trace) -> Divergence:
+    """Compare two such traces. Tasks may come in any order, so lines that saw the same agree."""
+    one, other = map(_by_line, traces)
+    unlike = ([x for x in t.steps if one[x.place.stack] != other[x.place.stack]] for t in traces)
+    return Divergence(*(Trace(tuple(steps)) for steps in unlike))
 
 
 def _by_line(trace: Trace) -> dict[object, Counter[object]]:

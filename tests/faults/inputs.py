@@ -68,13 +68,27 @@ def test_two_losses_after_one_seed(fixed):
 
 
 def _draw(seed):
-    return (random if seed is None else random.Random(seed)).random()
+    return (random if seed is None else random.Random(seed)).random()  # culprit
 
 
 @fault("unseeded-entropy")
 def test_a_forked_worker_reseeds_random(fixed):
-    with multiprocessing.get_context("fork").Pool(1) as pool:  # culprit
+    with multiprocessing.get_context("fork").Pool(1) as pool:
         return pool.apply(_draw, [1 if fixed else None])
+
+
+def _shuffled(seed):
+    random.getrandbits(8)  # for a name, which reaches no result
+    if seed is not None:
+        random.seed(seed)
+    random.shuffle(order := list(range(20)))  # culprit
+    return order
+
+
+@fault("unseeded-entropy")
+def test_a_forked_worker_that_draws_twice(fixed):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(_shuffled, [1 if fixed else None])
 
 
 @fault("unseeded-entropy")

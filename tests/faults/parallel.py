@@ -52,6 +52,23 @@ def test_a_pool_that_shares_a_generator(fixed):
     return np.array(noise)
 
 
+def _load(rng):
+    threading.Event().wait(hardware.random() / 500)
+    return rng.normal(size=4)  # culprit
+
+
+@fault("race")
+def test_a_prefetching_thread_that_uses_the_global_generator(fixed):
+    rng, outputs = np.random.default_rng(0) if fixed else np.random, []
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(6):
+            batch = pool.submit(_load, rng)
+            threading.Event().wait(hardware.random() / 500)
+            mask = np.random.random(4) < 0.9
+            outputs.append(batch.result() * mask)
+    return outputs
+
+
 def _copy_on_another_stream(x, fixed):
     """A stand-in for a missing stream wait, which blocking launches hide."""
     waits = fixed or os.environ.get("CUDA_LAUNCH_BLOCKING")

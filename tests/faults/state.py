@@ -7,7 +7,7 @@ import os
 import numpy as np
 
 from pytest_gpudet import deterministic
-from tests.faults import fault
+from tests.faults import fault, hardware
 
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype = ctypes.c_void_p
@@ -60,6 +60,21 @@ def test_a_seed_from_the_process_id(fixed):
 def test_a_seed_from_an_address(fixed):
     noise = np.random.default_rng(1 if fixed else id(np.ndarray)).random(4)  # culprit
     return noise + 1
+
+
+class _Layer:
+    def __init__(self, norm):
+        self.norm = norm
+
+
+@fault("hash-order")
+def test_a_sum_over_a_set_of_objects(fixed):
+    spare = [_Layer(0) for _ in range(hardware.randrange(200))]  # moves the others in memory
+    layers = [_Layer(each) for each in np.random.lognormal(0, 3, 200).tolist()]
+    unique = dict.fromkeys(layers) if fixed else set(layers)
+    norms = [layer.norm for layer in unique]  # culprit
+    del spare
+    return np.cumsum(norms)[-50:].std(keepdims=True)
 
 
 @fault("uninitialized-memory")

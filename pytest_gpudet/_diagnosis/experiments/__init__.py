@@ -16,6 +16,7 @@ from pytest_gpudet._diagnosis.experiments import (
     in_process,
     ops,
     order,
+    shared,
     state,
     streams,
 )
@@ -75,6 +76,7 @@ IN_PROCESS: Sequence[Experiment] = (
         lambda lab: {"clock_start": lab.now, "children": True},
         reads="clock",
     ),
+    shared.shared_generator,
     Cures(
         None, "one thread in each native pool", lambda lab: {"threads": 1, "force_threads": True}
     ),
@@ -118,5 +120,6 @@ EXPERIMENTS: Sequence[Experiment] = (
     fresh_process.base_seed,
     ops.any_ops,
     streams.held_back,
+    shared.set_by_address,
     in_process.by_elimination,
 )

@@ -76,20 +76,25 @@ class Cures:
             return None
         if self.reads is not None and not lab.run(changed).sites.get(self.reads):
             return None
-        cured = lab.sample(changed, lab.runs_to_trust())
-        raised_before = any(each and each.error for each in (control.first, control.other))
-        if cured.changes or (cured.first.error and not raised_before):
+        unchanged = lab.base()._replace(children=changed.children)
+        if (runs := cured_runs(lab, changed, unchanged)) is None:
             return None
-        # The control again: a state may have settled meanwhile, and a race's rate moves with load.
-        again = lab.base()._replace(children=changed.children)
-        if not lab.sample(again, 2 * lab.runs_to_trust()).changes:
-            return None
-        evidence = [Fact.CURED(what=self.what, runs=cured.runs, **control.counts)]
+        evidence = [Fact.CURED(what=self.what, runs=runs, **control.counts)]
         if self.cause is None or self.reads is None:
             return _by_size_and_chance(lab, evidence)
         sources = partial(locate.readers_here, lab, changed, self.reads)
         probe = probes.Reading(self.reads)
         return Conclusion(self.cause, evidence, sources, steady=changed, probe=probe)
+
+
+def cured_runs(lab: Lab, changed: Conditions, unchanged: Conditions) -> int | None:
+    """Return how many runs agree under a change, if enough do and runs without it still vary."""
+    control, cured = lab.control(), lab.sample(changed, lab.runs_to_trust())
+    raised_before = any(each and each.error for each in (control.first, control.other))
+    if cured.changes or (cured.first.error and not raised_before):
+        return None
+    # The control again: a state may have settled meanwhile, and a race's rate moves with load.
+    return cured.runs if lab.sample(unchanged, 2 * lab.runs_to_trust()).changes else None
 
 
 def _by_size_and_chance(lab: Lab, evidence: Sequence[Evidence]) -> Conclusion:

@@ -19,19 +19,23 @@ _MOST_TURNS = 2**20
 
 def if_likely(lab: Lab) -> Conclusion | None:
     """Holds streams back, unless the test is steady: its race would not be why it failed."""
-    if not driver.has_started():
+    if not _uses_gpu(lab):
         return None
     return held_back(lab) if lab.findings.last.conditions.stall or lab.control().changes else None
 
 
 @once
 def held_back(lab: Lab) -> Conclusion | None:
-    if not driver.has_started():
+    if not _uses_gpu(lab):
         return None
     failed = lab.findings.last.conditions
     filled = failed if failed.gpu_fill is not None else failed._replace(gpu_fill=_FILLS[0])
     sides = sorted(_SIDES, key=lambda side: side != (failed.stall or "others"))
     return next(filter(None, (_try(lab, filled._replace(stall=side)) for side in sides)), None)
+
+
+def _uses_gpu(lab: Lab) -> bool:
+    return lab.findings.first.used_gpu or driver.has_started()
 
 
 def _try(lab: Lab, late: Conditions) -> Conclusion | None:

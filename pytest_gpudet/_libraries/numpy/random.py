@@ -1,17 +1,37 @@
 """NumPy's global generator. Copying its state takes 100 us, so whole generators are swapped."""
 
 import ctypes
+import sys
+import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from copy import deepcopy
 from functools import partial
 from time import process_time_ns
 from typing import Any
 
-from pytest_gpudet._libraries.adapter import GlobalGenerator, Library
+from pytest_gpudet._libraries.adapter import AroundDraw, GlobalGenerator, Library
 from pytest_gpudet._patching.attributes import Undo
 
 _MT19937_BYTES = 625 * 4  # the key and the position in it
 _LONGEST_SEARCH = 2**27  # words; code that draws more is taken to have set the state
+
+
+class _Lock(threading.local):
+    """Passes for a lock, and enters `around` instead. That may take the lock again."""
+
+    def __init__(self, around: AroundDraw) -> None:
+        self._around = around
+        self._entered: list[ExitStack] = []
+
+    def __enter__(self) -> None:
+        self._entered.append(stack := ExitStack())
+        if len(self._entered) == 1:
+            stack.enter_context(self._around(sys._getframe(1)))
+
+    def __exit__(self, *exception: object) -> None:
+        self._entered[-1].close()
+        self._entered.pop()
 
 
 class NumPyRandom(Library, GlobalGenerator):
@@ -47,7 +67,7 @@ class NumPyRandom(Library, GlobalGenerator):
         return None
 
     def seed(self, seed: int) -> None:
-        if type(self._get()) is not self.module.MT19937:
+        if not isinstance(self._get(), self.module.MT19937):
             self._set(self.module.MT19937(0))
         self._random.seed(seed)
 
@@ -63,6 +83,23 @@ class NumPyRandom(Library, GlobalGenerator):
         state = self._random.get_state(legacy=False)
         inner = state.pop("state")
         return state, {key: x.tobytes() if hasattr(x, "tobytes") else x for key, x in inner.items()}
+
+    def guard_draws(self, around: AroundDraw) -> Undo | None:
+        """Every draw holds its bit generator's lock, so swap in a copy that has ours."""
+        outer, state = self.get_state()
+        if not isinstance(outer, self.module.MT19937):
+            return None
+        guarded = type("MT19937", (self.module.MT19937,), {"lock": _Lock(around)})(0)
+        self._set(guarded)
+        self._random.set_state(state)
+
+        def undo() -> None:
+            if self._get() is guarded:
+                state = self._random.get_state(legacy=False)
+                self._set(outer)
+                self._random.set_state(state)
+
+        return undo
 
     def replace(self, seed: int) -> Undo:
         outer, state = self._get(), self._state_if_gaussian_cached()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from pytest_gpudet._libraries.adapter import GlobalGenerator
+from pytest_gpudet._libraries.adapter import AroundDraw, GlobalGenerator
 from pytest_gpudet._libraries.problems import is_cuda_error
 from pytest_gpudet._patching.attributes import Undo
 
@@ -87,6 +87,11 @@ class TorchRandom(GlobalGenerator):
         # CUDA starting is no draw, so a GPU counts only once it has moved from its seed.
         offsets = {index: at for index, (_, at) in enumerate(self._gpu_states()) if at}
         return state_bytes(self._cpu), offsets
+
+    def guard_draws(self, around: AroundDraw) -> Undo:
+        from pytest_gpudet._libraries.torch.draws import guard_draws
+
+        return guard_draws(around)
 
     def shield(self, seed: int | None) -> tuple[Undo, Callable[[], bool]]:
         undo = self.checkpoint()

@@ -10,7 +10,7 @@ from pytest_gpudet._libraries.ops import OpLog
 from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES, is_plain
 from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, tensors
 
-Inputs: TypeAlias = tuple[set[int], list[object]]
+Inputs: TypeAlias = tuple[list[int], list[object]]
 
 
 class Record(Stage):
@@ -31,11 +31,11 @@ class Record(Stage):
 
     def inputs(self, call: Call) -> Inputs:
         """The steps that made its tensors, and a measure of all that came from elsewhere."""
-        makers, others = set[int](), list[object]()
+        makers, others = list[int](), list[object]()
         for each in call.tensors:
             made = self._makers.get(id(storage := _storage(each)))
             if made is not None and made[0]() is storage:
-                makers.add(made[1])
+                makers.append(made[1])
             elif call.kind.overwrites and each is call.args[0]:
                 others.append(is_plain(each) and repr((each.dtype, each.shape, each.stride())))
             else:

@@ -1,0 +1,51 @@
+"""Set the wall clock back by about a minute, in one of an audit's runs.
+
+The runs of a quick test fall within one second, so `int(time.time())` gives them all one seed.
+"""
+
+import time
+
+import numpy as np
+
+from pytest_gpudet._conditions.conditions import CLOCK_LAG, Conditions
+from pytest_gpudet._runs.trials import Runner, Trial
+from pytest_gpudet._values.distance import numbers
+from pytest_gpudet._values.recorder import Leaf
+
+_UNITS = (60, 1, 1e-3, 1e-6, 1e-9)  # in seconds
+
+
+def run_lagging(run: Runner, conditions: Conditions, reference: Trial, *, last: bool) -> Trial:
+    """Make a run on a clock that lags. If that says nothing of the results, use the true clock.
+
+    Sound code may raise there, as it compares a server's time with ours, or it may keep waiting
+    for a time that an earlier run noted.
+    """
+    began, patience = time.time(), 3 * reference.seconds + 2
+    trial = run(conditions._replace(clock_lags_for=patience), reference, last=last)
+    if not (trial.fails(reference) or trial.skipped):
+        return trial
+    a, b = reference.values, trial.values
+    if trial.error or trial.skipped or trial.seconds >= patience:
+        why = "the test does not run the same way on it"
+        reference.left_out = reference.left_out | {"the run on a clock that was set back": why}
+    elif a.keys() != b.keys() or not all(_agree(a[key], b[key], began) for key in a):
+        return trial
+    return run(conditions, reference, last=last)
+
+
+def _agree(true: Leaf, lagging: Leaf, now: float) -> bool:
+    """Whether two values are equal, or were never recorded and only tell the time of day."""
+    if true.bits == lagging.bits or not true.is_doubtful:
+        return true.bits == lagging.bits
+    is_float = "float" in true.dtype or "complex" in true.dtype
+    if not (is_float or (true.shape and ("int" in true.dtype or "bool" in true.dtype))):
+        return True  # text, a datetime or one integer, such as the minute
+    if true.type != lagging.type or true.data is None or lagging.data is None:
+        return False
+    x, y = (np.concatenate(list(numbers(each))) for each in (true, lagging))
+    moved = (x - y)[(x != y) & ~np.isnan(x)]
+    # A timestamp may be rounded to the minute, and so move by one minute or by two.
+    is_timestamp = np.any([abs(moved * unit - CLOCK_LAG) < 60 for unit in _UNITS], axis=0)
+    fields = np.subtract(time.localtime(now)[:8], time.localtime(now - CLOCK_LAG)[:8])
+    return bool((is_timestamp | np.isin(moved, fields)).all())
