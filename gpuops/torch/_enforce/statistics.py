@@ -1,0 +1,118 @@
+"""Histograms, scans and order statistics."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuops.torch._enforce.tensors import has_dim
+
+
+def has_weights(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> bool:
+    return weights is not None and x.dim() == 1 and weights.shape == x.shape
+
+
+def bincount(x: Tensor, weights: Tensor, minlength: int = 0) -> Tensor:
+    is_valid = x.numel() and minlength >= 0 and not x.is_floating_point() and x.dtype != torch.bool
+    low, high = (each.item() for each in x.aminmax()) if is_valid else (-1, -1)
+    if low < 0:
+        return torch.bincount(x, None, minlength)  # which raises, or has nothing to count
+    weights = weights if weights.dtype == torch.float32 else weights.double()
+    return weights.new_zeros(max(high + 1, minlength)).scatter_add_(0, x.long(), weights)
+
+
+def can_histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> bool:
+    return bins > 0 and (x.is_floating_point() or (x.is_cuda and not x.is_complex()))
+
+
+def histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
+    """Count in integers, whose sum has no order."""
+    if low == high and x.numel():
+        low, high = (each.item() for each in x.aminmax())
+    if low == high:
+        low, high = low - 1, high + 1
+    if not (math.isfinite(low) and math.isfinite(high)):
+        raise RuntimeError(f"torch.histc: range of [{low}, {high}] is not finite")
+    if low > high:
+        raise RuntimeError("torch.histc: max must be larger than min")
+    values = x.reshape(-1) if x.is_floating_point() else x.reshape(-1).long()
+    # The width is rounded as PyTorch rounds it. CUDA would multiply by a number's reciprocal.
+    width = values.new_full((), high) - values.new_full((), low)
+    rounding = None if x.is_floating_point() else "floor"
+    places = (values - low).mul_(bins).div_(width, rounding_mode=rounding)
+    places = places.clamp_(0, bins - 1).masked_fill_(values.clamp(low, high) != values, bins)
+    return torch.bincount(places.int(), None, bins + 1)[:bins].to(x.dtype)
+
+
+def is_flat_scan(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> bool:
+    """CUDA scans with an open order only where the one row holds every element."""
+    rounds = (dtype or x.dtype).is_floating_point or (dtype or x.dtype).is_complex
+    return rounds and x.numel() > 2 and has_dim(x, dim) and x.shape[dim] == x.numel()
+
+
+def scan(function: Callable[..., Tensor], x: Tensor, dim: int, **options: Any) -> Tensor:
+    """Scan two copies of the row, since the kernel for several rows has a fixed order."""
+    return function(x.reshape(1, -1).expand(2, -1), 1, **options)[0].view(x.shape).clone()
+
+
+def can_take_median(x: Tensor, dim: int, keepdim: bool = False) -> bool:
+    is_ordered = not x.is_complex() and x.dtype != torch.bool
+    return bool(is_ordered and has_dim(x, dim) and (x.shape or [1])[dim])
+
+
+def has_kth_value(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> bool:
+    return can_take_median(x, dim) and 1 <= k <= (x.shape or [1])[dim]
+
+
+def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    rows = _rows(x, dim)
+    return _chosen(x, dim, keepdim, rows, _smallest(rows, k), k)
+
+
+def median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    rows = _rows(x, dim)
+    k = (rows.shape[-1] + 1) // 2
+    # Any NaN is among the largest, and is then the result.
+    value = rows.topk(rows.shape[-1] - k + 1, sorted=False).values.amin(-1, keepdim=True)
+    return _chosen(x, dim, keepdim, rows, value, k)
+
+
+def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    if not x.is_floating_point():
+        return median(x, dim, keepdim)
+    rows = _rows(x, dim)
+    is_nan = rows.isnan()
+    nans, middle = is_nan.cumsum(-1, dtype=torch.int32), (rows.shape[-1] + 1) // 2
+    k = (rows.shape[-1] + 1 - nans[..., -1:]) >> 1
+    # Count just enough NaNs as smallest to bring the median of each row to the middle.
+    shifted = rows.masked_fill(is_nan.logical_and_(nans <= middle - k), -math.inf)
+    return _chosen(x, dim, keepdim, rows, _smallest(shifted, middle), k)
+
+
+def _rows(x: Tensor, dim: int) -> Tensor:
+    return x.transpose(dim, -1).contiguous() if x.dim() else x.view(1)
+
+
+def _smallest(rows: Tensor, k: int) -> Tensor:
+    return rows.topk(k, largest=False, sorted=False).values.amax(-1, keepdim=True)
+
+
+def _chosen(
+    x: Tensor, dim: int, keepdim: bool, rows: Tensor, value: Tensor, k: Any
+) -> tuple[Tensor, Tensor]:
+    """Return the element of this value that a stable sort puts kth, or else the first NaN."""
+    # Ties are in the order of their indices. Every NaN ties with a value that is NaN.
+    is_nan = value.isnan()
+    is_tie = torch.where(is_nan, rows != rows, rows == value)
+    rank = (k - (rows < value).sum(-1, keepdim=True, dtype=torch.int32)).masked_fill_(is_nan, 1)
+    index = torch.searchsorted(is_tie.cumsum(-1, dtype=torch.int32), rank)
+
+    def shaped(result: Tensor) -> Tensor:
+        if not x.dim():
+            return result.view(())
+        result = result.transpose(dim, -1)
+        return (result if keepdim else result.squeeze(dim)).contiguous()
+
+    return shaped(rows.gather(-1, index)), shaped(index)
