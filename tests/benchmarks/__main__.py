@@ -6,7 +6,17 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.benchmarks import atomics, comparing, diagnosis, locating, margins, plugin, scripts
+from tests.benchmarks import (
+    atomics,
+    comparing,
+    corpus,
+    diagnosis,
+    enforce,
+    locating,
+    margins,
+    plugin,
+    scripts,
+)
 from tests.benchmarks.row import Row
 
 _SUITES = {
@@ -17,6 +27,8 @@ _SUITES = {
     "comparing": comparing.rows,
     "atomics": atomics.rows,
     "margins": margins.rows,
+    "corpus": corpus.rows,
+    "enforce": enforce.rows,
 }
 GROUPS = (*_SUITES, "gpuops", "gpu")
 _LINE = "{:<44} {:<26} {:>6} {:>8}  {:<5} {}"
