@@ -59,6 +59,7 @@ def ties():
 
 
 CURES, REFUSES, MISSES = "steady", "raises", "varies"
+CURED_LATELY = CURES if VERSION >= (2, 16) else REFUSES
 # Sums, by what the switch does to them.
 SUMS = {
     "index_add": (CURES, lambda: z(5, 8).index_add(0, i(5, N), r(N, 8))),
@@ -90,11 +91,15 @@ SUMS = {
     "adaptive_max_pool3d": (MISSES, lambda: F.adaptive_max_pool3d(r(1, 2, 7, 7, 7), 5)),
     "avg_pool3d": (REFUSES, lambda: F.avg_pool3d(r(20, 30, 5, 5, 5), 3, 2)),
     "max_pool3d": (REFUSES, lambda: F.max_pool3d(r(1, 2, 7, 7, 7), 3, 1)),
+    "max_pool3d, with indices": (
+        CURES if VERSION >= (2, 13) else REFUSES,
+        lambda: F.max_pool3d(r(1, 2, 7, 7, 7), 3, 1, return_indices=True)[0],
+    ),
     "fractional_max_pool2d": (REFUSES, lambda: F.fractional_max_pool2d(r(2, 2, 15, 15), 4, 11)),
     "fractional_max_pool3d": (REFUSES, lambda: F.fractional_max_pool3d(r(1, 2, 8, 8, 8), 3, 5)),
     "linear": (REFUSES, lambda: resized("linear", 50)),
     "bilinear": (CURES, lambda: resized("bilinear", 9, 9)),
-    "trilinear": (CURES if VERSION >= (2, 8) else REFUSES, lambda: resized("trilinear", 4, 4, 4)),
+    "trilinear": (CURES if VERSION >= (2, 9) else REFUSES, lambda: resized("trilinear", 4, 4, 4)),
     "bicubic": (REFUSES, lambda: resized("bicubic", 9, 9)),
     "bilinear, antialias": (REFUSES, lambda: resized("bilinear", 20, 20, by=0.4, antialias=True)),
     "bicubic, antialias": (REFUSES, lambda: resized("bicubic", 9, 9, antialias=True)),
@@ -112,8 +117,8 @@ SUMS = {
         REFUSES,
         lambda: F.cross_entropy(r(64, 3, 9), i(4, 64, 9), torch.rand(3), ignore_index=3),
     ),
-    "ctc_loss": (REFUSES, lambda: ctc(230)),
-    "ctc_loss, flat targets": (REFUSES, lambda: ctc(230, flat=True)),
+    "ctc_loss": (CURED_LATELY, lambda: ctc(230)),
+    "ctc_loss, flat targets": (CURED_LATELY, lambda: ctc(230, flat=True)),
     "attention": (CURES, lambda: attention(200)),
     "attention, dropout": (CURES, lambda: attention(200, dropout_p=0.1, is_causal=True)),
     "attention, causal": (CURES, lambda: attention(300, 200, is_causal=True)),
@@ -182,8 +187,8 @@ WINNERS = {
         ),
     ),
     "multinomial": (CURES, _drawn),
-    "median": (REFUSES, lambda: _tied(lambda x: x.median(1))),
-    "nanmedian": (REFUSES, lambda: _tied(lambda x: x.nanmedian(-1, keepdim=True))),
+    "median": (CURED_LATELY, lambda: _tied(lambda x: x.median(1))),
+    "nanmedian": (CURED_LATELY, lambda: _tied(lambda x: x.nanmedian(-1, keepdim=True))),
 }
 if VERSION < (2, 10):
     WINNERS["kthvalue"] = REFUSES, lambda: _tied(lambda x: x.kthvalue(50, 1))
@@ -207,13 +212,13 @@ STEADY = {
     "scan of rows": (CURES, lambda: r(2, 20_000).cumsum(1)),
     "scan of integers": (CURES, lambda: i(9, 60_000).cumsum(0)),
     "histc": (REFUSES, lambda: torch.histc(r(N).detach(), 9)),
-    "median with no ties": (REFUSES, lambda: r(5, 99).median(1)),
+    "median with no ties": (CURED_LATELY, lambda: r(5, 99).median(1)),
     "even pooling": (REFUSES, lambda: F.adaptive_avg_pool2d(r(2, 2, 12, 12), 4)),
     "narrow reflection": (REFUSES, lambda: F.pad(r(2, 4, 30), (3, 3), "reflect")),
     "shrinking": (CURES, lambda: resized("bilinear", 20, 20, by=0.4)),
     "loss of two images": (REFUSES, lambda: F.cross_entropy(r(2, 3, 5, 5), i(3, 2, 5, 5))),
     "loss of rows": (CURES, lambda: F.cross_entropy(r(64, 3), i(3, 64))),
-    "short ctc_loss": (REFUSES, lambda: ctc(40)),
+    "short ctc_loss": (CURED_LATELY, lambda: ctc(40)),
     "attention, never fused": (CURES, never_fused),
     "short attention with dropout": (CURES, lambda: attention(128, dropout_p=0.1)),
     "short attention": (CURES, lambda: attention(64)),

@@ -5,27 +5,31 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.ops import Emulation, OpTask
 from pytest_gpudet._libraries.torch.digests import is_plain
 from pytest_gpudet._libraries.torch.ops.atomics import unfused
 from pytest_gpudet._libraries.torch.ops.atomics.order import Op, Order
-from pytest_gpudet._libraries.torch.ops.atomics.table import Row, Switch, rows_of
-from pytest_gpudet._libraries.torch.ops.calls import Call, Stage, tensors
+from pytest_gpudet._libraries.torch.ops.atomics.table import RETURNED_INDICES, Row, Switch, rows_of
+from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, tensors
+from pytest_gpudet._libraries.torch.ops.mode import Mode
+from pytest_gpudet._libraries.torch.ops.pipeline import Pipeline
 from pytest_gpudet._libraries.torch.ops.places import DYNAMO, enters_compiled_code
 from pytest_gpudet._libraries.torch.ops.switches import is_strict
 from pytest_gpudet._libraries.torch.ops.table import Kind
-from pytest_gpudet._patching.callers import Place, is_pytests, own_stack
+from pytest_gpudet._patching.callers import Place, is_pytests, own_stack, walk_stack
 
+_WITH_INDICES = torch.nn.functional.max_pool3d_with_indices.__code__
 _REFUSAL = (
     "{op} does not have a deterministic implementation on CUDA, but you set "
     "'torch.use_deterministic_algorithms(True{warn_only})'. This refusal was emulated by "
-    "--gpudet-shake=atomics."
+    "--gpudet-shake=atomics. gpuops.torch.enforce(), or --gpudet-enforce, replaces the op."
 )
 
 
@@ -36,6 +40,7 @@ class Reorder(Stage):
         self._task, self._emulation, self._order = task, emulation, Order(emulation)
         self._compiled_nodes: set[int] = set()  # autograd's numbers for those made in compiled code
         self._convolutions: dict[object, str | None] = {}  # the line of each, by its tensors
+        self._within = Pipeline(task, [self])  # a replacement, which other stages see as one op
 
     def start(self, stack: ExitStack) -> None:
         stack.callback(self._note_compilation)
@@ -44,7 +49,13 @@ class Reorder(Stage):
         counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
         self._emulation.has_compiled |= bool(counters.get("stats", {}).get("unique_graphs"))
 
-    def enter(self, call: Call) -> None:
+    def enter(self, call: Call) -> Finish | None:
+        self._reorder(call)
+        if call.kind.name == "aten.max_pool3d_with_indices" and _is_within(_WITH_INDICES):
+            return lambda result: RETURNED_INDICES.add(result[1].untyped_storage())
+        return None
+
+    def _reorder(self, call: Call) -> None:
         rows = rows_of(call.kind.name)
         makes_node = torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors)
         if (rows or makes_node) and self._is_compiled():
@@ -54,6 +65,10 @@ class Reorder(Stage):
         if makes_node and call.kind.name == unfused.SOFTMAX and call.args[0].is_cpu:
             unfused.mark(call.args[0])
         if not rows or not all(each.is_cpu for each in call.tensors):
+            return
+        if (kernel := _replacement(call)) is not None:
+            if not any(map(is_traceable_wrapper_subclass, call.tensors)):
+                call.function = partial(self._run_replacement, kernel)
             return
         op = Op(call.kind, call.function, call.args, call.kwargs)
         if makes_node and call.kind.name == "aten.convolution":
@@ -71,6 +86,12 @@ class Reorder(Stage):
         if is_open or row.switch is Switch.REFUSES:
             call.function = partial(self._run, call.kind, call.place, call.function, row, is_open)
 
+    def _run_replacement(self, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a kernel of `gpuops.torch.enforce`, with each op within it treated as on CUDA."""
+        __tracebackhide__ = True
+        with torch._C.DisableTorchFunction(), Mode(self._within, beside_line_tracer=False):
+            return kernel.run(args, kwargs)
+
     def _is_compiled(self) -> bool:
         """Tell whether the op is within a function given to `torch.compile`, or its backward."""
         if "torch._dynamo" not in sys.modules:
@@ -80,7 +101,7 @@ class Reorder(Stage):
             node._sequence_nr() in self._compiled_nodes or node.name() == "CompiledFunctionBackward"
         ):
             return True
-        frame: FrameType | None = sys._getframe(3)
+        frame: FrameType | None = sys._getframe(4)
         while frame is not None and not is_pytests((code := frame.f_code).co_filename):
             if code.co_filename == DYNAMO and enters_compiled_code(code):
                 self._emulation.has_compiled = True
@@ -138,6 +159,17 @@ class Reorder(Stage):
         if place.op is not None:
             self._task.refused.add(place)
         raise RuntimeError(_REFUSAL.format(op=kind.name, warn_only=""))
+
+
+def _replacement(call: Call) -> Any:
+    """Return the kernel that `gpuops.torch.enforce` has put in place for this call, if any."""
+    kernels = getattr(sys.modules.get("gpuops.torch._enforce.kernels"), "registered", {})
+    kernel = kernels.get(call.function)
+    return kernel if kernel is not None and kernel.applies(call.args, call.kwargs) else None
+
+
+def _is_within(code: CodeType) -> bool:
+    return any(frame.f_code is code for frame, _ in walk_stack(sys._getframe()))
 
 
 def _is_cured(row: Row) -> bool:

@@ -7,6 +7,7 @@ import enum
 import functools
 import math
 import re
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -19,6 +20,7 @@ from pytest_gpudet._libraries.torch.support import version_of
 Test: TypeAlias = Callable[[Op], object]
 
 _VERSION = version_of(torch)
+RETURNED_INDICES: weakref.WeakSet[object] = weakref.WeakSet()  # storages; see `_returned_indices`
 _MULTIPROCESSORS = 132  # an H100's or an H200's
 _MEASURED = "measured on an H200 with PyTorch 2.11"
 _INFERRED = f"inferred from attention without dropout, which was {_MEASURED}"
@@ -156,6 +158,15 @@ def _three_blocks_of_keys(op: Op) -> bool:
     return bool(is_fused and key.shape[2] > 2 * sums.keys_in_a_block(query))
 
 
+def _has_dim(op: Op) -> bool:
+    return op.get("dim") is not None
+
+
+def _returned_indices(op: Op) -> bool:
+    """torch.nn.functional has a cure of its own for `max_pool3d(return_indices=True)`."""
+    return op["indices"].untyped_storage() in RETURNED_INDICES
+
+
 def _has_sparse_factor(op: Op) -> bool:
     factors = (op.get(name) for name in ("self", "mat1", "mat2"))
     return any(each is not None and "sparse" in str(each.layout) for each in factors)
@@ -166,8 +177,8 @@ _HALVES_1D, _HALVES_2D, _HALVES_3D = map(sums.halves, (1, 2, 3))
 _PUT = pairs.flat("index", "source")
 
 
-def _cures_from(*version: int) -> Switch:
-    return CURES if version <= _VERSION else REFUSES
+def _cures_from(*version: int, or_else: Switch = REFUSES) -> Switch:
+    return CURES if version <= _VERSION else or_else
 
 
 # fmt: off
@@ -206,8 +217,8 @@ ROWS = (
     Row("multinomial", sums.multinomial, CURES, _MEASURED, is_open=_draws_from_long_row),
 
     # Ties
-    Row("median", pairs.tie, REFUSES, _MEASURED, lambda op: op.get("dim") is not None, _always),
-    Row("nanmedian", pairs.tie, REFUSES, _READ, lambda op: op.get("dim") is not None, _always),
+    Row("median", pairs.tie, _cures_from(2, 16), _MEASURED, _has_dim, _always),
+    Row("nanmedian", pairs.tie, _cures_from(2, 16), _READ, _has_dim, _always),
     Row("kthvalue", pairs.tie, REFUSES, _READ, lambda op: _VERSION < (2, 10), _always),
 
     # The backward of pooling
@@ -218,6 +229,8 @@ ROWS = (
         is_open=_windows_overlap(2)),
     Row("adaptive_max_pool3d_backward", _HALVES_3D, MISSES, _READ, is_open=_windows_overlap(3)),
     Row("avg_pool3d_backward", _HALVES_3D, REFUSES, _READ, is_open=_overlap_in_many_blocks),
+    Row("max_pool3d_with_indices_backward", _HALVES_3D, _cures_from(2, 13), _MEASURED,
+        _returned_indices),
     Row("max_pool3d_with_indices_backward", _HALVES_3D, REFUSES, _MEASURED),
     Row("fractional_max_pool2d_backward", _HALVES_2D, REFUSES, _READ),
     Row("fractional_max_pool3d_backward", _HALVES_3D, REFUSES, _READ),
@@ -225,7 +238,7 @@ ROWS = (
     # The backward of resampling and padding
     Row("upsample_linear1d_backward", _HALVES_1D, REFUSES, _READ, is_open=_feeds_three(2)),
     Row("upsample_bilinear2d_backward", _HALVES_2D, CURES, _MEASURED, is_open=_feeds_three(2)),
-    Row("upsample_trilinear3d_backward", _HALVES_3D, _cures_from(2, 8), _READ_LATER,
+    Row("upsample_trilinear3d_backward", _HALVES_3D, _cures_from(2, 9), _READ_LATER,
         is_open=_feeds_three(2)),
     Row("upsample_bicubic2d_backward", _HALVES_2D, REFUSES, _MEASURED, is_open=_feeds_three(4)),
     Row("_upsample_bilinear2d_aa_backward", _HALVES_2D, REFUSES, _READ, is_open=_feeds_three(2)),
@@ -244,7 +257,7 @@ ROWS = (
     # Losses and attention
     Row("nll_loss2d_forward", sums.image_loss, REFUSES, _MEASURED, lambda op: op["reduction"],
         lambda op: op["target"].dim() == 3 and sums.loss_blocks(op["target"]) > 2),
-    Row("_ctc_loss_backward", sums.ctc, REFUSES, _READ, is_open=_is_large_ctc),
+    Row("_ctc_loss_backward", sums.ctc, _cures_from(2, 16), _READ, is_open=_is_large_ctc),
     Row("_scaled_dot_product_flash_attention_for_cpu_backward", sums.attention, CURES_IF_STRICT,
         _MEASURED, is_open=_three_blocks_of_keys),
     Row("bmm", unfused.query_gradient, CURES_IF_STRICT, _INFERRED, unfused.gives_query_gradient),
@@ -253,7 +266,8 @@ ROWS = (
     Row("_?convolution", None, CURES, _MEASURED, lambda op: op["transposed"]),
     Row("convolution_backward", None, CURES, _READ),
     Row("bmm", None, CURES, _READ, _has_sparse_factor),
-    Row("mm|addmm|_sparse_addmm", None, MISSES, _MEASURED, _has_sparse_factor),
+    Row("mm|addmm|_sparse_addmm", None, _cures_from(2, 16, or_else=MISSES), _MEASURED,
+        _has_sparse_factor),
 )
 # fmt: on
 
