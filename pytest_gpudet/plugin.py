@@ -186,6 +186,7 @@ class _Reporting:
     def pytest_sessionstart(self) -> None:
         session = self._session
         session.save_seed()
+        session.reveal_on_a_terminal()
         if not session.config.option.collectonly and session.notes_folder:
             self._crashes = list(crash_note.abandoned(session.notes_folder))
         given = session.options

@@ -6,7 +6,7 @@ import pytest
 _SLOW = (
     "command/test_command.py",
     "command/test_training.py",
-    "command/test_files.py::test_diagnosis",
+    "command/test_files.py",
     "comparing/test_sides.py::test_a_recomputation",
     "comparing/test_sides.py::test_under_diagnosis",
     "comparing/test_stored.py::test_a_program",
@@ -17,6 +17,7 @@ _SLOW = (
     "diagnosis/test_many.py",
     "diagnosis/test_order.py",
     "diagnosis/test_plain_bugs.py",
+    "files/test_random_programs.py",
     "gpu/simulator/test_hardware.py",
     "gpu/simulator/test_relay.py",
     "gpu/test_devices.py",

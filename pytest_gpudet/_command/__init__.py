@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +11,11 @@ from pathlib import Path
 import pytest
 
 from pytest_gpudet._harness.config import options
+from pytest_gpudet._harness.config.outputs import check_output
 
 SAVED = "GPUDET_SAVED_VARIABLES"  # those that we set for pytest, as the program should see them
 _FOR_PYTEST = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
-# These would catch what the program logs, warns or raises, or leave files beside it.
+# These have nothing to do, or would leave files beside the program.
 _UNWANTED = (
     *("cacheprovider", "faulthandler", "logging", "threadexception", "unraisableexception"),
     "warnings",
@@ -58,7 +60,6 @@ def pytest_arguments(program: Sequence[str]) -> list[str]:
     """For a pytest that reads none of the project's settings, and prints nothing."""
     return [
         *("-p", "pytest_gpudet.plugin", "-p", "pytest_gpudet._command.plugin"),
-        *("-p", "pytest_gpudet._command.files"),
         *(f"-pno:{name}" for name in _UNWANTED),
         *("-c", os.devnull, "--rootdir=.", "--noconftest", "--assert=plain"),
         *("-s", "-qq", "--no-summary", "-o", "console_output_style=classic"),
@@ -79,9 +80,11 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--keep-files",
         action="store_true",
-        help="make every run, and put none of the program's files back between them",
+        help="do not restore the program's files between runs, or after --steps",
     )
-    parser.add_argument("--steps", metavar="N", help="end each run after N optimizer steps")
+    parser.add_argument(
+        "--steps", metavar="N", help="end each run after N optimizer steps, and undo its writes"
+    )
     parser.add_argument(
         "--diff", nargs=2, metavar="DIR", help="compare two stored traces, the older first"
     )
@@ -100,8 +103,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         try:
             if name in options.ROWS and value is not None:
                 options.parse(_flag(name), options.ROWS[name][0], value, Path())
+            if name in ("report", "html") and value is not None:
+                check_output(name, Path(value).expanduser())
         except pytest.UsageError as error:
-            parser.error(str(error))
+            parser.error(str(error).replace("--gpudet-", "--"))
     if given.steps is not None and not (given.steps.isdecimal() and int(given.steps)):
         parser.error(f"--steps takes a whole number, 1 or more, got {given.steps!r}")
     given.program = rest = rest[1:] if rest[:1] == ["--"] else rest
@@ -114,6 +119,11 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.error("name a script, or a module after -m")
     if rest[0] != "-m" and not os.path.isfile(rest[0]):
         parser.error(f"there is no file {rest[0]!r}")
+    if rest[0].lower().endswith(".ipynb"):
+        parser.error(
+            f"{rest[0]} is a notebook. Convert it with `jupyter nbconvert --to script "
+            f"{shlex.quote(rest[0])}`, and audit the script"
+        )
     if given.sanitize and given.lock is None:
         given.lock = "all"
     return given

@@ -1,140 +1,142 @@
-"""The hooks by which every run of a program starts from the files that the first one found."""
+"""Decide whether a further run may be made, and tell the user what became of their files."""
 
 import os
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
-import pytest
-
-from pytest_gpudet._command import NOT_CHECKED
-from pytest_gpudet._files import trackers
-from pytest_gpudet._files.guard import CannotPutBackError, Guard, Outcome
-from pytest_gpudet._files.journal import VARIABLE, Journal
+from pytest_gpudet._files.kernel import Change
 from pytest_gpudet._files.states import is_within
-from pytest_gpudet._files.store import Store
-from pytest_gpudet._harness.runners.case import AROUND_RUN, Case
-from pytest_gpudet._harness.session.state import SESSION
-from pytest_gpudet._patching.attributes import replace_variable
-from pytest_gpudet._report.words import printable, some
-from pytest_gpudet._runs.trials import Halt
+from pytest_gpudet._program.messages import Outcome
+from pytest_gpudet._report.words import some
+
+if TYPE_CHECKING:
+    from pytest_gpudet._files.guard import Guard
 
 _MOST_SHOWN = 4
-_WAY_OUT = "--keep-files makes the runs all the same, and puts nothing back."
+_WAY_OUT = "Pass --keep-files to run anyway, without restoring files between runs."
 
 
-class _NotChecked(BaseException):
-    """Ends the audit before its planned runs are made. No handler of errors may stop it."""
+class CannotRun(Exception):
+    """No further run may be made. The message says why, and what the user can do."""
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--keep-files", action="store_true")
+class Files:
+    """The files of one audit."""
 
-
-def pytest_sessionstart(session: pytest.Session) -> None:
-    files = _Files(session.config)
-    session.config.stash[AROUND_RUN] = files.around_run
-    session.config.pluginmanager.register(files)
-
-
-class _Files:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config, self._session = config, config.stash[SESSION]
-        self._is_fresh = self._session.start.child is not None
+    def __init__(self, outputs: Iterable[str], *, keep: bool, undo_all: bool) -> None:
+        """`outputs` are ours, and left alone. With `undo_all`, the disk ends as it was found."""
+        self._outputs, self.keep, self.undoes_all = list(outputs), keep, undo_all
         self._folder = os.path.realpath(os.getcwd())
-        self._guard: Guard | None = None
-        self._trouble: dict[str, str] = {}  # why there is no guard
+        self.guard: Guard | None = None
+        self.unwatched: str | None = None  # why changes cannot be reported
+        self._obstacle: str | None = None  # to any further run
         self._runs = 0
-        self._was_stopped = False
-        self._lines: list[str] = []
+        self._undo_first = self._keep_originals = False
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtestloop(self) -> Generator[None, object, object]:
-        with ExitStack() as stack:
-            if not self._is_fresh:
-                self._tell_of_abandoned()
-            if not self._config.option.keep_files:
-                self._take_charge(stack)
-            with suppress(_NotChecked):
-                return (yield)
-        return True
+    def abandoned(self) -> Iterator[str]:
+        if sys.platform == "linux":
+            from pytest_gpudet._files.store import Store
 
-    def _tell_of_abandoned(self) -> None:
-        for store in Store.abandoned(self._folder):
-            with suppress(OSError):
-                if not store.prune():
-                    store.remove()
-                    continue
-            line = (
-                "gpudet: an earlier audit here did not end as planned. The files that its program "
-                f"changed are in {store.folder}; see the README there."
-            )
-            print(printable(line), flush=True)
+            for store in Store.abandoned(self._folder):
+                if store.close(keep=True):
+                    yield (
+                        "gpudet: an earlier audit here did not end as planned. The files that its "
+                        f"program changed are in {store.folder}; see the README there."
+                    )
 
-    def _take_charge(self, stack: ExitStack) -> None:
-        if self._is_fresh:
-            self._guard = Guard(Journal(Store(os.environ[VARIABLE])))
+    def watch(self, refusal: str | None) -> None:
+        """Begin before the first run. `refusal` is why the kernel will not report changes."""
+        if self.keep:
             return
-        options = self._session.options
-        outputs = (
-            options.report,
-            options.html,
-            options.baseline,
-            options.known,
-            options.lock_dir,
-            options.trace,
-        )
-        words = self._config.option.program
-        arguments = words[2:] if words[0] == "-m" else words[1:]
         try:
-            self._guard = guard = Guard.begin(arguments, [str(x) for x in outputs if x])
+            if refusal is None:
+                from pytest_gpudet._files.guard import Guard
+
+                streams = "/dev/stdout", "/dev/stderr"
+                self.guard = Guard([*self._outputs, *streams], undo_all=self.undoes_all)
         except OSError as error:
-            self._trouble = {self._folder: f"no journal could be begun ({error})"}
-            return
-        stack.callback(lambda: self._lines.extend(self._describe(guard.finish())))
-        stack.callback(replace_variable(VARIABLE, guard.folder))
+            refusal = error.strerror
+        self.unwatched = refusal and f"this system cannot report changes to files ({refusal})"
+        if self.unwatched and self.undoes_all:
+            raise CannotRun(
+                f"{self.unwatched}, so a run that --steps ends early could leave a partly trained "
+                f"checkpoint in place of yours.\n{_WAY_OUT}"
+            )
 
-    @contextmanager
-    def around_run(self, case: Case, fresh: bool) -> Iterator[None]:
-        __tracebackhide__ = True
+    def allows(self, change: Change) -> bool:
+        return self.guard is None or self.guard.allows(change)
+
+    def keep_up(self) -> None:
+        if self.guard is not None:
+            self.guard.others.read()
+
+    def forbid_runs(self, why: str) -> None:
+        self._obstacle = None if self.keep else f"{why}\n{_WAY_OUT}"
+
+    def begin_run(self) -> None:
+        """Restore the files that the first run found, or raise `CannotRun`."""
+        if self._obstacle:
+            raise CannotRun(self._obstacle)
+        if self.guard is not None and self._runs:
+            self.guard.begin_run()
+            self._check(self.guard)
+
+    def end_run(self, outcome: Outcome | None, *, was_interrupted: bool) -> None:
+        """Undo the run, unless it is the first. Raises `CannotRun` if its outcome means nothing."""
         self._runs += 1
-        try:
-            if self._trouble and self._runs > 1:
-                raise CannotPutBackError(self._trouble)
-            with ExitStack() as stack:
-                if not fresh and (self._is_fresh or self._runs > 1):
-                    trackers.switch_off(stack)
-                if self._guard:
-                    stack.enter_context(self._guard.run(here=not fresh))
-                stack.callback(trackers.finish)
-                yield
-        except CannotPutBackError as error:
-            reasons = self._reasons(error.paths)
-            if case.stage != "run":  # a failure has been found, and it stands
-                raise Halt(f"The program's files cannot be put back. {reasons}") from None
-            self._was_stopped = True
-            which = "second" if self._runs == 2 else "further"
-            self._lines.append(
-                f"gpudet: no {which} run was made, as the files cannot be put back, so nothing is "
-                f"proved.\n{reasons}\n{_WAY_OUT}"
+        is_first, guard = self._runs == 1, self.guard
+        if is_first and self.unwatched:
+            change = outcome.unwatched_change if outcome else "ended abruptly"
+            if change:
+                self.forbid_runs(f"the first run {change}, and {self.unwatched}.")
+        if guard is None:
+            return
+        guard.caches = guard.caches or (outcome.caches if outcome else ())
+        holds_files, is_full = guard.holds_files(), guard.is_short_of_room()
+        guard.end_run()
+        self._keep_originals |= is_first and (was_interrupted or is_full) and not self.undoes_all
+        if self.undoes_all or not is_first:  # a call may have been refused
+            self._check(guard)
+        if was_interrupted or (outcome and outcome.trial.error is None):
+            return
+        is_full |= "No space left on device" in (outcome.traceback if outcome else "")
+        if is_full and (holds_files or not is_first):
+            self._undo_first = is_first
+            raise CannotRun(
+                "the program failed as the disk filled up. To restore files between runs, gpudet "
+                "holds on to those that the program deletes or replaces, which takes room.\n"
+                f"Free some room and try again. {_WAY_OUT}"
             )
-            raise _NotChecked from None
+        if occupied := guard.occupied():
+            raise CannotRun(
+                f"the program failed in a later run, where {self._list(occupied)} was still there, "
+                "since another process has put files in it."
+            )
 
-    def _describe(self, outcome: Outcome) -> Iterator[str]:
-        deeds = {"wrote": outcome.written, "deleted": outcome.deleted}
+    def _check(self, guard: "Guard") -> None:
+        if guard.problems:
+            reasons = self._reasons(guard.problems)
+            raise CannotRun(f"the program's files cannot be restored.\n{reasons}\n{_WAY_OUT}")
+
+    def finish(self) -> Iterator[str]:
+        """Leave the disk as it is to stay, and describe it."""
+        if (guard := self.guard) is None:
+            return
+        kept_in = guard.finish(undo=self._undo_first, keep_originals=self._keep_originals)
+        is_undone = self.undoes_all or self._undo_first
+        deeds = {
+            verb: [path for path, kind in guard.changes.items() if bool(kind) == (verb == "wrote")]
+            for verb in ("wrote", "deleted")
+        }
         if done := [f"{verb} {self._list(paths)}" for verb, paths in deeds.items() if paths]:
-            is_restored = self._runs > 1 and not (self._was_stopped or outcome.unrestored)
-            ending = " The files are as its first run left them." if is_restored else ""
-            yield f"gpudet: the program {', and '.join(done)}.{ending}"
-        if outcome.unclaimed:
-            yield (
-                f"gpudet: {self._list(outcome.unclaimed)} changed meanwhile. That did not seem "
-                "the program's doing, and was left alone."
-            )
-        if outcome.unrestored:
-            yield "gpudet: these are not as the first run left them."
-            yield self._reasons(outcome.unrestored)
-        if outcome.kept_in:
-            yield f"gpudet: the earlier versions are in {outcome.kept_in}; see the README there."
+            ending = " The files are as its first run left them." if self._runs > 1 else ""
+            ending = " That was undone, since no run went to its end." if is_undone else ending
+            yield f"gpudet: the program {', and '.join(done)}.{'' if guard.problems else ending}"
+        if guard.problems:
+            yield f"gpudet: these files were left as they are now.\n{self._reasons(guard.problems)}"
+        if kept_in:
+            yield f"gpudet: the earlier versions are in {kept_in}; see the README there."
 
     def _reasons(self, paths: Mapping[str, str]) -> str:
         by_reason: dict[str, list[str]] = {}
@@ -156,13 +158,3 @@ class _Files:
     def _name(self, path: str) -> str:
         name = os.path.relpath(path, self._folder) if is_within(path, self._folder) else path
         return name if name.isprintable() else ascii(name)
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._was_stopped:
-            session.exitstatus = NOT_CHECKED
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_unconfigure(self) -> None:
-        for line in self._lines:
-            print(printable(line))

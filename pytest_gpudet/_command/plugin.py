@@ -1,36 +1,35 @@
 """The hooks by which pytest has one test, the program, and says of it only what we print."""
 
-import gc
 import json
 import os
 import re
-import time
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+import signal
+import sys
+import tempfile
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_gpudet._command import NOT_CHECKED, SAVED, compared, program, pytest_arguments
-from pytest_gpudet._harness.session.reproduce import Command, Commands
-from pytest_gpudet._harness.session.secrets import hide
+from pytest_gpudet._command import NOT_CHECKED, SAVED, compared
+from pytest_gpudet._command.files import Files
+from pytest_gpudet._command.planned import Program
+from pytest_gpudet._command.processes import signals_held_back
+from pytest_gpudet._command.reproduce import ProgramCommands
+from pytest_gpudet._command.runner import NotChecked
+from pytest_gpudet._command.runs import Runs
+from pytest_gpudet._harness.runners.case import PROGRAM, Case
 from pytest_gpudet._harness.session.state import SESSION
 from pytest_gpudet._libraries import problems
-from pytest_gpudet._patching.callers import frame_owner
-from pytest_gpudet._patching.ownership import Owner
-from pytest_gpudet._report import atomics, differences, margins, parting, summary
+from pytest_gpudet._program.messages import Outcome
+from pytest_gpudet._report import atomics, margins, parting, summary
 from pytest_gpudet._report.result import Result, TraceCheck
-from pytest_gpudet._report.words import counted
-from pytest_gpudet._seeding.generators import WatchedSeeding
-from pytest_gpudet._values import active
-from pytest_gpudet._values.recorder import Key, Leaf
-from pytest_gpudet._values.replicas import Drift
+from pytest_gpudet._report.words import ON_HIDDEN, counted, printable
+from pytest_gpudet._values import secrets
+from pytest_gpudet._values.recorder import Key
 
-_UNSEEDED = (
-    "gpudet: it draws from a global generator that it does not seed. Each run here got the same "
-    "seed, but under `python` they will differ."
-)
 _NO_VALUES = (
     "gpudet: nothing was compared{}. Save the results, leave them in variables of the top level or "
     "of a function that it calls, or pass them to pytest_gpudet.record(name, value)."
@@ -41,7 +40,7 @@ _NO_STEPS = (
     "program that updates its parameters itself must be shortened by its own options."
 )
 _LONG = 20  # seconds that an audit must have before it, for us to say so
-_LARGE = 1  # seconds of a run that may have left much memory, and workers, in cycles
+_LEAST_LINGER = 10.0  # seconds for which the children of a run may outlive it
 
 
 class _File(pytest.File):
@@ -50,60 +49,8 @@ class _File(pytest.File):
 
 
 class _Program(pytest.Item):
-    gpudet_is_program = True
-    _runs = 0
-    values: Mapping[Key, Leaf] = {}  # of the first run
-    ran = program.Ran([], {})  # and what else is known of it
-
     def runtest(self) -> None:
-        __tracebackhide__ = True
-        run, option, started = active.run, self.config.option, time.perf_counter()
-        assert run is not None
-        run.imports_anew = True
-        run.steps.last = run.steps.last or option.steps
-        self._runs += 1
-        seeding = WatchedSeeding(run.seed, (), lambda *seeded: True, count_draws=True)
-        with closing(seeding):
-            ran = program.run(option.program, run, quietly=self._runs > 1)
-            if self._runs == 1 and seeding.drew():
-                problems.listener(_UNSEEDED)
-        run.hear_children()
-        values, seconds = run.values(), time.perf_counter() - started
-        if seconds > _LARGE:
-            gc.collect()
-        if run.steps.replicas.drift is not None:
-            raise program.ProgramError(_drifted(run.steps.replicas.drift))
-        if self._runs == 1:
-            self.values, self.ran = values, ran
-            steps = max(run.steps.count, run.steps.most)
-            if option.steps and not steps:
-                problems.listener(_NO_STEPS)
-            self._say_what_to_expect(seconds, steps)
-
-    def _say_what_to_expect(self, seconds: float, steps: int) -> None:
-        session = self.config.stash[SESSION]
-        plan, options = session.plans[self], session.options
-        more = (plan.repeats + plan.processes) * plan.seeds - 1
-        if more * seconds < _LONG or session.start.child is not None:
-            return
-        words = [
-            f"\ngpudet: run 1 took {_duration(seconds)}. Expect {counted(more, 'more run')}, or "
-            f"up to {_duration(more * seconds)}, and a few others if it keeps times in variables."
-        ]
-        if options.diagnose and options.budget:
-            words.append(f"If they differ, diagnosis takes up to {_duration(options.budget)}.")
-        if steps > 1 and not self.config.option.steps:
-            words.append(f"It took {steps:,} optimizer steps; --steps=N ends each run after N.")
-        print(*words, flush=True)
-
-    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> str:
-        """As Python would print it."""
-        error, frames = excinfo.value, excinfo.value.__traceback__
-        if isinstance(error, program.ProgramError):
-            return str(error)
-        while frames is not None and frame_owner(frames.tb_frame) is Owner.RUNNER:
-            frames = frames.tb_next
-        return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        raise NotImplementedError("A program runs in processes of its own.")
 
 
 def _duration(seconds: float) -> str:
@@ -112,52 +59,20 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def _drifted(drift: Drift) -> str:
-    return (
-        f"The replicas on ranks {drift.ranks[0]} and {drift.ranks[1]} differ after optimizer step "
-        f"{drift.step}, in {differences.parameters(drift.names, drift.total, drift.model)}\n"
-        "DistributedDataParallel keeps them equal only if each forward pass calls the wrapper, the "
-        "last before a step is outside no_sync(), and all ranks update alike."
-    )
-
-
-class _Commands(Commands):
-    def quick(self, item: pytest.Item, argument: str) -> str:
-        return str(self.for_test(item))
-
-    def for_test(
-        self,
-        node: Any,
-        *,
-        before: Sequence[pytest.Module | pytest.Item] = (),
-        after: Sequence[pytest.Module] = (),
-        env: Mapping[str, str] | None = None,
-        **overrides: object,
-    ) -> Command:
-        flags, words = self.our_flags(overrides), self._config.option.program
-        if self._config.option.keep_files:
-            flags.append("--keep-files")
-        if steps := overrides.get("steps") or self._config.option.steps:
-            flags.append(f"--steps={steps}")
-        start = 2 if words[0] == "-m" else 1
-        shown = [each.replace("gpudet-", "", 1) for each in flags]
-        shown = ["gpudet", *shown, *words[:start], *hide(words[start:])]
-        return Command({**self._env(), **(env or {})}, [*pytest_arguments(words), *flags], shown)
-
-
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--program", type=json.loads)
     parser.addoption("--steps", type=int)
+    parser.addoption("--keep-files", action="store_true")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
     config, ours = session.config, session.config.stash[SESSION]
-    ours.commands = _Commands(
+    ours.commands = ProgramCommands(
         config, ours.options, ours.names, ours.start, ours.base_seed, ours.isolation.builds
     )
     ours.has_summary = False
-    config.pluginmanager.register(_Listener(session))
+    config.pluginmanager.register(_Audit(session))
     for name, value in json.loads(os.environ.pop(SAVED)).items():
         os.environ.pop(name, None)
         os.environ.update({} if value is None else {name: value})
@@ -180,13 +95,92 @@ def pytest_report_teststatus() -> tuple[str, str, str]:
     return "", "", ""
 
 
-class _Listener:
-    """Prints the outcome, in place of pytest and of our summary of a suite."""
+class _Audit:
+    """Has the program's runs and files, and prints the outcome in place of pytest."""
 
     def __init__(self, session: pytest.Session) -> None:
         self._session, self._config = session, session.config
-        self._proves_nothing = False
+        self._ours = session.config.stash[SESSION]
+        self._program: Program | None = None
+        self._status: int | None = None  # in place of pytest's
         self._lines: list[str] = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        with ExitStack() as stack:
+            self._begin(stack)
+            try:
+                return (yield)
+            except NotChecked as reason:
+                self._status = NOT_CHECKED
+                has_run = self._program and self._program.first
+                stopped = "no second run could be compared" if has_run else "no run could be used"
+                self._say(f"gpudet: {stopped}, so nothing is proved: {reason}")
+            except KeyboardInterrupt:
+                self._status = pytest.ExitCode.INTERRUPTED
+                self._say("gpudet: interrupted.")
+        return True
+
+    def _begin(self, stack: ExitStack) -> None:
+        option, options, child = self._config.option, self._ours.options, self._ours.start.child
+        if (hang_up := getattr(signal, "SIGHUP", None)) and not signal.getsignal(hang_up):
+            signal.signal(hang_up, signal.default_int_handler)
+        scratch = tempfile.TemporaryDirectory(prefix="gpudet-", ignore_cleanup_errors=True)
+        folder = Path(stack.enter_context(scratch))
+        outputs = [folder, options.report, options.html, options.baseline, options.known]
+        outputs += [options.lock_dir, options.trace, options.extract]
+        files = Files(
+            (str(each) for each in outputs if each),
+            keep=option.keep_files,
+            undo_all=bool(option.steps or child),
+        )
+        runs = Runs(option.program, files, folder, max(options.budget / 10, _LEAST_LINGER))
+        if child is None:
+            for line in files.abandoned():
+                print(printable(line), flush=True)
+        elif isinstance(child.request.first_run, Outcome):
+            runs.learn(child.request.first_run)
+
+        def finish() -> None:
+            with signals_held_back([]):
+                runs.close_all()
+                self._say(*files.finish())
+
+        def make_runner(case: Case) -> Program:
+            self._program = Program(case, runs, files, self._after_first_run)
+            assert isinstance(self._ours.commands, ProgramCommands)
+            self._ours.commands.program = self._program
+            return self._program
+
+        stack.callback(finish)
+        self._session.items[0].stash[PROGRAM] = make_runner
+
+    def _say(self, *lines: str) -> None:
+        """Add lines that may name the program's files, and so hold its arguments."""
+        hidden = () if sys.stdout.isatty() else secrets.hidden()
+        self._lines += [secrets.redact(line, hidden) for line in lines]
+
+    def _after_first_run(self, outcome: Outcome) -> None:
+        plan, options = self._ours.plans[self._session.items[0]], self._ours.options
+        last_step, seconds = self._config.option.steps, outcome.trial.seconds
+        if outcome.trial.error is not None or self._ours.start.child is not None:
+            return
+        if last_step and not outcome.steps:
+            problems.listener(_NO_STEPS)
+        more = (plan.repeats + plan.processes) * plan.seeds - 1
+        if more * seconds < _LONG:
+            return
+        words = [
+            f"\ngpudet: run 1 took {_duration(seconds)}. Expect {counted(more, 'more run')}, or "
+            f"up to {_duration(more * seconds)}, and a few others if it keeps times in variables."
+        ]
+        if options.diagnose and options.budget:
+            words.append(f"If they differ, diagnosis takes up to {_duration(options.budget)}.")
+        if outcome.steps > 1 and not last_step:
+            words.append(
+                f"It took {outcome.steps:,} optimizer steps; --steps=N ends each run after N."
+            )
+        print(*words, flush=True)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed:
@@ -199,14 +193,16 @@ class _Listener:
             self._lines.append(text)
 
     def _verdict(self, result: Result) -> Iterator[str]:
+        if result.failed_run and result.failed_run.void:
+            self._status = NOT_CHECKED
         yield from (f"gpudet: left out {line}" for line in summary.left_out(result))
-        if self._config.stash[SESSION].start.child is None:
+        if self._ours.start.child is None:
             yield from atomics.summary([result], verbose=True, flag="--shake")
         if result.margins:
-            asked = self._config.stash[SESSION].options.margins
+            asked = self._ours.options.margins
             yield from margins.summary([result], asked=asked, verbose=False)
         if result.baseline and not result.baseline.mismatches:
-            updating = self._config.stash[SESSION].options.baseline_update
+            updating = self._ours.options.baseline_update
             yield from summary.baseline([result], updating=updating, written=updating)
         if result.trace and not result.reproduce:
             yield from self._of_trace(result.trace, result.base_seed)
@@ -214,7 +210,7 @@ class _Listener:
                 return
         if result.known and result.differed:
             yield "gpudet: its runs differ, as is known."
-        elif not result.reproduce and self._config.stash[SESSION].start.child is None:
+        elif not result.reproduce and self._ours.start.child is None:
             yield self._pass(result)
 
     def _of_trace(self, check: TraceCheck, seed: int) -> Iterator[str]:
@@ -227,14 +223,14 @@ class _Listener:
         """Says what was compared, or why that was nothing."""
         from pytest_gpudet._command.settings import settings
 
-        [item], options = self._session.items, self._config.stash[SESSION].options
-        assert isinstance(item, _Program)
-        self._proves_nothing = True
+        first, options = self._program.first if self._program else None, self._ours.options
+        assert first is not None
+        self._status = NOT_CHECKED
         if not result.compared:
             return _NO_VALUES.format("")
         kept = {Key(each.name, each.occurrence) for each in result.values}
-        values = {key: leaf for key, leaf in item.values.items() if key in kept}
-        constants = settings(values, dict.fromkeys(item.ran.sources), self._config.option.program)
+        values = {key: leaf for key, leaf in first.trial.values.items() if key in kept}
+        constants = settings(values, first.sources, self._config.option.program)
         results = {key: leaf for key, leaf in values.items() if key not in constants}
         if values and not results:
             return _NO_VALUES.format(
@@ -242,20 +238,34 @@ class _Listener:
             )
         if result.runs == 1 and not (options.baseline or options.lists_tests):
             return _ONE_RUN
-        self._proves_nothing = False
+        self._status = None
+        files = {secrets.redact(x, secrets.hidden()): y for x, y in first.saved.items()}
+        what = compared.describe(results, files) if results else "what it recorded"
+        what = what if sys.stdout.isatty() else secrets.redact(what, secrets.hidden())
+        if result.runs == 1:
+            start = "gpudet: there was one run." if options.baseline else _ONE_RUN
+            return f"{start} Its values are in {what} (--seed={result.base_seed})."
         runs = counted(result.runs or 0, "run")
-        what = compared.describe(results, item.ran.saved) if results else "what it recorded"
         return f"gpudet: {runs} gave the same bits in {what} (--seed={result.base_seed})."
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._proves_nothing and session.exitstatus == pytest.ExitCode.OK:
-            session.exitstatus = NOT_CHECKED
+        """A report that cannot be written fails the command, even if nothing was compared."""
+        is_its_own = session.exitstatus == pytest.ExitCode.TESTS_FAILED and session.testsfailed
+        if self._status is not None and (session.exitstatus == pytest.ExitCode.OK or is_its_own):
+            session.exitstatus = self._status
 
     def pytest_unconfigure(self) -> None:
-        for line in self._lines:
-            # Our flags have shorter names here. The command has the user's own words.
-            text = line if line.startswith("Reproduce: ") else line.replace("--gpudet-", "--")
-            print(text)
+        # Our flags have shorter names here. The command has the user's own words.
+        text = "\n".join(
+            line if line.startswith("Reproduce: ") else line.replace("--gpudet-", "--")
+            for line in self._lines
+        )
+        if self._program and sys.stdout.isatty():  # the user has typed what a log must not have
+            text = text.replace(f"\n  {ON_HIDDEN}", "")
+            for safe in sorted(self._program.typed, key=len, reverse=True):
+                text = text.replace(safe, self._program.typed[safe])
+        if self._lines:
+            print(printable(text))
 
 
 def _without_rules(text: str) -> list[str]:

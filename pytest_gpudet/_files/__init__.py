@@ -1,5 +1,5 @@
 """Start every run of a program from the same files, and leave the disk as one run would.
 
-`guard.py` is the way in. The modules that `watch.py` imports also run in the program's child
-processes, so they use only the standard library.
+`kernel.py` reports each change before it happens, `snapshot.py` keeps what was there, and
+`guard.py` decides what to restore.
 """

@@ -1,292 +1,239 @@
-"""Give each later run the files that the first one found, and end with those that it left."""
+"""Undo each run's changes to files, and in the end redo those of the first."""
 
 import os
-import signal
-import threading
+import stat
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from time import monotonic  # bound now, since a run may simulate the clock
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 
-from pytest_gpudet._files import handles, processes, states, watch
-from pytest_gpudet._files.caches import Exempt
-from pytest_gpudet._files.journal import Journal
-from pytest_gpudet._files.review import SHARED, Review
-from pytest_gpudet._files.scan import Scan
-from pytest_gpudet._files.states import State, look
-from pytest_gpudet._files.store import SMALL, Store, free_bytes, is_nearly_full
+from pytest_gpudet._files import others
+from pytest_gpudet._files.kernel import Change
+from pytest_gpudet._files.snapshot import Snapshot
+from pytest_gpudet._files.states import State, is_within, look, set_attributes
+from pytest_gpudet._files.store import Store, has_room
 
-_MOST_SCANNED = 20_000
-_MOST_SPARES, _LARGEST_SPARE, _SPARE_BYTES = 1000, 2**25, 2**27
-_TORN = "the journal could not be written"
-
-
-class CannotPutBackError(Exception):
-    """No further run may be made. `paths` has the reason for each path at fault."""
-
-    def __init__(self, paths: Mapping[str, str]) -> None:
-        super().__init__(paths)
-        self.paths = dict(paths)
-
-
-class Outcome(NamedTuple):
-    """What the first run did to files, and what else the user should know."""
-
-    written: list[str]
-    deleted: list[str]
-    unclaimed: list[str]  # changed meanwhile by something else, and left alone
-    unrestored: dict[str, str]  # not as the first run left them, and why
-    kept_in: str | None  # the store, if it has what is nowhere else
+SHARED = "another process changed it too"
+_NO_REPLACE, _EXCHANGE = 1, 2
+_EVENTS = {"create": (others.CREATED,), "remove": (others.DELETED,), "attributes": ()}
 
 
 class Guard:
-    """One process's charge of the files. A fresh process has its own, on its parent's journal."""
+    """Hears of each change before the program makes it.
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal, self._store = journal, journal.store
-        with journal.locked():
-            self._scan = Scan(Exempt(journal), _MOST_SCANNED)
-        self._scan.take(journal.roots)
-        self._watch = watch.Watch(journal)
-        self._ended: dict[str, State] | None = None  # the changed paths, as the last run ended
-        self._first: dict[str, State] = {}  # and as the first one did
-        self._unclaimed: dict[str, None] = {}
-        self._unsettled: tuple[int, dict[int, int | None]] | None = None
-        self._has_put_back = self._was_cut_short = False
+    The first run is left as it is until a second is needed. Later runs are undone as they end.
+    Once `problems` has a path, no further run may be made.
+    """
 
-    @classmethod
-    def begin(cls, arguments: Sequence[str], outputs: Iterable[str]) -> "Guard":
-        """Take charge before a program's first run. `outputs` are ours, and are left alone."""
-        folder = os.path.realpath(os.getcwd())
-        journal = Journal(Store.create(folder))
-        try:
-            journal.create()
-            with journal.locked():
-                for root in dict.fromkeys([folder, *watch.paths_among(list(arguments), folder)]):
-                    journal.add("root", root)
-                for path in (*outputs, "/dev/stdout", "/dev/stderr"):
-                    journal.add("ignored", os.path.realpath(path))
-            guard = cls(journal)
-            guard._keep_spares()
-        except BaseException:
-            journal.store.remove()
-            raise
-        return guard
+    def __init__(self, ignored: Iterable[str], *, undo_all: bool) -> None:
+        """`ignored` are our own outputs. With `undo_all`, the disk ends as it was found."""
+        self.store, self.others = Store.create(os.getcwd()), others.Others()
+        self._ignored = tuple(f"{os.path.realpath(each)}/" for each in (*ignored, "/proc", "/sys"))
+        self._undo_all = undo_all
+        self._found = Snapshot(self.store, "originals")  # of the run in progress
+        self._first = Snapshot(self.store, "after-run-1")
+        self._start: dict[str, State] = {}  # the first run's paths, as each later run finds them
+        self._cached = Snapshot(self.store, "originals")  # the first run's additions to caches
+        self._folders: dict[str, int] = {}  # the times of the folders that the run changed
+        self._first_folders: dict[str, int] = {}
+        self.is_first = True  # nothing has been undone yet
+        self.caches: tuple[str, ...] = ()
+        self.problems: dict[str, str] = {}  # why a path could not be kept or restored
+        self.changes: dict[str, int] = {}  # what the first run changed, and the kind that it left
 
-    @property
-    def folder(self) -> str:
-        return self._store.folder
+    def allows(self, change: Change) -> bool:
+        """Keep what a call would change. Only a first run whose results stay may go on without."""
+        if change.kind == "unknown":
+            self.problems["a child process"] = "its system calls could not be read"
+        elif any(is_within(x, place) for x in change.paths for place in self.store.places):
+            return False
+        elif not all(self._is_ignored(path, change) for path in change.paths):
+            try:
+                self.others.read()
+                self._record(change)
+            except (FileNotFoundError, NotADirectoryError):
+                pass  # the call will fail for the same reason
+            except OSError as error:
+                self.problems[change.paths[0]] = f"no copy could be kept ({error.strerror})"
+            shared = self.others.changed.intersection(change.paths)
+            self.problems |= {path: SHARED for path in shared if self._is_in_conflict(path)}
+        return not self.problems or (self.is_first and not self._undo_all)
 
-    def _keep_spares(self) -> None:
-        """Copy what native code is likeliest to overwrite: the files named, and the newest."""
-        known, roots, room = self._scan.states, set(self._journal.roots), _SPARE_BYTES
-        files = [path for path, state in known.items() if state.kind == "file"]
-        files.sort(key=lambda x: (x not in roots, os.path.dirname(x) not in roots, -known[x].mtime))
-        for path in files[:_MOST_SPARES]:
-            state = known[path]
-            if state.size <= min(room, _LARGEST_SPARE) and os.access(path, os.W_OK):
-                with suppress(OSError):
-                    known[path] = state._replace(content=self._store.copy(path, state, "spares"))
-                    room -= state.size
+    def _is_ignored(self, path: str, change: Change) -> bool:
+        is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
+        # Bytecode counts only where the program copies or deletes it, as part of a folder.
+        folder, is_bytecode, _ = f"{path}/".partition("/__pycache__/")
+        if is_bytecode and change.kind != "remove" and folder not in self._found.states:
+            return True
+        return is_device or f"{path}/".startswith(self._ignored)
 
-    @contextmanager
-    def run(self, *, here: bool) -> Iterator[None]:
-        """Make the block one run, in this process or in a fresh one that has its own guard."""
-        journal = self._journal
-        with _undisturbed(), journal.locked():
-            if self._ended is not None:
-                self._put_back()
-            neighbours = processes.neighbours(journal.roots[0])
-            self._unsettled = len(journal.records), neighbours
-            journal.add("run")
-            journal.add("began", monotonic())
-        try:
-            with ExitStack() as stack:
-                if here:
-                    watch.reach_children(stack)
-                    stack.enter_context(self._watch.in_force())
-                    stack.callback(self._release_handles)
-                yield
-        except KeyboardInterrupt:
-            self._was_cut_short = journal.runs == 1
-            raise
-        finally:
-            with _undisturbed(), journal.locked():
-                self._settle()
-        if journal.runs > 1:  # a change may have been refused, and then the run means nothing
-            self._check()
+    def _record(self, change: Change) -> None:
+        """A call that is sure to fail is left out, or we would undo what another process does."""
+        kind, (path, *rest), flags = change
+        state, events = look(path), _EVENTS.get(kind, ())
+        if kind in ("move", "link"):
+            return self._record_pair(kind == "move", path, rest[0], flags)
+        creates = kind == "create" or (kind == "write" and flags & os.O_CREAT)
+        is_exclusive = kind == "create" or (creates and flags & os.O_EXCL)
+        will_fail = is_exclusive if state.kind else not creates
+        if kind == "write":
+            will_fail = will_fail or state.kind not in (0, stat.S_IFREG)
+            is_opened = flags & (os.O_WRONLY | os.O_RDWR)
+            events = (others.CREATED,) * bool(creates) + (others.CLOSED,) * bool(is_opened)
+        # Another thread may yet change a path that is the program's, so that the call succeeds.
+        if not will_fail or path in self._found.states:
+            self._add(path, *events)
+            if kind == "write":
+                self._protect(state)
+        return None
 
-    def _release_handles(self) -> None:
-        with self._journal.locked():
-            paths = set(self._journal.found)
-        handles.release(paths)
-
-    def _settle(self) -> None:
-        if self._unsettled is None:
+    def _record_pair(self, moves: bool, source: str, target: str, flags: int) -> None:
+        is_taken = os.path.lexists(target) and (flags & _NO_REPLACE or not moves)
+        if is_taken or (moves and not os.path.lexists(source)):
             return
-        journal, (start, neighbours) = self._journal, self._unsettled
-        self._unsettled = None
-        review = Review(journal, self._scan, journal.records[start:], neighbours)
-        try:
-            review.settle()
-        except OSError:
-            journal.break_seal()
-        self._unclaimed |= dict.fromkeys(review.unclaimed)
-        self._ended = {path: look(path) for path in journal.found}
-        if journal.runs == 1:
-            self._first = self._ended
-            with suppress(OSError):
-                self._was_cut_short |= bool(journal.found) and is_nearly_full(journal.roots[0])
+        if not moves:  # the source may be a file with no name yet
+            self._found.add(source)
+            self._add(target, others.CREATED)
+        elif os.lstat(source).st_dev == os.stat(os.path.dirname(target)).st_dev:
+            for old, new in [(source, target), (target, source)][: 1 + bool(flags & _EXCHANGE)]:
+                self._add(old, others.MOVED_FROM)
+                self._add(new, others.MOVED_TO)
+                self.others.follow(old, new)
+                for path in _below(old):
+                    self.others.expect(path, becomes=(moved := new + path.removeprefix(old)))
+                    self._found.add(path)
+                    self._found.add(moved)
 
-    def _check(self) -> None:
-        if not self._journal.is_whole:
-            raise CannotPutBackError({self.folder: _TORN} | self._journal.lost)
-        if self._journal.lost:
-            raise CannotPutBackError(self._journal.lost)
+    def _add(self, path: str, *events: int) -> None:
+        self.others.expect(path, *events)
+        if (folder := os.path.dirname(path)) not in self._found.states:
+            self._folders.setdefault(folder, os.stat(folder).st_mtime_ns)
+        self._found.add(path)
 
-    def _notice_others(self) -> None:
-        """What has changed since the last run ended is not the program's to take back."""
-        for path, state in (self._ended or {}).items():
-            now = look(path)
-            if not (now.is_like(state) or now.kind == state.kind == "folder"):
-                self._journal.add("theirs", path)
-                self._journal.add("lost", path, SHARED)
+    def _protect(self, state: State) -> None:
+        self._found.protect(state.inode)
+        self._first.protect(state.inode)
 
-    def _put_back(self) -> None:
-        journal = self._journal
-        self._notice_others()
-        for path, state in journal.found.items():
-            if state.kind == "file" and state.content and not look(state.content).is_copy_of(state):
-                journal.add("lost", path, "native code or a child process wrote over our copy")
-        self._check()
-        if journal.runs == 1:
+    def _is_in_conflict(self, path: str) -> bool:
+        """Jobs share their caches and lock files, and that alone is no reason to stop."""
+        found = self._found.states.get(path)
+        return not (found is None or look(path).is_like(found) or self._is_cached(path))
+
+    def _is_cached(self, path: str) -> bool:
+        """Return True for a path in a cache, and for the folders that lead to one."""
+        path = os.path.join(path, "")
+        return path.startswith(self.caches) or any(x.startswith(path) for x in self.caches)
+
+    def end_run(self) -> None:
+        """Call this once every process of the run has ended."""
+        self.others.read()
+        changed = {x: now for x, y in self._found.states.items() if not y.is_like(now := look(x))}
+        self.others.changed |= others.open_for_writing(changed)
+        self.problems |= {x: SHARED for x in self.others.changed if self._is_in_conflict(x)}
+        if self.is_first:
+            results = (x for x in changed if not self._is_cached(x))
+            self.changes = {path: changed[path].kind for path in sorted(results)}
+            self._start = {x: look(x) for x in (*self._found.states, *self._found.twins())}
+        else:
+            self._undo()
+
+    def begin_run(self) -> None:
+        """Bring back the files that the first run found, unless that gives `problems`."""
+        self.problems |= dict.fromkeys(self._changed_since(), SHARED)
+        if self.is_first and not self.problems:
             self._keep_first()
-            self._check()
-        self._has_put_back = True
-        failures = self._restore(journal.found, is_last=False)
-        for path in journal.found:
-            self._scan.update(path)
-        self._ended = {path: look(path) for path in journal.found}
-        for path, now in self._ended.items():
-            if now.kind == "file" and now.links > 1:  # perhaps to our copy
-                journal.add("linked", path, now.device, now.inode)
-        for path, why in failures.items():
-            journal.add("lost", path, why)
-        self._check()
+        if self.is_first and not self.problems:
+            self._undo_first()
+        self.others.reset()
+
+    def _changed_since(self) -> list[str]:
+        changed = (path for path, state in self._start.items() if not look(path).is_like(state))
+        return [x for x in changed if not (self._is_cached(x) or self._is_occupied(x))]
+
+    def _is_occupied(self, path: str) -> bool:
+        is_made = not self.is_first and self.changes.get(path) == stat.S_IFDIR
+        return is_made and look(path).kind == stat.S_IFDIR
 
     def _keep_first(self) -> None:
-        needed: Counter[int] = Counter()  # by disk: what the next run will write again
-        for path, state in self._first.items():
+        needed: Counter[int] = Counter()  # by disk, the bytes that a later run will write
+        overwritten = set(self._found.overwritten())
+        for path, state in () if self._undo_all else self._start.items():
             try:
-                if state.size > SMALL and not state.is_copy_of(self._journal.found[path]):
-                    needed[state.device] += state.size
-                    if free_bytes(os.path.dirname(path)) < needed[state.device]:
-                        self._journal.add("lost", path, "its disk has no room for a second run's")
-                        continue
-                self._journal.add("left", path, self._kept(path, state))
+                self._first.add(path)
+                if state.inode in overwritten:
+                    self._first.protect(state.inode)
+                if path in self.changes and state.kind == stat.S_IFREG:
+                    needed[state.inode[0]] += os.stat(path).st_blocks * 512
+                    if needed[state.inode[0]] > 2**20 and not has_room(
+                        path, needed[state.inode[0]]
+                    ):
+                        self.problems[path] = "its disk has no room for a second run's copy"
             except OSError as error:
-                self._journal.add("lost", path, f"no copy of it could be kept ({error.strerror})")
+                self.problems[path] = f"no copy could be kept ({error.strerror})"
+        self._first_folders = {path: look(path).mtime for path in self._folders}
 
-    def _kept(self, path: str, state: State) -> State:
-        """Return a state that the first run left, with its bytes in the store."""
-        found = self._journal.found[path]
-        if state.kind != "file":
-            return state
-        if not state.shares_inode(found):
-            names = self._journal.by_inode.get((state.device, state.inode), ())
-            is_new_name = any(x != path and look(x).shares_inode(state) for x in names)
-            keep = self._store.copy if is_new_name else self._store.link
-            return state._replace(content=keep(path, state, "after-run-1"))
-        if not found.content or state.shares_inode(look(found.content)):
-            return state._replace(content=found.content)
-        if state.is_copy_of(found) and states.have_equal_bytes(path, found.content):
-            return state._replace(content=found.content)
-        # It will be put back in place, which would take the bytes from a link too.
-        return state._replace(content=self._store.copy(path, state, "after-run-1"))
+    def _undo_first(self) -> None:
+        self.is_first = False
+        new = (path for path, state in self._found.states.items() if not state.kind)
+        self._cached.states = {path: State() for path in new if self._is_cached(path)}
+        self._undo(self._cached.states)
+        self._start = {path: look(path) for path in self._start}
 
-    def _restore(self, wanted: Mapping[str, State], *, is_last: bool) -> dict[str, str]:
-        """Make the disk hold these states. Return the paths that could not be made to, and why."""
-        journal, failures = self._journal, {}
-        paths = sorted(wanted.keys() - journal.theirs, key=lambda path: path.split(os.sep))
+    def _undo(self, spared: Collection[str] = ()) -> None:
+        paths = self._found.states.keys() - spared - self.others.changed - self.problems.keys()
+        self.problems |= self._found.restore(paths, self._protect)
+        _set_times(self._folders)
+        if not self.problems:
+            self.store.clear("originals")
+        self._found, self._folders = Snapshot(self.store, "originals"), {}
 
-        @contextmanager
-        def trying(path: str) -> Iterator[None]:
-            try:
-                yield
-            except OSError as error:
-                failures[path] = f"it could not be written ({error.strerror})"
+    def empty_caches(self) -> bool:
+        """Undo the first run's additions to caches too, and return whether there were any."""
+        paths = [path for path in self._cached.states if look(path).kind]
+        self.problems |= self._cached.restore(paths, self._protect)
+        self._start |= {path: look(path) for path in paths}
+        self._cached.states.clear()
+        return bool(paths)
 
-        for path in paths:
-            if (now := look(path)).kind == "folder" and not os.access(path, os.W_OK):
-                with suppress(OSError):
-                    os.chmod(path, now.mode | 0o700)
-        for path in filter(_is_direct, reversed(paths)):
-            with trying(path):
-                states.clear(path, wanted[path])
-        for path in filter(_is_direct, paths):
-            state = wanted[path]
-            # What is written unseen must not be a link to our only copy.
-            is_safe = state.size > SMALL and path not in journal.inferred
-            with trying(path):
-                states.create(path, state, may_link=is_last or is_safe or state.links > 1)
-        for path in filter(_is_direct, reversed(paths)):
-            if wanted[path].kind == "folder":
-                with trying(path):
-                    states.set_attributes(path, wanted[path])
-        return failures
+    def holds_files(self) -> bool:
+        return any(state.kind == stat.S_IFREG for state in self._found.states.values())
 
-    def finish(self) -> Outcome:
-        """Leave the disk as the first run did, and delete the store unless it is still needed."""
-        journal, unrestored = self._journal, {}
-        with _undisturbed():
-            with journal.locked():
-                self._settle()
-                if self._has_put_back or journal.runs > 1:
-                    self._notice_others()
-                    # A later run may have written to a file under a name that is about to go.
-                    twins = {
-                        x: y for x, y in journal.found.items() if y.kind == "file" and y.links > 1
-                    }
-                    self._restore(twins, is_last=False)
-                    unrestored = self._restore(journal.found | journal.left, is_last=True)
-                    unrestored |= {x: SHARED for x in journal.theirs if x in journal.left}
-            is_needed = bool(unrestored or self._was_cut_short) and self._store.prune()
-            if is_needed:
-                self._store.release()
-            else:
-                self._store.remove()
-        changed = {
-            path: state.kind
-            for path, state in sorted(self._first.items())
-            if not state.is_like(found := journal.found[path])
-            and not state.kind == found.kind == "folder"
-        }
-        return Outcome(
-            [path for path, kind in changed.items() if kind != "absent"],
-            [path for path, kind in changed.items() if kind == "absent"],
-            [path for path in self._unclaimed if path not in journal.lost],
-            unrestored,
-            self.folder if is_needed else None,
-        )
+    def is_short_of_room(self) -> bool:
+        return not all(has_room(folder) for folder in self._folders if os.path.isdir(folder))
+
+    def occupied(self) -> list[str]:
+        """Return the program's folders that stayed, since others' files are in them."""
+        return [x for x in self.changes if self._is_occupied(x) and not self._is_cached(x)]
+
+    def finish(self, *, undo: bool = False, keep_originals: bool = False) -> str | None:
+        """Leave the disk as the first run did. Return the store, if it has what is nowhere else."""
+        edited = self._changed_since()
+        if self.is_first and (undo or self._undo_all):
+            self.others.changed.update(edited)
+            self._undo_first()
+        elif self.is_first:  # the disk is as a plain run left it
+            self.problems.clear()
+        else:
+            self.problems |= dict.fromkeys(edited, SHARED)
+            paths = [
+                path
+                for path in self._first.states.keys() - self.problems.keys()
+                if look(path).is_like(self._start[path]) or self._is_occupied(path)
+            ]
+            self.problems |= self._first.restore(paths, self._protect)
+            _set_times(self._first_folders if self._first.states else {})
+        os.close(self.others.descriptor)
+        is_kept = self.store.close(keep=keep_originals or bool(self.problems))
+        return self.store.folder if is_kept else None
 
 
-def _is_direct(path: str) -> bool:
-    """Where a folder has become a symbolic link, the paths below it lead to other files."""
-    folder = os.path.dirname(path)
-    return os.path.realpath(folder) == folder
+def _below(path: str) -> Iterator[str]:
+    for folder, folders, files in () if os.path.islink(path) else os.walk(path):
+        yield from (os.path.join(folder, name) for name in (*folders, *files))
 
 
-@contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Hold back Ctrl-C and its kin until the block ends, so that files are never half put back."""
-    heard: list[int] = []
-    with ExitStack() as stack:
-        stack.callback(lambda: signal.raise_signal(heard[0]) if heard else None)
-        if threading.current_thread() is threading.main_thread():
-            for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-                number = getattr(signal, name, None)
-                if number is not None and signal.getsignal(number) is not None:
-                    handler = signal.signal(number, lambda number, frame: heard.append(number))
-                    stack.callback(signal.signal, number, handler)
-        yield
+def _set_times(folders: dict[str, int]) -> None:
+    """A program may pick its latest checkpoint by the time of its folder."""
+    for folder, time in folders.items():
+        if (now := look(folder)).kind == stat.S_IFDIR:
+            with suppress(OSError):
+                set_attributes(folder, now._replace(mtime=time))

@@ -1,28 +1,24 @@
-"""The folder in which one invocation keeps its journal and the files that it must put back."""
+"""The folder in which one invocation keeps the files that it must restore."""
 
 import errno
+import glob
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import IO, Any, Literal, TypeAlias, get_args
+from pathlib import Path
 
-from pytest_gpudet._files.states import State, children, copy_whole, is_within, link_whole, look
+import filelock
 
-Shelf: TypeAlias = Literal["originals", "spares", "named", "after-run-1"]
+from pytest_gpudet._files.states import is_within, look
 
-SMALL = 2**20  # bytes; a larger file is linked where that is safe
-PREFIX = ".gpudet-"  # of what we put among the user's files
-_RESERVE = 2**25  # bytes that our copies leave free for the program
+RESERVE = 2**25  # bytes that our copies leave free on a disk
 _README = """\
 gpudet keeps files here while it runs a program in
 {folder}
 
 originals/    files as they were before the program changed them, each under its full path
-spares/       the same, for files that native code might have changed
-named/        the same, for files that a child process was given
 after-run-1/  files as the program's first run left them
 disk-*/       the same folders, for large files on another disk
 
@@ -30,168 +26,72 @@ If gpudet has ended, copy back what you want, and delete this folder and any tha
 """
 
 
-def lock(file: IO[Any], *, wait: bool = True) -> bool:
-    """Lock an open file until it is closed. Return False if another process has the lock."""
-    if sys.platform == "win32":
-        return wait
-    import fcntl
-
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:  # held, or a file system without locks, where we cannot tell
-        return wait
-    return True
-
-
-def unlock(file: IO[Any]) -> None:
-    """Release the lock, even if a child that was forked meanwhile has the file open."""
-    if sys.platform != "win32":
-        import fcntl
-
-        with suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_UN)
-
-
-def homes() -> list[str]:
-    """Return the folders in which stores are made, the preferred one first."""
+def _homes() -> Iterator[str]:
+    """Yield this user's folders for stores, the preferred one first."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    user = getattr(os, "getuid", str)()
-    found = [os.path.join(state, "gpudet"), f"{tempfile.gettempdir()}/gpudet-files-{user}"]
-    return [os.path.realpath(each) for each in found if os.path.isabs(each)]
-
-
-def _is_mine(folder: str) -> bool:
-    return not hasattr(os, "getuid") or look(folder).user == os.getuid()
+    for home in f"{state}/gpudet", f"{tempfile.gettempdir()}/gpudet-files-{os.getuid()}":
+        with suppress(OSError):
+            os.makedirs(home, 0o700, exist_ok=True)
+        if look(home := os.path.realpath(home)).owner[0] == os.getuid() and os.access(
+            home, os.W_OK
+        ):
+            yield home
 
 
 class Store:
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self._claim: IO[bytes] | None = None
+        self.places = [folder, *map(os.path.realpath, glob.glob(f"{glob.escape(folder)}/disk-*"))]
+        self.lock = filelock.FileLock(f"{folder}/lock", blocking=False)
 
     @classmethod
     def create(cls, working_folder: str) -> "Store":
-        """Make a store that is this process's until it dies. Raises `OSError` if none can be."""
-        problem: OSError = PermissionError(errno.EACCES, "No folder of this user's can be written")
-        for home in homes():
-            store = None
-            try:
-                os.makedirs(home, 0o700, exist_ok=True)
-                if _is_mine(home):
-                    store = cls(tempfile.mkdtemp(prefix="", dir=home))
-                    store._begin(working_folder)
-                    return store
-            except OSError as error:
-                problem = error
-                if store:
-                    store.remove()
-        raise problem
-
-    def _begin(self, working_folder: str) -> None:
-        self._claim = open(self.path("README"), "wb")  # noqa: SIM115
-        lock(self._claim)
-        self._claim.write(os.fsencode(_README.format(folder=working_folder)))
-        self._claim.flush()
+        """Make a store that is locked until this process ends. Raises `OSError` if none can be."""
+        if (home := next(_homes(), None)) is None:
+            raise PermissionError(errno.EACCES, "no folder can be written to keep files in")
+        (store := cls(tempfile.mkdtemp(prefix="", dir=home))).lock.acquire()
+        Path(store.folder, "README").write_bytes(os.fsencode(_README.format(folder=working_folder)))
+        return store
 
     @classmethod
     def abandoned(cls, working_folder: str) -> Iterator["Store"]:
         """Yield the stores of ended invocations in this folder, or above or below it."""
-        for home in filter(_is_mine, homes()):
-            for folder in sorted(children(home)):
-                with suppress(OSError, IndexError), open(f"{folder}/README", "r+b") as claim:
-                    theirs = os.fsdecode(claim.read()).split("\n")[1]
-                    near = is_within(theirs, working_folder) or is_within(working_folder, theirs)
-                    if near and lock(claim, wait=False):
-                        yield cls(folder)
+        for readme in sorted(each for home in _homes() for each in Path(home).glob("*/README")):
+            with suppress(OSError, IndexError):  # among them, the timeout of a lock that is held
+                theirs = os.fsdecode(readme.read_bytes()).split("\n")[1]
+                if is_within(theirs, working_folder) or is_within(working_folder, theirs):
+                    with (store := cls(str(readme.parent))).lock:
+                        yield store
 
-    def path(self, name: str) -> str:
-        return os.path.join(self.folder, name)
-
-    def copy(self, path: str, state: State, shelf: Shelf) -> str:
-        """Keep a copy of a file, and return where. Raises `OSError` if there is no room."""
-        places = [self.folder]
-        if state.size > SMALL:  # a home folder is often small
-            with suppress(OSError):
-                places.insert(0, self._on_disk_of(path, state))
-        for place in places[:-1]:
-            with suppress(OSError):
-                return copy_if_room(path, _place(place, shelf, path), state)
-        return copy_if_room(path, _place(places[-1], shelf, path), state)
-
-    def link(self, path: str, state: State, shelf: Shelf) -> str:
-        """Keep a hard link to a file, or else a copy, and return where."""
-        try:
-            place = self._on_disk_of(path, state) if state.size > SMALL else self.folder
-            link_whole(path, kept := _place(place, shelf, path))
-        except OSError:
-            return self.copy(path, state, shelf)
-        return kept
-
-    def _on_disk_of(self, path: str, state: State) -> str:
+    def on_disk_of(self, path: str) -> str:
         """Return our folder on a file's own disk, as far above the file as we may write."""
-        if look(self.folder).device == state.device:
+        device = look(path).inode[0]
+        if place := next((each for each in self.places if look(each).inode[0] == device), None):
+            return place
+        above = (each for each in reversed(Path(path).parents) if each.stat().st_dev == device)
+        if (top := next((each for each in above if os.access(each, os.W_OK)), None)) is None:
             return self.folder
-        pointer = self.path(f"disk-{state.device}")
-        if look(pointer).kind != "link":
-            highest = None
-            while (parent := os.path.dirname(path)) != path and look(parent).device == state.device:
-                path, highest = parent, parent if os.access(parent, os.W_OK) else highest
-            if highest is None:
-                raise PermissionError(errno.EACCES, "No folder on its disk can be written")
-            folder = os.path.join(highest, PREFIX + os.path.basename(self.folder))
-            os.mkdir(folder, 0o700)
-            os.symlink(folder, pointer)
-        return os.readlink(pointer)
+        os.mkdir(place := f"{top}/.gpudet-{os.path.basename(self.folder)}", 0o700)
+        self.places.append(place)
+        os.symlink(place, f"{self.folder}/disk-{device}")
+        return place
 
-    def _places(self) -> list[str]:
-        pointers = (x for x in children(self.folder) if os.path.basename(x).startswith("disk-"))
-        return [*(look(each).content for each in pointers), self.folder]
+    def clear(self, shelf: str) -> None:
+        for place in self.places:
+            shutil.rmtree(f"{place}/{shelf}", ignore_errors=True)
 
-    def prune(self) -> bool:
-        """Delete what is no different from the user's own file. Return whether any is left."""
-        left = False
-        for place in self._places():
-            for shelf in get_args(Shelf):
-                top = os.path.join(place, shelf)
-                for folder, _, names in os.walk(top, topdown=False):
-                    for kept in (os.path.join(folder, name) for name in names):
-                        if look(kept).is_copy_of(look(kept.removeprefix(top))):
-                            os.unlink(kept)
-                        else:
-                            left = True
-                    with suppress(OSError):
-                        os.rmdir(folder)
-        return left
-
-    def remove(self) -> None:
-        self.release()
-        for place in self._places():
-            if os.path.basename(place).endswith(os.path.basename(self.folder)):
+    def close(self, *, keep: bool) -> bool:
+        """Delete the store, unless `keep` is set and it has a file that is nowhere else."""
+        is_needed = False
+        shelves = (each for place in self.places for each in Path(place).glob("*/"))
+        for shelf in (each for each in shelves if not each.is_symlink()):
+            for kept in filter(Path.is_file, shelf.rglob("*") if keep else ()):
+                is_needed |= not look(str(kept)).is_like(look(f"/{kept.relative_to(shelf)}"))
+        for place in () if is_needed else self.places:
+            if place.endswith(os.path.basename(self.folder)):
                 shutil.rmtree(place, ignore_errors=True)
-
-    def release(self) -> None:
-        if self._claim:
-            with suppress(OSError):
-                self._claim.close()
+        return is_needed
 
 
-def free_bytes(folder: str) -> int:
-    return shutil.disk_usage(folder).free
-
-
-def is_nearly_full(folder: str, needed: int = 0) -> bool:
-    return free_bytes(folder) < needed + _RESERVE
-
-
-def copy_if_room(source: str, kept: str, state: State) -> str:
-    if is_nearly_full(os.path.dirname(kept), state.size):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    copy_whole(source, kept, state)
-    return kept
-
-
-def _place(root: str, shelf: Shelf, path: str) -> str:
-    drive, rest = os.path.splitdrive(path)
-    kept = os.path.join(root, shelf, drive.strip(":\\"), rest.lstrip(os.sep))
-    os.makedirs(os.path.dirname(kept), exist_ok=True)
-    return kept
+def has_room(folder: str, needed: int = 0) -> bool:
+    return shutil.disk_usage(folder).free >= needed + RESERVE

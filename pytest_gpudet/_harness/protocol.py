@@ -1,5 +1,6 @@
 """The life of a test that we run ourselves: its lease, its runs, and one set of reports."""
 
+import os
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,9 +14,9 @@ from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.plan import Plan
 from pytest_gpudet._harness.results import annotate
 from pytest_gpudet._harness.results.judgement import Judgement, skip
-from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._harness.runners.case import PROGRAM, Case
 from pytest_gpudet._harness.runners.conduct import conduct
-from pytest_gpudet._harness.runners.fresh_process import Fresh
+from pytest_gpudet._harness.runners.fresh_process import fresh_runner
 from pytest_gpudet._harness.runners.in_process import InProcess
 from pytest_gpudet._harness.session.devices import TooFewDevices
 from pytest_gpudet._harness.session.state import Session
@@ -44,7 +45,8 @@ def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, 
     hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     session.timeouts.stop(item)
     case = Case(session, item, plan)
-    runner = InProcess(case, nextitem)
+    case.program = item.stash[PROGRAM](case) if case.is_program else None
+    runner = case.program or InProcess(case, nextitem)
     with ExitStack() as lease:
         # Others may be waiting, so what needs no device is done before the lease or after it.
         with runner.session():
@@ -120,13 +122,14 @@ def _judged(case: Case, findings: Findings, diagnosis: Diagnosis) -> _Ending:
     judgement = Judgement(case, findings, diagnosis)
     result, interrupted = judgement.result(), findings.interrupted or diagnosis.interrupted
     wanted = case.session.options.diagnose and findings.failed and not findings.last.void
-    wanted = wanted and not (case.is_program and findings.first.error)
+    # A launcher's command would start the other ranks too.
+    wanted = wanted and not (case.is_program and (findings.first.error or "RANK" in os.environ))
     wanted = wanted and not (diagnosis.like or _was_seen_alone(case, diagnosis))
     if "clock" in diagnosis.recipe.shake and "clock" not in case.session.options.shake:
         wanted, result = False, replace(result, remarks=(*result.remarks, _FALSE_DATES))
     if wanted and not interrupted and judgement.command is not None:
         try:
-            tries = Fresh(case).verify(judgement.command, diagnosis, findings.seed)
+            tries = fresh_runner(case).verify(judgement.command, diagnosis, findings.seed)
             result = replace(result, verified=tries)
         except KeyboardInterrupt:  # it ends the search, but must not lose the failure
             result, interrupted = replace(result, halted=CTRL_C), True

@@ -33,6 +33,7 @@ class FailedRun(NamedTuple):
     error: str | None = None  # what it raised there, or why it could not be made
     void: bool = False  # it could not be made
     comparison: "Comparison | None" = None  # with the first run
+    reseeded: bool = False  # its global generators had other seeds, as they would under `python`
 
 
 class BaselineCheck(NamedTuple):

@@ -39,7 +39,9 @@ def objection(result: Result) -> str | None:
 
 def _failed_run(run: FailedRun) -> str:
     subject = f"Run {run.number:,} of {run.total:,}"
-    if run.hash_seed is not None:
+    if run.reseeded:
+        subject += ", with other seeds for the global generators,"
+    elif run.hash_seed is not None:
         subject += f", in a fresh process with PYTHONHASHSEED={run.hash_seed},"
     if run.comparison is None:
         verb = "could not be made" if run.void else "failed"
@@ -49,7 +51,8 @@ def _failed_run(run: FailedRun) -> str:
     where = (
         run.device if run.device == run.first_device else f"{run.first_device} then {run.device}"
     )
-    headline = f"{subject} differs from run 1 at the same seed{f' ({where})' if where else ''}."
+    seed = "" if run.reseeded else " at the same seed"
+    headline = f"{subject} differs from run 1{seed}{f' ({where})' if where else ''}."
     return f"{headline}\n\n{describe(run.comparison)}"
 
 
@@ -74,7 +77,8 @@ def explanation(result: Result) -> str:
 def _explanation(result: Result) -> Iterator[str]:
     if (run := result.failed_run) and run.total > 1 and not (run.comparison or run.error):
         where = f" on {run.device}" if run.device else ""
-        earlier = " The runs before it passed, at the same seed." if run.number > 1 else ""
+        is_later = run.number > 1 and not run.reseeded
+        earlier = " The runs before it passed, at the same seed." if is_later else ""
         yield f"This was run {run.number:,} of {run.total:,}{where}.{earlier}"
     for each in result.suite_seeded:
         depends = " What this test drew from it depends on the tests before." if each.drew else ""

@@ -1,6 +1,7 @@
 """Small pieces of English."""
 
-HIDDEN = "<hidden>"  # stands for a value that could be a secret
+from pytest_gpudet._values.secrets import HIDDEN as HIDDEN
+
 ON_HIDDEN = f"In place of {HIDDEN}, put the value that you gave. It could be a secret."
 
 

@@ -23,6 +23,7 @@ class Request(NamedTuple):
     files: Sequence[str] = ()  # to collect
     base_seed: int = 0
     digests: Mapping[Key, str] | None = None  # the first values unlike these are sent whole
+    first_run: object = None  # what is known of a program, for a try of its reproduce command
     pipes: tuple[int, int] | None = None  # it is to stay, and take further requests through these
 
 

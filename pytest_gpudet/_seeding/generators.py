@@ -1,6 +1,6 @@
 """Seed every global generator for a block of code, and put them back afterwards."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import TypeVar
 
 from pytest_gpudet._libraries import problems, registry
@@ -51,8 +51,11 @@ class Seeding:
         seed: int,
         leave: Container[str] = (),
         lets_seed: Callable[[str, str], bool] | None = None,
+        *,
+        seeds: Mapping[str, int] = {},
     ) -> None:
-        self.seed = seed
+        """`seeds` gives single generators a seed of their own."""
+        self.seed, self._seeds = seed, seeds
         self.leave = leave
         self._lets_seed = lets_seed
         self._kept: set[str] = set()  # seeded by the user's code, and so not to be put back
@@ -67,8 +70,12 @@ class Seeding:
             _open.append(self)
 
     def _replace(self, library: Library) -> Undo | None:
-        source = library.source
-        return source.replace(self.seed) if source and source.name not in self.leave else None
+        if (source := library.source) is None or source.name in self.leave:
+            return None
+        return source.replace(self._seed_of(source))
+
+    def _seed_of(self, source: GlobalGenerator) -> int:
+        return self._seeds.get(source.name, self.seed)
 
     def _shield(self, library: Library, module: str) -> Undo | None:
         source, lets_seed = library.source, self._lets_seed
@@ -77,7 +84,8 @@ class Seeding:
         # Where the code has seeded the generator, the first import to draw gets what it expects.
         start = source.position()
         goes_on = self._is_seeded_by_user(source) and self._spent.get(source.name) != start
-        undo, seeded = source.shield(None if goes_on else derive(self.seed, f"import of {module}"))
+        seed = None if goes_on else derive(self._seed_of(source), f"import of {module}")
+        undo, seeded = source.shield(seed)
 
         def finish() -> None:
             if goes_on and source.position() != start:
@@ -90,7 +98,7 @@ class Seeding:
         return finish
 
     def _is_seeded_by_user(self, source: GlobalGenerator) -> bool:
-        return source.has_left(self.seed)
+        return source.has_left(self._seed_of(source))
 
     def close(self) -> None:
         with lock:
@@ -164,17 +172,18 @@ class WatchedSeeding(Seeding):
         lets_seed: Callable[[str, str], bool] | None = None,
         *,
         count_draws: bool = False,
+        seeds: Mapping[str, int] = {},
     ) -> None:
         self.starts: dict[str, object] | None = {} if count_draws else None
         """Each generator's position as it was seeded."""
         self._reseeded: dict[str, Callable[[], bool]] = {}
-        super().__init__(seed, leave, lets_seed)
+        super().__init__(seed, leave, lets_seed, seeds=seeds)
 
     def _replace(self, library: Library) -> Undo | None:
         source, undo = library.source, super()._replace(library)
         if source is not None and undo is not None:
             with problems.contained(f"watch {source.name}"):
-                self._reseeded[source.name] = source.watch(self.seed)
+                self._reseeded[source.name] = source.watch(self._seed_of(source))
                 if self.starts is not None:
                     self.starts[source.name] = source.position()
         return undo
@@ -192,11 +201,11 @@ class WatchedSeeding(Seeding):
         ours = ((x, undo) for x, undo in undos.items() if undo and str(x) not in self._kept)
         return together(*(problems.contained(f"put {x} back")(undo) for x, undo in ours))
 
-    def drew(self) -> bool:
-        """Whether the code has drawn from a generator that we seeded. Needs `count_draws`."""
+    def drew(self) -> list[str]:
+        """Return the generators that we seeded and the code drew from. Needs `count_draws`."""
         own, now = self.seeded_by_user(), positions()
         starts = (self.starts or {}).items()
-        return any(name not in own and now.get(name, start) != start for name, start in starts)
+        return [name for name, start in starts if name not in own and now.get(name, start) != start]
 
     def seeded_by_user(self) -> set[str]:
         """Return the generators that the code has seeded. Closing will leave them as they are."""

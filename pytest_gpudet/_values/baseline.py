@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpudet._seeding.seeds import MAX_SEED
+from pytest_gpudet._values import secrets
 from pytest_gpudet._values.files import write_json
 from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
 
@@ -101,6 +102,8 @@ class Baseline:
             {k: v for part in parts for k, v in each.get(part, {}).items()}
             for each in (stored, entry)
         )
+        # A name that is hidden now may have been stored whole.
+        old = {k if k in new else secrets.redact(k, secrets.hidden()): v for k, v in old.items()}
         if "more" not in stored:
             old, new = _sorted(old, unordered), _sorted(new, unordered)
         excused = {*dropped, *_moved_checks(stored.get("all", {}), entry.get("all", {}))}

@@ -3,13 +3,13 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._libraries.training import Worker
 from pytest_gpudet._patching.ownership import Owner, is_own, owner
@@ -113,6 +113,15 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, object]]:
         yield from [(cls.__name__, cls), ("", sys.modules.get(cls.__module__))]
         if cls is not value or is_own(cls.__module__):
             yield from ((f"{name}.{key}", each) for key, each in attributes(value).items())
+
+
+@contextmanager
+def warning_of_shared_draws(heard: Iterable[Draws]) -> Iterator[None]:
+    """Watch the workers that start within the block, by whose end `heard` must have their draws."""
+    with registry.overlay("see the workers of", lambda x: x.watch_workers(watch_worker)):
+        yield
+    for warning in warnings(heard):
+        problems.listener(warning)
 
 
 def warnings(heard: Iterable[Draws]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pytest_gpudet._devices.device import Device
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._patching.callers import Place
-from pytest_gpudet._values import active, channel, loaders, steps
+from pytest_gpudet._values import active, channel, loaders, secrets, steps
 from pytest_gpudet._values.recorder import Key, Leaf, Origin, Recorder, Values
 
 
@@ -44,6 +44,7 @@ class Run:
         self.shared: list[Values] = []  # what its wider fixtures recorded
         self.sites: list[tuple[str, Place]] = []  # what its child processes read
         self.left_out: dict[str, str] = {}  # what could not be taken as a value, and why
+        self.real_names: dict[str, str] = {}  # of the values whose names have a hidden part
         self.steps = steps.Steps(reference, self.left_out)  # of a program's optimizers
         self.draws: list[loaders.Draws] = []  # of the workers that load its batches
         self.count_clock_readings: Callable[[], int] = int  # by the user's own lines
@@ -119,7 +120,20 @@ class Run:
                 problems.listener(f"gpudet lost a value from a child process: {message}")
 
     def values(self) -> Values:
-        """Return the values that the run has given so far."""
+        """Return the values that the run has given so far, with no secret in their names."""
+        values = self._gather()
+        if not (hidden := secrets.hidden()):
+            return values
+        for name in list(self.left_out):
+            self.left_out[secrets.redact(name, hidden)] = self.left_out.pop(name)
+        renamed = self.recorder.sibling()
+        for key, leaf in values.items():
+            name = key.name if leaf.origin is Origin.STEPPED else secrets.redact(key.name, hidden)
+            self.real_names |= {name: key.name} if name != key.name else {}
+            renamed.adopt([(key._replace(name=name), leaf)])
+        return renamed.values
+
+    def _gather(self) -> Values:
         if self.steps.alone:
             return self.steps.values()
         own = self.recorder.values if self.has_recorded else self.asserted.values

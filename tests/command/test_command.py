@@ -66,7 +66,7 @@ def test_a_module_and_no_setting_of_the_projects_pytest(project):
     project.write(
         "import numpy\nfrom . import SIZE\nx = numpy.random.rand(SIZE)", "package/__main__.py"
     )
-    project.shell("python -m pytest_gpudet -m package").expect(0, "the same bits", "does not seed")
+    project.shell("python -m pytest_gpudet --seed=1 -m package").expect(0, "the same bits")
 
 
 def test_a_training_script_in_pytorch(project, gpudet):
@@ -127,7 +127,8 @@ def test_a_script_may_take_over_its_streams_fork_and_end_as_it_likes(project, gp
         print("loss", loss)
     """, "script.py")  # fmt: skip
     assert gpudet("--seed=1", "script.py").expect(0).output.splitlines() == [
-        *("loss 1.5", "goodbye", "", "gpudet: 6 runs gave the same bits in loss (--seed=1).")
+        *("goodbye", "loss 1.5", "goodbye"),  # the child has its own, as under `python`
+        *("", "gpudet: 6 runs gave the same bits in loss (--seed=1)."),
     ]
 
 

@@ -27,13 +27,13 @@ RESUMES = """
     os.system("echo shell >> shell.log")
     print("tracker:", os.environ.get("WANDB_MODE"))
 """
-# It tells the test of each run through a library's cache, which is not put back.
+# It tells the test of each run through a folder for bytecode, which is not restored.
 WAITS = """
     import os, time
     from pathlib import Path
     import numpy as np
     weights = np.arange(3.0) / 7
-    cache = Path(os.environ["TORCH_HOME"])
+    cache = Path(os.environ["NOTES"])
     number = len(os.listdir(cache)) + 1
     os.remove("old.txt")
     Path("model.txt").write_text(f"run {number}")
@@ -56,7 +56,7 @@ def resumes(project):
 def cache(project, tmp_path):
     for name, text in {"train.py": WAITS, "old.txt": "old", "model.txt": "original"}.items():
         project.write(text, name)
-    project.env["TORCH_HOME"] = str(folder := tmp_path / "cache")
+    project.env["NOTES"] = str(folder := tmp_path / "__pycache__")
     folder.mkdir()
     return folder
 
@@ -84,7 +84,6 @@ def test_a_script_that_resumes_and_prunes_passes_and_our_outputs_stay(project, r
     assert "tracker: None" in output
     assert "gave the same bits" in output
     assert "wrote shell.log, step-4.npy, train.log, and deleted step-1.npy." in output
-    assert "meanwhile" not in output
     assert len(json.loads(project.read("report.json"))["tests"]) == 1
     assert_as_after_one_run(project)
 
@@ -100,13 +99,104 @@ def test_keep_files_puts_nothing_back(project):
     assert project.read("log") == "runrun"
 
 
-def test_what_cannot_be_put_back_ends_the_audit_after_one_run(project):
-    project.write("echo more >> huge.bin", "save.sh")
-    project.write("import os, numpy\nx = numpy.ones(3) / 7\nos.system('sh save.sh')", "train.py")
-    with open(project.path / "huge.bin", "wb") as file:
-        file.truncate(2**26)
-    project.shell("gpudet train.py").expect(3, "no second run", "  huge.bin: ", "--keep-files")
-    assert (project.path / "huge.bin").stat().st_size == 2**26 + len("more\n")
+ENDINGS = {
+    "executor": "concurrent.futures.ThreadPoolExecutor().submit(save)",
+    "thread": "threading.Thread(target=save).start()",
+    "process": "multiprocessing.Process(target=save).start()",
+    "atexit": "atexit.register(save)",
+    "shell": "subprocess.Popen('sleep 0.2; printf saved >> log', shell=True)",
+    "unclosed file": "file = open('log', 'a'); file.write('saved')",
+    "daemon thread": "save(); threading.Thread(target=save, daemon=True).start()",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS.values(), ids=ENDINGS)
+def test_a_run_ends_as_under_python_before_the_next_begins(project, ending):
+    project.write(f"""
+        import atexit, concurrent.futures, multiprocessing, os, subprocess, threading, time
+        def save():
+            time.sleep(30 if threading.current_thread().daemon else 0.2)
+            with open("log", "a") as file: file.write("saved")
+        found = len(os.listdir()) / 7
+        {ending}
+    """, "train.py")  # fmt: skip
+    project.shell("gpudet --repeat=2 train.py").expect(0, "3 runs gave the same bits in found")
+    assert project.read("log") == "saved"
+
+
+def test_a_child_that_does_not_end_stops_the_audit_and_goes_on_working(project):
+    project.write("""
+        import subprocess
+        job = "while [ ! -e go ]; do sleep 0.1; done; mkdir done"
+        subprocess.Popen(job, shell=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        x = len(__name__) / 7
+    """, "train.py")  # fmt: skip
+    project.shell("gpudet --budget=0 train.py > log 2>&1").expect(3)
+    assert "is still running after 10 s" in project.read("log")
+    project.write("", "go")
+    wait_for(project.path / "done")
+
+
+def test_with_steps_the_disk_ends_as_it_was_found(project):
+    pytest.importorskip("torch")
+    project.write("precious", "last.pt")
+    project.write("""
+        import torch
+        optimizer = torch.optim.SGD([w := torch.ones(1, requires_grad=True)], 0.1)
+        while True:
+            torch.save(w, "last.pt"), w.sum().backward(), optimizer.step()
+    """, "train.py")  # fmt: skip
+    project.shell("gpudet --steps=3 --repeat=1 train.py").expect(0, "That was undone")
+    assert project.read("last.pt") == "precious"
+
+
+def test_results_within_a_cache_folder_are_no_false_alarm(project):
+    project.write("""
+        import os
+        os.makedirs("../scratch/run")
+        x = len(__name__) / 7
+    """, "code/train.py")  # fmt: skip
+    env = {"TRITON_CACHE_DIR": str(project.path / "scratch")}
+    project.shell("gpudet --repeat=2 train.py", env, cwd="code").expect(0, "3 runs gave the same")
+    assert (project.path / "scratch/run").is_dir()
+
+
+def test_an_edit_of_the_script_meanwhile_is_no_fault_of_its(project, cache):
+    project.write(WAITS.replace("time.sleep(300)", "time.sleep(1)"), "train.py")
+    env = project.environment(WAIT_IN="2")
+    with subprocess.Popen(["gpudet", "train.py"], cwd=project.path, env=env, stdout=-1) as audit:
+        wait_for(cache / "2")
+        project.write(WAITS.replace("/ 7", "/ 9"), "train.py")
+        assert b"train.py was edited meanwhile" in audit.communicate()[0]
+    assert audit.returncode == 3
+
+
+# A process can have only one listener, so under this one the kernel refuses ours.
+UNWATCHED = """
+    import subprocess, sys, threading
+    from pytest_gpudet._files import kernel
+    def serve(listener):
+        while True: kernel.answer(listener, lambda change: True)
+    threading.Thread(target=serve, args=[kernel.install()], daemon=True).start()
+    sys.exit(subprocess.run(sys.argv[1:]).returncode)
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "text", "status", "message", "log"),
+    [
+        ("", "print('only this')", 0, "3 runs gave the same bits", "old"),
+        ("", "open('log', 'a').write('1')", 3, "the first run wrote /", "old1"),
+        ("", "import os; os.system('printf 1 >> log')", 3, "started a child process", "old1"),
+        ("--steps=1", "open('log', 'a').write('1')", 3, "--keep-files", "old"),
+        ("--keep-files", "open('log', 'a').write('1')", 0, "3 runs", "old111"),
+    ],
+)
+def test_where_the_kernel_cannot_report_changes(project, flags, text, status, message, log):
+    project.write(UNWATCHED, "unwatched.py"), project.write("old", "log")
+    project.write(f"{text}\nx = len(__name__) / 7", "train.py")
+    project.shell(f"python unwatched.py gpudet --repeat=2 {flags} train.py").expect(status, message)
+    assert project.read("log") == log
 
 
 def test_spawned_children_are_watched(project, tmp_path):
@@ -123,7 +213,9 @@ def test_spawned_children_are_watched(project, tmp_path):
     assert (tmp_path / "far").read_text() == "saved"
 
 
-@pytest.mark.parametrize(("number", "how"), [(2, signal.SIGINT), (3, signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("number", "how"), [(2, signal.SIGINT), (3, signal.SIGTERM), (2, signal.SIGHUP)]
+)
 def test_a_signal_leaves_the_first_runs_files(project, cache, number, how):
     assert end_in_run(project, cache, number, how) == 130
     assert sorted(os.listdir(project.path)) == ["model.txt", "train.py"]

@@ -8,11 +8,11 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from pytest_gpudet._command import training
 from pytest_gpudet._command.compared import describe
-from pytest_gpudet._command.ending import LastStep
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.training import OptimizerStep, Parameters
+from pytest_gpudet._program import training
+from pytest_gpudet._program.ending import LastStep
 from pytest_gpudet._report import differences
 from pytest_gpudet._values.difference import compare
 from pytest_gpudet._values.replicas import Drift, Replicas

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from pytest_gpudet._command.settings import settings
-from pytest_gpudet._command.top_level import TopLevel
+from pytest_gpudet._program.top_level import TopLevel
 from pytest_gpudet._values import active
 from pytest_gpudet._values.run import Run
 from pytest_gpudet._values.unasked.held import take_variables

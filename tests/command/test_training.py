@@ -74,7 +74,7 @@ def test_the_line_of_a_fault_is_found_within_a_rank(project):
     project.shell("gpudet launch.py").expect(1, "Cause: unseeded-entropy, from rank.py:2")
 
 
-def test_timings_are_no_results_in_fresh_processes_and_it_says_why_it_needs_those(project):
+def test_timings_are_no_results(project):
     project.write("""
         import multiprocessing, time, numpy as np
         multiprocessing.set_start_method("spawn")
@@ -85,33 +85,30 @@ def test_timings_are_no_results_in_fresh_processes_and_it_says_why_it_needs_thos
         0,
         "2 runs gave the same bits in w ",
         "left out start (it is a timestamp)",
-        "run 2 failed (RuntimeError: context has already been set), but only because it shared",
     )
 
 
+def patched(project, patch, arguments):
+    """Run the command in a Python that has first executed `patch`."""
+    project.write(f"{patch}\nfrom pytest_gpudet._command import main\nexit(main())", "audit.py")
+    return project.shell(f"python audit.py {arguments}")
+
+
 def test_progress_counts_the_planned_runs_apart_from_all_others(project):
-    project.write("""
-        import sys, time, numpy as np
-        from pytest_gpudet._report.progress import Progress
-        def show(self, text, started): print(text, file=sys.__stdout__)
-        Progress.show = show
-        start, w = time.time(), np.ones(4)
-    """, "train.py")  # fmt: skip
-    lines = project.shell("gpudet --repeat=3 --processes=0 train.py").expect(0).output.splitlines()
-    assert [x for x in lines if " of " in x] == ["__main__: run 2 of 3", "__main__: run 3 of 3"]
+    project.write("import time, numpy as np\nstart, w = time.time(), np.ones(4)", "train.py")
+    patch = "from pytest_gpudet._report.progress import Progress as P\n"
+    patch += "P.show = lambda self, text, started: print(text)"
+    lines = patched(project, patch, "--repeat=3 --processes=0 train.py").output.splitlines()
+    assert [x for x in lines if " of " in x] == [f"__main__: run {n} of 3" for n in (1, 2, 3)]
     assert "__main__: run to tell results from times and scratch memory, number 1" in lines
 
 
-def test_a_fresh_process_may_take_as_long_as_the_first_run_suggests(project):
-    project.write("""
-        import time, numpy as np
-        from pytest_gpudet._command import plugin
-        from pytest_gpudet._harness.runners import fresh_process
-        fresh_process.LEAST_PATIENCE = plugin._LONG = 0
-        time.sleep(4)
-        w = np.ones(4)
-    """, "train.py")  # fmt: skip
-    project.shell("gpudet --repeat=1 --budget=0 train.py").expect(0, "Expect 1 more run, or up to")
+def test_a_later_run_may_take_as_long_as_the_first_suggests(project):
+    project.write("import time, numpy as np\ntime.sleep(2)\nw = np.ones(4)", "train.py")
+    patch = "from pytest_gpudet._command import plugin\n"
+    patch += "from pytest_gpudet._harness.runners import fresh_process\n"
+    patch += "fresh_process.LEAST_PATIENCE = plugin._LONG = 0"
+    patched(project, patch, "--repeat=1 --budget=0 train.py").expect(0, "Expect 1 more run, or up")
 
 
 @pytest.mark.parametrize(
@@ -119,6 +116,7 @@ def test_a_fresh_process_may_take_as_long_as_the_first_run_suggests(project):
     [
         ("", "MEAN = np.array([0.4, 0.5])", 3, "but settings and constants: MEAN."),
         ("--repeat=1", "w = np.ones(4)", 3, "only one run"),
+        ("--repeat=1 --report=r.json", "w = np.ones(4)", 0, "nothing was compared, since there"),
         ("--steps=2", "w = np.ones(4)", 0, "--steps ended nothing"),
         ("--steps=0", "", 2, "--steps takes a whole number"),
         ("--budget=0", "np.save('w.npy', np.random.default_rng().random(2))", 1, "w.npy (train"),

@@ -1,34 +1,22 @@
-"""What is not the program's stays, and what cannot be put back stops the runs."""
+"""What is not the program's stays, and what cannot be restored stops the runs."""
 
 import os
 import shutil
-import signal
-import subprocess
 import sys
-import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from pytest_gpudet._files import guard, scan, states
-from pytest_gpudet._files.guard import CannotPutBackError
+from pytest_gpudet._files.guard import SHARED
 from tests.files.disk import picture
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's tools and /proc")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's seccomp")
 
-
-@contextmanager
-def other_job():
-    """Yield a function that has a shell, which is no descendant of ours, carry out a command."""
-    start = ["sh", "-c", "exec 3<&0; sh <&3 &"]
-    with subprocess.Popen(start, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as shell:
-
-        def order(command):
-            print(f"sleep 0.3; {command}; sleep 0.1; echo", file=shell.stdin, flush=True)
-            shell.stdout.readline()
-
-        yield order
+EDITS = {
+    "in place": lambda: Path("log").write_text("edited"),
+    "by a rename": lambda: (Path("draft").write_text("edited"), os.replace("draft", "log")),
+    "anew": lambda: (os.remove("log"), Path("log").write_text("edited")),
+}
 
 
 def fill_disk(monkeypatch):
@@ -36,108 +24,99 @@ def fill_disk(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
 
 
+def kept(store, shelf, name):
+    return Path(f"{store}/{shelf}{os.path.abspath(name)}").read_text()
+
+
 @pytest.mark.parametrize("during", [1, 2])
-def test_what_another_job_does_meanwhile_stays(disk, during):
-    program = """
-        os.mkdir('out'), Path('log').write_text(str(run))
-        if run == during: order('seq 999 > old/a; seq 999 > notes; rm old/deep/b')
-        seen = os.path.exists('notes')
-    """
-    with other_job() as order:
-        disk.begin()
-        for run in (1, 2, 3):
-            disk.run(program, run=run, during=during, order=order)
-            assert disk.names["seen"] == (run >= during)
-        outcome = disk.finish()
-    assert Path("old/a").read_text() == Path("notes").read_text()
+def test_what_another_process_does_meanwhile_stays(disk, during):
+    def work():
+        Path("old/a").write_text("theirs"), Path("notes").write_text("theirs")
+        os.remove("old/deep/b")
+
+    program = "os.mkdir('out'), Path('log').write_text(str(run))\nif run == during: pause()"
+    disk.begin()
+    for _ in range(3):
+        assert disk.run(program, work, during=during)
+    assert disk.finish() is None
+    assert Path("old/a").read_text() == Path("notes").read_text() == "theirs"
     assert (Path("log").read_text(), os.listdir("old/deep")) == ("1", [])
-    assert os.path.abspath("notes") in outcome.unclaimed
+
+
+@pytest.mark.parametrize(
+    "attempt", ["os.remove('notes')", "open('notes', 'r+')", "os.rename('notes', 'x')"]
+)
+def test_a_call_that_fails_gives_the_program_no_claim(disk, attempt):
+    program = f"Path('new').touch()\nif run == 2:\n try: {attempt}\n except OSError: pause()"
+    disk.begin()
+    for _ in range(3):
+        assert disk.run(program, lambda: Path("notes").write_text("theirs"))
+    disk.finish()
+    assert Path("notes").read_text() == "theirs"
 
 
 def test_a_users_file_in_a_folder_that_later_runs_empty_stays(disk):
+    program = "shutil.rmtree('out', ignore_errors=True), os.mkdir('out')\nif run == 2: pause()"
     disk.begin()
-    with other_job() as order:
-        for run in (1, 2, 3):
-            program = """
-                shutil.rmtree('out', ignore_errors=True), os.mkdir('out')
-                if run == 2: order('seq 999 > out/notes')
-            """
-            disk.run(program, run=run, order=order)
+    for _ in range(3):
+        assert disk.run(program, lambda: Path("out/notes").write_text("theirs"))
     disk.finish()
     assert os.listdir("out") == ["notes"]
 
 
-def test_a_file_that_another_process_holds_is_not_taken_for_a_childs(disk):
-    with other_job() as order:
-        order("exec 4> tee.txt")
-        disk.begin()
-        for run in "12":
-            program = "with subprocess.Popen('cat', stdin=-1): order(f'echo {run} >&4')"
-            disk.run(program, order=order, run=run)
-        assert disk.finish().unclaimed == []
-    assert Path("tee.txt").read_text() == "1\n2\n"
-
-
-def test_a_users_edit_of_a_result_stops_the_runs_and_both_versions_stay(disk):
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+@pytest.mark.parametrize(
+    "later",
+    [
+        "Path('log').write_text('2'); pause()",
+        "pause(); Path('log').write_text('2')",
+        "Path('log').write_text('2'); pause()\ntry: open('log', 'w')\nexcept PermissionError: pass",
+    ],
+    ids=["after", "before", "between"],
+)
+def test_an_edit_of_a_result_during_a_later_run_stays_and_stops_the_runs(disk, later, edit):
     disk.begin()
-    for run in "12":
-        disk.run("Path('log').write_text(run)", run=run)
-    Path("log").write_text("edited")
-    with pytest.raises(CannotPutBackError, match="another process"):
-        disk.run("")
-    kept = Path(f"{disk.finish().kept_in}/after-run-1{os.path.abspath('log')}")
-    assert (Path("log").read_text(), kept.read_text()) == ("edited", "1")
+    disk.run("Path('log').write_text('1')")
+    disk.run(later, edit)
+    assert disk.run("") is None
+    store = disk.finish()
+    assert disk.problems == {os.path.abspath("log"): SHARED}
+    assert (Path("log").read_text(), kept(store, "after-run-1", "log")) == ("edited", "1")
 
 
-def test_a_log_that_another_job_also_writes_stops_the_runs(disk):
-    with other_job() as order:
-        order("exec 4>> log")
-        disk.begin()
-        disk.run("with open('log', 'a') as file: file.write('1')")
-        with pytest.raises(CannotPutBackError, match="another process"):
-            disk.run("")
-
-
-def test_a_change_during_a_long_child_is_in_doubt_beside_another_job(disk):
-    with other_job() as order:
-        disk.begin()
-        program = "with subprocess.Popen(['sleep', '2.1']): order('seq 999 > theirs')"
-        disk.run(program, order=order)
-        with pytest.raises(CannotPutBackError, match=r"theirs.*another job"):
-            disk.run("")
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+@pytest.mark.parametrize("is_during", [True, False])
+def test_an_edit_of_a_result_before_the_second_run_stops_the_runs(disk, edit, is_during):
+    disk.begin()
+    disk.run("Path('log').write_text('1'); os.mkdir('out'); pause()", edit if is_during else int)
+    is_during or edit()
+    assert disk.run("") is None
     disk.finish()
-    assert Path("theirs").exists()
+    assert (Path("log").read_text(), Path("out").is_dir()) == ("edited", True)
 
 
-def test_a_native_change_to_a_file_with_no_spare_stops_the_runs(disk, monkeypatch):
-    monkeypatch.setattr(guard, "_LARGEST_SPARE", 100)
-    disk.begin()
-    disk.run("native('big', 'a'); os.remove('log')")
-    after = picture(disk.top)
-    with pytest.raises(CannotPutBackError) as caught:
-        disk.run("")
+def test_a_log_that_another_job_holds_open_stops_the_runs(disk):
+    with open("log", "a", buffering=1) as theirs:
+        disk.begin()
+        disk.run(
+            "with open('log', 'a') as file: file.write('1'), pause()", lambda: print(file=theirs)
+        )
+        assert disk.run("") is None
     disk.finish()
-    assert (list(caught.value.paths), picture(disk.top)) == ([os.path.abspath("big")], after)
+    assert Path("log").read_text() == "log\n\n1"
 
 
-def test_a_crowded_folder_is_not_read_through_and_hides_no_change(disk, monkeypatch):
-    monkeypatch.setattr(scan, "_MOST_IN_A_FOLDER", 10)
-    for number in range(50):
-        Path(f"old/{number}").touch()
-    time.sleep(0.02)  # for the folder's time to differ
-    disk.begin()
-    assert not Path(f"{disk.guard.folder}/spares{os.path.abspath('old')}").exists()
-    disk.run("subprocess.run('sh', input=b'rm old/7')")
-    with pytest.raises(CannotPutBackError, match="too many files"):
-        disk.run("")
+def test_a_reader_of_a_result_stops_nothing(disk):
+    with open("log"):
+        disk.audit("Path('log').write_text(str(run))")
 
 
 def test_on_a_full_disk_the_first_run_goes_ahead_and_no_other(disk, monkeypatch):
     disk.begin()
     fill_disk(monkeypatch)
     disk.run("with open('big', 'a') as file: file.write('1')")
-    with pytest.raises(CannotPutBackError, match="No space"):
-        disk.run("")
+    assert disk.run("") is None
+    assert "No space" in disk.guard.problems[os.path.abspath("big")]
     disk.finish()
     assert Path("big").read_text().endswith("b1")
 
@@ -146,40 +125,23 @@ def test_no_run_is_made_that_would_fill_the_disk(disk, monkeypatch):
     disk.begin()
     disk.run("shutil.copy('big', 'model')")
     fill_disk(monkeypatch)
-    with pytest.raises(CannotPutBackError, match="no room"):
-        disk.run("")
-
-
-def test_on_a_full_disk_a_later_run_is_refused_a_change(disk, monkeypatch):
-    disk.begin()
-    disk.run("Path('new').write_text('1')")
-    after = picture(disk.top)
-    fill_disk(monkeypatch)
-    with pytest.raises(CannotPutBackError, match="No space"):
-        disk.run("try: open('big', 'a')\nexcept OSError: pass")
+    assert disk.run("") is None
     disk.finish()
-    assert picture(disk.top) == after
+    assert Path("model").exists()
 
 
-def test_an_interrupted_first_run_leaves_what_it_wrote_and_the_originals(disk):
+@pytest.mark.parametrize("undo_all", [False, True])
+def test_a_run_that_is_to_be_undone_is_refused_what_cannot_be(disk, monkeypatch, undo_all):
+    disk.begin(undo_all=undo_all)
+    undo_all or disk.run("Path('new').write_text('1')")
+    expected = picture(disk.top)
+    fill_disk(monkeypatch)
+    disk.run("import pytest; pytest.raises(PermissionError, open, 'big', 'a')")
+    disk.finish()
+    assert picture(disk.top) == expected
+
+
+def test_the_program_cannot_delete_our_copies(disk):
     disk.begin()
-    with pytest.raises(KeyboardInterrupt):
-        disk.run("Path('log').write_text('half'); raise KeyboardInterrupt")
-    kept = [each for each in Path(disk.finish().kept_in).rglob("*/*") if each.is_file()]
-    assert (Path("log").read_text(), {each.read_text() for each in kept}) == ("half", {"log\n"})
-
-
-def test_ctrl_c_waits_until_the_files_are_back(disk, monkeypatch):
-    disk.begin()
-    disk.run("shutil.rmtree('old'); Path('new').write_text('1')")
-    after, real = picture(disk.top), states.clear
-    disk.run("shutil.rmtree('old'); os.remove('big')")
-
-    def clear(*arguments):
-        signal.raise_signal(signal.SIGINT)
-        real(*arguments)
-
-    monkeypatch.setattr(states, "clear", clear)
-    with pytest.raises(KeyboardInterrupt):
-        disk.finish()
-    assert picture(disk.top) == after
+    program = "os.remove('log'); shutil.rmtree(stores, ignore_errors=True)"
+    assert disk.run(program, stores=disk.stores) == disk.run(program, stores=disk.stores)

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpudet._files.store import SMALL
-from tests.files.disk import picture
+from tests.files.disk import LARGE, picture
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's tools and /proc")
 
@@ -69,6 +68,21 @@ OTHERS = {
     "shell script": "subprocess.run('sh', input=b'rm -r old; mkdir -p x/y; echo 1 > x/y/z')",
     "shell, outside": "os.system('mv ../elsewhere/far ../elsewhere/near')",
     "shell, in its folder": "os.mkdir('../elsewhere/x'); os.system('echo 1 > ../elsewhere/x/y')",
+    "folder moved by a shell": "os.system('mv old new'); os.mkdir('old'); native('old/a', 'w')",
+    "folders swapped": "ctypes.CDLL(None).renameat2(-100, b'old', -100, b'../elsewhere', 2)",
+    "pipe and socket": "os.mkfifo('pipe'); socket.socket(socket.AF_UNIX).bind('socket')",
+    "bytecode": "os.makedirs('new/__pycache__'); Path('new/__pycache__/a.pyc').touch()",
+    "renamed while open": """
+        with open('draft', 'w') as file: os.rename('draft', 'old/a'), file.write(str(run))
+    """,
+    "with no name at first": """
+        file = os.open('.', os.O_TMPFILE | os.O_WRONLY)
+        os.link(f'/proc/self/fd/{file}', 'new', src_dir_fd=file, follow_symlinks=True)
+    """,
+    "by its descriptor": "os.fchmod(os.open('log', os.O_RDONLY), 0o600 + run)",
+    "a child's output": "os.system('sh -c \"echo 1 >> /dev/stdout\" >> log')",
+    "odd names": "Path(os.fsdecode(b'new\\xff\\n')).write_text('1'); os.mkdir('./x//')",
+    "a twin that goes": "native('twin', 'a'); os.chmod('twin', 0o600); os.remove('twin')",
     "native draft": "native('draft', 'w'); os.replace('draft', 'log')",
     "native, then Python": "native('log', 'a'); os.chmod('log', 0o600)",
     "native, by the time": "native(f'picture-{run}.png', 'w')",
@@ -80,23 +94,11 @@ OTHERS = {
 @pytest.mark.parametrize("program", ON_ANY_FILE.values(), ids=ON_ANY_FILE)
 def test_a_change_to_a_small_large_or_linked_file(disk, program, name):
     disk.audit(f"name = {name!r}\n{program}")
-    if Path("twin").exists() and "rename" not in program and "replace" not in program:
-        assert os.path.samefile("twin", "other twin")
 
 
-def test_a_draft_that_native_code_wrote_outside_is_not_brought_back(disk):
-    disk.audit(OTHERS["native draft"].replace("'draft'", "'../../draft'"))
-    assert not Path("../../draft").exists()
-
-
-@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 @pytest.mark.parametrize("program", OTHERS.values(), ids=OTHERS)
 def test_other_changes(disk, program):
     disk.audit(program)
-
-
-def test_native_code_in_a_folder_among_the_arguments(disk):
-    disk.audit("native('../elsewhere/far', 'a')", "--out=../elsewhere")
 
 
 @pytest.mark.parametrize(
@@ -125,67 +127,64 @@ def test_a_database_that_is_never_closed(disk, mode):
         assert database.execute("select * from runs").fetchall() == [(1,)]
 
 
-def test_what_a_run_leaves_open_is_written_out_and_then_writes_nowhere(disk):
-    files = []
-    disk.begin()
-    for run in "123":
-        program = """
-            files.append(open('log', 'a'))
-            for file in files: file.write(run)
-            packed = gzip.open('packed.gz', 'wb')
-            packed.write(run.encode())
-        """
-        disk.run(program, files=files, run=run)
-    disk.finish()
-    for file in files:
-        file.write("late"), file.close()
-    assert Path("log").read_text() == "log\n1"
-    assert disk.names["gzip"].decompress(Path("packed.gz").read_bytes()) == b"1"
+def test_a_database_that_sqlite_attaches(disk):
+    disk.audit("""
+        sqlite3.connect(':memory:').executescript(
+            "attach '../elsewhere/db' as other; create table other.runs(number)"
+        )
+    """)
 
 
-def test_a_large_file_is_not_copied_to_be_overwritten(disk):
+def test_a_large_file_is_not_copied_to_be_replaced(disk):
     inode = os.stat("big").st_ino
     disk.begin()
     for _ in range(2):
-        disk.run("inode = os.stat('big').st_ino; Path('big').write_text('new')")
-        assert disk.names["inode"] == inode
-        assert os.stat(f"{disk.guard.folder}/originals{os.path.abspath('big')}").st_ino == inode
+        disk.run(f"assert os.stat('big').st_ino == {inode}; os.rename('log', 'big')")
 
 
-def test_a_large_file_that_the_program_fails_to_open_stays(disk):
-    before = picture(".")["big"]
+def test_a_sparse_file_stays_sparse(disk):
+    os.truncate("big", 2**27)
     disk.begin()
-    disk.run("""
-        try: open('big', 'w', opener=lambda *given: 1 / 0)
-        except ZeroDivisionError: pass
-    """)
+    for _ in range(2):
+        disk.run("x = np.memmap('big', 'u1', 'r+'); assert not x[-1]; x[-1] = run; del x")
     disk.finish()
-    assert picture(".")["big"] == before
+    assert os.stat("big").st_blocks * 512 < 2**23
+    assert Path("big").read_bytes()[-1] == 1
 
 
 def test_a_large_file_on_another_disk(disk):
     if not os.access("/dev/shm", os.W_OK):
         pytest.skip("needs a second file system")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        model = Path(folder, "model")
-        model.write_bytes(b"m" * 2 * SMALL)
+        model, notes = Path(folder, "model"), Path(folder, "notes")
+        model.write_bytes(b"m" * LARGE), notes.write_text("small")
         inode = model.stat().st_ino
         disk.begin()
-        for run in "12":
-            disk.run("inode = model.stat().st_ino; model.write_text(run)", model=model, run=run)
-            assert disk.names["inode"] == inode
-        [shelf] = [each.resolve() for each in Path(disk.guard.folder).glob("disk-*")]
+        for _ in range(2):
+            program = """
+                assert (model.stat().st_ino, notes.read_text()) == (inode, 'small')
+                model.unlink(), notes.unlink(), model.write_text(str(run))
+            """
+            disk.run(program, model=model, notes=notes, inode=inode)
+        [shelf] = [each.resolve() for each in Path(disk.guard.store.folder).glob("disk-*")]
         disk.finish()
-        assert (model.read_text(), shelf.exists()) == ("1", False)
+        assert (model.read_text(), os.listdir(folder), shelf.exists()) == ("1", ["model"], False)
 
 
-def test_caches_and_bytecode_are_left_alone(disk, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", "kernels")
-    caches = ["__pycache__", "kernels", "~/.cache/huggingface", "~/.cache/numpy", "~/.nv"]
-    folders = [Path(each).expanduser() for each in (*caches, "~/.cache/my project")]
+def test_only_what_the_first_run_adds_to_a_cache_stays_between_runs(disk, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", "old")
+    monkeypatch.setenv("HF_HOME", "../elsewhere")
+    caches = ["old", "../elsewhere/hub", "~/.cache/huggingface", "~/.cache/numpy", "~/.nv"]
+    others = ["~/.cache/my project", "../elsewhere/my run"]
+    folders = [Path(each).expanduser() for each in (*caches, *others)]
+    program = """
+        assert [(x / '1').exists() for x in folders] == [run > 1] * 5 + [False] * 2
+        for x in folders: x.mkdir(parents=True, exist_ok=True), (x / str(run)).touch()
+        os.remove('old/a' if run == 1 else 'old/deep/b')
+    """
     disk.begin()
-    for run in "12":
-        program = "for x in folders: x.mkdir(parents=True, exist_ok=True), (x / run).touch()"
-        disk.run(program, folders=folders, run=run)
+    for _ in range(3):
+        disk.run(program, folders=folders)
     disk.finish()
-    assert [len(os.listdir(each)) for each in folders] == [2, 2, 2, 2, 2, 1]
+    assert [sorted(x.name for x in each.glob("[1-3]")) for each in folders] == [["1"]] * 7
+    assert sorted(picture("old")) == ["1", "deep", "deep/b"]

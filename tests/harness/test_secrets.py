@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from pytest_gpudet._harness.session.secrets import hide
+from pytest_gpudet._values.secrets import hide
 
 
 @pytest.mark.parametrize(

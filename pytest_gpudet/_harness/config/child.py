@@ -1,7 +1,6 @@
 """A fresh process's own side: a pytest that does what its parent asks, and leaves no mark."""
 
 import gc
-import itertools
 from collections.abc import Generator
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,11 +13,9 @@ from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.options import Options
 from pytest_gpudet._harness.config.server import Server
 from pytest_gpudet._harness.names import Names
-from pytest_gpudet._libraries import registry
-from pytest_gpudet._libraries.loading import Overlay
-from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs import serialize
 from pytest_gpudet._runs.findings import Findings
+from pytest_gpudet._runs.start import begin_process
 from pytest_gpudet._runs.trials import Halt, Runner, Trial
 
 # The parent's options that would spread the tests, stop early, prompt, or write over its files.
@@ -44,18 +41,9 @@ class Child:
         if self._request.pipes:
             self._server = Server(self._request)
             config.pluginmanager.register(self._server)
-        self._sites: dict[str, dict[str, Place]] = {"entropy": {}, "clock": {}}
         self._nodeid: str | None = None
-        if self._process and (start := self._process.start):
-            from pytest_gpudet._conditions import clock, entropy
-            from pytest_gpudet._tracing.sites import Sites
-
-            stack = ExitStack()
-            config.add_cleanup(stack.close)
-            entropy.control(stack, start, Sites("entropy", self._sites["entropy"]))
-            clock.control(stack, start, Sites("clock", self._sites["clock"]))
-        if self._process and (kernels := self._process.kernels_to):
-            config.add_cleanup(_expose_kernels(Path(kernels)).close)
+        config.add_cleanup((stack := ExitStack()).close)
+        self._sites = begin_process(stack, self._process) if self._process else {}
         config.pluginmanager.register(self)
 
     @property
@@ -152,12 +140,3 @@ class Child:
 
     def pytest_sessionfinish(self) -> None:
         gc.freeze()  # pytest collects five times as it ends, which takes a second with PyTorch
-
-
-def _expose_kernels(folder: Path) -> Overlay:
-    numbers = itertools.count()
-
-    def keep(source: str) -> None:
-        (folder / f"{next(numbers)}.cu").write_text(source, "utf-8", "replace")
-
-    return registry.overlay("prepare the kernels of", lambda library: library.expose_kernels(keep))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_gpudet._harness import compat
+from pytest_gpudet._harness.config.outputs import check_output
 from pytest_gpudet._seeding.seeds import MAX_SEED
 
 _MARGIN_SEEDS = 1000
@@ -239,6 +240,7 @@ def read_options(config: pytest.Config, flags: object) -> Options:
             options.flagged |= {name} if "audit" in options.flagged else set()
     if options.traces and "values" not in given_names | options.flagged:
         options.values = "all"
+    options.diagnose |= options.extract is not None
     if options.margins and options.sweep is None:
         options.sweep = _MARGIN_SEEDS
     _check_files(options)
@@ -253,11 +255,13 @@ def _check_files(options: Options) -> None:
         raise pytest.UsageError(f"{flag('exact')} needs {flag('against')}=DIR")
     if options.trace and options.against and options.trace.resolve() == options.against.resolve():
         raise pytest.UsageError("--gpudet-trace would overwrite --gpudet-against; name two folders")
+    if options.extract and options.extract.exists() and not options.extract.is_dir():
+        raise pytest.UsageError(f"{flag('extract')} takes a folder; {options.extract} is a file")
     names = ("report", "html", "known", "baseline")
     files = {name: path for name in names if (path := getattr(options, name))}
     for name in ("report", "html"):
-        if name in files and files[name].is_dir():
-            raise pytest.UsageError(f"{flag(name)} takes a file's path; {files[name]} is a folder")
+        if name in files:
+            check_output(name, files[name])
     for one, other in itertools.combinations(files, 2):
         if files[one].resolve() == files[other].resolve():
             raise pytest.UsageError(f"{flag(one)} would overwrite {flag(other)}; name two files")

@@ -21,7 +21,9 @@ def emulated(case: Case, findings: Findings) -> Emulated | None:
     )
 
 
-def could_emulate(case: Case) -> bool:
+def could_emulate(case: Case, findings: Findings) -> bool:
     """Tell whether this is an audit in a process that has PyTorch, and has used no GPU."""
+    if case.program is not None:
+        return case.session.options.audit and case.program.has_ops and not findings.first.used_gpu
     has_ops = case.session.options.audit and any(each.shows_ops for each in registry.loaded())
     return has_ops and not driver.has_started()

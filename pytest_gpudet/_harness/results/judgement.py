@@ -129,7 +129,7 @@ class Judgement:
             skipped_values=first.skipped_values,
             left_out=first.left_out | findings.last.left_out,
             emulated=atomics.emulated(case, findings),
-            could_emulate=atomics.could_emulate(case),
+            could_emulate=atomics.could_emulate(case, findings),
             not_run_elsewhere=case.not_run_elsewhere,
             baseline=self._baseline,
             margins=case.margins,
@@ -165,6 +165,7 @@ class Judgement:
             hash_seed=last.process and last.process.hash_seed,
             error=last.error if last.process else None,
             void=last.void,
+            reseeded=last.conditions.seed != findings.seed,
             comparison=self._comparison() if findings.differed else None,
         )
 

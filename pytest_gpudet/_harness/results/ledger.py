@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_gpudet._harness.config.outputs import check_output
 from pytest_gpudet._harness.session.state import Session
 from pytest_gpudet._report import crash_note
+from pytest_gpudet._values import secrets
 
 if TYPE_CHECKING:
     from pytest_gpudet._report.result import Result
@@ -42,7 +44,7 @@ class Ledger:
         outcome = min(outcomes, key=_WORST_FIRST.index)
         if report.failed and (crash := getattr(report.longrepr, "reprcrash", None)):
             site = self._session.names.shorten(f"{crash.path}:{crash.lineno}")
-            self._crashes.setdefault(key, (crash.message, site))
+            self._crashes.setdefault(key, (secrets.redact(crash.message, secrets.hidden()), site))
         if packed is not None:
             from pytest_gpudet._report.result import Result
 
@@ -80,7 +82,7 @@ class Ledger:
         return {
             "devices": [str(device) for device in devices.pool] or sorted(used) or ["cpu:0"],
             **environment.machine(devices.discovery),
-            "settings": self.settings or environment.settings(),
+            "settings": self.settings or self._session.program_settings or environment.settings(),
         }
 
     def summary(self) -> Iterator[str]:
@@ -139,6 +141,7 @@ class Ledger:
                 from pytest_gpudet._report import json_report
                 from pytest_gpudet._values.files import write_json
 
+                check_output("report", options.report)
                 write_json(options.report, json_report.document(seed, self.environment(), results))
         if options.known and options.known_update:
             with self._writing(f"the known offenders {options.known}"):
@@ -154,6 +157,7 @@ class Ledger:
                 from pytest_gpudet._report.html import page
                 from pytest_gpudet._values.files import write_text
 
+                check_output("html", options.html)
                 write_text(options.html, page(seed, self.environment(), results))
 
     @contextmanager

@@ -49,7 +49,8 @@ def _changes(session: Session, baseline: Baseline) -> tuple[str, ...]:
     machine = environment.flat(environment.machine(session.devices.discovery))
     stored = dict(baseline.environment)
     old_settings = environment.flat({"settings": stored.pop("settings", {})})
-    old_machine, settings = environment.flat(stored), environment.settings()
+    old_machine, settings = environment.flat(stored), session.program_settings
+    settings = settings or environment.settings()
     # A setting that only one side has belongs to a library that only one side had loaded.
     return (
         *environment.changes(old_machine, machine, old_machine.keys() | machine.keys()),

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
 import pytest
@@ -17,12 +17,14 @@ from pytest_gpudet._runs.trials import Halt
 from pytest_gpudet._values.recorder import Key
 
 if TYPE_CHECKING:
+    from pytest_gpudet._harness.runners.program import Program
     from pytest_gpudet._harness.session.state import Session
     from pytest_gpudet._margins.margin import Margins
     from pytest_gpudet._report.result import TraceCheck
     from pytest_gpudet._values.run import Run
 
-AROUND_RUN = pytest.StashKey[Callable[["Case", bool], AbstractContextManager[object]]]()
+PROGRAM = pytest.StashKey[Callable[["Case"], "Program"]]()
+"""On the item of the `gpudet` command: makes the runner of its program."""
 
 
 class Case:
@@ -43,6 +45,7 @@ class Case:
             shake=options.shake,
             pin_entropy=options.pin_entropy,
             may_differ=self.is_known,
+            lags_clock=options.audit,
         )
         self.runs_at_a_seed = self.schedule.runs + plan.processes + plan.second_interpreter
         self.total = (self.schedule.runs + plan.processes) * plan.seeds + plan.second_interpreter
@@ -55,7 +58,8 @@ class Case:
         self.compares = self.reruns or plan.repeated
         self.takes_everything = self.compares and options.values != "auto"
         self.is_hypothesis_test = neighbours.is_hypothesis_test(item)
-        self.is_program = hasattr(item, "gpudet_is_program")  # given to the `gpudet` command
+        self.is_program = PROGRAM in item.stash
+        self.program: Program | None = None  # its runner
         self.dropped: Collection[Key] = ()  # the values that proved to be no results
         self.around_setup: Callable[[Run], AbstractContextManager[object]] | None = None
         self.around_call: Callable[[Run], AbstractContextManager[object]] | None = None
@@ -135,11 +139,6 @@ class Case:
         self.time_left()
         self._count += 1
         self.tell(f"{self._label} {self._count:,}{self._of_total}", seed)
-
-    def around_run(self, *, fresh: bool) -> AbstractContextManager[object]:
-        """Return what the command puts around a run in this process, or around a fresh process."""
-        around = self.item.config.stash.get(AROUND_RUN, None)
-        return around(self, fresh) if around else nullcontext()
 
     def tell(self, status: str, seed: int | None = None) -> None:
         """Put what the test is doing on the progress line and in the crash note."""

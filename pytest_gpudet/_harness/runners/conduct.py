@@ -11,11 +11,11 @@ from pytest_gpudet._devices.device import gpu_numbers, release_memory
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis, from_runs
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.runners.case import Case
-from pytest_gpudet._harness.runners.fresh_process import Fresh
-from pytest_gpudet._harness.runners.in_process import InProcess
+from pytest_gpudet._harness.runners.fresh_process import fresh_runner
+from pytest_gpudet._harness.runners.program import FreshProcesses, SessionRunner
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.cuda import driver
-from pytest_gpudet._runs.apart import Apart, carries_state, why_apart
+from pytest_gpudet._runs.apart import Apart
 from pytest_gpudet._runs.findings import CTRL_C, Findings
 from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.repeats import sweep
@@ -28,8 +28,10 @@ if TYPE_CHECKING:
     from pytest_gpudet._comparing.parting import Parting
     from pytest_gpudet._diagnosis.inquiry import Inquiry
 
+_ITERATOR = "gpudet: a parameter is an iterator, so each further run had a fresh process."
 
-def conduct(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
+
+def conduct(case: Case, runner: SessionRunner) -> tuple[Findings, Diagnosis]:
     if (child := case.session.start.child) is not None and case.requested:
         findings = child.run(runner)
         if not case.session.devices.broken:
@@ -55,7 +57,8 @@ def _sanitizer_for(case: Case, findings: Findings, diagnosis: Diagnosis) -> str 
     else:
         between_streams = "streams" in diagnosis.recipe.shake
         is_new_race = diagnosis.cause == "race" and not diagnosis.like
-        wanted = is_new_race and not between_streams and driver.has_started()
+        wanted = is_new_race and not between_streams
+        wanted = wanted and (findings.first.used_gpu or driver.has_started())
     if not wanted or findings.interrupted or diagnosis.interrupted:
         return None
     from pytest_gpudet._devices import sanitizer
@@ -63,18 +66,21 @@ def _sanitizer_for(case: Case, findings: Findings, diagnosis: Diagnosis) -> str 
     return sanitizer.find()
 
 
-def _run_and_inquire(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis]:
-    options, fresh = case.session.options, Fresh(case)
+def _run_and_inquire(case: Case, runner: SessionRunner) -> tuple[Findings, Diagnosis]:
+    options, fresh = case.session.options, fresh_runner(case)
     seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
     noise = NoiseFilter(StallGuard(runner), fresh, case.aside)
     is_all = not (options.baseline or options.against or case.plan.second_interpreter)
 
-    def make_runs() -> Findings:
+    def planned_runs() -> Findings:
         if options.sweep:
             from pytest_gpudet._harness.runners.margins import measured_sweep
 
             return measured_sweep(case, noise, seeds, last=is_all)
         return sweep(noise.run, noise.fresh, case.schedule, case.seed, seeds, last=is_all)
+
+    def make_runs() -> Findings:
+        return case.program.audit(noise, planned_runs) if case.program else planned_runs()
 
     if options.traces:
         from pytest_gpudet._harness.runners.traces import with_trace
@@ -86,13 +92,15 @@ def _run_and_inquire(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis
         from pytest_gpudet._harness.runners.second import with_second_run
 
         findings = with_second_run(case, noise, findings)
-    if reason := _why_apart(case, noise, fresh, findings):
-        problems.listener(reason)
+    if _uses_up_an_iterator(case, findings):
+        problems.listener(_ITERATOR)
         noise, findings = _start_over_apart(case, noise, fresh, findings)
     if options.baseline and not findings.failed and _differs_from_baseline(case, findings):
         with suppress(Halt):
             noise.examine_all(findings.first)
     case.dropped = noise.dropped
+    if case.program and case.program.diagnosis:
+        return findings, case.program.diagnosis
     wanted = (options.rerun or options.diagnose) and not findings.interrupted
     if not (wanted and findings.failed) or findings.last.void or _expected(case, findings):
         return findings, from_runs(findings)
@@ -101,21 +109,14 @@ def _run_and_inquire(case: Case, runner: InProcess) -> tuple[Findings, Diagnosis
     return _inquiry(case, runner, fresh.hash_seed, findings)(noise, findings)
 
 
-def _why_apart(case: Case, noise: NoiseFilter, fresh: Fresh, findings: Findings) -> str | None:
-    """Tell why a failure may come only from running twice in one process, if it may."""
-    if case.is_program:
-        with case.aside("check that it can run twice in one process"):
-            if carries_state(noise.fresh, fresh.hash_seed, findings):
-                return why_apart(findings)
-        return None
+def _uses_up_an_iterator(case: Case, findings: Findings) -> bool:
+    """Return True if a failure may come only from running twice with the same parameters."""
     varies_here = findings.varies and not findings.last.process and findings.seed == case.seed
-    if varies_here and has_iterator(compat.function_parameters(case.item)):
-        return "gpudet: a parameter is an iterator, so each further run had a fresh process."
-    return None
+    return varies_here and has_iterator(compat.function_parameters(case.item))
 
 
 def _start_over_apart(
-    case: Case, noise: NoiseFilter, fresh: Fresh, findings: Findings
+    case: Case, noise: NoiseFilter, fresh: FreshProcesses, findings: Findings
 ) -> tuple[NoiseFilter, Findings]:
     """Make the planned runs after the first again, each in a process of its own."""
     dropped = noise.dropped
@@ -156,6 +157,11 @@ def _compare_sides(case: Case, run: Runner, failure: Trial) -> "Parting | None":
 
     if failure.parting is not None or failure.error != "AssertionError" or failure.process:
         return failure.parting if failure.parting and failure.parting.verdict != "same" else None
+    if case.is_program:
+        from pytest_gpudet._program.run import comparing_sides
+
+        case.around_call = comparing_sides
+        return run(failure.conditions, failure).parting
     sides = Sides(partial(compat.unittest_failure, case.item))
     case.around_setup, case.around_call = sides.watching, sides.recording
     try:
@@ -165,7 +171,7 @@ def _compare_sides(case: Case, run: Runner, failure: Trial) -> "Parting | None":
     return sides.parting()
 
 
-def _inquiry(case: Case, runner: InProcess, hash_seed: int, findings: Findings) -> "Inquiry":
+def _inquiry(case: Case, runner: SessionRunner, hash_seed: int, findings: Findings) -> "Inquiry":
     from pytest_gpudet._diagnosis.inquiry import Inquiry
     from pytest_gpudet._diagnosis.lab import Subject
 

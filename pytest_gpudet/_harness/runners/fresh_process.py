@@ -11,6 +11,7 @@ from pytest_gpudet._devices.device import release_memory
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.runners.launch import Launched, launch
+from pytest_gpudet._harness.runners.program import FreshProcesses
 from pytest_gpudet._harness.session.reproduce import Command
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._runs import serialize
@@ -91,34 +92,51 @@ class Fresh:
                     tally.failures += (child.folder / serialize.FAILED).exists()
         return tally
 
+    def patience(self, runs: int) -> float:
+        """Return the seconds that a process may take for so many runs."""
+        case = self._case
+        if case.stage != "run":
+            return case.time_left()
+        return 5 * case.first_seconds * max(runs, 1) + max(
+            self._session.options.budget, LEAST_PATIENCE
+        )
+
+    def too_slow(self, patience: float) -> Halt:
+        if self._case.stage != "run":
+            return self._case.out_of_time()
+        limit = "The limit follows --gpudet-budget and the first run's time."
+        return Halt(f"It did not finish in {patience:.0f} s. {limit}")
+
     @contextlib.contextmanager
     def _finished(
         self, request: Request, env: Mapping[str, str], typed: Sequence[str] | None = None
     ) -> Iterator[Launched]:
         """Launch a pytest, and wait until it has ended. Raises `Halt` if it takes too long."""
-        case, session = self._case, self._session
-        planned = case.stage == "run"
-        allowed = 5 * case.first_seconds * max(len(request.runs), 1)
-        allowed += max(session.options.budget, LEAST_PATIENCE)
-        patience = allowed if planned else case.time_left()
+        case, session, patience = self._case, self._session, self.patience(len(request.runs))
         if not session.devices.broken:
             release_memory(case.devices)
-        with case.around_run(fresh=True), launch(session, request, env, typed) as child:
+        with launch(session, request, env, typed) as child:
             try:
                 child.process.wait(patience)
             except subprocess.TimeoutExpired:
-                if not planned:
-                    raise case.out_of_time() from None
-                limit = "The limit follows --gpudet-budget and the first run's time."
-                raise Halt(f"It did not finish in {patience:.0f} s. {limit}") from None
+                raise self.too_slow(patience) from None
             yield child
 
 
+def fresh_runner(case: Case) -> FreshProcesses:
+    return case.program.fresh if case.program else Fresh(case)
+
+
 def read_trials(folder: Path, process: Process, reference: Trial | None) -> list[Trial]:
-    """Read the runs that another process made. Raises `Halt` if they say nothing of the test."""
+    """Read the runs that another process made."""
     trials = serialize.take_trials(folder, process)
     for problem in trials[-1].problems if trials else ():
         problems.listener(problem)
+    return check_trials(trials, reference)
+
+
+def check_trials(trials: list[Trial], reference: Trial | None) -> list[Trial]:
+    """Return another process's trials, or raise `Halt` if they say nothing of the test."""
     if shortage := next(filter(None, (trial.shortage for trial in trials)), None):
         raise Halt(f"{_SHORTAGE}\n{shortage}")
     if trials and reference and _fell_back_to_cpu(reference, trials[0]):

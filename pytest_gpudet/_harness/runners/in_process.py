@@ -16,7 +16,7 @@ from pytest_gpudet._devices.device import synchronize
 from pytest_gpudet._harness import compat, neighbours
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.session.isolation import Inheritance
-from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._runs.scope import trial_scope
 from pytest_gpudet._runs.trials import Halt, Trial
@@ -107,13 +107,12 @@ class InProcess:
         try:
             # Only the first run's warnings are shown, and no run's filters outlive it.
             with (
-                case.around_run(fresh=False),
                 warnings.catch_warnings(record=self.runs > 1),
                 self._scope(given, case.devices, reference, seed=self._seed) as (trial, run),
             ):
                 self._trial, trial.details, trial.conditions = trial, self._details, conditions
                 is_watched = self.runs == 1 and case.compares and not case.requested
-                with _watching_workers(run) if is_watched else _NOTHING:
+                with loaders.warning_of_shared_draws(run.draws) if is_watched else _NOTHING:
                     folder = self._run(trial, run, reference, last)
         finally:
             compat.close_request(item)
@@ -284,12 +283,3 @@ class InProcess:
         if self._spare_folder is not None:
             shutil.rmtree(self._spare_folder, ignore_errors=True)
         self._spare_folder = None if wanted else folder
-
-
-@contextmanager
-def _watching_workers(run: Run) -> Iterator[None]:
-    """Warn of workers that draw the same numbers."""
-    with registry.overlay("see the workers of", lambda x: x.watch_workers(loaders.watch_worker)):
-        yield
-    for warning in loaders.warnings(run.draws):
-        problems.listener(warning)

@@ -23,7 +23,7 @@ _WITH_PATH = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
     "import pytest; sys.exit(pytest.main())"
 )
-_HANDED_DOWN = ("GPUDET_JOURNAL", "GPUDET_LEASES", "XLA_PYTHON_CLIENT_PREALLOCATE")
+_HANDED_DOWN = ("GPUDET_LEASES", "XLA_PYTHON_CLIENT_PREALLOCATE")
 _TAIL = 2000
 # Its input closes when we die, however that happens. It then ends the child's whole group.
 _WATCHDOG = 'read nothing; kill -9 "-$1"; rm -rf -- "$2"'
@@ -78,6 +78,9 @@ def launch(
             stack.callback(_kill_group, child)
             if sys.platform != "win32":
                 stack.enter_context(_watchdog(child.pid, folder))
+            if request.first_run:  # it must restore the program's files before it ends
+                stack.callback(child.wait)
+                stack.callback(child.terminate)
         except OSError as error:
             raise Halt(f"Cannot start a fresh process: {error}") from None
         yield Launched(child, folder)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from pytest_gpudet._harness import compat
+from pytest_gpudet._values.secrets import hide, hide_value, own_files
 
 # Flags in these groups select, spread, retry or report tests. Other plugins' flags are kept.
 _DROPPED_GROUPS = {
@@ -68,16 +69,15 @@ def _shown(name: str, words: list[str], action: argparse.Action) -> list[str]:
     is_setting = action.dest == "override_ini"
     if action.nargs == 0 or (action.dest in _KEPT | _SELECTING and not is_setting):
         return words
-    from pytest_gpudet._harness.session.secrets import hide, hide_value
-
+    sources = own_files()
     joined = words[0].removeprefix(name)
     head = name + "=" if joined.startswith("=") else name
     values = [words[0].removeprefix(head)] if joined else words[1:]
     if is_setting:
-        values = [x if re.match(_PYTESTS_KEYS, x) else hide([x])[0] for x in values]
+        values = [x if re.match(_PYTESTS_KEYS, x) else hide([x], sources)[0] for x in values]
     else:
         choices = {str(each) for each in action.choices or ()}
-        values = [x if x in choices else hide_value(name, x) for x in values]
+        values = [x if x in choices else hide_value(name, x, sources) for x in values]
     return [head + values[0]] if joined else [name, *values]
 
 

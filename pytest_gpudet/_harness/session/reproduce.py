@@ -1,6 +1,7 @@
 """The command that brings a failure back: its conditions, printed as flags."""
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,11 +16,12 @@ from pytest_gpudet._harness.config.startup import Startup
 from pytest_gpudet._harness.names import Names
 from pytest_gpudet._harness.session.builds import Builds
 from pytest_gpudet._harness.session.flags import Flags, kept_flags
+from pytest_gpudet._values.secrets import hidden_values
 
 # Our flags that shape a run, as against those that look into one.
 _OURS = (
     *("repeat", "values", "processes", "shake", "pin_entropy", "test_seed", "isolate", "baseline"),
-    *("devices", "lock", "lock_dir", "sanitize", "against", "exact"),
+    *("devices", "lock", "lock_dir", "sanitize", "against", "exact", "tolerance", "enforce"),
 )
 _CONFIG_FILES = (
     *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
@@ -63,6 +65,18 @@ class Commands:
     def refresh(self) -> None:
         """After a failure, look again at what has been imported."""
         vars(self).pop("_needs_start_folder", None)
+
+    def hidden_values(self) -> list[str]:
+        """Return the values of the user's flags that could be secrets."""
+        return hidden_values(*kept_flags(self._config, self._start.flag_groups, selecting=False))
+
+    def revealed(self, text: str) -> str:
+        """Return the text with its commands as the user typed them, for a terminal."""
+        given, shown = kept_flags(self._config, self._start.flag_groups, selecting=False)
+        # A worker has imported more of the user's code, and may have hidden less.
+        forms = (map(re.escape, map(shlex.quote, pair)) for pair in zip(given, shown, strict=True))
+        pattern = " ".join(f"(?:{'|'.join(each)})" for each in forms)
+        return re.sub(pattern, lambda _: shlex.join(given), text) if given != shown else text
 
     def for_test(
         self,

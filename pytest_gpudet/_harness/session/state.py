@@ -2,11 +2,12 @@
 
 import os
 import shutil
+import sys
 import warnings
 from collections.abc import Container, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
@@ -22,10 +23,12 @@ from pytest_gpudet._harness.session.reproduce import Commands
 from pytest_gpudet._harness.session.traces import TraceFolders, open_folders
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.problems import contained
+from pytest_gpudet._patching.attributes import replace
 from pytest_gpudet._report.crash_note import NoteFile
 from pytest_gpudet._report.progress import Progress
-from pytest_gpudet._report.words import header, printable
+from pytest_gpudet._report.words import ON_HIDDEN, header, printable
 from pytest_gpudet._seeding.seeds import MAX_SEED, derive, fresh_seed
+from pytest_gpudet._values import secrets
 
 if TYPE_CHECKING:
     from pytest_gpudet._harness.session.devices import Devices
@@ -79,6 +82,9 @@ class Session:
             config, self.names, self.base_seed, options, builds, self.fixture_values
         )
         self.commands = Commands(config, options, self.names, self.start, self.base_seed, builds)
+        # Now and for good, since each process must give a value the same name.
+        config.add_cleanup(replace(secrets, "hidden", self.commands.hidden_values().copy))
+        self.program_settings: dict[str, str] = {}  # as the command's program had them
         self.timeouts = neighbours.Timeouts()
         self.progress = Progress(wanted=self.orders is None)
         self.note = NoteFile(None, "", 0)
@@ -235,6 +241,18 @@ class Session:
 
             self._interruptible = True
             self.config.add_cleanup(interrupt_on_sigterm())
+
+    def reveal_on_a_terminal(self) -> None:
+        """Show the reproduce commands whole there, since the user has typed their values."""
+        if not (secrets.hidden() and sys.stdout.isatty()):
+            return
+        if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
+            writer = terminal.config.get_terminal_writer()
+
+            def write(text: str, real: Any = writer.write, **options: bool) -> None:
+                real(self.commands.revealed(text).replace(f"\n  {ON_HIDDEN}", ""), **options)
+
+            writer.write = write
 
     def header(self) -> list[str]:
         lines = [header(self.base_seed)]

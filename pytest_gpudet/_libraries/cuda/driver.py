@@ -27,6 +27,14 @@ def spare_captures() -> None:
     _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(_RELAXED)))
 
 
+def is_initialized() -> bool:
+    """Return True if `cuInit` has been called, after which a forked child cannot use CUDA."""
+    with suppress(OSError):
+        _call("cuDeviceGetCount", ctypes.byref(ctypes.c_int()))
+        return True
+    return False
+
+
 def has_started() -> bool:
     """Whether this process has a context on a GPU. Asking does not start CUDA."""
     count, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()

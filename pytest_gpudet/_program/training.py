@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from pytest_gpudet._command.ending import Ending, LastStep, is_main_thread
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.training import OptimizerStep
 from pytest_gpudet._patching.attributes import replace_variable
+from pytest_gpudet._program.ending import Ending, LastStep, is_main_thread
 from pytest_gpudet._values import channel
 from pytest_gpudet._values.recorder import Origin
 from pytest_gpudet._values.run import Run, Stray

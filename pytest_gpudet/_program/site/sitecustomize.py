@@ -11,6 +11,8 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 
+_ORDERS = {"GPUDET_STEPS", "GPUDET_ENFORCE"}
+
 
 def _call(module: str, function: str) -> None:
     try:
@@ -28,7 +30,7 @@ class _Finder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: object = None
     ) -> "ModuleSpec | None":
-        if name != "torch" or self.is_finding or "GPUDET_STEPS" not in os.environ:
+        if name != "torch" or self.is_finding or _ORDERS.isdisjoint(os.environ):
             return None
         self.is_finding = True
         try:
@@ -41,7 +43,10 @@ class _Finder:
             def execute_and_join(module: ModuleType) -> None:
                 execute(module)
                 vars(spec)["_initializing"] = False  # as Python is about to say
-                _call("_command.training", "join")
+                if "GPUDET_ENFORCE" in os.environ and find_spec("gpuops"):
+                    import_module("gpuops.torch").enforce()
+                if "GPUDET_STEPS" in os.environ:
+                    _call("_program.training", "join")
 
             spec.loader.exec_module = execute_and_join  # type: ignore[method-assign]
         return spec

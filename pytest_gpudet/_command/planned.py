@@ -1,0 +1,129 @@
+"""Make a program's planned runs, and check that no difference among them is our own doing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from importlib import import_module
+from itertools import count
+
+from pytest_gpudet._command import unseeded
+from pytest_gpudet._command.runner import ProgramRunner
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._diagnosis.diagnosis import Diagnosis
+from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._runs.findings import Findings
+from pytest_gpudet._runs.noise import NoiseFilter
+from pytest_gpudet._runs.repeats import repeat
+from pytest_gpudet._runs.trials import Process, Trial
+from pytest_gpudet._seeding.seeds import nth_seed
+
+_TIMES = 4  # that forked and cold runs must each repeat themselves, for us to blame the fork
+_IMPORTS = (
+    "gpudet: the program gives other results if its libraries are imported before it starts. So "
+    "each run did its own imports, which takes longer."
+)
+_ONLY_FIRST = (
+    "gpudet: all runs but the first agree. The first may have changed something that cannot be "
+    "restored, such as a server's data. Experiment trackers are also switched off after it."
+)
+
+
+class Program(ProgramRunner):
+    def audit(self, noise: NoiseFilter, make_runs: Callable[[], Findings]) -> Findings:
+        findings, self.diagnosis = _audit(self._case, self, noise, make_runs)
+        if findings.varies and self.has_ops and not self.diagnosis:
+            with problems.contained("load PyTorch"):  # whose adapter has the remedies for its ops
+                import_module("torch")
+        return findings
+
+
+def _audit(
+    case: Case, program: ProgramRunner, noise: NoiseFilter, make_runs: Callable[[], Findings]
+) -> tuple[Findings, Diagnosis | None]:
+    """Return the findings, and a diagnosis if the program has forgotten to seed.
+
+    Under `python`, the global generators start from another seed each time. So the runs are first
+    made that way, which a sound program passes at no further cost.
+    """
+    options = case.session.options
+    follows_seed = options.sweep or options.traces or options.baseline or options.pin_entropy
+    reseeds = not follows_seed and options.test_seed is None
+
+    def again(plan: Callable[[], Findings]) -> Findings:
+        program.replays_first = True
+        case.begin_stage("run", case.total, done=1)
+        return plan()
+
+    def reseeded_runs() -> Findings:
+        return _with_other_seeds(case, noise)
+
+    findings = reseeded = reseeded_runs() if reseeds else make_runs()
+    if reseeds and reseeded.varies:
+        findings = again(make_runs)
+    if findings.varies and not findings.last.process and findings.seed == case.seed:
+        with case.aside("run to check that the difference is the program's own"):
+            checked = _checked(program, noise, findings)
+        if checked is None:
+            program.replays_first = True
+            case.begin_stage("run", case.total, done=1)
+            return _audit(case, program, noise, make_runs)
+        findings = checked
+    if findings.failed:
+        return findings, None
+    if reseeded.varies:
+        return unseeded.explain(case, program, noise, reseeded, findings)
+    if not reseeds and program.first and program.first.unseeded:
+        problems.listener(unseeded.note(program.first.unseeded))
+    return findings, None
+
+
+def _with_other_seeds(case: Case, noise: NoiseFilter) -> Findings:
+    seeds = (nth_seed(case.seed, number) for number in count(1))
+
+    def run(conditions: Conditions, reference: Trial | None = None, **_: bool) -> Trial:
+        return noise.run(
+            conditions._replace(seed=next(seeds)) if reference else conditions, reference
+        )
+
+    def fresh(
+        process: Process, runs: Sequence[Conditions], reference: Trial | None = None
+    ) -> list[Trial]:
+        return noise.fresh(process, [x._replace(seed=next(seeds)) for x in runs], reference)
+
+    return repeat(run, fresh, case.schedule, case.seed)
+
+
+def _checked(program: ProgramRunner, noise: NoiseFilter, findings: Findings) -> Findings | None:
+    """Return the findings to diagnose, or None if a shortcut of ours was to blame and is now off.
+
+    The first run was cold and found empty caches. The later ones were forked, perhaps with
+    another hash seed, and did not.
+    """
+    first = findings.first
+
+    def forked() -> Trial:
+        return noise.run(first.conditions, first)
+
+    def cold() -> Trial:
+        return noise.filtered(program.run_cold(first.conditions, first), first)
+
+    if not (warm := forked()).fails(first) or forked().result != warm.result:
+        return findings
+    if program.use_first_hash_seed():
+        return None
+    if (other := cold()).result == warm.result and forked().result == warm.result:
+        if program.files.guard is not None and program.files.guard.empty_caches():
+            return None
+        if cold().result == warm.result:
+            problems.listener(_ONLY_FIRST)
+        return findings
+    if other.fails(first):  # forks agree and processes do not, as with the runs of a test
+        if warm.error is not None:
+            return findings
+        last = program.as_fresh(other, Process(program.fresh.hash_seed))
+        return replace(findings, first=warm, last=last)
+    if any(cold().fails(first) or forked().result != warm.result for _ in range(_TIMES - 1)):
+        return findings
+    program.stop_importing_ahead()
+    problems.listener(_IMPORTS)
+    return None

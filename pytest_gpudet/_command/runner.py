@@ -1,0 +1,266 @@
+"""The harness's two runners, for a program."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import takewhile
+from typing import Literal
+
+import pytest
+
+from pytest_gpudet._command.files import CannotRun, Files
+from pytest_gpudet._command.processes import Parent
+from pytest_gpudet._command.runs import Runs, TooSlow
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._devices import environment
+from pytest_gpudet._diagnosis.diagnosis import Diagnosis
+from pytest_gpudet._files.states import State, look
+from pytest_gpudet._harness.results.annotate import failure_text
+from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._harness.runners.fresh_process import Fresh, check_trials
+from pytest_gpudet._harness.runners.in_process import Details
+from pytest_gpudet._harness.runners.launch import Launched
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._margins import hooks
+from pytest_gpudet._patching import ownership
+from pytest_gpudet._program.messages import Order, Outcome
+from pytest_gpudet._report import differences
+from pytest_gpudet._runs.serialize import Request
+from pytest_gpudet._runs.trials import Halt, Process, Trial
+from pytest_gpudet._seeding.seeds import hash_seed
+from pytest_gpudet._values import secrets
+from pytest_gpudet._values.replicas import Drift
+
+_PHASES: tuple[Literal["setup", "call", "teardown"], ...] = ("setup", "call", "teardown")
+
+
+class NotChecked(BaseException):
+    """Ends the audit before its planned runs are made. No handler of errors may stop it."""
+
+
+class ProgramRunner:
+    """What is one process for a test is here one parent, with its hash seed and its addresses."""
+
+    halted: str | None = None
+
+    def __init__(
+        self, case: Case, runs: Runs, files: Files, on_first: Callable[[Outcome], None]
+    ) -> None:
+        self._case, self._runs, self.files, self._on_first = case, runs, files, on_first
+        self._words: list[str] = case.item.config.option.program
+        self.fresh: Fresh = _FreshRunner(case, self, runs)
+        self.diagnosis: Diagnosis | None = None
+        self.first: Outcome | None = None
+        self.typed: dict[str, str] = {}  # for each text in which something is hidden, the original
+        self.replays_first = False  # the next run is the first, which has been made already
+        self._parents: dict[int, Parent] = {}  # by their hash seeds
+        self._hash_seed: int | None = None  # of the one that we fork from
+        self._sources: dict[str, State] = {}
+
+    @property
+    def has_ops(self) -> bool:
+        return bool(self._runs.first and self._runs.first.has_ops)
+
+    @property
+    def shown(self) -> Sequence[str]:
+        """The program's words, with those hidden that could be secrets."""
+        known = self._runs.first and self._runs.first.shown
+        return known or secrets.hide_arguments(self._words)
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        yield
+
+    def wider_fixtures(self) -> dict[str, object]:
+        return {}
+
+    def __call__(
+        self,
+        conditions: Conditions,
+        reference: Trial | None = None,
+        *,
+        last: bool = False,
+        seeds: Mapping[str, int] = {},
+    ) -> Trial:
+        if self.first is not None and self.replays_first:
+            self.replays_first = False
+            return self.first.trial
+        self._case.announce(conditions.seed)
+        if self._runs.first is None:
+            return self.run_cold(conditions, None)
+        if self._hash_seed is None:
+            self._hash_seed = self._choose_parent()
+        return self.run_in(self._parent(self._hash_seed), conditions, reference, seeds)
+
+    def _choose_parent(self) -> int:
+        """Return a hash seed. If it can, the planned fresh process serves for all later runs."""
+        case, imports = self._case, self._runs.imports
+        if not case.plan.processes or case.stage != "run":
+            return self.fresh.hash_seed
+        other = hash_seed(case.seed, 0)
+        if not any(each.variables for each in imports):
+            return other
+        # The program sets variables before an import. Those may vary, so one run must not skip it.
+        early = list(takewhile(lambda each: not each.variables, imports))
+        self._parents[other] = self._runs.start(Process(other), early)
+        return self.fresh.hash_seed
+
+    def _parent(self, seed: int) -> Parent:
+        if seed not in self._parents:
+            self._parents[seed] = self._runs.start(Process(seed), self._runs.imports)
+        return self._parents[seed]
+
+    def use_first_hash_seed(self) -> bool:
+        """Fork from a parent with the first run's hash seed. Return False if we already do."""
+        previous, self._hash_seed = self._hash_seed, self.fresh.hash_seed
+        return previous != self._hash_seed
+
+    def stop_importing_ahead(self) -> None:
+        while self._parents:
+            self._runs.close(self._parents.popitem()[1])
+        self._runs.imports = []
+
+    @contextmanager
+    def new_parent(self, process: Process, *, is_cold: bool) -> Iterator[Parent]:
+        """Yield a parent that ends with the block, unless it is that of the planned fresh run."""
+        if self._case.stage == "run" and process.hash_seed in self._parents and not is_cold:
+            yield self._parents[process.hash_seed]
+            return
+        parent = self._runs.start(process, () if is_cold else self._runs.imports)
+        try:
+            yield parent
+        finally:
+            self._runs.close(parent)
+
+    def run_cold(self, conditions: Conditions, reference: Trial | None) -> Trial:
+        """Make a run that does all of its own imports."""
+        with self.new_parent(Process(self.fresh.hash_seed), is_cold=True) as parent:
+            return self.run_in(parent, conditions, reference)
+
+    def as_fresh(self, trial: Trial, process: Process) -> Trial:
+        """Return the trial as one from another process, whose error is its whole text."""
+        error = trial.error and trial.details.reports[1].longreprtext
+        return replace(trial, process=process, error=error)
+
+    def run_in(
+        self,
+        parent: Parent,
+        conditions: Conditions,
+        reference: Trial | None,
+        seeds: Mapping[str, int] = {},
+    ) -> Trial:
+        case, known = self._case, self._runs.first
+        around, case.around_call = case.around_call, None
+        order = Order(
+            conditions,
+            case.devices,
+            reference and _without_data(reference),
+            case.takes_everything,
+            case.item.config.option.steps,
+            seeds,
+            around,
+            hooks.is_enabled(),
+            self.shown if known else None,
+        )
+        patience = self.fresh.patience(1) if self.first else math.inf
+        with self.stopping():
+            try:
+                outcome = self._runs.make(parent, order, patience)
+            except TooSlow:
+                if case.stage != "run":
+                    raise self.fresh.too_slow(patience) from None
+                text = str(self.fresh.too_slow(patience))
+                outcome = Outcome(Trial(conditions, error=text, void=True), text)
+            if self.first is None:
+                self._note_first(outcome)
+            if (trial := self._finish(outcome, reference)).fails(reference) and reference:
+                self._check_sources()
+        return trial
+
+    @contextmanager
+    def stopping(self) -> Iterator[None]:
+        try:
+            yield
+        except CannotRun as error:
+            if self._case.stage != "run":  # a failure has been found, and it stands
+                raise Halt(f"No further run was made: {error}") from None
+            raise NotChecked(str(error)) from None
+
+    def _finish(self, outcome: Outcome, reference: Trial | None) -> Trial:
+        """Give the trial its reports, and the data that it shares with the reference."""
+        trial, item = outcome.trial, self._case.item
+        for problem in trial.problems:
+            problems.listener(problem)
+        for key, leaf in reference.values.items() if reference else ():
+            if (own := trial.values.get(key)) and own.bits == leaf.bits and own.data is None:
+                trial.values[key] = own._replace(data=leaf.data)
+        self.typed |= outcome.real_names
+        calls = (pytest.CallInfo.from_call(lambda: None, when) for when in _PHASES)
+        reports = [pytest.TestReport.from_item_and_call(item, call) for call in calls]
+        if trial.error is not None:
+            text = _drifted(outcome.drift) if outcome.drift else outcome.traceback.rstrip()
+            safe = secrets.redact(text, secrets.hidden())
+            self.typed[safe] = text
+            reports[1].outcome, reports[1].longrepr = "failed", failure_text(item, safe)
+        trial.details = Details(reports)
+        return trial
+
+    def _note_first(self, outcome: Outcome) -> None:
+        self.first, session = outcome, self._case.session
+        self._case.first_seconds = outcome.trial.seconds
+        if self._runs.first is None:
+            self._runs.learn(outcome)
+        secrets.hidden = secrets.hidden_values(self._words, self.shown).copy
+        given = session.start.environ.get("PYTHONHASHSEED", environment.UNSET)
+        session.program_settings = outcome.trial.settings | {"PYTHONHASHSEED": given}
+        for package in outcome.adopted:
+            ownership.adopt(package)
+        written = self.files.guard.changes if self.files.guard else {}
+        sources = map(os.path.realpath, outcome.sources)
+        self._sources = {file: look(file) for file in sources if file not in written}
+        self._on_first(outcome)
+
+    def _check_sources(self) -> None:
+        for file, state in self._sources.items() if not self.files.keep else ():
+            if not look(file).is_like(state):
+                raise CannotRun(f"{file} was edited meanwhile, so the runs cannot be compared.")
+
+
+class _FreshRunner(Fresh):
+    def __init__(self, case: Case, program: ProgramRunner, runs: Runs) -> None:
+        super().__init__(case)
+        self._program, self._runs = program, runs
+
+    def __call__(
+        self, process: Process, runs: Sequence[Conditions], reference: Trial | None = None
+    ) -> list[Trial]:
+        self._case.announce(runs[0].seed)
+        with self._program.new_parent(process, is_cold=bool(process.under)) as parent:
+            trials = [self._program.run_in(parent, each, reference) for each in runs]
+        return check_trials([self._program.as_fresh(each, process) for each in trials], reference)
+
+    @contextmanager
+    def _finished(
+        self, request: Request, env: Mapping[str, str], typed: Sequence[str] | None = None
+    ) -> Iterator[Launched]:
+        """The reproduce command starts from the files that we found, and undoes its own runs."""
+        with self._program.stopping():
+            self._program.files.begin_run()
+        with super()._finished(request._replace(first_run=self._runs.known()), env, typed) as child:
+            yield child
+
+
+def _without_data(trial: Trial) -> Trial:
+    values = {key: leaf._replace(data=None) for key, leaf in trial.values.items()}
+    return Trial(trial.conditions, values)
+
+
+def _drifted(drift: Drift) -> str:
+    return (
+        f"The replicas on ranks {drift.ranks[0]} and {drift.ranks[1]} differ after optimizer step "
+        f"{drift.step}, in {differences.parameters(drift.names, drift.total, drift.model)}\n"
+        "DistributedDataParallel keeps them equal only if each forward pass calls the wrapper, the "
+        "last before a step is outside no_sync(), and all ranks update alike."
+    )

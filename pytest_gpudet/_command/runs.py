@@ -1,0 +1,165 @@
+"""Make each run of a program in a process of its own, with its files guarded.
+
+The first run starts cold, as under `python`, and notes the libraries that it imports. The later
+ones are forked from a parent that has imported those.
+"""
+
+import itertools
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_gpudet._command.files import CannotRun, Files
+from pytest_gpudet._command.processes import Parent, Supervisor, signals_held_back
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._program import trackers
+from pytest_gpudet._program.imports import Import
+from pytest_gpudet._program.messages import Launch, Order, Outcome, Word
+from pytest_gpudet._runs.trials import Process, Trial
+from pytest_gpudet._values import channel
+
+_NOT_HANDED_DOWN = ("PYTEST_VERSION", "PYTEST_CURRENT_TEST", channel.VARIABLE)
+_QUIET_WAIT = 2.0  # seconds for which we wait for a run's children without saying so
+
+
+class TooSlow(Exception):
+    pass
+
+
+class Runs:
+    def __init__(self, program: Sequence[str], files: Files, folder: Path, linger: float) -> None:
+        """`folder` is for our own use. `linger` is how long a run's children may outlive it."""
+        self._program, self._files, self._folder, self._linger = program, files, folder, linger
+        self._supervisor, self._numbers = Supervisor(files), itertools.count()
+        self.first: Outcome | None = None
+        self.imports: list[Import] = []  # those that a parent can make
+        self._has_begun = False
+
+    def learn(self, first: Outcome) -> None:
+        """Take note of the first run, which may be that of the audit that has started this one."""
+        self.first, self.imports = first, first.imports if sys.platform == "linux" else []
+
+    def known(self) -> Outcome | None:
+        """Return what another audit of the same program can `learn` from."""
+        return self.first and replace(self.first, trial=Trial(Conditions(0)), imports=self.imports)
+
+    def start(self, process: Process, imports: Sequence[Import]) -> Parent:
+        """Start a parent. It may go on importing while we wait for another."""
+        env = {name: x for name, x in os.environ.items() if name not in _NOT_HANDED_DOWN}
+        if self.first is not None:
+            scratch, registers = self._folder / "mlruns", self.first.registers_models
+            env = trackers.switched_off(env, scratch, registers_models=registers)
+        env |= {"PYTHONHASHSEED": str(process.hash_seed), **process.env}
+        is_watched = not (self._files.keep or self._files.unwatched)
+        launch = Launch(self._program, process, list(imports), is_watched)
+        folder = self._folder / str(next(self._numbers))
+        try:
+            parent = Parent(folder, launch, env, is_first=self.first is None)
+        except OSError as error:
+            raise CannotRun(f"no process could be started ({error}).") from None
+        self._supervisor.parents.append(parent)
+        return parent
+
+    def close(self, parent: Parent) -> None:
+        self._supervisor.close(parent)
+        shutil.rmtree(parent.folder, ignore_errors=True)
+
+    def close_all(self) -> None:
+        for parent in list(self._supervisor.parents):
+            self.close(parent)
+
+    def make(self, parent: Parent, order: Order, patience: float) -> Outcome:
+        """Raises `CannotRun`, or `TooSlow` after so many seconds."""
+        supervisor, outcome = self._supervisor, None
+        with signals_held_back(supervisor.signals):
+            if not self._has_begun:
+                self._begin(parent)
+            self._files.begin_run()
+            try:
+                self._make_ready(parent, patience)
+                outcome = self._run(parent, order, patience)
+            finally:
+                shutil.rmtree(self._folder / "mlruns", ignore_errors=True)
+                self._files.end_run(outcome, was_interrupted=bool(supervisor.signals))
+        return outcome or _abrupt_end(parent, order)
+
+    def _begin(self, parent: Parent) -> None:
+        self._has_begun = True
+        self._supervisor.wait(lambda: Word.HELLO in parent.heard)
+        error = parent.heard.get(Word.HELLO) or 0
+        why = "that takes Linux 5.5 or later, on x86-64 or ARM64"
+        why = f"seccomp: {os.strerror(error)}" if error and sys.platform == "linux" else why
+        self._files.watch(why if parent.listener is None else None)
+        if self.first and self._files.guard:
+            self._files.guard.caches = self.first.caches
+
+    def _make_ready(self, parent: Parent, patience: float) -> None:
+        """Wait for every parent's imports. What those write is undone with this run."""
+        parents = self._supervisor.parents
+        while self._supervisor.wait(lambda: all(Word.READY in x.heard for x in parents), patience):
+            if (safe := parent.heard[Word.READY]) == len(parent.launch.imports):
+                if parent.socket and self._files.guard and parent.listener is None:
+                    raise CannotRun("the system has stopped reporting changes to files.")
+                return
+            self.imports = self.imports[:safe]
+            parent.close()
+            parent.start(parent.launch._replace(imports=self.imports))
+        for each in parents:
+            each.close()
+        raise TooSlow
+
+    def _run(self, parent: Parent, order: Order, patience: float) -> Outcome | None:
+        """Return only once no process of the run can change a file."""
+        wait, signals = self._supervisor.wait, self._supervisor.signals
+        if signals:
+            return None
+        is_unwatched = bool(self._files.unwatched and not self.first)
+        is_discarded = bool(self._files.guard and self.first)
+        parent.begin_run(order._replace(is_unwatched=is_unwatched, is_discarded=is_discarded))
+        try:
+            has_exited = wait(lambda: Word.EXITED in parent.heard, patience)
+            if signals and self.first is None:  # it may want to save a checkpoint
+                parent.send_signal(signals[0])
+                wait(lambda: Word.IDLE in parent.heard, self._linger)
+            if not (has_exited or signals):
+                raise TooSlow
+            outcome = parent.outcome()
+            if not (signals or (outcome and outcome.was_cut)):
+                self._wait_for_children(parent)
+            return outcome
+        finally:
+            parent.say(Word.KILL)
+            while parent.socket and not wait(lambda: Word.IDLE in parent.heard):
+                pass
+
+    def _wait_for_children(self, parent: Parent) -> None:
+        def wait(seconds: float) -> bool:
+            return self._supervisor.wait(lambda: Word.IDLE in parent.heard, seconds)
+
+        if wait(_QUIET_WAIT) or self._supervisor.signals:
+            return
+        if self.first is not None:
+            wait(self._linger)
+            return
+        print("gpudet: waiting for the processes that the program has left running.", flush=True)
+        if not (wait(self._linger) or self._supervisor.signals or self._files.undoes_all):
+            parent.leave()
+            self._files.forbid_runs(
+                f"a process that the program started is still running after {self._linger:.0f} s, "
+                "and could write during the next run. It was left running. Have the program end "
+                "it, or raise --budget, of which a tenth is allowed for this."
+            )
+            self._linger = 0
+
+
+def _abrupt_end(parent: Parent, order: Order) -> Outcome:
+    """Describe a run that did not report. With status 0, it has replaced itself by `exec`."""
+    if not (status := parent.heard.get(Word.EXITED, 0)):
+        return Outcome(Trial(order.conditions))
+    how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"status {status}"
+    text = f"The process ended abruptly, with {how}.\n{parent.last_words()}"
+    return Outcome(Trial(order.conditions, error="an abrupt end"), text)

@@ -1,0 +1,90 @@
+"""Name the global generators that a program's results depend on, and that it never seeds."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from pytest_gpudet._command.runner import ProgramRunner
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._diagnosis import locate
+from pytest_gpudet._diagnosis.causes import Cause
+from pytest_gpudet._diagnosis.diagnosis import Diagnosis, Source
+from pytest_gpudet._diagnosis.evidence import Fact
+from pytest_gpudet._diagnosis.lab import Lab, Subject
+from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._runs.findings import Findings
+from pytest_gpudet._runs.noise import NoiseFilter
+from pytest_gpudet._runs.trials import Halt, Trial
+from pytest_gpudet._values.steps import first_difference
+
+_SEEDERS = {
+    "torch": "torch.manual_seed",
+    "gpuops": "gpuops.manual_seed",
+    "cupy": "cupy.random.seed",
+}
+
+
+def note(generators: Sequence[str], lines: Sequence[str] = ()) -> str:
+    """Return the remark for a user who has asked us to do the seeding."""
+    where = f" (at {', '.join(lines)})" if lines else ""
+    return (
+        f"gpudet: the program draws from {' and '.join(generators)}{where}, which it does not seed "
+        "first. gpudet seeded it for these runs, but under `python` they will differ."
+    )
+
+
+def explain(
+    case: Case, program: ProgramRunner, noise: NoiseFilter, reseeded: Findings, agreed: Findings
+) -> tuple[Findings, Diagnosis | None]:
+    """Explain why the runs differ with other seeds, though at one seed they agree."""
+    assert program.first is not None
+    first, other, options = reseeded.first, reseeded.last, case.session.options
+    step = first_difference(first.values, other.values)
+    usual, loaded = first.conditions._replace(last_step=step), program.first.generators
+
+    def run(generators: Sequence[str], conditions: Conditions = usual) -> Trial:
+        trial = program(conditions, first, seeds=dict.fromkeys(generators, other.conditions.seed))
+        return noise.filtered(trial, None if step else first)
+
+    def matter(generators: Sequence[str]) -> bool:
+        trial = run(generators)
+        return bool(first_difference(first.values, trial.values) if step else trial.fails(first))
+
+    with case.aside("run to find the generator that is not seeded"):
+        again = noise.run(other.conditions._replace(last_step=step), None if step else first)
+        if first_difference(again.values, other.values) if step else again.result != other.result:
+            return reseeded, None  # the seed does not decide it, so it is a rare fault
+        groups = [[name] for name in loaded if matter([name])]
+        if not (groups := groups or ([loaded] if loaded[1:] and matter(loaded) else [])):
+            return agreed, None  # it uses our seed on purpose, through one of our functions
+    lab = Lab(noise.run, noise.fresh, Subject(case.schedule, (), 0, case.budget), reseeded)
+
+    def traced(group: list[str], which: int, change: Callable[[Conditions], Conditions]) -> Trial:
+        return run(group if which else (), change(usual))
+
+    sources: list[Source] = []
+    case.begin_stage("experiment")
+    case.allow(1)
+    for group in groups if options.diagnose else ():
+        with suppress(Halt), problems.contained("find the line that draws"):
+            found = locate.between(lab, partial(traced, group))[:1]
+            remedy = (Fact.ADVICE(text=_advice(group)),)
+            sources += [Source(x.place, 0, () if x.place.op else x.evidence, remedy) for x in found]
+    names = [name for group in groups for name in group]
+    if options.seed is not None:
+        lines = [case.session.names.shorten(x.place.where) for x in sources if x.place.where]
+        problems.listener(note(names, lines))
+        return agreed, None
+    case.last_step = step
+    evidence = (
+        f"The program draws from {' and '.join(names)} without seeding it first. With one seed "
+        f"from gpudet, {agreed.runs} runs agree. With another, the results change."
+    )
+    facts = [Fact.ADVICE(text=text) for text in (evidence, *([] if sources else [_advice(names)]))]
+    return reseeded, Diagnosis(Cause.UNSEEDED_ENTROPY, tuple(sources), evidence=tuple(facts))
+
+
+def _advice(generators: Sequence[str]) -> str:
+    calls = (f"{_SEEDERS.get(name, f'{name}.seed')}(...)" for name in generators)
+    return f"Call {' and '.join(calls)} before the first draw."

@@ -1,0 +1,106 @@
+"""Note the libraries that a program's first run imports, so that later runs need not wait."""
+
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
+
+from pytest_gpudet._libraries.cuda import driver
+from pytest_gpudet._patching.attributes import replace_variable
+from pytest_gpudet._patching.importlib_bootstrap import hook_imports
+from pytest_gpudet._patching.ownership import Owner, file_of, is_installed, is_own, owner
+
+_Variables = Mapping[str, str | None]  # None stands for a variable that was removed
+
+
+class Import(NamedTuple):
+    """A library's module, and what the program had set up by the time it imported that."""
+
+    name: str
+    variables: _Variables
+    path: Sequence[str]
+
+
+class Recorder:
+    def __init__(self, stack: ExitStack) -> None:
+        """Record the outermost imports of libraries in this thread, until `stack` closes."""
+        self.imports: list[Import] = []
+        self._thread, self._environ = threading.get_ident(), dict(os.environ)
+        self._within: list[str] = []
+        self._is_over = False
+        stack.callback(hook_imports(self._importing))
+
+    @contextmanager
+    def _importing(self, name: str) -> Iterator[None]:
+        __tracebackhide__ = True
+        if self._is_over or threading.get_ident() != self._thread:
+            yield
+            return
+        is_inner = any(map(_is_library, self._within[-1:]))
+        environ, path = ({}, []) if is_inner else (dict(os.environ), list(sys.path))
+        self._within.append(name)
+        try:
+            yield
+        finally:
+            self._within.pop()
+        if is_own(name):
+            # The user's code must run in every run, and so must a library that imports it.
+            self._is_over = any(map(_is_library, self._within))
+        elif _is_library(name) and not (is_inner or self._is_over):
+            self.imports.append(Import(name, _changes(self._environ, environ), path))
+            _apply(_changes(environ, os.environ), self._environ)
+
+
+def _is_library(module: str) -> bool:
+    kind = owner(file := file_of(module))
+    return kind in (Owner.STDLIB, Owner.RUNNER) or (kind is Owner.LIBRARY and is_installed(file))
+
+
+def _changes(before: Mapping[str, str], after: Mapping[str, str]) -> _Variables:
+    return {x: after.get(x) for x in {*before, *after} if before.get(x) != after.get(x)}
+
+
+def _apply(changes: _Variables, environ: "dict[str, str] | os._Environ[str]") -> None:
+    for name, value in changes.items():
+        environ.pop(name, None)
+        environ.update({} if value is None else {name: value})
+
+
+def replay(imports: Sequence[Import]) -> int:
+    """Make the imports. Return how many succeeded and left this process safe to fork."""
+    # Arrow's allocator would start a thread as pandas imports it.
+    undo = replace_variable("JE_ARROW_MALLOC_CONF", "background_thread:false")
+    try:
+        return next((n for n, each in enumerate(imports) if not _replayed(each)), len(imports))
+    finally:
+        undo()
+
+
+def _replayed(wanted: Import) -> bool:
+    if wanted.name in sys.modules:
+        return True
+    environ, path = dict(os.environ), list(sys.path)
+    _apply(wanted.variables, os.environ)
+    given, sys.path[:] = dict(os.environ), wanted.path
+    try:
+        importlib.import_module(wanted.name)
+    except BaseException:
+        return False
+    # What the import has set stays. The program will set the rest again.
+    _apply(_changes(given, os.environ), environ)
+    _apply(_changes(os.environ, environ), os.environ)
+    sys.path[:] = [*path, *(each for each in sys.path if each not in wanted.path)]
+    return _can_fork()
+
+
+def _can_fork() -> bool:
+    """Return True if this process has no other thread, no child, and has not initialized CUDA."""
+    if len(os.listdir("/proc/self/task")) > 1:  # OpenBLAS ends its threads before a fork
+        os.waitpid(os.fork() or os._exit(0), 0)
+    with suppress(ChildProcessError):
+        os.waitpid(-1, os.WNOHANG)
+        return False
+    return len(os.listdir("/proc/self/task")) == 1 and not driver.is_initialized()

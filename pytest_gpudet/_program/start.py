@@ -1,0 +1,46 @@
+"""The entry point of every interpreter that the audit starts for a program."""
+
+import atexit
+import gc
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from pytest_gpudet._conditions import apply  # noqa: F401 (so that no fork has to import it)
+from pytest_gpudet._program import imports, messages, script, training
+from pytest_gpudet._program.messages import Launch
+from pytest_gpudet._program.run import OneRun
+from pytest_gpudet._runs.start import begin_process
+from pytest_gpudet._values import checks
+from pytest_gpudet._values.run import Run
+
+_for_good = ExitStack()
+
+
+def main() -> None:
+    """The arguments are a folder with the messages and, where processes can fork, a socket."""
+    folder, descriptors = Path(sys.argv[1]), sys.argv[2:]
+    launch: Launch = messages.read(folder / "launch")
+    one_run = OneRun(folder, launch.program)
+    atexit.register(one_run.finish)  # first, so that it is called after all others
+    if descriptors:
+        from pytest_gpudet._program.parent import Parent
+
+        parent = Parent(int(descriptors[0]), is_watched=launch.is_watched)
+    one_run.sites = begin_process(_for_good, launch.process)
+    script.prepare(launch.program)
+    if descriptors:
+        gc.disable()  # looking for garbage takes a quarter of the time to import PyTorch
+        imported = imports.replay(launch.imports)
+        if imported:
+            _warm_up()
+        gc.enable()
+        parent.serve(imported)
+    one_run.execute(messages.read(folder / "order"))
+
+
+def _warm_up() -> None:
+    """Load the libraries' adapters and compile our hooks, which every run would otherwise do."""
+    with ExitStack() as stack:
+        checks.watch(stack, lambda check: None, everything=True)
+        stack.enter_context(training.watching(Run(0, everything=True)))
