@@ -22,16 +22,20 @@ def run_lagging(run: Runner, conditions: Conditions, reference: Trial, *, last: 
     for a time that an earlier run noted.
     """
     began, patience = time.time(), 3 * reference.seconds + 2
-    trial = run(conditions._replace(clock_lags_for=patience), reference, last=last)
+    lagging = conditions._replace(clock_lags_for=patience)
+    trial = run(lagging, reference, last=last)
     if not (trial.fails(reference) or trial.skipped):
         return trial
-    a, b = reference.values, trial.values
-    if trial.error or trial.skipped or trial.seconds >= patience:
-        why = "the test does not run the same way on it"
-        reference.left_out = reference.left_out | {"the run on a clock that was set back": why}
-    elif a.keys() != b.keys() or not all(_agree(a[key], b[key], began) for key in a):
-        return trial
-    return run(conditions, reference, last=last)
+    if not (trial.error or trial.skipped or trial.seconds >= patience):
+        a, b = reference.values, trial.values
+        only_times = a.keys() == b.keys() and all(_agree(a[key], b[key], began) for key in a)
+        return run(conditions, reference, last=last) if only_times else trial
+    true = run(conditions, reference)
+    if trial.error and not true.fails(reference) and not run(lagging, reference).error:
+        return trial  # it raised by chance, and not for the lag
+    why = "the test does not run the same way on it"
+    reference.left_out = reference.left_out | {"the run on a clock that was set back": why}
+    return true
 
 
 def _agree(true: Leaf, lagging: Leaf, now: float) -> bool:
