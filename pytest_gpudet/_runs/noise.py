@@ -35,6 +35,7 @@ class NoiseFilter:
         self._run, self._fresh, self._aside = run, fresh, aside
         self.dropped: dict[Key, str] = {}  # each with the reason
         self._results: set[Key] = set()  # those that were examined and kept, at the present seed
+        self._has_failed = False  # other seeds then only give a rate, so `_results` holds for all
         self._experiments: tuple[int, NoiseExperiments] | None = None
 
     def run(
@@ -66,6 +67,7 @@ class NoiseFilter:
 
     def examine_all(self, trial: Trial) -> None:
         """Examine each of a trial's values, though no other run has differed in it."""
+        self._has_failed = True
         self._examine(trial, dict.fromkeys(trial.values))
         trial.drop(self.dropped)
 
@@ -78,7 +80,7 @@ class NoiseFilter:
             from pytest_gpudet._runs.noise_experiments import NoiseExperiments
 
             self._experiments = trial.conditions.seed, NoiseExperiments(self._run, trial)
-            self._results = set()
+            self._results = self._results if self._has_failed else set()
         try:
             with self._aside("run to tell results from times and scratch memory"):
                 for key in (each for each in doubtful if each not in self._results):

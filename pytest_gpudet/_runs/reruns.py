@@ -18,7 +18,8 @@ def rerun(
 ) -> Findings:
     """Take turns between the failing seed and others, so that a halt leaves some of each.
 
-    `briefly`: stop once it is plain that the test varies, and about how often.
+    `briefly`: stop once it is plain that the test varies, and about how often. And if it keeps
+    failing alike at its own seed, go on only with the others.
     """
     same, others = Tally(), deepcopy(findings.other_seeds) or SeedTally()
     swept_runs, swept_failures, varies = others.runs, others.failures, findings.varies
@@ -48,7 +49,10 @@ def rerun(
                 break
             if briefly and varies and same.failures >= _PLAIN:
                 break
-            if elsewhere < same.runs and done + len(pattern) <= limit:
+            is_steady = briefly and not varies and same.failures == same.runs >= _PLAIN
+            if is_steady and elsewhere >= limit // 2:
+                break
+            if (is_steady or elsewhere < same.runs) and done + len(pattern) <= limit:
                 at_another_seed()
             else:
                 at_same_seed()

@@ -1,14 +1,15 @@
 """Finding the op and line of a fault in a transformer's training step, and what tracing costs."""
 
 import json
+import time
 from collections.abc import Iterator
+from functools import partial
 from importlib.util import find_spec
 from operator import truediv
 from pathlib import Path
 from statistics import median
 
-from tests.benchmarks.diagnosis import timed
-from tests.benchmarks.row import Row
+from tests.benchmarks.row import Row, interleaved
 from tests.benchmarks.suite import Suite
 
 MODEL = """
@@ -74,27 +75,44 @@ TRACES = """
             for _ in range({rounds}):
                 print(seconds(traced(Conditions(0))), seconds(Conditions(0)), file=file)
 """
-_TRIES = 5  # of which the median counts
-_FAULTS = {
-    "atomic": ("an op that varies", "unordered-sum", 10),
-    "generator": ("a module's own generator", "hidden-state", 20),
-    "empty": ("an unwritten parameter", "uninitialized-memory", 20),
-    "worker": ("entropy in a worker", "unseeded-entropy", 20),
+_CHECKS = """
+    def test_it():
+        model, batch = build().eval(), torch.randint(99, (4, 64))
+        whole, rows = model(batch), torch.cat([model(row[None]) for row in batch])
+        torch.testing.assert_close(whole, {other}, rtol=0, atol=0)
+"""
+_ROUNDS = 3
+_FAULTS = {  # the model's fault, its test, and the cause
+    "an op that varies": ("atomic", TRAINS, "unordered-sum"),
+    "a module's own generator": ("generator", TRAINS, "hidden-state"),
+    "an unwritten parameter": ("empty", TRAINS, "uninitialized-memory"),
+    "entropy in a worker": ("worker", TRAINS, "unseeded-entropy"),
+    "a check that fails by a bug": (None, _CHECKS.format(other="rows * 1.1"), "always-fails"),
+    "a check that fails by rounding": (None, _CHECKS.format(other="rows / 3 * 3"), "always-fails"),
 }
+
+
+def _diagnosis(root: Path, work: str) -> Row:
+    fault, test, cause = _FAULTS[work]
+    suite = Suite(root, MODEL.format(fault=fault) + test)
+    flags = "--gpudet-repeat=30", "--gpudet-shake=memory", "--gpudet-diagnose"
+    ours, plain = interleaved(
+        partial(suite.ours, *flags, "--gpudet-report=report.json", status=1),
+        partial(suite.run, "-pempty", status=int(fault is None)),
+        rounds=_ROUNDS,
+        clock=time.perf_counter,
+    )
+    [found] = json.loads((suite.folder / "report.json").read_text())["tests"]
+    if found["cause"] != cause or (fault and not found["culprit"]):
+        raise RuntimeError(f"{work} found {found['cause']}, at {found['culprit']}")
+    return Row(work, "one plain run", ours / plain, 2, f"{ours:.1f} s, {plain:.1f} s")
 
 
 def rows(root: Path) -> Iterator[Row]:
     if not find_spec("torch"):
         yield Row("locating in a transformer", "", None, 1, "needs PyTorch")
         return
-    for fault, (work, cause, limit) in _FAULTS.items():
-        suite = Suite(root, MODEL.format(fault=fault) + TRAINS)
-        flags = "--gpudet-repeat=30", "--gpudet-shake=memory"
-        tries = [timed(work, limit, suite, cause, *flags) for _ in range(_TRIES)]
-        tries.sort(key=lambda each: each.ratio or 0)
-        yield tries[_TRIES // 2]._replace(detail=", ".join(each.detail for each in tries))
-        if not json.loads((suite.folder / "report.json").read_text())["tests"][0]["culprit"]:
-            raise RuntimeError(f"{work} was not located")
+    yield from (_diagnosis(root, work) for work in _FAULTS)
 
     def tracing(**sizes: int) -> Suite:
         return Suite(root, MODEL.format(fault=None) + TRACES.format(**sizes))

@@ -168,6 +168,26 @@ def test_an_inquiry_that_only_reruns_makes_as_many_as_it_is_asked():
     assert (diagnosis.cause, stages) == ("nondeterministic", ["rerun"])
 
 
+def test_a_test_that_always_fails_gets_few_runs_and_processes():
+    made = []
+
+    def run(conditions, reference=None, *, last=False):
+        made.append("run")
+        return Trial(conditions, error="AssertionError")
+
+    def fresh(process, runs, reference=None):
+        made.append(process.hash_seed)
+        return [Trial(each, error="AssertionError", process=process) for each in runs]
+
+    schedule = Schedule()
+    inquiry = Inquiry(Subject(schedule, ["earlier"], 1, 300))
+    findings, diagnosis = inquiry(NoiseFilter(run, fresh), repeat(run, fresh, schedule, 0))
+    assert (diagnosis.cause, findings.other_seeds.seeds) == ("always-fails", 30)
+    hash_seeds = [each for each in made if each != "run"]
+    assert len(hash_seeds) == len(set(hash_seeds)) == 5
+    assert made.count("run") <= 80
+
+
 @pytest.mark.parametrize("most_runs", [3, 30])
 def test_ctrl_c_ends_an_inquiry_and_keeps_the_failure(most_runs):
     findings, diagnosis, _ = inquire(unseeded, most_runs)

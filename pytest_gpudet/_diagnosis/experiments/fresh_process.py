@@ -128,13 +128,22 @@ def hash_order(lab: Lab) -> Conclusion | None:
     if findings.last.process:
         known.setdefault(findings.last.process.hash_seed, [findings.last])
 
-    def run(seed: int, conditions: Conditions) -> Trial:
-        return lab.fresh(lab.process(hash_seed=seed), [conditions])[0]
+    made: dict[tuple[int, Conditions], Trial] = {}
+
+    def run(seed: int, *runs: Conditions) -> Trial:
+        trials = lab.fresh(lab.process(hash_seed=seed), runs)
+        made.update(((seed, given), trial) for given, trial in zip(runs, trials, strict=False))
+        return trials[0]
+
+    def traced_run(seed: int, conditions: Conditions) -> Trial:
+        return made.get((seed, conditions)) or run(seed, conditions)
 
     def observe(seed: int) -> object:
         if known.get(seed):
             return known[seed].pop().result
-        seen[seed] = run(seed, lab.base())
+        # Where this cause is likely, a traced run here spares locating it a process of its own.
+        is_likely = findings.last.process is not None and seed in seeds[:2] and seed not in seen
+        seen[seed] = run(seed, lab.base(), *[locate.traced(lab.base(), lab.now)] * is_likely)
         return seen[seed].result
 
     if (pair := follows(observe, list(dict.fromkeys(seeds)), times := _times(lab))) is None:
@@ -149,7 +158,7 @@ def hash_order(lab: Lab) -> Conclusion | None:
     return Conclusion(
         Cause.HASH_ORDER,
         [Fact.FOLLOWS_HASH(one=pair[0], other=pair[1], times=times)],
-        lambda: locate.between(lab, lambda which, change: run(pair[which], change(lab.base()))),
+        lambda: locate.between(lab, lambda n, change: traced_run(pair[n], change(lab.base()))),
         recipe,
         probe=probes.Hashing(pair),
     )

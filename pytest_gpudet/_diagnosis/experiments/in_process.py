@@ -33,12 +33,15 @@ class Follows:
         if len(options) < 2 or (self.steady_only and lab.control().changes):
             return None
 
-        def observe(conditions: Conditions) -> object:
-            return lab.view([lab.run(conditions)])
+        control, unused = lab.control(), [trial := lab.run(options[0])]
+        if self.reads in ("clock", "listing") and not trial.sites.get(self.reads):
+            return None  # it reads none
 
-        control, first = lab.control(), options[0]
+        def observe(conditions: Conditions) -> object:
+            return lab.view([unused.pop() if unused else lab.run(conditions)])
+
         # Where every run differs, this ends most of these experiments a run sooner.
-        if control.results == control.runs and observe(first) != observe(first):
+        if control.results == control.runs and lab.run(options[0]).result != trial.result:
             return None
         times = 10 if control.changes else 5
         if (pair := follows(observe, options, times)) is None:
@@ -110,6 +113,8 @@ def _by_size_and_chance(lab: Lab, evidence: Sequence[Evidence]) -> Conclusion:
 def comes_with_contention(lab: Lab) -> Conclusion | None:
     """Test whether the result is steady on a quiet device, and varies beside other work."""
     if lab.control().changes or lab.base().contention:
+        return None
+    if lab.control().first.error and not lab.varies:  # it fails without any
         return None
     busy = lab.base()._replace(contention=True)
     loaded = lab.sample(busy, lab.afford(lab.control().runs), events=3)

@@ -1,5 +1,7 @@
 """Rule out several experiments together, since each fresh process takes a second or more."""
 
+from collections.abc import Sequence
+
 from pytest_gpudet._conditions.conditions import moved
 from pytest_gpudet._conditions.memory import NO_SMALL_BLOCK_CACHE
 from pytest_gpudet._diagnosis.experiments.fresh_process import CuredBy, ReadOnce
@@ -8,28 +10,31 @@ from pytest_gpudet._runs.schedule import FILLS
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._seeding.seeds import hash_seed
 
-_PROCESSES = 4  # that must agree with the controls
+_PROCESSES = 4  # that must agree with this one
 
 
 class Screened:
     """Rows that are tried only if all of their changes, made at once, change something."""
 
-    def __init__(self, *rows: Experiment) -> None:
-        self._rows = rows
+    def __init__(self, *rows: Experiment, then: Sequence[Experiment]) -> None:
+        """`then` follow those, unless the test fails alike in every process."""
+        self._rows, self._then = rows, then
         self._env = dict(NO_SMALL_BLOCK_CACHE)
         for row in rows:
             self._env |= row.env if isinstance(row, CuredBy) else {}
 
     def __call__(self, lab: Lab) -> Conclusion | None:
-        rows = self._rows
-        if any(map(varies, lab.fresh_controls())):
-            if not self._is_cured(lab):
-                # What was read once does not stop a variation. It shifts the whole sequence.
-                a, b = map(results, lab.fresh_controls())
-                rows = tuple(row for row in rows if isinstance(row, ReadOnce) and a != b)
-        elif not self._is_moved(lab):
+        if not (lab.varies or self._is_moved(lab)):
             return None
-        return next(filter(None, (row(lab) for row in rows)), None)
+        found = (row(lab) for row in (*self._rows_to_try(lab), *self._then))
+        return next(filter(None, found), None)
+
+    def _rows_to_try(self, lab: Lab) -> Sequence[Experiment]:
+        if not any(map(varies, lab.fresh_controls())) or self._is_cured(lab):
+            return self._rows
+        # What was read once does not stop a variation. It shifts the whole sequence.
+        a, b = map(results, lab.fresh_controls())
+        return [row for row in self._rows if isinstance(row, ReadOnce) and a != b]
 
     def _is_cured(self, lab: Lab) -> bool:
         control = max(lab.fresh_controls(), key=varies)
@@ -38,6 +43,7 @@ class Screened:
         return not varies(trials) or (varies(control[1:]) and not varies(trials[1:]))
 
     def _is_moved(self, lab: Lab) -> bool:
+        """Whether a test that fails steadily here passes in some other process."""
         usual = lab.view([lab.control().first])
 
         def unusual(trials: list[Trial]) -> bool:
@@ -50,6 +56,4 @@ class Screened:
             )
             return lab.fresh(process, [lab.base()._replace(host_fill=byte) for byte in FILLS[:3]])
 
-        if lab.varies or any(map(unusual, lab.fresh_controls())):
-            return True
-        return any(unusual(changed(n + 1)) for n in range(_PROCESSES))
+        return unusual(lab.alone()) or any(unusual(changed(n + 1)) for n in range(_PROCESSES))
