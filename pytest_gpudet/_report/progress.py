@@ -37,6 +37,13 @@ class Progress:
                 if not _is_terminal():
                     print(f"\ngpudet: {text}, after {now - started:.0f} s", flush=True)
 
+    def say(self, text: str) -> None:
+        """Print a line that stays, without waiting for the test's report."""
+        if self._wanted:
+            self.erase()
+            with contextlib.suppress(OSError, ValueError):
+                print(f"\ngpudet: {''.join(filter(str.isprintable, text))}", flush=True)
+
     def erase(self) -> None:
         if self._drawn_at:
             self._draw("", 0.0)
