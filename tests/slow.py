@@ -5,7 +5,10 @@ import pytest
 # Beginnings of node ids. Each of these starts many interpreters, or compiles many kernels.
 _SLOW = (
     "command/test_command.py",
+    "command/test_outputs.py",
+    "command/test_processes.py",
     "command/test_training.py",
+    "command/test_unseeded.py",
     "command/test_files.py",
     "comparing/test_sides.py::test_a_recomputation",
     "comparing/test_sides.py::test_under_diagnosis",

@@ -1,0 +1,51 @@
+"""A program that forgets to seed a global generator."""
+
+import pytest
+
+HEAD = "import random\nimport numpy as np\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "generator", "line"),
+    [
+        ("random.seed(0)\nrows = np.random.permutation(100)[:10] / 7", "numpy.random", 4),
+        ("w = np.random.rand(3)\nnp.random.seed(0)\nx = w + np.random.rand(3)", "numpy.random", 3),
+        ("np.random.seed(0)\nx = np.random.rand(9)\nrandom.shuffle(x)", "random", 5),
+        ("name = str(np.random.rand())\nx = np.ones(2) * random.random()", "random", 4),
+    ],
+    ids=["never", "too late", "the other one", "after an idle draw"],
+)
+def test_it_fails_with_the_generator_and_the_line(project, text, generator, line):
+    project.write(HEAD + text, "train.py")
+    project.shell("gpudet train.py").expect(
+        1,
+        f"Cause: unseeded-entropy, from train.py:{line}\n",
+        f"draws from {generator} without seeding",
+        f"Call {generator}.seed(...)",
+        "Reproduce: gpudet train.py\n  Verified",
+    )
+
+
+def test_a_model_that_is_made_before_the_seed(project):
+    pytest.importorskip("torch")
+    project.write("""
+        import torch
+        model = torch.nn.Linear(4, 1)
+        torch.manual_seed(0)
+        y = model(torch.randn(4))
+    """, "train.py")  # fmt: skip
+    project.shell("gpudet train.py").expect(1, "from train.py:2", "Call torch.manual_seed(...)")
+
+
+def test_a_draw_that_reaches_no_result_is_no_fault(project):
+    project.write(f"{HEAD}name = f'run-{{random.random()}}'\nx = np.ones(3) / 7", "train.py")
+    assert "seed it" not in project.shell("gpudet train.py").expect(0, "6 runs gave").output
+
+
+@pytest.mark.parametrize(
+    ("flags", "note"),
+    [("--seed=1", "numpy.random (at train.py:3), which"), ("--trace=t", "numpy.random, which")],
+)
+def test_it_is_only_a_note_where_we_were_asked_to_seed(project, flags, note):
+    project.write(f"{HEAD}x = np.random.rand(3)", "train.py")
+    project.shell(f"gpudet {flags} train.py").expect(0, f"{note} it does not seed")
