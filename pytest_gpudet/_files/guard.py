@@ -90,8 +90,8 @@ class Guard:
         is_taken = os.path.lexists(target) and (flags & _NO_REPLACE or not moves)
         if is_taken or (moves and not os.path.lexists(source)):
             return
-        if not moves:  # the source may be a file with no name yet
-            self._found.add(source)
+        if not moves:
+            self._add(source)  # which may now be written under its new name
             self._add(target, others.CREATED)
         elif os.lstat(source).st_dev == os.stat(os.path.dirname(target)).st_dev:
             for old, new in [(source, target), (target, source)][: 1 + bool(flags & _EXCHANGE)]:
@@ -113,6 +113,10 @@ class Guard:
         self._found.protect(state.inode)
         self._first.protect(state.inode)
 
+    def _find_conflicts(self) -> None:
+        self.others.read()
+        self.problems |= {x: SHARED for x in self.others.changed if self._is_in_conflict(x)}
+
     def _is_in_conflict(self, path: str) -> bool:
         """Jobs share their caches and lock files, and that alone is no reason to stop."""
         found = self._found.states.get(path)
@@ -125,10 +129,9 @@ class Guard:
 
     def end_run(self) -> None:
         """Call this once every process of the run has ended."""
-        self.others.read()
         changed = {x: now for x, y in self._found.states.items() if not y.is_like(now := look(x))}
         self.others.changed |= others.open_for_writing(changed)
-        self.problems |= {x: SHARED for x in self.others.changed if self._is_in_conflict(x)}
+        self._find_conflicts()
         if self.is_first:
             results = (x for x in changed if not self._is_cached(x))
             self.changes = {path: changed[path].kind for path in sorted(results)}
@@ -141,6 +144,7 @@ class Guard:
         self.problems |= dict.fromkeys(self._changed_since(), SHARED)
         if self.is_first and not self.problems:
             self._keep_first()
+            self._find_conflicts()  # copying may have taken a while
         if self.is_first and not self.problems:
             self._undo_first()
         self.others.reset()

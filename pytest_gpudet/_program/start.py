@@ -4,9 +4,9 @@ import atexit
 import gc
 import sys
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 
-from pytest_gpudet._conditions import apply  # noqa: F401 (so that no fork has to import it)
 from pytest_gpudet._program import imports, messages, script, training
 from pytest_gpudet._program.messages import Launch
 from pytest_gpudet._program.run import OneRun
@@ -27,6 +27,7 @@ def main() -> None:
         from pytest_gpudet._program.parent import Parent
 
         parent = Parent(int(descriptors[0]), is_watched=launch.is_watched)
+    _import_our_own()
     one_run.sites = begin_process(_for_good, launch.process)
     script.prepare(launch.program)
     if descriptors:
@@ -37,6 +38,14 @@ def main() -> None:
         gc.enable()
         parent.serve(imported)
     one_run.execute(messages.read(folder / "order"))
+
+
+def _import_our_own() -> None:
+    """Import what every run needs, before a file of the program's can take its name."""
+    sys.modules["pytest"] = None  # type: ignore[assignment]  # or time-machine would import it
+    import_module("pytest_gpudet._conditions.apply")
+    del sys.modules["pytest"]
+    import_module("unittest")  # whose checks are watched only if it is loaded
 
 
 def _warm_up() -> None:

@@ -95,6 +95,15 @@ def test_an_edit_of_a_result_before_the_second_run_stops_the_runs(disk, edit, is
     assert (Path("log").read_text(), Path("out").is_dir()) == ("edited", True)
 
 
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_an_edit_of_a_file_that_the_program_only_links_to_stays(disk, edit):
+    disk.begin()
+    for _ in range(2):
+        disk.run("os.link('log', 'backup')\nif run == 2: pause()", edit)
+    disk.finish()
+    assert Path("log").read_text() == "edited"
+
+
 def test_a_log_that_another_job_holds_open_stops_the_runs(disk):
     with open("log", "a", buffering=1) as theirs:
         disk.begin()
