@@ -4,16 +4,16 @@ The disk must end as one plain run and those edits would leave it. To try a rang
 `python -m tests.files.programs FIRST COUNT`.
 """
 
+import gc
 import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
+from importlib import import_module
 from pathlib import Path
 
-import pytest_gpudet._command.plugin
-import pytest_gpudet._harness.protocol  # noqa: F401
 from pytest_gpudet._command import main
 from tests.files.disk import LARGE, picture
 
@@ -133,7 +133,7 @@ def check(seed, root):
     while not (ended := os.waitpid(audit, os.WNOHANG))[0]:
         _edit(audited / "work", rng)
         edits += 1
-        time.sleep(0.004)
+        time.sleep(0.01)
     # Reading its output waits for a child that outlives it.
     subprocess.run(
         [sys.executable, "-S", script], cwd=plain / "work", capture_output=True, check=True
@@ -150,6 +150,9 @@ def check(seed, root):
 
 if __name__ == "__main__":
     first, count, failures = int(sys.argv[1]), int(sys.argv[2]), 0
+    for name in ("_command.plugin", "_command.settings", "_files.guard", "_harness.protocol"):
+        import_module(f"pytest_gpudet.{name}")  # so that no fork has to
+    gc.freeze()
     for seed in range(first, first + count):
         with tempfile.TemporaryDirectory() as root:
             if problem := check(seed, Path(root)):
