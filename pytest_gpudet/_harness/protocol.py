@@ -21,6 +21,7 @@ from pytest_gpudet._harness.runners.in_process import InProcess
 from pytest_gpudet._harness.session.devices import TooFewDevices
 from pytest_gpudet._harness.session.state import Session
 from pytest_gpudet._report.result import Result
+from pytest_gpudet._report.text import cause_and_culprit
 from pytest_gpudet._report.words import footer
 from pytest_gpudet._runs.findings import CTRL_C, Findings
 
@@ -128,6 +129,9 @@ def _judged(case: Case, findings: Findings, diagnosis: Diagnosis) -> _Ending:
     if "clock" in diagnosis.recipe.shake and "clock" not in case.session.options.shake:
         wanted, result = False, replace(result, remarks=(*result.remarks, _FALSE_DATES))
     if wanted and not interrupted and judgement.command is not None:
+        if result.cause:
+            found = f"{case.item.name}: {cause_and_culprit(result)}"
+            case.session.progress.say(f"{found}. Trying the reproduce command.")
         try:
             tries = fresh_runner(case).verify(judgement.command, diagnosis, findings.seed)
             result = replace(result, verified=tries)
