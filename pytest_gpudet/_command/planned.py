@@ -47,25 +47,21 @@ def _audit(
     """
     options = case.session.options
     follows_seed = options.sweep or options.traces or options.baseline or options.pin_entropy
-    reseeds = not follows_seed and options.test_seed is None
+    reseeds = not follows_seed and options.seed is None and options.test_seed is None
 
-    def again(plan: Callable[[], Findings]) -> Findings:
+    def start_over() -> None:
         program.replays_first = True
         case.begin_stage("run", case.total, done=1)
-        return plan()
 
-    def reseeded_runs() -> Findings:
-        return _with_other_seeds(case, noise)
-
-    findings = reseeded = reseeded_runs() if reseeds else make_runs()
+    findings = reseeded = _with_other_seeds(case, noise) if reseeds else make_runs()
     if reseeds and reseeded.varies:
-        findings = again(make_runs)
+        start_over()
+        findings = make_runs()
     if findings.varies and not findings.last.process and findings.seed == case.seed:
         with case.aside("run to check that the difference is the program's own"):
             checked = _checked(program, noise, findings)
         if checked is None:
-            program.replays_first = True
-            case.begin_stage("run", case.total, done=1)
+            start_over()
             return _audit(case, program, noise, make_runs)
         findings = checked
     if findings.failed:

@@ -83,8 +83,8 @@ class Runs:
                 self._make_ready(parent, patience)
                 outcome = self._run(parent, order, patience)
             finally:
-                shutil.rmtree(self._folder / "mlruns", ignore_errors=True)
                 self._files.end_run(outcome, was_interrupted=bool(supervisor.signals))
+        shutil.rmtree(self._folder / "mlruns", ignore_errors=True)
         return outcome or _abrupt_end(parent, order)
 
     def _begin(self, parent: Parent) -> None:

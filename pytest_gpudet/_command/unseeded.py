@@ -25,12 +25,12 @@ _SEEDERS = {
 }
 
 
-def note(generators: Sequence[str], lines: Sequence[str] = ()) -> str:
+def note(generators: Sequence[str]) -> str:
     """Return the remark for a user who has asked us to do the seeding."""
-    where = f" (at {', '.join(lines)})" if lines else ""
     return (
-        f"gpudet: the program draws from {' and '.join(generators)}{where}, which it does not seed "
-        "first. gpudet seeded it for these runs, but under `python` they will differ."
+        f"gpudet: the program draws from {' and '.join(generators)}, which it does not seed. Each "
+        "run here got the same seed, but under `python` they may differ. To find out whether they "
+        "do, and at which line, run gpudet with no options."
     )
 
 
@@ -67,15 +67,11 @@ def explain(
     case.begin_stage("experiment")
     case.allow(1)
     for group in groups if options.diagnose else ():
-        with suppress(Halt), problems.contained("find the line that draws"):
+        with problems.contained("find the line that draws"), suppress(Halt):
             found = locate.between(lab, partial(traced, group))[:1]
             remedy = (Fact.ADVICE(text=_advice(group)),)
             sources += [Source(x.place, 0, () if x.place.op else x.evidence, remedy) for x in found]
     names = [name for group in groups for name in group]
-    if options.seed is not None:
-        lines = [case.session.names.shorten(x.place.where) for x in sources if x.place.where]
-        problems.listener(note(names, lines))
-        return agreed, None
     case.last_step = step
     evidence = (
         f"The program draws from {' and '.join(names)} without seeding it first. With one seed "

@@ -42,10 +42,7 @@ def test_a_draw_that_reaches_no_result_is_no_fault(project):
     assert "seed it" not in project.shell("gpudet train.py").expect(0, "6 runs gave").output
 
 
-@pytest.mark.parametrize(
-    ("flags", "note"),
-    [("--seed=1", "numpy.random (at train.py:3), which"), ("--trace=t", "numpy.random, which")],
-)
-def test_it_is_only_a_note_where_we_were_asked_to_seed(project, flags, note):
+@pytest.mark.parametrize("flags", ["--seed=1", "--trace=t"])
+def test_it_is_only_a_note_where_we_were_asked_to_seed(project, flags):
     project.write(f"{HEAD}x = np.random.rand(3)", "train.py")
-    project.shell(f"gpudet {flags} train.py").expect(0, f"{note} it does not seed")
+    project.shell(f"gpudet {flags} train.py").expect(0, "numpy.random, which it does not seed")
