@@ -93,6 +93,8 @@ def _checked(case, a, b):
     errors = distance(truth_a, real_a), distance(truth_b, real_b)
     if math.isinf(errors[0]) or (not fault and math.isinf(errors[1])):
         raise Unsuitable("sound code overflowed")
+    if fault and a.precision == b.precision and not distance(real_a, real_b):
+        raise Unsuitable("the results have the same bits, and that passes by definition")
     if fault and fault.loses_digits:
         cured_error = distance(truth_b, _results(program, replace(b, fault=None)))
         unit = max(torch.finfo(_ROUNDS_TO[v.precision]).eps for v in (a, b)) / 4
