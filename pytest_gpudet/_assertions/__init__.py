@@ -1,5 +1,6 @@
 """The functions that tests call. They work outside pytest too."""
 
+import math
 import operator
 import os
 import sys
@@ -15,6 +16,7 @@ from pytest_gpudet._seeding.seeds import check_seed, nth_seed
 from pytest_gpudet._values import active
 
 if TYPE_CHECKING:
+    from pytest_gpudet._comparing.parting import Parting
     from pytest_gpudet._values.recorder import Values
 
 _Value = TypeVar("_Value")
@@ -72,11 +74,17 @@ def assert_same_bits(a: object, b: object) -> None:
 
 
 def assert_equivalent(
-    a: Callable[[], object], b: Callable[[], object], *, exact: bool = False
-) -> None:
+    a: Callable[[], object],
+    b: Callable[[], object],
+    *,
+    exact: bool = False,
+    tolerance: float | None = None,
+) -> "Parting":
     """Fail unless `a()` and `b()` differ by no more than rounding, and say where they part.
 
-    Both start from the same generator states. With `exact`, no bit may differ.
+    Both start from the same generator states, and may be called again where one call cannot decide.
+    With `exact`, no bit may differ. With `tolerance`, each result's relative L2 distance must be
+    within it, whatever the cause. Returns the verdict and its figures.
     """
     __tracebackhide__ = True
     from pytest_gpudet._assertions.equivalence import compared
@@ -86,13 +94,17 @@ def assert_equivalent(
     for function in (a, b):
         if not callable(function):
             raise TypeError(f"assert_equivalent takes two functions, got {type(function).__name__}")
-    parting, first, second = compared(a, b)
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise ValueError(f"tolerance must be a finite number that is not negative, got {tolerance}")
+    parting, first, second = compared(a, b, lambda x: x.fails(exact=exact, tolerance=tolerance))
     _offer("assert_equivalent", a=first, b=second)
-    fails = parting.fails(exact=exact)
+    fails = parting.fails(exact=exact, tolerance=tolerance)
     if active.run is not None and (fails or active.run.parting is None):
         active.run.parting = parting
+    parting = parting.shortened(lambda site: shorten(site, os.getcwd()))
     if fails:
-        raise AssertionError(describe(parting.shortened(lambda site: shorten(site, os.getcwd()))))
+        raise AssertionError(describe(parting, tolerance))
+    return parting
 
 
 def assert_respects_seed(fn: Callable[[], object]) -> None:

@@ -1,27 +1,47 @@
 """`gpudet --diff`: compare two folders of stored traces, and run nothing."""
 
+import math
 import re
 import sys
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_gpudet._comparing import store
-from pytest_gpudet._comparing.folders import Folder
 from pytest_gpudet._comparing.stored import compare_files
+from pytest_gpudet._recording import store
+from pytest_gpudet._recording.folders import Folder
 from pytest_gpudet._report import json_report, text
 from pytest_gpudet._report.parting import describe
 from pytest_gpudet._report.result import Result, TraceCheck
-from pytest_gpudet._report.summary import traces
+from pytest_gpudet._report.summary import has_compared_nothing, traces
 from pytest_gpudet._values.files import write_json, write_text
 
 
-def main(old: str, new: str, *, exact: bool, report: str | None, html: str | None) -> int:
-    """Returns 0 if all agree, 1 if not, and 2 if a folder or a file cannot be used."""
+def main(
+    old: str,
+    new: str,
+    *,
+    exact: bool,
+    report: str | None,
+    html: str | None,
+    tolerance: str | None = None,
+) -> int:
+    """Returns 0 if all agree, 1 if not, 2 if a file cannot be used, and 3 if it cannot tell."""
+    try:
+        limit = None if tolerance is None else float(tolerance)
+    except ValueError:
+        limit = math.nan
+    if limit is not None and not 0 <= limit < math.inf:
+        print(
+            f"gpudet: --tolerance takes a number that is not negative, got {tolerance}",
+            file=sys.stderr,
+        )
+        return 2
+    asked = TraceCheck(against=old, is_exact=exact, tolerance=limit)
     try:
         there, here = Folder.open(Path(old)), Folder.open(Path(new))
         names = sorted({each.name for folder in (there, here) for each in folder.files()})
-        results = [_compare(here.path / name, there.path / name, exact) for name in names]
+        results = [_compare(here.path / name, there.path / name, asked) for name in names]
         results = _numbered(results)
         if report:
             write_json(Path(report), json_report.document(here.base_seed, {}, results))
@@ -33,22 +53,26 @@ def main(old: str, new: str, *, exact: bool, report: str | None, html: str | Non
         print(f"gpudet: {error}", file=sys.stderr)
         return 2
     for result in results:
-        if result.outcome == "failed" or len(results) == 1:
+        if result.outcome == "failed" or (len(results) == 1 and result.parting):
             words = text.objection(result) or (result.parting and describe(result.parting))
             print(f"{result.nodeid}\n{words}\n")
     print(*traces(results) if results else ["gpudet: neither folder has a trace."], sep="\n")
-    return 0 if results and all(each.outcome == "passed" for each in results) else 1
+    statuses = {each.trace.status for each in results if each.trace}
+    return (
+        1 if 1 in statuses else 3 if not results or has_compared_nothing(results) else max(statuses)
+    )
 
 
-def _compare(here: Path, there: Path, exact: bool) -> Result:
+def _compare(here: Path, there: Path, check: TraceCheck) -> Result:
     header = store.read_header(here if here.exists() else there)
-    check = TraceCheck(against=str(there.parent), is_exact=exact)
-    if missing := next((each for each in (here, there) if not each.exists()), None):
-        check = check._replace(problem=f"{missing.parent} has no trace of it to compare with.")
-    elif parting := compare_files(here, there):
-        check = check._replace(parting=parting)
+    if not there.exists():
+        check = check._replace(lacks="no stored trace")
+    elif not here.exists():
+        problem = f"{here.parent} has no trace of it to compare with."
+        check = check._replace(lacks="no new trace", problem=problem)
     else:
-        check = check._replace(problem="Nothing was compared: they have no result in common.")
+        parting = compare_files(here, there)
+        check = check._replace(parting=parting, lacks="" if parting else "no values")
     name = re.sub("^__main__$", "the program", header.name)
     name += "" if header.rank is None else f", rank {header.rank}"
     outcome = "failed" if check.fails else "passed"

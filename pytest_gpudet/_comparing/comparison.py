@@ -2,218 +2,267 @@
 
 import gc
 import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
-from pytest_gpudet._comparing import blaming, curves, loops, pieces, results, resumes
-from pytest_gpudet._comparing.changes import Way
-from pytest_gpudet._comparing.explaining import Finding, place_of
-from pytest_gpudet._comparing.graph import NO_DIGEST, Graph
-from pytest_gpudet._comparing.index import NONE
+from pytest_gpudet._comparing import curves, digits, frontier, loops, placing, results, resumes
+from pytest_gpudet._comparing.frontier import Finding
+from pytest_gpudet._comparing.limits import BLIND, CLOSE, MARGIN, MASK, margin
+from pytest_gpudet._comparing.noise import distance, sides_of, tolerance
+from pytest_gpudet._comparing.pairing import Pairing
 from pytest_gpudet._comparing.parting import Parting
-from pytest_gpudet._comparing.reasons import why
 from pytest_gpudet._comparing.results import Pair
-from pytest_gpudet._comparing.rounding import BLURRED
-from pytest_gpudet._comparing.runs import Runs
+from pytest_gpudet._comparing.verdict import Judged, judge
+from pytest_gpudet._libraries.ops import UNFOLLOWED
+from pytest_gpudet._libraries.sketches import LENGTH
+from pytest_gpudet._recording.graph import Graph
+
+_BLURRED = "the runs magnify rounding so far that a change of 10% could not be told from it"
+_COSTLY_SHARE, _MOST_LINES = 0.9, 3  # lines are listed until they make up that much of the error
 
 
 def parting_of(here: Graph, there: Graph, *, is_training: bool = False) -> Parting | None:
-    """Returns None if the runs have no result in common.
+    """Returns None if the runs have no result in common."""
+    return Comparison(here, there, is_training=is_training).parting
 
-    `is_training`: the runs are whole tests or programs, whose parameters count among the results.
-    """
+
+class Comparison:
+    """Compares two runs as it is made. What it keeps beside `parting` is for experiments."""
+
+    def __init__(
+        self,
+        here: Graph,
+        there: Graph,
+        *,
+        is_training: bool = False,
+        spreads: Mapping[str, float] | None = None,
+    ) -> None:
+        """`is_training`: the runs are whole tests or programs, whose parameters are results.
+
+        `spreads` has how far each result moved when its rounding was perturbed.
+        """
+        looped = loops.with_iterations_as_steps(here, there) if is_training else None
+        here, there = looped or (here, there)
+        self._join = resumes.join_of(here, there)
+        if self._join or not (here.is_exact and there.is_exact):
+            # A checkpoint holds only real values, so a resumed run's exact ones start from those.
+            here, there = here.without_exact_values(), there.without_exact_values()
+            self._join = resumes.join_of(here, there)
+        self.here, self.there, self._spreads = here, there, spreads or {}
+        self._has_optimizer = looped is None  # or else the steps are the iterations of a line
+        self._offsets = self._join.offsets(here) if self._join else (0, 0)
+        self._chosen = results.chosen(here, there, self._offsets, is_training, self._has_optimizer)
+        self.judged: list[Judged] = []
+        self.findings: list[Finding] = []
+        self.lossier: Graph = here  # the run with the larger own error
+        with _no_collection():
+            self.parting = self._parting()
+
+    def _parting(self) -> Parting | None:
+        pairs, mismatch, remarks = self._chosen
+        if not pairs and not mismatch:
+            return self._incomplete(Parting("same")) if self._gaps() else None
+        found = Parting("same", resolution=0.0, compared=len(pairs), remarks=tuple(remarks))
+        if unequal := [each for each in pairs if not each.is_same]:
+            found = self._of_unequal(found, unequal)
+        if mismatch:
+            sentence = f"{mismatch[0].upper()}{mismatch[1:]}."
+            has_reason = found.verdict == "differs" and found.why
+            found = (
+                found if found.verdict == "differs" else Parting("differs", remarks=found.remarks)
+            )
+            found = (
+                replace(found, remarks=(sentence, *found.remarks))
+                if has_reason
+                else replace(found, why=mismatch)
+            )
+            found = replace(found, largest_distance=None, compared=len(pairs))
+        return self._incomplete(found) if self._gaps() else found
+
+    def _gaps(self) -> list[str]:
+        """Says what a trace lacks, if it does."""
+        runs = ("this run", self.here), ("the other run", self.there)
+        crashed = [
+            f"{name} crashed, or its trace is cut short"
+            for name, x in runs
+            if x.ending == "crashed"
+        ]
+        return crashed + [
+            f"gpudet could not follow all of {name}"
+            for name, x in runs
+            if UNFOLLOWED in x.hidden_by
+        ]
+
+    def _incomplete(self, found: Parting) -> Parting:
+        if found.verdict != "differs":
+            found = replace(found, verdict="undecided", doubt=self._gaps()[0], resolution=None)
+        return replace(found, is_incomplete=True)
+
+    def _of_unequal(self, found: Parting, unequal: list[Pair]) -> Parting:
+        self._pairing = pairing = Pairing(*sides_of(self.here, self.there))
+        self.judged = [judge(x, pairing, self._spreads.get(x.name, 0.0)) for x in unequal]
+        changed = [each for each in self.judged if not each.agrees] or self._diluted()
+        found = _with_figures(found, self.judged, changed)
+        points, axis = curves.curve(pairing, self._offsets)
+        found = replace(found, curve=points, axis=axis)
+        found = self._of_change(found, changed) if changed else self._of_rounding(found)
+        if self._join:
+            found = resumes.explained(
+                found, self._join, self.findings, pairing, self._has_optimizer
+            )
+            self.findings = []  # what was not restored says more than any experiment would
+        return found if self._has_optimizer else replace(found, step=None)
+
+    def _diluted(self) -> list[Judged]:
+        """Returns the results that a plain change reaches, though it leaves little of it there."""
+        moved = [x for x in self.judged if x.has_exact_values and x.exact_distance > x.least]
+        a, b = self._pairing.a, self._pairing.b
+        for finding in self._search(moved)[:1] if moved else ():
+            if finding.ends is not None:
+                ends = a, finding.ends[0], b, finding.ends[1]
+                if distance(*ends) > MARGIN**2 * max(CLOSE, tolerance(*ends)):
+                    return moved
+        return []
+
+    @property
+    def may_be_noise(self) -> bool:
+        """Whether a result differs whose sensitivity to rounding no own error has measured."""
+        return any(not x.agrees and not (x.has_exact_values and any(x.errors)) for x in self.judged)
+
+    def placed(self, found: Parting, finding: Finding) -> Parting:
+        return placing.placed(found, finding, self._pairing, self._offsets)
+
+    def _of_change(self, found: Parting, changed: list[Judged]) -> Parting:
+        if all(each.is_blurred for each in changed):
+            return replace(found, verdict="undecided", doubt=_BLURRED, resolution=None)
+        found = replace(found, verdict="differs")
+        self.findings = self._search(changed)
+        if self.findings:
+            found = self.placed(found, self.findings[0])
+        if remark := placing.of_result(changed):
+            found = replace(found, remarks=(remark, *found.remarks))
+        first = self.findings[0] if self.findings else None
+        tie = placing.tie(self.here, self.there, first and first.ends)
+        if tie and not (first and placing.is_certain(first, self._pairing)):
+            doubt = f"rounding decided a near tie {tie}, and the exact values could not follow it"
+            return replace(found, verdict="undecided", doubt=doubt)
+        return found
+
+    def _search(self, changed: list[Judged]) -> list[Finding]:
+        """Differences far too small to explain that of the results are passed over at first."""
+        nodes = placing.nodes_of([each.pair for each in changed], self._pairing)
+        used = nodes + placing.nodes_of(self._chosen.pairs, self._pairing)
+        live = _live(self.here, [x for x, _ in used]), _live(self.there, [y for _, y in used])
+        a, b = sides_of(self.here, self.there, live)
+        apart = max(x.exact_distance if x.exact_distance >= 0 else math.inf for x in changed)
+        for floor in (min(CLOSE, apart / MASK), 0.0) if nodes else ():
+            forward = Pairing(a, b, floor)
+            if not all(forward.agree(*each) for each in nodes) or not floor:
+                return frontier.findings(forward, Pairing(b, a, floor), nodes, self._offsets[::-1])
+        return []
+
+    def _of_rounding(self, found: Parting) -> Parting:
+        pairing, errors = self._pairing, _overall_errors(self.judged)
+        is_here = errors[0] >= errors[1]
+        worse, self.lossier = (pairing.a, self.here) if is_here else (pairing.b, self.there)
+        weights = {
+            node: (min(each.errors[not is_here], 2) * each.norm) ** 2
+            for each in self.judged
+            if (node := each.pair[not is_here].node) is not None
+        }
+        budget = digits.Budget(worse, weights)
+        found = replace(found, verdict="rounding", costly_lines=_costly(budget.lines()))
+        if (lost := self._with_lost_digits(found)) is not None:
+            return lost
+        if finding := placing.first_bit(pairing, [each.pair for each in self.judged]):
+            found = self.placed(found, finding)
+        remarks = curves.growth(found.curve, found.axis), placing.near_tie(pairing, self.judged)
+        found = replace(found, remarks=(*found.remarks, *filter(None, remarks)))
+        if found.resolution is not None and found.resolution > BLIND:
+            doubt = f"rounding could hide a change of {min(found.resolution, 1):.0%} in the results"
+            return replace(found, verdict="undecided", doubt=doubt)
+        return found
+
+    def _with_lost_digits(self, found: Parting) -> Parting | None:
+        """One run's results must be far less accurate than the other's, and one op must be why."""
+        a, b = self._pairing.a, self._pairing.b
+        precision = max([0.0, *a.precision, *b.precision])
+        for is_here, side in (True, a), (False, b):
+            nodes = [
+                node
+                for each in self.judged
+                if (node := each.pair[not is_here].node) is not None
+                if side.graph.exact[node, LENGTH] > CLOSE * side.norm[node]
+                if each.errors[not is_here]
+                > margin(side.graph.size[node]) * max(2 * each.errors[is_here], precision)
+            ]
+            pairing = self._pairing if is_here or not nodes else Pairing(b, a)
+            if nodes and (loss := digits.loss(pairing, nodes, precision)):
+                self.lossier = side.graph
+                lines = digits.Budget(side, {loss.shows: 1.0}).lines()
+                found = replace(found, verdict="differs", costly_lines=_costly(lines))
+                return placing.of_loss(found, loss, side, is_here)
+        return None
+
+
+def _live(graph: Graph, results: list[int]) -> set[int]:
+    """Returns what the results were made from. Work that a run throws away proves nothing."""
+    found = graph.ancestors(results)
+    return found.union(n for n in range(len(graph)) if graph.site_of(n).role == "part")
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector would go through millions of numbers again and again, and free none."""
     was_collecting = gc.isenabled()
-    gc.disable()  # it would go through millions of numbers again and again, and free none
+    gc.disable()
     try:
-        return _Comparison(here, there, is_training).parting()
+        yield
     finally:
         if was_collecting:
             gc.enable()
 
 
-class _Comparison:
-    def __init__(self, here: Graph, there: Graph, is_training: bool) -> None:
-        looped = loops.with_turns_as_steps(here, there) if is_training else None
-        here, there = looped or (here, there)
-        self.here, self.there, self._is_training = here, there, is_training
-        self._has_optimizer = looped is None  # or else the steps are the turns of a line
-        self._join = join = resumes.join_of(here, there)
-        skipped = join.whole_step - join.step if join else 0
-        offsets = (skipped, 0) if join and join.resumed is here else (0, skipped)
-        self._runs = Runs(here, there, offsets)
-        self._remarks: list[str] = []
-        self._mismatch: str | None = None  # what differs beside the results' numbers
-
-    def parting(self) -> Parting | None:
-        pairs = self._results()
-        if not pairs and not self._mismatch:
-            return None
-        unequal = [each for each in pairs if not each.is_same]
-        if not unequal and not self._mismatch:
-            return Parting("same", compared=len(pairs), remarks=tuple(self._remarks))
-        changed = [each for each in unequal if not self._is_rounding(each)]
-        extra = None
-        if unequal and not changed:
-            changed, extra = blaming.hidden_extra(self._runs, unequal)
-        found = Parting("differs" if changed or self._mismatch else "rounding", compared=len(pairs))
-        if shown := changed or unequal:
-            worst = max(shown, key=lambda x: x.distance if x.distance == x.distance else math.inf)
-            apart = worst.distance if math.isfinite(worst.distance) else None
-            found = replace(found, result=worst.name, result_distance=apart)
-            if not worst.has_one_shape:
-                shapes = (list(side.output.shape) for side in worst)
-                self._mismatch = "{} has the shape {}, and had {}".format(worst.name, *shapes)
-            found = replace(found, curve=curves.curve(self._runs.forward, self._runs.offsets[0]))
-            found = replace(found, axis="step" if curves.is_by_step(self._runs.forward) else "op")
-        if found.verdict == "rounding":
-            finding = blaming.first_bit(self._runs, unequal)
-            self._remarks += filter(None, [curves.growth(found.curve, found.axis), self._blur()])
-        else:
-            finding = extra or blaming.earliest_change(self._runs, changed)
-        if finding is not None:
-            found = self._placed(found, finding)
-        elif changed and pieces.is_in_pieces(self._runs.forward):
-            self._remarks.append(
-                "One run works in other pieces, so few of their arrays have twins."
-            )
-            found = replace(found, is_explained=True)
-        if self._join and found.verdict == "differs":
-            found = self._with_resume(found, finding, self._join)
-        if not self._has_optimizer:
-            found = replace(found, step=None)
-        if self._mismatch and found.why:
-            self._remarks.insert(0, f"{self._mismatch[0].upper()}{self._mismatch[1:]}.")
-        return replace(found, why=found.why or self._mismatch, remarks=tuple(self._remarks))
-
-    def _results(self) -> list[Pair]:
-        here, there, (mine, theirs) = self.here, self.there, self._runs.offsets
-        counts = len(here.updates) + mine, len(there.updates) + theirs
-        has_steps = self._is_training and bool(here.updates and there.updates)
-        pairs, alone = results.named(here, there, has_parameters=has_steps and self._has_optimizer)
-        is_cut = here.is_cut_short or there.is_cut_short
-        if mine or theirs:
-            self._remarks.append(f"The resumed run joins the other at step {mine or theirs:,}.")
-        if not self._has_optimizer:
-            [name] = here.updates[0].after
-            self._remarks.append(f"With no optimizer to count, each change of {name} is a step.")
-        if has_steps and (mine or theirs or is_cut):
-            is_whole = counts[0] == counts[1] and not is_cut
-            pairs = results.of_whole_run(pairs, here, there, self._runs.offsets) if is_whole else []
-        elif is_cut:
-            pairs = self._frontier()
-        elif has_steps and counts[0] != counts[1]:
-            self._mismatch = "this run took {:,} optimizer steps, and the other {:,}".format(
-                *counts
-            )
-            pairs = []
-        elif alone:
-            self._mismatch = f"only one of the runs has the result {alone[0]}"
-        if has_steps:
-            last = min(counts)
-            latest = {here.updates[n - mine].optimizer: n for n in range(max(mine, theirs), last)}
-            for step in latest.values():
-                when = f" after step {step:,}"
-                pairs += results.parameters(here, there, step - mine, step - theirs, when)
-        if is_cut:
-            self._remarks.append("A run ended early, so they are compared as far as both go.")
-        return pairs
-
-    def _frontier(self) -> list[Pair]:
-        """Stands in for the results of a run that was cut short: its last nodes that have twins."""
-        is_here = len(self.here) <= len(self.there)
-        matching = self._runs.forward if is_here else self._runs.reversed
-        a, b, pairs = matching.a.graph, matching.b.graph, []
-        for node in range(len(a) - 1, -1, -1):
-            if matching.twin[node] != NONE and a.size[node] > 1 and a.digest[node] != NO_DIGEST:
-                twin = node if matching.is_exact[node] else matching.twin[node]
-                other = results.side_at(a if matching.is_exact[node] else b, "", twin)
-                pair = Pair(results.side_at(a, "the last array", node), other)
-                pairs.append(pair if is_here or pair.is_same else pair.swapped())
-                if len(pairs) == 8:
-                    break
-        return pairs
-
-    def _is_rounding(self, pair: Pair) -> bool:
-        if self._runs.offsets[1]:
-            return pair.swapped().is_rounding(self._runs.reversed)
-        if not pair.is_rounding(self._runs.forward):
-            return False
-        return self._runs.backward is None or pair.swapped().is_rounding(self._runs.backward)
-
-    def _blur(self) -> str | None:
-        """Says from where on the runs are so far apart that a further change would not show."""
-        matching, graph = self._runs.forward, self.here
-        last = [n for n in range(len(graph)) if graph.size[n] > 1][-64:]
-        if sum(matching.noise[n] >= BLURRED for n in last) <= len(last) / 2:
-            return None
-        return "By the end, rounding has grown so large that it could hide a change of the ops."
-
-    def _placed(self, found: Parting, finding: Finding) -> Parting:
-        here, there, matching = self.here, self.there, self._runs.forward
-        place, other = place_of(here, finding.here), place_of(there, finding.there)
-        graph, nodes = (here, finding.here) if finding.here else (there, finding.there)
-        if not finding.here:
-            place = other._replace(where=None, stack=())
-        site = graph.site_of(nodes[-1])
-        if place.module is None and place.phase == "forward" and len(nodes) <= 2:
-            place = place._replace(module=_module_that_holds(graph, nodes[-1]))
-        position = max(blaming.rank(self._runs, finding)[0], 0)
-        step = graph.step_of(nodes[-1]) + self._runs.offsets[graph is not here]
-        earlier = [n for n in range(position) if here.site_of(n).role in ("op", "line")]
-        same = sum(matching.is_exact[n] for n in earlier)
-        return replace(
-            found,
-            place=place,
-            other=other,
-            on=site.on if len(nodes) == 1 else "",
-            step=step if graph.updates or site.place.phase else None,
-            distance=finding.distance if math.isfinite(finding.distance) else None,
-            why=why(here, there, finding, is_rounding=found.verdict == "rounding"),
-            is_explained=found.verdict == "differs" and _is_explained(here, there, finding),
-            same_ops=same,
-            rounded_ops=sum(matching.is_met[n] for n in earlier) - same,
-            position=step if found.axis == "step" else position,
-        )
-
-    def _with_resume(self, found: Parting, finding: Finding | None, join: resumes.Join) -> Parting:
-        missing = list(resumes.not_restored(join))
-        if not missing and finding and finding.way is Way.DRAW:
-            missing = [resumes.DRAWS]
-        elif not missing and finding and finding.way is Way.ARGUMENT:
-            missing = [resumes.COUNTER]
-        elif not missing and finding and not self._has_optimizer:
-            missing = resumes.made_anew(
-                join, finding if join.resumed is self.here else finding.swapped()
-            )
-        if not missing or (found.step is not None and found.step < join.whole_step):
-            return found
-        *first, last = missing
-        names = f"{', '.join(first)} and {last}" if first else last
-        clause = f"{names} {'were' if first or last == resumes.WEIGHTS else 'was'} not restored"
-        step = join.whole_step if found.step is None else found.step
-        words = f"{found.why}: {clause}" if found.why else clause
-        return replace(found, why=words, step=step, is_explained=True)
+def _known(number: float) -> float | None:
+    return number if math.isfinite(number) else None
 
 
-def _is_explained(here: Graph, there: Graph, finding: Finding) -> bool:
-    """Tells a change in the code from one that a set's order or a kernel's state may have made."""
-    if finding.way is not Way.DISTANCE:
-        return finding.way in (Way.ARGUMENT, Way.DRAW, Way.ACTIVATION, Way.EXTRA, Way.MAGNIFIED)
-    mine, theirs = here.site_of(finding.here[-1]), there.site_of(finding.there[-1])
-    arguments = (
-        here.detail_of(finding.here[-1]).arguments,
-        there.detail_of(finding.there[-1]).arguments,
+def _with_figures(found: Parting, judged: list[Judged], changed: list[Judged]) -> Parting:
+    def by_size(number: float) -> float:
+        return number if number == number else math.inf
+
+    # The result that is named is the worst that is more than noise.
+    solid = [each for each in judged if max(each.errors) < 1 / MARGIN] or judged
+    worst = max(
+        changed or solid, key=lambda x: by_size(x.exact_distance if changed else x.distance)
     )
-    return (mine.place.op, mine.form, arguments[0]) != (theirs.place.op, theirs.form, arguments[1])
+    is_exact = all(each.has_exact_values for each in changed or judged)
+    apart = max(by_size(each.exact_distance) for each in changed or judged)
+    errors = _overall_errors(judged)
+    knows = [any(x.knows_errors[n] for x in judged) for n in (0, 1)]
+    return replace(
+        found,
+        result=worst.pair.name,
+        result_distance=_known(worst.distance),
+        largest_distance=_known(max(by_size(each.distance) for each in judged)),
+        exact_distance=_known(apart) if is_exact else None,
+        allowance=worst.limit or None,
+        errors=tuple(x if known else None for x, known in zip(errors, knows, strict=True))
+        if any(knows)
+        else None,  # type: ignore[arg-type]
+        resolution=max(each.resolution for each in judged),
+    )
 
 
-def _module_that_holds(graph: Graph, node: int) -> str | None:
-    """Returns the module that has as a weight what an op outside any module has made."""
-    reached = {node}
-    for later in range(node + 1, min(node + 100_000, len(graph))):
-        if not reached.isdisjoint(graph.inputs(later)):
-            if (site := graph.site_of(later)).place.module:
-                positions = (n for n, each in enumerate(graph.inputs(later)) if each in reached)
-                names = {site.names[n] for n in positions if n < len(site.names)}
-                return site.place.module if names & {"weight", site.on.rpartition(".")[2]} else None
-            reached.add(later)
-    return None
+def _overall_errors(judged: list[Judged]) -> tuple[float, float]:
+    """Returns each run's own error, with all its results taken as one array."""
+    norm = math.hypot(*(each.norm for each in judged)) or 1.0
+    mine, theirs = (math.hypot(*(min(x.errors[n], 2) * x.norm for x in judged)) for n in (0, 1))
+    return mine / norm, theirs / norm
+
+
+def _costly(lines: list[tuple[str, float]]) -> tuple[str, ...] | None:
+    shares = [share for _, share in lines]
+    wanted = (n for n in range(_MOST_LINES) if sum(shares[:n]) < _COSTLY_SHARE * sum(shares))
+    return tuple(lines[n][0] for n in wanted) or None

@@ -1,48 +1,84 @@
 """Follow the distance between two runs along their steps or their ops, and say how it grows."""
 
 import math
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
 
 from pytest_gpudet._comparing.index import NONE
-from pytest_gpudet._comparing.matching import Matching
+from pytest_gpudet._comparing.limits import MARGIN
+from pytest_gpudet._comparing.noise import Side
+from pytest_gpudet._comparing.pairing import Pairing
 from pytest_gpudet._comparing.parting import Point
-from pytest_gpudet._comparing.rounding import allowed
+from pytest_gpudet._libraries.sketches import gaps
 
 _MOST_POINTS = 200
 _FEWEST_STEPS = 4  # for a curve by the step
 _GROWTH = 100  # less is not worth a word
 
 
-def is_by_step(matching: Matching) -> bool:
-    return len(matching.a.graph.updates) >= _FEWEST_STEPS
-
-
-def curve(matching: Matching, offset: int) -> tuple[Point, ...]:
-    """Returns the largest distance in each stretch of the run. Its steps begin at `offset`."""
-    graph, points = matching.a.graph, []
-    if is_by_step(matching):
-        for step, update in enumerate(graph.updates, offset):
-            nodes = [each for each in update.after.values() if matching.twin[each] != NONE]
-            weights = [graph.scale[each] ** 2 * graph.size[each] for each in nodes]
-            if nodes:  # all the parameters, as one array
-                apart, noise = (
-                    math.sqrt(
-                        sum(min(x[n], 2) ** 2 * w for n, w in zip(nodes, weights, strict=True))
-                    )
-                    / math.sqrt(sum(weights))
-                    for x in (matching.distance, matching.noise)
-                )
-                points.append(Point(step, apart, min(allowed(noise), 2)))
-    else:
-        nodes = [n for n, x in enumerate(matching.twin) if x != NONE and matching.a.unit[n]]
-        nodes = [n for n in nodes if graph.starts[n] < graph.starts[n + 1]]  # and not the weights
-        width = -(-len(nodes) // _MOST_POINTS) or 1
-        for start in range(0, len(nodes), width):
-            node = max(nodes[start : start + width], key=matching.distance.__getitem__)
-            limit = allowed(matching.noise[node])
-            points.append(Point(node, min(matching.distance[node], 2), min(limit, 2)))
+def curve(
+    pairing: Pairing, offsets: tuple[int, int]
+) -> tuple[tuple[Point, ...], Literal["op", "step"]]:
+    """Returns the largest distance between the real values in each part of the run."""
+    is_by_step = len(pairing.a.graph.updates) >= _FEWEST_STEPS
+    points = list(_by_step(pairing, offsets) if is_by_step else _by_op(pairing))
     width = -(-len(points) // _MOST_POINTS) or 1
     groups = (points[start : start + width] for start in range(0, len(points), width))
-    return tuple(max(group, key=lambda each: each.distance) for group in groups)
+    return tuple(
+        max(x, key=lambda each: each.distance) for x in groups
+    ), "step" if is_by_step else "op"
+
+
+def _measured(pairing: Pairing, pairs: list[tuple[int, int]]) -> tuple[list[float], ...]:
+    """Returns each pair's norm, its gap, and the gap that its two own errors explain."""
+    a, b = pairing.a, pairing.b
+    norms = [max(a.norm[x], b.norm[y]) or 1.0 for x, y in pairs]
+    found = gaps(a.graph.sketch[[x for x, _ in pairs]], b.graph.sketch[[y for _, y in pairs]])
+    errors = (a.error[x] + b.error[y] + max(a.noise[x], b.noise[y]) for x, y in pairs)
+    explained = [MARGIN * error * norm for error, norm in zip(errors, norms, strict=True)]
+    return norms, np.fmin(found, 2 * np.array(norms)).tolist(), explained
+
+
+def _by_step(pairing: Pairing, offsets: tuple[int, int]) -> Iterator[Point]:
+    """All the parameters count as one array."""
+    here, there = pairing.a.graph, pairing.b.graph
+    for step, update in enumerate(here.updates, offsets[0]):
+        if 0 <= step - offsets[1] < len(there.updates):
+            nodes = zip(
+                update.after.values(), there.updates[step - offsets[1]].after.values(), strict=False
+            )
+            if pairs := [(x, y) for x, y in nodes if here.size[x] == there.size[y]]:
+                norm, apart, explained = (math.hypot(*each) for each in _measured(pairing, pairs))
+                yield Point(step, apart / norm, min(explained / norm, 2))
+
+
+def _by_op(pairing: Pairing) -> Iterator[Point]:
+    """A node without a partner is set beside the other run's at the same place."""
+    a, b = pairing.a, pairing.b
+
+    def spot(side: Side, node: int) -> object:
+        return side.op[node], side.graph.site_of(node).place.module, side.graph.size[node]
+
+    waiting: dict[object, deque[int]] = defaultdict(deque)
+    for node in range(len(b.graph)):
+        waiting[spot(b, node)].append(node)
+    pairs = []
+    for node, partner in enumerate(pairing.partner):
+        alike = queue.popleft() if (queue := waiting[spot(a, node)]) else NONE
+        if partner == NONE or (alike != NONE and pairing.agree(node, alike)):
+            partner = alike
+        if (
+            partner != NONE
+            and a.norm[node]
+            and a.unit[node]
+            and not (a.is_input[node] or a.is_constant[node])
+        ):
+            pairs.append((node, partner))
+    for (node, _), norm, apart, explained in zip(pairs, *_measured(pairing, pairs), strict=True):
+        yield Point(node, apart / norm, min(explained / norm, 2))
 
 
 def growth(points: tuple[Point, ...], axis: str) -> str | None:

@@ -1,105 +1,61 @@
-"""Find, among one run's nodes, those that may be the twin of another run's."""
+"""Find the node of a graph whose exact value is nearest to a sketch, in constant time."""
 
-from bisect import bisect_left
-from collections.abc import Iterable
-from functools import cached_property
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
-from pytest_gpudet._comparing.graph import NO_DIGEST
-from pytest_gpudet._comparing.rounding import Rounding
-from pytest_gpudet._comparing.sketches import FIRST_SUM
+from pytest_gpudet._libraries.sketches import FIRST_SUM, LENGTH, gap, gaps
+from pytest_gpudet._recording.graph import Graph
 
-NONE = -1
-NEAR, FAR = 24, 768  # nodes of one size to each side of the last twin, among which we look
+NONE = -1  # in place of a node
+_MOST_CANDIDATES = 64
+_DEVIATIONS = 6  # one sum of a sketch moves by the norm of a difference, times a normal variate
+
+
+def value_keys(graph: Graph) -> list[object]:
+    """Returns a key for each node, which is equal for nodes with identical exact values."""
+    columns = (graph.exact[:, each].tolist() for each in (LENGTH, 1, FIRST_SUM, -1))
+    rows = zip(graph.size, *columns, strict=True)
+    return [
+        row if row[1] == row[1] else digest or object()
+        for row, digest in zip(rows, graph.digest, strict=True)
+    ]
 
 
 class Index:
-    def __init__(self, rounding: Rounding) -> None:
-        graph = self._graph = rounding.graph
-        self._rounding = rounding
-        self.by_digest: dict[int, int] = {}
-        self.repeated: set[int] = set()  # the digests that several nodes have
-        self.kin: list[int] = []
-        """For each node, the first that has its bits, or of which it is a copy."""
-        self._sums: dict[int, Any] = {}
-        self._made: dict[int, dict[object, list[int]]] = {}  # by the latest input, and then by key
-        for node, (digest, source) in enumerate(zip(graph.digest, rounding.source, strict=True)):
-            first = node if source == node else self.kin[source]
-            if digest in self.by_digest:
-                self.repeated.add(digest)
-                first = self.by_digest[digest] if source == node else first
-            elif digest != NO_DIGEST:
-                self.by_digest[digest] = first
-            self.kin.append(first)
+    def __init__(self, graph: Graph, nodes: list[int]) -> None:
+        self._exact = graph.exact
+        self._in_order: dict[int, list[int]] = defaultdict(list)  # by size
+        for node in np.array(nodes, int)[~np.isnan(graph.exact[nodes, LENGTH])].tolist():
+            self._in_order[graph.size[node]].append(node)
+        self._sorted: dict[int, tuple[list[float], list[int]]] = {}
+        for size, same in self._in_order.items():
+            sums = graph.exact[same, FIRST_SUM]
+            order = np.argsort(sums, kind="stable")
+            self._sorted[size] = sums[order].tolist(), np.array(same)[order].tolist()
 
-    @cached_property
-    def _originals(self) -> list[int]:
-        return [node for node, source in enumerate(self._rounding.source) if node == source]
+    def nearest(self, row: Any, size: int, radius: float, around: int) -> tuple[int, float]:
+        """Returns a node of that size and its gap, or `NONE` if none can be within the radius.
 
-    @cached_property
-    def _by_latest_input(self) -> tuple[Any, Any]:
-        """The kin of each node's latest input, in rising order, and the nodes in that order."""
-        graph, latest = self._graph, np.full(len(self._graph), NONE)
-        readers = np.repeat(np.arange(len(graph)), np.diff(graph.starts))
-        np.maximum.at(latest, readers, np.array(self.kin, int)[graph.edges])
-        order = latest.argsort(kind="stable")
-        return latest[order], order
-
-    def _made_from(self, latest: int) -> dict[object, list[int]]:
-        """Groups the nodes with one latest input. Most are never asked for."""
-        if (found := self._made.get(latest)) is None:
-            found = self._made[latest] = {}
-            graph, side, (keys, nodes) = self._graph, self._rounding, self._by_latest_input
-            for node in nodes[slice(*keys.searchsorted((latest, latest + 1)))].tolist():
-                if side.source[node] == node:
-                    inputs = map(self.kin.__getitem__, graph.inputs(node))
-                    key = side.traits[node].name, graph.size[node], *inputs, *graph.views_of(node)
-                    found.setdefault(key, []).append(node)
-        return found
-
-    @cached_property
-    def _by_size(self) -> dict[int, list[int]]:
-        found: dict[int, list[int]] = {}
-        for node in self._originals:
-            if self._graph.digest[node] != NO_DIGEST:
-                found.setdefault(self._graph.size[node], []).append(node)
-        return found
-
-    @cached_property
-    def weights(self) -> dict[str, list[int]]:
-        """The weights that no op made, by name."""
-        graph = self._graph
-        found: dict[str, list[int]] = {}
-        names = {n: x.on for n, x in enumerate(graph.sites) if x.role == "weight" and x.on}
-        for node in (n for n, site in enumerate(graph.site) if site in names):
-            found.setdefault(names[graph.site[node]], []).append(node)
-        return found
-
-    def has_size(self, size: int) -> bool:
-        return size in self._by_size
-
-    def made_alike(self, other: Rounding, node: int, inputs: list[int], around: int) -> list[int]:
-        """Returns the nodes that the same op made of the same inputs, or the nearest of many."""
-        key = other.traits[node].name, other.graph.size[node], *inputs, *other.graph.views_of(node)
-        found = self._made_from(max(inputs, default=NONE)).get(key, [])
-        if len(found) <= 8:
-            return found
-        at = bisect_left(found, around)
-        return found[max(at - 3, 0) : at + 5]
-
-    def neighbours(self, size: int, around: int) -> Iterable[int]:
-        """Returns the nodes of a size that follow one, and then those just before it."""
-        nodes = self._by_size.get(size, [])
-        at = bisect_left(nodes, around)
-        return nodes[at : at + NEAR] + nodes[max(at - NEAR // 2, 0) : at][::-1]
-
-    def nearest(self, size: int, row: list[float], around: int, reach: int) -> int:
-        """Returns the node of a size whose sketch is nearest to a given one."""
-        nodes = self._by_size[size]
-        if (sums := self._sums.get(size)) is None:
-            sums = self._sums[size] = self._graph.sketch[nodes, FIRST_SUM:]
-        low = max((at := bisect_left(nodes, around)) - reach, 0)
-        gaps = sums[low : at + reach] - row[FIRST_SUM:]
-        return nodes[low + int(np.einsum("ij,ij->i", gaps, gaps).argmin())]
+        Where many are that near, as a weight is at each step, it looks only around one position.
+        """
+        sums, nodes = self._sorted.get(size, ((), ()))
+        centre, reach = row[FIRST_SUM], _DEVIATIONS * radius
+        first, last = bisect_left(sums, centre - reach), bisect_right(sums, centre + reach)
+        if first >= last:
+            return NONE, 0.0
+        if last - first == 1:
+            return nodes[first], gap(row, self._exact[nodes[first]].tolist())
+        candidates = list(nodes[first : min(last, first + _MOST_CANDIDATES)])
+        if last - first > _MOST_CANDIDATES:
+            half = _MOST_CANDIDATES // 2
+            by_value, by_position = (
+                bisect_left(sums, centre),
+                bisect_left(self._in_order[size], around),
+            )
+            candidates = list(nodes[max(by_value - half, 0) : by_value + half])
+            candidates += self._in_order[size][max(by_position - half, 0) : by_position + half]
+        found = gaps(np.asarray(row), self._exact[candidates])
+        return candidates[best := int(found.argmin())], float(found[best])

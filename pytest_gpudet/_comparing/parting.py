@@ -1,4 +1,4 @@
-"""What is reported of two different runs: the verdict, and the place where they part."""
+"""What is reported of two different runs: the verdict, and the place where they diverge."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from pytest_gpudet._patching.callers import Place
 
-Verdict = Literal["same", "rounding", "differs"]
+Verdict = Literal["same", "rounding", "differs", "undecided"]
 NOWHERE = Place(None)
 
 
@@ -20,38 +20,79 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Parting:
-    """What is not known is None or empty."""
+    """How two runs compare. Distances are relative, in L2. What is not known is None or empty."""
 
     verdict: Verdict
     place: Place = NOWHERE  # in this run. For `rounding`, that of the first bit to differ
     other: Place = NOWHERE  # in the other run
     on: str = ""  # the parameter that the op reads or updates
     step: int | None = None  # the optimizer steps that had been taken by then
-    distance: float | None = None  # there, as a share of the array's length
+    distance: float | None = None  # at the place
     why: str | None = None
-    text: str = ""  # the source of its line
+    exact_distance: float | None = None
+    errors: tuple[float | None, float | None] | None = None  # this run's own, and the other's
+    resolution: float | None = None  # the smallest change of the results that would have shown
+    costly_lines: tuple[str, ...] | None = None  # where most of the larger own error arises
+
+    text: str = ""  # the source of the place's line
+    is_confirmed: bool = False  # the place is the cause, and not only where the difference shows
     is_explained: bool = False  # the code shows why, so nothing hidden need be looked for
+    loses_digits: bool = False  # the exact values agree, and that is why it differs
+    is_incomplete: bool = False  # so it never passes
+    doubt: str = ""  # why it is undecided
+    cure: str = ""  # what a wider dtype in the costly lines does to the error
+    allowance: float | None = None  # the distance that rounding explains, in the worst result
     same_ops: int = 0  # that had given the same bits by then
     rounded_ops: int = 0  # and that had differed only by rounding
     compared: int = 0  # results
     result: str = ""  # the name of the one that differs most
     result_distance: float | None = None
+    largest_distance: float | None = 0.0  # of any result. None if two cannot be compared
     remarks: tuple[str, ...] = ()
     curve: tuple[Point, ...] = ()
     axis: Literal["op", "step"] = "op"
     position: int | None = None  # of the place, on that axis
 
-    def fails(self, *, exact: bool) -> bool:
-        return self.verdict == "differs" or (exact and self.verdict == "rounding")
+    @property
+    def op(self) -> str | None:
+        return self.place.op
+
+    @property
+    def phase(self) -> str | None:
+        return self.place.phase
+
+    @property
+    def module(self) -> str | None:
+        return self.place.module
+
+    @property
+    def where(self) -> str | None:
+        return self.place.where
+
+    @property
+    def stack(self) -> tuple[str, ...] | None:
+        return self.place.stack or None
+
+    @property
+    def other_stack(self) -> tuple[str, ...] | None:
+        return self.other.stack or None
+
+    def fails(self, *, exact: bool, tolerance: float | None = None) -> bool:
+        if self.is_incomplete or (exact and self.verdict != "same"):
+            return True
+        if tolerance is not None:
+            return self.largest_distance is None or self.largest_distance > tolerance
+        return self.verdict in ("differs", "undecided")
 
     def on_either_side(self, words: str) -> "Parting":
         """Takes the other run's place if only that has one. Both must be of the code at hand."""
         if self.place.stack or not self.other.where:
             return self
-        why = self.why and self.why.replace("only the other run", words)
+        why = self.why and self.why.replace("the other run", words, 1)
         place = self.other._replace(module=self.place.module)
         return replace(self, place=place, other=NOWHERE, why=why)
 
     def shortened(self, shorten: Callable[[str], str]) -> "Parting":
         place, other = self.place.shortened(shorten), self.other.shortened(shorten)
-        return replace(self, place=place, other=other)
+        lines = self.costly_lines and tuple(map(shorten, self.costly_lines))
+        return replace(self, place=place, other=other, costly_lines=lines)

@@ -2,24 +2,27 @@
 
 import math
 
-from pytest_gpudet._comparing.changes import Way
-from pytest_gpudet._comparing.explaining import LONGEST_STRETCH, Finding
-from pytest_gpudet._comparing.graph import Graph
-from pytest_gpudet._comparing.sketches import LENGTH, ODD, distance
+from pytest_gpudet._comparing.frontier import LONGEST_STRETCH, Finding
 from pytest_gpudet._libraries.nodes import GENERATOR
+from pytest_gpudet._libraries.sketches import LENGTH, ODD, gap
+from pytest_gpudet._recording.graph import Graph
 
 
 def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> str | None:
     """Says in one clause what differs. "Was" is of the other run."""
+    if unseen := _unseen(here, there, finding):
+        return unseen
     if not finding.there:
         return f"only this run has {_ops(here, finding.here)}"
     if not finding.here:
         return f"only the other run has {_ops(there, finding.there)}"
-    node, twin = finding.here[-1], finding.there[-1]
-    mine, theirs = here.site_of(node), there.site_of(twin)
+    node, other = finding.here[-1], finding.there[-1]
+    mine, theirs = here.site_of(node), there.site_of(other)
     if mine.role in ("weight", "given") and len(finding.here) == 1:
+        if is_rounding and here.detail_of(node).dtype != (dtype := there.detail_of(other).dtype):
+            return f"its input is {here.detail_of(node).dtype}, and was {dtype}"
         name = mine.on or (mine.names[0] if mine.names else "")
-        return f"{_sizes(f'its input {name}'.strip(), here, node, there, twin)}, and nothing " + (
+        return f"{_sizes(f'its input {name}'.strip(), here, node, there, other)}, and nothing " + (
             "that was traced made it"
         )
     is_alike = len(finding.here) == len(finding.there) == 1 and mine.form == theirs.form
@@ -32,12 +35,20 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
         return (
             f"this run has {_ops(here, finding.here)}, and the other {_ops(there, finding.there)}"
         )
-    if finding.way is Way.MAGNIFIED:
-        apart = distance(here.row(here.inputs(node)[-1]), there.row(there.inputs(twin)[-1]))
-        return f"its angles are too large for their precision, which has moved them by {apart:.2g}"
     if finding.input is not None:
-        return _input(here, node, there, twin, finding.input)
-    return _same_op(here, node, there, twin, is_rounding)
+        return _input(here, node, there, other, finding.input)
+    return _same_op(here, node, there, other, is_rounding)
+
+
+def _unseen(here: Graph, there: Graph, finding: Finding) -> str | None:
+    sides = ("this run", here, finding.here), ("the other run", there, finding.there)
+    names = [name for name, x, nodes in sides if nodes and x.site_of(nodes[-1]).role == "unseen"]
+    if not names:
+        return None
+    what = "code that shows no ops, such as a custom kernel,"
+    if len(names) == 2:
+        return f"{what} writes other values here"
+    return f"in {names[0]}, {what} writes this array"
 
 
 def _ops(graph: Graph, stretch: tuple[int, ...]) -> str:
@@ -48,58 +59,66 @@ def _ops(graph: Graph, stretch: tuple[int, ...]) -> str:
     return ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
 
 
-def _input(here: Graph, node: int, there: Graph, twin: int, position: int) -> str:
+def _input(here: Graph, node: int, there: Graph, other: int, position: int) -> str:
     names = here.site_of(node).names
     label = f"its input {names[position] if position < len(names) else position}"
-    x, y = here.inputs(node)[position], there.inputs(twin)[position]
-    views = here.views_of(node)[position], there.views_of(twin)[position]
-    is_one_array = here.digest[x] == there.digest[y] or distance(here.row(x), there.row(y)) < 0.05
-    if views[0] != views[1] and is_one_array:
+    x, y = here.inputs(node)[position], there.inputs(other)[position]
+    views = here.views_of(node)[position], there.views_of(other)[position]
+    if views[0] != views[1] and _distance(here, x, there, y) < 0.01:
         return f"{label} is another part of the same array, or is laid out in another order"
     if any(views) and here.size[x] != there.size[y]:  # the shapes of the views are not known
         return f"{label} differs"
     return _sizes(label, here, x, there, y)
 
 
-def _sizes(label: str, here: Graph, node: int, there: Graph, twin: int) -> str:
-    mine, theirs = here.row(node), there.row(twin)
-    if here.size[node] != there.size[twin]:
-        shapes = list(here.detail_of(node).shape), list(there.detail_of(twin).shape)
+def _sizes(label: str, here: Graph, node: int, there: Graph, other: int) -> str:
+    mine, theirs = here.exact[node], there.exact[other]
+    if here.size[node] != there.size[other]:
+        shapes = list(here.detail_of(node).shape), list(there.detail_of(other).shape)
         return "{} has the shape {}, and had {}".format(label, *shapes)
     if mine[LENGTH] == 0 and theirs[LENGTH]:
-        return f"{label} is all zeros here, and had a size of {there.scale[twin]:.2g}"
+        return f"{label} is all zeros here, and had a size of {there.root_mean_square(other):.2g}"
     if theirs[LENGTH] == 0 and mine[LENGTH]:
-        return f"{label} has a size of {here.scale[node]:.2g} here, and was all zeros"
-    apart = distance(mine, theirs)
+        return f"{label} has a size of {here.root_mean_square(node):.2g} here, and was all zeros"
+    apart = _distance(here, node, there, other)
     return f"{label} differs" + (f" by {apart:.2g}" if math.isfinite(apart) else "")
 
 
-def _same_op(here: Graph, node: int, there: Graph, twin: int, is_rounding: bool) -> str:
-    mine, theirs = here.detail_of(node), there.detail_of(twin)
+def _same_op(here: Graph, node: int, there: Graph, other: int, is_rounding: bool) -> str:
+    mine, theirs = here.detail_of(node), there.detail_of(other)
     given = (
-        [graph.digest[x] for x in graph.inputs(n)] for graph, n in ((here, node), (there, twin))
+        [graph.digest[x] for x in graph.inputs(n)] for graph, n in ((here, node), (there, other))
     )
     inputs = "equal inputs" if next(given) == next(given) else "inputs that agree but for rounding"
     clauses = []
-    for (name, x), (other, y) in zip(mine.arguments, theirs.arguments, strict=False):
-        if name == other == GENERATOR and x != y:
+    for (name, x), (its, y) in zip(mine.arguments, theirs.arguments, strict=False):
+        if name == its == GENERATOR and x != y:
             return "its generator is in another state"
-        if name == other and x != y and x == x:
-            label = "a constant" if name == "constant" else f"its argument {name}"
+        if name == its and x != y and x == x:
+            label = (
+                "a constant"
+                if name == "constant"
+                else f"its argument {name}".replace("argument argument", "argument")
+            )
             clauses.append(f"{label} is {_spelled(x)}, and was {_spelled(y)}")
-    if mine.dtype != theirs.dtype:
+    if mine.dtype != theirs.dtype and (is_rounding or not clauses):
         clauses.append(f"its dtype is {mine.dtype}, and was {theirs.dtype}")
-    if here.size[node] != there.size[twin]:
-        clauses.append(_sizes("its result", here, node, there, twin))
-    elif here.row(node)[ODD] != there.row(twin)[ODD]:
+    if here.size[node] != there.size[other]:
+        clauses.append(_sizes("its result", here, node, there, other))
+    elif here.exact[node, ODD] != there.exact[other, ODD]:
         clauses.append("it gives NaNs or infinities in other places")
     if here.site_of(node).role == "received":
         clauses.append("what the other ranks send differs")
     if not clauses:
-        what = "something else that it uses" if here.site_of(node).role == "line" else "its kernel"
+        what = "something else that it reads" if here.site_of(node).role == "line" else "its kernel"
         does = "rounds in another way" if is_rounding else "gives another result"
-        clauses.append(f"its arguments are the same too, so {what} {does}")
+        clauses.append(f"its arguments match too, so {what} {does}")
     return "; ".join([inputs, *clauses[:3]] if here.inputs(node) else clauses[:3])
+
+
+def _distance(here: Graph, node: int, there: Graph, other: int) -> float:
+    mine, theirs = here.exact[node].tolist(), there.exact[other].tolist()
+    return gap(mine, theirs) / float(max(mine[LENGTH], theirs[LENGTH]) or 1.0)
 
 
 def _spelled(value: object) -> str:

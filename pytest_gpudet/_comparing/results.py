@@ -1,132 +1,159 @@
-"""Pair the results of two runs, and judge each pair."""
+"""Choose the results of two runs that are compared, and pair them."""
 
-import math
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
-from pytest_gpudet._comparing.changes import SURE, Way
-from pytest_gpudet._comparing.graph import NO_DIGEST, Graph, Output
-from pytest_gpudet._comparing.index import NONE
-from pytest_gpudet._comparing.matching import Matching
-from pytest_gpudet._comparing.rounding import allowed, unit
-from pytest_gpudet._comparing.sketches import distance, significand_bits
-
-
-class Side(NamedTuple):
-    """One run's result, with the node that made it if that is known."""
-
-    output: Output
-    node: int | None
-    row: list[float] | None
+from pytest_gpudet._libraries.sketches import element_type
+from pytest_gpudet._recording.graph import NO_DIGEST, Graph, Output
 
 
 class Pair(NamedTuple):
-    here: Side
-    there: Side
+    here: Output
+    there: Output
 
     @property
     def name(self) -> str:
-        return self.here.output.name
+        return self.here.name
 
     @property
     def has_one_shape(self) -> bool:
-        mine, theirs = ([x for x in side.output.shape if x != 1] for side in self)
-        return mine == theirs
+        return self.here.shape == self.there.shape
 
     @property
     def is_same(self) -> bool:
-        return self.here.output.digest == self.there.output.digest and self.has_one_shape
-
-    @property
-    def distance(self) -> float:
-        """NaN if it cannot be told."""
-        if self.here.row is None or self.there.row is None or not self.has_one_shape:
-            return 0.0 if self.is_same else math.nan
-        return distance(self.here.row, self.there.row)
+        dtypes = {element_type(each.dtype) for each in self}
+        return self.here.digest == self.there.digest and self.has_one_shape and len(dtypes) == 1
 
     def swapped(self) -> "Pair":
         return Pair(self.there, self.here)
 
-    def is_rounding(self, matching: Matching) -> bool:
-        """Tells whether rounding explains the difference. `matching` follows the run `here`."""
-        node, other, apart = self.here.node, self.there.node, self.distance
-        if not self.has_one_shape or apart == math.inf:
-            return False
-        if matching.a.is_all_noise(node) and matching.b.is_all_noise(other):
-            return True
-        if node is not None and (cause := matching.cause[node]) != NONE:
-            change = matching.changes[cause]
-            # A stand-in for the result itself shows nothing, since its real twin is known.
-            is_guess = cause == node and change.way is Way.DISTANCE
-            is_nearer = matching.twin[node] != NONE and 4 * apart < matching.distance[node]
-            is_guess |= is_nearer and change.way not in SURE
-            is_guess = is_guess and other is not None and not matching.are_twins(node, other)
-            if change.is_certain and not is_guess:
-                return False
-        elif node is not None and other is not None and matching.are_twins(node, other):
-            if self.here.output.stands_for is None:
-                return True
-            return apart <= allowed(matching.noise_without_twins()[node])
-        units = [unit(significand_bits(side.output.dtype)) for side in self]
-        if not any(units) and (node is None or other is None):
-            return False
-        return apart <= allowed(max(matching.noise_between(node, other), *units))
+
+class Chosen(NamedTuple):
+    pairs: list[Pair]
+    mismatch: str | None  # what differs beside the results' numbers
+    remarks: list[str]
 
 
-def side_of(graph: Graph, output: Output) -> Side:
-    node = graph.latest.get(output.stands_for or output.digest)
-    return Side(output, node, output.sketch or (None if node is None else graph.row(node)))
+def chosen(
+    here: Graph, there: Graph, offsets: tuple[int, int], is_training: bool, has_optimizer: bool
+) -> Chosen:
+    """`offsets` has the number of steps that each run skipped, by resuming."""
+    (mine, theirs), mismatch, remarks = offsets, None, []
+    counts = len(here.updates) + mine, len(there.updates) + theirs
+    has_steps = is_training and bool(here.updates and there.updates)
+    pairs, alone = _named(here, there, has_parameters=has_steps and has_optimizer)
+    is_cut = here.is_cut_short or there.is_cut_short
+    has_failed = "failed" in (here.ending, there.ending)  # so it gave only some of its results
+    if mine or theirs:
+        remarks.append(f"The resumed run joins the other at step {mine or theirs:,}.")
+    if not has_optimizer:
+        [name] = here.updates[0].after
+        remarks.append(f"With no optimizer to count, each change of {name} is a step.")
+    if has_steps and (mine or theirs or is_cut):
+        is_whole = counts[0] == counts[1] and not is_cut
+        pairs = _of_whole_run(pairs, here, there, offsets) if is_whole else []
+    elif is_cut:
+        pairs = _last_arrays(here, there)
+    elif has_steps and counts[0] != counts[1] and not has_failed:
+        mismatch = "this run took {:,} optimizer steps, and the other {:,}".format(*counts)
+        pairs = []
+    elif alone and not has_failed:
+        mismatch = f"only one of the runs has the result {alone[0]}"
+    if has_steps:
+        steps = range(max(mine, theirs), min(counts))
+        for step in {here.updates[n - mine].optimizer: n for n in steps}.values():
+            pairs += _parameters(here, there, step - mine, step - theirs, f" after step {step:,}")
+    if is_cut:
+        remarks.append("A run ended early, so they are compared as far as both go.")
+    return Chosen(pairs, mismatch, remarks)
 
 
-def side_at(graph: Graph, name: str, node: int) -> Side:
+def _last_arrays(here: Graph, there: Graph) -> list[Pair]:
+    """Stands in for the results of a run that was cut short, if both ran the same ops till then."""
+    calls = [
+        [
+            (n, x.site_of(n).place.op, x.size[n])
+            for n in range(len(x))
+            if x.site_of(n).role in ("op", "line")
+        ]
+        for x in (here, there)
+    ]
+    common = takewhile(lambda pair: pair[0][1:] == pair[1][1:], zip(*calls, strict=False))
+    pairs = (of_nodes(here, x[0], there, y[0], "the last array") for x, y in common if x[2] > 1)
+    return [x for x in deque(pairs, maxlen=1) if x.here.digest != NO_DIGEST]
+
+
+def output_at(graph: Graph, name: str, node: int) -> Output:
     dtype, shape, _ = graph.detail_of(node)
-    return Side(Output(name, dtype, shape, graph.digest[node], None), node, graph.row(node))
+    return Output(name, dtype, shape, graph.digest[node], None, node=node)
 
 
-def parameters(here: Graph, there: Graph, step: int, other_step: int, when: str) -> Iterator[Pair]:
+def of_nodes(here: Graph, node: int, there: Graph, other: int, name: str) -> Pair:
+    """A node's shape is that in which it was first seen, and so only its size counts."""
+    mine, theirs = output_at(here, name, node), output_at(there, name, other)
+    return Pair(
+        mine, theirs._replace(shape=mine.shape) if here.size[node] == there.size[other] else theirs
+    )
+
+
+def _parameters(here: Graph, there: Graph, step: int, other_step: int, when: str) -> Iterator[Pair]:
     """Pairs the parameters after a step of each run: by name, or else by their order."""
     mine, theirs = here.updates[step].after, there.updates[other_step].after
     names = {name: name for name in mine if name in theirs}
     if len(names) < len(mine) == len(theirs):
         names = dict(zip(mine, theirs, strict=True))
     for name, other in names.items():
-        pair = Pair(side_at(here, name + when, mine[name]), side_at(there, other, theirs[other]))
-        if all(side.output.digest != NO_DIGEST for side in pair):
+        pair = of_nodes(here, mine[name], there, theirs[other], name + when)
+        if all(each.digest != NO_DIGEST for each in pair):
             yield pair
 
 
-def named(here: Graph, there: Graph, *, has_parameters: bool) -> tuple[list[Pair], list[str]]:
+def _named(here: Graph, there: Graph, *, has_parameters: bool) -> tuple[list[Pair], list[str]]:
     """Pairs results by name, and also returns the names of those that only one run gave.
 
     What a variable merely held may be a setting, a time or a step on the way. So it counts only if
     it was computed from an array, and if there is no better result or it comes after the training.
     """
     theirs = {each.name: each for each in there.outputs}
-    pairs = [
-        Pair(side_of(here, each), side_of(there, theirs[each.name]))
-        for each in here.outputs
-        if each.name in theirs
-    ]
+    pairs = [Pair(each, theirs[each.name]) for each in here.outputs if each.name in theirs]
     both = {each.name for each in pairs}
     given = (x for graph in (here, there) for x in graph.outputs if x.standing == "given")
     alone = [each.name for each in given if each.name not in both]
-    asked = [each for each in pairs if each.here.output.standing == "given"]
-    unasked = [
-        x for x in pairs if x.here.output.standing != "given" and _is_computed(x, here, there)
-    ]
-    asked += [each for each in unasked if each.here.output.standing == "checked"]
-    held = [each for each in unasked if each.here.output.standing == "held"]
+    found = {
+        standing: [
+            x
+            for x in pairs
+            if x.here.standing == standing and (standing == "given" or _is_computed(x, here, there))
+        ]
+        for standing in ("given", "checked", "held", "returned")
+    }
+    asked, held = found["given"] + found["checked"], found["held"]
     if has_parameters:
         late = [x for x in held if x.here.node is not None and x.here.node >= here.ends[-1]]
         return asked + [each for each in late if each.has_one_shape], alone
-    return asked or held, alone
+    return (asked or held) + list(_discarded(found["returned"], here, there)), alone
+
+
+def _discarded(pairs: Sequence[Pair], here: Graph, there: Graph) -> Iterator[Pair]:
+    """Yields what models returned that no other result was made from, if both runs called alike."""
+    calls = [[x.name for x in graph.outputs if x.standing == "returned"] for graph in (here, there)]
+    if not pairs or Counter(calls[0]) != Counter(calls[1]):
+        return
+    used = here.ancestors(
+        x.node for x in here.outputs if x.node is not None and x.standing in ("given", "checked")
+    )
+    for mine, theirs in pairs:
+        if mine.node is not None and theirs.node is not None and mine.node not in used:
+            digests = here.digest[mine.node], there.digest[theirs.node]
+            yield Pair(mine._replace(digest=digests[0]), theirs._replace(digest=digests[1]))
 
 
 def _is_computed(pair: Pair, here: Graph, there: Graph) -> bool:
     """Tells an array, or a number that comes from one, from a setting or a time."""
-    if pair.here.output.shape:
+    if pair.here.shape:
         return True
     return _comes_from_array(here, pair.here.node) or _comes_from_array(there, pair.there.node)
 
@@ -142,16 +169,16 @@ def _comes_from_array(graph: Graph, node: int | None) -> bool:
     return False
 
 
-def of_whole_run(
+def _of_whole_run(
     pairs: Sequence[Pair], here: Graph, there: Graph, skipped: tuple[int, int]
 ) -> list[Pair]:
     """Leaves out the results of single steps, since a resumed run has `skipped` some of those."""
 
     def is_passing(pair: Pair) -> bool:
-        """Tells whether a variable was held at a turn of a loop, or since before the resume."""
-        side, graph = (pair.there, there) if skipped[0] else (pair.here, here)
-        is_early = side.node is not None and side.node < graph.ends[max(skipped) - 1]
-        return side.output.standing == "held" and (is_early or mine[stem(pair.name)] > 1)
+        """Tells whether a variable was held in a loop, or since before the resume."""
+        output, graph = (pair.there, there) if skipped[0] else (pair.here, here)
+        is_early = output.node is not None and output.node < graph.ends[max(skipped) - 1]
+        return output.standing == "held" and (is_early or mine[stem(pair.name)] > 1)
 
     def stem(name: str) -> str:
         return re.sub(r" #\d+|\[\d+\]| \(step \d+\)", "", name)
@@ -161,6 +188,6 @@ def of_whole_run(
         each
         for each in pairs
         if each.has_one_shape and mine[stem(each.name)] == theirs[stem(each.name)]
-        if " (step " not in each.name and each.here.node is not None and each.here.output.shape
+        if " (step " not in each.name and each.here.node is not None and each.here.shape
         if not is_passing(each)
     ]

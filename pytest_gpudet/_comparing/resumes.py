@@ -2,18 +2,23 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
-from pytest_gpudet._comparing.explaining import Finding
-from pytest_gpudet._comparing.graph import Graph
-from pytest_gpudet._comparing.sketches import LENGTH, distance
+from pytest_gpudet._comparing import placing
+from pytest_gpudet._comparing.frontier import Finding
+from pytest_gpudet._comparing.limits import CLOSE
+from pytest_gpudet._comparing.pairing import Pairing
+from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._libraries.nodes import GENERATOR
+from pytest_gpudet._libraries.sketches import LENGTH, gaps
+from pytest_gpudet._recording.graph import Graph
 
 WEIGHTS, STATE, SCHEDULE = "the weights", "the optimizer's state", "the schedule"
 DRAWS, DATA, COUNTER = "a generator", "the data's order", "a counter"
-_RESTORED = 1e-5  # the distance that a load on another device may leave
+_KEPT = ("compared", "result", "result_distance", "largest_distance", "remarks", "curve", "axis")
 
 
 class Join(NamedTuple):
@@ -23,6 +28,11 @@ class Join(NamedTuple):
     whole: Graph
     step: int
     whole_step: int
+
+    def offsets(self, here: Graph) -> tuple[int, int]:
+        """Returns the number of steps that this run and the other have skipped."""
+        skipped = self.whole_step - self.step
+        return (skipped, 0) if self.resumed is here else (0, skipped)
 
 
 def join_of(here: Graph, there: Graph) -> Join | None:
@@ -78,51 +88,129 @@ def _batches(graph: Graph, step: int) -> dict[int, object]:
     return found
 
 
-def not_restored(join: Join) -> Iterator[str]:
+def explained(
+    found: Parting, join: Join, findings: Sequence[Finding], pairing: Pairing, has_optimizer: bool
+) -> Parting:
+    """Names what a resume did not restore. That is a difference, however little it has moved."""
+    if found.verdict == "differs" and found.step is not None and found.step < join.whole_step:
+        return found
+    missing, is_here = list(_not_restored(join)), join.resumed is pairing.a.graph
+    finding = findings[0] if findings and is_here else findings[0].swapped() if findings else None
+    if not missing and finding:
+        missing = _shown_by(finding, join, has_optimizer)
+    if not missing:
+        return found
+    if found.verdict != "differs":
+        found = Parting("differs", **{x: getattr(found, x) for x in _KEPT})
+    if has_optimizer and WEIGHTS in missing and (rebuilt := _rebuilt_weight(join)):
+        finding = rebuilt if is_here else rebuilt.swapped()
+        found = placing.placed(found, finding, pairing, join.offsets(pairing.a.graph))
+        found = replace(found, why="the optimizer's weights are made here, with other values")
+    *first, last = missing
+    names = f"{', '.join(first)} and {last}" if first else last
+    clause = f"{names} {'were' if first or last == WEIGHTS else 'was'} not restored"
+    remarks = [f"The generator is {name}." for name in _moved_generators(join)[:1] if name]
+    return replace(
+        found,
+        why=f"{found.why}: {clause}" if found.why else clause,
+        step=join.whole_step if found.step is None else found.step,
+        is_explained=True,
+        remarks=tuple(dict.fromkeys([*found.remarks, *remarks])),
+    )
+
+
+def _not_restored(join: Join) -> Iterator[str]:
     """Names each thing that differs as the first step after the resume is taken."""
     resumed, whole, step, whole_step = join
     mine, theirs = resumed.updates[step], whole.updates[whole_step]
-    if _differ(resumed, mine.before, whole, theirs.before):
+    if _unlike(resumed, mine.before, whole, theirs.before):
         yield WEIGHTS
-    if _differ(resumed, mine.state, whole, theirs.state):
+    has_lost_state = len(mine.state) < len(theirs.state) and any(
+        whole.sketch[each, LENGTH] for each in theirs.state.values()
+    )
+    if has_lost_state or _unlike(resumed, mine.state, whole, theirs.state):
         yield STATE
-    later = zip(resumed.updates[step:], whole.updates[whole_step:], strict=False)
-    rates = (pair for x, y in later for pair in zip(x.rates, y.rates, strict=False))
-    if not all(math.isclose(x, y, rel_tol=1e-9) for x, y in rates):
+    if _has_other_schedule(join, has_lost_state):
         yield SCHEDULE
-    own, others = _last_draws(resumed, step), _last_draws(whole, whole_step)
-    if any(own.get(key, state) != state for key, state in others.items()):
+    if _moved_generators(join):
         yield DRAWS
     batches = [*_batches(resumed, step).values()], [*_batches(whole, whole_step).values()]
     if all(batches) and batches[0][-1] != batches[1][-1]:
         yield DATA
 
 
-def made_anew(join: Join, finding: Finding) -> list[str]:
-    """Names the input that differs, if one run set it up anew and the other's loop carried it."""
-    if (position := finding.input) is None:
+def _has_other_schedule(join: Join, has_lost_state: bool) -> bool:
+    """The rate is saved with the optimizer. Without that, a schedule goes on from another."""
+    later = zip(
+        join.resumed.updates[join.step :], join.whole.updates[join.whole_step :], strict=False
+    )
+    steps = [
+        [x / y if y else float(not x) for x, y in zip(a.rates, b.rates, strict=False)]
+        for a, b in later
+    ]
+    for ratios in zip(*steps, strict=False):
+        allowed = (1.0, ratios[0]) if has_lost_state else (1.0,)
+        if not all(any(math.isclose(each, x, rel_tol=1e-9) for x in allowed) for each in ratios):
+            return True
+    return False
+
+
+def _shown_by(finding: Finding, join: Join, has_optimizer: bool) -> list[str]:
+    """Names what the first change shows to be missing, where the saved state is all there."""
+    if len(finding.here) != 1 or len(finding.there) != 1:
         return []
-    node, resumed, whole = finding.here[-1], join.resumed, join.whole
-    mine, theirs = resumed.inputs(node)[position], whole.inputs(finding.there[-1])[position]
-    is_set_up = resumed.site.count(resumed.site[mine]) == 1
-    is_carried = whole.site.count(whole.site[theirs]) > 1
-    return ["that input"] if is_set_up and is_carried else []
+    [node], [other], resumed, whole = finding.here, finding.there, join.resumed, join.whole
+    mine, theirs = dict(resumed.detail_of(node).arguments), dict(whole.detail_of(other).arguments)
+    if mine.get(GENERATOR) != theirs.get(GENERATOR):
+        return [DRAWS]
+    if finding.input is None:
+        return [COUNTER] if mine != theirs and mine.keys() == theirs.keys() else []
+    own, others = resumed.inputs(node)[finding.input], whole.inputs(other)[finding.input]
+    is_set_up = resumed.site.count(resumed.site[own]) == 1
+    is_carried = whole.site.count(whole.site[others]) > 1
+    return ["that input"] if is_set_up and is_carried and not has_optimizer else []
 
 
-def _differ(a: Graph, mine: Mapping[str, int], b: Graph, theirs: Mapping[str, int]) -> bool:
-    if len(mine) < len(theirs):
-        return any(b.row(each)[LENGTH] for each in theirs.values())
-    is_named_alike = mine.keys() == theirs.keys()
-    others = [theirs[name] for name in mine] if is_named_alike else theirs.values()
-    pairs = zip(mine.values(), others, strict=False)
-    return any(distance(a.row(x), b.row(y)) > _RESTORED for x, y in pairs)
+def _rebuilt_weight(join: Join) -> Finding | None:
+    """Finds the op that gave a parameter other values, if it did not merely make the model anew."""
+    resumed, whole = join.resumed, join.whole
+    mine, theirs = resumed.updates[join.step].before, whole.updates[join.whole_step].before
+    for node, other in _unlike(resumed, mine, whole, theirs):
+        if resumed.site_of(node).role == "copy" and resumed.site_of(node).place.where:
+            return Finding((node,), (other,), ends=(node, other))
+    return None
 
 
-def _last_draws(graph: Graph, step: int) -> dict[object, object]:
-    """Returns the generator's state at the last turn in a step of each site that draws."""
-    found: dict[object, object] = {}
+def _unlike(
+    a: Graph, mine: Mapping[str, int], b: Graph, theirs: Mapping[str, int]
+) -> list[tuple[int, int]]:
+    """Returns the pairs of arrays that differ. Loading one changes no bit, on any device."""
+    others = [theirs[name] for name in mine] if mine.keys() == theirs.keys() else theirs.values()
+    pairs = zip(mine.values(), others, strict=False) if len(mine) >= len(theirs) else ()
+    return [
+        (x, y)
+        for x, y in pairs
+        if a.digest[x] != b.digest[y]
+        and gaps(a.sketch[x], b.sketch[y]) > CLOSE * b.sketch[y, LENGTH]
+    ]
+
+
+def _moved_generators(join: Join) -> list[str]:
+    """Names the generators that are in another state in the first step after the resume."""
+    own, others = _last_draws(join.resumed, join.step), _last_draws(join.whole, join.whole_step)
+    return [
+        own[key][1] for key, (state, _) in others.items() if key in own and own[key][0] != state
+    ]
+
+
+def _last_draws(graph: Graph, step: int) -> dict[object, tuple[object, str]]:
+    """Returns the state and the name of the generator, at each site's last draw in a step."""
+    found: dict[object, tuple[object, str]] = {}
     for node in _nodes(graph, step):
         if state := dict(graph.detail_of(node).arguments).get(GENERATOR):
             site = graph.site_of(node)
-            found[site.place.op, site.place.module, graph.size[node], site.form] = state
+            found[site.place.op, site.place.module, graph.size[node], site.form] = (
+                state,
+                site.generator,
+            )
     return found

@@ -11,15 +11,15 @@ from itertools import combinations
 from types import FrameType
 
 from pytest_gpudet._comparing.comparison import parting_of
-from pytest_gpudet._comparing.graph import Graph, Output
 from pytest_gpudet._comparing.parting import Parting
-from pytest_gpudet._comparing.recording import Recording, outputs_of
-from pytest_gpudet._comparing.results import side_at
-from pytest_gpudet._comparing.rounding import Rounding
+from pytest_gpudet._comparing.results import output_at
 from pytest_gpudet._libraries import problems, registry
+from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._patching.callers import frame_owner, own_stack, source_line
 from pytest_gpudet._patching.ownership import Owner
 from pytest_gpudet._patching.statements import resolve, statements
+from pytest_gpudet._recording.graph import Graph, Output
+from pytest_gpudet._recording.recording import Recording
 from pytest_gpudet._values.recorder import Recorder
 from pytest_gpudet._values.run import Run
 
@@ -34,7 +34,7 @@ class Sides:
     def __init__(self, swallowed: Callable[[], BaseException | None] = lambda: None) -> None:
         """`swallowed` returns a failure that the call has caught to report later, if it has."""
         self._swallowed = swallowed
-        self._recording = Recording()
+        self._recording = Recording(Plan(is_at_hand=True, opens=lambda x: x.phase == "forward"))
         self._operands: list[_Side] = []
         self._is_bare = False  # it is an `assert`, whose sides are among all that it evaluated
         self._depth = 0  # of the check, in the user's frames
@@ -71,28 +71,33 @@ class Sides:
         values = next((each[:2] for each in calls if len(each) > 1), None)
         if values is None:
             self._is_bare, values = True, _evaluated(frame, line)
-        self._operands = [side for each in values[-_MOST_OPERANDS:] if (side := _side(each))]
+        self._operands = [side for each in values[-_MOST_OPERANDS:] if (side := self._side(each))]
+
+    def _side(self, value: object) -> _Side:
+        if type(value).__name__.startswith("Approx"):
+            value = getattr(value, "expected", None)
+        (recorder := Recorder()).offer("the side", value, registry.loaded(), "")
+        return self._recording.outputs.of(recorder.values)
 
     def parting(self) -> Parting | None:
         """Returns None unless the check had two sides, both of which the test computed."""
         if self._is_too_long or not self._operands:
             return None
-        rounding = Rounding(graph := self._recording.graph())
-        computed = [each for each in self._operands if _is_computed(rounding, each)]
+        graph = self._recording.graph()
+        computed = [each for each in self._operands if _is_computed(graph, each)]
         if self._is_bare:
-            sides = _independent(graph, computed) or self._subtracted(rounding, computed)
+            sides = _independent(graph, computed) or self._subtracted(graph, computed)
         else:
             sides = computed if len(computed) == 2 else None
         found = sides and parting_of(graph.ancestry(sides[0]), graph.ancestry(sides[1]))
         if not found or found.verdict == "same":
             return None
-        found = found.on_either_side("only its second side")
+        found = found.on_either_side("its second side")
         return replace(found, text=source_line(found.place.where or ""))
 
-    def _subtracted(self, rounding: Rounding, operands: list[_Side]) -> list[_Side] | None:
+    def _subtracted(self, graph: Graph, operands: list[_Side]) -> list[_Side] | None:
         """Goes back from an error that the test has worked out, to the two arrays in it."""
-        graph = rounding.graph
-        for node in (graph.latest.get(each[0].digest) for each in operands):
+        for node in (each[0].node for each in operands):
             while node is not None and len(inputs := graph.inputs(node)) == 1:
                 node = inputs[0]
             if node is None or len(inputs) != 2 or len({graph.size[x] for x in inputs}) > 1:
@@ -102,11 +107,11 @@ class Sides:
             is_difference = site.place.op in ("aten.sub", "aten.eq", "aten.dist") or (
                 site.role == "line" and _compares(source_line(site.place.where or ""))
             )
-            sides = [[side_at(graph, "the side", each).output] for each in inputs]
+            sides = [[output_at(graph, "the side", each)] for each in inputs]
             if (
                 is_difference
                 and depth == self._depth
-                and all(_is_computed(rounding, x) for x in sides)
+                and all(_is_computed(graph, x) for x in sides)
             ):
                 return sides
         return None
@@ -139,25 +144,20 @@ def _compares(source: str) -> bool:
     return not is_negated and (not is_order or any(isinstance(x, ast.Sub) for x in nodes))
 
 
-def _side(value: object) -> _Side:
-    if type(value).__name__.startswith("Approx"):
-        value = getattr(value, "expected", None)
-    (recorder := Recorder()).offer("the side", value, registry.loaded(), "")
-    return outputs_of(recorder.values)
+def _nodes(side: _Side) -> list[int]:
+    return [each.node for each in side if each.node is not None]
 
 
-def _nodes(graph: Graph, side: _Side) -> list[int]:
-    return [graph.latest[each.digest] for each in side if each.digest in graph.latest]
-
-
-def _is_computed(rounding: Rounding, side: _Side) -> bool:
+def _is_computed(graph: Graph, side: _Side) -> bool:
     """Tells a result from a constant, of which the test has at most made a copy or a cast."""
-    graph, source = rounding.graph, rounding.source
-    for node in _nodes(graph, side):
+    for node in _nodes(side):
         # The check's own `abs` may have given the same bits again.
-        while (inputs := graph.inputs(node)) and graph.digest[inputs[0]] == graph.digest[node]:
+        while (inputs := graph.inputs(node)) and (
+            graph.digest[inputs[0]] == graph.digest[node]
+            or graph.site_of(node).role in ("copy", "view")
+        ):
             node = inputs[0]
-        if graph.inputs(source[node]):
+        if inputs:
             return True
     return False
 
@@ -166,7 +166,7 @@ def _independent(graph: Graph, operands: list[_Side]) -> list[_Side] | None:
     """Returns the last two operands of one shape, of which neither was made from the other."""
     distinct = {tuple(x.digest for x in side): side for side in operands}
     made_from = {key: set(graph.ancestry(side).digest) for key, side in distinct.items()}
-    order = sorted(distinct, key=lambda key: max(_nodes(graph, distinct[key])), reverse=True)
+    order = sorted(distinct, key=lambda key: max(_nodes(distinct[key])), reverse=True)
     for later, earlier in combinations(order, 2):
         shapes = [[(x.name, x.shape) for x in distinct[key]] for key in (later, earlier)]
         if shapes[0] == shapes[1] and not made_from[later].issuperset(earlier):

@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_gpudet._comparing import store
 from pytest_gpudet._comparing.comparison import parting_of
 from pytest_gpudet._comparing.parting import Parting
+from pytest_gpudet._libraries.ops import COMPILED
+from pytest_gpudet._recording import store
 
-_HIDDEN = {"torch.compile": "Compiled functions ran eagerly, so their kernels were not compared."}
+_HIDDEN = {COMPILED: "Compiled functions ran eagerly, so their kernels were not compared."}
 
 
 def compare_files(here: Path, there: Path, left_out: Collection[str] = ()) -> Parting | None:
@@ -25,12 +26,13 @@ def compare_files(here: Path, there: Path, left_out: Collection[str] = ()) -> Pa
         return None
     remarks = [_HIDDEN[each] for each in a.hidden_by | b.hidden_by if each in _HIDDEN]
     if found.verdict != "same":
+        if not (a.is_exact and b.is_exact):
+            remarks.append("A trace has no exact values, so a very small change may be missed.")
         if (mine.seed, mine.base_seed) != (theirs.seed, theirs.base_seed):
             remarks.append("The two runs had other seeds.")
+        new, old = {**a.versions, **mine.environment}, {**b.versions, **theirs.environment}
         changes = [
-            f"{name} is {value}, and was {theirs.environment[name]}"
-            for name, value in mine.environment.items()
-            if theirs.environment.get(name, value) != value
+            f"{x} is {new[x]}, and was {old[x]}" for x in new if old.get(x, new[x]) != new[x]
         ]
         remarks += [f"{'; '.join(changes)}."] if changes else []
     return replace(found, remarks=(*found.remarks, *remarks))

@@ -118,6 +118,8 @@ class Library:
     """Names that the module must have. One without them is a suite's stub, and is left alone."""
     shows_ops = False
     """It has `watch_ops`."""
+    records_graph = False
+    """Its `watch_ops` adds the nodes of its arrays to a run's graph, so the lines need not."""
     preallocates = False
     """It takes most of a GPU's memory as it starts."""
 

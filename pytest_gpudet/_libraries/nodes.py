@@ -1,21 +1,45 @@
-"""What is written down of each array, so that two different runs can be compared.
+"""What is recorded of each array, so that two different runs can be compared.
 
 A run is a graph. Each array that an op or a line makes is a node, with edges to those that it read.
+A library that can also compute the array in float64 gives that too, as the node's exact value.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from pytest_gpudet._libraries.adapter import Raw
 from pytest_gpudet._patching.callers import Place
 
-Role: TypeAlias = Literal["op", "line", "given", "weight", "view", "write", "number", "received"]
-"""How a node came to be. Beside ops and lines:
+if TYPE_CHECKING:
+    from pytest_gpudet._libraries.sketches import Summary
 
+Role: TypeAlias = Literal[
+    "op",
+    "copy",
+    "kernel",
+    "part",
+    "line",
+    "given",
+    "weight",
+    "view",
+    "write",
+    "number",
+    "received",
+    "unseen",
+    "tie",
+]
+"""How a node came to be. Beside a library's own ops and the user's lines:
+
+- copy: an op has only copied or cast it.
+- kernel: it comes from a custom op, which may depend on more than its arguments.
+- part: a fused op computes it on its way, and does not return it.
 - given, weight: it was read, and nothing that we saw had made it. A weight belongs to a model.
 - view, write: it is a part of an array, or an array of which a part has been written.
 - number: it left the library as a Python number.
 - received: other processes have added to it.
+- unseen: its memory was written by code that shows no ops, such as a C extension.
+- tie: rounding decided a choice that the exact values could not follow. It has no value.
 """
 
 Argument: TypeAlias = tuple[str, float | int | str | None]
@@ -23,6 +47,16 @@ Edge: TypeAlias = tuple[int, int]
 """A node, and a digest of the way in which it is viewed. That is 0 for its elements in order."""
 
 GENERATOR = "generator"  # the argument that holds a digest of a random generator's state
+INEXACT = -1.0  # the noise of a node that has no exact value, so that its real one stands in
+
+
+_FRAMEWORK = re.compile(r"(^|[/\\])(torch|jax)[/\\]")
+
+
+def deepest_line(place: Place) -> str | None:
+    """Returns the line that a person could edit: the deepest one outside the array library."""
+    lines = (x for x in reversed(place.stack) if x == place.where or not _FRAMEWORK.search(x))
+    return next(lines, None)
 
 
 class Site(NamedTuple):
@@ -35,6 +69,7 @@ class Site(NamedTuple):
     on: str = ""  # the parameter that it reads or updates
     bits: int = 0  # of the significand, if it computes with fewer than its dtype has
     form: int = 0  # for a line, a digest of its syntax
+    generator: str = ""  # the name of the one that it draws from
 
 
 class Update(NamedTuple):
@@ -48,16 +83,70 @@ class Update(NamedTuple):
     end: int = 0  # the number of nodes when it ended
 
 
+@dataclass
+class Plan:
+    """How one run is recorded. All but the first three fields are for experiments on a rerun."""
+
+    is_exact: bool = True  # compute exact values
+    is_at_hand: bool = False  # the other run is made in this process too, so more is kept
+    other_inputs: Sequence[Any] = ()  # the `inputs` of the other run's plan
+
+    steers: bool = False  # the real run takes its choices and Python numbers from the exact values
+    nudges: bool = False  # move each array that has no exact value by a unit in its last place
+    widened: Callable[[Place], bool] | None = None  # round the exact values, except at these places
+    opens: Callable[[Place], bool] | None = None  # record the parts of the fused ops there too
+    wanted: Collection[int] = ()  # nodes whose exact values are put in `values`
+    given: Mapping[int, Any] = field(default_factory=dict)  # exact values to put in nodes' place
+
+    # Filled in as the run goes:
+    inputs: list[Any] = field(
+        default_factory=list
+    )  # arrays that were read and not made, if at hand
+    values: dict[int, Any] = field(default_factory=dict)
+    has_finer_inputs: bool = False  # one of `other_inputs` is a rounding of one of this run's
+    has_escapes: bool = False  # a rounded number or choice went to Python, so steering may matter
+    has_collectives: bool = False  # so it cannot be run again unless all other ranks do the same
+
+
 class NodeLog(Protocol):
     """Where a run's nodes are written down. An array that cannot be read is given as None."""
 
-    def add(
-        self, site: Site, raw: Raw | None, edges: Sequence[Edge], arguments: tuple[Argument, ...]
-    ) -> int:
-        """Adds a node, and returns its number."""
+    plan: Plan
+    count: int  # of nodes so far
+    hidden_by: set[str]
+    lookups: list[Callable[[Any, Place], int | None]]
+    """Each returns the node that one library's array holds, or None for any other value.
 
-    def find_or_add(self, site: Site, raw: Raw | None, edges: Sequence[Edge] = ()) -> int:
-        """Returns a recent node with the same bits, or else adds one."""
+    If the array has changed unseen, that is recorded as a write at the given place.
+    """
+
+    def add(
+        self,
+        site: Site,
+        summary: "Summary | None",
+        edges: Sequence[Edge] = (),
+        arguments: tuple[Argument, ...] = (),
+        noise: float = 0.0,
+    ) -> int:
+        """Adds a node, and returns its number. `noise` is the relative error of its exact value."""
+
+    def add_input(self, site: Site, summary: "Summary | None", edges: Sequence[Edge] = ()) -> int:
+        """Adds an array that no op made, unless it is a recent node that has come another way."""
 
     def add_update(self, update: Update) -> None:
         """Notes that an optimizer has taken a step."""
+
+    def add_model_output(self, name: str, node: int, dtype: str, shape: tuple[int, ...]) -> None:
+        """Notes what the outermost call of a model returned, in case the test discards it."""
+
+    def note_taken(self, node: int, summary: "Summary", exact: Callable[[], Any]) -> None:
+        """Notes that a node has left its library, and so may be a result.
+
+        `exact` returns a copy of its exact value as a NumPy array.
+        """
+
+    def note_number(self, number: float, node: int) -> None:
+        """Notes that a Python number holds a node, so that an op that is given it can say so."""
+
+    def number_behind(self, number: float, place: Place) -> int | None:
+        """Returns the node of a rounded Python number that an argument seems to come from."""

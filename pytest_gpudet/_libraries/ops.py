@@ -15,6 +15,8 @@ OpNote: TypeAlias = tuple[Place, Collection[int], Sequence[object], Sequence[obj
 """An op's place; the steps that made its inputs; the measures of its other inputs, and of its
 outputs; and whether it was given a generator."""
 
+COMPILED, UNFOLLOWED = "torch.compile", "an error of gpudet's"  # among what may hide a run's ops
+
 
 def resolved(digest: object) -> object:
     """Returns a digest's value. One that was made on a device is a function, which fetches it."""

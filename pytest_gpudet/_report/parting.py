@@ -1,27 +1,59 @@
-"""Where two different runs part, in words and as JSON."""
+"""How two different runs compare, in words and as JSON."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from pytest_gpudet._comparing.parting import Parting
+from pytest_gpudet._libraries.nodes import deepest_line
 from pytest_gpudet._report.words import counted
+
+_KEYS = (
+    *("verdict", "op", "phase", "module", "where", "stack", "other_stack", "step", "distance"),
+    *("why", "exact_distance", "errors", "resolution", "costly_lines"),
+)
+
+
+def _figure(number: float, digits: int = 1) -> str:
+    """Spells 0.003 as 3.0e-3."""
+    return re.sub(r"e(-?)\+?0*(\d)", r"e\1\2", f"{number:.{digits}e}").removesuffix("e0")
 
 
 def verdict(parting: Parting) -> str:
-    """Says in one sentence how the results compare."""
+    """Says how the results compare."""
+    apart, exact, allowance = parting.result_distance, parting.exact_distance, parting.allowance
+    name = f" ({parting.result})" if parting.compared > 1 and parting.result else ""
     if parting.verdict == "same":
         return f"The runs gave the same bits in {counted(parting.compared, 'result')}."
-    words = "by more than rounding" if parting.verdict == "differs" else "only by rounding"
-    if parting.result_distance is None:
-        return f"The results differ {words}{f', in {parting.result}' if parting.result else ''}."
-    size = f"{parting.result_distance:.2g} of its size"
-    return f"The results differ {words}: {parting.result}, by {size}."
+    if parting.verdict == "undecided":
+        return f"The comparison is undecided: {parting.doubt}."
+    distance = "" if apart is None else f": they are {_figure(apart)} apart"
+    if parting.loses_digits:
+        return (
+            f"The results differ{distance}{name}. In float64 they agree, but one run loses digits."
+        )
+    if parting.verdict == "rounding":
+        seen = _figure(parting.resolution or 0, 0)
+        proof = (
+            "In float64 they agree, and" if exact is not None else "There is no exact value, but"
+        )
+        proof += f" a change of {seen} would have shown"
+        return f"The results differ only by rounding{distance}{name}. {proof}."
+    is_beyond = allowance is not None and (exact if exact is not None else apart or 0) > allowance
+    limit = f" Rounding alone would leave under {_figure(allowance or 0, 0)}." if is_beyond else ""
+    if exact:
+        return f"The results differ: in float64 they are {_figure(exact)} apart{name}.{limit}"
+    return f"The results differ by more than rounding{distance}{name}.{limit}"
 
 
 def of_sides(parting: Parting) -> str:
     """Says how the two sides of a failed check compare."""
     if parting.verdict == "differs":
         return "The two sides of its check differ by more than rounding."
+    if parting.verdict == "undecided":
+        return (
+            f"Whether the two sides of its check differ by rounding is undecided: {parting.doubt}."
+        )
     return "The two sides of its check differ only by rounding, so it asks for too many digits."
 
 
@@ -39,7 +71,8 @@ def heading(parting: Parting) -> str | None:
         words.append(f"below {place.stack[-1]}")
     elif not words and place.module:
         words.append(f"in {place.module}")
-    start = "The runs part" if parting.verdict == "differs" else "The first bit differs"
+    start = "The runs part" if parting.is_confirmed else "The difference first shows"
+    start = "The first bit differs" if parting.verdict == "rounding" else start
     return f"{start} {', '.join(words)}" if words else None
 
 
@@ -48,8 +81,8 @@ def details(parting: Parting) -> Iterator[str]:
     place, other = parting.place, parting.other
     if parting.text:
         yield f"| {parting.text}"
-    within = [place.module, place.stack[-1] if place.where and place.stack else None]
-    words = [f"in {each}" for each in within if each and each != place.where]
+    frames = [deepest_line(place), *place.stack[-1:]] if place.where else []
+    words = [f"in {x}" for x in dict.fromkeys([place.module, *frames]) if x and x != place.where]
     if parting.on:
         words.append(f"on {parting.on}")
     if words:
@@ -58,8 +91,8 @@ def details(parting: Parting) -> Iterator[str]:
         yield f"{parting.why[0].upper()}{parting.why[1:]}."
     if other.stack and other.stack[-1:] != place.stack[-1:]:
         yield f"In the other run, that is {'at' if other.where else 'below'} {other.stack[-1]}."
-    if parting.distance is not None:
-        yield f"The distance there is {parting.distance:.2g}."
+    if parting.distance:
+        yield f"The distance there is {_figure(parting.distance)}."
     if parting.same_ops or parting.rounded_ops:
         rounded = (
             f", and {parting.rounded_ops:,} differed by rounding" if parting.rounded_ops else ""
@@ -67,28 +100,36 @@ def details(parting: Parting) -> Iterator[str]:
         yield f"Up to there, {counted(parting.same_ops, 'op')} gave the same bits{rounded}."
 
 
+def _errors(parting: Parting) -> Iterator[str]:
+    """Says how accurate each run is, where rounding is what set them apart."""
+    if parting.errors is None or (parting.verdict == "differs" and not parting.loses_digits):
+        return
+    mine, theirs = ("not known" if x is None else _figure(x) for x in parting.errors)
+    yield f"Against float64, this run's own error is {mine}, and the other's is {theirs}."
+    if parting.costly_lines:
+        yield f"The larger one arises mostly at {', '.join(parting.costly_lines)}."
+    if parting.cure:
+        yield parting.cure
+
+
 def place_lines(parting: Parting) -> list[str]:
-    if parting.verdict == "same":
+    if parting.verdict == "same" or (parting.verdict == "undecided" and not heading(parting)):
         return list(parting.remarks)
     title = heading(parting) or "No op or line can be named with certainty."
-    return [title, *(f"  {line}" for line in details(parting)), *parting.remarks]
+    return [title, *(f"  {line}" for line in details(parting)), *_errors(parting), *parting.remarks]
 
 
-def describe(parting: Parting) -> str:
-    return "\n".join([verdict(parting), *place_lines(parting)])
+def beyond(parting: Parting, tolerance: float | None) -> list[str]:
+    """Says that the results are further apart than the user allows, if they are."""
+    apart = parting.largest_distance
+    if tolerance is None or apart is None or apart <= tolerance:
+        return []
+    return [f"A result is {_figure(apart)} apart, and the tolerance is {tolerance:g}."]
+
+
+def describe(parting: Parting, tolerance: float | None = None) -> str:
+    return "\n".join([*beyond(parting, tolerance), verdict(parting), *place_lines(parting)])
 
 
 def as_json(parting: Parting) -> dict[str, Any]:
-    place = parting.place
-    return {
-        "verdict": parting.verdict,
-        "op": place.op,
-        "phase": place.phase,
-        "module": place.module,
-        "where": place.where,
-        "stack": place.stack or None,
-        "other_stack": parting.other.stack or None,
-        "step": parting.step,
-        "distance": parting.distance,
-        "why": parting.why,
-    }
+    return {key: getattr(parting, key) for key in _KEYS}

@@ -48,14 +48,22 @@ def counts(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
         yield f"gpudet: assertions skipped, as their arguments are not values: {skipped:,}"
 
 
+def has_compared_nothing(results: Sequence[Result]) -> bool:
+    """Whether stored traces were to be compared with, and every test was new or had no values."""
+    checks = [each.trace for each in results if each.trace and each.trace.against]
+    return bool(checks) and all(each.lacks and not each.problem for each in checks)
+
+
 def traces(results: Sequence[Result]) -> Iterator[str]:
     """How many traces were stored, and how those that were compared came out."""
     checks = [each.trace for each in results if each.trace]
     if stored := sum(each.is_stored for each in checks):
         yield f"gpudet: stored {counted(stored, 'trace')}"
     words = {"same": "the same bits", "rounding": "only rounding", "differs": "more than rounding"}
+    words["undecided"] = "no decision"
+    compared = (each for each in checks if each.against)
     found = Counter(
-        words[x.parting.verdict] if x.parting else "no comparison" for x in checks if x.against
+        words[x.parting.verdict] if x.parting else x.lacks or "no comparison" for x in compared
     )
     if found:
         verdicts = ", ".join(f"{word} in {count:,}" for word, count in found.items())

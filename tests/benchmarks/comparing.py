@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterator
 from importlib.util import find_spec
+from itertools import product
 from operator import truediv
 from pathlib import Path
 from statistics import median
@@ -15,18 +16,20 @@ from tests.benchmarks.suite import Suite
 STORES = """
     import os, time
     from pathlib import Path
-    from pytest_gpudet._comparing import store
-    from pytest_gpudet._comparing.recording import Recording
+    from pytest_gpudet._libraries.nodes import Plan
+    from pytest_gpudet._recording import store
+    from pytest_gpudet._recording.recording import STORED_ROWS, Recording
 
     def test_it():
         model, batch = build({width}, {depth}), torch.randint(99, (8, 64))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        writer = store.Writer(Path("trace"), store.Header("", 0, 0, None, {{}}), os.path.basename)
+        header = store.Header("", 0, 0, None, {{}}, STORED_ROWS * {is_exact})
+        writer = store.Writer(Path("trace"), header, os.path.basename)
         def seconds(steps):
-            start = time.perf_counter()
+            start = time.process_time()
             for _ in range(steps): step(model, optimizer, batch)
-            return time.perf_counter() - start
-        recording = Recording(writer.add)
+            return time.process_time() - start
+        recording = Recording(Plan({is_exact}), writer.add)
         with open("times", "w") as file:
             for _ in range({rounds}):
                 with recording.watching(lambda: False):
@@ -63,13 +66,15 @@ def rows(root: Path) -> Iterator[Row]:
     def storing(**sizes: int) -> Suite:
         return Suite(root, MODEL.format(fault=None) + STORES.format(**sizes))
 
-    for width, depth in (512, 1), (256, 3):
-        (suite := storing(width=width, depth=depth, steps=3, rounds=12)).ours()
+    for is_exact, (width, depth) in product((False, True), [(512, 1), (256, 3)]):
+        (suite := storing(width=width, depth=depth, is_exact=is_exact, steps=3, rounds=8)).ours()
         ours, plain = suite.numbers("times")
         work, detail = f"storing a step, {depth} x {width} wide", f"{333 * median(plain):.0f} ms"
-        yield Row(work, "an untraced one", median(map(truediv, ours, plain)), 2, detail)
+        work += ", with exact values" if is_exact else ", with --gpudet-exact"
+        ratio = median(map(truediv, ours, plain))
+        yield Row(work, "an untraced one", ratio, 5 if is_exact else 2, detail)
     [size], [ops] = suite.numbers("size")
-    yield Row("a stored op", "150 bytes", size / ops / 150, 1, f"{size / ops:.0f} bytes")
+    yield Row("a stored op", "1 KB", size / ops / 1000, 1, f"{size / ops:.0f} bytes")
     runs = (Suite(root, MODEL.format(fault=None) + GOES_ON.format(steps=n)) for n in (5000, 500))
     many, few = (each.ours("--gpudet-trace=traces") for each in runs)
     detail = f"{many:.0f} MB, {few:.0f} MB"
@@ -102,29 +107,31 @@ def _stored(path: Path, count: int, noise: float) -> Path:
     """Writes a made-up run, since a real one of this length takes minutes."""
     import numpy as np
 
-    from pytest_gpudet._comparing import store
-    from pytest_gpudet._comparing.graph import Chunk, Detail, Output
-    from pytest_gpudet._comparing.sketches import COLUMNS, LENGTH, ODD
     from pytest_gpudet._libraries.nodes import Site
+    from pytest_gpudet._libraries.sketches import COLUMNS, LENGTH, NO_ROWS, ODD
     from pytest_gpudet._patching.callers import Place
+    from pytest_gpudet._recording import store
+    from pytest_gpudet._recording.graph import MEASURES, Chunk, Detail, Output
 
-    writer, size = store.Writer(path, store.Header("", 0, 0, None, {}), str), 2000
+    writer, size = store.Writer(path, store.Header("", 0, 0, None, {}, 32), str), 2000
     shared, own = np.random.default_rng(0), np.random.default_rng(int(noise > 0) + 1)
     names = ("aten.mm", "aten.add", "aten.gelu", "aten.mul")
     sites = [Site(Place(f"a.py:{n}", (f"a.py:{n}",), names[n % 4], "forward")) for n in range(size)]
     details = [Detail("float32", (32, 32), ())]
     for start in range(0, count, size):
-        sketch = 32 * (
-            shared.normal(size=(size, COLUMNS)) + noise * own.normal(size=(size, COLUMNS))
-        )
-        sketch[:, LENGTH], sketch[:, ODD] = 32, 0
+        values, errors = 32 * shared.normal(size=(size, COLUMNS)), own.normal(size=(size, COLUMNS))
+        sketch, exact = values + 32 * noise * errors, values + 32e-9 * noise * errors
+        for each in sketch, exact:
+            each[:, LENGTH], each[:, ODD] = 32, 0
         sketch.view(np.uint64)[...] &= np.uint64(2**64 - 2**24)  # as those of float32 are stored
         digests, counts = own.integers(1, 2**63, size), np.full(size, 2)
         counts[: 0 if start else 2] = 0
         back = np.tile([1, 2], counts.sum() // 2)
         columns = np.arange(size), np.zeros(size), digests, counts, sketch, back, 0 * back
-        writer.add(Chunk([] if start else sites, details, [], *columns))
+        measures = np.full((size, MEASURES), [noise, noise, 0])
+        added = exact, measures, np.zeros(size), NO_ROWS
+        writer.add(Chunk([] if start else sites, details, [], *columns, *added))
     result = Output("loss", "float32", (32, 32), int(digests[-1]), sketch[-1].tolist())
-    writer.end([result], [], is_whole=True)
+    writer.end([result._replace(node=count - 1)], [], "returned", {})
     writer.close()
     return path

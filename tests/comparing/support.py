@@ -1,6 +1,8 @@
 """Compare two functions in this process, and read the line that is blamed."""
 
 from pytest_gpudet._assertions.equivalence import compared
+from pytest_gpudet._comparing.calls import traced
+from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._report.parting import describe
 
 AGREES = {"same", "rounding"}  # whether two kernels round alike depends on the CPU
@@ -10,6 +12,11 @@ def parting(a, b):
     found = compared(a, b)[0]
     print(describe(found))  # shown if the test fails
     return found
+
+
+def graph_of(function):
+    """Records a function as a stored trace would."""
+    return traced(function, Plan()).graph
 
 
 def both_ways(a, b):

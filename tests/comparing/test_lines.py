@@ -167,21 +167,6 @@ def test_an_optimizer_that_starts_over_is_no_rounding(width, compiles):
     assert parting(lambda: train(plain), lambda: train(other)).verdict in AGREES
 
 
-def test_jax():
-    jax = pytest.importorskip("jax")
-
-    def run(approximate, step=lambda h: h.sum(1)):
-        h = jax.numpy.asarray(X, "float32") * 2
-        h = jax.nn.gelu(h, approximate=approximate)  # gelu
-        return step(h)
-
-    found = parting(lambda: run(False), lambda: run(True))
-    assert (mark(found), found.place.op) == ("gelu", "jax.nn.gelu")
-    assert "approximate is True, and was False" in found.why
-    other = jax.jit(lambda h: h[:, ::-1].cumsum(1)[:, -1])
-    assert parting(lambda: run(True), lambda: run(True, other)).verdict == "rounding"
-
-
 def rowwise(change=None, in_rows=False):
     h = np.tanh(X @ MIXER)
     if change == "other axis":

@@ -5,9 +5,9 @@ import pickle
 import numpy as np
 import pytest
 
-from pytest_gpudet._assertions.equivalence import _traced
 from pytest_gpudet._comparing.comparison import parting_of
 from pytest_gpudet._report.parting import describe
+from tests.comparing.support import graph_of
 
 DATA = np.random.default_rng(1).normal(size=(100, 6))
 
@@ -34,7 +34,7 @@ def compared(forgets=None, steps=20, swaps=False):
             state[forgets] = start()[forgets]
         return train(steps, **state)["weights"]
 
-    graphs = [_traced(each)[0] for each in (resumed, lambda: train(30, **start())["weights"])]
+    graphs = [graph_of(each) for each in (resumed, lambda: train(30, **start())["weights"])]
     found = parting_of(*reversed(graphs) if swaps else graphs, is_training=True)
     print(describe(found))
     return found

@@ -7,7 +7,8 @@ import math
 import pytest
 
 from pytest_gpudet import assert_equivalent
-from pytest_gpudet._comparing.recording import Recording
+from pytest_gpudet._libraries.nodes import Plan
+from pytest_gpudet._recording.recording import Recording
 from tests.comparing.support import AGREES, both_ways, mark, parting
 
 torch = pytest.importorskip("torch")
@@ -18,7 +19,7 @@ LONG = torch.rand(200_000, generator=_own)
 
 
 def attention(scale=8**-0.5, fill=-math.inf):
-    scores = Q[0] @ Q[1].transpose(-1, -2) * scale
+    scores = Q[0] @ Q[1].transpose(-1, -2) * scale  # scale
     scores = scores.masked_fill(torch.ones(8, 8).triu(1).bool(), fill)
     return scores.softmax(-1) @ Q[2]
 
@@ -87,16 +88,18 @@ ROUNDS = {
     "fused_optimizer": (train, lambda: train(fused=True)),
     "accumulation": (train, lambda: train(halves=4)),
     "float64": (train, lambda: train(dtype=torch.float64)),
-    "chaos": (
-        lambda: chaos(lambda x: 3.9 * x * (1 - x)),
-        lambda: chaos(lambda x: 3.9 * (x - x * x)),
-    ),
 }
 
 
 @pytest.mark.parametrize("name", ROUNDS)
 def test_rounding_is_no_difference(name):
     assert {each.verdict for each in both_ways(*ROUNDS[name])} <= AGREES
+
+
+def test_chaos_in_two_formulas_is_undecided_since_float64_diverges_too():
+    steps = (lambda x: 3.9 * x * (1 - x)), (lambda x: 3.9 * (x - x * x))
+    found = both_ways(lambda: chaos(steps[0]), lambda: chaos(steps[1]))
+    assert [each.verdict for each in found] == ["undecided"] * 2
 
 
 def test_it_says_how_fast_rounding_grew():
@@ -204,10 +207,10 @@ def test_a_constant_that_one_run_has_rounded_to_half_precision():
         assert (found.verdict, found.place.op) == ("differs", "aten.mul")
 
 
-def test_a_change_among_several_lines_gets_none_of_them():
+def test_a_formula_is_followed_through_the_fused_op_that_it_stands_for():
     fused = lambda: F.scaled_dot_product_attention(*Q, is_causal=True)  # noqa: E731
     found, back = both_ways(fused, lambda: attention(scale=0.3))
-    assert (found.verdict, found.place.where) == ("differs", None)
+    assert (found.verdict, mark(found), found.is_confirmed) == ("differs", "scale", False)
     assert "scaled_dot_product" in back.place.op
 
 
@@ -237,7 +240,7 @@ def test_a_wrong_backward_is_placed_at_its_forward_line():
 
 def test_a_long_run_keeps_the_places_of_its_latest_nodes(monkeypatch):
     monkeypatch.setattr("pytest_gpudet._libraries.torch.ops.places._MOST_NODES", 8)
-    w, recording = W.clone().requires_grad_(), Recording()
+    w, recording = W.clone().requires_grad_(), Recording(Plan())
     with recording.watching(lambda: False):
         early = w.sin().sum()
         for _ in range(20):
@@ -293,17 +296,17 @@ def test_a_sum_that_is_wrongly_zero_is_no_rounding():
     assert [x.verdict for x in both_ways(lambda: X - X * 0.5, lambda: X - X)] == ["differs"] * 2
 
 
-def test_half_batches_that_are_not_scaled_get_no_wrong_line():
+def test_half_batches_that_are_not_scaled_are_placed_at_the_mean():
     model = nn.Sequential(nn.Linear(32, 8), nn.Tanh(), nn.Linear(8, 1))
 
     def gradients(parts):
         own = copy.deepcopy(model)
         for x in X.chunk(parts):
-            own(x).square().mean().backward()
+            own(x).square().mean().backward()  # mean
         return [each.grad for each in own.parameters()]
 
     for found in both_ways(lambda: gradients(1), lambda: gradients(2)):
-        assert (found.verdict, found.place.where) == ("differs", None)
+        assert (found.verdict, mark(found)) == ("differs", "mean")
 
 
 def test_a_result_that_is_all_noise_is_rounding_whatever_led_to_it():
@@ -335,8 +338,8 @@ def broadcast(is_changed):
 
 
 def angles(is_changed):
-    places = torch.arange(2000, dtype=torch.bfloat16 if is_changed else torch.float32)
-    waves = (places.float()[:, None] * W[0].abs()).cos()  # angles
+    places = torch.arange(2000, dtype=torch.bfloat16 if is_changed else torch.float32)  # angles
+    waves = (places.float()[:, None] * W[0].abs()).cos()
     return waves @ W
 
 

@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_gpudet._assertions.equivalence import _traced
 from pytest_gpudet._comparing.comparison import parting_of
 from pytest_gpudet._report.parting import describe
-from tests.comparing.support import parting
+from tests.comparing.support import graph_of, parting
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -61,8 +60,8 @@ def halfway():
 
 def as_traces(forgets):
     saved = halfway()
-    whole = _traced(lambda: Job().train(7))[0]
-    resumed = _traced(lambda: Job().load(saved, forgets).train(3))[0]
+    whole = graph_of(lambda: Job().train(7))
+    resumed = graph_of(lambda: Job().load(saved, forgets).train(3))
     found = parting_of(replace(resumed, outputs=[]), replace(whole, outputs=[]), is_training=True)
     print(describe(found))
     return found
@@ -107,14 +106,14 @@ def test_an_empty_state_is_told_by_its_name():
 
 
 def test_a_run_that_takes_fewer_steps_is_no_resume():
-    graphs = [replace(_traced(lambda n=n: Job().train(n))[0], outputs=[]) for n in (3, 5)]
+    graphs = [replace(graph_of(lambda n=n: Job().train(n)), outputs=[]) for n in (3, 5)]
     found = parting_of(*graphs, is_training=True)
     assert (found.verdict, found.why) == (
         "differs",
         "this run took 3 optimizer steps, and the other 5",
     )
     assert (
-        parting_of(replace(graphs[0], is_cut_short=True), graphs[1], is_training=True).verdict
+        parting_of(replace(graphs[0], ending="stopped"), graphs[1], is_training=True).verdict
         == "same"
     )
 
@@ -133,7 +132,7 @@ def test_batches_that_start_over_are_not_paired_with_the_first_steps():
         return model.state_dict()
 
     weights = train(4)
-    graphs = (_traced(each)[0] for each in (lambda: train(3, weights), lambda: train(7)))
+    graphs = (graph_of(each) for each in (lambda: train(3, weights), lambda: train(7)))
     found = parting_of(*graphs, is_training=True)
     assert found.step == 4
     assert found.why.endswith("a generator and the data's order were not restored")

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from pytest_gpudet._command import main
-from pytest_gpudet._comparing import store
-from pytest_gpudet._comparing.folders import MARKER, Folder
+from pytest_gpudet._recording import store
+from pytest_gpudet._recording.folders import MARKER, Folder
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "traces-1"
 TESTS = """
@@ -38,7 +38,7 @@ TESTS = """
 def unpacked(file):
     with file.open("rb") as opened:
         opened.readline()
-        return repr(list(store._frames(opened)))
+        return repr(list(store._frames(opened, file)))
 
 
 def test_another_checkout(project, capsys):
@@ -50,9 +50,7 @@ def test_another_checkout(project, capsys):
     project.run("--gpudet-trace=../a", "-n2", cwd="old", seed=5).expect(0, "stored 5 traces")
     flags = "--gpudet-against=../a", "--gpudet-trace=../b", "--gpudet-html=../page.html"
     result = project.run(*flags, cwd="new", seed=None)
-    result.expect(
-        1, "The runs part at test_it.py:5", "has no trace of this test", "Nothing was compared"
-    )
+    result.expect(1, "The runs part at test_it.py:5", "no stored trace in 1", "no values in 1")
     verdicts = {name: x["parting"] and x["parting"]["verdict"] for name, x in result.tests.items()}
     assert verdicts == {
         "test_same": "same",
@@ -62,11 +60,7 @@ def test_another_checkout(project, capsys):
         "test_nothing": None,
         "test_new": None,
     }
-    assert [name for name, x in result.outcomes.items() if x == "failed"] == [
-        "test_differs",
-        "test_nothing",
-        "test_new",
-    ]
+    assert [name for name, x in result.outcomes.items() if x == "failed"] == ["test_differs"]
     test = result.tests["test_differs"]
     assert (test["culprit"], test["runs"]) == ("test_it.py:5", 1)
     assert test["parting"]["other_stack"] == ["test_it.py:11", "test_it.py:4"]
@@ -137,19 +131,19 @@ def test_a_damaged_byte_is_an_error(sample, capsys):
         assert "is damaged" in capsys.readouterr().err
 
 
-def test_a_file_that_is_cut_short_is_used_as_far_as_it_goes(sample, capsys):
+def test_a_file_that_is_cut_short_never_passes(sample, capsys):
     sample.write_bytes(sample.read_bytes()[: sample.stat().st_size * 3 // 4])
-    assert diff(sample) == 0
+    assert diff(sample) == 3
     assert "as far as both go" in capsys.readouterr().out
 
 
 def test_a_newer_format_is_refused(sample, capsys):
-    sample.write_bytes(sample.read_bytes().replace(b"gpudet trace 1", b"gpudet trace 2"))
+    sample.write_bytes(sample.read_bytes().replace(b"gpudet trace 1", b"gpudet trace 3"))
     assert diff(sample) == 2
     assert "Upgrade" in capsys.readouterr().err
-    (sample.parent / MARKER).write_text('{"format": 2}')
+    (sample.parent / MARKER).write_text('{"format": 3}')
     assert diff(sample) == 2
-    assert f"{MARKER} has format 2" in capsys.readouterr().err
+    assert f"{MARKER} has format 3" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -53,15 +53,16 @@ def test_a_pickled_generator_opens():
 def test_a_trace_opens_and_its_sketches_keep_their_meaning():
     import numpy as np
 
-    from pytest_gpudet._comparing import sketches, store
+    from pytest_gpudet._libraries import sketches
     from pytest_gpudet._libraries.adapter import Raw
+    from pytest_gpudet._recording import store
 
     [file] = (HERE / "traces-1").glob("*.trace")
     header, graph = store.read(file)
     assert (header.name, len(graph.updates), graph.is_cut_short) == ("__main__", 4, False)
     assert list(graph.updates[3].after) == ["0.weight", "0.bias"]
     scale = Raw("float32", (4,), (np.linspace(1, 2, 4, dtype=np.float32) / 2).tobytes())
-    sketches.sketch(scale, row := np.empty(sketches.COLUMNS))
-    assert graph.row(graph.latest[sketches.digest_of(scale)]) == pytest.approx(row, rel=1e-6)
-    sketches.sketch(Raw("int64", (10**6,), np.arange(10**6).tobytes()), row)
+    stored = graph.sketch[graph.latest[sketches.digest_of(scale)]]
+    assert stored == pytest.approx(sketches.sketch(scale), rel=1e-6)
+    row = sketches.sketch(Raw("int64", (10**6,), np.arange(10**6).tobytes()))
     assert row[-1] == pytest.approx(-844843462.1706717, rel=1e-9)

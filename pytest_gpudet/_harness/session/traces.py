@@ -7,7 +7,7 @@ import pytest
 from pytest_gpudet._harness.config.options import Options
 
 if TYPE_CHECKING:
-    from pytest_gpudet._comparing.folders import Folder
+    from pytest_gpudet._recording.folders import Folder
 
 
 class TraceFolders(NamedTuple):
@@ -24,8 +24,8 @@ def open_folders(options: Options, seed: int | None) -> TraceFolders:
     """`seed` is the base seed, if something else has settled it."""
     if not options.traces:
         return TraceFolders()
-    from pytest_gpudet._comparing.folders import Folder
-    from pytest_gpudet._comparing.store import TraceError
+    from pytest_gpudet._recording.folders import Folder
+    from pytest_gpudet._recording.store import TraceError
 
     flag, against = "--gpudet-against", None
     try:

@@ -34,9 +34,9 @@ def plain(tensor: Any) -> Any:
     return tensor if is_plain(tensor) else None
 
 
-def raw_of(tensor: Any, *, is_new: bool = False) -> Raw | None:
+def raw_of(tensor: Any) -> Raw | None:
     """Returns a plain tensor's bytes on the host, after a wait. None if they cannot be had."""
-    if not is_new and (tensor.numel() > _MOST_ELEMENTS or not has_memory(tensor)):
+    if tensor.numel() > _MOST_ELEMENTS or not has_memory(tensor):
         return None
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         if not tensor.is_cpu and registry.capturing():
@@ -45,7 +45,7 @@ def raw_of(tensor: Any, *, is_new: bool = False) -> Raw | None:
             tensor = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
     memory = _bytes(tensor.nbytes).from_address(tensor.data_ptr())
     memory.owner = tensor
-    return Raw(_name(tensor.dtype), tuple(tensor.shape), memory, borrowed=True)
+    return Raw(dtype_name(tensor.dtype), tuple(tensor.shape), memory, borrowed=True)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,7 +54,7 @@ def _bytes(count: int) -> Any:
 
 
 @functools.cache
-def _name(dtype: object) -> str:
+def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 

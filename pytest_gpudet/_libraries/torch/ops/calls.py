@@ -14,6 +14,7 @@ from pytest_gpudet._patching.callers import Place
 
 _TENSOR, _NUMBERS, _NESTS = torch._C.TensorBase, (int, float, complex), (list, tuple)
 _NOWHERE = Place(None)
+_BATCH_NORMS = frozenset(f"aten.{each}_batch_norm" for each in ("native", "cudnn", "miopen"))
 _ITSELF = ((0, "self"),)
 
 Finish: TypeAlias = Callable[[Any], object]
@@ -77,6 +78,27 @@ class Call:
         scratch = set(map(id, self.given(self.kind.scratch_arguments)))
         return [each for each in self.tensors if id(each) not in scratch]
 
+    def named_arguments(self) -> dict[str, Any]:
+        """Return every argument in its order, with the defaults. A Triton kernel's are numbered."""
+        if not (parameters := self.kind.parameters):
+            return {**{f"argument {n}": x for n, x in enumerate(self.args)}, **self.kwargs}
+        named = dict(parameters)
+        named.update(zip(named, self.args, strict=False))
+        named.update(self.kwargs)
+        return named
+
+    def scratch(self) -> list[Any]:
+        """Return the scratch memory that a backward op takes back from its forward op."""
+        return tensors(self.given(self.kind.scratch_arguments))
+
+    def written(self) -> list[Any]:
+        """Return the tensors that the op may change."""
+        if self.kind.writes is None:
+            return self.tensors
+        if self.kind.name in _BATCH_NORMS and self.args[5]:  # its schema hides that it writes these
+            return tensors(self.args[3:5])
+        return tensors(self.given(self.kind.writes)) if self.kind.writes else []
+
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
 
@@ -89,7 +111,8 @@ class Call:
         if scratch:
             parts = result if isinstance(result, tuple) else (result,)
             result = [each for n, each in enumerate(parts) if n not in scratch]
-        found = tensors([self.tensors if writes is None else self.given(writes), result])
+        # A batch norm's running statistics come last, so that its result is its first output.
+        found = tensors([self.written(), result] if writes != () else [result, self.written()])
         return list({id(each): each for each in found}.values())
 
     def generator_state(self) -> str:

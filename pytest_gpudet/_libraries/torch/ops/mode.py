@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -13,10 +14,12 @@ from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.torch.ops.pipeline import Pipeline
 from pytest_gpudet._libraries.torch.ops.table import Kind, kind_of
 from pytest_gpudet._libraries.torch.support import COMPILED_OPS, Support
+from pytest_gpudet._patching.callers import call_for_user
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.importlib_bootstrap import hook_imports
 
-_KNOWN: dict[int, tuple[Any, Kind, Any]] = {}  # by id: the op, its kind, and what runs it
+_KNOWN: dict[int, tuple[Any, Kind, Any, bool]] = {}  # by id; see `_learn`
+_SHARDED = ("DTensor", "AsyncCollectiveTensor")
 _DYNAMO = "torch._dynamo"
 _KEYS, _exclude = torch._C.DispatchKey, torch._C._dispatch_tls_set_dispatch_key_excluded
 _CONJUGATE, _NEGATIVE = _KEYS.Conjugate, _KEYS.Negative
@@ -30,6 +33,7 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, pipeline: Pipeline, *, beside_line_tracer: bool) -> None:
         super().__init__()
         self._run, self._opens_wrappers = pipeline.run, pipeline.opens_wrappers
+        self._opens_all = pipeline.opens_all
         # Our own work is twice as fast with no trace function. From 3.12 on, switching costs more.
         self._untraced = beside_line_tracer and sys.version_info < (3, 12)
 
@@ -52,14 +56,17 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
         op.python_key_table.setdefault(type(self), rule)
         return real(op, *args, **kwargs)
 
-    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        op, kind, function = _KNOWN.get(id(op)) or _learn(op)
+        op, kind, function, is_composite = _KNOWN.get(id(op)) or _learn(op)
+        if self._opens_all and types and any(each.__name__ in _SHARDED for each in types):
+            return NotImplemented  # it then runs its local ops and its collectives under this mode
         if kind.reshapes:
             return function(*args, **kwargs or {})
-        if kind.is_wrapper and self._opens_wrappers:
+        if (is_composite and self._opens_all) or (kind.is_wrapper and self._opens_wrappers):
             with self:
-                return op._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs or {})
+                opened = partial(op._op_dk, _KEYS.CompositeImplicitAutograd, **kwargs or {})
+                return call_for_user(opened, args)
         if not kind.elementwise:
             # PyTorch turns these off around a mode, and a kernel such as `pinv`'s then goes wrong.
             _exclude(_CONJUGATE, False)
@@ -81,7 +88,7 @@ class ModeThatCompiles(Mode):
         def keep_dynamo_out() -> None:
             self.__dict__["__torch_dispatch__"] = MethodType(_uncompiled_handler, self)
 
-        _once_dynamo_is_loaded(stack, keep_dynamo_out)
+        once_loaded(_DYNAMO, stack, keep_dynamo_out)
         super().start(stack)
 
     @classmethod
@@ -97,10 +104,17 @@ class ModeThatCompiles(Mode):
 _uncompiled_handler = torch._disable_dynamo(Mode.__torch_dispatch__)
 
 
-def _learn(op: Any) -> tuple[Any, Kind, Any]:
-    """Note an op's kind, and its function in C: its own `__hash__` and `__call__` are slow."""
-    function = op.op if type(op) is torch._ops.OpOverload else op
-    return _KNOWN.setdefault(id(op), (op, kind_of(op), function))
+def _learn(op: Any) -> tuple[Any, Kind, Any, bool]:
+    """Note an op's kind, and its function in C: its own `__hash__` and `__call__` are slow.
+
+    Also note whether it only calls other ops. Such an op comes whole only under `inference_mode`.
+    """
+    if type(op) is not torch._ops.OpOverload:
+        return _KNOWN.setdefault(id(op), (op, kind_of(op), op, False))
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_composite = op.namespace != "prim" and has_kernel(_KEYS.CompositeImplicitAutograd)
+    is_composite = is_composite and not (has_kernel(_KEYS.CPU) or has_kernel(_KEYS.CUDA))
+    return _KNOWN.setdefault(id(op), (op, kind_of(op), op.op, is_composite))
 
 
 def run_eagerly(stack: ExitStack, support: Support) -> None:
@@ -112,20 +126,20 @@ def run_eagerly(stack: ExitStack, support: Support) -> None:
             if support.has(COMPILED_OPS):
                 stance.enter_context(torch.compiler.set_stance("force_eager"))
 
-    _once_dynamo_is_loaded(stack, set_stance)
+    once_loaded(_DYNAMO, stack, set_stance)
 
 
-def _once_dynamo_is_loaded(stack: ExitStack, action: Callable[[], None]) -> None:
-    """Act now or when the test imports Dynamo. That takes seconds, so we do not."""
+def once_loaded(module: str, stack: ExitStack, action: Callable[[], None]) -> None:
+    """Act now or when the test imports a module. That may take seconds, so we do not."""
 
     @contextmanager
     def importing(name: str) -> Iterator[None]:
         __tracebackhide__ = True
         yield
-        if name == _DYNAMO:
+        if name == module:
             action()
 
-    if _DYNAMO in sys.modules:
+    if module in sys.modules:
         action()
     else:
         stack.callback(hook_imports(importing))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pytest_gpudet._libraries import problems
-from pytest_gpudet._libraries.ops import OpTask
+from pytest_gpudet._libraries.ops import UNFOLLOWED, OpTask
 from pytest_gpudet._libraries.torch.ops.calls import Call, Stage
 from pytest_gpudet._libraries.torch.ops.places import Places
 from pytest_gpudet._libraries.torch.ops.table import Kind
@@ -23,6 +23,7 @@ class Pipeline:
         self._by_op: dict[tuple[str, bool], list[Stage]] = {}  # the stages that see it
         self._failed = self._launching = False
         self.opens_wrappers = task.emulation is not None  # see `Kind.is_wrapper`
+        self.opens_all = task.nodes is not None  # so that a graph has the same ops in any grad mode
 
     def run(self, kind: Kind, frame: FrameType, function: Any, args: Any, kwargs: Any) -> Any:
         """Run the op once, whatever goes wrong in our own work, which is then given up."""
@@ -62,6 +63,8 @@ class Pipeline:
 
     def _give_up(self, error: Exception) -> None:
         self._failed = True
+        if self._task.nodes is not None:
+            self._task.hidden_by.add(UNFOLLOWED)
         if not problems.is_cuda_error(error):
             problems.note("follow PyTorch's ops", error)
 

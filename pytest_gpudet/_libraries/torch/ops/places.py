@@ -1,6 +1,7 @@
 """Where an op comes from: the user's line, the module, and in backward the forward line."""
 
 import bisect
+import inspect
 import os
 import sys
 import weakref
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_gpudet._libraries import problems
+from pytest_gpudet._libraries.ops import COMPILED
 from pytest_gpudet._patching import callers
 from pytest_gpudet._patching.attributes import Undo, replace
 from pytest_gpudet._patching.callers import Place, is_pytests, site_of, walk_stack
@@ -145,10 +147,10 @@ class Places:
                 if is_pytests(file):
                     break
             elif kind is Owner.LIBRARY:
-                if not own and not file.startswith(_PLUMBING):
+                if not (own or file.startswith(_PLUMBING) or (below and _is_decorator(code))):
                     below.append(site_of(frame))
                 if enters_compiled_code(code) and not is_ours:
-                    self._hidden_by.add("torch.compile")
+                    self._hidden_by.add(COMPILED)
                 elif recomputing is None and (file == _CHECKPOINT or _is_engine(code)):
                     recomputing = file == _CHECKPOINT
         if is_ours:
@@ -187,6 +189,12 @@ def _below_engine(frame: FrameType | None) -> tuple[str, ...]:
 def enters_compiled_code(code: CodeType) -> bool:
     """Tell whether this is the wrapper that `torch.compile` puts around a function."""
     return code.co_filename == DYNAMO and code.co_qualname.startswith(_COMPILED)
+
+
+def _is_decorator(code: CodeType) -> bool:
+    """Tell whether this is a closure that passes on whatever arguments it is given."""
+    takes_any = code.co_flags & inspect.CO_VARARGS and code.co_flags & inspect.CO_VARKEYWORDS
+    return bool(takes_any and code.co_freevars not in ((), ("__class__",)))
 
 
 def _is_engine(code: CodeType) -> bool:

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 
@@ -9,7 +10,7 @@ from pytest_gpudet._libraries.ops import OpTask
 from pytest_gpudet._libraries.torch.ops import mode
 from pytest_gpudet._libraries.torch.ops.atomics.stage import Reorder
 from pytest_gpudet._libraries.torch.ops.calls import Stage
-from pytest_gpudet._libraries.torch.ops.graph import GraphRecorder
+from pytest_gpudet._libraries.torch.ops.graph.stage import GraphRecorder
 from pytest_gpudet._libraries.torch.ops.pipeline import Pipeline
 from pytest_gpudet._libraries.torch.ops.record import Record
 from pytest_gpudet._libraries.torch.ops.replay import Replay
@@ -38,10 +39,11 @@ def watch(task: OpTask, support: Support) -> Undo | None:
             # On a GPU, backward would run on another thread, where autograd counts its nodes apart.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             mode.run_eagerly(stack, support)
-            for module, (name, method) in _TRITON.items():
-                if module in sys.modules:
-                    launcher = getattr(sys.modules[module], name)
-                    stack.callback(patch(launcher, method, pipeline.launch))
+            launchers = stack.enter_context(ExitStack())
+            for module in _TRITON:
+                mode.once_loaded(
+                    module, stack, partial(_watch_launches, module, pipeline, launchers)
+                )
             stack.callback(patch(torch.cuda.CUDAGraph, "replay", pipeline.replay_graph))
         if pipeline.places is not None:
             stack.callback(pipeline.places.follow_functions())
@@ -50,6 +52,11 @@ def watch(task: OpTask, support: Support) -> Undo | None:
         chosen = mode.Mode if is_eager else mode.ModeThatCompiles
         chosen(pipeline, beside_line_tracer=bool(task.log or task.nodes)).start(stack)
         return stack.pop_all().close
+
+
+def _watch_launches(module: str, pipeline: Pipeline, stack: ExitStack) -> None:
+    name, method = _TRITON[module]
+    stack.callback(patch(getattr(sys.modules[module], name), method, pipeline.launch))
 
 
 def _stages(task: OpTask, support: Support) -> list[Stage]:
@@ -64,7 +71,7 @@ def _stages(task: OpTask, support: Support) -> list[Stage]:
     if task.log is not None:
         stages.append(Record(task.log))
     if task.nodes is not None:
-        stages.append(GraphRecorder(task.nodes))
+        stages.append(GraphRecorder(task.nodes, task.is_paused))
     if task.frozen:
         stages.append(Freeze(task))
     if task.fill is not None:

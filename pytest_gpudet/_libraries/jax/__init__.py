@@ -2,19 +2,22 @@
 
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from pytest_gpudet._libraries.adapter import Library, Parts, Raw
 from pytest_gpudet._libraries.cuda.graphs import require_no_capture
 from pytest_gpudet._libraries.numpy import unpack_array
-from pytest_gpudet._patching.attributes import Undo
+from pytest_gpudet._libraries.ops import UNFOLLOWED, OpTask
+from pytest_gpudet._patching.attributes import Undo, replace
 
 
 class Jax(Library):
     needs = ("Array", "live_arrays")
     preallocates = True
+    records_graph = True
+    _on_read: Callable[[Any], None] | None = None  # while a run's graph is being recorded
 
     def unpack(self, value: Any) -> Raw | Parts | None:
         import numpy as np
@@ -26,7 +29,23 @@ class Jax(Library):
             return Parts([(".key_data", jax.random.key_data(value))])
         if from_gpu := any(device.platform != "cpu" for device in value.devices()):
             require_no_capture()
+        if self._on_read is not None:
+            self._on_read(value)
         return unpack_array(np.asarray(value), borrowed=True, from_gpu=from_gpu)
+
+    def watch_ops(self, task: OpTask) -> Undo | None:
+        if task.nodes is None:  # diagnosis follows JAX by line
+            return None
+        with ExitStack() as stack:
+            try:
+                from pytest_gpudet._libraries.jax.watching import Watcher
+
+                (watcher := Watcher(task.nodes, task.is_paused)).start(stack)
+            except Exception:  # another version of JAX, whose arrays must not pass unseen
+                task.hidden_by.add(UNFOLLOWED)
+                raise
+            stack.callback(replace(self, "_on_read", watcher.take))
+            return stack.pop_all().close
 
     def kernel_name(self, value: Any) -> str | None:
         if type(value).__name__ != "PjitFunction" or str(value.__module__).startswith("jax."):

@@ -9,10 +9,13 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Protocol
 
-from pytest_gpudet._comparing.sketches import digest_of
+import numpy as np
+
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.adapter import Raw
-from pytest_gpudet._libraries.nodes import GENERATOR, Argument, Edge, NodeLog, Site
+from pytest_gpudet._libraries.nodes import GENERATOR, INEXACT, Argument, Edge, NodeLog, Site
+from pytest_gpudet._libraries.ops import UNFOLLOWED
+from pytest_gpudet._libraries.sketches import Summary, digest_of, summarize
 from pytest_gpudet._patching.callers import Place, own_stack
 from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve, statements_of
 from pytest_gpudet._tracing.builder import contents, generator_state
@@ -24,10 +27,13 @@ _IDLE_TURNS = 8  # after which a line that has made nothing is looked at only at
 _SMALL = 2**16  # bytes of an array that is read at every turn. A larger one is, at a few
 _LARGEST = 2**28  # bytes of an array that is read at all
 _LARGEST_INT = 10**7  # a larger one may be a time, an address or a secret
+_MOST_CHECKED = 16  # tensors of one line, for writes that no op shows
 _GLOBAL_DRAWS = ("numpy.random.", "random.", "cupy.random.")
 
 
 class Log(NodeLog, Protocol):
+    last_taken: int  # the latest node that left its library
+
     def find(self, digest: int) -> int | None:
         """Returns the latest node with a digest, if that was made recently."""
 
@@ -36,6 +42,8 @@ class _Turn:
     """A statement in progress."""
 
     def __init__(self, frame: FrameType, statement: Statement, place: Place, number: int) -> None:
+        self.first_node = 0  # the number of nodes when it began
+        self.generator = ""
         self.is_thorough = number <= _IDLE_TURNS or number.bit_count() == 1
         self.frame, self.statement, self.place = frame, statement, place
         self.read: list[tuple[str, Any, int | None]] = []  # each array, with its node if known
@@ -64,6 +72,7 @@ class LineRecorder:
         self._counts: Counter[object] = Counter()
         self._calls: dict[object, tuple[str | None, int]] = {}
         self._shows_ops: dict[type, bool] = {}
+        self._nudged: list[tuple[weakref.ref[Any], Any, Any]] = []  # each before and after
         self._failed = False
 
     def enter(self, frame: FrameType) -> Any:
@@ -92,6 +101,7 @@ class LineRecorder:
                     turn = None
                 except Exception as error:
                     self._failed = True
+                    self._log.hidden_by.add(UNFOLLOWED)
                     problems.note("trace the test's lines", error)
             current, line = following, frame.f_lineno
             return on_event
@@ -114,6 +124,7 @@ class LineRecorder:
         where = f"{frame.f_code.co_filename}:{line}"
         self._counts[site] += 1
         turn = _Turn(frame, statement, Place(where, (*callers, where), op), self._counts[site])
+        turn.first_node = self._log.count
         turn.arguments += (("constant", x) for x in statement.constants if _is_harmless(x))
         for text, node, assigned in statement.names:
             holder = resolve(node.value, frame)[0] if isinstance(node, ast.Subscript) else None
@@ -125,6 +136,7 @@ class LineRecorder:
                 self._read(turn, index.id, resolve(index, frame)[0])
         if op and op.startswith(_GLOBAL_DRAWS) and GENERATOR not in dict(turn.arguments):
             turn.arguments.append((GENERATOR, _global_state(op)))
+            turn.generator = f"{op.rpartition('.')[0]}'s global generator"
         self._turns.append(turn)
         return turn
 
@@ -135,6 +147,7 @@ class LineRecorder:
         elif "Random" in (kind := type(value).__name__) or kind == "Generator":
             if state := generator_state(value):
                 turn.arguments.append((GENERATOR, str(state.digest)[:8]))
+                turn.generator = name.rpartition(".")[0] if turn.place.op and "." in name else name
         elif value is not UNKNOWN:
             for each in _numbers_in(value):
                 is_late = type(each) is float or self._has_ops(each)  # it cannot change meanwhile
@@ -142,12 +155,16 @@ class LineRecorder:
 
     def _has_ops(self, array: Any) -> bool:
         if (kind := type(array)) not in self._shows_ops:
-            watched = {str(x.module.__name__) for x in registry.loaded() if x.shows_ops}
+            watched = {
+                str(x.module.__name__) for x in registry.loaded() if x.shows_ops or x.records_graph
+            }
             self._shows_ops[kind] = any(package_of(each) in watched for each in kind.__mro__)
         return self._shows_ops[kind]
 
     def _node(self, turn: _Turn, name: str, array: Any) -> int | None:
         """Returns the node that an array holds, which is added if nothing that we saw made it."""
+        if self._has_ops(array):
+            return self._look_up(array, turn.place)
         known = self._known(array)
         if known and not turn.is_thorough and _size(array) > _SMALL:
             return known[0]
@@ -162,9 +179,41 @@ class LineRecorder:
             offset = array.ctypes.data - array.base.ctypes.data if hasattr(array, "ctypes") else 0
             view = zlib.crc32(repr((offset // array.itemsize, raw.shape)).encode()) | 1
             site, edges = site._replace(role="view"), [(base[0], view)]
-        node = self._log.find_or_add(site, raw, edges)
-        self._note_node(array, node, digest_of(raw))
+        if edges and self._log.find(digest_of(raw)) is None:
+            node = self._log.add(site, self._summary(raw), edges, noise=INEXACT if known else 0.0)
+        else:
+            node = self._log.add_input(site, self._summary(raw), edges)
+        self._note_node(array, node, self._nudge(array) or digest_of(raw))
         return node
+
+    def _look_up(self, array: Any, place: Place) -> int | None:
+        nodes = (each(array, place) for each in self._log.lookups)
+        return next((each for each in nodes if each is not None), None)
+
+    def _summary(self, raw: Raw | None) -> Summary | None:
+        return summarize(raw, is_wide=self._log.plan.is_exact)
+
+    def _nudge(self, array: Any) -> int | None:
+        """If the plan asks, moves each element by up to one rounding. Returns the new digest."""
+        if not self._log.plan.nudges or type(array) is not np.ndarray or array.dtype.kind != "f":
+            return None
+        if not (array.flags.writeable and array.flags.owndata):
+            return None
+        before = array.copy()
+        steps = np.random.default_rng(self._log.count).integers(-1, 2, array.shape)
+        with np.errstate(all="ignore"):
+            is_rounded = np.isfinite(array) & (array != np.rint(array))  # counts must stay whole
+            np.add(array, steps * np.spacing(array), out=array, where=is_rounded, casting="unsafe")
+        self._nudged = [each for each in self._nudged if each[0]() is not None]
+        self._nudged.append((weakref.ref(array), before, array.copy()))
+        return digest_of(raw) if (raw := _raw(array)) else None
+
+    def undo_nudges(self) -> None:
+        """Puts back the arrays that outlive the run, such as its inputs."""
+        for reference, before, after in reversed(self._nudged):
+            if (array := reference()) is not None and array.shape == after.shape:
+                np.copyto(array, before, where=array == after)
+        self._nudged.clear()
 
     def _known(self, array: Any) -> tuple[int, int] | None:
         known = self._nodes.get(id(array))
@@ -179,10 +228,18 @@ class LineRecorder:
         while self._turns and self._turns.pop() is not turn:
             pass
         statement = turn.statement
+        if statement.calls and turn.first_node == self._log.count:
+            self._check_for_writes(turn)
         for _, node, assigned in statement.names:
             if assigned or statement.stores or (statement.hides and statement.calls):
                 target = node.value if isinstance(node, ast.Subscript) else node
                 self._add_new(turn, resolve(target, turn.frame)[0], floats=assigned)
+
+    def _check_for_writes(self, turn: _Turn) -> None:
+        """A line that ran no op may have given tensors to a kernel that writes to their memory."""
+        if len(tensors := [x for _, x, _ in turn.read if self._has_ops(x)]) <= _MOST_CHECKED:
+            for each in tensors:
+                self._look_up(each, turn.place)
 
     def _note_arguments(self, frame: FrameType, caller: _Turn) -> None:
         """Gives the caller's line the arrays that it has just worked out for this call."""
@@ -223,6 +280,9 @@ class LineRecorder:
                 is_new and ((site, node) in self._early or turn.updates_from(node))
             ):
                 node = self._add(turn, raw)
+                if type(array) is float and self._log.last_taken >= 0 and turn.read:
+                    self._log.note_number(array, node)
+                digest = self._nudge(array) or digest
                 if turn.is_thorough:
                     self._early.add((site, node))
             else:  # it takes its number all the same, or those of the rest would shift
@@ -243,9 +303,11 @@ class LineRecorder:
             if node is not None:
                 edges.append((node, 0))
                 names.append(name)
-        number = turn.next_output()
-        site = Site(turn.place, "line", number, tuple(names[:8]), form=turn.statement.form)
-        return self._log.add(site, raw, edges, tuple(arguments))
+        if (taken := self._log.last_taken) >= turn.first_node and (taken, 0) not in edges:
+            edges.append((taken, 0))  # as in `loss.item() / count`
+        site = Site(turn.place, "line", turn.next_output(), tuple(names[:8]))
+        site = site._replace(form=turn.statement.form, generator=turn.generator)
+        return self._log.add(site, self._summary(raw), edges, tuple(arguments), INEXACT)
 
 
 def _name(node: ast.expr) -> str:

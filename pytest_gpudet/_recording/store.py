@@ -4,6 +4,7 @@ docs/compare.md describes the format. Nothing in a file is ever run.
 """
 
 import json
+import math
 import struct
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,17 +14,31 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
-from pytest_gpudet._comparing.graph import Chunk, Detail, Graph, Output, joined
-from pytest_gpudet._comparing.sketches import COLUMNS
 from pytest_gpudet._libraries.nodes import Role, Site, Update
+from pytest_gpudet._libraries.sketches import COLUMNS, NO_ROWS
 from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._recording.graph import (
+    MEASURES,
+    Chunk,
+    Detail,
+    Ending,
+    Graph,
+    Output,
+    Standing,
+    joined,
+)
 
-FORMAT = 1
+FORMAT = 2
 _Read = TypeVar("_Read")
 _MAGIC = b"gpudet trace "
 _HEAD = struct.Struct("<III")  # a frame's length, the checksum of that length, and its own
+_LFS_POINTER = b"version https://git-lfs"
 _LARGEST_FRAME = 2**28  # bytes, once it is unpacked
-_COLUMNS = ("<u4", "<u4", "<u8", "<u4", "<f8", "<u4", "<u4")  # as in `Chunk`
+# A file may unpack to this many bytes and this many times its size. Real traces reach about 20.
+_FREE_BYTES, _LARGEST_RATIO = 2**25, 100
+_COLUMNS = ("<u4", "<u4", "<u8", "<u4", "<f8", "<u4", "<u4", "<f8", "<f4", "<u4", "<u4")
+"""As in `Chunk`. Format 1 ends after the seventh, and so does a trace with no exact values."""
+_REAL_COLUMNS = 7
 _WRONG_KIND = (TypeError, LookupError, AttributeError)
 _MALFORMED = (*_WRONG_KIND, ValueError, OverflowError, RecursionError, zlib.error)
 
@@ -38,12 +53,14 @@ class Header(NamedTuple):
     base_seed: int
     rank: int | None
     environment: Mapping[str, str]  # the versions of Python and of the libraries
+    most_rows: int = 0  # that a node keeps of its exact value. With 0 there are no exact values
 
 
 class Writer:
     def __init__(self, path: Path, header: Header, shorten: Callable[[str], str]) -> None:
         """`shorten` takes all that is absolute out of a `file:line`."""
         self._shorten = shorten
+        self._kinds = _COLUMNS if header.most_rows else _COLUMNS[:_REAL_COLUMNS]
         path.unlink(missing_ok=True)  # so that no link leads us to another's file
         self._file = path.open("xb", buffering=0)
         self._file.write(_MAGIC + b"%d\n" % FORMAT)
@@ -51,18 +68,26 @@ class Writer:
 
     def add(self, chunk: Chunk) -> None:
         sites = [[*each.place.shortened(self._shorten), *each[1:]] for each in chunk.sites]
-        counts = {"nodes": len(chunk.site), "edges": len(chunk.edges)}
+        counts = {"nodes": len(chunk.site), "edges": len(chunk.edges), "rows": len(chunk.rows)}
         tables = {"sites": sites, "details": chunk.details, "updates": chunk.updates}
         # With the first bytes of all numbers together, and so on, they pack far better.
         columns = (
-            np.ascontiguousarray(x, kind) for x, kind in zip(chunk[3:], _COLUMNS, strict=True)
+            np.ascontiguousarray(x, kind) for x, kind in zip(chunk[3:], self._kinds, strict=False)
         )
         planes = (x.reshape(-1).view(np.uint8).reshape(-1, x.itemsize).T for x in columns)
         self._frame(counts | tables, b"".join(each.tobytes() for each in planes))
 
-    def end(self, outputs: Sequence[Output], hidden_by: Sequence[str], *, is_whole: bool) -> None:
-        rows = [each[:6] for each in outputs]
-        self._frame({"results": rows, "hidden_by": hidden_by, "whole": is_whole})
+    def end(
+        self,
+        outputs: Sequence[Output],
+        hidden_by: Sequence[str],
+        ending: Ending,
+        versions: Mapping[str, str],
+    ) -> None:
+        rows = [each[:8] for each in outputs]
+        self._frame(
+            {"results": rows, "hidden_by": hidden_by, "ending": ending, "versions": versions}
+        )
 
     def close(self) -> None:
         self._file.close()
@@ -82,17 +107,23 @@ def read_header(path: Path) -> Header:
 
 
 def read(path: Path) -> tuple[Header, Graph]:
-    return _read(path, lambda frames: (_header(next(frames)[0]), _graph(frames)))
+    def parse(frames: Iterator[tuple[Any, bytes]]) -> tuple[Header, Graph]:
+        header = _header(next(frames)[0])
+        graph = replace(_graph(frames, header.most_rows > 0), most_rows=header.most_rows)
+        return header, graph if header.most_rows else graph.without_exact_values()
+
+    return _read(path, parse)
 
 
 def _read(path: Path, parse: Callable[[Iterator[tuple[Any, bytes]]], _Read]) -> _Read:
     try:
         with path.open("rb") as file:
             line = file.readline(32)
+            refuse_pointer(line, path)
             if not line.startswith(_MAGIC):
                 raise TraceError(f"{path} is damaged, or is no trace")
             require_format(int(line[len(_MAGIC) :]), path)
-            return parse(_frames(file))
+            return parse(_frames(file, path))
     except OSError as error:
         raise TraceError(f"cannot read {path}: {error.strerror}") from None
     except StopIteration:
@@ -101,26 +132,40 @@ def _read(path: Path, parse: Callable[[Iterator[tuple[Any, bytes]]], _Read]) -> 
         raise TraceError(f"{path} is damaged") from None
 
 
+def refuse_pointer(start: bytes, path: Path) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise TraceError(f"{path} is a Git LFS pointer. Run `git lfs pull` to fetch the file")
+
+
 def require_format(number: int, path: Path) -> None:
     if number > FORMAT:
         raise TraceError(
             f"{path} has format {number}, and this release reads up to {FORMAT}. Upgrade "
             "pytest-gpudet, since a newer one wrote it"
         )
-    _require(number == FORMAT)
+    _require(number >= 1)
 
 
-def _frames(file: BinaryIO) -> Iterator[tuple[Any, bytes]]:
+def _frames(file: BinaryIO, path: Path) -> Iterator[tuple[Any, bytes]]:
     """Yields each frame that was written whole. A crash may have cut the last one short."""
+    room = _FREE_BYTES
     while len(head := file.read(_HEAD.size)) == _HEAD.size:
         length, of_length, of_body = _HEAD.unpack(head)
         _require(zlib.crc32(head[:4]) == of_length and length <= _LARGEST_FRAME)
         if len(body := file.read(length)) < length:
             return
         _require(zlib.crc32(body) == of_body)
+        room += _LARGEST_RATIO * length
         unpacker = zlib.decompressobj()
-        fields, _, columns = unpacker.decompress(body, _LARGEST_FRAME).partition(b"\n")
+        unpacked = unpacker.decompress(body, min(room, _LARGEST_FRAME))
+        if unpacker.unconsumed_tail or len(unpacked) == room:
+            raise TraceError(
+                f"{path} unpacks to far more than a trace of its size can hold (over "
+                f"{_LARGEST_RATIO} times as much), so it is damaged or was not written by gpudet"
+            )
         _require(unpacker.eof)
+        room -= len(unpacked)
+        fields, _, columns = unpacked.partition(b"\n")
         yield json.loads(fields), columns
 
 
@@ -150,46 +195,70 @@ def _header(fields: Any) -> Header:
     rank = None if fields["rank"] is None else _whole(fields["rank"])
     environment = {_text(name): _text(value) for name, value in fields["environment"].items()}
     seeds = _whole(fields["seed"], 2**32), _whole(fields["base_seed"], 2**32)
-    return Header(_text(fields["name"]), *seeds, rank, environment)
+    return Header(
+        _text(fields["name"]), *seeds, rank, environment, _whole(fields.get("most_rows", 0))
+    )
 
 
-def _graph(frames: Iterator[tuple[Any, bytes]]) -> Graph:
+def _graph(frames: Iterator[tuple[Any, bytes]], is_exact: bool) -> Graph:
     chunks: list[Chunk] = []
     nodes = sites = 0
     for fields, columns in frames:
         if "results" in fields:
-            outputs = list(map(_output, fields["results"]))
-            hidden_by = frozenset(map(_text, fields["hidden_by"]))
-            graph = replace(joined(chunks), outputs=outputs, hidden_by=hidden_by)
-            return replace(graph, is_cut_short=not fields["whole"])
-        chunks.append(chunk := _chunk(fields, columns, nodes, sites))
+            return _ended(joined(chunks), fields)
+        chunks.append(chunk := _chunk(fields, columns, nodes, sites, is_exact))
         nodes, sites = nodes + len(chunk.site), sites + len(chunk.sites)
-    return replace(joined(chunks), is_cut_short=True)
+    return replace(joined(chunks), ending="crashed")
 
 
-def _chunk(fields: Any, data: bytes, first: int, known_sites: int) -> Chunk:
+def _ended(graph: Graph, fields: Any) -> Graph:
+    outputs = [_output(each, len(graph)) for each in fields["results"]]
+    if "whole" in fields:  # format 1, which knew a result's node only by its digest
+        outputs = [x._replace(node=graph.latest.get(x.digest)) for x in outputs]
+        # Only `--steps` ends a run just after a step.
+        has_stopped = graph.ends[-1:] == [len(graph)]
+        ending = "returned" if fields["whole"] else "stopped" if has_stopped else "crashed"
+        fields = {**fields, "ending": ending, "versions": {}}
+    _require(fields["ending"] in get_args(Ending))
+    return replace(
+        graph,
+        outputs=outputs,
+        hidden_by=frozenset(map(_text, fields["hidden_by"])),
+        ending=fields["ending"],
+        versions={_text(name): _text(value) for name, value in fields["versions"].items()},
+    )
+
+
+def _chunk(fields: Any, data: bytes, first: int, known_sites: int, is_exact: bool) -> Chunk:
     nodes, edges, start, columns = _whole(fields["nodes"]), _whole(fields["edges"]), 0, []
-    for kind, count in zip(_COLUMNS, (*[nodes] * 4, nodes * COLUMNS, edges, edges), strict=True):
-        width = np.dtype(kind).itemsize
+    shapes = [(nodes,)] * 4 + [(nodes, COLUMNS), (edges,), (edges,)]
+    if is_exact:
+        shapes += [(nodes, COLUMNS), (nodes, MEASURES), (nodes,), (_whole(fields["rows"]),)]
+    for kind, shape in zip(_COLUMNS, shapes, strict=False):
+        width, count = np.dtype(kind).itemsize, math.prod(shape)
         planes = np.frombuffer(data, np.uint8, count * width, start).reshape(width, count)
-        columns.append(np.ascontiguousarray(planes.T).view(kind).reshape(-1))
+        columns.append(np.ascontiguousarray(planes.T).view(kind).reshape(shape))
         start += count * width
-    site, detail, digest, counts, sketch, back, views = columns
+    if not is_exact:
+        measures = np.zeros((nodes, MEASURES), np.float32)
+        columns += [columns[4], measures, np.zeros(nodes, np.uint32), NO_ROWS]
     sites, details = list(map(_site, fields["sites"])), list(map(_detail, fields["details"]))
-    _require((site < known_sites + len(sites)).all() and (detail < len(details)).all())
-    _require(counts.sum() == edges and back.all())
-    _require((back <= np.repeat(np.arange(first, first + nodes), counts)).all())
     updates = [_update(each, first + nodes) for each in fields["updates"]]
-    rows = sketch.reshape(nodes, COLUMNS)
-    return Chunk(sites, details, updates, site, detail, digest, counts, rows, back, views)
+    chunk = Chunk(sites, details, updates, *columns)
+    _require((chunk.site < known_sites + len(sites)).all() and (chunk.detail < len(details)).all())
+    _require(chunk.counts.sum() == edges and chunk.row_counts.sum() == len(chunk.rows))
+    own = np.repeat(np.arange(first, first + nodes), chunk.counts)
+    _require(chunk.edges.all() and (chunk.edges <= own).all())
+    return chunk
 
 
 def _site(row: Any) -> Site:
-    where, stack, op, phase, module, role, output, names, on, bits, form = row
+    where, stack, op, phase, module, role, output, names, on, bits, form, *generator = row
     _require(role in get_args(Role))
     place = Place(_maybe(where), tuple(map(_text, stack)), *map(_maybe, (op, phase, module)))
     names = tuple(map(_text, names))
-    return Site(place, role, _whole(output), names, _text(on), _whole(bits, 64), _whole(form))
+    site = Site(place, role, _whole(output), names, _text(on), _whole(bits, 64), _whole(form))
+    return site._replace(generator=_text(generator[0])) if generator else site
 
 
 def _detail(row: Any) -> Detail:
@@ -211,12 +280,15 @@ def _update(row: Any, count: int) -> Update:
     )
 
 
-def _output(row: Any) -> Output:
-    name, dtype, shape, digest, sketch, standing = row
-    _require(
-        standing in ("given", "checked", "held") and (sketch is None or len(sketch) == COLUMNS)
-    )
-    numbers = sketch and list(map(float, sketch))
-    return Output(
-        _text(name), _text(dtype), tuple(map(_whole, shape)), _whole(digest), numbers, standing
-    )
+def _output(row: Any, count: int) -> Output:
+    name, dtype, shape, digest, sketch, standing, *added = row
+    node, unmasked = added or (None, None)  # format 1 lacks them
+    _require(standing in get_args(Standing))
+    described = _text(name), _text(dtype), tuple(map(_whole, shape)), _whole(digest)
+    node = None if node is None else _whole(node, count)
+    return Output(*described, _sketch(sketch), standing, node, _sketch(unmasked))
+
+
+def _sketch(numbers: Any) -> list[float] | None:
+    _require(numbers is None or len(numbers) == COLUMNS)
+    return None if numbers is None else list(map(float, numbers))

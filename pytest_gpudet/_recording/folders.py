@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xxhash
 
-from pytest_gpudet._comparing.store import FORMAT, TraceError, require_format
+from pytest_gpudet._recording.store import FORMAT, TraceError, refuse_pointer, require_format
 
 MARKER = "gpudet-traces.json"
 _SUFFIX = ".trace"
@@ -26,7 +26,8 @@ class Folder:
         if not marker.is_file():
             raise TraceError(f"{path} holds no traces: it has no {MARKER}")
         try:
-            fields = json.loads(marker.read_bytes())
+            refuse_pointer(text := marker.read_bytes(), marker)
+            fields = json.loads(text)
             require_format(fields["format"], marker)
             if type(seed := fields["seed"]) is not int or not 0 <= seed < 2**32:
                 raise ValueError

@@ -1,0 +1,92 @@
+"""Record one call of a function, and measure its results against another call's."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from pytest_gpudet._comparing import elements
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.nodes import Plan
+from pytest_gpudet._patching.attributes import together
+from pytest_gpudet._patching.callers import call_for_user
+from pytest_gpudet._recording.graph import Graph, Output
+from pytest_gpudet._recording.recording import Recording
+from pytest_gpudet._values.recorder import Recorder, Values
+
+Arrays: TypeAlias = dict[str, tuple[Any, str]]
+"""The elements and the dtype of each result, by its name."""
+
+
+class Call(NamedTuple):
+    function: Callable[[], object]
+    plan: Plan
+    graph: Graph
+    result: object
+
+    @property
+    def real(self) -> Arrays:
+        return real_arrays(self.graph.outputs)
+
+    @property
+    def exact(self) -> Arrays:
+        known = (each for each in self.graph.outputs if each.exact is not None)
+        return self.real | {each.name: (each.exact, each.dtype) for each in known}
+
+
+def positions() -> Callable[[], object]:
+    """Returns what puts each generator where it is now, as often as it is called."""
+    states = [(each.source, each.source.get_state()) for each in registry.loaded() if each.source]
+    return together(*(partial(source.set_state, state) for source, state in states))
+
+
+@contextmanager
+def rewound() -> Iterator[None]:
+    """Puts each generator back after the block, and those that load within it to their start."""
+    __tracebackhide__ = True
+    with registry.overlay("rewind", lambda x: x.source.checkpoint() if x.source else None):
+        yield
+
+
+def traced(function: Callable[[], object], plan: Plan) -> Call:
+    __tracebackhide__ = True
+    recording, depth = Recording(plan), registry.import_depth
+    with recording.watching(lambda: registry.import_depth > depth):
+        values = _values(result := call_for_user(function, ()))
+    return Call(function, plan, recording.graph(recording.outputs.of(values)), result)
+
+
+def outputs_of(result: object) -> list[Output]:
+    """Returns the results of a call that was not recorded."""
+    return Recording(Plan()).outputs.of(_values(result))
+
+
+def _values(result: object) -> Values:
+    __tracebackhide__ = True
+    if result is None:
+        raise TypeError("assert_equivalent compares what its functions return, and one gave None")
+    (recorder := Recorder()).add("result", result, registry.loaded())
+    return recorder.values
+
+
+def real_arrays(outputs: Any) -> Arrays:
+    return {each.name: (each.real, each.dtype) for each in outputs if each.real is not None}
+
+
+def distances(one: Arrays, other: Arrays) -> dict[str, float]:
+    """Returns the relative distance between the results of each name."""
+    return {name: gap / (norm or 1.0) for name, (gap, norm) in _gaps(one, other).items()}
+
+
+def overall(one: Arrays, other: Arrays) -> float:
+    """Returns the relative distance between all the results, taken as one array."""
+    found = _gaps(one, other).values()
+    apart = math.hypot(*(gap for gap, _ in found)) / (math.hypot(*(x for _, x in found)) or 1.0)
+    return min(apart, 2.0)
+
+
+def _gaps(one: Arrays, other: Arrays) -> dict[str, tuple[float, float]]:
+    return {
+        name: elements.gap_and_norm(*x, *other[name]) for name, x in one.items() if name in other
+    }

@@ -1,0 +1,114 @@
+"""Say where a run's own error arises, and whether the run loses digits that it need not lose."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from pytest_gpudet._comparing import limits
+from pytest_gpudet._comparing.index import NONE
+from pytest_gpudet._comparing.limits import FAULTY_LOSS, FEW, MARGIN
+from pytest_gpudet._comparing.noise import Side
+from pytest_gpudet._comparing.pairing import Pairing
+from pytest_gpudet._libraries.nodes import deepest_line
+from pytest_gpudet._libraries.sketches import LENGTH
+from pytest_gpudet._recording.graph import MEAN_ERROR
+
+
+class Loss(NamedTuple):
+    """An op that magnifies rounding until most digits are gone, and the op that rounded."""
+
+    shows: int
+    arises: int
+
+
+class Budget:
+    """Divides the error of some nodes among the ops whose rounding made it.
+
+    Each op keeps what its own rounding can have added, and passes the rest to its inputs in
+    proportion to their squared errors. That is an estimate, which a rerun can put to the test.
+    """
+
+    def __init__(self, side: Side, weights: Mapping[int, float]) -> None:
+        self._side, graph, error = side, side.graph, side.error
+        self.through: dict[int, float] = defaultdict(float)  # the share that passes each node
+        self.own: dict[int, float] = {}  # and the share that arises there
+        for node, weight in weights.items():
+            self.through[node] += weight / (sum(weights.values()) or 1.0)
+        for node in range(max(weights, default=-1), -1, -1):
+            if not (share := self.through.get(node)) or not error[node]:
+                continue
+            squares = {each: error[each] ** 2 for each in graph.inputs(node)}
+            added = 1 - max(squares.values(), default=0.0) / error[node] ** 2
+            most = (side.unit[node] / error[node]) ** 2 if any(squares.values()) else 1.0
+            own = (
+                1.0 if error[node] >= 2 and added > 0 else max(min(added, most), 0.0)
+            )  # an overflow
+            self.own[node] = share * own
+            for each, square in squares.items():
+                self.through[each] += share * (1 - own) * square / (sum(squares.values()) or 1.0)
+
+    def lines(self) -> list[tuple[str, float]]:
+        """Returns each line with its share, the largest first."""
+        found: Counter[str] = Counter()
+        for node, share in self.own.items():
+            if line := deepest_line(self._side.graph.site_of(node).place):
+                found[line] += share  # type: ignore[assignment]
+        return [each for each in found.most_common() if each[1]]
+
+    def costliest(self, line: str) -> int:
+        site_of = self._side.graph.site_of
+        return max(
+            (x for x in self.own if deepest_line(site_of(x).place) == line),
+            key=self.own.__getitem__,
+        )
+
+
+def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | None:
+    """Finds an op at which one run loses most of its digits, where the other run does not.
+
+    `precision` is the coarsest that either run uses. Only the first step counts, since training
+    magnifies any rounding. The mean error decides, since a few flipped choices hardly move it.
+    """
+    side, other, graph = pairing.a, pairing.b, pairing.a.graph
+    errors, faulty = graph.measures[:, MEAN_ERROR].tolist(), precision**FAULTY_LOSS
+    is_mixed = max(other.precision, default=0.0) != max(side.precision, default=0.0)
+    end = min(graph.ends[:1] or [len(graph)])
+    for node in sorted(each for each in graph.ancestors(results) if each < end):
+        error = 2.0 if side.error[node] >= 2 else errors[node]
+        if error <= faulty or not side.unit[node] or side.is_swamped(node):
+            continue
+        if graph.exact[node, LENGTH] < limits.CLOSE * side.norm[node]:  # it is zero, and all noise
+            continue
+        # Any sum may cancel by chance. A finer run then loses as many digits, but has more.
+        is_chance = graph.size[node] < FEW or graph.site_of(node).place.phase == "backward"
+        if (partner := pairing.partner[node]) != NONE and MARGIN * other.error[
+            partner
+        ] > side.error[node]:
+            continue
+        if _has_accumulated(side, node, error) or (
+            not (is_mixed and is_chance and error < 2) and _has_jumped(side, node, error, errors)
+        ):
+            budget = Budget(side, {node: 1.0})
+            lines = budget.lines()
+            return Loss(node, budget.costliest(lines[0][0]) if lines else node)
+    return None
+
+
+def _has_jumped(side: Side, node: int, error: float, errors: list[float]) -> bool:
+    given = [2.0 if side.error[x] >= 2 else errors[x] for x in side.graph.inputs(node)]
+    return error > MARGIN**2 * max([side.unit[node] / MARGIN, *given]) or error >= 2 > max(
+        given, default=0
+    )
+
+
+def _has_accumulated(side: Side, node: int, error: float) -> bool:
+    """Tells whether one line has rounded a running total often enough to explain its error."""
+    graph, count = side.graph, 0
+    line, shape = graph.site_of(node).place.stack, graph.detail_of(node).shape
+    while side.error[node] > MARGIN * side.unit[node] and (inputs := graph.inputs(node)):
+        node = max(inputs, key=side.error.__getitem__)
+        if (graph.site_of(node).place.stack, graph.detail_of(node).shape) != (line, shape):
+            return False
+        count += 1
+    return count >= FEW and error <= count * side.unit[node] and not math.isinf(error)

@@ -1,0 +1,162 @@
+"""Pair each node of one run with the node of another that has the same exact value.
+
+Nodes are paired by their contents, so the two runs may be any code. Where both apply the same op to
+arrays that agree, the outputs agree too, even if that op magnifies what little rounding is left.
+"""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+
+from pytest_gpudet._comparing import limits
+from pytest_gpudet._comparing.index import NONE
+from pytest_gpudet._comparing.limits import CLOSE, FLOAT64, GROWTH, MARGIN
+from pytest_gpudet._comparing.noise import Side, distance, tolerance
+from pytest_gpudet._libraries.nodes import Argument
+
+_MOST_ALIKE = 8  # nodes that one op made of the same inputs, which are tried in turn
+
+
+class Pairing:
+    """Its lists have an entry for each node of `a`."""
+
+    def __init__(self, a: Side, b: Side, floor: float = 0.0) -> None:
+        """Nodes within `floor` of each other agree, whatever rounding explains."""
+        self.a, self.b, self._floor = a, b, floor
+        count = len(a.graph)
+        self.partner = [NONE] * count
+        self.distance = [0.0] * count  # from its partner, or else the largest among its inputs
+        self.slack = [0.0] * count  # the largest change on its way that would have gone unseen
+        self.change = [0.0] * count  # the size of a certain change on its way that is not undone
+        self._made: dict[object, list[int]] = defaultdict(list)
+        for node in b.live:
+            inputs = (b.twin[each] for each in b.graph.inputs(node))
+            self._made[b.op[node], *inputs, *b.graph.views_of(node)].append(node)
+        self._noisiest = max(b.noise, default=0.0)
+        self._position = 0  # in `b`, of the latest partner
+        for node in range(count):
+            self._visit(node)
+
+    def agree(self, node: int, other: int) -> bool:
+        partner = self.partner[node]
+        return partner != NONE and self.b.twin[partner] == self.b.twin[other]
+
+    def _visit(self, node: int) -> None:
+        a, inputs = self.a, self.a.graph.inputs(node)
+        if (same := self.b.first.get(a.keys[node])) is not None:
+            self.partner[node] = same
+            return
+        if inputs:
+            self.distance[node] = max([self.distance[each] for each in inputs])
+            self.slack[node] = max([self.slack[each] for each in inputs])
+            self.change[node] = max([self.change[each] for each in inputs])
+        is_swamped = a.is_swamped(node)
+        if all(self.partner[each] != NONE for each in inputs):
+            if self._pair_by_op(node, inputs, is_swamped):
+                return
+        elif is_swamped and not all(self.partner[x] != NONE or a.is_constant[x] for x in inputs):
+            return
+        self._pair_by_contents(node, inputs, is_swamped)
+
+    def _limit(self, node: int, other: int) -> float:
+        """Before a node is paired, its `distance` is that of its inputs."""
+        is_exact = max(self.a.noise[node], self.b.noise[other]) <= FLOAT64
+        growth = (MARGIN**2 if is_exact else MARGIN) if self.a.unit[node] else 0
+        inherited = growth * self.distance[node]
+        return max(tolerance(self.a, node, self.b, other), inherited, self._floor)
+
+    def _pair(self, node: int, other: int, apart: float, is_swamped: bool) -> None:
+        self.partner[node], self.change[node], self._position = other, 0.0, other
+        if apart == apart and not is_swamped:
+            self.distance[node] = apart
+
+    def _pair_by_op(self, node: int, inputs: list[int], is_swamped: bool) -> bool:
+        """Looks for what the other run's same op made of the partners of the inputs."""
+        a, b = self.a, self.b
+        partners = (b.twin[self.partner[each]] for each in inputs)
+        alike = self._made.get((a.op[node], *partners, *a.graph.views_of(node)), [])
+        if len(alike) > _MOST_ALIKE:
+            start = max(bisect_left(alike, self._position) - _MOST_ALIKE // 2, 0)
+            alike = alike[start : start + _MOST_ALIKE]
+        changes = []
+        for apart, other in sorted((distance(a, node, b, each), each) for each in alike):
+            if changed_arguments(a, node, b, other):
+                changes.append(apart if apart == apart else 1.0)
+                continue
+            is_same_call = a.graph.detail_of(node)[1:] == b.graph.detail_of(other)[1:]
+            is_unread = apart != apart and not (a.norm[node] and b.norm[other])
+            if apart <= self._limit(node, other) or (
+                is_same_call and (is_unread or self._is_magnified(node, inputs, other, apart))
+            ):
+                self._pair(node, other, apart, is_swamped)
+                return True
+        if changes and inputs and min(changes) > self._floor:
+            self.change[node] = min(*changes, 1.0)
+        return False
+
+    def _is_magnified(self, node: int, inputs: list[int], other: int, apart: float) -> bool:
+        """Tells whether the difference between two calls' inputs explains that of their outputs."""
+        a, given = self.a, self.distance[node]
+        if not given or not apart < math.inf:
+            return False
+        if apart <= GROWTH * given:
+            return True
+        if max(a.noise[node], self.b.noise[other]) <= FLOAT64 and a.precision[node] > FLOAT64:
+            return False  # its own error has shown how sensitive it is
+        if a.graph.site_of(node).role == "op" or not a.unit[node]:  # it may round, divide or choose
+            return True
+        return apart * a.norm[node] <= GROWTH * max(self.distance[x] * a.norm[x] for x in inputs)
+
+    def _pair_by_contents(self, node: int, inputs: list[int], is_swamped: bool) -> None:
+        a, b, size = self.a, self.b, self.a.graph.size[node]
+        noise = max(a.noise[node], self._noisiest) if a.unit[node] else FLOAT64
+        widest = limits.tolerance(noise, max(noise * a.gain(node), a.dropped[node]), size)
+        radius = max(widest, MARGIN**2 * self.distance[node], self._floor) * a.norm[node]
+        other, _ = b.index.nearest(a.graph.exact[node].tolist(), size, radius, self._position)
+        if other == NONE:
+            return
+        apart, limit = distance(a, node, b, other), self._limit(node, other)
+        if not apart <= min(limit, 1 / MARGIN):
+            if a.is_input[node] and b.is_input[other] and apart < 1 / MARGIN:
+                self.change[node] = apart
+            return
+        change = self.change[node] or self._change_of_input(node, inputs, other)
+        if change and apart > max(change / MARGIN**2, self._floor):  # it has not been undone
+            self.change[node] = change
+            return
+        self._pair(node, other, apart, is_swamped)
+        self.slack[node] = max(self.slack[node], limit)
+
+    def _change_of_input(self, node: int, inputs: list[int], other: int) -> float:
+        """Measures the one input that differs between two calls of an op, before noise hides it."""
+        a, b, theirs = self.a, self.b, self.b.graph.inputs(other)
+        if a.op[node] != b.op[other] or len(inputs) != len(theirs):
+            return 0.0
+        unlike = [(x, y) for x, y in zip(inputs, theirs, strict=True) if not self.agree(x, y)]
+        if len(unlike) != 1 or a.is_constant[x := unlike[0][0]]:
+            return 0.0
+        apart, limit = distance(a, x, b, y := unlike[0][1]), max(tolerance(a, x, b, y), CLOSE)
+        return min(apart, 1.0) if apart > max(limit, MARGIN * self.distance[x]) else 0.0
+
+
+def changed_arguments(a: Side, node: int, b: Side, other: int) -> list[tuple[Argument, Argument]]:
+    """Returns the arguments that surely make two calls of an op differ: numbers, modes and seeds.
+
+    Whole numbers and lists are left out, since axes and sizes can be written in several ways.
+    """
+    mine, theirs = a.graph.detail_of(node).arguments, b.graph.detail_of(other).arguments
+    if mine == theirs:
+        return []
+    followed = a.graph.site_of(node).names  # numbers that came from arrays are inputs
+    pairs = zip(mine, theirs, strict=False)
+    return [
+        (x, y) for x, y in pairs if x[0] == y[0] and x[0] not in followed and _differ(x[1], y[1])
+    ]
+
+
+def _differ(x: object, y: object) -> bool:
+    if isinstance(x, str) and isinstance(y, str):
+        return x != y and x.isalnum()
+    if isinstance(x, int | float) and isinstance(y, int | float) and float in (type(x), type(y)):
+        return x == x and not math.isclose(x, y, rel_tol=CLOSE)
+    return False

@@ -1,0 +1,261 @@
+"""Turn a finding in two graphs into a place that a person can go to."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from pytest_gpudet._comparing import reasons
+from pytest_gpudet._comparing.digits import Loss
+from pytest_gpudet._comparing.frontier import LONGEST_STRETCH, Finding, lines_of
+from pytest_gpudet._comparing.index import NONE
+from pytest_gpudet._comparing.noise import Side, distance
+from pytest_gpudet._comparing.pairing import Pairing, changed_arguments
+from pytest_gpudet._comparing.parting import NOWHERE, Parting
+from pytest_gpudet._comparing.results import Pair
+from pytest_gpudet._comparing.verdict import Judged
+from pytest_gpudet._libraries.nodes import GENERATOR, deepest_line
+from pytest_gpudet._libraries.sketches import gap, significand_bits
+from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._recording.graph import ERROR, NO_DIGEST, Graph
+
+_FARTHEST_USE = 100_000  # nodes after a weight is made, among which its module is sought
+
+
+def nodes_of(pairs: Sequence[Pair], pairing: Pairing) -> list[tuple[int, int]]:
+    """Returns the nodes of some results. Where Python made those, the last numbers it was given."""
+    nodes = [(x.node, y.node) for x, y in pairs if x.node is not None and y.node is not None]
+    if nodes:
+        return nodes
+    numbers = [
+        [n for n in range(len(x.graph)) if x.graph.site_of(n).role == "number"]
+        for x in (pairing.a, pairing.b)
+    ]
+    return [each for each in zip(*numbers, strict=False) if not pairing.agree(*each)]
+
+
+def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[int, int]) -> Parting:
+    here, there, is_change = pairing.a.graph, pairing.b.graph, found.verdict == "differs"
+    finding, remarks = _to_moved_generator(finding, here, there) if is_change else (finding, ())
+    place, other = place_of(here, finding.here), place_of(there, finding.there)
+    if finding.here and finding.there and (name := here.site_of(finding.here[0]).generator):
+        remarks = (f"The generator is {name}.", *remarks)
+    graph, nodes = (here, finding.here) if finding.here else (there, finding.there)
+    if not finding.here:
+        place = other._replace(where=None, stack=())
+    site = graph.site_of(nodes[-1])
+    if place.module is None and place.phase == "forward" and len(nodes) <= 2:
+        place = place._replace(module=_module_that_holds(graph, nodes[-1]))
+    position = finding.here[0] if finding.here else finding.ends[0] if finding.ends else 0
+    step = graph.step_of(nodes[-1]) + offsets[graph is not here]
+    earlier = [n for n in range(position) if here.site_of(n).role in ("op", "kernel", "line")]
+    agreeing = [n for n in earlier if pairing.partner[n] != NONE]
+    same = sum(here.digest[n] in there.latest for n in agreeing)
+    is_explained = is_change and _is_explained(finding, pairing)
+    return replace(
+        found,
+        place=place,
+        other=other,
+        on=site.on if len(nodes) == 1 else "",
+        step=step if graph.updates or site.place.phase else None,
+        distance=_distance(finding, pairing, is_change),
+        why=reasons.why(here, there, finding, is_rounding=not is_change),
+        is_explained=is_explained,
+        is_confirmed=is_change and _is_plain(finding, here, there),
+        same_ops=same,
+        rounded_ops=len(agreeing) - same,
+        position=step if found.axis == "step" else position,
+        remarks=(*found.remarks, *remarks),
+    )
+
+
+def _distance(finding: Finding, pairing: Pairing, is_change: bool) -> float | None:
+    if finding.ends is None:
+        return None
+    a, b, (node, other) = pairing.a, pairing.b, finding.ends
+    apart = distance(a, node, b, other)
+    if not is_change:
+        rows = a.graph.sketch[node].tolist(), b.graph.sketch[other].tolist()
+        apart = gap(*rows) / (a.norm[node] or 1.0)
+    return apart if math.isfinite(apart) else None
+
+
+def _is_plain(finding: Finding, here: Graph, there: Graph) -> bool:
+    """Tells whether the runs differ in one line, with the same code before it and after it."""
+    sides = (here, finding.here), (there, finding.there)
+    places = [{graph.site_of(node).place for node in nodes} for graph, nodes in sides]
+    if {each.op for each in places[0]} != {each.op for each in places[1]}:
+        opened = {x.place for graph in (here, there) for x in graph.sites if x.role == "part"}
+        if not opened.isdisjoint(places[0] | places[1]):  # so it may be only a formula's first line
+            return False
+    return finding.input is None and max(map(len, lines_of(finding, here, there))) <= 1
+
+
+def _is_explained(finding: Finding, pairing: Pairing) -> bool:
+    """Tells a change in the code from one that a set's order or a kernel's state may have made."""
+    if len(finding.here) != 1 or len(finding.there) != 1:
+        return True
+    a, b, node, other = pairing.a, pairing.b, finding.here[0], finding.there[0]
+    mine, theirs = a.graph.detail_of(node), b.graph.detail_of(other)
+    return a.op[node] != b.op[other] or mine.arguments != theirs.arguments
+
+
+def _draws(graph: Graph, name: str) -> Iterator[tuple[int, object]]:
+    for node in range(len(graph)):
+        site, state = graph.site_of(node), dict(graph.detail_of(node).arguments).get(GENERATOR)
+        if state is not None and site.generator == name and not site.output:
+            yield node, state
+
+
+def _to_moved_generator(
+    finding: Finding, here: Graph, there: Graph
+) -> tuple[Finding, tuple[str, ...]]:
+    """A draw from another state is innocent if an earlier draw took other amounts."""
+    if len(finding.here) != 1 or len(finding.there) != 1:
+        return finding, ()
+    [node], [other] = finding.here, finding.there
+    mine, theirs = (dict(x.detail_of(n).arguments) for x, n in ((here, node), (there, other)))
+    if mine.get(GENERATOR) == theirs.get(GENERATOR):
+        return finding, ()
+    name, last = here.site_of(node).generator, None
+    for (x, state), (y, other_state) in zip(_draws(here, name), _draws(there, name), strict=False):
+        if state != other_state or x > node or y > other:
+            break
+        last = x, y
+    if last is None or last == (node, other):
+        return finding, ()
+    if last[0] == node or last[1] == other:
+        graph, extra, who = (
+            (there, last[1], "the other") if last[0] == node else (here, last[0], "this")
+        )
+        where = graph.site_of(extra).place.where
+        return finding, (
+            f"Before it, only {who} run draws from that generator at {where}.",
+        ) if where else ()
+    if here.size[last[0]] == there.size[last[1]]:
+        return finding, ()
+    remark = "That leaves the generator in another state, so every later draw differs too."
+    return Finding((last[0],), (last[1],)), (remark,)
+
+
+def place_of(graph: Graph, stretch: tuple[int, ...]) -> Place:
+    """Returns what the places of a stretch have in common. It has a line only if they share it."""
+    if not stretch or len(stretch) > LONGEST_STRETCH:
+        return NOWHERE
+    places = [graph.site_of(each).place for each in stretch]
+    if len(places) == 1:
+        is_given = graph.site_of(stretch[0]).role == "given" and places[0].phase is None
+        return places[0]._replace(op=None) if is_given else places[0]
+    stack = []
+    for lines in zip(*(each.stack for each in places), strict=False):
+        if len(set(lines)) > 1:
+            break
+        stack.append(lines[0])
+    where, op, phase = (_common([x[n] for x in places]) for n in (0, 2, 3))
+    modules = {each.module or "" for each in places}
+    path = (outer := min(modules, key=len)).partition(" ")[0]
+    is_within = all(each == outer or each.startswith(f"{path}.") for each in modules)
+    return Place(where, tuple(stack), op, phase, outer if outer and is_within else None)
+
+
+def _common(values: list[object]) -> str | None:
+    return str(values[0]) if len(set(values)) == 1 and values[0] is not None else None
+
+
+def _module_that_holds(graph: Graph, node: int) -> str | None:
+    """Returns the module that has as a weight what an op outside any module has made."""
+    reached = {node}
+    for later in range(node + 1, min(node + _FARTHEST_USE, len(graph))):
+        if not reached.isdisjoint(graph.inputs(later)):
+            if (site := graph.site_of(later)).place.module:
+                positions = (n for n, each in enumerate(graph.inputs(later)) if each in reached)
+                names = {site.names[n] for n in positions if n < len(site.names)}
+                return site.place.module if names & {"weight", site.on.rpartition(".")[2]} else None
+            reached.add(later)
+    return None
+
+
+def first_bit(pairing: Pairing, unequal: Sequence[Pair]) -> Finding | None:
+    """Finds the first node whose bits differ at all, among those that the results come from."""
+    here, there = pairing.a.graph, pairing.b.graph
+    nodes = (each.here.node for each in unequal if each.here.node is not None)
+    reached = here.ancestors(nodes, lambda each: here.digest[each] in there.latest)
+    paired = [
+        x for x in sorted(reached) if pairing.partner[x] != NONE and here.digest[x] != NO_DIGEST
+    ]
+    # A mask, or a constant that merely has another dtype, is named for want of any other.
+    node = next(
+        (each for each in paired if not pairing.a.is_constant[each]), next(iter(paired), None)
+    )
+    if node is None:
+        return None
+    other = pairing.partner[node]
+    is_cast = here.site_of(node).role == "copy" and there.site_of(other).role != "copy"
+    return Finding((node,), () if is_cast else (other,), ends=(node, other))
+
+
+def of_loss(found: Parting, loss: Loss, side: Side, is_here: bool) -> Parting:
+    graph = side.graph
+    site, shown = graph.site_of(loss.arises), graph.site_of(loss.shows).place
+    what = "overflows" if side.error[loss.shows] >= 2 else "loses most of its digits"
+    why = f"{'this' if is_here else 'the other'} run {what} in {graph.detail_of(loss.arises).dtype}"
+    if deepest_line(shown) != deepest_line(site.place):
+        why += f": {shown.op} then magnifies the rounding to {side.error[loss.shows]:.2g}"
+    nowhere = site.place._replace(where=None, stack=())
+    place, other = (site.place, NOWHERE) if is_here else (nowhere, site.place)
+    found = replace(found, loses_digits=True, is_explained=True, is_confirmed=True)
+    return replace(found, place=place, other=other, on=site.on, step=0, why=why)
+
+
+def _spot(graph: Graph, node: int) -> str:
+    place = graph.site_of(node).place
+    words = [f"in {place.op}" if place.op else "", f"at {place.where}" if place.where else ""]
+    return ", ".join(filter(None, words))
+
+
+def _first_flip(graph: Graph, nodes: Sequence[int]) -> int | None:
+    """Returns the first integer or boolean on the way to some nodes that rounding has changed."""
+    rounded = (each for each in graph.ancestors(nodes) if graph.measures[each, ERROR])
+    return min((x for x in rounded if not significand_bits(graph.detail_of(x).dtype)), default=None)
+
+
+def tie(here: Graph, there: Graph, before: tuple[int, int] | None = None) -> str | None:
+    """Says where rounding first decided a choice that the exact values could not follow."""
+    for graph, end in zip((here, there), before or (len(here), len(there)), strict=True):
+        if any(each.role == "tie" for each in graph.sites):
+            for node in (each for each in range(end) if graph.site_of(each).role == "tie"):
+                return _spot(graph, _first_flip(graph, [node]) or node)
+    return None
+
+
+def is_certain(finding: Finding, pairing: Pairing) -> bool:
+    """Tells whether one op has other arguments, which no near tie can explain."""
+    if len(finding.here) != 1 or len(finding.there) != 1:
+        return False
+    return bool(changed_arguments(pairing.a, finding.here[0], pairing.b, finding.there[0]))
+
+
+def near_tie(pairing: Pairing, judged: Sequence[Judged]) -> str | None:
+    """Says where rounding decided a choice, if integers or booleans differ through that."""
+    a, b, chosen = pairing.a, pairing.b, [x.pair for x in judged if not x.limit and x.distance]
+    mine, theirs = ([n for x in chosen if (n := x[side].node) is not None] for side in (0, 1))
+    # Without exact values, it is the first whose partner has another value.
+    unequal = (x for x in a.graph.ancestors(mine) if not a.unit[x] and a.keys[x] not in b.first)
+    for graph, node in (
+        (a.graph, _first_flip(a.graph, mine)),
+        (b.graph, _first_flip(b.graph, theirs)),
+        (a.graph, min(unequal, default=None)),
+    ):
+        if node is not None:
+            return f"Rounding decided a near tie {_spot(graph, node)}."
+    return None
+
+
+def of_result(changed: Sequence[Judged]) -> str | None:
+    """Describes a difference that a distance does not show."""
+    for each in changed:
+        if not each.pair.has_one_shape:
+            shapes = (list(output.shape) for output in each.pair)
+            return "{} has the shape {}, and had {}.".format(each.pair.name, *shapes)
+        if each.outlier:
+            return f"In {each.pair.name}, the element at {list(each.outlier)} stands out."
+    return None

@@ -1,0 +1,61 @@
+"""Find an input of the other run of which an input of this one is a rounding.
+
+A model that was cast to half precision beforehand then has the exact values of its original.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pytest_gpudet._libraries.nodes import Plan
+
+PROBED = 8  # elements that are compared before all the rest
+
+
+@dataclass
+class Input:
+    """A floating-point array that a run read, and that no op of the run made."""
+
+    array: Any
+    size: int
+    limits: Any  # its library's `finfo`
+    start: list[float]  # its first elements
+    read: Callable[[Any], Any]  # makes a flat NumPy array of float64 from it
+
+    def elements(self) -> Any:
+        return self.read(self.array)
+
+
+class Inputs:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._others: dict[int, list[Input]] = defaultdict(list)
+        for each in plan.other_inputs:
+            self._others[each.size].append(each)
+
+    def add(self, own: Input) -> Input | None:
+        """Returns the finer input of the other run that stands for this one's exact value."""
+        self._plan.inputs.append(own)
+        others, eps = self._others.get(own.size, []), float(own.limits.eps)
+        if any(x.start == own.start and float(x.limits.eps) == eps for x in others):
+            return None
+        other = next((x for x in others if _are_roundings(own, x)), None)
+        if other is not None and float(other.limits.eps) > eps:
+            self._plan.has_finer_inputs = True
+            return None
+        return other
+
+
+def _are_roundings(one: Input, other: Input) -> bool:
+    """Tells whether two arrays of different dtypes could be roundings of the same numbers."""
+    kinds = [(float(x.limits.eps), float(x.limits.smallest_normal)) for x in (one, other)]
+    if kinds[0] == kinds[1]:
+        return False
+    relative = sum(eps for eps, _ in kinds) * 0.51
+    absolute = sum(eps * smallest for eps, smallest in kinds)  # for subnormal numbers
+    return np.allclose(one.start, other.start, relative, absolute, equal_nan=True) and np.allclose(
+        one.elements(), other.elements(), relative, absolute, equal_nan=True
+    )

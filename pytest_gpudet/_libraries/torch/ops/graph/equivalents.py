@@ -1,0 +1,148 @@
+"""Float64 equivalents of the ops that have no such kernel, or whose defaults follow the dtype.
+
+Each is given the exact arguments by name, and the real call's arguments and result. It returns what
+the op would, with None for an output that has no exact value of its own.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+FLOAT32_ARGUMENTS = frozenset({"state_steps", "grad_scale", "found_inf", "inv_scale", "lr"})
+"""The fused optimizers' kernels read these as float32, whatever the dtype of the parameters."""
+
+
+class Real(NamedTuple):
+    name: str  # of the op
+    arguments: dict[str, Any]
+    result: Any
+
+
+def attention_steps(given: dict[str, Any], name: str) -> tuple[Any, Any, Any, Any]:
+    """Returns attention's products, those scaled, those masked, and its weights."""
+    products = given["query"] @ _for_each_head(given, "key").mT
+    scores = scaled = products * _scale(given)
+    if (bias := given.get("attn_bias", given.get("attn_mask"))) is not None:
+        scores = scores + bias
+    if given["is_causal"]:
+        rows, columns = scores.shape[-2:]
+        diagonal = columns - rows if "flash" in name else 0  # it aligns the last query and key
+        allowed = torch.ones(rows, columns, dtype=torch.bool, device=scores.device).tril(diagonal)
+        scores = scores.masked_fill(~allowed, -math.inf)
+    return products, scaled, scores, scores.softmax(-1).nan_to_num(0)
+
+
+def _for_each_head(given: dict[str, Any], name: str) -> Any:
+    return given[name].repeat_interleave(given["query"].shape[-3] // given[name].shape[-3], -3)
+
+
+def _scale(given: dict[str, Any]) -> Any:
+    return given["query"].shape[-1] ** -0.5 if given["scale"] is None else given["scale"]
+
+
+def _attention(given: dict[str, Any], real: Real) -> Any:
+    scores, weights = attention_steps(given, real.name)[2:]
+    sums, value = scores.logsumexp(-1), _for_each_head(given, "value")
+    stored = real.result[1]  # a kernel may pad it, or leave it out
+    if stored is not None and stored.numel():
+        padded = stored.to(torch.float64, copy=True)
+        padded.view(*sums.shape[:2], -1)[..., : sums.shape[-1]] = sums
+        stored = padded
+    return weights @ value, stored, *real.result[2:]
+
+
+def _attention_backward(given: dict[str, Any], real: Real) -> Any:
+    if given["dropout_p"]:
+        raise NotImplementedError("the kernel draws its own mask")
+    weights = attention_steps(given, real.name)[3]
+    key, value = _for_each_head(given, "key"), _for_each_head(given, "value")
+    gradient = given.get("grad_out", given.get("grad_out_"))
+    of_weights = gradient @ value.mT
+    of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True))
+    heads = given["key"].shape[-3]
+    found = (
+        of_scores @ key * _scale(given),
+        (of_scores.mT @ given["query"] * _scale(given)).unflatten(-3, (heads, -1)).sum(-3),
+        (weights.mT @ gradient).unflatten(-3, (heads, -1)).sum(-3),
+        of_scores,
+    )
+    pairs = zip(found, real.result, strict=False)
+    return tuple(None if like is None else x.sum_to_size(like.shape) for x, like in pairs)
+
+
+def _grouped_mm(given: dict[str, Any], real: Real) -> Any:
+    """A 2-D operand is cut into groups at `offs`, and a 3-D one has a matrix for each group."""
+    left, right = given["self"], given["mat2"]
+    if given["offs"] is None:
+        return left @ right
+    ends = given["offs"].tolist()
+    found = real.result.to(torch.float64, copy=True)  # what lies past the last group is unwritten
+    for group, part in enumerate(map(slice, [0, *ends], ends)):
+        if right.dim() == 3:
+            found[part] = left[part] @ right[group]
+        elif left.dim() == 3:
+            found[:, part] = left[group] @ right[:, part]
+        else:
+            found[group] = left[:, part] @ right[part]
+    return found
+
+
+def _scaled_mm(given: dict[str, Any], real: Real) -> Any:
+    found = (given["self"] * given["scale_a"]) @ (given["mat2"] * given["scale_b"])
+    return found if given["bias"] is None else found + given["bias"]
+
+
+def _product(given: dict[str, Any], real: Real) -> Any:
+    """For the overloads with `out_dtype`, which take only half precision."""
+    operands = [x for x in given.values() if isinstance(x, torch.Tensor)]
+    product = operands[-2] @ operands[-1]
+    return product if len(operands) == 2 else given["beta"] * operands[0] + given["alpha"] * product
+
+
+def _softmax(given: dict[str, Any], real: Real) -> Any:
+    function = torch.log_softmax if "log" in real.name else torch.softmax
+    return function(given["self"], given["dim"])
+
+
+def _rms_norm(given: dict[str, Any], real: Real) -> Any:
+    computed_in = torch.promote_types(real.arguments["input"].dtype, torch.float32)
+    eps = torch.finfo(computed_in).eps if given["eps"] is None else given["eps"]
+    axes = tuple(range(-len(given["normalized_shape"]), 0))
+    factor = (given["input"].square().mean(axes, keepdim=True) + eps).rsqrt()
+    found = given["input"] * factor * (1 if given["weight"] is None else given["weight"])
+    return found, factor.reshape(real.result[1].shape)
+
+
+def _dropout(given: dict[str, Any], real: Real) -> Any:
+    mask, is_training = real.result[1], given["train"] is not False and given["p"] < 1
+    return given["input"] * mask / (1 - given["p"] if is_training else 1), mask
+
+
+def _unscale(given: dict[str, Any], real: Real) -> None:
+    """Whether the real gradients overflowed decides the step, and so stays as it is."""
+    for gradient in given["self"]:
+        gradient.mul_(given["inv_scale"].double())
+
+
+_ATTENTIONS = [f"aten._scaled_dot_product_{x}_attention" for x in ("flash", "efficient", "cudnn")]
+_TABLE: dict[str, Callable[[dict[str, Any], Real], Any]] = {
+    **dict.fromkeys(_ATTENTIONS, _attention),
+    **dict.fromkeys((f"{each}_backward" for each in _ATTENTIONS), _attention_backward),
+    "aten._grouped_mm": _grouped_mm,
+    "aten._scaled_mm": _scaled_mm,
+    "aten._softmax": _softmax,
+    "aten._log_softmax": _softmax,
+    "aten._fused_rms_norm": _rms_norm,
+    "aten.native_dropout": _dropout,
+    "aten._amp_foreach_non_finite_check_and_unscale_": _unscale,
+}
+_PRODUCTS = frozenset({"aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm"})
+REUSES_DRAWS = frozenset({"aten.native_dropout"})  # its equivalent takes the real mask
+
+
+def equivalent(
+    name: str, arguments: dict[str, Any]
+) -> Callable[[dict[str, Any], Real], Any] | None:
+    return _product if name in _PRODUCTS and "out_dtype" in arguments else _TABLE.get(name)

@@ -1,0 +1,224 @@
+"""Follow tensors out of PyTorch: as results, as Python numbers, and as NumPy arrays."""
+
+import struct
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_gpudet._libraries import problems, sketches
+from pytest_gpudet._libraries.adapter import Raw
+from pytest_gpudet._libraries.nodes import Edge, NodeLog, Site
+from pytest_gpudet._libraries.ops import UNFOLLOWED
+from pytest_gpudet._libraries.torch import values
+from pytest_gpudet._libraries.torch.layouts import dtype_name, plain
+from pytest_gpudet._libraries.torch.ops.calls import Call, Finish
+from pytest_gpudet._libraries.torch.ops.graph.memories import Memories, outermost_forward
+from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, widened
+from pytest_gpudet._libraries.torch.ops.graph.summaries import is_readable, to_numpy
+from pytest_gpudet._libraries.torch.ops.places import module_of
+from pytest_gpudet._patching.attributes import Undo, replace, together
+from pytest_gpudet._patching.callers import Place, own_stack
+from pytest_gpudet._patching.functions import patch
+
+_MOST_NUMBERS = 256  # of a tensor that becomes a list, each of which then gets a node
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Keeps our own ops from dispatch modes, from subclasses and from autograd."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        was_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            yield
+        finally:
+            torch._C._set_grad_enabled(was_enabled)
+
+
+def caller_place() -> Place:
+    stack = own_stack(sys._getframe())
+    return Place(stack[-1] if stack else None, stack)
+
+
+class Escapes:
+    def __init__(self, log: NodeLog, memories: Memories, is_paused: Callable[[], bool]) -> None:
+        self._log, self._memories, self._is_paused = log, memories, is_paused
+        self._is_busy = False
+        self._is_in_model = False
+
+    def watch(self) -> Undo:
+        self._log.lookups.append(self._look_up)
+        return together(
+            replace(values, "on_read", lambda tensor: self.aside(self._take, tensor)),
+            patch(torch.Tensor, "tolist", self._tolist),
+            patch(torch.Tensor, "numpy", self._numpy),
+        )
+
+    def aside(self, work: Callable[..., Any], *arguments: object) -> Any:
+        """Does some of our own work outside any op. If that fails, the trace is incomplete."""
+        if self._is_busy or self._is_paused():
+            return None
+        self._is_busy = True
+        try:
+            with unobserved():
+                return work(*arguments)
+        except Exception as error:
+            self._log.hidden_by.add(UNFOLLOWED)
+            problems.note("follow PyTorch's tensors", error)
+            return None
+        finally:
+            self._is_busy = False
+
+    def node_of(self, given: Any, place: Place) -> int:
+        """Returns a node that has just this tensor's elements, in their order."""
+        (node, view), memory = self._memories.read(given, place)
+        if memory is None or (not view and memory.is_summarized):
+            return node
+        return self._log.add(
+            Site(place, "view"), self._memories.summary(plain(given)), [(node, view)]
+        )
+
+    def _look_up(self, value: Any, place: Place) -> int | None:
+        def read() -> int | None:
+            is_known = (tensor := plain(value)) is not None and not torch.nn.parameter.is_lazy(
+                value
+            )
+            if (
+                not is_known
+                or self._memories.of(tensor).sender
+                or self._memories.is_unwritten(value)
+            ):
+                return None
+            return self._memories.read(value, place)[0][0]
+
+        node: int | None = self.aside(read) if isinstance(value, torch.Tensor) else None
+        return node
+
+    def _take(self, given: Any) -> None:
+        """Notes a tensor that is taken as a value, so that its bits lead back to its node."""
+        if (tensor := plain(given)) is None or not is_readable(tensor):
+            return
+        if tensor.numel() * tensor.element_size() > 2 * tensor.untyped_storage().nbytes() + 2**20:
+            return  # it is expanded, and may stand for more than memory holds
+        (node, view), memory = self._memories.read(tensor, Place(None))
+        if (summary := self._memories.summary(tensor, on_host=True)) is None or memory is None:
+            return
+        if view or memory.seal != summary.digest or not memory.is_summarized:
+            node = self._log.add(Site(Place(None), "view"), summary, [(node, view)])
+
+        def exact() -> Any:
+            found = self._memories.exact(tensor)
+            found = tensor.to(widened(tensor.dtype)) if found is None else found
+            if is_float(tensor.dtype):
+                return to_numpy(found).copy()
+            return np.from_dlpack(found.cpu().contiguous()).flatten()
+
+        self._log.note_taken(node, summary, exact)
+
+    def _numpy(self, frame: FrameType, real: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        found = real(tensor, *args, **kwargs)
+        self.aside(self._take, tensor)
+        self.aside(self._leave, tensor, caller_place())
+        return found
+
+    def _tolist(self, frame: FrameType, real: Any, tensor: Any) -> Any:
+        __tracebackhide__ = True
+        found = real(tensor)
+        exact = self.aside(self._leave, tensor, place := caller_place())
+        if exact is not None and self._log.plan.steers:
+            with unobserved():
+                return real(exact)
+        if exact is not None and tensor.is_floating_point() and exact.numel() <= _MOST_NUMBERS:
+            self.aside(self._add_numbers, tensor, exact, place)
+        return found
+
+    def _leave(self, given: Any, place: Place) -> Any:
+        """Notes that Python is about to read a tensor. Returns its exact value, if it has one."""
+        if (tensor := plain(given)) is None or not is_readable(tensor):
+            return None
+        if self._memories.of(tensor).shadow is None:
+            return None
+        edge, _ = self._memories.read(tensor, place)
+        if (exact := self._memories.exact(tensor)) is None or torch.equal(exact, tensor):
+            return exact
+        self._log.plan.has_escapes = True
+        if not is_float(tensor.dtype):
+            self.note_tie(place, [edge])
+        elif not self._log.plan.steers:
+            self._log.add(Site(place, "number", bits=_bits(tensor)), None, [edge])
+        return exact
+
+    def note_tie(self, place: Place, edges: list[Edge]) -> None:
+        """From here on the real choices hold, since shapes or Python's numbers follow them."""
+        self._log.add(Site(place, "tie"), None, edges)
+        self._log.plan.has_escapes = True
+        self._memories.drop_shadows(floats=False)
+
+    def _add_numbers(self, tensor: Any, exact: Any, place: Place) -> None:
+        edge, _ = self._memories.read(tensor, place)
+        pairs = zip(to_numpy(plain(tensor)), to_numpy(exact), strict=True)
+        for position, (number, exact_number) in enumerate(pairs):
+            self._add_number(tensor, float(number), exact_number, place, (edge[0], position + 1))
+
+    def enter_item(self, call: Call) -> Finish | None:
+        """Sees `item`, or a conversion to `bool` or `float`."""
+        tensor = call.args[0]
+        if plain(tensor) is None or not tensor.is_floating_point():
+            self._leave(tensor, call.place)
+            return None
+        edge, _ = self._memories.read(tensor, call.place)
+        exact = self._memories.exact(tensor)
+        number = None if exact is None else float(exact)
+        if number is not None and self._log.plan.steers:
+            call.function = lambda _: number
+        return lambda real: self._add_number(tensor, real, number, call.place, edge)
+
+    def _add_number(self, tensor: Any, real: float, exact: Any, place: Place, edge: Edge) -> None:
+        wide = np.array([real if exact is None else exact], np.float64)
+        summary = sketches.summarize(Raw("float64", (), struct.pack("<d", real)), wide)
+        assert summary is not None
+        node = self._log.add(Site(place, "number", bits=_bits(tensor)), summary, [edge])
+        self._log.note_taken(node, summary, lambda: wide)
+        if summary.mean_error:
+            self._log.plan.has_escapes = True
+            self._log.note_number(real, node)
+
+    def watch_model(self, frame: FrameType) -> None:
+        """Takes what the outermost module that is running will return.
+
+        A trace function on its frame does that, since a global hook would make Dynamo warn.
+        """
+        if self._is_in_model or (outermost := outermost_forward(frame)) is None:
+            return
+        self._is_in_model, inner = True, outermost.f_trace
+        name = f"the output of {type(module_of(outermost)).__name__}"
+
+        def on_event(frame: FrameType, event: str, argument: Any) -> Any:
+            if inner is not None:
+                inner(frame, event, argument)
+            if event == "return":
+                self._is_in_model = False
+                self.aside(self._add_model_output, name, argument)
+            return on_event
+
+        outermost.f_trace = on_event
+
+    def _add_model_output(self, name: str, returned: Any) -> None:
+        parts: Any = returned.items() if isinstance(returned, dict) else ()
+        parts = enumerate(returned) if isinstance(returned, list | tuple) else parts
+        for path, each in [(name, returned), *((f"{name}[{key!r}]", x) for key, x in parts)]:
+            if isinstance(each, torch.Tensor) and (tensor := plain(each)) is not None:
+                node = self.node_of(tensor, Place(None))
+                self._log.add_model_output(
+                    path, node, dtype_name(tensor.dtype), tuple(tensor.shape)
+                )
+
+
+def _bits(tensor: Any) -> int:
+    return sketches.significand_bits(dtype_name(tensor.dtype))

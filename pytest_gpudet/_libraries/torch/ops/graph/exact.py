@@ -1,0 +1,206 @@
+"""Run each op a second time, in float64, on the exact values of its inputs.
+
+Casts between floating-point types then do nothing. The real run is only read.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from pytest_gpudet._libraries import problems
+from pytest_gpudet._libraries.nodes import INEXACT, NodeLog
+from pytest_gpudet._libraries.torch.layouts import plain
+from pytest_gpudet._libraries.torch.ops.calls import Call
+from pytest_gpudet._libraries.torch.ops.graph import equivalents
+from pytest_gpudet._libraries.torch.ops.graph.kernels import Kernels
+from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
+from pytest_gpudet._libraries.torch.ops.graph.parts import parts_of
+from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, rounds, widened
+from pytest_gpudet._libraries.torch.ops.graph.summaries import is_readable
+
+_TENSOR = torch._C.TensorBase
+
+
+class Outcome(NamedTuple):
+    """The exact values of a call's outputs. Where there are none, the real ones stand in."""
+
+    values: list[Any] | None = None
+    noise: float = 0.0
+    is_tie: bool = False  # the exact choices give outputs of other shapes than the real ones do
+
+
+class Ran(NamedTuple):
+    """What the real op did."""
+
+    result: Any
+    outputs: list[Any]
+    has_drawn: bool
+    bits: int  # of the significand, if a setting has lowered its precision
+
+
+_LOST = Outcome(noise=INEXACT)
+
+
+class Exact:
+    def __init__(self, log: NodeLog, memories: Memories) -> None:
+        self._plan, self._memories, self._kernels = log.plan, memories, Kernels(memories)
+        self._lack_float64: set[object] = set()
+        self._is_on = log.plan.is_exact
+        self._nudges = torch.Generator()
+
+    def prepare(self, call: Call, written: list[Any]) -> Callable[[Ran], Outcome]:
+        """Keeps what the op will overwrite, and returns what computes its exact outputs."""
+        is_usable = all(plain(x) is x and (x.is_cpu or is_readable(x)) for x in call.tensors)
+        if not (self._is_on and is_usable) or call.kind.idle:
+            return lambda _: _LOST
+        try:
+            if any(not each.is_cpu for each in call.tensors):
+                call.function = partial(self._making_room, call.function)
+            has_rounded = any(rounds(x.dtype) or self._memories.of(x).shadow for x in call.tensors)
+            if not call.kind.is_aten:
+                has_floats = any(is_float(each.dtype) for each in call.tensors)
+                copies = self._kernels.copies(call) if has_floats else None
+                return partial(self._guarded, self._of_kernel, call, copies)
+            for each in written if has_rounded else ():
+                self._memories.writable_shadow(each)
+        except Exception as error:
+            self._note_failure(error)
+            return lambda _: _LOST
+        return partial(self._guarded, self._of_op, call, has_rounded)
+
+    def _making_room(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The run must not fail for want of the memory that its exact values take."""
+        __tracebackhide__ = True
+        try:
+            return function(*args, **kwargs)
+        except torch.OutOfMemoryError as error:
+            self._note_failure(error)
+        return function(*args, **kwargs)
+
+    def _note_failure(self, error: Exception) -> None:
+        if problems.is_shortage(error):
+            self._is_on = False
+            self._memories.drop_shadows(floats=True)
+
+    def _guarded(
+        self, compute: Callable[..., Outcome], call: Call, given: Any, ran: Ran
+    ) -> Outcome:
+        try:
+            found = compute(call, given, ran) if self._is_on else _LOST
+        except Exception as error:
+            self._note_failure(error)
+            return _LOST
+        if found.values is None:
+            return found
+        if [x.shape for x in found.values] != [x.shape for x in ran.outputs]:
+            return _LOST._replace(is_tie=True)
+        return found
+
+    def _of_kernel(self, call: Call, copies: dict[int, Any] | None, ran: Ran) -> Outcome:
+        if not any(is_float(x.dtype) for x in (*call.tensors, *ran.outputs)):
+            return Outcome()
+        if copies is None or ran.has_drawn or call.kind.communicates:
+            return _LOST
+        found = self._kernels.run(call, copies, ran.outputs, ran.bits)
+        return _LOST if found is None else Outcome(*found)
+
+    def _of_op(self, call: Call, has_rounded: bool, ran: Ran) -> Outcome:
+        kind = call.kind
+        if ran.has_drawn and kind.name not in equivalents.REUSES_DRAWS:
+            is_input = kind.overwrites or "_like" in kind.name or not has_rounded
+            return Outcome() if is_input or not is_float(ran.outputs[0].dtype) else _LOST
+        if not (ran.outputs and (has_rounded or any(rounds(x.dtype) for x in ran.outputs))):
+            return Outcome()
+        named = call.named_arguments()
+        if function := equivalents.equivalent(kind.name, named):
+            exact = {name: self._lifted(x, name, {}) for name, x in named.items()}
+            result = function(exact, equivalents.Real(kind.name, named, ran.result))
+            return Outcome(Call(kind, function, tuple(exact.values()), {}).outputs(result))
+        if any(x.dtype == torch.uint8 for x in call.scratch()):
+            return _LOST  # a workspace of the real forward op, which is too small for float64
+        if (key := (kind.name, *(x.dtype for x in call.tensors))) not in self._lack_float64:
+            try:
+                wide = self._widened(call, named, ran)
+                return Outcome(wide.outputs(wide.run()))
+            except RuntimeError as error:
+                if problems.is_shortage(error):
+                    raise
+                self._lack_float64.add(key)
+        return self._of_kernel(call, self._kernels.copies(call), ran)
+
+    def parts(self, call: Call, ran: Ran) -> list[Any]:
+        """Returns the exact values within an op, as far as those can be had."""
+        if not self._is_on or not call.kind.is_aten or call.written() or ran.has_drawn:
+            return []
+        try:
+            found = list(parts_of(self._widened(call, call.named_arguments(), ran)))
+            return found if len(found) > 1 else []
+        except Exception:  # they would only have sharpened the place
+            return []
+
+    def _widened(self, call: Call, named: dict[str, Any], ran: Ran) -> Call:
+        views: dict[int, Any] = {}
+        args = [self._lifted(x, name, views) for name, x in zip(named, call.args, strict=False)]
+        kwargs = {name: self._lifted(x, name, views) for name, x in call.kwargs.items()}
+        if is_float(dtype := ran.outputs[0].dtype) and not any(
+            is_float(x.dtype) for x in call.tensors
+        ):
+            # Its dtype is the default one, which is not ours to set: other threads share it.
+            if "dtype" in named and list(named).index("dtype") >= len(args):
+                kwargs["dtype"] = widened(dtype)
+            elif "dtype" not in named:
+                first = next(n for n, x in enumerate(args) if _is_number_tensor(x, call))
+                args[first] = args[first].double()
+        return Call(call.kind, call.function, args, kwargs)
+
+    def _lifted(self, value: Any, name: str, views: dict[int, Any]) -> Any:
+        if isinstance(value, _TENSOR):
+            if name in equivalents.FLOAT32_ARGUMENTS:
+                return value.clone()
+            if id(value) not in views:
+                exact = self._memories.exact(value)
+                views[id(value)] = value.to(widened(value.dtype)) if exact is None else exact
+            return views[id(value)]
+        if type(value) in (list, tuple) and not (value and type(value[0]) is int):
+            return [self._lifted(each, name, views) for each in value]
+        return widened(value) if type(value) is torch.dtype else value
+
+    def store(self, call: Call, tensor: Any, exact: Any, noise: float) -> None:
+        """Gives an output its exact value, altered as an experiment asks."""
+        plan, is_cured = self._plan, False
+        if not is_float(tensor.dtype):
+            if exact is not None and plan.steers:
+                tensor.copy_(exact)
+            is_flipped = exact is not None and not torch.equal(tensor, exact)
+            plan.has_escapes |= is_flipped
+            self._memories.set_exact(tensor, exact if is_flipped else None)
+            return
+        if plan.nudges and noise and self._is_on:
+            size = torch.finfo(tensor.dtype).eps / 2 if noise == INEXACT else noise
+            steps = torch.rand(tensor.shape, generator=self._nudges, dtype=torch.float64) * 2 - 1
+            exact = (tensor if exact is None else exact) * (1 + size * steps.to(tensor.device))
+        if plan.widened is not None and exact is not None:
+            is_cured = plan.widened(call.place) or self._inherits_cure(call, tensor)
+            rounded = exact.to(_next_wider(tensor.dtype) if is_cured else tensor.dtype)
+            exact = exact.copy_(rounded)
+        self._memories.set_exact(tensor, exact)
+        if shadow := self._memories.of(tensor).shadow:
+            shadow.is_cured = is_cured
+
+    def _inherits_cure(self, call: Call, output: Any) -> bool:
+        """An op whose inputs all have a wider dtype gives that dtype too, unless it is a cast."""
+        floats = [each for each in call.tensors if is_float(each.dtype)]
+        shadows = (self._memories.of(each).shadow for each in floats)
+        is_wide = bool(floats) and all(each and each.is_cured for each in shadows)
+        return is_wide and floats[0].dtype == output.dtype
+
+
+def _is_number_tensor(value: Any, call: Call) -> bool:
+    """The condition of `where` is a boolean tensor that must stay one."""
+    return isinstance(value, _TENSOR) and (value.dtype != torch.bool or len(call.tensors) == 1)
+
+
+def _next_wider(dtype: Any) -> Any:
+    return widened(dtype, torch.float32 if torch.finfo(dtype).bits < 32 else torch.float64)

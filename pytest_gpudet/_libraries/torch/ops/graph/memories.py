@@ -1,0 +1,311 @@
+"""Know which node each tensor holds, and its exact value, through views and partial writes."""
+
+import weakref
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pytest_gpudet._libraries.inputs import PROBED, Input, Inputs
+from pytest_gpudet._libraries.nodes import INEXACT, Edge, NodeLog, Site
+from pytest_gpudet._libraries.sketches import Summary
+from pytest_gpudet._libraries.torch.layouts import Layout, layout_of, plain, view_digest
+from pytest_gpudet._libraries.torch.ops.graph import summaries
+from pytest_gpudet._libraries.torch.ops.graph.shadows import (
+    Shadow,
+    is_float,
+    spans_storage,
+    whole_storage,
+    widened,
+)
+from pytest_gpudet._libraries.torch.ops.places import module_of
+from pytest_gpudet._patching.callers import Place, walk_stack
+
+_UNWRITTEN, _UNREAD = -1, -2  # in place of a node
+# A whole storage is hashed only if it is small, or if an op uses at least this share of it.
+_SMALL, _SHARE = 2**16, 8
+_LARGEST_TABLE = 2**26  # bytes of data. Of a larger table, only the part that is used is read
+_NOWHERE = Place(None)
+
+
+class Memory:
+    """What is known of one storage."""
+
+    node = _UNREAD
+    layout: Layout = (0, (), ())  # in which the node's elements lie in it
+    dtype: Any = None  # of those elements
+    seal: int | None = None  # a digest of all of it, which shows a write that no op made
+    shadow: Shadow | None = None
+    is_summarized = True  # not after a write to a part, until the whole is read
+    place = _NOWHERE  # of its allocation, or of the last write to a part
+    made_after = -1  # the last node before its allocation
+    name = ""  # as its module or its optimizer knows it
+    owner = ""  # the path of the parameter that it is, or that it belongs to
+    is_weight = False
+    named: weakref.ref[Any] | None = None  # the tensor that has that name
+    as_input: Input | None = None
+    sender: Place | None = None  # a collective, which may yet be writing to it
+    is_exchanged = False  # that collective has exchanged the shadows too
+
+    def __init__(self, storage: Any, on_death: Any) -> None:
+        self.storage = weakref.ref(storage, on_death)
+
+
+class Memories:
+    def __init__(self, log: NodeLog) -> None:
+        self._log, self._inputs = log, Inputs(log.plan)
+        self._known: dict[int, Memory] = {}  # by a storage's id. A weak dictionary is far slower
+        self._others = WeakIdKeyDictionary()  # the nodes of tensors that have no plain memory
+        self._named: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def of(self, tensor: Any) -> Memory:
+        storage, known = tensor.untyped_storage(), self._known
+        if (memory := known.get(key := id(storage))) is None:
+            memory = known[key] = Memory(storage, lambda _: known.pop(key, None))
+        return memory
+
+    def close(self) -> None:
+        self._known.clear()
+
+    def drop_shadows(self, *, floats: bool) -> None:
+        """Forgets all exact choices, and with `floats` all exact values."""
+        for memory in list(self._known.values()):
+            if memory.shadow and (floats or not is_float(memory.shadow.dtype)):
+                memory.shadow = None
+                if floats:
+                    memory.seal = 0  # so that the next read finds it changed, and says so
+
+    def shadow_of(self, tensor: Any) -> Shadow | None:
+        shadow = self.of(tensor).shadow
+        return shadow if shadow is not None and shadow.serves(tensor) else None
+
+    def exact(self, tensor: Any) -> Any:
+        """Returns a tensor's exact value, or None where that is its real one."""
+        shadow = self.shadow_of(tensor)
+        return shadow and shadow.view(tensor)
+
+    def writable_shadow(self, tensor: Any) -> Shadow:
+        if (shadow := self.shadow_of(tensor)) is None:
+            shadow = self.of(tensor).shadow = Shadow.of_real(tensor)
+        shadow.make_writable()
+        return shadow
+
+    def set_exact(self, tensor: Any, exact: Any) -> None:
+        """Gives a tensor an exact value that nothing else holds. None stands for its real one."""
+        memory, is_whole = self.of(tensor), spans_storage(tensor)
+        if exact is None and (is_whole or memory.shadow is None):
+            memory.shadow = None
+        elif exact is None:
+            self.writable_shadow(tensor).view(tensor).copy_(tensor)
+        elif memory.shadow and memory.shadow.contents.untyped_storage() is exact.untyped_storage():
+            pass  # the op has worked in place
+        elif is_whole and not tensor.is_conj() and not tensor.is_neg():
+            dtype = widened(tensor.dtype)
+            if layout_of(exact) != layout_of(tensor) or exact.dtype != dtype or exact.is_conj():
+                exact = torch.empty_like(tensor, dtype=dtype).copy_(exact)
+            memory.shadow = Shadow(tensor, exact)
+        else:
+            self.writable_shadow(tensor).view(tensor).copy_(exact)
+
+    def summary(self, tensor: Any, *, on_host: bool = False) -> Summary | None:
+        is_wide = self._log.plan.is_exact
+        return summaries.summary_of(tensor, self.exact(tensor), is_wide=is_wide, on_host=on_host)
+
+    def read(self, given: Any, place: Place) -> tuple[Edge, Memory | None]:
+        """Returns the edge to what a tensor holds."""
+        if (tensor := plain(given)) is None:
+            if given not in self._others:
+                self._others[given] = self._log.add(Site(place, "given"), None)
+            return (self._others[given], 0), None
+        memory, layout = self.of(tensor), layout_of(tensor)
+        if memory.sender is not None:
+            self._receive(memory, tensor, memory.sender)
+        elif memory.node == _UNREAD:
+            return self._first_read(tensor, memory, place), memory
+        elif memory.node == _UNWRITTEN:
+            self._note_unseen(memory, tensor, memory.place, memory.made_after)
+        elif _is_worth_hashing(tensor):
+            seal = _seal(tensor, memory.dtype)
+            if seal is not None and memory.seal not in (None, seal):
+                self._note_unseen(memory, tensor, place, memory.node)
+            elif not memory.is_summarized and spans_storage(tensor):
+                self._hold_whole(memory, tensor, Site(memory.place, "view"), [(memory.node, 0)])
+            memory.seal = memory.seal if seal is None else seal
+        view = 0 if layout == memory.layout else view_digest(memory.layout, layout)
+        if memory.shadow and not memory.shadow.serves(tensor):  # as when its bits are read
+            site, edges = Site(place, "view"), [(memory.node, view)]
+            return (self._log.add(site, self.summary(tensor), edges, noise=INEXACT), 0), memory
+        return (memory.node, view), memory
+
+    def is_unwritten(self, given: Any) -> bool:
+        return (tensor := plain(given)) is not None and self.of(tensor).node == _UNWRITTEN
+
+    def _first_read(self, tensor: Any, memory: Memory, place: Place) -> Edge:
+        base = _base(tensor, memory)
+        is_weight = memory.is_weight or isinstance(base, torch.nn.Parameter)
+        if not is_weight and base.nbytes > max(_LARGEST_TABLE, tensor.nbytes):
+            base = tensor
+        is_whole = spans_storage(base) and summaries.is_readable(base)
+        if is_whole and self._log.plan.is_at_hand and base.is_floating_point() and base.numel():
+            memory.as_input, memory.shadow = self._add_input(base)
+        site = Site(place, "weight" if is_weight else "given", 0, (memory.name,), memory.owner)
+        node = self._log.add_input(site, summary := self.summary(base))
+        if is_whole:
+            self._hold(memory, base, node, summary)
+        return node, view_digest(layout_of(base), layout_of(tensor))
+
+    def _add_input(self, tensor: Any) -> tuple[Input, Shadow | None]:
+        start, limits = tensor.flatten()[:PROBED].tolist(), torch.finfo(tensor.dtype)
+        own = Input(tensor.detach(), tensor.numel(), limits, start, summaries.to_numpy)
+        if (finer := self._inputs.add(own)) is None:
+            return own, None
+        other = finer.array
+        if not isinstance(other, torch.Tensor):
+            other = torch.tensor(finer.elements())
+        if (layout_of(other), other.device) != (layout_of(tensor), tensor.device):
+            other = torch.empty_like(tensor, dtype=other.dtype).copy_(other.reshape(tensor.shape))
+        return own, Shadow(tensor, other, is_borrowed=True)
+
+    def _receive(self, memory: Memory, tensor: Any, sender: Place) -> None:
+        memory.sender = None
+        memory.shadow = memory.shadow if memory.is_exchanged else None
+        edges = [(max(memory.node, memory.made_after), 0)]
+        noise = 0.0 if memory.is_exchanged else INEXACT
+        self._hold_whole(memory, tensor, Site(sender, "received"), edges, noise)
+
+    def _note_unseen(self, memory: Memory, tensor: Any, place: Place, source: int) -> None:
+        memory.shadow = None
+        site = Site(place._replace(op=None), "unseen", on=memory.owner)
+        self._hold_whole(memory, tensor, site, [(source, 0)], INEXACT)
+
+    def _hold_whole(
+        self, memory: Memory, tensor: Any, site: Site, edges: Sequence[Edge], noise: float = 0.0
+    ) -> None:
+        whole = _base(tensor, memory)
+        if memory.dtype == tensor.dtype and _fits(memory.layout, tensor):
+            offset, shape, strides = memory.layout
+            whole = tensor.as_strided(shape, strides, offset)
+        summary = self.summary(whole)
+        edges = [each for each in edges if each[0] >= 0]
+        self._hold(memory, whole, self._log.add(site, summary, edges, (), noise), summary)
+
+    def _hold(self, memory: Memory, tensor: Any, node: int, summary: Summary | None) -> None:
+        memory.node, memory.layout, memory.dtype = node, layout_of(tensor), tensor.dtype
+        memory.is_summarized = True
+        if summary is None:  # as in a graph capture, whose replay will write it unseen
+            memory.seal = 0
+        elif tensor.is_contiguous() and spans_storage(tensor) and not tensor.is_complex():
+            memory.seal = summary.digest
+        else:
+            memory.seal = _seal(tensor, tensor.dtype)
+
+    def prepare_write(self, given: Any, place: Place) -> None:
+        """Reads what a write to a part of some memory will leave of it."""
+        if (tensor := plain(given)) is None:
+            return
+        memory = self.of(tensor)
+        if memory.node != _UNWRITTEN and not spans_storage(tensor):
+            self.read(tensor, place)
+        if memory.as_input is not None:
+            memory.as_input.array = memory.as_input.array.clone()
+            memory.as_input = None
+
+    def note_unwritten(self, given: Any, place: Place) -> None:
+        if (tensor := plain(given)) is not None:
+            memory = self.of(tensor)
+            memory.node, memory.layout, memory.dtype = _UNWRITTEN, layout_of(tensor), tensor.dtype
+            memory.place, memory.made_after, memory.shadow = place, self._log.count - 1, None
+
+    def copies_bytes(self, target: Any, source: Any) -> bool:
+        """Follows a copy of a whole storage as bytes, which is how `deepcopy` copies a tensor."""
+        are_bytes = (
+            plain(x) is x and x.dtype == torch.uint8 and x.dim() == 1 for x in (target, source)
+        )
+        if not all(are_bytes) or not (spans_storage(target) and spans_storage(source)):
+            return False
+        original, copy = self.of(source), self.of(target)
+        if (
+            original.dtype == torch.uint8
+            or source.device != target.device
+            or source.shape != target.shape
+        ):
+            return False
+        copy.node, copy.layout, copy.dtype = original.node, original.layout, original.dtype
+        copy.seal, copy.is_summarized = original.seal, original.is_summarized
+        copy.shadow = original.shadow and original.shadow.copy()
+        return True
+
+    def note_scratch(self, given: Any, node: int) -> None:
+        if (tensor := plain(given)) is not None:
+            memory = self.of(tensor)
+            memory.node, memory.layout, memory.dtype = node, layout_of(tensor), tensor.dtype
+
+    def note_written(
+        self, given: Any, node: int, summary: Summary | None, place: Place, *, is_new: bool
+    ) -> None:
+        """Notes that a tensor now holds a node. `is_new`: the op has just allocated it."""
+        if (tensor := plain(given)) is None:
+            self._others[given] = node
+            return
+        memory, layout = self.of(tensor), layout_of(tensor)
+        if is_new or layout == memory.layout or spans_storage(tensor):
+            self._hold(memory, tensor, node, summary)
+            return
+        if memory.node == _UNREAD:
+            memory.layout, memory.dtype = layout_of(_base(tensor, memory)), tensor.dtype
+        edges = [(memory.node, 0)] if memory.node >= 0 else []
+        edges.append((node, view_digest(memory.layout, layout)))
+        memory.node = self._log.add(Site(place, "write", on=memory.owner), None, edges)
+        memory.place, memory.is_summarized = place, False
+        memory.seal = _seal(tensor, memory.dtype) if _is_worth_hashing(tensor) else None
+
+    def name(self, given: Any, name: str, owner: str, *, is_weight: bool = False) -> None:
+        if not torch.nn.parameter.is_lazy(given) and (tensor := plain(given)) is not None:
+            memory = self.of(tensor)
+            memory.name, memory.owner, memory.is_weight = name, owner, is_weight
+            memory.named = weakref.ref(tensor)
+
+    def name_running_model(self, frame: FrameType | None) -> None:
+        """Names the weights and buffers of the outermost module whose `forward` is running."""
+        root = module_of(outermost) if (outermost := outermost_forward(frame)) else None
+        if root is not None and root not in self._named:
+            self._named.add(root)
+            for path, tensor in (*root.named_parameters(), *root.named_buffers()):
+                self.name(tensor, path.rpartition(".")[2], path, is_weight=True)
+
+
+def outermost_forward(frame: FrameType | None) -> FrameType | None:
+    calls = (each for each, _ in walk_stack(frame) if each.f_code.co_name == "forward")
+    return [None, *(each for each in calls if module_of(each) is not None)][-1]
+
+
+def _is_worth_hashing(tensor: Any) -> bool:
+    return bool(tensor.untyped_storage().nbytes() <= max(_SMALL, _SHARE * tensor.nbytes))
+
+
+def _seal(tensor: Any, dtype: Any) -> int | None:
+    is_plain = tensor.dtype is dtype and not tensor.is_complex() and tensor.is_contiguous()
+    whole = tensor if is_plain and spans_storage(tensor) else whole_storage(tensor, dtype)
+    return summaries.digest_of(whole)
+
+
+def _fits(layout: Layout, tensor: Any) -> bool:
+    offset, shape, strides = layout
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return bool(last * tensor.element_size() < tensor.untyped_storage().nbytes())
+
+
+def _base(tensor: Any, memory: Memory) -> Any:
+    """Returns the tensor of which this is a view."""
+    candidates: Any = tensor._base, None if memory.named is None else memory.named()
+    for base in candidates:
+        is_alike = base is not None and base.dtype == tensor.dtype and plain(base) is base
+        if is_alike and base.untyped_storage() is tensor.untyped_storage():
+            return base
+    # A view has no `_base` under `inference_mode`, or once it is detached.
+    if not spans_storage(tensor) or 0 in tensor.stride():
+        return whole_storage(tensor, tensor.dtype) if summaries.is_readable(tensor) else tensor
+    is_transposed = tensor.dim() == 2 and torch.is_inference_mode_enabled()
+    return tensor.t() if is_transposed and not tensor.is_contiguous() else tensor

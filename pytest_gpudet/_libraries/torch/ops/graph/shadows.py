@@ -1,0 +1,86 @@
+"""Keep the exact contents of a storage in float64, in the same layout, so that views need no work.
+
+Memory that no op has rounded has no shadow: its real elements are its exact ones. Integers and
+booleans have one only while rounding has made the real run choose otherwise.
+"""
+
+import copy
+from typing import Any
+
+import torch
+
+_WIDE = (torch.float64, torch.complex128)
+
+
+def is_float(dtype: Any) -> bool:
+    return bool(dtype.is_floating_point or dtype.is_complex)
+
+
+def rounds(dtype: Any) -> bool:
+    return is_float(dtype) and dtype not in _WIDE
+
+
+def widened(dtype: Any, to: Any = torch.float64) -> Any:
+    if dtype.is_complex:
+        return to.to_complex()
+    return to if dtype.is_floating_point else dtype
+
+
+def whole_storage(tensor: Any, dtype: Any) -> Any:
+    """Returns all of a tensor's storage as one flat tensor."""
+    storage = tensor.untyped_storage()
+    count = storage.nbytes() // dtype.itemsize
+    return torch.empty(0, dtype=dtype, device=tensor.device).set_(storage, 0, (count,), (1,))
+
+
+def spans_storage(tensor: Any) -> bool:
+    return bool(tensor.nbytes == tensor.untyped_storage().nbytes())
+
+
+def viewed_like(contents: Any, tensor: Any) -> Any:
+    """Views another storage, whose elements may be wider, as a tensor views its own."""
+    if tensor.is_complex() != contents.is_complex():
+        dtype = contents.dtype
+        contents = whole_storage(
+            contents, dtype.to_real() if dtype.is_complex else dtype.to_complex()
+        )
+    view = contents.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    view = view.conj() if tensor.is_conj() else view
+    return view._neg_view() if tensor.is_neg() else view
+
+
+class Shadow:
+    """The exact contents of one storage."""
+
+    __slots__ = ("contents", "dtype", "is_borrowed", "is_cured", "size")
+
+    def __init__(self, tensor: Any, contents: Any, *, is_borrowed: bool = False) -> None:
+        """Borrowed contents are a finer copy that the other run read, and must not be written."""
+        self.contents, self.is_borrowed = contents, is_borrowed
+        self.dtype, self.size = tensor.dtype.to_real(), tensor.untyped_storage().nbytes()
+        self.is_cured = False  # see `Plan.widened`
+
+    @classmethod
+    def of_real(cls, tensor: Any) -> "Shadow":
+        flat = whole_storage(tensor, tensor.dtype)
+        return cls(tensor, flat.to(widened(tensor.dtype), copy=True))
+
+    def copy(self) -> "Shadow":
+        found = copy.copy(self)
+        if not self.is_borrowed:
+            found.contents = whole_storage(self.contents, self.contents.dtype).clone()
+        return found
+
+    def serves(self, tensor: Any) -> bool:
+        """It does not if the memory is read as another dtype, or has been resized."""
+        is_alike = tensor.dtype is self.dtype or tensor.dtype.to_real() is self.dtype
+        return is_alike and tensor.untyped_storage().nbytes() == self.size
+
+    def view(self, tensor: Any) -> Any:
+        view = viewed_like(self.contents, tensor)
+        return view.to(widened(view.dtype)) if self.is_borrowed else view
+
+    def make_writable(self) -> None:
+        if self.is_borrowed:
+            flat = whole_storage(self.contents, self.contents.dtype)
+            self.contents, self.is_borrowed = flat.to(widened(flat.dtype), copy=True), False

@@ -1,0 +1,308 @@
+"""Record each op's outputs as nodes, with the nodes and the numbers that they were made from."""
+
+import math
+import re
+import sys
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from pytest_gpudet._libraries.nodes import GENERATOR, INEXACT, Argument, Edge, NodeLog, Role, Site
+from pytest_gpudet._libraries.torch.layouts import plain
+from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, tensors
+from pytest_gpudet._libraries.torch.ops.graph import summaries
+from pytest_gpudet._libraries.torch.ops.graph.collectives import Collectives
+from pytest_gpudet._libraries.torch.ops.graph.escapes import Escapes, unobserved
+from pytest_gpudet._libraries.torch.ops.graph.exact import Exact, Outcome, Ran
+from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
+from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float
+from pytest_gpudet._libraries.torch.ops.graph.steps import Steps
+from pytest_gpudet._libraries.torch.ops.table import Kind
+
+_ITEM = "aten._local_scalar_dense"
+_FOR_EACH = re.compile(r"aten\._(foreach_|fused_(adam|sgd|adagrad)|amp_foreach)")
+_ONLY_SHAPE = re.compile(r"aten\.(\w+_like|new_\w+|copy_)$")  # of its first argument is used
+_PRODUCT = re.compile(r"aten\.(\w*mm|\w*convolution\w*|_cudnn_rnn\w*)$")
+_COPIES = frozenset({"aten._to_copy", "aten.clone", "aten.copy_", "aten._foreach_copy_"})
+_PRECISIONS = {"tf32": 11, "bf16": 8}
+_MOST_LISTED = 8  # items of a list that is an argument
+
+
+class _Part(NamedTuple):
+    """What one op was given. An op on lists of tensors has a part for each position."""
+
+    edges: list[Edge]
+    names: tuple[str, ...]
+    on: str
+    arguments: tuple[Argument, ...]
+    takes_rounded_number: bool = False
+
+
+class _Habits(NamedTuple):
+    """What follows from an op's name and schema."""
+
+    is_for_each: bool
+    is_product: bool
+    unread: frozenset[str]  # the arguments whose elements it does not read
+
+
+class _Before(NamedTuple):
+    """What is noted of a call before it runs."""
+
+    parts: list[_Part]
+    compute: Callable[[Ran], Outcome]
+    generator_state: str | None
+    digests: dict[int, int | None]  # of the tensors of a kernel that may write any, by their ids
+
+
+class GraphRecorder(Stage):
+    needs_place = True
+
+    def __init__(self, log: NodeLog, is_paused: Callable[[], bool]) -> None:
+        self._log, self._memories = log, Memories(log)
+        self._exact = Exact(log, self._memories)
+        self._escapes = Escapes(log, self._memories, is_paused)
+        self._steps = Steps(log, self._memories, self._escapes)
+        self._collectives = Collectives(log, self._memories)
+        self._habits: dict[tuple[str, int], _Habits] = {}
+        self._modules: set[str | None] = {None}  # whose weights have been named
+
+    def start(self, stack: ExitStack) -> None:
+        stack.callback(self._memories.close)
+        stack.callback(self._steps.watch())
+        stack.callback(self._escapes.watch())
+
+    def sees(self, kind: Kind) -> bool:
+        is_noted = kind.is_empty or kind.name == _ITEM or kind.communicates
+        return is_noted or not kind.idle or _is_higher_order(kind)
+
+    def enter(self, call: Call) -> Finish | None:
+        kind = call.kind
+        if kind.is_empty:
+            return partial(self._memories.note_unwritten, place=call.place)
+        is_in_step = self._steps.stepping is not None and not torch.is_grad_enabled()
+        if is_in_step and call.place.module is None:
+            call.place = call.place._replace(phase="optimizer")
+        with unobserved():
+            if kind.name == _ITEM:
+                return self._escapes.enter_item(call)
+            if kind.name == "aten.copy_" and self._memories.copies_bytes(*call.args[:2]):
+                return None
+            if kind.communicates:
+                return self._collectives.enter(call)
+            return partial(self._add, call, self._before(call))
+
+    def _before(self, call: Call) -> _Before:
+        kind, place = call.kind, call.place
+        if place.module not in self._modules:
+            self._modules.add(place.module)
+            self._memories.name_running_model(sys._getframe())
+        if place.phase == "optimizer":
+            self._steps.name_state()
+        elif place.module and place.phase == "forward":
+            self._escapes.watch_model(sys._getframe())
+        written, digests = call.written(), {}
+        if kind.writes is None and not kind.idle:
+            digests = {id(x): (plain(x) is x and summaries.digest_of(x)) or None for x in written}
+        parts = self._parts(call, written if not kind.is_aten else [])
+        for each in () if kind.idle else written:
+            self._memories.prepare_write(each, place)
+        state = call.generator_state() if kind.draws or not kind.is_aten else None
+        return _Before(parts, self._exact.prepare(call, written), state, digests)
+
+    def _parts(self, call: Call, buffers: list[Any]) -> list[_Part]:
+        """Reads what an op is given. Of `buffers`, those that are unwritten are no inputs."""
+        habits = self._habits_of(call)
+        given = [x for x in call.named_arguments().items() if x[0] not in habits.unread]
+        if unwritten := {id(each) for each in buffers if self._memories.is_unwritten(each)}:
+            given = [(name, x) for name, x in given if id(x) not in unwritten]
+        if not habits.is_for_each:
+            return [self._part(call, given)]
+        count = next(len(x) for _, x in given if type(x) in (list, tuple))
+        return [
+            self._part(call, [(name, _item(x, position, count)) for name, x in given])
+            for position in range(count)
+        ]
+
+    def _habits_of(self, call: Call) -> _Habits:
+        kind = call.kind
+        if (habits := self._habits.get(key := (kind.name, id(kind.parameters)))) is None:
+            unread = {name for _, name in kind.scratch_arguments}
+            # An `out=` argument is given by keyword, and the first one is written in place.
+            unread |= {name for n, name in kind.writes or () if n and name in call.kwargs}
+            if kind.parameters and (kind.overwrites or _ONLY_SHAPE.match(kind.name)):
+                unread.add(kind.parameters[0][0])
+            unread.add("non_blocking")
+            is_for_each, is_product = _FOR_EACH.match(kind.name), _PRODUCT.match(kind.name)
+            habits = _Habits(bool(is_for_each), bool(is_product), frozenset(unread))
+            self._habits[key] = habits
+        return habits
+
+    def _part(self, call: Call, given: list[tuple[str, Any]]) -> _Part:
+        edges: list[Edge] = []
+        names: list[str] = []
+        arguments: list[Argument] = []
+        on, place, takes_number = "", call.place, False
+        for name, value in given:
+            kind = type(value)
+            if kind is float and (node := self._log.number_behind(value, place)) is not None:
+                edges.append((node, 0))
+                names.append(name)
+                takes_number = True
+            if kind is float or kind is int or kind is bool or value is None:
+                arguments.append((name, value))
+            elif found := tensors(value):
+                for tensor in found:
+                    if tensor.requires_grad and place.module and place.phase == "forward":
+                        self._name_if_new(tensor)
+                    edge, memory = self._memories.read(tensor, place)
+                    edges.append(edge)
+                    names.append((memory and memory.name) or name)
+                    on = on or (memory.owner if memory else "")
+            elif kind is str:  # another's op may be given any text, and a secret too
+                arguments.append((name, value if call.kind.is_aten else _hidden(value)))
+            elif kind in (list, tuple, complex):
+                is_short = kind is complex or len(value) <= _MOST_LISTED
+                if kind is complex or all(type(each) in (int, bool, float) for each in value):
+                    arguments.append((name, repr(value) if is_short else _hidden(repr(value))))
+        return _Part(edges, tuple(names), on, tuple(arguments), takes_number)
+
+    def _name_if_new(self, tensor: Any) -> None:
+        """Names the weights of a model that has the same paths as an earlier one."""
+        base = tensor if tensor._base is None else tensor._base
+        is_weight = type(base) is torch.nn.Parameter and base.layout == torch.strided
+        if is_weight and not (memory := self._memories.of(base)).is_weight:
+            self._memories.name_running_model(sys._getframe())
+            memory.is_weight = True
+
+    def _add(self, call: Call, before: _Before, result: Any) -> None:
+        """Adds a node for each tensor that an op has written or returned."""
+        kind, state = call.kind, before.generator_state
+        with unobserved():
+            outputs = tensors(result) if kind.idle else call.outputs(result)
+            has_drawn = state is not None and state != call.generator_state()
+            bits = _working_bits(call) if self._habits_of(call).is_product else 0
+            outcome = before.compute(ran := Ran(result, outputs, has_drawn, bits))
+            if call.may_be_unfinished:
+                _wait(call)
+            parts = self._by_output(call, before.parts, len(outputs))
+            if outcome.is_tie:
+                self._escapes.note_tie(call.place, parts[0].edges)
+            site = Site(
+                call.place,
+                _role(call, outputs),
+                bits=bits,
+                generator=_generator(call) if has_drawn else "",
+            )
+            draws = ((GENERATOR, state),) if has_drawn else ()
+            for number, given in enumerate(outputs):
+                if id(given) in before.digests and before.digests[id(given)] == _digest(given):
+                    continue  # the kernel has only read it
+                output, position = divmod(number, len(parts))
+                part = parts[position]
+                if draws:
+                    others = (each for each in part.arguments if each[0] != GENERATOR)
+                    part = part._replace(arguments=(*others, *draws))
+                exact = outcome.values and outcome.values[number]
+                own = site._replace(output=output, names=part.names, on=part.on)
+                self._add_output(call, own, part, given, exact, outcome.noise)
+            if (opens := self._log.plan.opens) and opens(call.place):
+                for each in self._exact.parts(call, ran):
+                    summary = summaries.summary_of(each, None, is_wide=True)
+                    self._log.add(Site(call.place, "part"), summary, parts[0].edges)
+            for each in tensors(result) if kind.scratch else ():
+                if not any(each is output for output in outputs):
+                    self._keep_scratch(call, each)
+
+    def _by_output(self, call: Call, parts: list[_Part], count: int) -> list[_Part]:
+        """Returns parts of which each output takes the next in turn."""
+        if len(parts) == 1 or (parts and count % len(parts) == 0):
+            return parts
+        if count == len(parts) + 1:  # as the flag that unscaling gradients sets
+            return [*parts, _Part([], (), "", ())]
+        edges = [edge for part in parts for edge in part.edges]
+        return [_Part(edges, ("self",) * len(edges), "", ())]
+
+    def _add_output(
+        self, call: Call, site: Site, part: _Part, given: Any, exact: Any, noise: float
+    ) -> None:
+        plan, node, summary = self._log.plan, self._log.count, None
+        tensor = plain(given)
+        is_new = not call.kind.writes and not any(given is each for each in call.tensors)
+        if tensor is not None and summaries.is_readable(tensor):
+            if node in plan.given and math.prod(plan.given[node].shape) == tensor.numel():
+                exact, noise = (
+                    torch.as_tensor(plan.given[node])
+                    .reshape(tensor.shape)
+                    .to(tensor.device, copy=True),
+                    0,
+                )
+            self._exact.store(call, tensor, exact, noise)
+            summary = self._memories.summary(tensor)
+            if node in plan.wanted:
+                plan.values[node] = (tensor if exact is None else exact).clone()
+        if part.takes_rounded_number:
+            noise = noise or INEXACT
+        node = self._log.add(site, summary, part.edges, part.arguments, noise)
+        self._memories.note_written(given, node, summary, call.place, is_new=is_new)
+
+    def _keep_scratch(self, call: Call, given: Any) -> None:
+        """Scratch memory may hold garbage, so it gets a node with no value."""
+        node = self._log.add(Site(call.place, "write"), None)
+        self._memories.note_scratch(given, node)
+
+
+def _role(call: Call, outputs: list[Any]) -> Role:
+    if call.kind.name in _COPIES:
+        kinds = {is_float(each.dtype) or each.dtype for each in (*call.tensors, *outputs)}
+        return "copy" if len(kinds) == 1 else "op"
+    return "op" if call.kind.is_aten else "kernel"
+
+
+def _is_higher_order(kind: Kind) -> bool:
+    """Such an op, as `flex_attention`, runs out of our sight."""
+    return kind.idle and kind.writes is None
+
+
+def _digest(tensor: Any) -> int | None:
+    return summaries.digest_of(tensor) if plain(tensor) is tensor else 0
+
+
+def _wait(call: Call) -> None:
+    for each in call.tensors:
+        if each.is_cuda and summaries.is_readable(each):
+            torch.cuda.current_stream(each.device).synchronize()
+
+
+def _generator(call: Call) -> str:
+    is_own = any(each is not torch.default_generator for each in call.generators)
+    return "a torch.Generator" if is_own else "PyTorch's global generator"
+
+
+def _item(value: Any, position: int, count: int) -> Any:
+    return value[position] if type(value) in (list, tuple) and len(value) == count else value
+
+
+def _hidden(text: str) -> str:
+    return f"<{zlib.crc32(text.encode('utf-8', 'replace')) % 2**16:04x}>"
+
+
+def _working_bits(call: Call) -> int:
+    """Returns the precision of a product of float32 tensors, if a setting has lowered it."""
+    if not call.tensors or call.tensors[0].dtype != torch.float32:
+        return 0
+    backends, is_matmul = torch.backends, call.kind.name.endswith("mm")
+    if not hasattr(backends, "fp32_precision"):  # before 2.9
+        allows = (backends.cuda.matmul if is_matmul else backends.cudnn).allow_tf32
+        if call.tensors[0].is_cuda:
+            return 11 if allows else 0
+        return 8 if is_matmul and torch.get_float32_matmul_precision() == "medium" else 0
+    if call.tensors[0].is_cuda:
+        setting = backends.cuda.matmul if is_matmul else backends.cudnn.conv
+    else:
+        setting = backends.mkldnn.matmul if is_matmul else backends.mkldnn.conv
+    return _PRECISIONS.get(setting.fp32_precision, 0)

@@ -1,0 +1,246 @@
+"""A run as a graph of arrays, held in columns, since it may have millions of nodes."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from pytest_gpudet._libraries.nodes import INEXACT, Argument, Site, Update
+from pytest_gpudet._libraries.sketches import COLUMNS, LENGTH
+
+NO_DIGEST = 0  # of a node whose elements could not be read
+ERROR, MEAN_ERROR, NOISE, MEASURES = range(4)
+"""The columns of `Graph.measures`: a node's own error in L2 and in L1, and its exact value's."""
+
+Ending: TypeAlias = Literal["returned", "failed", "stopped", "crashed"]
+"""How a run ended. A check of its own may have failed, or `--steps` may have stopped it."""
+
+Standing: TypeAlias = Literal["given", "checked", "held", "returned"]
+"""The user gave a result, it was checked or saved, a variable held it, or a model returned it."""
+
+
+class Detail(NamedTuple):
+    """What may change from one iteration of a site to the next."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    arguments: tuple[Argument, ...]
+
+
+class Output(NamedTuple):
+    """A result of the run. The verdict comes from these."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    digest: int
+    sketch: list[float] | None  # None if only its digest was kept
+    standing: Standing = "given"
+    node: int | None = None
+    unmasked: list[float] | None = None  # the exact sketch without a mask that swamps the rest
+
+    # Flat NumPy arrays, which are never stored:
+    real: Any = None
+    exact: Any = None
+
+
+class Chunk(NamedTuple):
+    """Some consecutive nodes. Its sites follow those of earlier chunks; its details are its own."""
+
+    sites: list[Site]
+    details: list[Detail]
+    updates: list[Update]
+    site: Any  # an array, with an entry for each node
+    detail: Any
+    digest: Any
+    counts: Any  # of each node's edges
+    sketch: Any
+    edges: Any  # each as the distance back from its node
+    views: Any
+    exact: Any
+    measures: Any
+    row_counts: Any
+    rows: Any
+
+
+@dataclass(frozen=True)
+class Graph:
+    sites: Sequence[Site]
+    details: Sequence[Detail]
+    site: list[int]  # for each node
+    detail: list[int]
+    digest: list[int]
+    sketch: Any
+    exact: Any  # the sketches of the exact values
+    measures: Any
+    starts: list[int]  # of each node's entries in `edges` and `views`, and then their end
+    edges: list[int]
+    views: list[int]
+    row_starts: list[int]
+    rows: Any  # the smallest keys of each node's rows
+    updates: Sequence[Update] = ()
+    outputs: Sequence[Output] = ()
+    is_exact: bool = True  # it was recorded with exact values
+    most_rows: int = 0  # that a node keeps
+    ending: Ending = "returned"
+    hidden_by: frozenset[str] = frozenset()  # what ran ops out of our sight
+    versions: Mapping[str, str] = field(default_factory=dict)  # of the libraries that it ran
+
+    def __len__(self) -> int:
+        return len(self.site)
+
+    @property
+    def is_cut_short(self) -> bool:
+        return self.ending in ("stopped", "crashed")
+
+    def inputs(self, node: int) -> list[int]:
+        return self.edges[self.starts[node] : self.starts[node + 1]]
+
+    def views_of(self, node: int) -> list[int]:
+        return self.views[self.starts[node] : self.starts[node + 1]]
+
+    def rows_of(self, node: int) -> Any:
+        return self.rows[self.row_starts[node] : self.row_starts[node + 1]]
+
+    def site_of(self, node: int) -> Site:
+        return self.sites[self.site[node]]
+
+    def detail_of(self, node: int) -> Detail:
+        return self.details[self.detail[node]]
+
+    def step_of(self, node: int) -> int:
+        """Returns the number of optimizer steps that had ended when a node was made."""
+        return bisect_right(self.ends, node)
+
+    def root_mean_square(self, node: int) -> float:
+        return float(self.sketch[node, LENGTH]) / math.sqrt(max(self.size[node], 1))
+
+    def ancestors(
+        self, nodes: Iterable[int], is_end: Callable[[int], object] = lambda _: False
+    ) -> set[int]:
+        """Returns some nodes and all that they were made from, short of those that are ends."""
+        waiting = list(reached := set(nodes))
+        while waiting:
+            for each in self.inputs(waiting.pop()):
+                if each not in reached and not is_end(each):
+                    reached.add(each)
+                    waiting.append(each)
+        return reached
+
+    @cached_property
+    def readers(self) -> list[list[int]]:
+        found: list[list[int]] = [[] for _ in self.site]
+        for node in range(len(self)):
+            for each in dict.fromkeys(self.inputs(node)):
+                found[each].append(node)
+        return found
+
+    @cached_property
+    def size(self) -> list[int]:
+        """The number of elements of each node."""
+        sizes = [math.prod(each.shape) for each in self.details]
+        return [sizes[each] for each in self.detail]
+
+    @cached_property
+    def latest(self) -> dict[int, int]:
+        """The last node that has each digest."""
+        found = dict(zip(self.digest, range(len(self)), strict=True))
+        found.pop(NO_DIGEST, None)
+        return found
+
+    @cached_property
+    def ends(self) -> list[int]:
+        """The number of nodes at the end of each optimizer step."""
+        return [each.end for each in self.updates]
+
+    def without_exact_values(self) -> "Graph":
+        """Returns the run as if only its real values had been recorded."""
+        measures = np.zeros_like(self.measures)
+        is_made = np.array([x.role not in ("given", "weight") for x in self.sites], bool)
+        measures[is_made[self.site], NOISE] = INEXACT
+        outputs = [x._replace(exact=None, unmasked=None) for x in self.outputs]
+        return replace(self, exact=self.sketch, measures=measures, outputs=outputs, is_exact=False)
+
+    def ancestry(self, outputs: Sequence[Output]) -> "Graph":
+        """Returns the part of the run that some results were made from."""
+        wanted = self.ancestors(x.node for x in outputs if x.node is not None)
+        places = {self.site_of(node).place for node in wanted}
+        for node in range(len(self)):
+            if (
+                (site := self.site_of(node)).role == "part"
+                and site.place in places
+                and wanted.issuperset(self.inputs(node))
+            ):
+                wanted.add(node)
+        kept, before = (
+            sorted(wanted),
+            [*accumulate((n in wanted for n in range(len(self))), initial=0)],
+        )
+
+        def within(named: Mapping[str, int]) -> dict[str, int]:
+            return {name: before[node] for name, node in named.items() if node in wanted}
+
+        updates = [
+            x._replace(
+                before=within(x.before),
+                state=within(x.state),
+                after=within(x.after),
+                end=before[x.end],
+            )
+            for x in self.updates
+            if any(node in wanted for name, node in x.after.items() if node != x.before.get(name))
+        ]
+        rows = [self.rows_of(n) for n in kept]
+        return replace(
+            self,
+            site=[self.site[n] for n in kept],
+            detail=[self.detail[n] for n in kept],
+            digest=[self.digest[n] for n in kept],
+            sketch=self.sketch[kept],
+            exact=self.exact[kept],
+            measures=self.measures[kept],
+            starts=[0, *accumulate(self.starts[n + 1] - self.starts[n] for n in kept)],
+            edges=[before[each] for n in kept for each in self.inputs(n)],
+            views=[each for n in kept for each in self.views_of(n)],
+            row_starts=[0, *accumulate(map(len, rows))],
+            rows=np.concatenate([self.rows[:0], *rows]),
+            updates=updates,
+            outputs=[x if x.node is None else x._replace(node=before[x.node]) for x in outputs],
+        )
+
+
+def joined(chunks: Iterable[Chunk]) -> Graph:
+    sites: list[Site] = []
+    numbers: dict[Detail, int] = {}
+    updates: list[Update] = []
+    empty, sketches = np.zeros(0, np.uint32), np.zeros((0, COLUMNS))
+    measures = np.zeros((0, MEASURES), np.float32)
+    columns = [(empty,) * 4 + (sketches, empty, empty, sketches, measures, empty, empty)]
+    for chunk in chunks:
+        sites += chunk.sites
+        updates += chunk.updates
+        own = np.array([numbers.setdefault(each, len(numbers)) for each in chunk.details], int)
+        columns.append((chunk.site, own[chunk.detail], *chunk[5:]))
+    whole = Chunk(sites, list(numbers), updates, *map(np.concatenate, zip(*columns, strict=True)))
+    edges = np.repeat(np.arange(len(whole.site)), whole.counts) - whole.edges
+    return Graph(
+        sites,
+        whole.details,
+        whole.site.tolist(),
+        whole.detail.tolist(),
+        whole.digest.tolist(),
+        whole.sketch,
+        whole.exact,
+        whole.measures,
+        [0, *np.cumsum(whole.counts).tolist()],
+        edges.tolist(),
+        whole.views.tolist(),
+        [0, *np.cumsum(whole.row_counts).tolist()],
+        whole.rows,
+        updates,
+    )

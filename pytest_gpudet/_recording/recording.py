@@ -1,0 +1,202 @@
+"""Record a run as a graph, a chunk at a time, so that a long run takes no more memory."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.nodes import INEXACT, Argument, Edge, Plan, Site, Update
+from pytest_gpudet._libraries.ops import OpTask
+from pytest_gpudet._libraries.sketches import LENGTH, NO_ROWS, UNKNOWN, Summary, gaps
+from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._recording.graph import NO_DIGEST, Chunk, Detail, Graph, Output, joined
+from pytest_gpudet._recording.lines import LineRecorder
+from pytest_gpudet._recording.outputs import Outputs
+from pytest_gpudet._tracing.lines import follow
+
+STORED_ROWS, _ROWS_AT_HAND = 32, 1024  # keys that are kept of one array's rows
+_CHUNK = 2048  # nodes
+_RECENT = 2**15  # digests are remembered for at least this many nodes
+_RECENT_NUMBERS = 64
+_UNREAD = Summary("", (), NO_DIGEST, UNKNOWN, UNKNOWN)
+
+
+class Recording:
+    """Is a `NodeLog`. It gives each chunk to `sink`, or else keeps them for `graph`."""
+
+    def __init__(self, plan: Plan, sink: Callable[[Chunk], object] | None = None) -> None:
+        self.plan, self.count = plan, 0
+        self.hidden_by: set[str] = set()
+        self.lookups: list[Callable[[Any, Place], int | None]] = []
+        self.outputs = Outputs(self)
+        self.last_taken = -1  # the latest node that left its library
+        self._chunks: list[Chunk] = []
+        self._sink = sink or self._chunks.append
+        self._most_rows = _ROWS_AT_HAND if plan.is_at_hand else STORED_ROWS
+        self._sites: dict[Site, int] = {}
+        # By digest: the node, and whether its exact value is another than its real one.
+        self._recent: dict[int, tuple[int, bool]] = {}
+        self._older: dict[int, tuple[int, bool]] = {}
+        self._numbers: dict[float, int] = {}
+        self._last_site = Site(Place(None))
+        self._pid, self._thread = os.getpid(), threading.get_ident()
+        self._begin_chunk()
+
+    def _begin_chunk(self) -> None:
+        self._new_sites: list[Site] = []
+        self._details: dict[Detail, int] = {}
+        self._updates: list[Update] = []
+        self._numbered: list[tuple[int, int, int, int]] = []
+        self._edges: list[Edge] = []
+        self._summaries: list[Summary] = []
+        self._noises: list[float] = []
+
+    @contextmanager
+    def watching(self, is_paused: Callable[[], bool]) -> Iterator[None]:
+        """Records the ops and the lines that this thread runs within the block."""
+
+        def is_idle() -> bool:
+            return is_paused() or not self.is_ours()
+
+        task, lines = OpTask(is_idle, nodes=self, hidden_by=self.hidden_by), LineRecorder(self)
+        with ExitStack() as stack:
+            stack.callback(self.flush)
+            stack.callback(self.lookups.clear)
+            stack.callback(lines.undo_nudges)
+            stack.enter_context(registry.overlay("watch the ops of", lambda x: x.watch_ops(task)))
+            stack.callback(follow(lines.enter, is_idle))
+            yield
+
+    def is_ours(self) -> bool:
+        """A forked child, as a loader's worker is, inherits all our hooks."""
+        return os.getpid() == self._pid and threading.get_ident() == self._thread
+
+    def find(self, digest: int) -> int | None:
+        """Returns the latest node with a digest, if that was made recently."""
+        found = self._recent.get(digest) or self._older.get(digest)
+        return found and found[0]
+
+    def add_input(self, site: Site, summary: Summary | None, edges: Sequence[Edge] = ()) -> int:
+        found = summary and (self._recent.get(summary.digest) or self._older.get(summary.digest))
+        if not summary or not found or summary.mean_error:
+            return self.add(site, summary, edges)
+        node, was_rounded = found
+        if not was_rounded:
+            return node
+        if not any(size > 1 for size in summary.shape):  # single numbers are equal by chance
+            return self.add(site, summary, edges)
+        return self.add(site._replace(role="view"), summary, [(node, 0)], noise=INEXACT)
+
+    def add(
+        self,
+        site: Site,
+        summary: Summary | None,
+        edges: Sequence[Edge] = (),
+        arguments: tuple[Argument, ...] = (),
+        noise: float = 0.0,
+    ) -> int:
+        if not self.is_ours():
+            return 0
+        node, details = self.count, self._details
+        if summary is None:
+            summary = _UNREAD
+        else:
+            self._recent[summary.digest] = node, summary.mean_error > 0
+        if len(summary.rows) > self._most_rows:  # both runs then keep the same rows
+            smallest = np.partition(summary.rows, self._most_rows)[: self._most_rows]
+            summary = summary._replace(rows=smallest.copy())
+        if (number := self._sites.get(site)) is None:
+            number = self._sites[site] = len(self._sites)
+            self._new_sites.append(site)
+        detail = details.setdefault(Detail(summary.dtype, summary.shape, arguments), len(details))
+        self._numbered.append((number, detail, summary.digest, len(edges)))
+        self._edges += edges
+        self._summaries.append(summary)
+        self._noises.append(noise)
+        self._last_site = site
+        self.count += 1
+        if len(self._numbered) == _CHUNK:
+            self.flush()
+        return node
+
+    def add_update(self, update: Update) -> None:
+        if self.is_ours():
+            self._updates.append(update._replace(end=self.count))
+            self.flush()  # so that a crash loses no step that has ended
+
+    def note_taken(self, node: int, summary: Summary, exact: Callable[[], Any]) -> None:
+        self.last_taken = node
+        self.outputs.note_taken(node, summary, exact)
+
+    def add_model_output(self, name: str, node: int, dtype: str, shape: tuple[int, ...]) -> None:
+        self.outputs.add_model_output(name, node, dtype, shape)
+
+    def note_number(self, number: float, node: int) -> None:
+        self._numbers.pop(number, None)
+        self._numbers[number] = node
+        if len(self._numbers) > _RECENT_NUMBERS:
+            del self._numbers[next(iter(self._numbers))]
+
+    def number_behind(self, number: float, place: Place) -> int | None:
+        if not self._numbers or (node := self._numbers.get(number)) is not None:
+            return self._numbers.get(number)
+        node, site = next(reversed(self._numbers.values())), self._last_site
+        is_on_this_line = node == self.count - 1 and site.place.stack == place.stack
+        return node if is_on_this_line else None  # as in `x / (norm.item() + eps)`
+
+    def flush(self) -> None:
+        if not (self._numbered or self._updates) or not self.is_ours():
+            return
+        site, detail, digest, counts = np.array(self._numbered, np.uint64).reshape(-1, 4).T
+        inputs, views = np.array(self._edges, np.int64).reshape(-1, 2).T
+        counts, summaries = counts.astype(np.uint32), self._summaries
+        back = np.repeat(np.arange(self.count - len(site), self.count), counts) - inputs
+        real = np.array([x.sketch for x in summaries]).reshape(-1, len(UNKNOWN))
+        exact = np.array([x.exact for x in summaries]).reshape(real.shape)
+        measures = _measures(real, exact, [x.mean_error for x in summaries], self._noises)
+        # A sketch is no better than its elements, and the digits that it lacks take no room.
+        is_wide = np.array([not x.dtype.endswith(("t16", "t32")) for x in self._details], bool)
+        real.view(np.uint64)[~is_wide[detail]] &= np.uint64(2**64 - 2**24)
+        chunk = Chunk(
+            self._new_sites,
+            list(self._details),
+            self._updates,
+            site.astype(np.uint32),
+            detail.astype(np.uint32),
+            digest,
+            counts,
+            real,
+            back.astype(np.uint32),
+            views.astype(np.uint32),
+            exact,
+            measures,
+            np.array([len(x.rows) for x in summaries], np.uint32),
+            np.concatenate([NO_ROWS, *(x.rows for x in summaries)]),
+        )
+        self._begin_chunk()
+        if len(self._recent) > _RECENT:
+            self._older, self._recent = self._recent, {}
+        self._sink(chunk)
+
+    def files(self) -> set[str]:
+        """Returns the source files that the run's ops came through."""
+        return {line.rpartition(":")[0] for site in self._sites for line in site.place.stack}
+
+    def graph(self, outputs: Sequence[Output] = ()) -> Graph:
+        """Returns all that was recorded, if no sink has taken it."""
+        self.flush()
+        graph, hidden_by = joined(self._chunks), frozenset(self.hidden_by)
+        return replace(graph, outputs=outputs, hidden_by=hidden_by, most_rows=self._most_rows)
+
+
+def _measures(real: Any, exact: Any, mean_errors: list[float], noises: list[float]) -> Any:
+    with np.errstate(all="ignore"):
+        errors = np.nan_to_num(gaps(real, exact) / np.maximum(real, exact)[:, LENGTH], posinf=2.0)
+        # The real sketch is summed in float32, which must not pass for an error of the array.
+        errors[(np.array(mean_errors) == 0) & (errors < 2.0**-20)] = 0
+        return np.array([np.minimum(errors, 2), mean_errors, noises], np.float32).T

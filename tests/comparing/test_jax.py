@@ -1,0 +1,136 @@
+"""JAX's arrays have exact values, eagerly and under `jit`, and the run itself is not altered."""
+
+import numpy as np
+import pytest
+
+from tests.comparing.support import AGREES, both_ways, mark, parting
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+
+X = jnp.asarray(np.random.default_rng(0).normal(size=(4, 8)), "float32")
+HALF = X.astype("bfloat16")
+MODES = pytest.mark.parametrize("mode", [lambda f: f, jax.jit], ids=["eager", "jit"])
+
+
+def block(scale=0.3, approximate=True):
+    def function(x):
+        x = x * scale  # scale
+        return jax.nn.gelu(x, approximate=approximate)  # gelu
+
+    return function
+
+
+@MODES
+def test_a_small_change_of_a_constant_gets_its_line(mode):
+    found = parting(lambda: block()(HALF), lambda: mode(block(0.302))(HALF))
+    assert (found.verdict, found.place.op, mark(found)) == ("differs", "jax.mul", "scale")
+
+
+@MODES
+def test_a_port_from_pytorch_has_the_same_exact_values(mode):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(np.asarray(X))
+
+    def original():
+        return torch.nn.functional.gelu(x * 0.3, approximate="tanh")
+
+    for found in both_ways(original, lambda: mode(block())(HALF)):
+        assert found.verdict == "rounding"
+        assert found.exact_distance < 1e-12
+    found = parting(original, lambda: mode(block(approximate=False))(HALF))
+    assert found.verdict == "differs"
+
+
+def test_a_function_that_was_traced_before_the_comparison_still_agrees():
+    compiled = jax.jit(lambda x: x * 0.3 + 0.1)
+    compiled(HALF)
+    assert parting(lambda: X * 0.3 + 0.1, lambda: compiled(HALF)).verdict == "rounding"
+
+
+def test_the_line_of_a_cached_jaxpr_is_that_of_its_present_caller():
+    def run(ddof):
+        first = jnp.var(X, ddof=1)
+        return first + jnp.var(X * 2, ddof=ddof)  # second
+
+    assert mark(parting(lambda: run(1), lambda: run(0))) == "second"
+
+
+@pytest.mark.parametrize("turns", [3, 200])
+def test_loops_agree_with_python_s(turns):
+    def step(x):
+        return x * 0.9 + X
+
+    def unrolled():
+        x = X
+        for _ in range(turns):
+            x = step(x)
+        return x
+
+    def scanned():
+        return jax.lax.scan(lambda x, _: (step(x), x), X, length=turns + 1)[1][-1]
+
+    def looped():
+        def body(state):
+            return state[0] + 1, step(state[1])
+
+        return jax.lax.while_loop(lambda state: state[0] < turns, body, (0, X))[1]
+
+    for function in scanned, looped:
+        found = parting(unrolled, function)
+        assert found.verdict in AGREES
+        assert (found.exact_distance or 0) < 1e-12
+
+
+def test_a_fault_in_a_scanned_body_s_gradient_gets_its_line():
+    def gradient(slope):
+        def body(total, row):
+            row = jax.nn.leaky_relu(row, slope)  # slope
+            return total + row @ row, None
+
+        return jax.jit(jax.grad(lambda x: jax.lax.scan(body, 0.0, x)[0]))(X)
+
+    assert mark(parting(lambda: gradient(0.1), lambda: gradient(0.101))) == "slope"
+
+
+def test_a_number_that_passes_through_python_is_no_change():
+    found = parting(lambda: HALF / HALF.std(), lambda: HALF * (1 / float(HALF.std())))
+    assert found.verdict in AGREES
+
+
+def test_effects_happen_once_and_donated_arrays_are_deleted():
+    calls, given = [], []
+
+    def noisy(x):
+        jax.debug.callback(calls.append, x)
+        return x * 0.3
+
+    def run():
+        given.append(X + 0)
+        return jax.jit(noisy, donate_argnums=0)(given[-1])
+
+    assert parting(lambda: X * 0.3, run).verdict == "same"
+    jax.effects_barrier()
+    assert len(calls) == 1
+    assert given[0].is_deleted()
+
+
+def test_a_mesh_can_be_set_and_shards_have_exact_values():
+    spec = jax.sharding.PartitionSpec
+
+    def sharded():
+        with jax.set_mesh(jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Auto,))):
+            total = jax.shard_map(
+                lambda x: jax.lax.psum(x * 0.3, "rows"), in_specs=spec("rows"), out_specs=spec()
+            )
+            return jax.jit(total)(HALF)
+
+    found = parting(lambda: X * 0.3, sharded)
+    assert found.verdict == "rounding"
+    assert found.exact_distance < 1e-12
+
+
+def test_code_that_was_compiled_ahead_of_time_is_one_op():
+    compiled = jax.jit(jnp.tanh).lower(X).compile()
+    assert parting(lambda: 2 * jax.nn.sigmoid(2 * X) - 1, lambda: compiled(X)).verdict in AGREES
+    assert parting(lambda: jnp.sin(X), lambda: compiled(X)).verdict == "differs"
