@@ -81,6 +81,10 @@ def apply(
     if stalls is not None:
         stall = registry.overlay("stall the streams of", lambda each: each.stall_streams(stalls))
         stack.enter_context(stall)
+    if instruments.cure is not None:
+        from pytest_gpudet._conditions import enforcing
+
+        stack.enter_context(enforcing.applied(instruments.cure))
     emulation = _emulation(given, run)
     looks = instruments.trace or instruments.replay or instruments.frozen_ops
     looks = looks or instruments.trace_threads or instruments.returns_to
@@ -88,7 +92,7 @@ def apply(
         return None
     task = OpTask(run.is_paused, frozen=instruments.frozen_ops, memo=run.memo, stalls=stalls)
     task.fill = (by_site or given.host_fill) if given.fill_ops else None
-    task.switch, task.emulation = instruments.switch, emulation
+    task.switch, task.emulation, task.extract = instruments.switch, emulation, instruments.extract
     trace = TraceBuilder() if instruments.trace else None
     with contained("watch the test"):
         observed = watch(stack, run, task, trace, replay=instruments.replay)

@@ -20,6 +20,9 @@ class Instruments(NamedTuple):
     replay: bool = False  # run each op again on equal inputs
     frozen_ops: frozenset[object] = frozenset()  # by `Place.key`; they repeat their earlier outputs
     switch: str | None = None  # a library's setting that may make its ops deterministic
+    cure: str | None = None  # such a setting, made just as the user would, with no op watched
+    whole: bool = False  # a program runs to its end, and not only to the step that differed
+    extract: frozenset[object] = frozenset()  # by `Place.key`; keep the call that varies on replay
     describe_sites: bool = False  # note the stack of each line that reads entropy, a clock, ...
     perturbed_lines: frozenset[str] = frozenset()  # they get other entropy, time, fill or listings
     perturbed_fill: int | None = None  # the byte for those. With it, allocating lines are noted

@@ -36,6 +36,7 @@ class Source(NamedTuple):
     remedy: tuple[Evidence, ...] = ()  # if there is a better one than the cause's
     library: str = ""  # of the array that first differs
     text: str = ""  # the source of its line
+    script: str | None = None  # the path of a script that runs the op alone
 
 
 Probe: TypeAlias = Callable[[Any, Collection[object]], list[Source] | None]

@@ -54,7 +54,7 @@ class Fact(enum.Enum):
     # With a GPU's order on a CPU
     EMULATED = "Its order was emulated; that CUDA leaves it open was {basis}."
     PASSES_IN_OWN_ORDER = "With nothing of CUDA emulated, {runs:,} runs pass and agree."
-    CURES_ON_CUDA = "On CUDA, {setting} cures it: emulated, and the op is then steady."
+    CURES_ON_CUDA = "On CUDA, {setting} cures it: emulated, {runs:,} runs agree."
     IGNORED_ON_CUDA = "On CUDA, {setting} does not cure it: emulated, and it still varies."
     REFUSED_ON_CUDA = (
         "On CUDA, PyTorch has no deterministic form of this op, and "
@@ -121,15 +121,17 @@ class Fact(enum.Enum):
 
     # Remedies for one source
     CURES = "{setting} cures it: tried, {runs:,} runs agree."
-    CURES_REPLAY = "{setting} cures it: tried, its replays agree."
+    CURES_WITH_OTHER = "{setting} cures it: tried with the other cause held, {runs:,} runs agree."
+    STEADIES = "{setting} makes this op steady, but is no cure: with it, the test still {fails}."
+    OVERRIDDEN = "{setting} makes this op steady, but only if the test does not turn it off again."
+    UNTRIED = "{setting} makes this op steady, but could not be tried on a whole run."
+    LINES = "Before any op runs, add {lines}."
+    COST = "With it, a run took {cured:.3g} s here, against {plain:.3g} s without."
     CURES_PROCESSES = "{setting} cures it: tried, {processes} fresh processes agree."
     IGNORED = "{setting} does not cure it: tried, and it still varies."
     REFUSED = "PyTorch has no deterministic form of this op."
-    REFUSES_OTHERS = "Under {setting}, PyTorch refuses {ops}. Add warn_only=True."
-    NEEDS_STRICT = (
-        "Under {setting}, PyTorch refuses {ops}. With warn_only=True the test still varies, so "
-        "replace what is refused."
-    )
+    REFUSES_OTHERS = "{setting} is no cure, since it refuses {ops}."
+    ALSO_PASSES = "The test also passes under {setting}, which lets the refused ops vary."
     NEEDS_VARIABLE = "Under {setting}, this PyTorch raises unless the environment has {variables}."
     RAISES = "{setting} could not be tried: the test raises {error} under it."
     REPLACEMENT = "{name} gives the same bits every time."
@@ -148,6 +150,13 @@ class Fact(enum.Enum):
     )
     FIX_ORDER = "Put the items in a fixed order, by a key that is the same in every run."
     ADVICE = "{text}"
+
+    # A script for one op
+    SCRIPT_VARIES = "{script} reproduces it alone: tried."
+    SCRIPT_STEADY = "{script} runs the op alone, but did not vary when it was tried."
+    SCRIPT_FOR_GPU = "{script} runs the op alone. It needs a GPU to vary, and did not vary here."
+    SCRIPT_FAILS = "{script} was written, but failed when it was tried: {error}"
+    NO_SCRIPT = "No script was written: {why}."
 
     # After a like failure
     CONFIRMED = "A few runs confirm that it fails as {test} does."

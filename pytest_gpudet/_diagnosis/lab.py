@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from itertools import islice, pairwise
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pytest_gpudet._conditions.conditions import Conditions
@@ -37,6 +38,7 @@ class Subject(NamedTuple):
     has_ops: bool = False  # a library is loaded that shows us its ops
     crash: str = ""  # the line at which it raised, and the message
     is_plain_bug: bool = False  # the two sides of its check differ by what their code does
+    extract: Path | None = None  # the folder for a script that reproduces each op that varies
     extend_time: Callable[[], object] = lambda: None  # to what is kept for locating
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from pytest_gpudet._diagnosis import cures
 from pytest_gpudet._diagnosis.diagnosis import IN_PROCESSES, Diagnosis, Probe, Source
 from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._diagnosis.lab import Lab
@@ -25,7 +26,8 @@ def confirm(lab: Lab, precedents: Sequence[Precedent]) -> Diagnosis | None:
         alike = by_probe[probe]
         found = probe(lab, {x for each in alike for x in _origins(each.diagnosis.sources)})
         for each in alike if found is not None else ():
-            if _origins(found or ()) == _origins(each.diagnosis.sources):
+            sources = each.diagnosis.sources
+            if _origins(found or ()) == _origins(sources) and cures.holds_here(lab, sources):
                 return _like(each, found or [])
     return None
 
@@ -36,8 +38,9 @@ def _origins(sources: Iterable[Source]) -> set[object]:
 
 def _like(precedent: Precedent, found: Sequence[Source]) -> Diagnosis:
     known = precedent.diagnosis
-    remedies = {each.place.origin: each.remedy for each in known.sources}
-    sources = tuple(each._replace(remedy=remedies[each.place.origin]) for each in found)
+    theirs = {each.place.origin: each for each in known.sources}
+    pairs = ((each, theirs[each.place.origin]) for each in found)
+    sources = tuple(ours._replace(remedy=x.remedy, script=x.script) for ours, x in pairs)
     evidence = [Fact.CONFIRMED(test=precedent.test)]
     if any(each.remedy for each in sources):
         evidence.append(Fact.TRIED_THERE())

@@ -33,6 +33,14 @@ class OpLog(Protocol):
         """Returns this step's number."""
 
 
+class Reproducer(NamedTuple):
+    """A script that runs one call of an op again and again, and the bytes that it reads."""
+
+    script: str = ""
+    inputs: bytes = b""
+    obstacle: str | None = None  # why there is no script
+
+
 class Replayed(NamedTuple):
     """An op that gave other bits from equal inputs."""
 
@@ -41,6 +49,7 @@ class Replayed(NamedTuple):
     results: int  # how many different ones those gave
     outputs: tuple[Any, Any]  # two of them
     emulated: str | None = None  # if we gave it its order: how we know that CUDA leaves that open
+    reproducer: Reproducer | None = None  # if the task asks to extract it
 
 
 @dataclass
@@ -61,7 +70,8 @@ class Advice(NamedTuple):
 
     switches: tuple[str, ...] = ()  # the narrowest first
     one_thread: str = ""
-    lenient_switch: str = ""  # as the last switch, but it lets the ops run that that one refuses
+    lenient_switch: str = ""  # it lets the ops run that a switch refuses
+    lines: tuple[tuple[str, str], ...] = ()  # what to add for a switch, if more than itself
     replacement: str | None = None  # in gpuops
     needs_workspace: bool = False  # it may vary only for want of cuBLAS's, which is a cause apart
 
@@ -73,6 +83,7 @@ class OpTask:
     is_paused: Callable[[], bool]  # the code that is running is no part of the test
     log: OpLog | None = None
     on_varying: Callable[[Replayed], object] | None = None  # given: run each op again on copies
+    extract: Collection[object] = ()  # the keys of places that then get a `Reproducer`
     frozen: Collection[object] = ()  # the keys of places whose ops give what they gave before
     memo: dict[object, Any] = field(default_factory=dict)  # which is kept here between runs
     fill: Byte | None = None  # for what `empty` returns

@@ -39,7 +39,10 @@ def _test(result: Result) -> dict[str, Any]:
     if result.outcome in ("failed", "error"):
         sources = result.diagnosis.sources if result.diagnosis else ()
         own = (str(fact) for each in sources for fact in each.evidence)
-        more = ({"stack": x.place.stack or None, "remedy": text.remedy(x, result)} for x in sources)
+        more = (
+            {"stack": x.place.stack or None, "remedy": text.remedy(x, result), "script": x.script}
+            for x in sources
+        )
         entry |= {
             "evidence": [*text.evidence(result), *own],
             "sources": [x.place._asdict() | y for x, y in zip(sources, more, strict=True)],

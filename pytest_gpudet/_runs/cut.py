@@ -17,14 +17,17 @@ class Cut:
         self._run, self._fresh, self._last = run, fresh, last
 
     def run(self, conditions: Conditions, reference: Trial | None = None, **_: bool) -> Trial:
-        trial = self._run(conditions._replace(last_step=self._last), reference)
+        trial = self._run(self._cut(conditions), reference)
         return replace(trial, conditions=conditions)
 
     def fresh(
         self, process: Process, runs: Sequence[Conditions], reference: Trial | None = None
     ) -> list[Trial]:
-        trials = self._fresh(process, [x._replace(last_step=self._last) for x in runs], reference)
+        trials = self._fresh(process, list(map(self._cut, runs)), reference)
         return [replace(x, conditions=x.conditions._replace(last_step=None)) for x in trials]
+
+    def _cut(self, conditions: Conditions) -> Conditions:
+        return conditions._replace(last_step=None if conditions.instruments.whole else self._last)
 
     def shortened(self, findings: Findings) -> Findings:
         """The findings as if their runs had ended there. This makes one run, to time it."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pytest_gpudet._libraries import problems, registry
-from pytest_gpudet._libraries.ops import Emulation, OpTask, Replayed
+from pytest_gpudet._libraries.ops import Emulation, OpTask, Replayed, Reproducer
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._tracing.builder import TraceBuilder
 from pytest_gpudet._tracing.lines import LineTracer, follow
@@ -23,6 +23,7 @@ class VaryingOp(NamedTuple):
     results: int
     rounding: bool  # the differences are small enough for the order of a sum to explain
     emulated: str | None = None  # see `Replayed`
+    reproducer: Reproducer | None = None
 
 
 @dataclass
@@ -46,7 +47,8 @@ def watch(
     observed = Observed(task.refused, task.lacking, task.hidden_by, task.emulation)
 
     def on_varying(found: Replayed) -> None:
-        observed.varying.append(VaryingOp(*found[:3], _is_rounding(*found.outputs), found.emulated))
+        is_rounding = _is_rounding(*found.outputs)
+        observed.varying.append(VaryingOp(*found[:3], is_rounding, *found[4:]))
 
     task.log, task.on_varying = trace, on_varying if replay else None
     if trace is not None:

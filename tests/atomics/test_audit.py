@@ -84,6 +84,8 @@ def test_an_audit_names_each_op_that_reaches_a_result_and_what_the_switch_does(p
     assert f"{switch} refuses it: emulated" in remedies["test_refused"]
     assert f"{switch} refuses it: emulated" in remedies["test_strict"]
     assert f"On CUDA, {switch} does not cure it: emulated" in remedies["test_missed"]
+    for name in "test_refused", "test_strict", "test_missed":
+        assert "On CUDA, gpuops.torch.enforce() cures it: emulated" in remedies[name]
     assert [x["module"] for x in tests["test_gcn"]["sources"]] == ["Conv", "Conv"]
     assert "measured on an H200" in " ".join(tests["test_gcn"]["evidence"])
     assert "read from PyTorch 2.13" in " ".join(tests["test_missed"]["evidence"])

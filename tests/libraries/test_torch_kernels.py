@@ -190,9 +190,9 @@ ATTENTION = """
 
 ADVICE = {
     "alone": "torch.use_deterministic_algorithms(True) cures it",
-    "beside_a_refused_op": "refuses aten.put_. With warn_only=True the test still varies",
+    "beside_a_refused_op": "refuses aten.put_. gpuops.torch.enforce() cures it",
     "beside_a_product": "raises unless the environment has CUBLAS_WORKSPACE_CONFIG=:4096:8",
-    "cured_by_warn_only": "refuses aten.put_. Add warn_only=True",
+    "cured_by_warn_only": "also passes under torch.use_deterministic_algorithms(True, warn_only",
     "refused_out_of_sight": "could not be tried: the test raises RuntimeError",
 }
 
@@ -207,3 +207,4 @@ def test_attention_has_one_cause_and_the_advice_is_one_that_works(project, name)
     assert cause == "unordered-sum"
     assert op == "lib.add" or (where, op[-18:]) == ("test_it.py:4", "attention_backward")
     assert ADVICE[name] in str(result.test), result
+    assert ("warn_only" in str(result.test)) == (name == "cured_by_warn_only")

@@ -1,5 +1,7 @@
 """Each op's cure is tried, and what hides an op is named."""
 
+import re
+
 import pytest
 
 from tests.tracing.marks import found, marked_lines
@@ -58,15 +60,35 @@ def test_a_setting_may_cure_an_op_refuse_it_or_silently_leave_it(project):
     """)
     result = project.run("--gpudet-repeat=5", "--gpudet-diagnose", "-Werror")
     result.expect(1, "Cause: unordered-sum, in 4 ops", "1 failed, 1 passed")
-    remedies = {
-        x["op"]: x["remedy"].partition(": tried")[0] for x in result.tests["test_it"]["sources"]
-    }
-    assert remedies == {
-        "lib.cured": "torch.use_deterministic_algorithms(True) cures it",
-        "lib.conv": "torch.backends.cudnn.deterministic = True cures it",
-        "lib.refused": "PyTorch has no deterministic form of this op.",
-        "lib.ignored": "torch.use_deterministic_algorithms(True) does not cure it",
-    }
+    remedies = {x["op"]: x["remedy"] for x in result.tests["test_it"]["sources"]}
+    switch = "torch.use_deterministic_algorithms(True)"
+    assert remedies["lib.cured"].startswith(f"{switch} is no cure, since it refuses lib.refused.")
+    assert "cudnn.deterministic = True makes this op steady, but is no cure" in remedies["lib.conv"]
+    assert remedies["lib.refused"].startswith("PyTorch has no deterministic form of this op.")
+    assert remedies["lib.ignored"].startswith(f"{switch} does not cure it")
+    assert "cures it" not in result.output
+
+
+def test_the_narrowest_setting_with_which_the_whole_test_passes_is_advised_with_its_cost(project):
+    project.write("""
+        import lib, torch
+        x = torch.full((4,), 0.3)
+        def test_narrow(): return lib.conv(x)
+        def test_mode(): return lib.cured(x)
+        def test_like_that_but_refused(): return lib.cured(x), lib.refuses()
+        def test_overridden():
+            torch._C._set_deterministic_algorithms(False)
+            return lib.cured(x + 1), lib.conv(x)[:0]
+    """)
+    result = project.run("--gpudet-repeat=5", "--gpudet-diagnose").expect(1, "4 failed")
+    remedies = {name: each["sources"][0]["remedy"] for name, each in result.tests.items()}
+    assert remedies["test_narrow"].startswith("torch.backends.cudnn.deterministic = True cures it")
+    assert remedies["test_mode"].startswith("torch.use_deterministic_algorithms(True) cures it")
+    assert (
+        "refuses aten.put_. gpuops.torch.enforce() cures" in remedies["test_like_that_but_refused"]
+    )
+    assert "turn it off again. gpuops.torch.enforce() cures" in remedies["test_overridden"]
+    assert all(re.search(r"a run took \S+ s here, against \S+ s", x) for x in remedies.values())
 
 
 def test_an_op_that_reaches_no_value_is_not_blamed_and_one_that_does_joins_another_cause(project):

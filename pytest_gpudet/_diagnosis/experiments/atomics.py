@@ -4,9 +4,10 @@ We know each op that was reordered, so one need not vary on replay to be tried.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from pytest_gpudet._conditions.conditions import Conditions
-from pytest_gpudet._diagnosis import locate, probes, remedies
+from pytest_gpudet._diagnosis import cures, locate, probes
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Source
 from pytest_gpudet._diagnosis.evidence import Fact
@@ -31,9 +32,9 @@ def emulated_ops(lab: Lab) -> Conclusion | None:
         return None
     evidence = [Fact.PASSES_IN_OWN_ORDER(runs=plain.runs)]
     if observed.refused:
-        refused = [Source(each, remedy=(Fact.REFUSED_ON_CUDA(),)) for each in observed.refused]
-        sources = list(map(remedies.with_replacement, locate.merged(refused)))
-        return Conclusion(Cause.UNORDERED_SUM, evidence, lambda: sources, direct=True)
+        refused = locate.merged(map(Source, observed.refused))
+        find = partial(cures.with_cures, lab, refused, shaken, (), Fact.CURES_ON_CUDA)
+        return Conclusion(Cause.UNORDERED_SUM, evidence, find, direct=True)
     replayed = {each.place: each for each in observed.varying}
     every = [
         replayed.get(place) or VaryingOp(place, 0, 0, True, basis)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_gpudet._conditions.conditions import Conditions
-from pytest_gpudet._diagnosis import locate, probes, remedies
+from pytest_gpudet._diagnosis import cures, extraction, locate, probes, remedies
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Source
 from pytest_gpudet._diagnosis.evidence import Fact
@@ -100,8 +100,12 @@ def sources(
             evidence.append(Fact.EMULATED(basis=op.emulated))
         return Source(op.place, evidence=tuple(evidence))
 
-    found = locate.merged(map(source, ops))
-    return remedies.try_switches(lab, found, base, [each.place for each in varying])
+    found = extraction.with_scripts(lab, locate.merged(map(source, ops)), base)
+    if any(each.emulated for each in ops):
+        claim = Fact.CURES_ON_CUDA
+    else:
+        claim = Fact.CURES if base == lab.base() else Fact.CURES_WITH_OTHER
+    return cures.with_cures(lab, found, base, [each.place for each in varying], claim)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pytest_gpudet._libraries.ops import Advice, OpTask
     from pytest_gpudet._libraries.torch.support import Support
 
+ENFORCE = "gpuops.torch.enforce()"
 _SETTINGS = (
     "backends.cuda.matmul.allow_tf32",
     "backends.cudnn.allow_tf32",
@@ -95,6 +96,14 @@ class Torch(Library):
         from pytest_gpudet._libraries.torch.ops import switches
 
         return switches.advice(op)
+
+    def apply_setting(self, setting: str) -> Undo:
+        """Make one of the settings that `advice` names, until the result is called."""
+        from pytest_gpudet._libraries.torch.ops import switches
+
+        with ExitStack() as stack:
+            switches.apply(stack, setting)
+            return stack.pop_all().close
 
     def switch_against_timing(self, op: str, settings: Mapping[str, str]) -> str | None:
         from pytest_gpudet._libraries.torch.ops import switches

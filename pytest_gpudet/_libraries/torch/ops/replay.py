@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from pytest_gpudet._libraries.ops import Replayed, resolved
 from pytest_gpudet._libraries.torch.digests import digest
 from pytest_gpudet._libraries.torch.ops.calls import Call, Stage
 from pytest_gpudet._libraries.torch.ops.copies import can_copy, on_copies
+from pytest_gpudet._libraries.torch.ops.reproducers import reproducer
 from pytest_gpudet._patching.attributes import Undo
 
 _REPLAYS, _MOST_REPLAYS = 3, 16  # the second for an op that collides, before it passes
@@ -26,8 +27,8 @@ class Replay(Stage):
 
     needs_place = True
 
-    def __init__(self, report: Callable[[Replayed], object]) -> None:
-        self._report = report
+    def __init__(self, report: Callable[[Replayed], object], extract: Collection[object]) -> None:
+        self._report, self._extract = report, extract
         self._calls: Counter[object] = Counter()
         self._found: set[object] = set()
 
@@ -35,9 +36,10 @@ class Replay(Stage):
         site = call.place.key, call.place.module
         if call.kind.elementwise or call.may_be_unfinished or site in self._found:
             return
-        if _may_communicate(call):
+        is_wanted = call.place.key in self._extract
+        if _may_communicate(call) or (self._extract and not is_wanted):
             return
-        self._calls[site] += 1
+        self._calls[site] += not is_wanted  # any of its calls may be the one that varies
         if self._calls[site] > _MOST_CALLS or registry.capturing():
             return
         with warnings.catch_warnings(action="ignore"):
@@ -47,7 +49,7 @@ class Replay(Stage):
                 return
         if found is not None:
             self._found.add(site)
-            self._report(found)
+            self._report(found._replace(reproducer=reproducer(call)) if is_wanted else found)
 
     def _replay(self, call: Call) -> Replayed | None:
         results: dict[object, list[Any]] = {}

@@ -67,7 +67,7 @@ def _stages(task: OpTask, support: Support) -> list[Stage]:
     if task.switch is not None:
         stages.append(Switch(task, task.switch))
     if task.on_varying is not None:
-        stages.append(Replay(task.on_varying))
+        stages.append(Replay(task.on_varying, task.extract))
     if task.log is not None:
         stages.append(Record(task.log))
     if task.nodes is not None:

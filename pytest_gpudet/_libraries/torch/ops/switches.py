@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from pytest_gpudet._libraries.ops import Advice, OpTask
+from pytest_gpudet._libraries.torch import ENFORCE
 from pytest_gpudet._libraries.torch.ops.calls import Call, Stage
 from pytest_gpudet._libraries.torch.ops.table import Kind, named
 from pytest_gpudet._patching.callers import Place
@@ -19,18 +20,33 @@ CUDNN = "torch.backends.cudnn.deterministic = True"
 NO_BENCHMARK = "torch.backends.cudnn.benchmark = False"
 _ONE_THREAD = "torch.set_num_threads(1)"
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"  # up to 2.9, matrix products on a GPU are refused without it
-_FLAGS = "cudnn_deterministic", "cudnn_benchmark", "deterministic_fill_uninitialized_memory"
 
 
 def advice(op: str) -> Advice:
     kind = named(op)
-    switches = (CUDNN, ALGORITHMS) if kind.uses_cudnn else (ALGORITHMS,)
-    return Advice(switches, _ONE_THREAD, WARN_ONLY, kind.replacement, kind.uses_cublas)
+    switches = (CUDNN, ALGORITHMS, ENFORCE) if kind.uses_cudnn else (ALGORITHMS, ENFORCE)
+    lines = ((ENFORCE, f"`import gpuops.torch; {ENFORCE}`; --gpudet-enforce does so for you"),)
+    return Advice(switches, _ONE_THREAD, WARN_ONLY, lines, kind.replacement, kind.uses_cublas)
 
 
 def against_timing(op: str, settings: Mapping[str, str]) -> str | None:
     is_on = settings.get("torch.backends.cudnn.benchmark") == "True"
     return NO_BENCHMARK if is_on or "conv" in op else None
+
+
+def apply(stack: ExitStack, setting: str) -> None:
+    """Make a setting until `stack` closes, as its line in the user's code would."""
+    if setting == ENFORCE:
+        import gpuops.torch
+
+        stack.enter_context(gpuops.torch.enforce())
+        return
+    c = torch._C
+    on, warns = c._get_deterministic_algorithms(), c._get_deterministic_algorithms_warn_only()
+    stack.callback(c._set_deterministic_algorithms, on, warn_only=warns)
+    for name in "cudnn_deterministic", "cudnn_benchmark":
+        stack.callback(getattr(c, f"_set_{name}"), getattr(c, f"_get_{name}")())
+    _turn_on(setting)
 
 
 def _turn_on(setting: str) -> None:
@@ -52,16 +68,13 @@ class Switch(Stage):
         self._task, self._setting = task, setting
 
     def start(self, stack: ExitStack) -> None:
-        c = torch._C
-        on, warns = c._get_deterministic_algorithms(), c._get_deterministic_algorithms_warn_only()
-        stack.callback(c._set_deterministic_algorithms, on, warn_only=warns)
-        for name in _FLAGS:
-            stack.callback(getattr(c, f"_set_{name}"), getattr(c, f"_get_{name}")())
+        apply(stack, self._setting)
         # The setting would fill new memory too, and so cure what is no fault of an op's.
-        c._set_deterministic_fill_uninitialized_memory(False)
+        set_fill = torch._C._set_deterministic_fill_uninitialized_memory
+        stack.callback(set_fill, torch._C._get_deterministic_fill_uninitialized_memory())
+        set_fill(False)
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*deterministic")
-        _turn_on(self._setting)
 
     def sees(self, kind: Kind) -> bool:
         return True

@@ -1,0 +1,30 @@
+"""Run under `gpuops.torch.enforce()`, or another setting of PyTorch, once that is imported."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.adapter import Library
+from pytest_gpudet._libraries.loading import Overlay
+from pytest_gpudet._libraries.torch import ENFORCE, Torch
+from pytest_gpudet._patching.attributes import Undo, replace_variable
+
+_SITE = str(Path(__file__).parents[1] / "_program" / "site")
+
+
+def applied(setting: str) -> Overlay:
+    """Make a setting, given as the user would write it, until the result is closed."""
+
+    def change(library: Library) -> Undo | None:
+        return library.apply_setting(setting) if isinstance(library, Torch) else None
+
+    return registry.overlay(f"apply {setting} to", change)
+
+
+def begin(stack: ExitStack) -> None:
+    """Do what --gpudet-enforce asks, here and in each Python that starts until `stack` closes."""
+    stack.enter_context(applied(ENFORCE))
+    path = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
+    stack.callback(replace_variable("PYTHONPATH", path))
+    stack.callback(replace_variable("GPUDET_ENFORCE", "1"))  # which our sitecustomize reads
