@@ -1,6 +1,6 @@
 """Verify gpuops and the plugin on this machine's GPUs: `python -m tests.hardware`.
 
-It needs no network, stops within eight minutes, and ends with a table to paste into a report.
+It needs no network, stops within ten minutes, and ends with a table to paste into a report.
 """
 
 import argparse
@@ -20,8 +20,10 @@ from pytest_gpudet._devices.discovery import Discovery, discover
 from tests import simgpu
 
 ROOT = Path(__file__).absolute().parents[1]
-SECONDS = 470
-UNCHECKED = "The table of unordered ops was not checked: that needs PyTorch on a real GPU.\n"
+SECONDS = 590
+UNCHECKED = (
+    "The table of unordered ops was not checked, nor enforce(): they need PyTorch on a real GPU.\n"
+)
 
 
 class Step(NamedTuple):
@@ -121,11 +123,13 @@ def main() -> int:
         # The longest comes last, so that a slow machine still gets the others.
         selfcheck = run.tests("selfcheck", "--pyargs", "pytest_gpudet.selfcheck", *selection)
         benchmarks, table = run.table("benchmarks", "tests.benchmarks", "--gpu")
-        atomics, rows = None, UNCHECKED
+        atomics, enforce, rows = None, None, UNCHECKED
         if has_pytorch_for_cuda() and not simulated:
             atomics, rows = run.table("atomics", "tests.atomics.check")
+            enforce, replacements = run.table("enforce", "tests.enforce.check")
+            rows += f"\n{replacements}"
         tests = run.tests("GPU tests", "tests/gpu", "--ignore=tests/gpu/simulator", *selection)
-    steps = [each for each in (selfcheck, tests, atomics, benchmarks) if each]
+    steps = [each for each in (selfcheck, tests, atomics, enforce, benchmarks) if each]
     print(f"\n{summary(found, simulated, options.selection, steps)}\n\n{rows}\n{table}", end="")
     return 0 if all(step.passed for step in steps) else 1
 

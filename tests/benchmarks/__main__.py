@@ -43,7 +43,7 @@ def _rows(group: str) -> Iterator[Row]:
         yield from importlib.import_module(f"tests.benchmarks.{name}").rows()
 
 
-def _format(row: Row) -> str:
+def format_row(row: Row) -> str:
     target = f"{'>=' if row.at_least else '<='} {row.target:g}"
     if row.ratio is None:
         return _LINE.format(row.work, row.beside, "-", target, "", row.detail)
@@ -64,7 +64,7 @@ def main() -> None:
     # In this order: a child's peak memory starts at ours, and the last groups import PyTorch.
     for group in sorted(wanted, key=GROUPS.index):
         for row in _rows(group):
-            print(_format(row).rstrip(), flush=True)
+            print(format_row(row).rstrip(), flush=True)
 
 
 if __name__ == "__main__":

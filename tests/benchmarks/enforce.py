@@ -98,7 +98,6 @@ def uses(torch, large):
         "logcumsumexp": lambda: partial(torch.logcumsumexp, r(count // 4), 0),
         "median": lambda: partial(torch.median, r(*rows), 1),
         "nanmedian": lambda: partial(torch.nanmedian, r(*rows), 1),
-        "kthvalue": lambda: partial(torch.kthvalue, r(*rows), 200, 1),
         "nll_loss, images": lambda: partial(F.nll_loss, r(*image), i(c, n, side, side)),
         "ctc_loss": ctc,
         "sparse COO @ dense": lambda: sparse(torch.sparse_coo),

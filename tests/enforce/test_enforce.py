@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 from gpuops.torch import enforce  # noqa: E402
 from gpuops.torch._enforce import kernels  # noqa: E402
 from tests.atomics import uses  # noqa: E402
+from tests.enforce import check  # noqa: E402
 from tests.enforce.cases import CASES, evaluated  # noqa: E402
 
 F = torch.nn.functional
@@ -208,3 +209,12 @@ def test_the_shake_sees_the_ops_within_a_replacement():
     with enforce():
         set_mode(False)  # the replacement relies on it
         assert uses.varies(uses.runs(_USES["grid_sample"], uses.emulated, 2))
+
+
+def test_the_check_for_a_gpu_tells_a_wrong_replacement_and_one_that_varies(monkeypatch):
+    assert check.disagreement("take", "cpu") is None
+    assert check.variation(check.sparse_product, lambda number: torch.device("cpu")) is None
+    assert check.variation(lambda: torch.tensor(os.urandom(4)[0]), uses.emulated) == "it varies"
+    run = kernels.Kernel.run
+    monkeypatch.setattr(kernels.Kernel, "run", lambda *args: run(*args).mul_(1 + 1e-6))
+    assert "differs" in check.disagreement("take", "cpu")
