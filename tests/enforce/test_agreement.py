@@ -164,6 +164,11 @@ def test_products_of_floats_keep_zeros_signs_and_exact_values():
     assert str(found.tolist()) == "[6.0, -0.0, inf, nan, nan, 1.0]"
 
 
+def test_histc_takes_a_range_or_a_bin_number_that_its_dtype_cannot_hold():
+    assert_agrees(lambda: torch.histc(torch.full((2,), 1e30), 4))
+    assert_agrees(lambda: torch.histc(torch.linspace(-1, 1, 9).bfloat16(), 600, -1, 1))
+
+
 def test_an_impossible_ctc_target_gives_nan_unless_zeroed():
     x = torch.randn(2, 2, 3).double().log_softmax(2)
     lengths = {"input_lengths": [2, 2], "target_lengths": [3, 1], "reduction": "none"}

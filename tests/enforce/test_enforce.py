@@ -175,13 +175,13 @@ def test_inductor_compiles_in_its_deterministic_mode_and_a_warning_says_what_is_
     seen = []
     with pytest.MonkeyPatch.context() as patch:
 
-        def compile_fx(graph, *args, **kwargs):  # a real compilation takes half a minute
-            return seen.append(getattr(config, "deterministic", True)) or graph
+        def compile_fx(graph, inputs, config_patches, **_):  # the real one takes half a minute
+            return seen.append(config_patches.get("deterministic", False)) or graph
 
         patch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
         with enforce(), pytest.warns(UserWarning, match="cannot guarantee .* torch.compile"):
             assert torch.compile(lambda x: x + 1)(torch.zeros(1)) == 1
-    assert seen == [True]
+    assert seen == [hasattr(config, "deterministic")]
 
 
 _USES = {name: use for name, (_, use) in (uses.SUMS | uses.WINNERS | uses.STEADY).items()}

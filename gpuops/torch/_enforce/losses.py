@@ -28,7 +28,7 @@ def nll_loss2d(
         total = is_counted.count_nonzero()
     else:
         weights = widened(weight).reshape(-1).index_select(0, (target * is_counted).long())
-        total = weights.mul_(is_counted).sum()
+        total = weights.where(is_counted, 0).sum()
     return (loss / total if reduction == _MEAN else loss).to(x.dtype), total.to(x.dtype)
 
 

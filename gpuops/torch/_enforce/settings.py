@@ -1,5 +1,6 @@
 """The settings that determinism needs, held against code that would change them back."""
 
+import copy
 import os
 import warnings
 from contextlib import ExitStack
@@ -54,7 +55,9 @@ def _watch_inductor(stack: ExitStack) -> None:
         from torch._inductor import config
 
         warnings.warn(_COMPILED, stacklevel=1)
-        with config.patch({"deterministic": True} if hasattr(config, "deterministic") else {}):
-            return compile_graph(self, *args, **kwargs)
+        if hasattr(config, "deterministic"):  # as an option, it reaches the backward graph too
+            self = copy.copy(self)
+            self.config = self.config | {"deterministic": True}
+        return compile_graph(self, *args, **kwargs)
 
     _replace(stack, backend, "__call__", call)

@@ -39,6 +39,7 @@ def addmv(x: Tensor, matrix: Tensor, vector: Tensor, *, beta: Any = 1, alpha: An
 
 
 def _added(x: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+    x = x.expand(product.shape)
     if alpha != 1:
         product.mul_(alpha)
     if beta != 0:  # or else a NaN in `x` is ignored

@@ -42,8 +42,9 @@ def histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
     width = values.new_full((), high) - values.new_full((), low)
     rounding = None if x.is_floating_point() else "floor"
     places = (values - low).mul_(bins).div_(width, rounding_mode=rounding)
-    places = places.clamp_(0, bins - 1).masked_fill_(values.clamp(low, high) != values, bins)
-    return torch.bincount(places.int(), None, bins + 1)[:bins].to(x.dtype)
+    places = places.nan_to_num_(bins // 2).clamp_(0, bins).int().clamp_(max=bins - 1)
+    places.masked_fill_(values.clamp(low, high) != values, bins)  # a further bin, which is dropped
+    return torch.bincount(places, None, bins + 1)[:bins].to(x.dtype)
 
 
 def is_flat_scan(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> bool:
