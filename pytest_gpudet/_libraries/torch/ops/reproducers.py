@@ -47,7 +47,7 @@ def outputs():
 def bits():
     torch.manual_seed(0)
     found = (x.to_dense().cpu() for x in tree_leaves(outputs()) if isinstance(x, torch.Tensor))
-    return [x.resolve_conj().contiguous().view(-1).view(torch.uint8) for x in found]
+    return [x.new_empty(x.numel()).copy_(x.flatten()).view(torch.uint8) for x in found]
 
 
 try:
