@@ -87,7 +87,7 @@ def can_index_reduce(
 def index_reduce_(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
-    rows, terms = (torch.atleast_1d(each).movedim(dim, 0) for each in (x, source))
+    rows, terms = (each.transpose(dim, 0) if each.dim() else each.view(1) for each in (x, source))
     index = index.reshape(-1, *[1] * (rows.dim() - 1)).long()
     if not terms.numel():
         return x
@@ -120,7 +120,7 @@ def _products(length: int, index: Tensor, terms: Tensor) -> Tensor:
     """Return the product of the terms of each index, which is 1 where it has none."""
     if terms.dtype == torch.float32:
         # A sum of logarithms in float64 has digits to spare, and needs no sort.
-        sizes = _sums(length, index, terms.double().abs_().log_()).exp_()
+        sizes = _sums(length, index, terms.abs().double().log_()).exp_()
         negatives = _sums(length, index, terms.signbit().view(torch.uint8))
         return sizes.neg().where(negatives.bitwise_and_(1).view(torch.bool), sizes)
     # Sort the terms, scan those of each index by doubling, and keep the last.
@@ -149,8 +149,10 @@ def scatter_product_(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
     target, index, source = torch.atleast_1d(x, index, source)
-    dim, source = dim % index.dim(), source[tuple(map(slice, index.shape))]
-    target = target[tuple(slice(None if n == dim else end) for n, end in enumerate(index.shape))]
+    dim, shape = dim % index.dim(), list(index.shape)
+    source = source.as_strided(shape, source.stride())  # both may be larger than the index
+    shape[dim] = target.shape[dim]
+    target = target.as_strided(shape, target.stride())
     if not any(stride for n, stride in enumerate(index.stride()) if n != dim):
         # One index was expanded over whole slices, so there is far less to sort.
         index = index.as_strided([index.shape[dim]], [index.stride(dim)])

@@ -69,7 +69,8 @@ def has_kth_value(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> bo
 
 def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     rows = _rows(x, dim)
-    return _chosen(x, dim, keepdim, rows, _smallest(rows, k), k)
+    index = _index_or_nan(rows, _smallest(rows, k), k)
+    return _result(x, dim, keepdim, rows, index)
 
 
 def median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
@@ -77,7 +78,7 @@ def median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     k = (rows.shape[-1] + 1) // 2
     # Any NaN is among the largest, and is then the result.
     value = rows.topk(rows.shape[-1] - k + 1, sorted=False).values.amin(-1, keepdim=True)
-    return _chosen(x, dim, keepdim, rows, value, k)
+    return _result(x, dim, keepdim, rows, _index_or_nan(rows, value, k))
 
 
 def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
@@ -89,7 +90,7 @@ def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tenso
     k = (rows.shape[-1] + 1 - nans[..., -1:]) >> 1
     # Count just enough NaNs as smallest to bring the median of each row to the middle.
     shifted = rows.masked_fill(is_nan.logical_and_(nans <= middle - k), -math.inf)
-    return _chosen(x, dim, keepdim, rows, _smallest(shifted, middle), k)
+    return _result(x, dim, keepdim, rows, _index(rows, _smallest(shifted, middle), k))
 
 
 def _rows(x: Tensor, dim: int) -> Tensor:
@@ -100,16 +101,20 @@ def _smallest(rows: Tensor, k: int) -> Tensor:
     return rows.topk(k, largest=False, sorted=False).values.amax(-1, keepdim=True)
 
 
-def _chosen(
-    x: Tensor, dim: int, keepdim: bool, rows: Tensor, value: Tensor, k: Any
-) -> tuple[Tensor, Tensor]:
-    """Return the element of this value that a stable sort puts kth, or else the first NaN."""
-    # Ties are in the order of their indices. Every NaN ties with a value that is NaN.
-    is_nan = value.isnan()
-    is_tie = torch.where(is_nan, rows != rows, rows == value)
-    rank = (k - (rows < value).sum(-1, keepdim=True, dtype=torch.int32)).masked_fill_(is_nan, 1)
-    index = torch.searchsorted(is_tie.cumsum(-1, dtype=torch.int32), rank)
+def _index(rows: Tensor, value: Tensor, k: Any) -> Tensor:
+    """Return the index of the element that a stable sort puts kth, given its value."""
+    rank_among_ties = k - (rows < value).sum(-1, keepdim=True, dtype=torch.int32)
+    return torch.searchsorted((rows == value).cumsum(-1, dtype=torch.int32), rank_among_ties)
 
+
+def _index_or_nan(rows: Tensor, value: Tensor, k: int) -> Tensor:
+    """Where the value is NaN, return the index of the first NaN, as `argmax` does."""
+    return rows.argmax(-1, keepdim=True).where(value.isnan(), _index(rows, value, k))
+
+
+def _result(
+    x: Tensor, dim: int, keepdim: bool, rows: Tensor, index: Tensor
+) -> tuple[Tensor, Tensor]:
     def shaped(result: Tensor) -> Tensor:
         if not x.dim():
             return result.view(())
