@@ -1,15 +1,15 @@
 """Run under `gpuops.torch.enforce()`, or another setting of PyTorch, once that is imported."""
 
 import os
-from contextlib import ExitStack
 from pathlib import Path
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._libraries.loading import Overlay
 from pytest_gpudet._libraries.torch import ENFORCE, Torch
-from pytest_gpudet._patching.attributes import Undo, replace_variable
+from pytest_gpudet._patching.attributes import Undo, replace_variable, together
 
+VARIABLE = "GPUDET_ENFORCE"  # which the sitecustomize in `_SITE` reads
 _SITE = str(Path(__file__).parents[1] / "_program" / "site")
 
 
@@ -22,9 +22,8 @@ def applied(setting: str) -> Overlay:
     return registry.overlay(f"apply {setting} to", change)
 
 
-def begin(stack: ExitStack) -> None:
-    """Do what --gpudet-enforce asks, here and in each Python that starts until `stack` closes."""
-    stack.enter_context(applied(ENFORCE))
+def begin() -> Undo:
+    """Do what --gpudet-enforce asks, here and in each Python that starts, until it is undone."""
     path = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
-    stack.callback(replace_variable("PYTHONPATH", path))
-    stack.callback(replace_variable("GPUDET_ENFORCE", "1"))  # which our sitecustomize reads
+    variables = replace_variable("PYTHONPATH", path), replace_variable(VARIABLE, "1")
+    return together(applied(ENFORCE).close, *variables)
