@@ -36,7 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if given.diff:
         from pytest_gpudet._command import diff
 
-        return diff.main(*given.diff, exact=bool(given.exact), report=given.report, html=given.html)
+        asked = {"report": given.report, "html": given.html, "tolerance": given.tolerance}
+        return diff.main(*given.diff, exact=bool(given.exact), **asked)
     flags = [
         options.flag(name) if value is True else f"{options.flag(name)}={value}"
         for name, value in vars(given).items()

@@ -204,6 +204,8 @@ class _Audit:
         if result.baseline and not result.baseline.mismatches:
             updating = self._ours.options.baseline_update
             yield from summary.baseline([result], updating=updating, written=updating)
+        if result.trace and result.trace.status > 1 and result.reproduce and not result.failed_run:
+            self._status = result.trace.status
         if result.trace and not result.reproduce:
             yield from self._of_trace(result.trace, result.base_seed)
             if result.runs == 1:

@@ -52,10 +52,26 @@ class TraceCheck(NamedTuple):
     parting: "Parting | None" = None
     problem: str | None = None  # why it could not be stored, or not compared
     is_exact: bool = False
+    tolerance: float | None = None
+    lacks: str = ""  # what it has not, if nothing was compared: "no values" or "no stored trace"
+    has_raised: bool = False  # the test's own check failed, which is then the failure that is shown
+
+    @property
+    def status(self) -> int:
+        """The command's exit status: 0 agreed, 1 differed, 2 unusable, 3 could not tell."""
+        if self.problem:
+            return 3 if self.lacks else 2
+        if not (self.parting and self.parting.fails(exact=self.is_exact, tolerance=self.tolerance)):
+            return 0
+        is_bounded = self.is_exact or self.tolerance is not None
+        is_open = self.parting.verdict == "undecided" and (
+            self.parting.is_incomplete or not is_bounded
+        )
+        return 3 if is_open else 1
 
     @property
     def fails(self) -> bool:
-        return bool(self.problem or (self.parting and self.parting.fails(exact=self.is_exact)))
+        return self.status != 0
 
 
 class Emulated(NamedTuple):
@@ -135,7 +151,8 @@ class Result:
 
     @property
     def differed(self) -> bool:
-        return bool(self.failed_run and self.failed_run.comparison)
+        has_changed = self.trace and self.trace.parting and self.trace.fails
+        return bool(has_changed or (self.failed_run and self.failed_run.comparison))
 
     def pack(self) -> str:
         """As ASCII, which is safe on a report that xdist sends to its controller."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from pytest_gpudet._report import atomics, parting
-from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result
+from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result, TraceCheck
 from pytest_gpudet._report.words import counted, footer
 
 if TYPE_CHECKING:
@@ -20,11 +20,8 @@ def objection(result: Result) -> str | None:
     run = result.failed_run
     if run is not None and (run.comparison or run.error is not None):
         return _failed_run(run)
-    if (trace := result.trace) is not None and trace.fails:
-        if trace.problem or trace.parting is None:
-            return trace.problem
-        heading = f"{parting.verdict(trace.parting)} The other run is stored in {trace.against}."
-        return "\n".join([heading, "", *parting.place_lines(trace.parting)])
+    if (trace := result.trace) is not None and trace.fails and not trace.has_raised:
+        return _against(trace)
     if result.baseline is not None and result.baseline.mismatches:
         return _baseline(result.baseline)
     if result.sanitizer_found_fault:
@@ -69,6 +66,14 @@ def _baseline(check: BaselineCheck) -> str:
     return "\n".join(lines)
 
 
+def _against(trace: TraceCheck) -> str | None:
+    if trace.problem or trace.parting is None:
+        return trace.problem
+    heading = f"{parting.verdict(trace.parting)} The other run is stored in {trace.against}."
+    beyond = parting.beyond(trace.parting, trace.tolerance)
+    return "\n".join([*beyond, heading, "", *parting.place_lines(trace.parting)])
+
+
 def explanation(result: Result) -> str:
     """Write our section of a failure: how it came about, its cause, and how to bring it back."""
     return "\n".join(_explanation(result))
@@ -83,6 +88,8 @@ def _explanation(result: Result) -> Iterator[str]:
     for each in result.suite_seeded:
         depends = " What this test drew from it depends on the tests before." if each.drew else ""
         yield f"{each.generator} was left to the suite, which seeded it in {each.by}.{depends}"
+    if result.trace and result.trace.parting and result.trace.has_raised:
+        yield f"{_against(result.trace)}\n"
     yield from _cause(result)
     yield from (each for each in result.remarks if each != result.halted)
     is_bare = result.diagnosis and not (result.diagnosis.evidence or result.parting)

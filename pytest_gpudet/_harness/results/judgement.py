@@ -49,7 +49,8 @@ class Judgement:
         )
         """It fails on our account, though none of its runs in this process raised."""
         self._excuse = compat.expected_failure(case.item) if self._fails_our_checks else None
-        if findings.differed and case.is_known and self._excuse is None:
+        has_changed = self._passed and case.trace_check and case.trace_check.status in (1, 3)
+        if (findings.differed or has_changed) and case.is_known and self._excuse is None:
             self._excuse = "its runs are known to differ"
         raised = any(report.failed for report in self._shown.reports)
         self._failed = self._excuse is None and (raised or self._fails_our_checks)
@@ -133,7 +134,7 @@ class Judgement:
             not_run_elsewhere=case.not_run_elsewhere,
             baseline=self._baseline,
             margins=case.margins,
-            trace=case.trace_check if self._passed else None,
+            trace=case.trace_check,
             parting=self._parting(),
             failed_run=self._failed_run() if findings.failed else None,
             same_seed=findings.same_seed,
@@ -150,7 +151,7 @@ class Judgement:
         )
 
     def _parting(self) -> "Parting | None":
-        if self._passed and (check := self._case.trace_check) and check.against:
+        if (check := self._case.trace_check) and check.against and (self._passed or check.parting):
             return check.parting
         found = self._diagnosis.parting or self._findings.last.parting
         return found and found.shortened(self._session.names.shorten)

@@ -136,6 +136,11 @@ class Ledger:
                 described = self.environment()
                 del described["devices"]
                 baselines.update(options.baseline, seed, entries, described)
+        if options.against:
+            from pytest_gpudet._report.summary import has_compared_nothing
+
+            if has_compared_nothing(results):
+                self.problems.append(f"no test had values to compare with {options.against}")
         if options.report:
             with self._writing(f"the report {options.report}"):
                 from pytest_gpudet._report import json_report
