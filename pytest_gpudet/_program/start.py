@@ -2,11 +2,13 @@
 
 import atexit
 import gc
+import os
 import sys
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 
+from pytest_gpudet._conditions import enforcing
 from pytest_gpudet._program import imports, messages, script, training
 from pytest_gpudet._program.messages import Launch
 from pytest_gpudet._program.run import OneRun
@@ -29,6 +31,8 @@ def main() -> None:
         parent = Parent(int(descriptors[0]), is_watched=launch.is_watched)
     _import_our_own()
     one_run.sites = begin_process(_for_good, launch.process)
+    if enforcing.VARIABLE in os.environ:  # under `python -E`, no sitecustomize has seen to it
+        _for_good.callback(enforcing.begin())
     script.prepare(launch.program)
     if descriptors:
         gc.disable()  # looking for garbage takes a quarter of the time to import PyTorch

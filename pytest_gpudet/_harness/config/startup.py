@@ -39,11 +39,16 @@ class Startup:
             from pytest_gpudet._harness.config import child
 
             self.child = child.Child(config, folder, self.problems)
+        options = Options()
         with suppress(pytest.UsageError):  # raised again once all the flags have been read
-            self._prepare(read_options(config, config.known_args_namespace))
+            self._prepare(options := read_options(config, config.known_args_namespace))
         # Fresh processes start from these, and not from what tests have made of them.
         self.environ = dict(os.environ)
         self.path = list(sys.path)
+        if options.enforce:
+            from pytest_gpudet._conditions import enforcing
+
+            config.add_cleanup(enforcing.begin())
         self.flag_groups = compat.flag_groups(config)  # as yet without the conftests' flags
         self.seeding = WatchedSeeding(fresh_seed())
         """Until the first test, to learn which generators the conftests seed."""

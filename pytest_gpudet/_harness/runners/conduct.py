@@ -184,6 +184,7 @@ def _inquiry(case: Case, runner: SessionRunner, hash_seed: int, findings: Findin
         history=[name for name, node in earlier if isinstance(node, pytest.Item)],
         hash_seed=hash_seed,
         budget=case.budget,
+        extract=session.options.extract,
         modules=[name for name, path in imported.items() if path != item.path],
         base_seed_consumers=session.isolation.base_seed_consumers(item),
         fixtures=runner.wider_fixtures(),

@@ -11,7 +11,8 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 
-_ORDERS = {"GPUDET_STEPS", "GPUDET_ENFORCE"}
+# As this Python started: a run that sets these for its children must not obey them itself.
+_ORDERS = {"GPUDET_STEPS", "GPUDET_ENFORCE"}.intersection(os.environ)
 
 
 def _call(module: str, function: str) -> None:
@@ -30,7 +31,7 @@ class _Finder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: object = None
     ) -> "ModuleSpec | None":
-        if name != "torch" or self.is_finding or _ORDERS.isdisjoint(os.environ):
+        if name != "torch" or self.is_finding or not _ORDERS:
             return None
         self.is_finding = True
         try:
@@ -43,9 +44,9 @@ class _Finder:
             def execute_and_join(module: ModuleType) -> None:
                 execute(module)
                 vars(spec)["_initializing"] = False  # as Python is about to say
-                if "GPUDET_ENFORCE" in os.environ and find_spec("gpuops"):
+                if "GPUDET_ENFORCE" in _ORDERS and find_spec("gpuops"):
                     import_module("gpuops.torch").enforce()
-                if "GPUDET_STEPS" in os.environ:
+                if "GPUDET_STEPS" in _ORDERS.intersection(os.environ):
                     _call("_program.training", "join")
 
             spec.loader.exec_module = execute_and_join  # type: ignore[method-assign]
