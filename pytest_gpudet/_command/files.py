@@ -124,14 +124,14 @@ class Files:
         if (guard := self.guard) is None:
             return
         kept_in = guard.finish(undo=self._undo_first, keep_originals=self._keep_originals)
-        is_undone = self.undoes_all or self._undo_first
         deeds = {
             verb: [path for path, kind in guard.changes.items() if bool(kind) == (verb == "wrote")]
             for verb in ("wrote", "deleted")
         }
         if done := [f"{verb} {self._list(paths)}" for verb, paths in deeds.items() if paths]:
             ending = " The files are as its first run left them." if self._runs > 1 else ""
-            ending = " That was undone, since no run went to its end." if is_undone else ending
+            if self._undo_first or self.undoes_all:
+                ending = f" That was undone{', because of --steps' * self.undoes_all}."
             yield f"gpudet: the program {', and '.join(done)}.{'' if guard.problems else ending}"
         if guard.problems:
             yield f"gpudet: these files were left as they are now.\n{self._reasons(guard.problems)}"

@@ -159,17 +159,12 @@ class Guard:
 
     def _keep_first(self) -> None:
         needed: Counter[int] = Counter()  # by disk, the bytes that a later run will write
-        overwritten = set(self._found.overwritten())
         for path, state in () if self._undo_all else self._start.items():
             try:
                 self._first.add(path)
-                if state.inode in overwritten:
-                    self._first.protect(state.inode)
                 if path in self.changes and state.kind == stat.S_IFREG:
                     needed[state.inode[0]] += os.stat(path).st_blocks * 512
-                    if needed[state.inode[0]] > 2**20 and not has_room(
-                        path, needed[state.inode[0]]
-                    ):
+                    if (size := needed[state.inode[0]]) > 2**20 and not has_room(path, size):
                         self.problems[path] = "its disk has no room for a second run's copy"
             except OSError as error:
                 self.problems[path] = f"no copy could be kept ({error.strerror})"

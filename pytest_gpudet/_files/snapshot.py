@@ -60,10 +60,6 @@ class Snapshot:
             _copy(link, file.contents, file.state)
             file.link = link
 
-    def overwritten(self) -> list[tuple[int, int]]:
-        """Return the inodes that `restore` may write in place."""
-        return [each.state.inode for each in self._files.values() if each.link != each.contents]
-
     def twins(self) -> Iterator[str]:
         """Yield a lasting name for each file with several, of which we may not know the others."""
         for (_, number), file in self._linked.items():
