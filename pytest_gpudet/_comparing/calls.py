@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from pytest_gpudet._comparing import elements
+from pytest_gpudet._comparing.judging import elements
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._patching.attributes import together

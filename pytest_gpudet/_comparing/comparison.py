@@ -6,14 +6,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from pytest_gpudet._comparing import curves, digits, frontier, loops, placing, results, resumes
-from pytest_gpudet._comparing.frontier import Finding
-from pytest_gpudet._comparing.limits import BLIND, CLOSE, MARGIN, MASK, margin
-from pytest_gpudet._comparing.noise import distance, sides_of, tolerance
-from pytest_gpudet._comparing.pairing import Pairing
+from pytest_gpudet._comparing import curves, loops, results, resumes
+from pytest_gpudet._comparing.judging import digits
+from pytest_gpudet._comparing.judging.limits import BLIND, CLOSE, GROWTH, MARGIN, margin
+from pytest_gpudet._comparing.judging.noise import distance, sides_of, tolerance
+from pytest_gpudet._comparing.judging.pairing import Pairing
+from pytest_gpudet._comparing.judging.verdict import Judged, judge
+from pytest_gpudet._comparing.locating import frontier, placing
+from pytest_gpudet._comparing.locating.frontier import Finding
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.results import Pair
-from pytest_gpudet._comparing.verdict import Judged, judge
 from pytest_gpudet._libraries.ops import UNFOLLOWED
 from pytest_gpudet._libraries.sketches import LENGTH
 from pytest_gpudet._recording.graph import Graph
@@ -150,17 +152,27 @@ class Comparison:
         return found
 
     def _search(self, changed: list[Judged]) -> list[Finding]:
-        """Differences far too small to explain that of the results are passed over at first."""
+        """A first change that is tiny, as in a constant's last digits, gives way to a later one."""
         nodes = placing.nodes_of([each.pair for each in changed], self._pairing)
+        if not nodes:
+            return []
         used = nodes + placing.nodes_of(self._chosen.pairs, self._pairing)
-        live = _live(self.here, [x for x, _ in used]), _live(self.there, [y for _, y in used])
+        # Work that a run throws away proves nothing, so only the results' ancestors are paired.
+        live = self.here.ancestors(x for x, _ in used), self.there.ancestors(y for _, y in used)
         a, b = sides_of(self.here, self.there, live)
-        apart = max(x.exact_distance if x.exact_distance >= 0 else math.inf for x in changed)
-        for floor in (min(CLOSE, apart / MASK), 0.0) if nodes else ():
-            forward = Pairing(a, b, floor)
-            if not all(forward.agree(*each) for each in nodes) or not floor:
-                return frontier.findings(forward, Pairing(b, a, floor), nodes, self._offsets[::-1])
-        return []
+        found = frontier.findings(Pairing(a, b), Pairing(b, a), nodes, self._offsets[::-1])
+        if found and found[0].ends and distance(a, found[0].ends[0], b, found[0].ends[1]) < CLOSE:
+            later = frontier.findings(
+                Pairing(a, b, CLOSE), Pairing(b, a, CLOSE), nodes, self._offsets[::-1]
+            )
+            if later and later[0].ends and placing.is_explained(later[0], self._pairing):
+                is_larger = distance(a, later[0].ends[0], b, later[0].ends[1]) > GROWTH * CLOSE
+                found = later if is_larger else found
+        if found and any(x.role == "part" for each in (self.here, self.there) for x in each.sites):
+            found[0] = frontier.narrowed(
+                found[0], self._pairing, Pairing(self._pairing.b, self._pairing.a)
+            )
+        return found
 
     def _of_rounding(self, found: Parting) -> Parting:
         pairing, errors = self._pairing, _overall_errors(self.judged)
@@ -204,12 +216,6 @@ class Comparison:
                 found = replace(found, verdict="differs", costly_lines=_costly(lines))
                 return placing.of_loss(found, loss, side, is_here)
         return None
-
-
-def _live(graph: Graph, results: list[int]) -> set[int]:
-    """Returns what the results were made from. Work that a run throws away proves nothing."""
-    found = graph.ancestors(results)
-    return found.union(n for n in range(len(graph)) if graph.site_of(n).role == "part")
 
 
 @contextmanager

@@ -7,15 +7,16 @@ from typing import Literal
 
 import numpy as np
 
-from pytest_gpudet._comparing.index import NONE
-from pytest_gpudet._comparing.limits import MARGIN
-from pytest_gpudet._comparing.noise import Side
-from pytest_gpudet._comparing.pairing import Pairing
+from pytest_gpudet._comparing.judging.index import NONE
+from pytest_gpudet._comparing.judging.limits import MARGIN
+from pytest_gpudet._comparing.judging.noise import Side
+from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.parting import Point
 from pytest_gpudet._libraries.sketches import gaps
 
 _MOST_POINTS = 200
 _FEWEST_STEPS = 4  # for a curve by the step
+_FEWEST_POSITIONS = 16
 _GROWTH = 100  # less is not worth a word
 
 
@@ -88,6 +89,8 @@ def growth(points: tuple[Point, ...], axis: str) -> str | None:
     first, top = moved[0], max(moved, key=lambda each: each.distance)
     peak = next(each for each in moved if each.distance >= top.distance / 4)
     if peak.distance < _GROWTH * first.distance or moved[-1].distance < peak.distance / _GROWTH:
+        return None
+    if peak.position - first.position < _FEWEST_POSITIONS:  # a jump, which has no rate
         return None
     doubling = (peak.position - first.position) / math.log2(peak.distance / first.distance)
     return (

@@ -9,11 +9,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pytest_gpudet._comparing import limits, placing
 from pytest_gpudet._comparing.calls import Call, distances, outputs_of, overall, real_arrays, traced
 from pytest_gpudet._comparing.comparison import Comparison
-from pytest_gpudet._comparing.frontier import Finding, lines_of
-from pytest_gpudet._comparing.limits import BLIND, CLOSE, FLOAT64, MARGIN
+from pytest_gpudet._comparing.judging import limits
+from pytest_gpudet._comparing.judging.limits import BLIND, CLOSE, FLOAT64, MARGIN
+from pytest_gpudet._comparing.locating import placing
+from pytest_gpudet._comparing.locating.frontier import Finding, lines_of
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._libraries.nodes import Plan, deepest_line
 from pytest_gpudet._patching.callers import Place, call_for_user

@@ -7,10 +7,10 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
-from pytest_gpudet._comparing import placing
-from pytest_gpudet._comparing.frontier import Finding
-from pytest_gpudet._comparing.limits import CLOSE
-from pytest_gpudet._comparing.pairing import Pairing
+from pytest_gpudet._comparing.judging.limits import CLOSE
+from pytest_gpudet._comparing.judging.pairing import Pairing
+from pytest_gpudet._comparing.locating import placing
+from pytest_gpudet._comparing.locating.frontier import Finding
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._libraries.nodes import GENERATOR
 from pytest_gpudet._libraries.sketches import LENGTH, gaps

@@ -47,6 +47,7 @@ Edge: TypeAlias = tuple[int, int]
 """A node, and a digest of the way in which it is viewed. That is 0 for its elements in order."""
 
 GENERATOR = "generator"  # the argument that holds a digest of a random generator's state
+UNTOUCHED = ("untouched",)  # the `names` of an unseen array whose bytes are those of its allocation
 INEXACT = -1.0  # the noise of a node that has no exact value, so that its real one stands in
 
 

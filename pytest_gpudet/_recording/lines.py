@@ -34,6 +34,9 @@ _GLOBAL_DRAWS = ("numpy.random.", "random.", "cupy.random.")
 class Log(NodeLog, Protocol):
     last_taken: int  # the latest node that left its library
 
+    def is_rounded_number(self, node: int) -> bool:
+        """Tells whether a node is a recent Python number that comes from a rounded array."""
+
     def find(self, digest: int) -> int | None:
         """Returns the latest node with a digest, if that was made recently."""
 
@@ -279,9 +282,7 @@ class LineRecorder:
             if node is None or (
                 is_new and ((site, node) in self._early or turn.updates_from(node))
             ):
-                node = self._add(turn, raw)
-                if type(array) is float and self._log.last_taken >= 0 and turn.read:
-                    self._log.note_number(array, node)
+                node = self._add(turn, raw, array if type(array) is float else None)
                 digest = self._nudge(array) or digest
                 if turn.is_thorough:
                     self._early.add((site, node))
@@ -291,7 +292,8 @@ class LineRecorder:
             if known and self._known(base := getattr(array, "base", None)):
                 self._add_new(turn, base, floats=False)  # it has been written through a view
 
-    def _add(self, turn: _Turn, raw: Raw | None) -> int:
+    def _add(self, turn: _Turn, raw: Raw | None, number: float | None = None) -> int:
+        """`number` is the value, if it is a Python float. Only `item` makes that of a tensor."""
         edges, names, arguments = [], [], list(turn.arguments)
         for name, value, node in turn.read:
             if type(value) is float:
@@ -299,7 +301,7 @@ class LineRecorder:
                 if node is None and len(arguments) < 64 and _is_harmless(value):
                     arguments.append((name, value))
             elif self._has_ops(value):
-                node = self._node(turn, name, value)
+                node = self._node(turn, name, value) if number is None else None
             if node is not None:
                 edges.append((node, 0))
                 names.append(name)
@@ -307,7 +309,10 @@ class LineRecorder:
             edges.append((taken, 0))  # as in `loss.item() / count`
         site = Site(turn.place, "line", turn.next_output(), tuple(names[:8]))
         site = site._replace(form=turn.statement.form, generator=turn.generator)
-        return self._log.add(site, self._summary(raw), edges, tuple(arguments), INEXACT)
+        node = self._log.add(site, self._summary(raw), edges, tuple(arguments), INEXACT)
+        if number is not None and any(self._log.is_rounded_number(each) for each, _ in edges):
+            self._log.note_number(number, node)
+        return node
 
 
 def _name(node: ast.expr) -> str:

@@ -142,6 +142,9 @@ class Recording:
         if len(self._numbers) > _RECENT_NUMBERS:
             del self._numbers[next(iter(self._numbers))]
 
+    def is_rounded_number(self, node: int) -> bool:
+        return node in self._numbers.values()
+
     def number_behind(self, number: float, place: Place) -> int | None:
         if not self._numbers or (node := self._numbers.get(number)) is not None:
             return self._numbers.get(number)

@@ -108,7 +108,7 @@ class GraphRecorder(Stage):
         written, digests = call.written(), {}
         if kind.writes is None and not kind.idle:
             digests = {id(x): (plain(x) is x and summaries.digest_of(x)) or None for x in written}
-        parts = self._parts(call, written if not kind.is_aten else [])
+        parts = self._parts(call, written if kind.collides else [])  # it may only scatter into them
         for each in () if kind.idle else written:
             self._memories.prepare_write(each, place)
         state = call.generator_state() if kind.draws or not kind.is_aten else None

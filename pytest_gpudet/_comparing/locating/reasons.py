@@ -2,7 +2,8 @@
 
 import math
 
-from pytest_gpudet._comparing.frontier import LONGEST_STRETCH, Finding
+from pytest_gpudet._comparing.locating.frontier import Finding
+from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._libraries.nodes import GENERATOR
 from pytest_gpudet._libraries.sketches import LENGTH, ODD, gap
 from pytest_gpudet._recording.graph import Graph
@@ -66,7 +67,8 @@ def _input(here: Graph, node: int, there: Graph, other: int, position: int) -> s
     views = here.views_of(node)[position], there.views_of(other)[position]
     if views[0] != views[1] and _distance(here, x, there, y) < 0.01:
         return f"{label} is another part of the same array, or is laid out in another order"
-    if any(views) and here.size[x] != there.size[y]:  # the shapes of the views are not known
+    is_piece = here.detail_of(x).shape[1:] == there.detail_of(y).shape[1:] != ()
+    if (any(views) or is_piece) and here.size[x] != there.size[y]:  # its shape is not the fault
         return f"{label} differs"
     return _sizes(label, here, x, there, y)
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpudet._comparing.index import NONE
-from pytest_gpudet._comparing.noise import Side
-from pytest_gpudet._comparing.pairing import Pairing
+from pytest_gpudet._comparing.judging.index import NONE
+from pytest_gpudet._comparing.judging.noise import Side
+from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._recording.graph import Graph
 
 
@@ -37,6 +37,9 @@ class _Found:
         # The same op first, and else any: a bias may be added in one op or in two.
         by_op, by_any = _owners(own, others, owners), _owners(graph.rows, rows, owners)
         largest, shapes = _largest_keys(other), {_spot(b, node) for node in b.live}
+        sizes = np.repeat(graph.size, np.diff(graph.row_starts))
+        if not ((by_op != NONE) & (np.array(other.size)[by_op] != sizes)).any():
+            by_any = by_op  # both runs batch alike, so an op has merely moved some rows
         self.owner = [NONE] * len(graph)  # the first node of the other run to have one of its rows
         self.lacks = [True] * len(
             graph

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpudet._comparing.limits import MARGIN
+from pytest_gpudet._comparing.judging.limits import MARGIN
 from pytest_gpudet._libraries.sketches import largest
 from pytest_gpudet._recording.outputs import mask_of
 

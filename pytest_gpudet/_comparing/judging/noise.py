@@ -10,9 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
-from pytest_gpudet._comparing import limits
-from pytest_gpudet._comparing.index import NONE, Index, value_keys
-from pytest_gpudet._comparing.limits import FLOAT64, MASK
+from pytest_gpudet._comparing.judging import limits
+from pytest_gpudet._comparing.judging.index import NONE, Index, value_keys
+from pytest_gpudet._comparing.judging.limits import FLOAT64, MASK
 from pytest_gpudet._libraries.nodes import GENERATOR, INEXACT
 from pytest_gpudet._libraries.sketches import LENGTH, gap
 from pytest_gpudet._recording.graph import ERROR, NOISE, Graph

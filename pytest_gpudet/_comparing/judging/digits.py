@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_gpudet._comparing import limits
-from pytest_gpudet._comparing.index import NONE
-from pytest_gpudet._comparing.limits import FAULTY_LOSS, FEW, MARGIN
-from pytest_gpudet._comparing.noise import Side
-from pytest_gpudet._comparing.pairing import Pairing
+from pytest_gpudet._comparing.judging import limits
+from pytest_gpudet._comparing.judging.index import NONE
+from pytest_gpudet._comparing.judging.limits import FAULTY_LOSS, FEW, MARGIN
+from pytest_gpudet._comparing.judging.noise import Side
+from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._libraries.nodes import deepest_line
 from pytest_gpudet._libraries.sketches import LENGTH
 from pytest_gpudet._recording.graph import MEAN_ERROR

@@ -4,15 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pytest_gpudet._comparing import reasons
-from pytest_gpudet._comparing.digits import Loss
-from pytest_gpudet._comparing.frontier import LONGEST_STRETCH, Finding, lines_of
-from pytest_gpudet._comparing.index import NONE
-from pytest_gpudet._comparing.noise import Side, distance
-from pytest_gpudet._comparing.pairing import Pairing, changed_arguments
+from pytest_gpudet._comparing.judging.digits import Loss
+from pytest_gpudet._comparing.judging.index import NONE
+from pytest_gpudet._comparing.judging.noise import Side, distance
+from pytest_gpudet._comparing.judging.pairing import Pairing, changed_arguments
+from pytest_gpudet._comparing.judging.verdict import Judged
+from pytest_gpudet._comparing.locating import reasons
+from pytest_gpudet._comparing.locating.frontier import Finding, lines_of
+from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._comparing.parting import NOWHERE, Parting
 from pytest_gpudet._comparing.results import Pair
-from pytest_gpudet._comparing.verdict import Judged
 from pytest_gpudet._libraries.nodes import GENERATOR, deepest_line
 from pytest_gpudet._libraries.sketches import gap, significand_bits
 from pytest_gpudet._patching.callers import Place
@@ -50,7 +51,6 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
     earlier = [n for n in range(position) if here.site_of(n).role in ("op", "kernel", "line")]
     agreeing = [n for n in earlier if pairing.partner[n] != NONE]
     same = sum(here.digest[n] in there.latest for n in agreeing)
-    is_explained = is_change and _is_explained(finding, pairing)
     return replace(
         found,
         place=place,
@@ -59,7 +59,7 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         step=step if graph.updates or site.place.phase else None,
         distance=_distance(finding, pairing, is_change),
         why=reasons.why(here, there, finding, is_rounding=not is_change),
-        is_explained=is_explained,
+        is_explained=is_change and is_explained(finding, pairing),
         is_confirmed=is_change and _is_plain(finding, here, there),
         same_ops=same,
         rounded_ops=len(agreeing) - same,
@@ -90,7 +90,7 @@ def _is_plain(finding: Finding, here: Graph, there: Graph) -> bool:
     return finding.input is None and max(map(len, lines_of(finding, here, there))) <= 1
 
 
-def _is_explained(finding: Finding, pairing: Pairing) -> bool:
+def is_explained(finding: Finding, pairing: Pairing) -> bool:
     """Tells a change in the code from one that a set's order or a kernel's state may have made."""
     if len(finding.here) != 1 or len(finding.there) != 1:
         return True
