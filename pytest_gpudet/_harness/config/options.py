@@ -259,12 +259,12 @@ def _check_files(options: Options) -> None:
         raise pytest.UsageError(f"{flag('extract')} takes a folder; {options.extract} is a file")
     names = ("report", "html", "known", "baseline")
     files = {name: path for name in names if (path := getattr(options, name))}
-    for name in ("report", "html"):
-        if name in files:
-            check_output(name, files[name])
     for one, other in itertools.combinations(files, 2):
         if files[one].resolve() == files[other].resolve():
             raise pytest.UsageError(f"{flag(one)} would overwrite {flag(other)}; name two files")
+    for name in ("report", "html"):
+        if name in files:
+            check_output(name, files[name])
 
 
 def parse(name: str, kind: _Kind, given: object, folder: Path) -> object:
