@@ -20,6 +20,8 @@ _SLOW = (
     "diagnosis/test_many.py",
     "diagnosis/test_order.py",
     "diagnosis/test_plain_bugs.py",
+    "enforce/test_extract.py::test_a_script_is_written",
+    "enforce/test_flag.py",
     "files/test_random_programs.py",
     "gpu/simulator/test_hardware.py",
     "gpu/simulator/test_relay.py",
