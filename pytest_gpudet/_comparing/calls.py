@@ -1,7 +1,7 @@
 """Record one call of a function, and measure its results against another call's."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -31,8 +31,7 @@ class Call(NamedTuple):
 
     @property
     def exact(self) -> Arrays:
-        known = (each for each in self.graph.outputs if each.exact is not None)
-        return self.real | {each.name: (each.exact, each.dtype) for each in known}
+        return exact_arrays(self.graph.outputs)
 
 
 def positions() -> Callable[[], object]:
@@ -70,8 +69,13 @@ def _values(result: object) -> Values:
     return recorder.values
 
 
-def real_arrays(outputs: Any) -> Arrays:
+def real_arrays(outputs: Sequence[Output]) -> Arrays:
     return {each.name: (each.real, each.dtype) for each in outputs if each.real is not None}
+
+
+def exact_arrays(outputs: Sequence[Output]) -> Arrays:
+    known = (each for each in outputs if each.exact is not None)
+    return real_arrays(outputs) | {each.name: (each.exact, each.dtype) for each in known}
 
 
 def distances(one: Arrays, other: Arrays) -> dict[str, float]:

@@ -9,17 +9,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pytest_gpudet._comparing.calls import Call, distances, outputs_of, overall, real_arrays, traced
+from pytest_gpudet._comparing.calls import Call, distances, outputs_of, overall, traced
 from pytest_gpudet._comparing.comparison import Comparison
-from pytest_gpudet._comparing.judging import limits
-from pytest_gpudet._comparing.judging.limits import BLIND, CLOSE, FLOAT64, MARGIN
+from pytest_gpudet._comparing.compiled import of_compiled
+from pytest_gpudet._comparing.judging.limits import CLOSE, MARGIN
 from pytest_gpudet._comparing.locating import placing
 from pytest_gpudet._comparing.locating.frontier import Finding, lines_of
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._libraries.nodes import Plan, deepest_line
 from pytest_gpudet._patching.callers import Place, call_for_user
 
-_BY_COMPILER = "the ops agree when they run eagerly, so the difference comes from torch.compile"
 _MOST_TRIED = 3  # places, each of which takes two more calls
 
 
@@ -185,9 +184,7 @@ class Experiments:
         theirs, mine = map(outputs_of, results)
         found = Parting("same", resolution=0.0, compared=len(mine))
         if [each[:4] for each in mine] != [each[:4] for each in theirs]:
-            found = _of_compiled(
-                eager, (real_arrays(mine), self._here), (real_arrays(theirs), self._there)
-            )
+            found = of_compiled(eager, (mine, self._here.graph), (theirs, self._there.graph))
         return found, results[0], results[1]
 
 
@@ -201,33 +198,3 @@ def _begins_alike(again: Call, first: Call) -> bool:
 
 def _is_among(lines: tuple[str, ...], place: Place) -> bool:
     return deepest_line(place) in lines
-
-
-def _of_compiled(eager: Parting, here: tuple[Any, Call], there: tuple[Any, Call]) -> Parting:
-    """Each side has its compiled results, and its eager call."""
-    apart = distances(here[0], there[0])
-    worst = max(apart, key=apart.__getitem__, default="")
-    largest = apart[worst] if apart and apart[worst] < math.inf else None
-    agrees, resolution = bool(apart), eager.resolution or 0.0
-    for compiled, call in here, there:
-        errors, own = distances(compiled, call.exact), distances(call.real, call.exact)
-        for name, (numbers, dtype) in call.real.items():
-            limit = limits.tolerance(max(limits.unit(dtype), FLOAT64), own[name], len(numbers))
-            agrees, resolution = (
-                agrees and errors.get(name, math.inf) <= limit,
-                max(resolution, limit),
-            )
-    found = eager if agrees else Parting("differs", why=_BY_COMPILER, compared=eager.compared)
-    if agrees and resolution > BLIND:
-        doubt = "compiled code has no exact value, and its rounding could hide a change of 10%"
-        found = replace(found, verdict="undecided", doubt=doubt)
-    return replace(
-        found,
-        verdict="rounding" if found.verdict == "same" else found.verdict,
-        result=worst,
-        result_distance=largest,
-        largest_distance=largest,
-        exact_distance=None,
-        errors=(overall(here[0], here[1].exact), overall(there[0], there[1].exact)),
-        resolution=resolution,
-    )

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+from pytest_gpudet._libraries.nodes import UNTOUCHED
 from pytest_gpudet._libraries.sketches import element_type
 from pytest_gpudet._recording.graph import NO_DIGEST, Graph, Output
 
@@ -152,7 +153,10 @@ def _discarded(pairs: Sequence[Pair], here: Graph, there: Graph) -> Iterator[Pai
 
 
 def _is_computed(pair: Pair, here: Graph, there: Graph) -> bool:
-    """Tells an array, or a number that comes from one, from a setting or a time."""
+    """Tells an array, or a number that comes from one, from a setting, a time or garbage."""
+    sides = (here, pair.here.node), (there, pair.there.node)
+    if all(node is not None and x.site_of(node).names == UNTOUCHED for x, node in sides):
+        return False
     if pair.here.shape:
         return True
     return _comes_from_array(here, pair.here.node) or _comes_from_array(there, pair.there.node)

@@ -11,16 +11,18 @@ from itertools import combinations
 from types import FrameType
 
 from pytest_gpudet._comparing.comparison import parting_of
+from pytest_gpudet._comparing.compiled import of_compiled
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.results import output_at
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.nodes import Plan
+from pytest_gpudet._libraries.ops import COMPILED
 from pytest_gpudet._patching.callers import frame_owner, own_stack, source_line
 from pytest_gpudet._patching.ownership import Owner
 from pytest_gpudet._patching.statements import resolve, statements
 from pytest_gpudet._recording.graph import Graph, Output
 from pytest_gpudet._recording.recording import Recording
-from pytest_gpudet._values.recorder import Recorder
+from pytest_gpudet._values.recorder import Key, Origin, Recorder
 from pytest_gpudet._values.run import Run
 
 _Side = list[Output]
@@ -37,6 +39,7 @@ class Sides:
         self._recording = Recording(Plan(is_at_hand=True, opens=lambda x: x.phase == "forward"))
         self._operands: list[_Side] = []
         self._is_bare = False  # it is an `assert`, whose sides are among all that it evaluated
+        self._compiled: list[_Side] = []  # the operands, if they differ only when compiled
         self._depth = 0  # of the check, in the user's frames
 
     def watching(self, run: Run) -> AbstractContextManager[None]:
@@ -54,6 +57,8 @@ class Sides:
                 raise
             if isinstance(caught := self._swallowed(), AssertionError):
                 self._read(caught)
+            elif COMPILED in self._recording.hidden_by:
+                self._read_compiled(run)
 
     @property
     def _is_too_long(self) -> bool:
@@ -73,6 +78,23 @@ class Sides:
             self._is_bare, values = True, _evaluated(frame, line)
         self._operands = [side for each in values[-_MOST_OPERANDS:] if (side := self._side(each))]
 
+    @problems.contained("read the sides of the failed check")
+    def _read_compiled(self, run: Run) -> None:
+        """A trace runs compiled code eagerly, and the check then passes.
+
+        Its operands are the last that the failing run gave to an assertion.
+        """
+        eager, failing = run.asserted.values, run.asserted.reference
+        calls = [
+            key for key, leaf in failing.items() if leaf.origin is Origin.OPERAND and key in eager
+        ]
+        firsts = [x for x, leaf in failing.items() if leaf.origin < Origin.OPERAND and x in eager]
+        if calls and firsts:
+            for key in firsts[-1], calls[-1]:
+                name = Key("the side", 1)
+                self._operands.append(self._recording.outputs.of({name: eager[key]}))
+                self._compiled.append(Recording(Plan()).outputs.of({name: failing[key]}))
+
     def _side(self, value: object) -> _Side:
         if type(value).__name__.startswith("Approx"):
             value = getattr(value, "expected", None)
@@ -89,7 +111,10 @@ class Sides:
             sides = _independent(graph, computed) or self._subtracted(graph, computed)
         else:
             sides = computed if len(computed) == 2 else None
-        found = sides and parting_of(graph.ancestry(sides[0]), graph.ancestry(sides[1]))
+        graphs = [graph.ancestry(each) for each in sides or ()]
+        found = parting_of(*graphs) if graphs else None
+        if found and self._compiled and found.verdict != "differs":
+            found = of_compiled(found, *zip(self._compiled, graphs, strict=True))
         if not found or found.verdict == "same":
             return None
         found = found.on_either_side("its second side")

@@ -115,6 +115,8 @@ def _errors(parting: Parting) -> Iterator[str]:
 def place_lines(parting: Parting) -> list[str]:
     if parting.verdict == "same" or (parting.verdict == "undecided" and not heading(parting)):
         return list(parting.remarks)
+    if parting.verdict == "rounding" and not heading(parting):
+        return [*_errors(parting), *parting.remarks]
     title = heading(parting) or "No op or line can be named with certainty."
     return [title, *(f"  {line}" for line in details(parting)), *_errors(parting), *parting.remarks]
 

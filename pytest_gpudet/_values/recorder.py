@@ -99,14 +99,14 @@ class Recorder:
         self.values: Values = {}
         self.skipped = 0
         self.unreadable: str | None = None  # why the last refused offer could not be read
-        self._reference = reference or {}
+        self.reference = reference or {}
         self._copies = copies or (_Copies() if copy else None)
         self._counts: dict[str, int] = {}
         self._bumped: dict[tuple[str, str], int] = {}
 
     def sibling(self) -> "Recorder":
         """Return an empty recorder for the same run."""
-        return Recorder(self._reference, copy=False, copies=self._copies)
+        return Recorder(self.reference, copy=False, copies=self._copies)
 
     def add(self, name: str, value: object, libraries: Sequence[Library], where: str = "") -> None:
         """Add a value that the user gave. If it is none, this raises and adds nothing."""
@@ -151,7 +151,7 @@ class Recorder:
             if origin >= Origin.CHECKED and not _NUMERIC.match(raw.dtype):
                 continue
             bits = raw.dtype, raw.shape, raw.digest()
-            leaf = self._reference.get(Key(path, occurrence))
+            leaf = self.reference.get(Key(path, occurrence))
             how = max(origin, Origin(is_new_kind))
             if leaf is None or leaf.bits != bits or leaf.origin != how or leaf.unordered:
                 data = leaf.data if leaf and leaf.bits == bits else self._keep(raw, bits[2], asked)

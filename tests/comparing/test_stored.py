@@ -178,3 +178,48 @@ def test_ranks_are_compared_one_by_one(project):
     project.shell(f"{launch} --trace=b train.py 3.5").expect(0)
     result = project.shell("gpudet --diff a b")
     result.expect(1, "the program, rank 0", "in c10d.allreduce_", "other is 3.5, and was 1.5")
+
+
+def test_a_crash_keeps_the_stored_trace_and_gives_no_pass(project):
+    project.write("import numpy as np\nw = np.arange(8.0) * 3", "good.py")
+    project.write("import numpy as np\nw = np.arange(8.0) * 3\nimport nosuch", "bad.py")
+    project.shell("gpudet --trace=before good.py").expect(0)
+    project.shell("gpudet --trace=before bad.py").expect(1)
+    assert len(list((project.path / "before").iterdir())) == 2
+    project.shell("gpudet --against=before good.py").expect(0, "the same bits")
+    project.shell("gpudet --trace=crashed bad.py").expect(1)
+    project.shell("gpudet --against=crashed good.py").expect(3, "the other run crashed")
+
+
+def test_a_file_that_inflates_and_a_pointer_are_refused(sample, capsys):
+    store.Writer(sample, store.read_header(sample), str).close()
+    body = zlib.compress(b" " * 2**26)
+    with sample.open("ab") as file:
+        length = len(body).to_bytes(4, "little")
+        file.write(store._HEAD.pack(len(body), zlib.crc32(length), zlib.crc32(body)) + body)
+    assert diff(sample) == 2
+    assert "unpacks to far more" in capsys.readouterr().err
+    sample.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
+    assert diff(sample) == 2
+    assert "Git LFS pointer" in capsys.readouterr().err
+
+
+def test_the_gate_takes_a_tolerance_and_known_offenders_and_needs_one_comparison(project):
+    test = "import numpy as np\ndef test_it(): return np.arange(8.0) * {}\ndef test_empty(): pass"
+    project.write(test.format(1.5))
+    project.run("--gpudet-trace=a").expect(0)
+    project.write(test.format(1.501))
+    project.run("--gpudet-against=a", "--gpudet-tolerance=0.01").expect(0)
+    project.run("--gpudet-against=a", "--gpudet-tolerance=1e-5").expect(1, "tolerance is 1e-05")
+    project.write("test_it.py::test_it", "known.txt")
+    project.run("--gpudet-against=a", "--gpudet-known=known.txt").expect(0, "1 known offender")
+    project.run("--gpudet-against=a", "-k", "empty").expect(1, "no test had values")
+
+
+def test_coverage_loses_no_line_under_a_trace(project):
+    pytest.importorskip("coverage")
+    project.write("def double(x):\n    y = x * 2\n    return y", "lib.py")
+    project.write("import lib, numpy as np\ndef test_it():\n    return lib.double(np.ones(3))")
+    python = f"'{sys.executable}' -m coverage"
+    project.shell(f"{python} run --include=lib.py -m pytest --gpudet-trace=a").expect(0)
+    project.shell(f"{python} report").expect(0, "100%")

@@ -84,7 +84,7 @@ class Side:
     def _of_input(self, node: int, other: "Side") -> float:
         """Returns the noise of an input that the other run lacks, which it may have unrounded."""
         graph, unit = self.graph, self.unit[node]
-        if not unit or not self.is_input[node]:
+        if not unit or not self.is_input[node] or self.error[node]:  # it has the other's value
             return FLOAT64
         if (same := other.graph.latest.get(graph.digest[node])) is not None:
             return max(unit, other.error[same])  # it was saved or passed on without its exact value

@@ -54,6 +54,7 @@ class _Found:
                 lacks, found = bool((found[is_comparable] == NONE).any()), found[found != NONE]
                 if (
                     len(found)
+                    and a.is_constant[node] == b.is_constant[found[0]]
                     and other.size[found[0]] != graph.size[node]
                     and (not lacks or (self.owner[node] == NONE and a.op[node] == b.op[found[0]]))
                 ):

@@ -29,7 +29,7 @@ _PROGRAM = "__main__"  # a program's trace has one name, so that it can be compa
 def with_trace(case: Case, noise: NoiseFilter, make_runs: Callable[[], Findings]) -> Findings:
     """Makes the planned runs, of which the first is traced, and sets the case's `trace_check`."""
     with (
-        tempfile.TemporaryDirectory(prefix="gpudet-") as scratch,
+        tempfile.TemporaryDirectory(prefix="gpudet-", dir=case.session.traces.scratch) as scratch,
         _Traces(case, Path(scratch)) as traces,
     ):
         if case.plan.pinned_seed is None and (seed := traces.stored_seed()) is not None:
@@ -104,8 +104,8 @@ class _Traces:
             why = f"The trace could not be written: {tracer.note.read_text()}."
             return TraceCheck(problem=why)
         is_written = _identity(tracer.path) != self._found
-        if not is_written and not tracer.draft.exists():  # its set-up failed
-            return TraceCheck()
+        if not is_written and not tracer.draft.exists():
+            return TraceCheck(problem="No trace of the run was written.")
         found = TraceCheck(is_stored=is_written and session.traces.to_write is not None)
         if (other := self._other) is None:
             return found

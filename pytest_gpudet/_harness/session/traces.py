@@ -1,5 +1,6 @@
 """The folders that --gpudet-trace and --gpudet-against name."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 class TraceFolders(NamedTuple):
     to_write: "Folder | None" = None
     against: "Folder | None" = None
+    scratch: Path | None = None  # for a trace that is only compared, if not the system's folder
 
     @property
     def base_seed(self) -> int | None:

@@ -152,14 +152,14 @@ def _source(source: Source) -> _Markup:
 def _parting(parting: Parting, verdict: str | None = None) -> _Markup:
     """Shows where two different runs part: in words, as a curve, and as both stacks."""
     parts: list[str] = [_tag("p", verdict or parting_words.verdict(parting))]
-    title, *details = parting_words.place_lines(parting)
+    title, *details = parting_words.place_lines(parting) or [""]
     parts.append(_tag("h4", title))
     for line in map(str.strip, details):
         parts.append(_tag("pre", parting.text) if line == f"| {parting.text}" else _tag("p", line))
     if len(parting.curve) > 1:
         what = "parameters" if parting.axis == "step" else "arrays"
         caption = (
-            f"The distance between the two runs' {what}, as a share of their size. Rounding "
+            f"The relative L2 distance between the two runs' {what}. Rounding "
             "explains what lies in the shaded band."
         )
         parts.append(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,8 +18,10 @@ from pytest_gpudet._patching.callers import call_for_user
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.importlib_bootstrap import hook_imports
 
-_KNOWN: dict[int, tuple[Any, Kind, Any, bool]] = {}  # by id; see `_learn`
+_Known: TypeAlias = tuple[Any, Kind, Any, Any, tuple[int, ...]]
+_KNOWN: dict[int, _Known] = {}  # by id; see `_learn`
 _SHARDED = ("DTensor", "AsyncCollectiveTensor")
+_NUMBERS = (bool, int, float)
 _DYNAMO = "torch._dynamo"
 _KEYS, _exclude = torch._C.DispatchKey, torch._C._dispatch_tls_set_dispatch_key_excluded
 _CONJUGATE, _NEGATIVE = _KEYS.Conjugate, _KEYS.Negative
@@ -58,15 +60,19 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        op, kind, function, is_composite = _KNOWN.get(id(op)) or _learn(op)
+        op, kind, function, opening, positions = _KNOWN.get(id(op)) or _learn(op)
+        for n in positions:
+            # TorchScript has tensors that stand for numbers, which PyTorch hands us as numbers.
+            if type(args[n]) in _NUMBERS:
+                args = *args[:n], torch.tensor(args[n], dtype=type(args[n])), *args[n + 1 :]
         if self._opens_all and types and any(each.__name__ in _SHARDED for each in types):
             return NotImplemented  # it then runs its local ops and its collectives under this mode
         if kind.reshapes:
             return function(*args, **kwargs or {})
-        if (is_composite and self._opens_all) or (kind.is_wrapper and self._opens_wrappers):
+        if (opening is not None and self._opens_all) or (kind.is_wrapper and self._opens_wrappers):
             with self:
-                opened = partial(op._op_dk, _KEYS.CompositeImplicitAutograd, **kwargs or {})
-                return call_for_user(opened, args)
+                key = _KEYS.CompositeImplicitAutograd if opening is None else opening
+                return call_for_user(partial(op._op_dk, key, **kwargs or {}), args)
         if not kind.elementwise:
             # PyTorch turns these off around a mode, and a kernel such as `pinv`'s then goes wrong.
             _exclude(_CONJUGATE, False)
@@ -104,17 +110,30 @@ class ModeThatCompiles(Mode):
 _uncompiled_handler = torch._disable_dynamo(Mode.__torch_dispatch__)
 
 
-def _learn(op: Any) -> tuple[Any, Kind, Any, bool]:
+def _learn(op: Any) -> _Known:
     """Note an op's kind, and its function in C: its own `__hash__` and `__call__` are slow.
 
-    Also note whether it only calls other ops. Such an op comes whole only under `inference_mode`.
+    Also note the dispatch key of a kernel that only calls other ops. Of ATen's, such an op comes
+    whole only under `inference_mode`.
     """
     if type(op) is not torch._ops.OpOverload:
-        return _KNOWN.setdefault(id(op), (op, kind_of(op), op, False))
+        return _KNOWN.setdefault(id(op), (op, kind_of(op), op, None, ()))
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     is_composite = op.namespace != "prim" and has_kernel(_KEYS.CompositeImplicitAutograd)
     is_composite = is_composite and not (has_kernel(_KEYS.CPU) or has_kernel(_KEYS.CUDA))
-    return _KNOWN.setdefault(id(op), (op, kind_of(op), op.op, is_composite))
+    opening = _KEYS.CompositeImplicitAutograd if is_composite else None
+    if op.namespace == "fsdp" and has_kernel(_KEYS.CPU):  # one Python function serves all devices
+        opening = _KEYS.CPU
+    found = op, kind_of(op), op.op, opening, _tensor_positions(op)
+    return _KNOWN.setdefault(id(op), found)
+
+
+def _tensor_positions(op: Any) -> tuple[int, ...]:
+    """Return the positions of the arguments that must be tensors, and cannot be numbers."""
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return ()
+    required = (x for x in op._schema.arguments if not (x.kwarg_only or x.has_default_value()))
+    return tuple(n for n, each in enumerate(required) if each.type.kind() == "TensorType")
 
 
 def run_eagerly(stack: ExitStack, support: Support) -> None:

@@ -178,7 +178,7 @@ def module_of(frame: FrameType) -> Any:
 
 def _place(own: list[str], below: list[str]) -> Place:
     """Make a place of the user's lines and the library's below them, each innermost first."""
-    return Place(own[0] if own else None, (*dict.fromkeys(reversed(own)), *reversed(below)))
+    return Place(own[0] if own else None, (*reversed(dict.fromkeys(own)), *reversed(below)))
 
 
 def _below_engine(frame: FrameType | None) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from pytest_gpudet._libraries.torch.ops.graph.escapes import unobserved
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
 from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float
 from pytest_gpudet._libraries.torch.ops.graph.summaries import is_readable
+from pytest_gpudet._patching.attributes import Undo, replace, together
 
 _PATIENCE = 10.0  # seconds that a rank waits, once, to hear that the others are recording too
 _RECEIVE_NOTHING = ("barrier", "wait_tensor", "wrap_tensor", "send")
@@ -25,6 +26,19 @@ class Collectives:
     def __init__(self, log: NodeLog, memories: Memories) -> None:
         self._log, self._memories = log, memories
         self._agreed: dict[str, bool] = {}  # by the name of a group
+
+    def watch(self) -> Undo:
+        """Hides the ops with which a backend copies a result from a buffer of its own."""
+        if not dist.is_available():
+            return together()
+        real = dist.Work.wait
+
+        def wait(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            with torch._C._DisableTorchDispatch():
+                return real(*args, **kwargs)
+
+        return replace(dist.Work, "wait", wait)
 
     def enter(self, call: Call) -> Finish | None:
         name = call.kind.name

@@ -1,0 +1,174 @@
+"""What each verdict takes, on results that a norm or half precision would hide."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+from pytest_gpudet import assert_equivalent
+from tests.comparing.support import AGREES, both_ways, mark, parting
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+_own = torch.Generator().manual_seed(0)
+X, W = torch.randn(2, 64, 64, generator=_own)
+H, V, FAR = X.bfloat16(), (W / 8).bfloat16(), X + 300
+
+
+def test_the_figures_are_returned():
+    found = assert_equivalent(lambda: X @ W @ W, lambda: H @ (W.bfloat16() @ W.bfloat16()))
+    assert (found.verdict, found.exact_distance < 1e-12, found.resolution) == (
+        "rounding",
+        True,
+        1e-6,
+    )
+    assert found.errors[1] < 1e-6 < 1e-3 < found.errors[0] < 1e-2
+    assert found.costly_lines
+
+
+def test_a_weight_cast_beforehand_hides_no_small_change():
+    half = W.bfloat16()
+    for found in both_ways(lambda: X @ W, lambda: H @ half * 1.0001):
+        assert (found.verdict, found.exact_distance) == ("differs", pytest.approx(1e-4, rel=0.01))
+
+
+def test_a_tolerance_decides_whatever_the_verdict():
+    assert assert_equivalent(lambda: X, lambda: X * 1.001, tolerance=0.01).verdict == "differs"
+    with pytest.raises(
+        AssertionError, match=r"(?s)tolerance is 1e-05.*own error.*arises mostly at"
+    ):
+        assert_equivalent(lambda: X @ W, lambda: (H @ W.bfloat16()).float(), tolerance=1e-5)
+    with pytest.raises(AssertionError, match="has the shape"):
+        assert_equivalent(lambda: X[0], lambda: X[0, :, None], tolerance=1.0)
+    with pytest.raises(ValueError, match="not negative"):
+        assert_equivalent(lambda: X, lambda: X, tolerance=-1)
+
+
+def test_one_wrong_row_of_an_array_with_no_exact_value():
+    x = np.random.default_rng(0).normal(size=(40_000, 16)).astype("float16")
+
+    def all_but_the_last():
+        y = np.zeros_like(x)
+        y[:-1] = np.tanh(x[:-1])
+        return y
+
+    assert parting(lambda: np.tanh(x), all_but_the_last).verdict == "differs"
+
+
+@pytest.mark.parametrize("library", [torch, np], ids=["torch", "numpy"])
+def test_a_mask_hides_no_score(library):
+    x, w, mask = (library.asarray(each) for each in (X, W, torch.ones(64, 64).triu(1).bool()))
+    fill = library.asarray(-1e9, dtype=x.dtype)
+    found = parting(
+        lambda: library.where(mask, fill, x @ w), lambda: library.where(mask, fill, w @ x)
+    )
+    assert found.verdict == "differs"
+
+
+def test_integers_do_not_round():
+    assert (
+        parting(lambda: np.arange(5) + 2**60, lambda: np.arange(1, 6) + 2**60).verdict == "differs"
+    )
+
+
+def test_a_near_tie_is_rounding_and_is_named():
+    x = 1 + torch.rand(32, 64, generator=torch.Generator().manual_seed(0)) / 100
+    found = parting(lambda: x.argmax(1), lambda: x.bfloat16().argmax(1))
+    assert found.verdict == "rounding"
+    assert any("near tie in aten.argmax" in each for each in found.remarks)
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1.0, "rounding"), (1.001, "differs")])
+def test_choices_and_numbers_that_go_through_python(scale, verdict):
+    def run(x, factor=1.0):
+        chosen = x[x > x.median().item() + 1e-3]
+        return (chosen * factor).sum() / (chosen.norm().item() + 1)
+
+    assert parting(lambda: run(X), lambda: run(X.bfloat16(), scale)).verdict == verdict
+
+
+def running_sum(dtype):
+    total = torch.zeros(16, dtype=dtype)
+    for row in X.abs().view(-1, 16).repeat(3, 1).bfloat16():
+        total += row  # running_sum
+    return total.float()
+
+
+def variance(dtype):
+    x = FAR if dtype == torch.bfloat16 else FAR.double()
+    return ((x * x).mean(0) - x.mean(0) ** 2).float()  # variance
+
+
+def overflow(dtype):
+    x = (X * 200).to(torch.float16 if dtype == torch.bfloat16 else dtype)
+    scale = (x * x).mean(1, keepdim=True).rsqrt()  # overflow
+    return (x * scale).float()
+
+
+@pytest.mark.parametrize("case", [running_sum, variance, overflow], ids=lambda x: x.__name__)
+def test_lost_digits_are_a_fault_and_the_cure_is_tried(case):
+    found = parting(lambda: case(torch.float32), lambda: case(torch.bfloat16))
+    assert (found.verdict, found.loses_digits, mark(found)) == ("differs", True, case.__name__)
+    assert "the error falls from" in found.cure
+
+
+@torch.library.custom_op("gpudet_tests::swish", mutates_args=())
+def swish(x: torch.Tensor, slope: float, inside: str) -> torch.Tensor:
+    if inside == "refuses" and x.dtype != torch.bfloat16:
+        raise TypeError("half precision only")
+    wide = x.bfloat16() if inside == "rounds" else x.float()
+    return (wide * torch.sigmoid(slope * wide)).to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("inside", "least"), [("widens", 1.001), ("rounds", 1.3), ("refuses", 1.3)]
+)
+def test_a_custom_kernel_is_trusted_as_far_as_its_precision_is_measured(inside, least):
+    def run(slope):
+        return parting(lambda: F.silu(H @ V) @ V, lambda: swish(H @ V, slope, inside) @ V)
+
+    assert run(1.0).verdict in AGREES
+    assert run(least).verdict == "differs"
+
+
+def test_a_write_that_no_op_shows_is_placed():
+    def run(factor):
+        h = X[0] @ W
+        ctypes.c_float.from_address(h.data_ptr()).value *= factor  # write
+        return h.tanh()
+
+    found = parting(lambda: run(1.0), lambda: run(0.01))
+    assert (found.verdict, mark(found)) == ("differs", "write")
+
+
+def test_inference_mode_shows_the_same_ops():
+    layer = torch.nn.Linear(64, 64).bfloat16()
+
+    def run(mode, eps):
+        with mode():
+            return F.layer_norm(layer(H), [64], eps=eps)
+
+    found = parting(lambda: run(torch.no_grad, 1e-5), lambda: run(torch.inference_mode, 1e-2))
+    assert (found.op, found.is_confirmed) == ("aten.native_layer_norm", True)
+
+
+def test_the_users_run_is_only_watched():
+    x, seen = np.linspace(1, 2, 64, dtype="float32"), []
+
+    def run(dtype):
+        seen.append((X.to(dtype) @ W.to(dtype)).argmax(1).tolist())
+        return np.sqrt(x) * (1.01 if dtype == torch.bfloat16 else 1)
+
+    assert parting(lambda: run(torch.float32), lambda: run(torch.bfloat16)).verdict == "differs"
+    assert seen[1] == (H @ W.bfloat16()).argmax(1).tolist()
+    assert (x == np.linspace(1, 2, 64, dtype="float32")).all()
+
+
+def test_a_trace_that_could_not_be_followed_never_passes(monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("planted")
+
+    monkeypatch.setattr("pytest_gpudet._libraries.torch.ops.graph.stage._role", fail)
+    monkeypatch.setattr("pytest_gpudet._libraries.problems.listener", lambda text: None)
+    with pytest.raises(AssertionError, match="undecided: gpudet could not follow"):
+        assert_equivalent(lambda: X + 1, lambda: X + 1, tolerance=1.0)
