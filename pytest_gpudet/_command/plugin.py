@@ -127,6 +127,7 @@ class _Audit:
             signal.signal(hang_up, signal.default_int_handler)
         scratch = tempfile.TemporaryDirectory(prefix="gpudet-", ignore_cleanup_errors=True)
         folder = Path(stack.enter_context(scratch))
+        self._ours.traces = self._ours.traces._replace(scratch=folder)
         outputs = [folder, options.report, options.html, options.baseline, options.known]
         outputs += [options.lock_dir, options.trace, options.extract]
         files = Files(
@@ -205,7 +206,7 @@ class _Audit:
             updating = self._ours.options.baseline_update
             yield from summary.baseline([result], updating=updating, written=updating)
         if result.trace and result.trace.status > 1 and result.reproduce and not result.failed_run:
-            self._status = result.trace.status
+            self._status = NOT_CHECKED if result.trace.status == 3 else pytest.ExitCode.USAGE_ERROR
         if result.trace and not result.reproduce:
             yield from self._of_trace(result.trace, result.base_seed)
             if result.runs == 1:
