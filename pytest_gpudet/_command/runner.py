@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import takewhile
 from typing import Literal
 
 import pytest
@@ -91,21 +90,10 @@ class ProgramRunner:
         if self._runs.first is None:
             return self.run_cold(conditions, None)
         if self._hash_seed is None:
-            self._hash_seed = self._choose_parent()
+            # The planned fresh process serves for all later runs, unless they come to differ.
+            is_planned = self._case.plan.processes and self._case.stage == "run"
+            self._hash_seed = hash_seed(self._case.seed, 0) if is_planned else self.fresh.hash_seed
         return self.run_in(self._parent(self._hash_seed), conditions, reference, seeds)
-
-    def _choose_parent(self) -> int:
-        """Return a hash seed. If it can, the planned fresh process serves for all later runs."""
-        case, imports = self._case, self._runs.imports
-        if not case.plan.processes or case.stage != "run":
-            return self.fresh.hash_seed
-        other = hash_seed(case.seed, 0)
-        if not any(each.variables for each in imports):
-            return other
-        # The program sets variables before an import. Those may vary, so one run must not skip it.
-        early = list(takewhile(lambda each: not each.variables, imports))
-        self._parents[other] = self._runs.start(Process(other), early)
-        return self.fresh.hash_seed
 
     def _parent(self, seed: int) -> Parent:
         if seed not in self._parents:
@@ -168,6 +156,8 @@ class ProgramRunner:
         with self.stopping():
             try:
                 outcome = self._runs.make(parent, order, patience)
+                while self._runs.drop_stale_imports(parent, outcome):
+                    outcome = self._runs.make(parent, order, patience)
             except TooSlow:
                 if case.stage != "run":
                     raise self.fresh.too_slow(patience) from None

@@ -48,7 +48,7 @@ class Runs:
         return self.first and replace(self.first, trial=Trial(Conditions(0)), imports=self.imports)
 
     def start(self, process: Process, imports: Sequence[Import]) -> Parent:
-        """Start a parent. It may go on importing while we wait for another."""
+        """Start a parent, which makes these imports before it forks."""
         env = {name: x for name, x in os.environ.items() if name not in _NOT_HANDED_DOWN}
         if self.first is not None:
             scratch, registers = self._folder / "mlruns", self.first.registers_models
@@ -98,19 +98,31 @@ class Runs:
             self._files.guard.caches = self.first.caches
 
     def _make_ready(self, parent: Parent, patience: float) -> None:
-        """Wait for every parent's imports. What those write is undone with this run."""
-        parents = self._supervisor.parents
-        while self._supervisor.wait(lambda: all(Word.READY in x.heard for x in parents), patience):
+        """Wait for its imports. What those write is undone with this run."""
+        while self._supervisor.wait(lambda: Word.READY in parent.heard, patience):
             if (safe := parent.heard[Word.READY]) == len(parent.launch.imports):
                 if parent.socket and self._files.guard and parent.listener is None:
                     raise CannotRun("the system has stopped reporting changes to files.")
                 return
-            self.imports = self.imports[:safe]
-            parent.close()
-            parent.start(parent.launch._replace(imports=self.imports))
-        for each in parents:
-            each.close()
+            self._restart(parent, safe)
+        parent.close()
         raise TooSlow
+
+    def _restart(self, parent: Parent, imports: int) -> None:
+        self.imports = self.imports[:imports]
+        parent.close()
+        parent.start(parent.launch._replace(imports=self.imports))
+
+    def drop_stale_imports(self, parent: Parent, outcome: Outcome) -> bool:
+        """Return True if the run must be made again, since it set a variable to another value than
+        the one with which a library was imported for it. It will now import that itself."""
+        usual = self.first.variables if self.first else {}
+        varying = {name for name, value in outcome.variables.items() if usual.get(name) != value}
+        for number, each in enumerate(parent.launch.imports):
+            if not varying.isdisjoint(each.variables):
+                self._restart(parent, number)
+                return True
+        return False
 
     def _run(self, parent: Parent, order: Order, patience: float) -> Outcome | None:
         """Return only once no process of the run can change a file."""

@@ -50,8 +50,8 @@ class Recorder:
             # The user's code must run in every run, and so must a library that imports it.
             self._is_over = any(map(_is_library, self._within))
         elif _is_library(name) and not (is_inner or self._is_over):
-            self.imports.append(Import(name, _changes(self._environ, environ), path))
-            _apply(_changes(environ, os.environ), self._environ)
+            self.imports.append(Import(name, changes(self._environ, environ), path))
+            _apply(changes(environ, os.environ), self._environ)
 
 
 def _is_library(module: str) -> bool:
@@ -59,12 +59,12 @@ def _is_library(module: str) -> bool:
     return kind in (Owner.STDLIB, Owner.RUNNER) or (kind is Owner.LIBRARY and is_installed(file))
 
 
-def _changes(before: Mapping[str, str], after: Mapping[str, str]) -> _Variables:
+def changes(before: Mapping[str, str], after: Mapping[str, str]) -> _Variables:
     return {x: after.get(x) for x in {*before, *after} if before.get(x) != after.get(x)}
 
 
-def _apply(changes: _Variables, environ: "dict[str, str] | os._Environ[str]") -> None:
-    for name, value in changes.items():
+def _apply(variables: _Variables, environ: "dict[str, str] | os._Environ[str]") -> None:
+    for name, value in variables.items():
         environ.pop(name, None)
         environ.update({} if value is None else {name: value})
 
@@ -90,8 +90,8 @@ def _replayed(wanted: Import) -> bool:
     except BaseException:
         return False
     # What the import has set stays. The program will set the rest again.
-    _apply(_changes(given, os.environ), environ)
-    _apply(_changes(os.environ, environ), os.environ)
+    _apply(changes(given, os.environ), environ)
+    _apply(changes(os.environ, environ), os.environ)
     sys.path[:] = [*path, *(each for each in sys.path if each not in wanted.path)]
     return _can_fork()
 

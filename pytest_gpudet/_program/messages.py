@@ -65,6 +65,7 @@ class Outcome:
     drift: Drift | None = None  # between the replicas of a model
     steps: int = 0
     was_cut: bool = False  # it ended at its last step, and not by itself
+    variables: Mapping[str, str | None] = field(default_factory=dict)  # those that it changed
     generators: list[str] = field(default_factory=list)  # the global ones that were loaded
     unseeded: list[str] = field(default_factory=list)  # those that it drew from and never seeded
     # The rest is filled in only by the first run.

@@ -100,6 +100,7 @@ class OneRun:
             self._registry = trackers.ModelRegistry()
         if order.around is not None:
             self._around.enter_context(order.around(run))
+        self._environ = dict(os.environ)
         self._unwatched = Unwatched() if order.is_unwatched else None
 
     def _seed(self, seed: int) -> Undo:
@@ -166,6 +167,7 @@ class OneRun:
         outcome, run, self._has_reported = self._outcome, self._run, True
         if self._is_first:
             self._describe(outcome)
+        outcome.variables = imports.changes(self._environ, os.environ)
         outcome.generators, outcome.unseeded = list(positions()), self._seeding.drew()
         run.hear_children()
         error, self._error = self._error, None

@@ -30,7 +30,7 @@ def test_a_library_sees_the_variables_that_the_program_sets_first(audit):
     library = "SCALE = float(os.environ['SCALE'])\ndef value(): return SCALE"
     result, imports = audit(library, "import os; os.environ['SCALE'] = '0.3'")
     result.expect(0, "6 runs gave the same bits")
-    assert imports == 3
+    assert imports == 2
 
 
 def test_a_variable_that_varies_is_not_hidden_by_importing_ahead(audit):
