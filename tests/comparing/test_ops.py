@@ -7,9 +7,10 @@ import math
 import pytest
 
 from pytest_gpudet import assert_equivalent
+from pytest_gpudet._comparing.comparison import parting_of
 from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._recording.recording import Recording
-from tests.comparing.support import AGREES, both_ways, mark, parting
+from tests.comparing.support import AGREES, both_ways, graph_of, mark, parting
 
 torch = pytest.importorskip("torch")
 F, nn = torch.nn.functional, torch.nn
@@ -384,3 +385,9 @@ def test_what_only_compiled_code_does_is_not_missed():
         assert_equivalent(
             lambda: layer_norm(X), lambda: torch.compile(layer_norm, backend=backend)(X)
         )
+
+
+def test_runs_without_exact_values_still_place_a_change():
+    runs = (lambda: train(decay=0.02)), train
+    found = parting_of(*(graph_of(each).without_exact_values() for each in runs), is_training=True)
+    assert (found.verdict, found.op, found.step) == ("differs", "aten.mul_", 0)

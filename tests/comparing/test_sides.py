@@ -139,3 +139,21 @@ def test_a_recomputation_that_draws_again(project):
     """)
     found = project.run("--gpudet-diagnose", "--gpudet-rerun=4").expect(1).test["parting"]
     assert (found["module"], found["why"]) == ("1 (Dropout)", "its generator is in another state")
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1 + 2e-7, "rounding"), (1.01, "differs")])
+def test_a_check_that_fails_only_when_compiled(project, factor, verdict):
+    pytest.importorskip("torch")
+    project.write(f"""
+        import torch
+        def backend(graph, inputs):
+            return lambda *given: [each * {factor} for each in graph(*given)]
+        def layer(x):
+            return x.tanh() * 3
+        def test_it():
+            x = torch.randn(64)
+            compiled = torch.compile(layer, backend=backend)
+            torch.testing.assert_close(compiled(x), layer(x), rtol=0, atol=0)
+    """)
+    result = project.run("--gpudet-diagnose", "--gpudet-rerun=2", "--gpudet-budget=8")
+    assert result.expect(1).test["parting"]["verdict"] == verdict

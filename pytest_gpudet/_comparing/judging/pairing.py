@@ -121,11 +121,18 @@ class Pairing:
                 self.change[node] = apart
             return
         change = self.change[node] or self._change_of_input(node, inputs, other)
-        if change and apart > max(change / MARGIN**2, self._floor):  # it has not been undone
+        is_undone = apart <= max(change / MARGIN**2, self._floor) and self._share_step(node, other)
+        if change and not is_undone:
             self.change[node] = change
             return
         self._pair(node, other, apart, is_swamped)
         self.slack[node] = max(self.slack[node], limit)
+
+    def _share_step(self, node: int, other: int) -> bool:
+        """A weight may by chance be what the other run's is a step later. Either may be resumed."""
+        here, there = self.a.graph, self.b.graph
+        skew = here.step_of(node) - there.step_of(other)
+        return skew in (0, len(here.updates) - len(there.updates)) or not (here.ends and there.ends)
 
     def _change_of_input(self, node: int, inputs: list[int], other: int) -> float:
         """Measures the one input that differs between two calls of an op, before noise hides it."""
