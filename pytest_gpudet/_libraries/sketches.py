@@ -54,7 +54,8 @@ def summarize(raw: Raw | None, exact: Any = None, *, is_wide: bool = True) -> Su
     if (elements := elements_of(raw)) is None or not (is_wide or exact is not None):
         return Summary(raw.dtype, raw.shape, digest_of(raw), real, real)
     if exact is None:
-        exact = floats(elements, raw.dtype).astype(np.float64, copy=False)
+        with np.errstate(invalid="ignore"):  # unwritten memory may hold signalling NaNs
+            exact = floats(elements, raw.dtype).astype(np.float64, copy=False)
     else:
         step = len(exact) // SAMPLES | 1
         error = mean_error(floats(elements[::step], raw.dtype), exact[::step])

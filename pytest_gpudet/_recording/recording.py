@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._libraries.nodes import INEXACT, Argument, Edge, Plan, Site, Update
-from pytest_gpudet._libraries.ops import OpTask
+from pytest_gpudet._libraries.ops import UNFOLLOWED, OpTask
 from pytest_gpudet._libraries.sketches import LENGTH, NO_ROWS, UNKNOWN, Summary, gaps
+from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._recording.graph import NO_DIGEST, Chunk, Detail, Graph, Output, joined
 from pytest_gpudet._recording.lines import LineRecorder
@@ -63,12 +65,19 @@ class Recording:
         def is_idle() -> bool:
             return is_paused() or not self.is_ours()
 
+        def watch(library: Library) -> Undo | None:
+            try:
+                return library.watch_ops(task)
+            except Exception:  # as in a version that we do not know, whose arrays go unseen
+                self.hidden_by.add(UNFOLLOWED)
+                raise
+
         task, lines = OpTask(is_idle, nodes=self, hidden_by=self.hidden_by), LineRecorder(self)
         with ExitStack() as stack:
             stack.callback(self.flush)
             stack.callback(self.lookups.clear)
             stack.callback(lines.undo_nudges)
-            stack.enter_context(registry.overlay("watch the ops of", lambda x: x.watch_ops(task)))
+            stack.enter_context(registry.overlay("watch the ops of", watch))
             stack.callback(follow(lines.enter, is_idle))
             yield
 

@@ -9,7 +9,7 @@ from typing import Any
 from pytest_gpudet._libraries.adapter import Library, Parts, Raw
 from pytest_gpudet._libraries.cuda.graphs import require_no_capture
 from pytest_gpudet._libraries.numpy import unpack_array
-from pytest_gpudet._libraries.ops import UNFOLLOWED, OpTask
+from pytest_gpudet._libraries.ops import OpTask
 from pytest_gpudet._patching.attributes import Undo, replace
 
 
@@ -36,14 +36,11 @@ class Jax(Library):
     def watch_ops(self, task: OpTask) -> Undo | None:
         if task.nodes is None:  # diagnosis follows JAX by line
             return None
-        with ExitStack() as stack:
-            try:
-                from pytest_gpudet._libraries.jax.watching import Watcher
+        from pytest_gpudet._libraries.jax.watching import Watcher
 
-                (watcher := Watcher(task.nodes, task.is_paused)).start(stack)
-            except Exception:  # another version of JAX, whose arrays must not pass unseen
-                task.hidden_by.add(UNFOLLOWED)
-                raise
+        watcher = Watcher(task.nodes, task.is_paused)
+        with ExitStack() as stack:
+            watcher.start(stack)
             stack.callback(replace(self, "_on_read", watcher.take))
             return stack.pop_all().close
 

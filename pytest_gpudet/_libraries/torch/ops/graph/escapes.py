@@ -64,6 +64,8 @@ class Escapes:
         if self._is_busy or self._is_paused():
             return None
         self._is_busy = True
+        if script_tracer := torch._C._get_tracing_state():
+            torch._C._set_tracing_state(None)  # `torch.jit.trace` would record our work too
         try:
             with unobserved():
                 return work(*arguments)
@@ -72,6 +74,8 @@ class Escapes:
             problems.note("follow PyTorch's tensors", error)
             return None
         finally:
+            if script_tracer:
+                torch._C._set_tracing_state(script_tracer)
             self._is_busy = False
 
     def node_of(self, given: Any, place: Place) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pytest_gpudet._libraries.inputs import PROBED, Input, Inputs
-from pytest_gpudet._libraries.nodes import INEXACT, Edge, NodeLog, Site
+from pytest_gpudet._libraries.nodes import INEXACT, UNTOUCHED, Edge, NodeLog, Site
 from pytest_gpudet._libraries.sketches import Summary
 from pytest_gpudet._libraries.torch.layouts import Layout, layout_of, plain, view_digest
 from pytest_gpudet._libraries.torch.ops.graph import summaries
@@ -140,7 +140,9 @@ class Memories:
         return (memory.node, view), memory
 
     def is_unwritten(self, given: Any) -> bool:
-        return (tensor := plain(given)) is not None and self.of(tensor).node == _UNWRITTEN
+        if (tensor := plain(given)) is None:
+            return False
+        return (memory := self.of(tensor)).node == _UNWRITTEN and memory.sender is None
 
     def _first_read(self, tensor: Any, memory: Memory, place: Place) -> Edge:
         base = _base(tensor, memory)
@@ -178,6 +180,9 @@ class Memories:
     def _note_unseen(self, memory: Memory, tensor: Any, place: Place, source: int) -> None:
         memory.shadow = None
         site = Site(place._replace(op=None), "unseen", on=memory.owner)
+        was_sealed = memory.node == _UNWRITTEN and memory.seal is not None
+        if was_sealed and memory.seal == _seal(tensor, memory.dtype):
+            site = site._replace(names=UNTOUCHED)
         self._hold_whole(memory, tensor, site, [(source, 0)], INEXACT)
 
     def _hold_whole(
@@ -217,6 +222,8 @@ class Memories:
             memory = self.of(tensor)
             memory.node, memory.layout, memory.dtype = _UNWRITTEN, layout_of(tensor), tensor.dtype
             memory.place, memory.made_after, memory.shadow = place, self._log.count - 1, None
+            is_small = tensor.untyped_storage().nbytes() <= _LARGEST_TABLE
+            memory.seal = _seal(tensor, tensor.dtype) if is_small else None
 
     def copies_bytes(self, target: Any, source: Any) -> bool:
         """Follows a copy of a whole storage as bytes, which is how `deepcopy` copies a tensor."""

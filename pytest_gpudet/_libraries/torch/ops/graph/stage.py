@@ -25,7 +25,7 @@ from pytest_gpudet._libraries.torch.ops.table import Kind
 
 _ITEM = "aten._local_scalar_dense"
 _FOR_EACH = re.compile(r"aten\._(foreach_|fused_(adam|sgd|adagrad)|amp_foreach)")
-_ONLY_SHAPE = re.compile(r"aten\.(\w+_like|new_\w+|copy_)$")  # of its first argument is used
+_ONLY_SHAPE = re.compile(r"aten\.(\w+_like|new_\w+|(_foreach_)?copy_)$")  # of its first argument
 _PRODUCT = re.compile(r"aten\.(\w*mm|\w*convolution\w*|_cudnn_rnn\w*)$")
 _COPIES = frozenset({"aten._to_copy", "aten.clone", "aten.copy_", "aten._foreach_copy_"})
 _PRECISIONS = {"tf32": 11, "bf16": 8}
@@ -75,6 +75,7 @@ class GraphRecorder(Stage):
         stack.callback(self._memories.close)
         stack.callback(self._steps.watch())
         stack.callback(self._escapes.watch())
+        stack.callback(self._collectives.watch())
 
     def sees(self, kind: Kind) -> bool:
         is_noted = kind.is_empty or kind.name == _ITEM or kind.communicates
