@@ -4,8 +4,9 @@ A model that was cast to half precision beforehand then has the exact values of 
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from pytest_gpudet._libraries.nodes import Plan
 
 PROBED = 8  # elements that are compared before all the rest
+_LARGEST_CUT, _MOST_PARTS = 2**20, 4  # an input that may hold several: its size, and how many
 
 
 @dataclass
@@ -28,6 +30,10 @@ class Input:
     def elements(self) -> Any:
         return self.read(self.array)
 
+    def cut(self, size: int) -> "Iterator[Input]":
+        for part in self.elements().reshape(-1, size):
+            yield Input(part, size, self.limits, part[:PROBED].tolist(), np.asarray)
+
 
 class Inputs:
     def __init__(self, plan: Plan) -> None:
@@ -42,11 +48,27 @@ class Inputs:
         others, eps = self._others.get(own.size, []), float(own.limits.eps)
         if any(x.start == own.start and float(x.limits.eps) == eps for x in others):
             return None
-        other = next((x for x in others if _are_roundings(own, x)), None)
+        pairs = chain(((own, each) for each in others), self._parts(own))
+        other = next((theirs for mine, theirs in pairs if _are_roundings(mine, theirs)), None)
         if other is not None and float(other.limits.eps) > eps:
             self._plan.has_finer_inputs = True
             return None
-        return other
+        return other if other is not None and other.size == own.size else None
+
+    def _parts(self, own: Input) -> Iterator[tuple[Input, Input]]:
+        """Yields pairs of which one is a part of a larger input, as after `q, k, v = x`."""
+        for size, others in self._others.items():
+            small, large = sorted((size, own.size))
+            if (
+                small >= PROBED
+                and large <= _LARGEST_CUT
+                and large in range(2 * small, _MOST_PARTS * small + 1, small)
+            ):
+                for other in (x for x in others if x.limits.eps != own.limits.eps):
+                    if large == size:
+                        yield from ((own, each) for each in other.cut(small))
+                    else:
+                        yield from ((each, other) for each in own.cut(small))
 
 
 def _are_roundings(one: Input, other: Input) -> bool:

@@ -134,3 +134,9 @@ def test_code_that_was_compiled_ahead_of_time_is_one_op():
     compiled = jax.jit(jnp.tanh).lower(X).compile()
     assert parting(lambda: 2 * jax.nn.sigmoid(2 * X) - 1, lambda: compiled(X)).verdict in AGREES
     assert parting(lambda: jnp.sin(X), lambda: compiled(X)).verdict == "differs"
+
+
+def test_a_version_whose_internals_have_moved_never_passes(monkeypatch):
+    monkeypatch.setattr("pytest_gpudet._libraries.problems.listener", print)
+    monkeypatch.delattr("jax._src.interpreters.partial_eval.const_fold_rules")
+    assert parting(lambda: X, lambda: X).verdict == "undecided"
