@@ -118,7 +118,9 @@ class Comparison:
 
     def _diluted(self) -> list[Judged]:
         """Returns the results that a plain change reaches, though it leaves little of it there."""
-        moved = [x for x in self.judged if x.has_exact_values and x.exact_distance > x.least]
+        moved = [
+            x for x in self.judged if x.has_exact_values and x.least < x.exact_distance <= x.limit
+        ]
         a, b = self._pairing.a, self._pairing.b
         for finding in self._search(moved)[:1] if moved else ():
             if finding.ends is not None:

@@ -113,3 +113,22 @@ def test_it_says_which_argument_differs():
     found = parting(run(), run(change=epsilon))
     assert found.why == "equal inputs; its argument other is 1e-05, and was 1e-06"
     assert (found.place.op, found.place.phase, found.step) == ("aten.add", "forward", 0)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "rounding"), (1.02, "differs")])
+def test_a_cache_against_the_whole_sequence(factor, verdict):
+    whole, tokens = copy.deepcopy(_built("Llama"))
+    cached = copy.deepcopy(whole.bfloat16())
+    cached.model.layers[1].self_attn.scaling *= factor
+    cached.set_attn_implementation("sdpa")
+
+    def token_by_token():
+        outputs = [cached(tokens[:, :8], use_cache=True)]
+        for each in tokens[:, 8:].split(1, 1):
+            outputs.append(cached(each, None, None, outputs[-1].past_key_values))
+        return torch.cat([each.logits for each in outputs], 1)
+
+    with torch.no_grad():
+        found = parting(lambda: whole(tokens).logits, token_by_token)
+    assert found.verdict == verdict
+    assert verdict == "rounding" or found.module.startswith("model.layers.1.self_attn")

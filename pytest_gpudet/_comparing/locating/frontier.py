@@ -81,7 +81,8 @@ def _from_earliest(a: Suspects, b: Suspects) -> tuple[list[Finding], list[tuple[
             found = found if one is a else found.swapped()
             if found.here or found.there:
                 is_vague = max(map(len, lines_of(found, a.graph, b.graph))) > 1
-                ranked.append(((not _is_certain(found, a, b), is_vague, rank), found))
+                is_certain = _is_certain(found, a, b)  # of those, a recomputation comes second
+                ranked.append(((not is_certain, is_vague, start if is_certain else rank), found))
             elif found.ends and found.ends[one is b] not in one.assumed:
                 pieces.append(found.ends)
     ranked.sort(key=lambda each: each[0])
@@ -169,9 +170,9 @@ def _counterparts(a: Suspects, start: int, b: Suspects) -> list[int]:
     votes: dict[int, int] = defaultdict(int)
     for given in {x for each in a.graph.inputs(start) for x in (each, a.source(each))}:
         if (partner := a.partner[given]) != NONE:
-            twins = b.twins[b.side.twin[partner]][-LONGEST_STRETCH:]
-            if partner != a.pairing.partner[given]:
-                twins = b.pieces[b.graph.site[partner]][:LONGEST_STRETCH]  # it is by rows
+            is_by_rows = partner != a.pairing.partner[given]
+            pieces = b.pieces[b.graph.site[partner]][:LONGEST_STRETCH] if is_by_rows else [partner]
+            twins = [x for each in pieces for x in b.twins[b.side.twin[each]][-LONGEST_STRETCH:]]
             for each in {x for twin in twins for x in b.users(b.source(twin)) if x in b.cone}:
                 votes[each] += 1 + a.depth[given]
     if not votes:
@@ -228,6 +229,8 @@ def _other_count(a: Suspects, node: int, b: Suspects, other: int) -> Finding | N
         unlike = {(x, y): n for n, (x, y) in enumerate(inputs) if not _agree(a, x, b, y)}
         if a.side.op[node] != b.side.op[other] or not unlike:
             return None
+        if _widths_differ(a.graph, node, b.graph, other):
+            return None
         (x, y), position = next(iter(unlike.items()))
         if a.side.is_constant[x] and b.side.is_constant[y] and a.side.norm[x] and b.side.norm[y]:
             return Finding((node,), (other,), position, (node, other))
@@ -252,6 +255,8 @@ def _extra(a: Suspects, node: int, b: Suspects, other: int) -> tuple[int, ...]:
 def _is_miscomputed(a: Suspects, node: int, b: Suspects, other: int) -> bool:
     """Tells an input that was computed wrongly from one that is given, or is the wrong array."""
     x, y = a.source(node), b.source(other)
+    if a.side.is_constant[x] and _widths_differ(a.graph, x, b.graph, y):
+        return False  # masks for other lengths differ all the way back, which says nothing
     if x < a.first or y < b.first or not (_is_made(a, x) or _is_made(b, y)):
         return False
     if NONE in (a.partner[x], b.partner[y]) and a.call(x) == b.call(y) and a.graph.inputs(x):
@@ -268,6 +273,11 @@ def _is_miscomputed(a: Suspects, node: int, b: Suspects, other: int) -> bool:
     return bool(
         is_constant or (a.side.op[x] == b.side.op[y] and changed_arguments(a.side, x, b.side, y))
     )
+
+
+def _widths_differ(here: Graph, node: int, there: Graph, other: int) -> bool:
+    shapes = here.detail_of(node).shape, there.detail_of(other).shape
+    return min(map(len, shapes)) > 1 and shapes[0][-1] != shapes[1][-1]
 
 
 def _is_made(run: Suspects, node: int) -> bool:

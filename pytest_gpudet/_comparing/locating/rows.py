@@ -24,61 +24,72 @@ def partners(forward: Pairing, backward: Pairing) -> tuple[list[int], list[int]]
 
 
 class _Found:
-    """Which rows of each unpaired node the other run makes with the same op, in other batches."""
+    """Which rows of each unpaired node the other run has too, in an array of another size."""
 
     def __init__(self, pairing: Pairing) -> None:
         self._pairing, a, b = pairing, pairing.a, pairing.b
-        graph, other = a.graph, b.graph
-        numbers: dict[object, int] = {}
-        own, others = _keys(a, numbers), _keys(b, numbers)
-        owners = np.repeat(np.arange(len(other)), np.diff(other.row_starts))
-        is_live = np.isin(owners, b.live)
-        others, rows, owners = others[is_live], other.rows[is_live], owners[is_live]
-        # The same op first, and else any: a bias may be added in one op or in two.
-        by_op, by_any = _owners(own, others, owners), _owners(graph.rows, rows, owners)
-        largest, shapes = _largest_keys(other), {_spot(b, node) for node in b.live}
-        sizes = np.repeat(graph.size, np.diff(graph.row_starts))
-        if not ((by_op != NONE) & (np.array(other.size)[by_op] != sizes)).any():
-            by_any = by_op  # both runs batch alike, so an op has merely moved some rows
-        self.owner = [NONE] * len(graph)  # the first node of the other run to have one of its rows
-        self.lacks = [True] * len(
-            graph
-        )  # it has a row that the other run lacks, and would have kept
-        for node, partner in enumerate(pairing.partner):
-            part = slice(graph.row_starts[node], graph.row_starts[node + 1])
-            if partner != NONE or part.start == part.stop:
-                self.lacks[node] = partner == NONE
-                continue
-            is_comparable = graph.rows[part] <= largest.get(_width(graph, node), 2**32)
-            for found in (by_op[part], by_any[part])[: 1 if _spot(a, node) in shapes else 2]:
-                lacks, found = bool((found[is_comparable] == NONE).any()), found[found != NONE]
-                if (
-                    len(found)
-                    and a.is_constant[node] == b.is_constant[found[0]]
-                    and other.size[found[0]] != graph.size[node]
-                    and (not lacks or (self.owner[node] == NONE and a.op[node] == b.op[found[0]]))
-                ):
-                    self.owner[node], self.lacks[node] = int(found[0]), lacks
-                    if not lacks:
-                        break
-            if not is_comparable.any() and _spot(a, node) not in shapes:
-                self.lacks[node] = False
+        self.owner = [NONE] * len(a.graph)  # the other run's first node with one of its rows
+        self.lacks = [each == NONE for each in pairing.partner]
+        """Whether it has a row that the other run lacks, and would have kept."""
+        by_op, by_any = _owners_of_rows(a, b)
+        largest, spots = _largest_keys(b.graph), {_spot(b, node) for node in b.live}
+        for node in np.flatnonzero(self.lacks).tolist():
+            part = slice(a.graph.row_starts[node], a.graph.row_starts[node + 1])
+            is_comparable = a.graph.rows[part] <= largest.get(_width(a.graph, node), 2**32)
+            self._try(node, by_op[part], is_comparable)
+            if self.lacks[node] and len(is_comparable) and _spot(a, node) not in spots:
+                self._try(node, by_any[part], is_comparable)  # as a bias added in one op or two
+                self.lacks[node] &= bool(is_comparable.any())
+
+    def _try(self, node: int, owners: Any, is_comparable: Any) -> None:
+        a, b, found = self._pairing.a, self._pairing.b, owners[owners != NONE]
+        if not len(found) or b.graph.size[owner := int(found[0])] == a.graph.size[node]:
+            return
+        lacks = bool((owners[is_comparable] == NONE).any())
+        is_alike = self.owner[node] == NONE and a.op[node] == b.op[owner]
+        if a.is_constant[node] == b.is_constant[owner] and (is_alike or not lacks):
+            self.owner[node], self.lacks[node] = owner, lacks
 
     def partners(self, theirs: "_Found") -> list[int]:
         """Rows that the other run lacks are padding, if it has no row there that this one lacks."""
-        graph, other, found = self._pairing.a.graph, self._pairing.b.graph, [*self._pairing.partner]
-        lacking = {other.site[node] for node, lacks in enumerate(theirs.lacks) if lacks}
+        graph, b, found = self._pairing.a.graph, self._pairing.b, [*self._pairing.partner]
+        lacking = {_line(b, node) for node in b.live if theirs.lacks[node]}
         for node, owner in enumerate(self.owner):
             if found[node] != NONE:
                 continue
-            is_padded = owner != NONE and graph.size[node] > other.size[owner]
-            if owner != NONE and (
-                not self.lacks[node] or (is_padded and other.site[owner] not in lacking)
+            if owner == NONE:  # none of its rows were kept, so it goes with its inputs
+                if not self.lacks[node] and all(found[x] != NONE for x in graph.inputs(node)):
+                    found[node] = max((found[x] for x in graph.inputs(node)), default=NONE)
+            elif not self.lacks[node] or (
+                _line(b, owner) not in lacking and _holds(graph, node, b.graph, owner)
             ):
                 found[node] = owner
-            elif not self.lacks[node] and all(found[each] != NONE for each in graph.inputs(node)):
-                found[node] = max((found[x] for x in graph.inputs(node)), default=NONE)  # untested
         return found
+
+
+def _owners_of_rows(a: Side, b: Side) -> tuple[Any, Any]:
+    """Returns the other run's first node with each row: of the same op, and of any op."""
+    numbers: dict[object, int] = {}
+    own, others = _keys(a, numbers), _keys(b, numbers)
+    owners = np.repeat(np.arange(len(b.graph)), np.diff(b.graph.row_starts))
+    is_live = np.isin(owners, b.live)
+    by_op = _owners(own, others[is_live], owners[is_live])
+    sizes = np.repeat(a.graph.size, np.diff(a.graph.row_starts))
+    if not ((by_op != NONE) & (np.array(b.graph.size)[by_op] != sizes)).any():
+        return by_op, by_op  # both runs batch alike, so another op has merely moved some rows
+    return by_op, _owners(a.graph.rows, b.graph.rows[is_live], owners[is_live])
+
+
+def _line(side: Side, node: int) -> object:
+    place = side.graph.site_of(node).place
+    return side.op[node], place.module, place.phase, place.stack[-1:]
+
+
+def _holds(graph: Graph, node: int, other: Graph, owner: int) -> bool:
+    """Tells whether a node has all the rows of a smaller one, as far as it has kept its own."""
+    mine, theirs = graph.rows_of(node), other.rows_of(owner)
+    kept = theirs[theirs <= mine.max()] if len(mine) >= graph.most_rows else theirs
+    return graph.size[node] > other.size[owner] and bool(np.isin(kept, mine).all())
 
 
 def _keys(side: Side, numbers: dict[object, int]) -> Any:
