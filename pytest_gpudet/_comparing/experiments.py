@@ -102,15 +102,17 @@ class Experiments:
 
     def _confirmed(self, found: Parting, comparison: Comparison) -> Parting:
         """Tries the likeliest places in turn, by giving each the other run's value."""
+        lines = partial(lines_of, here=self._here.graph, there=self._there.graph)
         for number, finding in enumerate(comparison.findings[:_MOST_TRIED]):
-            if max(map(len, lines_of(finding, self._here.graph, self._there.graph))) > 1:
+            if max(map(len, lines(finding))) > 1:
                 return (
                     replace(found, is_confirmed=False) if number else self._opened(found, finding)
                 )
             if (is_cured := self._is_cured_by(finding)) is None:
                 return replace(found, is_confirmed=False) if number else found
             if is_cured:  # which any wrong input of an op would be, wherever it came from
-                placed = comparison.placed(found, finding)
+                first = next(x for x in comparison.findings if lines(x) == lines(finding))
+                placed = comparison.placed(found, first)
                 return replace(placed, is_confirmed=finding.input is None, remarks=found.remarks)
         return replace(found, is_confirmed=False) if comparison.findings else found
 

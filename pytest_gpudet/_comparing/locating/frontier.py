@@ -82,7 +82,8 @@ def _from_earliest(a: Suspects, b: Suspects) -> tuple[list[Finding], list[tuple[
             if found.here or found.there:
                 is_vague = max(map(len, lines_of(found, a.graph, b.graph))) > 1
                 is_certain = _is_certain(found, a, b)  # of those, a recomputation comes second
-                ranked.append(((not is_certain, is_vague, start if is_certain else rank), found))
+                order = found.here[0] + found.there[0] if is_certain else rank
+                ranked.append(((not is_certain, is_vague, order), found))
             elif found.ends and found.ends[one is b] not in one.assumed:
                 pieces.append(found.ends)
     ranked.sort(key=lambda each: each[0])
