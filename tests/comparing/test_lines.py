@@ -192,3 +192,28 @@ def test_a_replaced_line_is_placed_before_a_rewrite(in_rows):
 def test_a_line_that_leaves_no_twin_is_placed():
     for found in both_ways(rowwise, lambda: rowwise("reversed")):
         assert (found.verdict, mark(found)) == ("differs", "reversed")
+
+
+def test_a_port_is_followed_through_the_fused_op_of_its_original():
+    torch = pytest.importorskip("torch")
+    x, w = X.astype("float32") / 10, MIXER.astype("float32")
+
+    def original():
+        h = torch.tensor(x)
+        for _ in range(2):
+            h = torch.nn.functional.layer_norm(h, [8], eps=1e-12)
+            h = h + (h @ torch.tensor(w)).tanh()
+        return h
+
+    def port(eps):
+        h = x
+        for _ in range(2):
+            centred = h - h.mean(-1, keepdims=True)
+            variance = (centred**2).mean(-1, keepdims=True)
+            h = centred / np.sqrt(variance + eps)  # eps
+            h = h + np.tanh(h @ w)
+        return h
+
+    assert parting(original, lambda: port(1e-12)).verdict == "rounding"
+    found = parting(original, lambda: port(1e-5))
+    assert (found.verdict, mark(found)) == ("differs", "eps")

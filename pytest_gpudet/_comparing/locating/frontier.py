@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_gpudet._comparing.judging.index import NONE
-from pytest_gpudet._comparing.judging.limits import MARGIN
+from pytest_gpudet._comparing.judging.limits import GROWTH, MARGIN
 from pytest_gpudet._comparing.judging.pairing import Pairing, changed_arguments
 from pytest_gpudet._comparing.locating import rows
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
@@ -21,6 +21,7 @@ from pytest_gpudet._libraries.sketches import gaps
 from pytest_gpudet._recording.graph import Graph
 
 _MOST_STARTS = 12  # that are followed, in each run
+_RELATED = 0.01  # two arrays are hardly ever this near by chance
 _UNRELATED = 0.8  # two arrays that are further apart may have nothing in common
 _IN_STEP = 3  # ops that two runs must apply alike, to count as the same code again
 
@@ -71,7 +72,7 @@ def _from_earliest(a: Suspects, b: Suspects) -> tuple[list[Finding], list[tuple[
     Whatever follows the earliest stage that has a suspect may be only its consequence.
     """
     earliest = min((run.level(each) for run in (a, b) for each in run.starts), default=None)
-    ranked: list[tuple[tuple[bool, bool, int], Finding]] = []
+    ranked: list[tuple[tuple[bool, int, int], Finding]] = []
     pieces = []
     for one, other in (a, b), (b, a):
         starts = [each for each in one.starts if one.level(each) == earliest]
@@ -80,10 +81,10 @@ def _from_earliest(a: Suspects, b: Suspects) -> tuple[list[Finding], list[tuple[
                 continue
             found = found if one is a else found.swapped()
             if found.here or found.there:
-                is_vague = max(map(len, lines_of(found, a.graph, b.graph))) > 1
+                lines = max(1, *map(len, lines_of(found, a.graph, b.graph)))
                 is_certain = _is_certain(found, a, b)  # of those, a recomputation comes second
                 order = found.here[0] + found.there[0] if is_certain else rank
-                ranked.append(((not is_certain, is_vague, order), found))
+                ranked.append(((not is_certain, lines, order), found))
             elif found.ends and found.ends[one is b] not in one.assumed:
                 pieces.append(found.ends)
     ranked.sort(key=lambda each: each[0])
@@ -158,9 +159,11 @@ def _near(a: Suspects, mine: list[int], b: Suspects, theirs: list[int]) -> tuple
     is_alike = np.equal.outer([a.graph.size[x] for x in mine], [b.graph.size[y] for y in theirs])
     is_alike &= np.array([a.graph.size[x] >= MARGIN for x in mine])[:, None] & (norms > 0)
     apart = np.where(is_alike & np.isfinite(apart), apart / np.where(is_alike, norms, 1), np.inf)
+    nearest = apart.min()  # later arrays dilute a difference, so an earlier pair may be further
+    limit = max(MARGIN**2 * nearest, min(GROWTH * nearest, _RELATED))
     found = [
         (n, m)
-        for n, m in np.argwhere(apart <= min(MARGIN**2 * apart.min(), _UNRELATED)).tolist()
+        for n, m in np.argwhere(apart <= min(limit, _UNRELATED)).tolist()
         if apart[n, m] < 1 / MARGIN or a.call(mine[n]) == b.call(theirs[m])
     ]
     return min(found, key=sum, default=None)
