@@ -212,7 +212,8 @@ class Comparison:
                 > margin(side.graph.size[node]) * max(2 * each.errors[is_here], precision)
             ]
             pairing = self._pairing if is_here or not nodes else Pairing(b, a)
-            if nodes and (loss := digits.loss(pairing, nodes, precision)):
+            loss = digits.loss(pairing, nodes, precision) if nodes else None
+            if loss := loss or digits.overflow(side, nodes):
                 self.lossier = side.graph
                 lines = digits.Budget(side, {loss.shows: 1.0}).lines()
                 found = replace(found, verdict="differs", costly_lines=_costly(lines))

@@ -172,3 +172,13 @@ def test_a_trace_that_could_not_be_followed_never_passes(monkeypatch):
     monkeypatch.setattr("pytest_gpudet._libraries.problems.listener", lambda text: None)
     with pytest.raises(AssertionError, match="undecided: gpudet could not follow"):
         assert_equivalent(lambda: X + 1, lambda: X + 1, tolerance=1.0)
+
+
+def test_a_result_that_is_not_finite_is_never_rounding():
+    def run(dtype):
+        x = (X * 3).to(dtype).requires_grad_()
+        (1 - x.sigmoid()).log().sum().backward()
+        return x.grad
+
+    assert not run(torch.float16).isfinite().all()
+    assert parting(lambda: run(torch.float32), lambda: run(torch.float16)).verdict == "differs"

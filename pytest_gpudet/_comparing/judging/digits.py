@@ -11,7 +11,7 @@ from pytest_gpudet._comparing.judging.limits import FAULTY_LOSS, FEW, MARGIN
 from pytest_gpudet._comparing.judging.noise import Side
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._libraries.nodes import deepest_line
-from pytest_gpudet._libraries.sketches import LENGTH
+from pytest_gpudet._libraries.sketches import LENGTH, ODD
 from pytest_gpudet._recording.graph import MEAN_ERROR
 
 
@@ -93,6 +93,15 @@ def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | N
             lines = budget.lines()
             return Loss(node, budget.costliest(lines[0][0]) if lines else node)
     return None
+
+
+def overflow(side: Side, results: Sequence[int]) -> Loss | None:
+    """Finds where results stop being finite though their exact values are, whatever the op."""
+    graph = side.graph
+    is_lost = graph.sketch[:, ODD] != graph.exact[:, ODD]
+    lost = [each for each in results if is_lost[each]]
+    first = min(graph.ancestors(lost, lambda each: not is_lost[each]), default=None)
+    return None if first is None else Loss(first, first)
 
 
 def _has_jumped(side: Side, node: int, error: float, errors: list[float]) -> bool:
