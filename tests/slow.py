@@ -11,6 +11,7 @@ _SLOW = (
     "command/test_unseeded.py",
     "command/test_files.py",
     "comparing/test_collectives.py",
+    "comparing/test_gate.py",
     "comparing/test_jax.py",
     "comparing/test_sides.py::test_a_recomputation",
     "comparing/test_sides.py::test_under_diagnosis",

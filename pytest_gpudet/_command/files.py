@@ -32,7 +32,7 @@ class Files:
         self.unwatched: str | None = None  # why changes cannot be reported
         self._obstacle: str | None = None  # to any further run
         self._runs = 0
-        self._undo_first = self._keep_originals = False
+        self._undo_first = self._keep_originals = self._has_refused = False
 
     def abandoned(self) -> Iterator[str]:
         if sys.platform == "linux":
@@ -65,7 +65,9 @@ class Files:
             )
 
     def allows(self, change: Change) -> bool:
-        return self.guard is None or self.guard.allows(change)
+        is_allowed = self.guard is None or self.guard.allows(change)
+        self._has_refused |= not is_allowed
+        return is_allowed
 
     def keep_up(self) -> None:
         if self.guard is not None:
@@ -92,11 +94,12 @@ class Files:
                 self.forbid_runs(f"the first run {change}, and {self.unwatched}.")
         if guard is None:
             return
-        guard.caches = guard.caches or (outcome.caches if outcome else ())
+        if is_first and outcome and not guard.caches:
+            guard.caches, guard.results = outcome.caches, set(outcome.saved.values())
         holds_files, is_full = guard.holds_files(), guard.is_short_of_room()
         guard.end_run()
         self._keep_originals |= is_first and (was_interrupted or is_full) and not self.undoes_all
-        if self.undoes_all or not is_first:  # a call may have been refused
+        if self._has_refused or not is_first:
             self._check(guard)
         if was_interrupted or (outcome and outcome.trial.error is None):
             return

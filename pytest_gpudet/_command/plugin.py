@@ -16,7 +16,7 @@ import pytest
 from pytest_gpudet._command import NOT_CHECKED, SAVED, compared
 from pytest_gpudet._command.files import Files
 from pytest_gpudet._command.planned import Program
-from pytest_gpudet._command.processes import signals_held_back
+from pytest_gpudet._command.processes import SIGNALS, signals_held_back
 from pytest_gpudet._command.reproduce import ProgramCommands
 from pytest_gpudet._command.runner import NotChecked
 from pytest_gpudet._command.runs import Runs
@@ -123,15 +123,14 @@ class _Audit:
 
     def _begin(self, stack: ExitStack) -> None:
         option, options, child = self._config.option, self._ours.options, self._ours.start.child
-        if (hang_up := getattr(signal, "SIGHUP", None)) and not signal.getsignal(hang_up):
-            signal.signal(hang_up, signal.default_int_handler)
+        for number in SIGNALS:
+            if signal.getsignal(number) is signal.SIG_DFL:
+                signal.signal(number, signal.default_int_handler)
         scratch = tempfile.TemporaryDirectory(prefix="gpudet-", ignore_cleanup_errors=True)
         folder = Path(stack.enter_context(scratch))
         self._ours.traces = self._ours.traces._replace(scratch=folder)
-        outputs = [folder, options.report, options.html, options.baseline, options.known]
-        outputs += [options.lock_dir, options.trace, options.extract]
         files = Files(
-            (str(each) for each in outputs if each),
+            (str(each) for each in (folder, options.trace) if each),
             keep=option.keep_files,
             undo_all=bool(option.steps or child),
         )

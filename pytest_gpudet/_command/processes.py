@@ -1,5 +1,6 @@
 """Start the parents of a program's runs, and answer the kernel for them while we wait."""
 
+import functools
 import json
 import math
 import os
@@ -8,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,6 +25,9 @@ _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
     "from pytest_gpudet._program.start import main; main()"
 )
+_ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+SIGNALS = [getattr(signal, name) for name in _ENDING if hasattr(signal, name)]
+"""Those by which a user or a scheduler ends the audit."""
 _TAIL = 2000  # characters of a process's last output
 
 
@@ -31,6 +36,24 @@ class Watcher(Protocol):
 
     def keep_up(self) -> None:
         """Is called many times a second during a run."""
+
+
+@functools.cache
+def _nowhere() -> int:
+    """Return the output of later runs. It is a terminal if ours is, so that they act alike."""
+    if not (CAN_FORK and sys.stdout.isatty()):
+        return subprocess.DEVNULL
+    import termios
+
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, termios.tcgetwinsize(sys.stdout))
+
+    def discard() -> None:
+        while os.read(screen, 2**16):
+            pass
+
+    threading.Thread(target=discard, daemon=True).start()
+    return terminal
 
 
 class Parent:
@@ -66,7 +89,7 @@ class Parent:
                 [*python, json.dumps(sys.path), self.folder, *map(str, descriptors)],
                 env=self._env,
                 stdin=subprocess.DEVNULL,  # since only one run could read it
-                stdout=None if self._is_first else subprocess.DEVNULL,
+                stdout=None if self._is_first else _nowhere(),
                 stderr=None if self._is_first else errors,
                 close_fds=not self._is_first,
                 pass_fds=() if self._is_first else descriptors,
@@ -189,9 +212,8 @@ def signals_held_back(heard: list[int]) -> Iterator[None]:
     """Put Ctrl-C and its kin in `heard`, and raise only as the block ends."""
     heard.clear()
     with ExitStack() as stack:
-        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-            number = getattr(signal, name, None)
-            if number is not None and signal.getsignal(number) not in (None, signal.SIG_IGN):
+        for number in SIGNALS:
+            if signal.getsignal(number) not in (None, signal.SIG_IGN):
                 handler = signal.signal(number, lambda number, frame: heard.append(number))
                 stack.callback(signal.signal, number, handler)
         try:

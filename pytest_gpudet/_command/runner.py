@@ -175,7 +175,8 @@ class ProgramRunner:
             yield
         except CannotRun as error:
             if self._case.stage != "run":  # a failure has been found, and it stands
-                raise Halt(f"No further run was made: {error}") from None
+                why = secrets.redact(str(error), secrets.hidden())
+                raise Halt(f"No further run was made: {why}") from None
             raise NotChecked(str(error)) from None
 
     def _finish(self, outcome: Outcome, reference: Trial | None) -> Trial:

@@ -16,6 +16,7 @@ from pathlib import Path
 from pytest_gpudet._command.files import CannotRun, Files
 from pytest_gpudet._command.processes import Parent, Supervisor, signals_held_back
 from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._libraries import problems
 from pytest_gpudet._program import trackers
 from pytest_gpudet._program.imports import Import
 from pytest_gpudet._program.messages import Launch, Order, Outcome, Word
@@ -142,6 +143,8 @@ class Runs:
             outcome = parent.outcome()
             if not (signals or (outcome and outcome.was_cut)):
                 self._wait_for_children(parent)
+                if outcome and not outcome.trial.error and (status := parent.heard[Word.EXITED]):
+                    problems.listener(f"gpudet: the program crashed at exit (status {status}).")
             return outcome
         finally:
             parent.say(Word.KILL)

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from pytest_gpudet._files import others
 from pytest_gpudet._files.kernel import Change
+from pytest_gpudet._files.order import Order
 from pytest_gpudet._files.snapshot import Snapshot
 from pytest_gpudet._files.states import State, is_within, look, set_attributes
 from pytest_gpudet._files.store import Store, has_room
@@ -35,8 +36,12 @@ class Guard:
         self._cached = Snapshot(self.store, "originals")  # the first run's additions to caches
         self._folders: dict[str, int] = {}  # the times of the folders that the run changed
         self._first_folders: dict[str, int] = {}
+        self._order = Order()
         self.is_first = True  # nothing has been undone yet
         self.caches: tuple[str, ...] = ()
+        self.results: Collection[
+            str
+        ] = ()  # the names of files that are in no cache, wherever they are
         self.problems: dict[str, str] = {}  # why a path could not be kept or restored
         self.changes: dict[str, int] = {}  # what the first run changed, and the kind that it left
 
@@ -45,6 +50,7 @@ class Guard:
         if change.kind == "unknown":
             self.problems["a child process"] = "its system calls could not be read"
         elif any(is_within(x, place) for x in change.paths for place in self.store.places):
+            self.problems[change.paths[0]] = "the program tried to change our copies"
             return False
         elif not all(self._is_ignored(path, change) for path in change.paths):
             try:
@@ -116,6 +122,7 @@ class Guard:
     def _find_conflicts(self) -> None:
         self.others.read()
         self.problems |= {x: SHARED for x in self.others.changed if self._is_in_conflict(x)}
+        self.problems |= dict.fromkeys(self.others.moved, "another process moved it")
 
     def _is_in_conflict(self, path: str) -> bool:
         """Jobs share their caches and lock files, and that alone is no reason to stop."""
@@ -124,6 +131,8 @@ class Guard:
 
     def _is_cached(self, path: str) -> bool:
         """Return True for a path in a cache, and for the folders that lead to one."""
+        if os.path.basename(path) in self.results:
+            return False
         path = os.path.join(path, "")
         return path.startswith(self.caches) or any(x.startswith(path) for x in self.caches)
 
@@ -131,6 +140,11 @@ class Guard:
         """Call this once every process of the run has ended."""
         changed = {x: now for x, y in self._found.states.items() if not y.is_like(now := look(x))}
         self.others.changed |= others.open_for_writing(changed)
+        # inotify does not report a write from another machine, or under another name.
+        sizes = self.others.sizes
+        self.others.changed |= {
+            x for x, y in changed.items() if sizes.get(y.inode, y.size) != y.size
+        }
         self._find_conflicts()
         if self.is_first:
             results = (x for x in changed if not self._is_cached(x))
@@ -183,6 +197,7 @@ class Guard:
         _set_times(self._folders)
         if not self.problems:
             self.store.clear("originals")
+        self._order.restore({path: self._found.states[path] for path in paths})
         self._found, self._folders = Snapshot(self.store, "originals"), {}
 
     def empty_caches(self) -> bool:
@@ -205,12 +220,13 @@ class Guard:
 
     def finish(self, *, undo: bool = False, keep_originals: bool = False) -> str | None:
         """Leave the disk as the first run did. Return the store, if it has what is nowhere else."""
-        edited = self._changed_since()
+        edited, left = self._changed_since(), self._first.states
         if self.is_first and (undo or self._undo_all):
             self.others.changed.update(edited)
             self._undo_first()
         elif self.is_first:  # the disk is as a plain run left it
             self.problems.clear()
+            left = {path: state for path, state in self._start.items() if path not in edited}
         else:
             self.problems |= dict.fromkeys(edited, SHARED)
             paths = [
@@ -222,6 +238,7 @@ class Guard:
             _set_times(self._first_folders if self._first.states else {})
         os.close(self.others.descriptor)
         is_kept = self.store.close(keep=keep_originals or bool(self.problems))
+        self._order.restore({x: state for x, state in left.items() if x not in self.problems})
         return self.store.folder if is_kept else None
 
 

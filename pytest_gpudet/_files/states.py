@@ -19,6 +19,7 @@ class State(NamedTuple):
     xattrs: tuple[tuple[str, bytes], ...] = ()
     inode: tuple[int, int] = (0, 0)  # with its device
     links: int = 0
+    ctime: int = 0
 
     @property
     def kind(self) -> int:
@@ -43,8 +44,8 @@ def look(path: str) -> State:
     with suppress(OSError, AttributeError):  # access control lists are among these
         xattrs = tuple((x, os.getxattr(path, x)) for x in ([] if target else os.listxattr(path)))
     owner, inode = (found.st_uid, found.st_gid), (found.st_dev, found.st_ino)
-    size, mtime = found.st_size, found.st_mtime_ns
-    return State(found.st_mode, size, mtime, target, owner, xattrs, inode, found.st_nlink)
+    content = found.st_mode, found.st_size, found.st_mtime_ns, target
+    return State(*content, owner, xattrs, inode, found.st_nlink, found.st_ctime_ns)
 
 
 def is_direct(path: str) -> bool:

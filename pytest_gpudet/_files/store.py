@@ -71,6 +71,8 @@ class Store:
         above = (each for each in reversed(Path(path).parents) if each.stat().st_dev == device)
         if (top := next((each for each in above if os.access(each, os.W_OK)), None)) is None:
             return self.folder
+        if top == Path(path).parent and has_room(self.folder, 4 * look(path).size):
+            return self.folder  # the program would find us among its own files
         os.mkdir(place := f"{top}/.gpudet-{os.path.basename(self.folder)}", 0o700)
         self.places.append(place)
         os.symlink(place, f"{self.folder}/disk-{device}")

@@ -2,10 +2,12 @@
 
 import importlib
 import os
+import stat
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpudet._libraries.cuda import driver
@@ -97,7 +99,10 @@ def _replayed(wanted: Import) -> bool:
 
 
 def _can_fork() -> bool:
-    """Return True if this process has no other thread, no child, and has not initialized CUDA."""
+    """Return True if this process has no thread, child, CUDA or open output file to share."""
+    for link in Path("/proc/self/fd").iterdir():
+        if int(link.name) > 2 and link.is_file() and link.lstat().st_mode & stat.S_IWUSR:
+            return False
     if len(os.listdir("/proc/self/task")) > 1:  # OpenBLAS ends its threads before a fork
         os.waitpid(os.fork() or os._exit(0), 0)
     with suppress(ChildProcessError):

@@ -53,11 +53,11 @@ class Parent:
                 return
             self._outlast(program)
             self._say(Word.IDLE)
+        self._outlast(0, Word.KILL)  # an import may have started a process
         os._exit(0)
 
-    def _outlast(self, program: int) -> None:
+    def _outlast(self, program: int, order: Word | None = Word.RUN) -> None:
         """Wait until the program and all of its descendants have ended."""
-        order: Word | None = Word.RUN
         with suppress(ChildProcessError):
             while True:
                 while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -66,7 +66,6 @@ class Parent:
                         program = 0
                 if order is Word.LEAVE:
                     self._let_calls_through()
-                    continue
                 if order is not Word.RUN:
                     for child in {*children(os.getpid()), program} - {0}:
                         with suppress(OSError):
@@ -75,8 +74,15 @@ class Parent:
 
     def _let_calls_through(self) -> None:
         """The filter cannot be removed, and with nobody to answer, its calls would fail."""
-        if select.select([] if self._listener is None else [self._listener], [], [], 0.1)[0]:
-            kernel.answer(self._listener or 0, lambda change: True)
+        listeners = [] if self._listener is None else [self._listener]
+        for descriptor in {*range(10)} - {*listeners, self._audit.fileno()}:  # the user's pipes
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG):
+                for listener in select.select(listeners, [], [], 0.1)[0]:
+                    kernel.answer(listener, lambda change: True)
+        os._exit(0)
 
     def _hear(self, timeout: float | None, default: Word | None = None) -> Word | None:
         """Return the audit's next word, or None if it has ended."""

@@ -13,18 +13,17 @@ from typing import Any
 
 from pytest_gpudet._devices import environment
 from pytest_gpudet._devices.device import synchronize
-from pytest_gpudet._files import caches
-from pytest_gpudet._files.unwatched import Unwatched
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.cuda import driver
 from pytest_gpudet._patching import ownership
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.callers import Place, frame_owner
 from pytest_gpudet._patching.functions import patch
-from pytest_gpudet._program import imports, messages, script, trackers, training
+from pytest_gpudet._program import caches, imports, messages, script, trackers, training
 from pytest_gpudet._program.messages import Order, Outcome
 from pytest_gpudet._program.script import ProgramError
 from pytest_gpudet._program.top_level import TopLevel
+from pytest_gpudet._program.unwatched import Unwatched
 from pytest_gpudet._runs.scope import trial_scope
 from pytest_gpudet._seeding.generators import WatchedSeeding, positions
 from pytest_gpudet._values import channel, checks, loaders, secrets
@@ -74,6 +73,9 @@ class OneRun:
     def _begin(self, order: Order) -> None:
         self._order, self._pid, stack = order, os.getpid(), self._scope
         self._is_first = order.shown is None
+        # Now, since the program may change its working folder.
+        self._start, self._shown_at_first = os.getcwd(), secrets.hide_arguments(self._program)
+        self._scripts = [os.path.abspath(each) for each in script.scripts_among(self._program)]
         problems.listener, secrets.hidden = self._problems.append, self._hidden_values
         stack.callback(stop_listening := channel.listen(self._folder))
         atexit.unregister(stop_listening)  # the report comes later
@@ -184,7 +186,7 @@ class OneRun:
 
     def _describe(self, outcome: Outcome) -> None:
         """Add what the audit needs to know of the program itself."""
-        outcome.caches = caches.folders(os.environ, (each.name for each in outcome.imports))
+        outcome.caches = caches.prefixes(os.environ, (x.name for x in outcome.imports), self._start)
         if self._unwatched is not None:
             ours = os.path.realpath(self._folder)
             outcome.unwatched_change = self._unwatched.evidence((*outcome.caches, ours))
@@ -194,11 +196,14 @@ class OneRun:
         outcome.registers_models = self._registry.was_written
 
     def _sources(self) -> list[str]:
-        given = map(os.path.abspath, script.scripts_among(self._program))
-        return list(dict.fromkeys([*secrets.own_files(), *given]))
+        return list(dict.fromkeys([*secrets.own_files(), *self._scripts]))
 
     def _shown(self) -> Sequence[str]:
-        return self._order.shown or secrets.hide_arguments(self._program, self._sources())
+        if self._order.shown or self._shown_at_first == list(self._program):
+            return self._order.shown or self._program
+        now = secrets.hide_arguments(self._program, self._sources())
+        words = zip(self._program, self._shown_at_first, now, strict=True)
+        return [given if given == at_first else later for given, at_first, later in words]
 
     def _hidden_values(self) -> list[str]:
         return secrets.hidden_values(self._program, self._shown())

@@ -16,6 +16,7 @@ HIDDEN = "<hidden>"
 hidden: Callable[[], Collection[str]] = tuple
 """Returns the words that must not appear in the names of values. Each invocation sets its own."""
 
+_LONG = 8  # characters of a value that is unlikely to be part of a name by chance
 _NUMBER = r"[-+]?(\d{1,7}(\.\d{0,8})?|\.\d{1,8})(e[-+]?\d{1,3})?"
 _WORDS = (
     r"true|false|yes|no|on|off|none|null|auto|all|default"
@@ -107,7 +108,10 @@ def hidden_values(given: Sequence[str], shown: Sequence[str]) -> list[str]:
 
 
 def redact(text: str, values: Collection[str]) -> str:
-    """Hide each of the values where it stands as a word of its own, but not as an attribute."""
+    """Hide each of the values. A short one must stand as a word, and not as an attribute."""
     forms = sorted({x for value in values for x in (value, repr(value)[1:-1])}, key=len)[::-1]
-    pattern = rf"(?<![^\W_])(?<!\w\.)({'|'.join(map(re.escape, forms))})(?![^\W_])"
-    return re.sub(pattern, HIDDEN, text) if forms else text
+    for form in forms:
+        word = re.escape(form)
+        pattern = word if len(form) >= _LONG else rf"(?<![^\W_])(?<!\w\.){word}(?![^\W_])"
+        text = HIDDEN.join(re.sub(pattern, HIDDEN, part) for part in text.split(HIDDEN))
+    return text

@@ -131,8 +131,7 @@ def test_a_child_that_does_not_end_stops_the_audit_and_goes_on_working(project):
         subprocess.Popen(job, shell=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         x = len(__name__) / 7
     """, "train.py")  # fmt: skip
-    project.shell("gpudet --budget=0 train.py > log 2>&1").expect(3)
-    assert "is still running after 10 s" in project.read("log")
+    project.shell("gpudet --budget=0 train.py").expect(3, "is still running after 10 s")
     project.write("", "go")
     wait_for(project.path / "done")
 
@@ -159,6 +158,28 @@ def test_results_within_a_cache_folder_are_no_false_alarm(project):
     env = {"TRITON_CACHE_DIR": str(project.path / "scratch")}
     project.shell("gpudet --repeat=2 train.py", env, cwd="code").expect(0, "3 runs gave the same")
     assert (project.path / "scratch/run").is_dir()
+
+
+def test_a_result_that_is_saved_in_a_cache_folder_is_made_by_each_run(project):
+    project.write("""
+        import os, numpy as np
+        if not os.path.exists(file := "../scratch/split.npy"):
+            np.save(file, np.random.default_rng().random(3))
+        x = np.load(file)
+    """, "code/train.py")  # fmt: skip
+    (project.path / "scratch").mkdir()
+    env = {"TRITON_CACHE_DIR": str(project.path / "scratch")}
+    project.shell("gpudet --budget=0 train.py", env, cwd="code").expect(1, "differs from run 1")
+
+
+def test_a_program_may_end_in_a_folder_that_it_has_deleted(project):
+    project.write("""
+        import os, tempfile
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            x = len(__name__) / 7
+    """, "train.py")  # fmt: skip
+    project.shell("gpudet --repeat=2 --extract=. train.py").expect(0, "3 runs gave the same bits")
 
 
 def test_an_edit_of_the_script_meanwhile_is_no_fault_of_its(project, cache):

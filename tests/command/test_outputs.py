@@ -39,9 +39,10 @@ def test_nor_is_it_in_a_baseline_or_a_traceback(project):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 def test_a_terminal_shows_what_the_user_typed(project):
-    project.write(TRAIN, "train.py")
+    project.write(f"{TRAIN}    import os; os.get_terminal_size()", "train.py")
     output = on_a_terminal(project, f"gpudet --budget=0 --report=r.json train.py gelu '{SECRET}'")
     assert f"train.py gelu '{SECRET}'" in output
+    assert "differs from run 1" in output
     assert "<hidden>" not in output
     assert "hunter2" not in project.read("r.json")
 

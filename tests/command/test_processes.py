@@ -49,6 +49,12 @@ def value(): return 0.3 + worker.is_alive()
     assert "own imports" not in result.expect(0, "6 runs gave the same bits").output
 
 
+def test_a_library_that_opens_a_log_is_imported_by_each_run(project, audit):
+    result, _ = audit("file = open('log', 'a')\ndef value(): return file.write('1') / 7")
+    result.expect(0, "6 runs gave the same bits")
+    assert project.read("log") == "1"
+
+
 def test_a_program_that_prepares_an_import_otherwise_is_no_false_alarm(audit):
     library = "import math\nTAU = math.tau\ndef value(): return TAU"
     result, _ = audit(library, "import math; math.tau = 0.3", "--repeat=2")

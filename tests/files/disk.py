@@ -10,8 +10,9 @@ import traceback
 import warnings
 from pathlib import Path
 
-from pytest_gpudet._files import caches, kernel
+from pytest_gpudet._files import kernel
 from pytest_gpudet._files.guard import Guard
+from pytest_gpudet._program import caches
 
 LARGE = 2**20 + 1
 PRELUDE = """
@@ -60,7 +61,7 @@ class Disk:
 
     def begin(self, *, undo_all=False):
         self.guard, self.runs = Guard([], undo_all=undo_all), 0
-        self.guard.caches = caches.folders(os.environ, ["numpy"])
+        self.guard.caches = caches.prefixes(os.environ, ["numpy"], os.getcwd())
 
     def run(self, program, meanwhile=None, **names):
         """Return the disk as the run found it, or None if the guard allows no run.
@@ -84,6 +85,7 @@ class Disk:
             if dict(events.poll()).get(listener, 0) & select.POLLIN:
                 kernel.answer(listener, self.guard.allows)
             elif ours.recv(1):
+                self.guard.others.read()  # as the command does many times a second
                 meanwhile(), ours.send(b".")
             else:
                 break

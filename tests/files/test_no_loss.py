@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -151,6 +152,39 @@ def test_a_run_that_is_to_be_undone_is_refused_what_cannot_be(disk, monkeypatch,
 
 
 def test_the_program_cannot_delete_our_copies(disk):
+    before = picture(disk.top)
+    disk.begin(undo_all=True)
+    disk.run("os.remove('log'); shutil.rmtree(stores, ignore_errors=True)", stores=disk.stores)
+    disk.finish()
+    assert picture(disk.top) == before
+
+
+@pytest.mark.parametrize("folder", ["old", "old/deep"])
+def test_a_folder_that_the_user_renames_keeps_the_first_runs_result(disk, folder):
     disk.begin()
-    program = "os.remove('log'); shutil.rmtree(stores, ignore_errors=True)"
-    assert disk.run(program, stores=disk.stores) == disk.run(program, stores=disk.stores)
+    disk.run("Path('old/deep/b').write_text('1'); pause()", lambda: os.rename(folder, "mine"))
+    assert disk.run("") is None
+    disk.finish()
+    assert [each.read_text() for each in Path("mine").rglob("b")] == ["1"]
+
+
+def test_two_closes_in_a_row_hide_no_later_write(disk):
+    def append():
+        time.sleep(0.06), disk.guard.others.read()
+        Path("log").write_text("theirs")
+
+    disk.begin(undo_all=True)
+    disk.run("a, b = open('log', 'a'), open('log', 'a'); a.close(), b.close(); pause()", append)
+    disk.finish()
+    assert Path("log").read_text() == "theirs"
+
+
+def test_a_write_that_inotify_does_not_report_stays(disk):
+    os.link("log", "../elsewhere/log")
+    disk.begin(undo_all=True)
+    disk.run(
+        "Path('log').write_text('1'); pause()",
+        lambda: Path("../elsewhere/log").write_text("theirs"),
+    )
+    disk.finish()
+    assert Path("log").read_text() == "theirs"

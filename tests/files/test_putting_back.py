@@ -4,6 +4,7 @@ import os
 import sqlite3
 import sys
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -188,3 +189,22 @@ def test_only_what_the_first_run_adds_to_a_cache_stays_between_runs(disk, monkey
     disk.finish()
     assert [sorted(x.name for x in each.glob("[1-3]")) for each in folders] == [["1"]] * 7
     assert sorted(picture("old")) == ["1", "deep", "deep/b"]
+
+
+@pytest.mark.parametrize("undo_all", [False, True])
+def test_the_latest_checkpoint_by_its_ctime_stays_the_latest(disk, undo_all):
+    def in_order():
+        return "".join(each.stem for each in sorted(Path().glob("*.pt"), key=os.path.getctime))
+
+    for name in "312":
+        Path(f"{name}.pt").touch(), time.sleep(0.012)
+    program = """
+        assert in_order() == "312"
+        for name in "546": Path(f"{name}.pt").touch(), time.sleep(0.012)
+        os.remove("3.pt")
+    """
+    disk.begin(undo_all=undo_all)
+    for _ in range(3):
+        assert disk.run(program, in_order=in_order, time=time)
+    disk.finish()
+    assert in_order() == ("312" if undo_all else "12546")

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from pytest_gpudet._values.secrets import hide
+from pytest_gpudet._values.secrets import hide, redact
 
 
 @pytest.mark.parametrize(
@@ -52,3 +52,10 @@ def test_no_log_or_file_has_the_secret_and_the_command_is_still_tried_with_it(pr
         if x.is_file() and x.name != "more"
     ]
     assert "hunter2" not in "".join([result.output, str(result.report), *written])
+
+
+def test_a_long_value_is_hidden_anywhere_and_a_short_one_as_a_word():
+    text = "ckpt.hunter2abc.npy, runhunter2abc.log, model.b['b'], bias"
+    assert redact(text, ["hunter2abc", "b", "hidden"]) == (
+        "ckpt.<hidden>.npy, run<hidden>.log, model.b['<hidden>'], bias"
+    )
