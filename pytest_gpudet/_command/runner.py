@@ -40,7 +40,7 @@ class NotChecked(BaseException):
 
 
 class ProgramRunner:
-    """What is one process for a test is here one parent, with its hash seed and its addresses."""
+    """Makes a program's runs. Forks of one parent share a hash seed, as a test's repeats do."""
 
     halted: str | None = None
 

@@ -24,11 +24,12 @@ from pytest_gpudet._runs.trials import Process, Trial
 from pytest_gpudet._values import channel
 
 _NOT_HANDED_DOWN = ("PYTEST_VERSION", "PYTEST_CURRENT_TEST", channel.VARIABLE)
+_KILLED = -9
 _QUIET_WAIT = 2.0  # seconds for which we wait for a run's children without saying so
 
 
 class TooSlow(Exception):
-    pass
+    """A run, or the imports before it, took longer than was allowed."""
 
 
 class Runs:
@@ -86,7 +87,7 @@ class Runs:
             finally:
                 self._files.end_run(outcome, was_interrupted=bool(supervisor.signals))
         shutil.rmtree(self._folder / "mlruns", ignore_errors=True)
-        return outcome or _abrupt_end(parent, order)
+        return outcome or self._abrupt_end(parent, order)
 
     def _begin(self, parent: Parent) -> None:
         self._has_begun = True
@@ -115,8 +116,11 @@ class Runs:
         parent.start(parent.launch._replace(imports=self.imports))
 
     def drop_stale_imports(self, parent: Parent, outcome: Outcome) -> bool:
-        """Return True if the run must be made again, since it set a variable to another value than
-        the one with which a library was imported for it. It will now import that itself."""
+        """Return True if the run must be made again.
+
+        That is so if it gave a variable another value than a library was imported with. From now
+        on, each run imports that library itself.
+        """
         usual = self.first.variables if self.first else {}
         varying = {name for name, value in outcome.variables.items() if usual.get(name) != value}
         for number, each in enumerate(parent.launch.imports):
@@ -170,11 +174,14 @@ class Runs:
             )
             self._linger = 0
 
-
-def _abrupt_end(parent: Parent, order: Order) -> Outcome:
-    """Describe a run that did not report. With status 0, it has replaced itself by `exec`."""
-    if not (status := parent.heard.get(Word.EXITED, 0)):
-        return Outcome(Trial(order.conditions))
-    how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"status {status}"
-    text = f"The process ended abruptly, with {how}.\n{parent.last_words()}"
-    return Outcome(Trial(order.conditions, error="an abrupt end"), text)
+    def _abrupt_end(self, parent: Parent, order: Order) -> Outcome:
+        """Describe a run that did not report. With status 0, it may have called `exec`."""
+        status = parent.heard.get(Word.EXITED, 0)
+        if status == 0 and not (self.first and self.first.trial.values):
+            return Outcome(Trial(order.conditions))
+        how = (
+            f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"status {status}"
+        )
+        text = f"The process ended abruptly, with {how}.\n{parent.last_words()}"
+        was_killed = status == _KILLED and self.first is not None  # as when memory runs out
+        return Outcome(Trial(order.conditions, error="an abrupt end", void=was_killed), text)

@@ -80,6 +80,16 @@ def test_a_crash_is_a_failure_of_the_program(project):
     project.shell("gpudet train.py").expect(1, "ended abruptly, with signal 11")
 
 
+@pytest.mark.parametrize(("call", "status"), [("_exit(0)", 1), ("kill(os.getpid(), 9)", 3)])
+def test_a_later_run_that_does_not_report_is_no_pass(project, call, status):
+    project.write(f"""
+        import ctypes, os
+        if "WANDB_MODE" in os.environ: ctypes.CDLL(None).{call}
+        x = len(__name__) / 7
+    """, "train.py")  # fmt: skip
+    project.shell("gpudet --repeat=2 --budget=0 train.py").expect(status, "ended abruptly")
+
+
 def test_trackers_are_off_before_a_later_run_imports_them(project):
     library = "import os\nMODE = os.environ.get('WANDB_MODE', 'on')"
     project.write(library, "site-packages/tracker.py")
