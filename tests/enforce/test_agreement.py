@@ -109,6 +109,24 @@ def test_kthvalue_takes_ties_in_the_order_of_a_stable_sort():
         torch.testing.assert_close(statistics.kthvalue(x, k), (values[:, k - 1], indices[:, k - 1]))
 
 
+@pytest.mark.parametrize("length", [700, 701])
+def test_nanmedian_agrees_among_hundreds_of_nans_and_ties_at_infinity(length):
+    draws = torch.rand(2, 40, length, generator=torch.Generator().manual_seed(0))
+    x = (draws[0] * 4).floor().log()
+    x[::2] = x[::2].where(x[::2] > 1, -torch.inf)
+    x[draws[1] < torch.linspace(0, 0.95, 40)[:, None]] = torch.nan
+    assert_agrees(lambda: tuple(x.nanmedian(1)), 0)
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_a_sample_outside_its_image_reaches_no_other_row_or_image(mode, dims):
+    steps = torch.tensor([-90, -2.3, -1.6, -1.1, 0.1, 1.1, 1.6, 2.3, 90]).double()
+    grid = torch.cartesian_prod(*[steps] * dims).view(*[9] * dims, dims)
+    x, sample = torch.randn(3, 2, *[2] * dims).double(), partial(F.grid_sample, align_corners=False)
+    assert_agrees(lambda: gradients(partial(sample, mode=mode), x, torch.stack([grid] * 3)))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("corners", [False, True])

@@ -96,9 +96,7 @@ def index_reduce_(
     elif reduce == "mean":
         _average(rows, index, widened(terms), include_self)
     else:
-        if not include_self:
-            rows.scatter_(0, index.expand(terms.shape), 1)
-        rows.mul_(_products(len(rows), index, widened(terms)))
+        _multiply(rows, index, terms, include_self)
     return x
 
 
@@ -116,13 +114,20 @@ def _average(rows: Tensor, index: Tensor, terms: Tensor, include_self: bool) -> 
     rows.copy_(sums.div_(counts.clamp(min=1), rounding_mode=rounding).where(counts > 0, rows))
 
 
+def _multiply(rows: Tensor, index: Tensor, terms: Tensor, include_self: bool) -> None:
+    if not include_self:
+        rows.scatter_(0, index.expand(terms.shape), 1)
+    rows.mul_(_products(rows.shape[0], index, widened(terms)))
+
+
 def _products(length: int, index: Tensor, terms: Tensor) -> Tensor:
     """Return the product of the terms of each index, which is 1 where it has none."""
     if terms.dtype == torch.float32:
         # A sum of logarithms in float64 has digits to spare, and needs no sort.
-        sizes = _sums(length, index, terms.abs().double().log_()).exp_()
+        sizes = _sums(length, index, terms.double().abs_().log_()).exp_()
         negatives = _sums(length, index, terms.signbit().view(torch.uint8))
-        return sizes.neg().where(negatives.bitwise_and_(1).view(torch.bool), sizes)
+        # The last bit of the count becomes a sign bit.
+        return sizes.copysign_(negatives.view(torch.int8).bitwise_left_shift_(7))
     # Sort the terms, scan those of each index by doubling, and keep the last.
     counts = _sums(length, index, torch.ones_like(index))
     index, order = index.sort(dim=0, stable=True)
@@ -148,7 +153,10 @@ def is_scatter_product(
 def scatter_product_(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
-    target, index, source = torch.atleast_1d(x, index, source)
+    target, index, source = (each if each.dim() else each.view(1) for each in (x, index, source))
+    if index.dim() == 1:
+        _multiply(target, index.long(), source[: index.shape[0]], include_self)
+        return x
     dim, shape = dim % index.dim(), list(index.shape)
     source = source.as_strided(shape, source.stride())  # both may be larger than the index
     shape[dim] = target.shape[dim]

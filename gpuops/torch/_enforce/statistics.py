@@ -85,40 +85,45 @@ def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tenso
     if not x.is_floating_point():
         return median(x, dim, keepdim)
     rows = _rows(x, dim)
-    is_nan = rows.isnan()
-    nans, middle = is_nan.cumsum(-1, dtype=torch.int32), (rows.shape[-1] + 1) // 2
-    k = (rows.shape[-1] + 1 - nans[..., -1:]) >> 1
-    # Count just enough NaNs as smallest to bring the median of each row to the middle.
-    shifted = rows.masked_fill(is_nan.logical_and_(nans <= middle - k), -math.inf)
-    return _result(x, dim, keepdim, rows, _index(rows, _smallest(shifted, middle), k))
+    is_nan, length = rows.isnan(), rows.shape[-1]
+    # Count every other NaN as smallest, which brings the median of each row to the middle. Only
+    # the last bit of the count matters, so it may overflow.
+    flags = is_nan.view(torch.uint8)
+    counts = flags.cumsum(-1, dtype=torch.uint8)
+    is_low = (counts if length % 2 else counts.bitwise_not_()).bitwise_and_(flags).view(torch.bool)
+    middle = (length + 1) // 2
+    value = _smallest(rows.masked_fill(is_low, -math.inf), middle)
+    index = _index(rows, value, middle, is_low.bitwise_or_(rows < value))
+    return _result(x, dim, keepdim, rows, index)
 
 
 def _rows(x: Tensor, dim: int) -> Tensor:
-    return x.transpose(dim, -1).contiguous() if x.dim() else x.view(1)
+    return x.movedim(dim, -1).contiguous() if x.dim() else x.view(1)
 
 
 def _smallest(rows: Tensor, k: int) -> Tensor:
     return rows.topk(k, largest=False, sorted=False).values.amax(-1, keepdim=True)
 
 
-def _index(rows: Tensor, value: Tensor, k: Any) -> Tensor:
+def _index(rows: Tensor, value: Tensor, k: int, is_smaller: Tensor) -> Tensor:
     """Return the index of the element that a stable sort puts kth, given its value."""
-    rank_among_ties = k - (rows < value).sum(-1, keepdim=True, dtype=torch.int32)
-    return torch.searchsorted((rows == value).cumsum(-1, dtype=torch.int32), rank_among_ties)
+    rank_among_ties = k - is_smaller.sum(-1, keepdim=True, dtype=torch.int32)
+    ties = rows.clone().eq_(value)  # which is vectorized, unlike a comparison that gives bools
+    return torch.searchsorted(ties.cumsum(-1, dtype=torch.int32), rank_among_ties)
 
 
 def _index_or_nan(rows: Tensor, value: Tensor, k: int) -> Tensor:
     """Where the value is NaN, return the index of the first NaN, as `argmax` does."""
-    return rows.argmax(-1, keepdim=True).where(value.isnan(), _index(rows, value, k))
+    index = _index(rows, value, k, rows < value)
+    return rows.argmax(-1, keepdim=True).where(value.isnan(), index)
 
 
 def _result(
     x: Tensor, dim: int, keepdim: bool, rows: Tensor, index: Tensor
 ) -> tuple[Tensor, Tensor]:
-    def shaped(result: Tensor) -> Tensor:
-        if not x.dim():
-            return result.view(())
-        result = result.transpose(dim, -1)
-        return (result if keepdim else result.squeeze(dim)).contiguous()
-
-    return shaped(rows.gather(-1, index)), shaped(index)
+    shape = list(x.shape)
+    if shape and keepdim:
+        shape[dim] = 1
+    elif shape:
+        del shape[dim]
+    return rows.gather(-1, index).view(shape), index.view(shape)
