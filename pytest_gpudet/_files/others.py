@@ -19,7 +19,8 @@ from pytest_gpudet._files.states import look
 
 CLOSED, MOVED_FROM, MOVED_TO, CREATED, DELETED = 0x8, 0x40, 0x80, 0x100, 0x200
 # Writes are of no interest, but they keep the kernel from merging two closes into one event.
-_WRITTEN, _MOVED_ITSELF, _OVERFLOW, _ADD = 0x2, 0x800, 0x4000, 0x20000000
+_WRITTEN, _MOVED_ITSELF, _OVERFLOW = 0x2, 0x800, 0x4000
+_ADD = 0x20000000 | 0x1000000  # IN_MASK_ADD and IN_ONLYDIR
 _EVENTS = CLOSED | MOVED_FROM | MOVED_TO | CREATED | DELETED | _WRITTEN | _MOVED_ITSELF
 _GRACE = 0.05  # seconds for an `open` that we have let through to take place
 _Entry = tuple[int, bytes]  # a folder's watch and a name in it, which outlast a move of the folder

@@ -84,6 +84,7 @@ OTHERS = {
     "a child's output": "os.system('sh -c \"echo 1 >> /dev/stdout\" >> log')",
     "odd names": "Path(os.fsdecode(b'new\\xff\\n')).write_text('1'); os.mkdir('./x//')",
     "a twin that goes": "native('twin', 'a'); os.chmod('twin', 0o600); os.remove('twin')",
+    "below a file": "os.system('ln -s x log/a 2> /dev/null; mv log new')",
     "native draft": "native('draft', 'w'); os.replace('draft', 'log')",
     "native, then Python": "native('log', 'a'); os.chmod('log', 0o600)",
     "native, by the time": "native(f'picture-{run}.png', 'w')",
