@@ -76,7 +76,7 @@ class Parent:
         """The filter cannot be removed, and with nobody to answer, its calls would fail."""
         listeners = [] if self._listener is None else [self._listener]
         for descriptor in {*range(10)} - {*listeners, self._audit.fileno()}:  # the user's pipes
-            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            os.dup2(os.open(os.devnull, os.O_RDONLY), descriptor)  # writing would wait for us
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG):

@@ -106,7 +106,7 @@ def test_other_changes(disk, program):
 @pytest.mark.parametrize(
     ("module", "call"),
     [
-        ("torch", "torch.save(torch.full([300_000], 1.0 * run), name)"),
+        ("torch", "torch.save(torch.from_numpy(np.full(300_000, run)), name)"),
         ("safetensors.numpy", "safetensors.numpy.save_file({'w': np.full(3, run)}, name)"),
         ("h5py", "h5py.File(name, 'w').create_dataset('w', data=run).file.close()"),
     ],
