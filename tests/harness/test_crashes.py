@@ -72,7 +72,6 @@ def test_ctrl_c_frees_the_lease_and_writes_the_report(project, workers):
         "--gpudet-report=r.json",
         *workers,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as process:
         wait_for(project.path / "started")
         os.killpg(process.pid, signal.SIGINT)

@@ -92,5 +92,7 @@ def test_a_fault_gets_its_cause_and_its_line(project, faults):
         assert [site.partition(":")[0] for site in source["stack"]] == [
             *("test_it.py", "training.py", "layers.py")
         ]
-        assert "use_deterministic_algorithms(True) cures it: tried" in source["remedy"]
+        # With a second cause the test still varies, so the mode alone is no cure.
+        verdict = "cures it: tried" if faults == "atomic" else "makes this op steady"
+        assert f"use_deterministic_algorithms(True) {verdict}" in source["remedy"]
         assert "and 1 more like it" in result.output
