@@ -120,6 +120,9 @@ def _is_certain(found: Finding, a: Suspects, b: Suspects) -> bool:
         return False
     [node], [other] = found.here, found.there
     if found.input is None:
+        has_partners = NONE not in (a.partner[node], b.partner[other])
+        if has_partners and not a.pairing.agree(node, other):
+            return False  # each is elsewhere in the other run, so they are two different calls
         return a.side.op[node] == b.side.op[other] and bool(
             changed_arguments(a.side, node, b.side, other)
         )
