@@ -18,6 +18,14 @@ class Point(NamedTuple):
     limit: float
 
 
+class LayerRows(NamedTuple):
+    """Which rows of one module's output the other run has too."""
+
+    module: str
+    shape: tuple[int, ...]  # the leading axes, such as samples and tokens
+    states: str  # for each row in order: "=" if it agrees, "x" if not, and "." if it is not used
+
+
 @dataclass(frozen=True)
 class Parting:
     """How two runs compare. Distances are relative, in L2. What is not known is None or empty."""
@@ -33,6 +41,8 @@ class Parting:
     errors: tuple[float | None, float | None] | None = None  # this run's own, and the other's
     resolution: float | None = None  # the smallest change of the results that would have shown
     costly_lines: tuple[str, ...] | None = None  # where most of the larger own error arises
+    index: tuple[int, ...] | None = None  # of the first row that differs, in the first such result
+    rank: int | None = None  # on which the runs diverge
 
     text: str = ""  # the source of the place's line
     is_confirmed: bool = False  # the place is the cause, and not only where the difference shows
@@ -52,6 +62,7 @@ class Parting:
     curve: tuple[Point, ...] = ()
     axis: Literal["op", "step"] = "op"
     position: int | None = None  # of the place, on that axis
+    rows: tuple[LayerRows, ...] = ()  # in the order in which the modules ran
 
     @property
     def op(self) -> str | None:

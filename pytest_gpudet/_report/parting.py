@@ -10,7 +10,7 @@ from pytest_gpudet._report.words import counted
 
 _KEYS = (
     *("verdict", "op", "phase", "module", "where", "stack", "other_stack", "step", "distance"),
-    *("why", "exact_distance", "errors", "resolution", "costly_lines"),
+    *("why", "exact_distance", "errors", "resolution", "costly_lines", "index", "rank"),
 )
 
 
