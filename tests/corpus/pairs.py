@@ -42,12 +42,19 @@ class Pair(NamedTuple):
     errors: tuple[float, float]  # of each side, against its exact results
     peer_passes: bool  # the verdict of PyTorch's `same()`, given a's exact results
     description: str
+    index: list[int] | None  # of the first row that differs, in the first result that differs
 
 
 def cases(half):
-    """List a half's cases. Each fault takes its turn, after a sound pair of the same program."""
+    """List a half's cases. Each fault takes its turn, after a sound pair of the same program.
+
+    Where the data is cut, each fault comes once, and half as many sound pairs follow.
+    """
     programs = importlib.import_module(f"tests.corpus.{half}").PROGRAMS
     faults = [(program, fault) for program in programs for fault in program.faults]
+    if programs[0].cuts:
+        sound = [(programs[n % len(programs)], None) for n in range(len(faults) // 2)]
+        return [Case(f"{half}-{n}", *each) for n, each in enumerate(faults + sound)]
     random.Random(half).shuffle(faults)
     turns = (faults[n // 2 % len(faults)] for n in range(PAIRS))
     return [
@@ -68,10 +75,10 @@ def draw(case):
 def _variants(case, rng):
     seed, style, other_style = (rng.randrange(1, 2**31) for _ in range(3))
     precision = other_precision = rng.choice(case.program.precisions)
-    if rng.random() < 0.2:
+    if rng.random() < 0.2 and not case.program.cuts:
         other_precision = rng.choice(["float32", *case.program.precisions])
     a = Variant(seed, other_precision, rng.choice([0, other_style, style]))
-    return a, Variant(seed, precision, style, case.fault and case.fault.name)
+    return a, Variant(seed, precision, style, case.fault and case.fault.name, case.program.cuts)
 
 
 def _checked(case, a, b):
@@ -81,7 +88,8 @@ def _checked(case, a, b):
     exact_a, exact_b = (replace(v, precision=inputs, exact=True) for v in (a, b))
     truth_a, truth_b = _results(program, exact_a), _results(program, exact_b)
     size = distance(truth_a, truth_b)
-    if not fault and (a.precision, exact_a.rewrites) == (b.precision, exact_b.rewrites):
+    same_rewrites = (a.precision, exact_a.rewrites) == (b.precision, exact_b.rewrites)
+    if same_rewrites and not fault and not program.cuts:
         raise Unsuitable("both sides are the same code")
     changes_values = fault and not fault.loses_digits
     if changes_values and size < SOUND:
@@ -93,7 +101,7 @@ def _checked(case, a, b):
     errors = distance(truth_a, real_a), distance(truth_b, real_b)
     if math.isinf(errors[0]) or (not fault and math.isinf(errors[1])):
         raise Unsuitable("sound code overflowed")
-    if fault and a.precision == b.precision and not distance(real_a, real_b):
+    if (fault or program.cuts) and a.precision == b.precision and not distance(real_a, real_b):
         raise Unsuitable("the results have the same bits, and that passes by definition")
     if fault and fault.loses_digits:
         cured_error = distance(truth_b, _results(program, replace(b, fault=None)))
@@ -104,7 +112,18 @@ def _checked(case, a, b):
     sides = (" ".join([v.precision, *sorted(v.rewrites)]) for v in (a, b))
     description = "{}\na: {}\nb: {}".format(b.picks, *sides)
     functions = _prepared(program, a), _prepared(program, b)
-    return Pair(*functions, (a.precision, b.precision), size, errors, peer_passes, description)
+    index = _first_row(truth_a, truth_b, program.row_dimensions)
+    precisions = a.precision, b.precision
+    return Pair(*functions, precisions, size, errors, peer_passes, description, index)
+
+
+def _first_row(a, b, row_dimensions):
+    if row_dimensions is None:
+        return None
+    for one, other in zip(a, b, strict=True):
+        if len(differing := ((one - other).abs() > SOUND * one.abs().max()).nonzero()):
+            return differing[0, : one.ndim - row_dimensions].tolist()
+    return None
 
 
 def _prepared(program, variant):

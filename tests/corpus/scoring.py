@@ -18,6 +18,7 @@ from pytest_gpudet import assert_equivalent
 from tests.corpus import pairs
 
 SMALLEST = 1e-5  # the smallest change that must never pass
+SMALL = 0.045  # a change under this is of the size of bfloat16's rounding in a real model
 
 
 class Result(NamedTuple):
@@ -35,6 +36,10 @@ class Result(NamedTuple):
         if not self.case.fault:
             return "false alarm" if verdict == "differs" else "right pass"
         return _grade_line(self.case.fault, self.parting) if verdict == "differs" else "false pass"
+
+    @property
+    def has_wrong_index(self):
+        return self.pair.index is not None and self.parting.get("index") != self.pair.index
 
     @property
     def has_one_precision(self):
@@ -118,6 +123,10 @@ def tally(results):
     for result in results:
         is_faulty = bool(result.case.fault)
         counts["faulty" if is_faulty else "sound"] += 1
+        counts["small"] += is_faulty and result.pair.size < SMALL
+        counts["hedged"] += result.grade == "wrong line" and "first shows" in result.message
+        if result.pair.index is not None:
+            counts["wrong index" if result.has_wrong_index else "right index"] += 1
         counts["promised"] += result.must_fail
         counts["promised false pass"] += result.must_fail and result.grade == "false pass"
         counts["peer false pass"] += is_faulty and result.pair.peer_passes

@@ -45,6 +45,7 @@ class Variant:
     precision: str
     style: int = 0  # decides the rewrites; 0 takes none
     fault: str | None = None
+    is_cut: bool = False  # this side takes the data in pieces, in a program that `in_pieces` made
     exact: bool = False  # widen the inputs to float64, once they are rounded to `precision`
     rewrites: set[str] = field(default_factory=set, init=False)  # those taken so far
     picks: dict[str, object] = field(default_factory=dict, init=False)
@@ -114,6 +115,8 @@ class Program(NamedTuple):
     faults: list[Fault]
     precisions: tuple[str, ...]
     has_exact_values: bool  # false for NumPy, and for a kernel that refuses float64
+    cuts: bool = False  # one side takes the data whole, and the other in pieces
+    row_dimensions: int | None = None  # a result's last dimensions that belong to one token
 
 
 def program(prepare, *sources, precisions=tuple(DTYPES), has_exact_values=True):
@@ -121,6 +124,12 @@ def program(prepare, *sources, precisions=tuple(DTYPES), has_exact_values=True):
     sources = sources or (prepare,)
     faults = [fault for source in sources for fault in _faults(source)]
     return Program(sources[0].__name__.lower(), prepare, faults, precisions, has_exact_values)
+
+
+def in_pieces(prepare, *sources, row_dimensions=1):
+    """Describe a program that asks `is_cut`. Gradients of weights have no `row_dimensions`."""
+    described = program(prepare, *sources, precisions=("bfloat16",))
+    return described._replace(cuts=True, row_dimensions=row_dimensions)
 
 
 def _faults(source):
