@@ -1,4 +1,4 @@
-"""The `gpudet` command. It hands a program to pytest as one test, so the engine is the same."""
+"""The `gpudet` command. It gives pytest the program as one test, to share the plugin's code."""
 
 import argparse
 import json
@@ -13,22 +13,43 @@ import pytest
 from pytest_gpudet._harness.config import options
 from pytest_gpudet._harness.config.outputs import check_output
 
-SAVED = "GPUDET_SAVED_VARIABLES"  # those that we set for pytest, as the program should see them
+SAVED = "GPUDET_SAVED_VARIABLES"  # the user's values of the variables that we set for pytest
 _FOR_PYTEST = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
-# These have nothing to do, or would leave files beside the program.
+# These built-in plugins have nothing to do, or would leave files beside the program.
 _UNWANTED = (
     *("cacheprovider", "faulthandler", "logging", "threadexception", "unraisableexception"),
     "warnings",
 )
 _FOR_SUITES = ("audit", "isolate")
-_FOR_DIFF = ("diff", "exact", "report", "html")
+_FOR_DIFF = ("diff", "exact", "tolerance", "report", "html")
 NOT_CHECKED = pytest.ExitCode.NO_TESTS_COLLECTED  # pytest's status for what the command calls 3
 _STATUSES = {
     pytest.ExitCode.OK: 0,
+    pytest.ExitCode.TESTS_FAILED: 1,
     pytest.ExitCode.USAGE_ERROR: 2,
     NOT_CHECKED: 3,
+    pytest.ExitCode.INTERNAL_ERROR: 3,
     pytest.ExitCode.INTERRUPTED: 130,
 }
+_USAGE = """gpudet [OPTIONS] SCRIPT [ARGS...]
+       gpudet [OPTIONS] -m MODULE [ARGS...]
+       gpudet [OPTIONS] --diff OLD NEW"""
+_DESCRIPTION = """\
+Run a Python program several times at one seed. If its results differ, find the
+cause, the op and the source line. Put gpudet where you would put python.
+
+examples:
+  gpudet --steps=20 train.py            do the first 20 optimizer steps repeat?
+  gpudet --shake=atomics train.py       on a CPU: which ops would vary on a GPU?
+  gpudet --enforce train.py             make those ops deterministic
+  gpudet --trace=before train.py        store a run, then change the code, and
+  gpudet --against=before train.py      see whether more than rounding changed"""
+_EPILOG = """\
+exit status, in every mode:
+  0  the runs agreed, or a trace was stored
+  1  the runs differed, or the program failed
+  2  a usage error, such as a bad option or a trace that cannot be read
+  3  no verdict was possible; the output says why"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags = [
         options.flag(name) if value is True else f"{options.flag(name)}={value}"
         for name, value in vars(given).items()
-        if name in options.ROWS and value is not None
+        if name in options.KINDS and value is not None
     ]
     if (given.trace or given.against) and given.repeat is None and given.processes is None:
         flags += ["-o", "gpudet_audit=false"]  # one run is enough
@@ -54,11 +75,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ[SAVED] = json.dumps({name: os.environ.get(name) for name in _FOR_PYTEST})
     os.environ.update(_FOR_PYTEST)
     status = pytest.main([*pytest_arguments(given.program), *flags])
-    return _STATUSES.get(pytest.ExitCode(status), 1)
+    return _STATUSES[pytest.ExitCode(status)]
 
 
 def pytest_arguments(program: Sequence[str]) -> list[str]:
-    """For a pytest that reads none of the project's settings, and prints nothing."""
+    """Return arguments with which pytest reads no project settings, and prints nothing."""
     return [
         *("-p", "pytest_gpudet.plugin", "-p", "pytest_gpudet._command.plugin"),
         *(f"-pno:{name}" for name in _UNWANTED),
@@ -69,31 +90,40 @@ def pytest_arguments(program: Sequence[str]) -> list[str]:
     ]
 
 
-def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="gpudet",
-        usage="gpudet [OPTIONS] SCRIPT [ARGS...]\n       gpudet [OPTIONS] -m MODULE [ARGS...]\n"
-        "       gpudet [--exact] --diff DIR DIR",
-        description="Run a program several times at one seed, and say where its results differ. "
-        "The exit status is 0 if it repeats, 1 if not, and 3 if nothing was compared.",
+        "gpudet",
+        _USAGE,
+        _DESCRIPTION,
+        _EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument(
+    groups = {key: parser.add_argument_group(job.for_programs) for key, job in options.JOBS.items()}
+    groups["gpudet"].add_argument(
+        "--steps", metavar="N", help="end each run after N optimizer steps, and undo its writes"
+    )
+    groups["gpudet"].add_argument(
         "--keep-files",
         action="store_true",
         help="do not restore the program's files between runs, or after --steps",
     )
-    parser.add_argument(
-        "--steps", metavar="N", help="end each run after N optimizer steps, and undo its writes"
+    for key, job in options.JOBS.items():
+        for name, row in job.rows.items():
+            text = argparse.SUPPRESS if row.for_programs is None else row.for_programs
+            if name not in _FOR_SUITES:
+                groups[key].add_argument(
+                    _flag(name), default=None, help=text or row.for_tests, **row.kind.for_argparse()
+                )
+    groups["gpudet-compare"].add_argument(
+        "--diff", nargs=2, metavar=("OLD", "NEW"), help="compare two trace folders, and run nothing"
     )
-    parser.add_argument(
-        "--diff", nargs=2, metavar="DIR", help="compare two stored traces, the older first"
-    )
-    takes_value = {"--steps"}
-    for name, (kind, text) in options.ROWS.items():
-        if name not in _FOR_SUITES:
-            parser.add_argument(_flag(name), default=None, help=text, **kind.for_argparse())
-            takes_value |= {_flag(name)} if kind.metavar else set()
+    return parser
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    takes_value = {"--steps", *(_flag(name) for name, x in options.KINDS.items() if x.metavar)}
     # argparse would take the program's own flags for ours.
     ours, rest = [], list(arguments)
     while rest and rest[0].startswith("-") and rest[0] not in ("-m", "--"):
@@ -102,8 +132,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     given = parser.parse_args(ours)
     for name, value in vars(given).items():
         try:
-            if name in options.ROWS and value is not None:
-                options.parse(_flag(name), options.ROWS[name][0], value, Path())
+            if name in options.KINDS and value is not None:
+                options.parse(_flag(name), options.KINDS[name], value, Path())
             if name in ("report", "html") and value is not None:
                 check_output(name, Path(value).expanduser())
         except pytest.UsageError as error:
@@ -114,7 +144,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if given.diff:
         others = [x for x, value in vars(given).items() if value and x not in _FOR_DIFF]
         if others:
-            parser.error("--diff runs nothing, and takes only --exact, --report and --html")
+            parser.error(
+                "--diff runs nothing, and takes only --exact, --tolerance, --report and --html"
+            )
         return given
     if rest in ([], ["-m"]):
         parser.error("name a script, or a module after -m")

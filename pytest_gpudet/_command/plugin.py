@@ -1,4 +1,4 @@
-"""The hooks by which pytest has one test, the program, and says of it only what we print."""
+"""The hooks that give pytest the program as its one test, and replace pytest's output."""
 
 import json
 import os
@@ -31,15 +31,15 @@ from pytest_gpudet._values import secrets
 from pytest_gpudet._values.recorder import Key
 
 _NO_VALUES = (
-    "gpudet: nothing was compared{}. Save the results, leave them in variables of the top level or "
-    "of a function that it calls, or pass them to pytest_gpudet.record(name, value)."
+    "gpudet: nothing was compared{}. Save the results, keep them in a global variable or a "
+    "variable of main(), or pass them to pytest_gpudet.record(name, value)."
 )
 _ONE_RUN = "gpudet: nothing was compared, since there was only one run and no baseline."
 _NO_STEPS = (
-    "gpudet: --steps ended nothing, since no step of a PyTorch or Optax optimizer was seen. A "
-    "program that updates its parameters itself must be shortened by its own options."
+    "gpudet: --steps had no effect, since no PyTorch or Optax optimizer took a step. If the "
+    "program updates its parameters by hand, shorten it with its own options."
 )
-_LONG = 20  # seconds that an audit must have before it, for us to say so
+_LONG = 20  # seconds; an audit that will take longer prints an estimate
 _LEAST_LINGER = 10.0  # seconds for which the children of a run may outlive it
 
 
@@ -96,7 +96,7 @@ def pytest_report_teststatus() -> tuple[str, str, str]:
 
 
 class _Audit:
-    """Has the program's runs and files, and prints the outcome in place of pytest."""
+    """Owns the program's runs and files, and prints the outcome in place of pytest."""
 
     def __init__(self, session: pytest.Session) -> None:
         self._session, self._config = session, session.config
@@ -115,7 +115,7 @@ class _Audit:
                 self._status = NOT_CHECKED
                 has_run = self._program and self._program.first
                 stopped = "no second run could be compared" if has_run else "no run could be used"
-                self._say(f"gpudet: {stopped}, so nothing is proved: {reason}")
+                self._say(f"gpudet: {stopped}, so nothing was checked: {reason}")
             except KeyboardInterrupt:
                 self._status = pytest.ExitCode.INTERRUPTED
                 self._say("gpudet: interrupted.")
@@ -172,7 +172,7 @@ class _Audit:
             return
         words = [
             f"\ngpudet: run 1 took {_duration(seconds)}. Expect {counted(more, 'more run')}, or "
-            f"up to {_duration(more * seconds)}, and a few others if it keeps times in variables."
+            f"up to {_duration(more * seconds)}. A program that stores timings needs a few more."
         ]
         if options.diagnose and options.budget:
             words.append(f"If they differ, diagnosis takes up to {_duration(options.budget)}.")
@@ -193,11 +193,14 @@ class _Audit:
             self._lines.append(text)
 
     def _verdict(self, result: Result) -> Iterator[str]:
+        if not (result.reproduce or (self._program and self._program.first)):
+            self._status = NOT_CHECKED  # it never started, as when no device could be locked
+            return
         if result.failed_run and result.failed_run.void:
             self._status = NOT_CHECKED
         yield from (f"gpudet: left out {line}" for line in summary.left_out(result))
         if self._ours.start.child is None:
-            yield from atomics.summary([result], verbose=True, flag="--shake")
+            yield from atomics.summary([result], verbose=True)
         if result.margins:
             asked = self._ours.options.margins
             yield from margins.summary([result], asked=asked, verbose=False)
@@ -211,7 +214,7 @@ class _Audit:
             if result.runs == 1:
                 return
         if result.known and result.differed:
-            yield "gpudet: its runs differ, as is known."
+            yield "gpudet: the runs differ, but the program is listed as a known offender."
         elif not result.reproduce and self._ours.start.child is None:
             yield self._pass(result)
 
@@ -222,7 +225,7 @@ class _Audit:
             yield f"gpudet: compared with {check.against}. {parting.describe(check.parting)}"
 
     def _pass(self, result: Result) -> str:
-        """Says what was compared, or why that was nothing."""
+        """Say what was compared, or why nothing was."""
         from pytest_gpudet._command.settings import settings
 
         first, options = self._program.first if self._program else None, self._ours.options
@@ -250,10 +253,13 @@ class _Audit:
         runs = counted(result.runs or 0, "run")
         return f"gpudet: {runs} gave the same bits in {what} (--seed={result.base_seed})."
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        """A report that cannot be written fails the command, even if nothing was compared."""
-        is_its_own = session.exitstatus == pytest.ExitCode.TESTS_FAILED and session.testsfailed
-        if self._status is not None and (session.exitstatus == pytest.ExitCode.OK or is_its_own):
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        yield
+        has_failed = session.exitstatus == pytest.ExitCode.TESTS_FAILED
+        if has_failed and not session.testsfailed:  # a report could not be written
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+        elif self._status is not None and (has_failed or session.exitstatus == pytest.ExitCode.OK):
             session.exitstatus = self._status
 
     def pytest_unconfigure(self) -> None:

@@ -17,14 +17,12 @@ def evidence(result: Result) -> Iterator[str]:
         )
 
 
-def summary(
-    results: Sequence[Result], *, verbose: bool, flag: str = "--gpudet-shake"
-) -> Iterator[str]:
+def summary(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
     """Say what was emulated and what could not be. If nothing was, say how to ask for it."""
     shaken = [each.emulated for each in results if each.emulated]
     if not shaken:
         if any(each.could_emulate for each in results):
-            yield (f"gpudet: PyTorch ran on no GPU; {flag}=atomics shows what would vary on one")
+            yield "gpudet: PyTorch used no GPU; --gpudet-shake=atomics shows what would vary on one"
         return
     if ops := sorted({op for each in shaken for op in each.reordered}):
         yield f"gpudet: emulated CUDA's order for {some(ops, None if verbose else _SHOWN)}"

@@ -91,7 +91,7 @@ def test_an_audit_names_each_op_that_reaches_a_result_and_what_the_switch_does(p
     assert "read from PyTorch 2.13" in " ".join(tests["test_missed"]["evidence"])
     for test in tests.values():
         assert "emulated" in " ".join(test["evidence"])
-        assert "--gpudet-shake=atomics" in test["reproduce"]
+        assert "--gpudet-shake=memory,listing,streams,atomics" in test["reproduce"]
     left = result.tests["test_library"]["atomics"]["left_to_libraries"]
     assert [x["op"] for x in left] == ["aten.convolution", "aten.convolution_backward"]
     result.expect(1, "by a library's choice", f"aten.convolution_backward, for {left[0]['where']}")

@@ -1,5 +1,6 @@
 """The `gpudet` command."""
 
+import re
 import shlex
 
 import pytest
@@ -147,3 +148,33 @@ def test_bad_arguments(gpudet):
     gpudet("--nonsense", "my code/train.py").expect(2, "unrecognized arguments")
     gpudet("-m", "missing").expect(1, "no module named missing")
     gpudet("-m", "missing.part").expect(1, "no module named missing")
+
+
+def test_the_help_is_worded_for_programs(gpudet):
+    output = gpudet("--help").expect(0, "check that a program repeats:", "exit status").output
+    assert not re.search(r"\btests?\b", output)
+
+
+def test_shakes_add_to_the_commands_own(project, gpudet):
+    project.write("import numpy as np\nx = np.empty(900) + 1", "unwritten.py")
+    quickly = "--seed=1", "--budget=0", "--processes=0"
+    gpudet(*quickly, "--shake=threads", "unwritten.py").expect(1, "=memory,threads,listing,streams")
+    project.write("raise ValueError", "fails.py")
+    gpudet(*quickly, "--shake=none,threads", "fails.py").expect(1, "--shake=none,threads fails.py")
+
+
+def test_every_mode_has_the_same_exit_statuses(project, gpudet):
+    for name, factor in ("one", 1), ("more", 1.001):
+        project.write(f"import numpy as np\nx = np.random.rand(3) * {factor}", f"{name}.py")
+    project.write("RATE = 1", "nothing.py")
+    project.write("", "file")
+    gpudet("--trace=old", "one.py").expect(0)
+    project.write(project.read("more.py"), "one.py")
+    gpudet("--trace=new", "--against=old", "one.py").expect(1)
+    gpudet("--diff", "old", "new").expect(1)
+    gpudet("--tolerance=0.01", "--diff", "old", "new").expect(0)
+    gpudet("--report=file/report.json", "--against=new", "one.py").expect(2)
+    gpudet("--report=file/report.json", "--diff", "new", "new").expect(2)
+    gpudet("--against=old", "nothing.py").expect(3)
+    unlockable = "--lock=all", "--devices=cpu:1", "--lock-dir=file/locks"
+    gpudet(*unlockable, "one.py").expect(3, "Cannot use the lock folder")

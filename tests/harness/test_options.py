@@ -1,10 +1,11 @@
 """Flags and ini keys, as people type them."""
 
+import re
 from pathlib import Path
 
 import pytest
 
-from pytest_gpudet._harness.config.options import read_options
+from pytest_gpudet._harness.config.options import Options, flag, read_options
 
 
 def options(pytester, *arguments):
@@ -26,6 +27,7 @@ def options(pytester, *arguments):
             "lock=",
         ),
         *("lock-timeout=soon", "processes=-1", "shake=memory,dice", "report=", "report=."),
+        *("shake=memory,none", "shake=none,none"),
     ],
 )
 def test_a_bad_value_names_the_option_and_what_it_takes(pytester, given):
@@ -46,6 +48,47 @@ def test_case_spaces_and_home_folders_are_understood(pytester):
     )
     assert (read.devices, read.shake, read.lock) == ("cpu:2", ("memory", "clock"), ("gpu", "Slow"))
     assert (read.lock_dir, read.seed) == (Path.home() / "locks", "last")
+
+
+AUDITS = ("memory", "listing", "streams")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shakes"),
+    [
+        ("--gpudet-audit", AUDITS),
+        ("--gpudet-audit --gpudet-shake=atomics", (*AUDITS, "atomics")),
+        ("--gpudet-audit -o gpudet_shake=atomics", (*AUDITS, "atomics")),
+        ("-o gpudet_audit=true --gpudet-shake=memory", AUDITS),
+        ("--gpudet-audit --gpudet-shake=none", ()),
+        ("--gpudet-audit --gpudet-shake=None,clock,atomics", ("clock", "atomics")),
+        ("--gpudet-audit -o gpudet_shake=clock --gpudet-shake=none", ()),
+        ("--gpudet-shake=atomics", ("atomics",)),
+        ("--gpudet-shake=none,threads", ("threads",)),
+    ],
+)
+def test_shakes_add_to_the_audits_unless_none_leads_them(pytester, arguments, shakes):
+    assert options(pytester, *arguments.split()).shake == shakes
+
+
+@pytest.mark.parametrize("shake", ["none", "none,threads"])
+def test_a_reproduce_command_keeps_the_audits_shakes_off(project, shake):
+    project.write("[pytest]\ngpudet_audit = true\ngpudet_diagnose = false", "pytest.ini")
+    project.write("def test_it(): assert 0")
+    command = project.run(f"--gpudet-shake={shake}").expect(1).test["reproduce"]
+    assert f"--gpudet-shake={shake}" in command.split()
+
+
+@pytest.mark.parametrize("given", ["exact", "tolerance=0.1"])
+def test_an_option_of_a_comparison_needs_one(pytester, given):
+    with pytest.raises(pytest.UsageError, match="needs --gpudet-against"):
+        options(pytester, f"--gpudet-{given}")
+
+
+def test_the_help_lists_every_flag_under_a_job(project):
+    output = project.run("--help").expect(0, "gpudet: investigate flaky tests").output
+    listed = re.findall(r"^  (--gpudet-[a-z-]+)", output, re.M)
+    assert sorted(listed) == sorted(map(flag, Options.__annotations__))
 
 
 TABLES = ["tool.pytest.ini_options", *["tool.pytest"] * (pytest.version_tuple[0] > 8)]

@@ -1,4 +1,4 @@
-"""The flags and ini keys: one row each."""
+"""The flags and ini keys, with their help for tests and for programs."""
 
 import itertools
 import math
@@ -15,9 +15,10 @@ from pytest_gpudet._seeding.seeds import MAX_SEED
 
 _MARGIN_SEEDS = 1000
 MAX_REPEATS, MAX_PROCESSES, MAX_DEVICES = 100_000, 1000, 1024
-ALL_SHAKES = ("memory", "threads", "listing", "clock", "contention", "streams")
-SHAKES = (*ALL_SHAKES, "atomics")  # which fails code that is sound on a CPU, so `all` leaves it out
-_AUDIT = {"repeat": 5, "values": "all", "shake": ("memory", "listing", "streams"), "diagnose": True}
+_ALL_SHAKES = ("memory", "threads", "listing", "clock", "contention", "streams")
+SHAKES = (*_ALL_SHAKES, "atomics")  # not in `all`, since it fails code that is correct on a CPU
+_AUDIT_SHAKES = ("memory", "listing", "streams")
+_AUDIT = {"repeat": 5, "values": "all", "diagnose": True}
 
 
 class Options:
@@ -141,74 +142,180 @@ def _lock(text: str) -> tuple[str, ...]:
 
 
 def _shake(text: str) -> tuple[str, ...]:
-    words = _words(text.lower())
-    _require(set(words) <= {"all", *SHAKES})
-    return tuple(x for x in SHAKES if x in words or ("all" in words and x in ALL_SHAKES))
+    first, *rest = words = _words(text.lower())
+    _require(first in ("none", "all", *SHAKES) and set(rest) <= {"all", *SHAKES})
+    return words
+
+
+def _shakes(words: tuple[str, ...], *, audit: bool) -> tuple[str, ...]:
+    """Return the shakes that the words name, with those of an audit unless `none` is given."""
+    chosen = {*words, *(_ALL_SHAKES if "all" in words else ())}
+    if audit and "none" not in words:
+        chosen.update(_AUDIT_SHAKES)
+    return tuple(each for each in SHAKES if each in chosen)
+
+
+def spell_shakes(shakes: tuple[str, ...], *, audit: bool) -> str:
+    """Return the value of --gpudet-shake that selects exactly these shakes."""
+    if shakes == _ALL_SHAKES:
+        return "all"
+    needs_none = not shakes or _shakes(shakes, audit=audit) != shakes
+    return ",".join(["none", *shakes] if needs_none else shakes)
+
+
+class _Row(NamedTuple):
+    kind: _Kind
+    for_tests: str
+    for_programs: str | None = ""  # empty: the same help; None: not listed by `gpudet --help`
+
+
+class _Job(NamedTuple):
+    """A group of options in the help."""
+
+    for_tests: str
+    for_programs: str
+    rows: dict[str, _Row]
 
 
 _SECONDS = _Kind("SECONDS", "a number of seconds, 0 or more", _not_negative)
 _SWITCH = _Kind(None, "true or false", _switch)
 _FILE = _Kind("FILE", "a file's path", _path)
 _FOLDER = _Kind("DIR", "a folder's path", _path)
-ROWS: dict[str, tuple[_Kind, str]] = {
-    "repeat": (_whole(1, MAX_REPEATS), "run each test N times at one seed, and compare its values"),
-    "seed": (
-        _Kind("N|last", f"a whole number from 0 to {MAX_SEED}, or last", _seed),
-        "the base seed, from which each test's is derived (default: a fresh one)",
-    ),
-    "test_seed": (_whole(0, MAX_SEED), "give every test exactly this seed"),
-    "sweep": (_whole(1, 1_000_000), "try each test under N seeds, its own first"),
-    "margins": (
+_SHAKE_WORDS = (
+    f"Choose from {', '.join(_ALL_SHAKES)} (or all, for these six), and atomics, which emulates "
+    f"CUDA's unordered ops on the CPU. The list adds to the audit's {','.join(_AUDIT_SHAKES)}, "
+    "unless it starts with none"
+)
+
+_REPEATING = {
+    "audit": _Row(
         _SWITCH,
-        "try up to 1,000 seeds where a check is near its limit, and advise its tolerance",
+        "check an unedited suite: run each test 6 times at one seed, compare what it computes, "
+        "and diagnose any difference",
+        None,
     ),
-    "rerun": (
-        _whole(0, 1000),
-        "rerun a failed test up to N times, at its seed and at others; it stays failed",
+    "repeat": _Row(
+        _whole(1, MAX_REPEATS),
+        "run each test N times at one seed, and require the same bits",
+        "run the program N times at one seed (default: 5)",
     ),
-    "budget": (_SECONDS, "the time for one test's reruns and diagnosis (default: 300)"),
-    "isolate": (_one_of("all", "marked"), "which tests get seeds of their own (default: all)"),
-    "devices": (
-        _Kind("auto|cuda|cpu|cpu:N", f"auto, cuda, cpu or cpu:N (1 to {MAX_DEVICES})", _devices),
-        "the devices to lease (default: auto, the GPUs if there are any)",
+    "processes": _Row(
+        _whole(0, MAX_PROCESSES),
+        "also run each repeated test in N new processes, each with another PYTHONHASHSEED",
+        "make N more runs, each with another PYTHONHASHSEED (default: 1)",
     ),
-    "lock": (
-        _Kind("all|none|MARK[,MARK]", "all, none, or names of marks", _lock),
-        "which further tests hold a lease on a device",
+    "shake": _Row(
+        _Kind("WHAT[,WHAT]", f"all, or any of {', '.join(SHAKES)}; none may lead the list", _shake),
+        f"vary between runs what should not affect the results. {_SHAKE_WORDS}",
     ),
-    "lock_dir": (_FOLDER, "where the lock files are (default: one folder for the whole machine)"),
-    "lock_timeout": (_SECONDS, "how long to wait for one holder of a device (default: 600)"),
-    "report": (_FILE, "write a JSON report"),
-    "diagnose": (_SWITCH, "find the cause of each failure by experiment"),
-    "processes": (_whole(0, MAX_PROCESSES), "also run each repeated test in N fresh interpreters"),
-    "shake": (
-        _Kind("all|WHAT[,WHAT]", f"all, or any of {', '.join(SHAKES)}", _shake),
-        f"vary between runs what should not matter: {', '.join(ALL_SHAKES)}. atomics, which is "
-        "not among all, gives PyTorch's ops on the CPU the orders that they may have on a GPU",
-    ),
-    "pin_entropy": (_SWITCH, "within tests, derive OS entropy from the seed"),
-    "baseline": (_FILE, "compare values with the digests stored in FILE"),
-    "baseline_update": (_SWITCH, "store the digests of the tests that pass in the baseline"),
-    "values": (
+    "values": _Row(
         _one_of("auto", "all", "required"),
-        "all: compare what tests check and hold too. required: and fail a test that has nothing",
+        "what to compare. auto: what a test returns or records, or else what it passes to "
+        "assert_allclose or assert_close. all: also its other checks and its variables. required: "
+        "as all, and fail a test that has no values",
+        "what to compare. all (default): the parameters at each optimizer step, saved arrays and "
+        "variables. auto: only what the program passes to pytest_gpudet.record. required: as all, "
+        "and fail if there is nothing",
     ),
-    "audit": (_SWITCH, "repeat, shake and diagnose every test of an unedited suite"),
-    "sanitize": (_SWITCH, "run each test that holds a GPU once more, under compute-sanitizer"),
-    "known": (_FILE, "xfail the tests listed in FILE, if their runs only differ"),
-    "known_update": (_SWITCH, "add the tests that differ to that file"),
-    "html": (_FILE, "write the report as one web page"),
-    "total_budget": (_SECONDS, "the time for all tests' reruns and diagnosis (default: no limit)"),
-    "trace": (_FOLDER, "store a trace of each test in DIR"),
-    "against": (_FOLDER, "compare each test with its trace in DIR, and say where they part"),
-    "exact": (_SWITCH, "in that comparison, fail on rounding too"),
-    "tolerance": (
-        _Kind("X", "a number, 0 or more", _not_negative),
-        "in that comparison, pass if and only if the relative error is at most X",
+    "seed": _Row(
+        _Kind("N|last", f"a whole number from 0 to {MAX_SEED}, or last", _seed),
+        "the base seed, from which each test's seed is derived (default: a new one each time)",
+        "seed the global generators from N. Without it, a program that does not seed them fails",
     ),
-    "enforce": (_SWITCH, "run under gpuops.torch.enforce(), which makes PyTorch deterministic"),
-    "extract": (_FOLDER, "write a script and its inputs to DIR for each op that varies"),
+    "test_seed": _Row(_whole(0, MAX_SEED), "give every test exactly this seed", None),
+    "isolate": _Row(
+        _one_of("all", "marked"), "seed all tests (default), or only the marked ones", None
+    ),
+    "pin_entropy": _Row(
+        _SWITCH, "derive OS entropy, which default_rng() and uuid4() read, from the seed"
+    ),
 }
+_EXPLAINING = {
+    "diagnose": _Row(_SWITCH, "find the cause, op and source line of each failure", None),
+    "rerun": _Row(
+        _whole(0, 1000),
+        "rerun a failed test up to N times, at its seed and at others, to measure how often it "
+        "fails. The test still fails",
+        "after a failure, make up to N more runs to measure how often it happens",
+    ),
+    "sweep": _Row(
+        _whole(1, 1_000_000), "run each test with N seeds", "run the program with N seeds"
+    ),
+    "margins": _Row(
+        _SWITCH, "find tolerances that fail at rare seeds, and suggest new ones (up to 1,000 seeds)"
+    ),
+    "sanitize": _Row(
+        _SWITCH,
+        "also run each test that locks a GPU under compute-sanitizer",
+        "also run the program under compute-sanitizer",
+    ),
+    "budget": _Row(
+        _SECONDS,
+        "the time limit for one test's reruns and diagnosis (default: 300)",
+        "the time limit for diagnosis (default: 300)",
+    ),
+    "total_budget": _Row(
+        _SECONDS, "the time limit for all reruns and diagnosis (default: no limit)", None
+    ),
+}
+_CURING = {
+    "enforce": _Row(
+        _SWITCH,
+        "turn on PyTorch's deterministic mode, and replace the ops that it refuses or misses",
+    ),
+    "extract": _Row(
+        _FOLDER, "for each nondeterministic op, write a standalone script and its inputs to DIR"
+    ),
+}
+_COMPARING = {
+    "trace": _Row(
+        _FOLDER, "store a trace of each test in DIR", "run once, and store a trace in DIR"
+    ),
+    "against": _Row(
+        _FOLDER,
+        "compare each test with its trace in DIR, and fail on more than rounding",
+        "run once, compare with the trace in DIR, and fail on more than rounding",
+    ),
+    "exact": _Row(_SWITCH, "in that comparison, fail on any differing bit"),
+    "tolerance": _Row(
+        _Kind("X", "a number, 0 or more", _not_negative),
+        "in that comparison, pass if and only if the relative L2 error is at most X",
+    ),
+    "baseline": _Row(_FILE, "require the same bits as the digests stored in FILE"),
+    "baseline_update": _Row(
+        _SWITCH,
+        "store the digests of the tests that pass in that file",
+        "store the program's digests in that file",
+    ),
+}
+_REPORTING = {
+    "report": _Row(_FILE, "write a JSON report"),
+    "html": _Row(_FILE, "write the report as a self-contained web page"),
+    "known": _Row(_FILE, "xfail the tests listed in FILE if their runs differ", None),
+    "known_update": _Row(_SWITCH, "add the tests whose runs differ to that file", None),
+}
+_SHARING = {
+    "devices": _Row(
+        _Kind("auto|cuda|cpu|cpu:N", f"auto, cuda, cpu or cpu:N (1 to {MAX_DEVICES})", _devices),
+        "the devices to use (default: auto, the GPUs if there are any). cuda fails without a GPU",
+    ),
+    "lock": _Row(
+        _Kind("all|none|MARK[,MARK]", "all, none, or names of marks", _lock),
+        "also lock a device for all tests, or for those with these marks. none turns locking off",
+        "all: lock a GPU, so that no other gpudet or pytest process uses it meanwhile",
+    ),
+    "lock_dir": _Row(_FOLDER, "the folder for lock files (default: one for the whole machine)"),
+    "lock_timeout": _Row(_SECONDS, "how long to wait for one holder of a lock (default: 600)"),
+}
+JOBS = {  # by the name of pytest's option group
+    "gpudet": _Job("check that tests repeat", "check that a program repeats", _REPEATING),
+    "gpudet-flaky": _Job("investigate flaky tests", "investigate a failure", _EXPLAINING),
+    "gpudet-enforce": _Job("make PyTorch deterministic", "make PyTorch deterministic", _CURING),
+    "gpudet-compare": _Job("compare with a stored run", "compare with a stored run", _COMPARING),
+    "gpudet-ci": _Job("report and gate in CI", "write reports", _REPORTING),
+    "gpudet-gpus": _Job("share GPUs", "share GPUs", _SHARING),
+}
+KINDS = {name: row.kind for job in JOBS.values() for name, row in job.rows.items()}
 
 
 def flag(name: str) -> str:
@@ -216,16 +323,17 @@ def flag(name: str) -> str:
 
 
 def add_options(parser: pytest.Parser) -> None:
-    group = parser.getgroup("gpudet", "determinism (pytest-gpudet)")
-    for name, (kind, text) in ROWS.items():
-        group.addoption(flag(name), default=None, help=text, **kind.for_argparse())
-        parser.addini(f"gpudet_{name}", f"as {flag(name)}", default=None)
+    for key, job in JOBS.items():
+        group = parser.getgroup(key, f"gpudet: {job.for_tests}")
+        for name, row in job.rows.items():
+            group.addoption(flag(name), default=None, help=row.for_tests, **row.kind.for_argparse())
+            parser.addini(f"gpudet_{name}", f"the default for {flag(name)}", default=None)
 
 
 def read_options(config: pytest.Config, flags: object) -> Options:
     """Read the options from the ini file and from `flags`, an argparse namespace."""
     options, given_names = Options(), set()
-    for name, (kind, _) in ROWS.items():
+    for name, kind in KINDS.items():
         key = f"gpudet_{name}"
         if (given := compat.raw_ini(config, key)) not in (None, "", []):
             folder = config.inipath.parent if config.inipath else config.invocation_params.dir
@@ -238,6 +346,9 @@ def read_options(config: pytest.Config, flags: object) -> Options:
         if name not in given_names | options.flagged:
             setattr(options, name, value)
             options.flagged |= {name} if "audit" in options.flagged else set()
+    options.shake = _shakes(options.shake, audit=options.audit)
+    if "audit" in options.flagged:
+        options.flagged.add("shake")  # a reproduce command lists them in place of --gpudet-audit
     if options.traces and "values" not in given_names | options.flagged:
         options.values = "all"
     options.diagnose |= options.extract is not None
@@ -251,8 +362,9 @@ def _check_files(options: Options) -> None:
     for name in ("baseline", "known"):
         if getattr(options, f"{name}_update") and getattr(options, name) is None:
             raise pytest.UsageError(f"{flag(name)}-update needs {flag(name)}=FILE")
-    if "exact" in options.flagged and not options.traces:
-        raise pytest.UsageError(f"{flag('exact')} needs {flag('against')}=DIR")
+    for name in ("exact", "tolerance"):
+        if name in options.flagged and not options.traces:
+            raise pytest.UsageError(f"{flag(name)} needs {flag('against')}=DIR")
     if options.trace and options.against and options.trace.resolve() == options.against.resolve():
         raise pytest.UsageError("--gpudet-trace would overwrite --gpudet-against; name two folders")
     if options.extract and options.extract.exists() and not options.extract.is_dir():

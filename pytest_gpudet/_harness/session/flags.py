@@ -9,13 +9,15 @@ from typing import NamedTuple
 import pytest
 
 from pytest_gpudet._harness import compat
+from pytest_gpudet._harness.config.options import JOBS
 from pytest_gpudet._values.secrets import hide, hide_value, own_files
 
 # Flags in these groups select, spread, retry or report tests. Other plugins' flags are kept.
 _DROPPED_GROUPS = {
     *("general", "terminal reporting", "collect", "debugconfig", "logging", "pytest-warnings"),
-    *("gpudet", "xdist", "cov", "pytest-randomly", "rerunfailures", "retry", "flaky"),
+    *("xdist", "cov", "pytest-randomly", "rerunfailures", "retry", "flaky"),
     *("jsonreport", "Force flaky", "Test Retries"),
+    *JOBS,
 }
 _KEPT = {
     *("plugins", "inifilename", "rootdir", "confcutdir", "noconftest", "override_ini"),
@@ -40,7 +42,7 @@ def kept_flags(config: pytest.Config, groups: Mapping[str, str], *, selecting: b
     """Return the user's flags that shape a run. `selecting` keeps those that choose tests too."""
     known, kept = compat.flag_actions(config), Flags([], [])
     wanted = _KEPT | _SELECTING if selecting else _KEPT
-    positional = config.option.file_or_dir or ()
+    positional = config.getoption("file_or_dir", None) or ()  # not set under --help
     words = [word for each in config.invocation_params.args for word in _expand(config, str(each))]
     words.reverse()
     while words and (word := words.pop()) != "--":

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_gpudet._harness.config.options import ALL_SHAKES, Options, flag
+from pytest_gpudet._harness.config.options import Options, flag, spell_shakes
 from pytest_gpudet._harness.config.startup import Startup
 from pytest_gpudet._harness.names import Names
 from pytest_gpudet._harness.session.builds import Builds
@@ -137,7 +137,8 @@ class Commands:
             if isinstance(value, Path):
                 value = self._names.path_argument(value)
             elif isinstance(value, tuple):
-                value = "all" if value == ALL_SHAKES else ",".join(value)
+                audit = self._options.audit  # which an ini key, or the command, turns on again
+                value = spell_shakes(value, audit=audit) if name == "shake" else ",".join(value)
             if value is not None:
                 yield flag(name) if value is True else f"{flag(name)}={value}"
 
