@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from pytest_gpudet._comparing import curves, loops, results, resumes
 from pytest_gpudet._comparing.judging import digits
-from pytest_gpudet._comparing.judging.limits import BLIND, CLOSE, GROWTH, MARGIN, margin
 from pytest_gpudet._comparing.judging.noise import distance, sides_of, tolerance
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.judging.verdict import Judged, judge
@@ -19,6 +18,7 @@ from pytest_gpudet._comparing.results import Pair
 from pytest_gpudet._libraries.ops import UNFOLLOWED
 from pytest_gpudet._libraries.sketches import LENGTH
 from pytest_gpudet._recording.graph import Graph
+from pytest_gpudet._values.limits import BLIND, CLOSE, GROWTH, MARGIN, margin
 
 _BLURRED = "the runs magnify rounding so far that a change of 10% could not be told from it"
 _COSTLY_SHARE, _MOST_LINES = 0.9, 3  # lines are listed until they make up that much of the error

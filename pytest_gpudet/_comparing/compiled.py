@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from pytest_gpudet._comparing.calls import distances, exact_arrays, overall, real_arrays
-from pytest_gpudet._comparing.judging import limits
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._recording.graph import Graph, Output
+from pytest_gpudet._values import limits
 
 _BY_COMPILER = "the ops agree when they run eagerly, so the difference comes from torch.compile"
 _BLIND = "compiled code has no exact value, and its rounding could hide a change of 10%"

@@ -8,11 +8,11 @@ from typing import Literal
 import numpy as np
 
 from pytest_gpudet._comparing.judging.index import NONE
-from pytest_gpudet._comparing.judging.limits import MARGIN
 from pytest_gpudet._comparing.judging.noise import Side
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.parting import Point
 from pytest_gpudet._libraries.sketches import gaps
+from pytest_gpudet._values.limits import MARGIN
 
 _MOST_POINTS = 200
 _FEWEST_STEPS = 4  # for a curve by the step

@@ -12,12 +12,12 @@ from typing import Any
 from pytest_gpudet._comparing.calls import Call, distances, outputs_of, overall, traced
 from pytest_gpudet._comparing.comparison import Comparison
 from pytest_gpudet._comparing.compiled import of_compiled
-from pytest_gpudet._comparing.judging.limits import CLOSE, MARGIN
 from pytest_gpudet._comparing.locating import placing
 from pytest_gpudet._comparing.locating.frontier import Finding, lines_of
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._libraries.nodes import Plan, deepest_line
 from pytest_gpudet._patching.callers import Place, call_for_user
+from pytest_gpudet._values.limits import CLOSE, MARGIN
 
 _MOST_TRIED = 3  # places, each of which takes two more calls
 

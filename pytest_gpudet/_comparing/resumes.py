@@ -7,7 +7,6 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
-from pytest_gpudet._comparing.judging.limits import CLOSE
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.locating import placing
 from pytest_gpudet._comparing.locating.frontier import Finding
@@ -15,6 +14,7 @@ from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._libraries.nodes import GENERATOR
 from pytest_gpudet._libraries.sketches import LENGTH, gaps
 from pytest_gpudet._recording.graph import Graph
+from pytest_gpudet._values.limits import CLOSE
 
 WEIGHTS, STATE, SCHEDULE = "the weights", "the optimizer's state", "the schedule"
 DRAWS, DATA, COUNTER = "a generator", "the data's order", "a counter"

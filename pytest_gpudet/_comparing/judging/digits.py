@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_gpudet._comparing.judging import limits
 from pytest_gpudet._comparing.judging.index import NONE
-from pytest_gpudet._comparing.judging.limits import FAULTY_LOSS, FEW, MARGIN
 from pytest_gpudet._comparing.judging.noise import Side
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._libraries.nodes import deepest_line
 from pytest_gpudet._libraries.sketches import LENGTH, ODD
 from pytest_gpudet._recording.graph import MEAN_ERROR
+from pytest_gpudet._values import limits
+from pytest_gpudet._values.limits import FAULTY_LOSS, FEW, MARGIN
 
 
 class Loss(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpudet._comparing.judging.limits import MARGIN
 from pytest_gpudet._libraries.sketches import largest
 from pytest_gpudet._recording.outputs import mask_of
+from pytest_gpudet._values.limits import MARGIN
 
 
 def _finite(elements: Any, dtype: str) -> tuple[Any, Any]:

@@ -10,12 +10,12 @@ from functools import cached_property
 
 import numpy as np
 
-from pytest_gpudet._comparing.judging import limits
 from pytest_gpudet._comparing.judging.index import NONE, Index, value_keys
-from pytest_gpudet._comparing.judging.limits import FLOAT64, MASK
 from pytest_gpudet._libraries.nodes import GENERATOR, INEXACT
 from pytest_gpudet._libraries.sketches import LENGTH, gap
 from pytest_gpudet._recording.graph import ERROR, NOISE, Graph
+from pytest_gpudet._values import limits
+from pytest_gpudet._values.limits import FLOAT64, MASK
 
 _FLOAT32 = limits.unit("float32")
 

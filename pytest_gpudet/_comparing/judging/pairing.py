@@ -8,11 +8,11 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 
-from pytest_gpudet._comparing.judging import limits
 from pytest_gpudet._comparing.judging.index import NONE
-from pytest_gpudet._comparing.judging.limits import CLOSE, FLOAT64, GROWTH, MARGIN
 from pytest_gpudet._comparing.judging.noise import Side, distance, tolerance
 from pytest_gpudet._libraries.nodes import Argument
+from pytest_gpudet._values import limits
+from pytest_gpudet._values.limits import CLOSE, FLOAT64, GROWTH, MARGIN
 
 _MOST_ALIKE = 8  # nodes that one op made of the same inputs, which are tried in turn
 

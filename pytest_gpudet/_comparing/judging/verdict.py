@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpudet._comparing.judging import elements, limits, noise
-from pytest_gpudet._comparing.judging.limits import CLOSE, FLOAT64
+from pytest_gpudet._comparing.judging import elements, noise
 from pytest_gpudet._comparing.judging.noise import Side
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.results import Pair
 from pytest_gpudet._libraries.sketches import LENGTH, gap, significand_bits
 from pytest_gpudet._recording.graph import ERROR, Graph, Output
+from pytest_gpudet._values import limits
+from pytest_gpudet._values.limits import CLOSE, FLOAT64
 
 
 @dataclass

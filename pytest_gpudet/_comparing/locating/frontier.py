@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_gpudet._comparing.judging.index import NONE
-from pytest_gpudet._comparing.judging.limits import GROWTH, MARGIN
 from pytest_gpudet._comparing.judging.pairing import Pairing, changed_arguments
 from pytest_gpudet._comparing.locating import rows
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
 from pytest_gpudet._libraries.nodes import deepest_line
 from pytest_gpudet._libraries.sketches import gaps
 from pytest_gpudet._recording.graph import Graph
+from pytest_gpudet._values.limits import GROWTH, MARGIN
 
 _MOST_STARTS = 12  # that are followed, in each run
 _RELATED = 0.01  # two arrays are hardly ever this near by chance
