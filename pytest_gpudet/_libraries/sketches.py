@@ -29,6 +29,7 @@ ODD_PERIOD = 251  # of the weights in the checksum of the elements that are not 
 SAMPLES = 251  # elements from which the mean error is estimated
 UNKNOWN = np.array([math.nan] + [0.0] * (COLUMNS - 1))  # the sketch of what cannot be read
 NO_ROWS = np.zeros(0, np.uint32)
+NO_KEY = 2**32 - 1  # of a row that is all zeros or not finite, and so could be any other such row
 
 
 class Summary(NamedTuple):
@@ -76,7 +77,9 @@ def mean_error(real: Any, exact: Any) -> float:
 def row_keys(projections: Any) -> Any:
     """Hashes each row's weighted sum, rounded so that the noise of float64 plays no part."""
     sums = projections.astype(np.float32)
-    return sums[np.isfinite(sums) & (sums != 0)].view(np.uint32) * np.uint32(0x9E3779B1)
+    keys = sums.view(np.uint32) * np.uint32(0x9E3779B1)
+    keys[~np.isfinite(sums) | (sums == 0)] = NO_KEY
+    return keys
 
 
 def element_type(dtype: str) -> str:
