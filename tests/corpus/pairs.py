@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import jax
@@ -28,6 +29,7 @@ class Case(NamedTuple):
     id: str
     program: Program
     fault: Fault | None
+    seed: str
 
     @property
     def kind(self):
@@ -50,22 +52,22 @@ def cases(half):
 
     Where the data is cut, each fault comes once, and half as many sound pairs follow.
     """
-    programs = importlib.import_module(f"tests.corpus.{half}").PROGRAMS
+    module = importlib.import_module(f"tests.corpus.{half}")
+    programs, seed = module.PROGRAMS, getattr(module, "SEED", half)
     faults = [(program, fault) for program in programs for fault in program.faults]
     if programs[0].cuts:
         sound = [(programs[n % len(programs)], None) for n in range(len(faults) // 2)]
-        return [Case(f"{half}-{n}", *each) for n, each in enumerate(faults + sound)]
-    random.Random(half).shuffle(faults)
-    turns = (faults[n // 2 % len(faults)] for n in range(PAIRS))
-    return [
-        Case(f"{half}-{n}", program, fault if n % 2 else None)
-        for n, (program, fault) in enumerate(turns)
-    ]
+        turns = faults + sound
+    else:
+        random.Random(seed).shuffle(faults)
+        chosen = islice(cycle(faults), PAIRS // 2)
+        turns = [(program, each) for program, fault in chosen for each in (None, fault)]
+    return [Case(f"{half}-{n}", *each, f"{seed}-{n}") for n, each in enumerate(turns)]
 
 
 def draw(case):
     """Draw settings until the fault takes effect or, in a sound pair, the two sides differ."""
-    rng = random.Random(case.id)
+    rng = random.Random(case.seed)
     for _ in range(_DRAWS):
         with suppress(Unsuitable):
             return _checked(case, *_variants(case, rng))

@@ -83,6 +83,10 @@ class Variant:
     def randn(self, *shape, scale=1.0, mean=0.0):
         return self.cast(torch.randn(shape) * scale + mean)
 
+    def coarse_randn(self, *shape, scale=1.0, mean=0.0):
+        """Return inputs that every precision holds, for a result that their rounding would move."""
+        return self.cast((torch.randn(shape) * scale + mean).bfloat16().float())
+
     def offset_randn(self, *shape):
         """Return inputs that may lie far from zero, so that their squares cancel."""
         mean = self.pick("mean", 0, 0, 30, 300)

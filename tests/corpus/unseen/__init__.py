@@ -1,7 +1,9 @@
-"""The half that is kept for measuring: the seen programs at new seeds, and others of its own."""
+"""The half that is kept for measuring. It shares no program with the pairs that have been seen."""
 
-from tests.corpus import seen
-from tests.corpus.unseen import kernels, language, networks, ports
+from tests.corpus.unseen import losses, networks, ports, pretrained, routines, training
 
-PROGRAMS = [*language.PROGRAMS, *networks.PROGRAMS, *kernels.PROGRAMS, *ports.PROGRAMS]
-PROGRAMS += seen.PROGRAMS
+PROGRAMS = [
+    program
+    for module in (pretrained, networks, losses, routines, training, ports)
+    for program in module.PROGRAMS
+]

@@ -1,4 +1,4 @@
-"""Recurrent, state-space, graph and image networks in plain PyTorch."""
+"""Networks for sequences, images and recommendation, in plain PyTorch."""
 
 import torch
 from torch import nn
@@ -8,135 +8,208 @@ from tests.corpus.phases import BATCH, CLASSES, of_model
 from tests.corpus.variant import program
 
 
-class Sequence(nn.Module):
-    tokens = 6
+class Network(nn.Module):
+    tokens = 8
+
+    def __init__(self, v):
+        super().__init__()
+        self.v = v
 
     def inputs(self):
         return torch.randn(BATCH, self.tokens, CLASSES)
 
 
-class Recurrent(Sequence):
+class Bidirectional(Network):
+    tokens = 4
+
     def __init__(self, v):
-        super().__init__()
-        self.v, self.gru = v, nn.GRU(CLASSES, CLASSES, batch_first=True)
+        super().__init__(v)
+        self.rnn = nn.RNN(CLASSES, 8, batch_first=True, bidirectional=True)
 
     def forward(self, x):
-        v, gru = self.v, self.gru
-        if not v.alt("own_cell"):
-            return gru(x)[0]
-        state, states = torch.zeros_like(x[:, 0]), []
-        for projected in F.linear(x, gru.weight_ih_l0, gru.bias_ih_l0).unbind(1):
-            if v.bug("state_detached"):
-                state = state.detach()
-            r, z, n = projected.chunk(3, -1)
-            hr, hz, hn = F.linear(state, gru.weight_hh_l0, gru.bias_hh_l0).chunk(3, -1)
-            reset = F.hardsigmoid(r + hr) if v.bug("hard_sigmoid") else (r + hr).sigmoid()
-            keep = (z + hz + (1 if v.bug("forget_bias") else 0)).sigmoid()
-            new = (reset * (n + hn) if v.bug("reset_placement") else n + reset * hn).tanh()
-            state = (1 - keep) * new + keep * state
+        if not self.v.alt("unrolled"):
+            return self.rnn(x)[0]
+        ahead, behind = self.rnn.all_weights
+        back = self.unroll(x.flip(1), *behind)
+        if not self.v.bug("not_flipped_back", at=r"torch\.cat\("):
+            back = back.flip(1)
+        return torch.cat([self.unroll(x, *ahead), back], -1)
+
+    def unroll(self, x, of_input, of_state, bias, state_bias):
+        v, states = self.v, []
+        state = x.new_full((len(x), 8), 0.01 if v.bug("initial_state", at="of_state") else 0)
+        for step in x.unbind(1):
+            carried = F.linear(state, of_state, None if v.bug("one_bias") else state_bias)
+            state = (F.linear(step, of_input, bias) + carried).tanh()
             states.append(state)
         return torch.stack(states, 1)
 
 
-class StateSpace(Sequence):
+class Retention(Network):
     def __init__(self, v):
-        super().__init__()
-        self.v = v
-        self.conv = nn.Conv1d(CLASSES, CLASSES, 3, groups=CLASSES)
-        self.rate = nn.Linear(CLASSES, CLASSES)
+        super().__init__(v)
+        self.project = nn.Linear(CLASSES, 3 * CLASSES)
 
     def forward(self, x):
-        v = self.v
-        padded = F.pad(x.mT, (1, 1) if v.bug("sees_future") else (2, 0))
-        if v.alt("windows"):
-            taps = self.conv.weight.flip(-1) if v.bug("taps_reversed") else self.conv.weight
-            x = ((padded.unfold(-1, 3, 1) * taps).sum(-1) + self.conv.bias[:, None]).mT
-        else:
-            x = self.conv(padded).mT
-        rate = F.softplus(self.rate(x).float(), threshold=1 if v.bug("threshold") else 20)
-        if v.alt("parallel_scan"):
-            total = rate.cumsum(1)
-            return (x * total.exp()).cumsum(1) * (-total).exp()
-        state, states = 0, []
-        for t in range(self.tokens):
-            decay = 1 / (1 + rate[:, t]) if v.bug("euler_step") else (-rate[:, t]).exp()
-            state = state * decay + x[:, t]
-            states.append(state)
-        return torch.stack(states, 1)
+        q, k, values = self.project(x).chunk(3, -1)
+        q, k = F.elu(q) + 1, F.relu(k) if self.v.bug("feature_map") else F.elu(k) + 1
+        mixed = self.in_chunks(q, k, values) if self.v.alt("chunks") else self.within(q, k, values)
+        return mixed / 32
+
+    def within(self, q, k, values):
+        steps = torch.arange(q.shape[1])
+        decay = (0.9 ** (steps[:, None] - steps)).tril(-1 if self.v.bug("no_diagonal") else 0)
+        return (q @ k.mT * decay.to(q.dtype)) @ values
+
+    def in_chunks(self, q, k, values):
+        v, steps = self.v, torch.arange(4)[:, None]
+        state, outputs = q.new_zeros(len(q), CLASSES, CLASSES), []
+        for a, b, c in zip(q.chunk(2, 1), k.chunk(2, 1), values.chunk(2, 1), strict=True):
+            since = 0.9 ** (steps if v.bug("decay_off_by_one") else steps + 1)
+            outputs.append(self.within(a, b, c) + (a * since.to(a.dtype)) @ state)
+            until = (0.9 * v.off("state_decay")) ** (3 - steps)
+            state = state * 0.9**4 + (b * until.to(b.dtype)).mT @ c
+        return torch.cat(outputs, 1)
 
 
-class GroupedQueries(Sequence):
+class CrossAttention(Network):
     def __init__(self, v):
-        super().__init__()
-        self.v, self.project = v, nn.Linear(CLASSES, 32)
+        super().__init__(v)
+        self.attention = nn.MultiheadAttention(CLASSES, 4, batch_first=True)
+        self.memory = nn.Parameter(torch.randn(5, CLASSES))
+        nn.init.normal_(self.attention.in_proj_bias, std=0.2)
 
     def forward(self, x):
-        v = self.v
-        q, k, values = self.project(x).unflatten(-1, (8, 4)).transpose(1, 2).split([4, 2, 2], 1)
-        index = torch.arange(self.tokens)
-        gaps = index[:, None] - index
-        slopes = 2.0 ** -(torch.arange(4) + (0 if v.bug("alibi_slopes") else 1))
-        outside = (gaps < 0) | (gaps > 3 if v.bug("window_off_by_one") else gaps >= 3)
-        bias = (-slopes[:, None, None] * gaps).masked_fill(outside, -8 if v.bug("weak") else -1e4)
-        if v.alt("repeated_heads"):
-            k = k.repeat(1, 2, 1, 1) if v.bug("heads_tiled") else k.repeat_interleave(2, 1)
-            weights = (q @ k.mT / 2 + bias).softmax(-1).to(q.dtype)
-            mixed = weights @ values.repeat_interleave(2, 1)
+        v, module, memory = self.v, self.attention, self.memory.expand(len(x), -1, -1)
+        if not v.alt("own_attention"):
+            return x + module(x, memory, memory, need_weights=v.alt("need_weights"))[0]
+        weights, biases = module.in_proj_weight.chunk(3), module.in_proj_bias.chunk(3)
+        q = F.linear(x, weights[0], biases[0])
+        k = F.linear(memory, weights[1], biases[1])
+        values = F.linear(memory, weights[2], biases[1 if v.bug("bias_of_keys") else 2])
+        q, k, values = (each.unflatten(-1, (4, 4)) for each in (q, k, values))
+        scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / (4 if v.bug("scaled_by_width") else 2)
+        if v.bug("softmax_plus_one"):
+            shares = F.pad(scores, (0, 1)).softmax(-1)[..., :-1]
         else:
-            mixed = F.scaled_dot_product_attention(q, k, values, bias.to(q.dtype), enable_gqa=True)
-        return mixed.transpose(1, 2).flatten(2)
+            shares = scores.softmax(-1)
+        return x + module.out_proj(torch.einsum("bhqk,bkhd->bqhd", shares, values).flatten(2))
 
 
-class Graph(Sequence):
-    def __init__(self, v):
-        super().__init__()
-        self.v, self.linear = v, nn.Linear(CLASSES, CLASSES)
-        self.register_buffer("edges", torch.randint(self.tokens, (2, 14)))
-
-    def forward(self, x):
-        v, (source, target) = self.v, self.edges
-        degree = torch.bincount(source if v.bug("out_degree") else target, minlength=self.tokens)
-        x = self.linear(x)
-        if v.alt("adjacency"):
-            matrix, ones = x.new_zeros(self.tokens, self.tokens), x.new_ones(len(source))
-            matrix.index_put_((target, source), ones, accumulate=not v.bug("duplicate_edges"))
-            total = matrix @ x
-        else:
-            total = torch.zeros_like(x).index_add(1, target, x[:, source])
-        if not v.bug("no_self_loops"):
-            total = total + x
-        return F.elu(total / (degree[:, None] + 1))
-
-
-class Upsampler(nn.Module):
+class UNet(Network):
     tokens = 16
 
     def __init__(self, v):
-        super().__init__()
-        self.v, self.conv = v, nn.Conv2d(3, 4 * CLASSES, 3, padding=1)
+        super().__init__(v)
+        self.first, self.down = nn.Conv2d(2, 4, 3, padding=1), nn.Conv2d(4, 8, 3, 2)
+        self.up, self.last = nn.ConvTranspose2d(8, 4, 2, 2), nn.Conv2d(8, CLASSES, 1)
 
     def inputs(self):
-        return torch.randn(BATCH, 3, 4, 4)
+        return torch.randn(BATCH, 2, 4, 4)
 
     def forward(self, x):
         v = self.v
-        x = F.max_pool2d(x, 2) if v.bug("max_pool") else F.avg_pool2d(x, 2)
-        if v.alt("im2col"):
-            columns = F.unfold(x, 3, padding=1)
-            x = (self.conv.weight.flatten(1) @ columns + self.conv.bias[:, None]).unflatten(
-                2, (2, 2)
-            )
+        skip = F.hardswish(self.first(x))
+        low = self.down(F.pad(skip, (1, 0, 1, 0) if v.bug("padded_before") else (0, 1, 0, 1)))
+        if v.alt("shuffled_upsampling"):
+            kernel = self.up.weight.mT if v.bug("kernel_transposed") else self.up.weight
+            high = F.pixel_shuffle(F.conv2d(low, kernel.flatten(1).T[..., None, None]), 2)
+            high = high + self.up.bias[:, None, None]
         else:
-            x = self.conv(x)
-        if v.alt("instance_norm"):
-            groups = x.reshape(len(x), 4, -1)
-            x = F.instance_norm(groups, eps=1e-5).view(x.shape)
-        else:
-            x = F.group_norm(x, 8 if v.bug("groups") else 4, eps=1e-6 if v.bug("epsilon") else 1e-5)
-        return F.pixel_shuffle(F.mish(x), 2).flatten(2).mT
+            high = self.up(low)
+        if v.alt("two_convolutions"):
+            left, right = self.last.weight.chunk(2, 1)
+            return (F.conv2d(high, left, self.last.bias) + F.conv2d(skip, right)).flatten(2).mT
+        both = torch.cat([skip, high] if v.bug("skip_first") else [high, skip], 1)
+        return self.last(both).flatten(2).mT
 
 
-PROGRAMS = [
-    program(lambda v, model=model: of_model(v, model), model)
-    for model in (Recurrent, StateSpace, GroupedQueries, Graph, Upsampler)
-]
+class ShiftedWindows(Network):
+    def __init__(self, v):
+        super().__init__(v)
+        self.mix, self.table = nn.Linear(CLASSES, CLASSES), nn.Parameter(torch.randn(7) / 2)
+
+    def forward(self, x):
+        v, index = self.v, torch.arange(4)
+        shifted = torch.cat([x[:, 1:], x[:, :1]], 1) if v.alt("sliced") else x.roll(-1, 1)
+        windows = self.mix(shifted).unflatten(1, (2, 4))
+        gaps = index - index[:, None] if v.bug("bias_mirrored") else index[:, None] - index
+        scores = windows @ windows.mT / 4 + self.table[gaps + 3]
+        mixed = (scores.softmax(-1) @ windows).flatten(1, 2)
+        return x + mixed.roll(-1 if v.bug("rolled_the_same_way") else 1, 1)
+
+
+class Modulated(Network):
+    """A block of a diffusion transformer, with classifier-free guidance."""
+
+    def __init__(self, v):
+        super().__init__(v)
+        self.modulation, self.linear = nn.Linear(4, 3 * CLASSES), nn.Linear(CLASSES, CLASSES)
+        self.conditions = nn.Parameter(torch.randn(2, 1, 1, 4))
+
+    def block(self, x, condition):
+        v = self.v
+        shift, scale, gate = self.modulation(F.silu(condition)).chunk(3, -1)
+        if v.bug("shift_and_scale_swapped", at=r"1 \+ scale"):
+            shift, scale = scale, shift
+        normal = F.layer_norm(x, x.shape[-2:] if v.bug("norm_over_tokens") else x.shape[-1:])
+        if v.alt("addcmul"):
+            return torch.addcmul(x, gate, self.linear(normal * (1 + scale) + shift))
+        return x + gate * self.linear(normal * (1 + scale) + shift)
+
+    def forward(self, x):
+        v = self.v
+        if v.alt("both_at_once"):
+            free, guided = self.block(x.expand(2, *x.shape), self.conditions)
+        else:
+            free, guided = (self.block(x, each) for each in self.conditions)
+        return (guided if v.bug("guided_base") else free) + 2 * v.off("guidance") * (guided - free)
+
+
+class Recommender(Network):
+    tokens = 3
+
+    def __init__(self, v):
+        super().__init__(v)
+        self.table, self.top = nn.Embedding(20, 8), nn.Linear(11, CLASSES)
+
+    def inputs(self):
+        ids = torch.randint(1, 20, (BATCH, self.tokens, 4))
+        return ids.masked_fill(torch.rand(ids.shape) < torch.tensor([0, 0.1, 0.3, 0.5]), 0)
+
+    def forward(self, ids):
+        v, weight = self.v, self.table.weight
+        if v.alt("embedding_bag"):
+            ignored = None if v.bug("padding_in_bag", at="F.embedding_bag") else 0
+            bags = F.embedding_bag(ids.flatten(0, 1), weight, mode="mean", padding_idx=ignored)
+            bags = bags.view(len(ids), 3, 8)
+        else:
+            present = (ids > 0)[..., None]
+            count = present.sum(2) + (1 if v.bug("smoothed_count") else 0)
+            bags = (self.table(ids) * present).sum(2) / count
+        products = bags @ bags.mT
+        return self.top(torch.cat([bags, products.triu() if v.bug("upper_half") else products], -1))
+
+
+class Dilated(Network):
+    def __init__(self, v):
+        super().__init__(v)
+        self.direction = nn.Parameter(torch.randn(2 * CLASSES, CLASSES, 2))
+        self.length = nn.Parameter(torch.rand(2 * CLASSES, 1, 1) + 0.5)
+
+    def forward(self, x):
+        v = self.v
+        if v.alt("normalize"):
+            unit = F.normalize(self.direction.flatten(1)).view_as(self.direction)
+        else:
+            norm = self.direction.square().sum((1, 2), keepdim=True).sqrt()
+            unit = self.direction / (norm.detach() if v.bug("norm_detached", at="sqrt") else norm)
+        padded = F.pad(x.mT, (2, 0), mode="circular" if v.bug("wraps") else "constant")
+        both = F.conv1d(padded, unit * self.length, dilation=2)
+        if v.alt("glu"):
+            return x + F.glu(both, 1).mT
+        return x + (both[:, :CLASSES] * both[:, CLASSES:].sigmoid()).mT
+
+
+_MODELS = Bidirectional, Retention, CrossAttention, UNet, ShiftedWindows, Modulated, Recommender
+PROGRAMS = [program(lambda v, each=each: of_model(v, each), each) for each in (*_MODELS, Dilated)]

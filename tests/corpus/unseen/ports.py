@@ -1,60 +1,129 @@
-"""Rewrites within NumPy and within JAX."""
+"""Ports from PyTorch to JAX and to NumPy, and rewrites within each."""
 
 import jax
 import numpy as np
+import torch
 from jax import numpy as jnp
+from torch.nn import functional as F
 
 from tests.corpus.seen.ports import to_numpy
 from tests.corpus.variant import program
 
+PLAIN = ("float32", "bfloat16", "float16")
 
-def numpy_ridge(v):
-    x, y = to_numpy(v.randn(40, 6, mean=0.5)), to_numpy(v.randn(40))
+
+def _in_jax(v, function, tensors):
+    arrays = [jnp.asarray(to_numpy(each)) for each in tensors]
+    function = jax.jit(function) if v.alt("jit") else function
+    return lambda: function(*arrays)
+
+
+def jax_attention(v):
+    def original(q, k, values):
+        return F.scaled_dot_product_attention(q, k, values, is_causal=True)
+
+    def port(q, k, values):
+        scores = jnp.einsum("hqd,hkd->hqk", q, k) * (8**-0.5 * v.off("scale"))
+        allowed = jnp.tri(6, dtype=bool)
+        if v.bug("mask_multiplies"):
+            scores = scores * allowed
+        else:
+            scores = jnp.where(allowed, scores, -1e4)
+        return jax.nn.softmax(scores) @ values
+
+    tensors = [v.randn(2, 6, 8) for _ in range(3)]
+    return _in_jax(v, port, tensors) if v.alt("jax") else lambda: original(*tensors)
+
+
+def jax_convolution(v):
+    def original(x, kernel):
+        return F.leaky_relu(F.conv2d(x, kernel, stride=2, padding=1), 0.2).mean((2, 3))
+
+    def port(x, kernel):
+        padding = "SAME" if v.bug("same_padding", at=r"lax\.conv") else [(1, 1), (1, 1)]
+        maps = jax.lax.conv_general_dilated(x, kernel, (2, 2), padding)
+        maps = jax.nn.leaky_relu(maps) if v.bug("default_slope") else jax.nn.leaky_relu(maps, 0.2)
+        return maps.mean((2, 3))
+
+    tensors = v.randn(3, 2, 6, 6), v.randn(4, 2, 3, 3, scale=0.3)
+    return _in_jax(v, port, tensors) if v.alt("jax") else lambda: original(*tensors)
+
+
+def jax_recurrence(v):
+    def states(gates, inputs):
+        keep = jax.nn.sigmoid(gates)
+        added = inputs if v.bug("input_not_gated", at=r"\+ (new|x)") else (1 - keep) * inputs
+        if v.alt("associative"):
+            return jax.lax.associative_scan(combine, (keep, added))[1]
+        return jax.lax.scan(step, jnp.zeros_like(inputs[0]), (keep, added))[1]
+
+    def combine(before, after):
+        (kept, old), (keep, new) = before, after
+        return kept * keep, old * (kept if v.bug("earlier_gate") else keep) + new
+
+    def step(state, pair):
+        keep, x = pair
+        state = state * keep + x
+        return state, state
+
+    def gradients(gates, inputs):
+        return jax.grad(lambda *both: jnp.square(states(*both)).sum(), (0, 1))(gates, inputs)
+
+    function = states if v.pick("phase", "forward", "backward") == "forward" else gradients
+    return _in_jax(v, function, [v.randn(4, 6), v.randn(4, 6)])
+
+
+def jax_interest(v):
+    def growth(rates):
+        wide = rates.astype(jnp.promote_types(rates.dtype, jnp.float32))
+        if v.loses("one_plus_small"):
+            return jnp.log(1 + rates).sum(-1)
+        logarithms = 2 * jnp.arctanh(wide / (2 + wide)) if v.alt("arctanh") else jnp.log1p(wide)
+        return logarithms.sum(-1).astype(rates.dtype)
+
+    return _in_jax(v, growth, [v.randn(6, 10, scale=5e-4, mean=2e-3)])
+
+
+def numpy_backward(v):
+    tensors = v.randn(10, 6), v.randn(6, 8, scale=0.5), v.randn(8, 4, scale=0.5)
+    labels = torch.randint(4, (10,))
+
+    def original():
+        x, *weights = (each.detach().requires_grad_() for each in tensors)
+        loss = F.cross_entropy((x @ weights[0]).tanh() @ weights[1], labels)
+        return [each.numpy() for each in torch.autograd.grad(loss, weights)]
+
+    def port(x, first, second, labels):
+        hidden = np.tanh(x @ first)
+        weights = np.exp(hidden @ second)
+        error = weights / weights.sum(1, keepdims=True) - np.eye(4, dtype=x.dtype)[labels]
+        error = error / (9 if v.bug("count") else 10)
+        slope = 1 - (np.abs(hidden) if v.bug("derivative") else hidden**2)
+        return [x.T @ (error @ second.T * slope), hidden.T @ error]
+
+    arrays = [*map(to_numpy, tensors), labels.numpy()]
+    return (lambda: port(*arrays)) if v.alt("numpy") else original
+
+
+def numpy_smoothing(v):
+    signal = to_numpy(v.randn(50, mean=1))
 
     def run():
-        centered = x - (x.mean() if v.bug("mean_axis") else x.mean(0))
-        if v.alt("blocks"):
-            gram = sum(block.T @ block for block in np.split(centered, 4))
-        else:
-            gram = centered.T @ centered
-        gram = gram + np.eye(6, dtype=x.dtype) * (2 * v.off("penalty"))
-        moment = centered.T @ y
-        return np.linalg.inv(gram) @ moment if v.alt("inverse") else np.linalg.solve(gram, moment)
+        offsets = np.arange(-3, 4, dtype=signal.dtype)
+        taps = np.exp(-(offsets**2) / (4.5 * v.off("width")))
+        padded = np.pad(signal, 3, mode="symmetric" if v.bug("edge_repeated") else "reflect")
+        if v.alt("windows"):
+            return np.lib.stride_tricks.sliding_window_view(padded, 7) @ taps / taps.sum()
+        return np.convolve(padded, taps / taps.sum(), "valid")
 
     return run
 
 
-def jax_training(v):
-    shapes = (8, 6), (8, 3), (6, 3)
-    x, y, start = (jnp.asarray(to_numpy(v.randn(*shape, scale=0.5))) for shape in shapes)
-
-    def loss(weight, x, y):
-        hidden = x @ weight
-        gate = jax.nn.sigmoid(hidden * v.factor if v.bug("steeper_gate") else hidden)
-        if v.bug("stop_gradient", at=r"hidden \* gate"):
-            gate = jax.lax.stop_gradient(gate)
-        return jnp.square(hidden * gate - y).mean()
-
-    def step(weight, _=None):
-        if v.alt("per_sample"):
-            each = jax.vmap(jax.grad(loss), (None, 0, 0))(weight, x, y)
-            gradient = each.sum(0) / (7 if v.bug("count") else 8)
-        else:
-            gradient = jax.grad(loss)(weight, x, y)
-        return weight - 0.5 * v.off("learning_rate") * gradient, None
-
-    def train(weight):
-        if v.alt("scan"):
-            return jax.lax.scan(step, weight, length=3)[0]
-        for _ in range(3):
-            weight, _ = step(weight)
-        return weight
-
-    function = jax.jit(train) if v.alt("jit") else train
-    return lambda: function(start)
-
-
 PROGRAMS = [
-    program(numpy_ridge, precisions=("float32",), has_exact_values=False),
-    program(jax_training, precisions=("float32", "bfloat16", "float16")),
+    *(program(each, precisions=PLAIN) for each in (jax_attention, jax_convolution)),
+    *(program(each, precisions=PLAIN) for each in (jax_recurrence, jax_interest)),
+    *(
+        program(each, precisions=("float32",), has_exact_values=False)
+        for each in (numpy_backward, numpy_smoothing)
+    ),
 ]
