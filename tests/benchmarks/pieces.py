@@ -1,0 +1,68 @@
+"""How long it takes to compare tokens that were decoded through a cache with a whole pass."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from tests.benchmarks.row import Row, interleaved
+
+PROMPT = 8
+
+
+def rows(root: Path) -> Iterator[Row]:
+    if not all(map(find_spec, ("torch", "transformers"))):
+        yield Row("pieces", "", None, 0, "needs PyTorch and transformers")
+        return
+    import torch
+    import transformers
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=4096,
+        hidden_size=256,
+        intermediate_size=768,
+        num_hidden_layers=12,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+    )
+    model = transformers.LlamaForCausalLM(config).bfloat16().eval().requires_grad_(False)
+    for kind, is_faulty in ("sound", False), ("faulty", True):
+        plain, ours = interleaved(*_calls(model, 64, is_faulty), rounds=3)
+        work, detail = f"comparing 64 decoded tokens, {kind}", f"{ours:.1f} s, {plain:.2f} s"
+        yield Row(work, "the two plain calls", ours / plain, 10, detail)
+        plain_longer, longer = interleaved(*_calls(model, 640, is_faulty), rounds=1)
+        detail = f"{longer:.1f} s; the plain calls grow {plain_longer / plain:.1f} times"
+        yield Row(f"comparing 640 decoded tokens, {kind}", "64 tokens", longer / ours, 12, detail)
+
+
+def _calls(model, tokens: int, is_faulty: bool):
+    """Return what runs both sides plainly, and what compares them."""
+    import torch
+
+    from pytest_gpudet import assert_equivalent
+
+    ids = torch.randint(model.config.vocab_size, (1, PROMPT + tokens))
+
+    def whole():
+        return model(ids).logits
+
+    def decoded():
+        output = model(ids[:, :PROMPT], use_cache=True)
+        cache, logits = output.past_key_values, [output.logits]
+        for t in range(PROMPT, PROMPT + tokens):
+            position = torch.tensor([[t + (is_faulty and t >= tokens // 2)]])
+            output = model(ids[:, t : t + 1], position_ids=position, past_key_values=cache)
+            logits.append(output.logits)
+        return torch.cat(logits, 1)
+
+    def compare():
+        passed = False
+        with suppress(AssertionError):
+            assert_equivalent(whole, decoded)
+            passed = True
+        if passed == is_faulty:
+            raise RuntimeError("the decoded tokens were misjudged")
+
+    return lambda: (whole(), decoded()), compare
