@@ -39,12 +39,16 @@ class Case(NamedTuple):
 class Pair(NamedTuple):
     a: Callable[[], object]
     b: Callable[[], object]  # has the fault, if there is one
-    precisions: tuple[str, str]
+    variants: tuple[Variant, Variant]
     size: float  # the relative L2 distance between the exact results
     errors: tuple[float, float]  # of each side, against its exact results
     peer_passes: bool  # the verdict of PyTorch's `same()`, given a's exact results
     description: str
     index: list[int] | None  # of the first row that differs, in the first result that differs
+
+    @property
+    def precisions(self):
+        return [each.precision for each in self.variants]
 
 
 def cases(half):
@@ -88,7 +92,7 @@ def _checked(case, a, b):
     # Inputs in two precisions are roundings of the same float32 ones, which count as exact.
     inputs = a.precision if a.precision == b.precision else "float32"
     exact_a, exact_b = (replace(v, precision=inputs, exact=True) for v in (a, b))
-    truth_a, truth_b = _results(program, exact_a), _results(program, exact_b)
+    truth_a, truth_b = results(program, exact_a), results(program, exact_b)
     size = distance(truth_a, truth_b)
     same_rewrites = (a.precision, exact_a.rewrites) == (b.precision, exact_b.rewrites)
     if same_rewrites and not fault and not program.cuts:
@@ -96,17 +100,17 @@ def _checked(case, a, b):
     changes_values = fault and not fault.loses_digits
     if changes_values and size < SOUND:
         raise Unsuitable("the fault has no effect")
-    cured = _results(program, replace(exact_b, fault=None)) if changes_values else truth_b
+    cured = results(program, replace(exact_b, fault=None)) if changes_values else truth_b
     if (apart := distance(truth_a, cured)) >= SOUND:
         raise ValueError(f"The rewrites of {case.id} are {apart:.1e} apart: {exact_a}, {exact_b}")
-    real_a, real_b = _results(program, a), _results(program, b)
+    real_a, real_b = results(program, a), results(program, b)
     errors = distance(truth_a, real_a), distance(truth_b, real_b)
     if math.isinf(errors[0]) or (not fault and math.isinf(errors[1])):
         raise Unsuitable("sound code overflowed")
     if (fault or program.cuts) and a.precision == b.precision and not distance(real_a, real_b):
         raise Unsuitable("the results have the same bits, and that passes by definition")
     if fault and fault.loses_digits:
-        cured_error = distance(truth_b, _results(program, replace(b, fault=None)))
+        cured_error = distance(truth_b, results(program, replace(b, fault=None)))
         unit = max(torch.finfo(_ROUNDS_TO[v.precision]).eps for v in (a, b)) / 4
         if errors[1] <= LOST * max(errors[0], cured_error, unit):
             raise Unsuitable("the fault loses too few digits")
@@ -115,8 +119,7 @@ def _checked(case, a, b):
     description = "{}\na: {}\nb: {}".format(b.picks, *sides)
     functions = _prepared(program, a), _prepared(program, b)
     index = _first_row(truth_a, truth_b, program.row_dimensions)
-    precisions = a.precision, b.precision
-    return Pair(*functions, precisions, size, errors, peer_passes, description, index)
+    return Pair(*functions, (a, b), size, errors, peer_passes, description, index)
 
 
 def _first_row(a, b, row_dimensions):
@@ -133,12 +136,12 @@ def _prepared(program, variant):
     return program.prepare(variant)
 
 
-def _results(program, variant):
+def results(program, variant):
     with jax.enable_x64(variant.exact):
         function = _prepared(program, variant)
         with _Float64() if variant.exact else nullcontext():
-            results = function()
-    return [_tensor(each) for each in tree_leaves(results)]
+            values = function()
+    return [_tensor(each) for each in tree_leaves(values)]
 
 
 def _tensor(value):
