@@ -43,7 +43,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.corpus", description=__doc__)
     add = parser.add_argument
     add("patterns", nargs="*", help="ids or kinds, such as seen-41, 'decoder.*' or '*.sound'")
-    add("--half", choices=["seen", "retired", "unseen", "pieces"], default="seen")
+    add("--half", choices=["seen", "retired", "unseen", "pieces", "unseen_pieces"], default="seen")
     add("--first", type=int, metavar="N", help="only the first N pairs of those chosen")
     add("--shard", default="0/1", metavar="K/N", help="only the Kth of N shares, from 0")
     add("--list", action="store_true", help="list the pairs, and run nothing")
