@@ -4,21 +4,26 @@ import html
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
+from itertools import groupby
 from typing import Any
 
-from pytest_gpudet._comparing.parting import Parting
+import numpy as np
+
+from pytest_gpudet._comparing.parting import LayerRows, Parting
 from pytest_gpudet._devices.environment import flat
 from pytest_gpudet._diagnosis.diagnosis import Source
 from pytest_gpudet._report import margins, summary, text
 from pytest_gpudet._report import parting as parting_words
 from pytest_gpudet._report.groups import Group, grouped
 from pytest_gpudet._report.html.curves import distance_chart
-from pytest_gpudet._report.html.pictures import heat_map, margin_bars, rate_bar
+from pytest_gpudet._report.html.pictures import heat_map, margin_bars, rate_bar, token_strip
 from pytest_gpudet._report.result import Result
 from pytest_gpudet._report.words import HIDDEN, ON_HIDDEN, counted, printable
 
 _FEW_GROUPS = 3  # more are folded, so that they can all be seen at once
 _MARGINS_DRAWN = 30  # or as many as are at risk
+_STRIPS_SHOWN = 24  # The others are folded.
+_STRIPS_BEFORE = 4  # of those, before the first in which a token differs
 
 
 class _Markup(str):
@@ -52,7 +57,7 @@ def page(base_seed: int, environment: Mapping[str, Any], results: Sequence[Resul
         *_rounded(results),
         *_margins(results),
         *_names("Known offenders that differed", known),
-        *_names("Tests with no values, of which only outcomes were compared", empty),
+        *_names("Tests that recorded no values, so only pass or fail was compared", empty),
         *_names("Values that were left out", left_out),
         _tag("details.card", _tag("summary", "Environment"), _tag("table", *rows)),
     )
@@ -150,17 +155,18 @@ def _source(source: Source) -> _Markup:
 
 
 def _parting(parting: Parting, verdict: str | None = None) -> _Markup:
-    """Shows where two different runs part: in words, as a curve, and as both stacks."""
+    """Show where two runs diverge: in words, token by token, as a curve, and as both stacks."""
     parts: list[str] = [_tag("p", verdict or parting_words.verdict(parting))]
     title, *details = parting_words.place_lines(parting) or [""]
     parts.append(_tag("h4", title))
     for line in map(str.strip, details):
         parts.append(_tag("pre", parting.text) if line == f"| {parting.text}" else _tag("p", line))
+    parts += _tokens(parting.rows)
     if len(parting.curve) > 1:
-        what = "parameters" if parting.axis == "step" else "arrays"
+        what = "parameters" if parting.axis == "step" else "op outputs"
         caption = (
-            f"The relative L2 distance between the two runs' {what}. Rounding "
-            "explains what lies in the shaded band."
+            f"The relative L2 error between the two runs' {what}. Rounding can "
+            "explain an error inside the shaded band."
         )
         parts.append(
             _tag("figure.wide", _Markup(distance_chart(parting)), _tag("figcaption", caption))
@@ -170,9 +176,46 @@ def _parting(parting: Parting, verdict: str | None = None) -> _Markup:
         if place.stack:
             lines = (_tag("b", each) if each == place.where else each for each in place.stack)
             stacks.append(
-                _tag("div", _tag("h4", f"{name}: {place.op or 'below'}"), _list("ol", lines))
+                _tag("div", _tag("h4", f"{name}: {place.op or 'no op'}"), _list("ol", lines))
             )
     return _tag("div.source", *parts, _tag("div.stacks", *stacks))
+
+
+def _tokens(layers: Sequence[LayerRows]) -> Iterator[str]:
+    """Draw which tokens differ after each module. Consecutive modules that match share a strip."""
+    alike = groupby((x for x in layers if x.states), key=lambda each: (each.shape, each.states))
+    groups = [list(group) for _, group in alike]
+    if not groups:
+        return
+    first = next((n for n, group in enumerate(groups) if "x" in group[0].states), 0)
+    start = max(min(first - _STRIPS_BEFORE, len(groups) - _STRIPS_SHOWN), 0)
+    strips, end = [_strip(group) for group in groups], start + _STRIPS_SHOWN
+    parts = [*_folded("Earlier modules", strips[:start]), *strips[start:end]]
+    parts += _folded("Later modules", strips[end:])
+    caption = (
+        "The tokens of each module's output, sample after sample, in the order in which the "
+        "modules ran. Red tokens differ from the other run, and grey ones agree. Blank ones, "
+        "such as padding, were not compared."
+    )
+    yield _tag("figure.tokens", *parts, _tag("figcaption", caption))
+
+
+def _folded(title: str, parts: Sequence[str]) -> list[str]:
+    return [_tag("details.more", _tag("summary", title), *parts)] if parts else []
+
+
+def _strip(layers: Sequence[LayerRows]) -> _Markup:
+    (module, shape, states), *others = layers
+    name = [module]
+    if others:
+        name.append(_tag("span.quiet", f" and {len(others):,} more", title=others[-1].module))
+    differing, agreeing = states.count("x"), states.count("=")
+    count = f"{agreeing:,} agree" if agreeing else "not compared"
+    if differing:
+        first = [int(each) for each in np.unravel_index(states.index("x"), shape or (1,))]
+        count = f"{differing:,} of {differing + agreeing:,} differ, first {first}"
+    picture = _Markup(token_strip(shape, states))
+    return _tag("div.strip", _tag("code", *name), picture, _tag("span.quiet", count))
 
 
 def _figures(result: Result) -> Iterator[str]:
@@ -181,8 +224,8 @@ def _figures(result: Result) -> Iterator[str]:
     arrays = (each for each in differences if each.cells and each.shape)
     if pictured := max(arrays, key=lambda each: min(len(each.shape), 2), default=None):
         caption = (
-            f"Where {pictured.key} {list(pictured.shape)} differs. The last axis runs across; a "
-            "stronger colour is a larger share."
+            f"Where {pictured.key} {list(pictured.shape)} differs. The last axis is horizontal. "
+            "The stronger the colour, the more elements differ."
         )
         yield _tag("figure", _Markup(heat_map(pictured.cells)), _tag("figcaption", caption))
     same, others, rates = result.same_seed, result.other_seeds, []
@@ -196,5 +239,5 @@ def _figures(result: Result) -> Iterator[str]:
 
 
 def _rate(failures: int, runs: int, what: str) -> _Markup:
-    caption = f"{failures:,} of {runs:,} {what} failed, with the 95% interval"
+    caption = f"{failures:,} of {runs:,} {what} failed. The bar is the 95% confidence interval."
     return _tag("figure", _Markup(rate_bar(failures, runs)), _tag("figcaption", caption))

@@ -10,7 +10,7 @@ _GAP = 22  # between the lowest power of ten and the row for equal bits
 
 
 def distance_chart(parting: Parting) -> str:
-    """The scale is logarithmic, above a row for equal bits. Only numbers go into the markup."""
+    """Draw on a logarithmic scale, above a row for equal bits. No user's text goes into this."""
     points = parting.curve
     sizes = [x for point in points for x in (point.distance, point.limit) if x > 0] or [1.0]
     low = max(math.floor(math.log10(min(sizes))), -17)
@@ -39,13 +39,13 @@ def distance_chart(parting: Parting) -> str:
         parts.append(f'<path class="grid" d="M{_LEFT} {y(10.0**power):.0f}H{right}"/>')
         parts.append(text(_LEFT - 6, y(10.0**power) + 4, f"1e{power}" if power else "1", "end"))
     parts.append(f'<path class="axis" d="M{_LEFT} {floor}H{right}"/>')
-    parts.append(text(_LEFT - 6, floor + 4, "same", "end"))
+    parts.append(text(_LEFT - 6, floor + 4, "equal", "end"))
     parts.append(text(_LEFT, _HEIGHT - 6, f"{parting.axis} {first:,}", "start"))
     parts.append(text(right, _HEIGHT - 6, f"{parting.axis} {last:,}", "end"))
     parts.append(f'<path class="apart" d="M{line}"/>')
     for position in marked:
         is_late = x(position) > _WIDTH / 2
-        words = "they part here" if parting.verdict == "differs" else "the first bit"
+        words = "the runs diverge" if parting.verdict == "differs" else "first differing bit"
         parts.append(f'<path class="jump" d="M{x(position):.0f} 4V{floor}"/>')
         parts.append(
             text(x(position) + (-6 if is_late else 6), 13, words, "bad end" if is_late else "bad")

@@ -3,26 +3,44 @@
 import math
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from pytest_gpudet._margins.margin import DECADES
 from pytest_gpudet._runs.rates import interval
 
 _WIDTH = 384
+_MOST_SAMPLES = 32  # More lines between samples would hide the tokens.
+
+
+def _strokes(lines: Sequence[str], mark: str, style: str) -> str:
+    """Draw the cells that hold a mark. Neighbours share a stroke, to keep the page small."""
+    strokes = "".join(
+        f"M{run.start()} {row}.5h{len(run[0])}"
+        for row, line in enumerate(lines)
+        for run in re.finditer(f"{mark}+", line)
+    )
+    return f'<path class="{style}" d="{strokes}"/>' if strokes else ""
+
+
+def token_strip(shape: Sequence[int], states: str) -> str:
+    """Draw a module's rows from left to right. A cell of several rows differs if any of them do."""
+    wide = min(len(states), _WIDTH)
+    edges = (len(states) * n // wide for n in range(wide + 1))
+    cells = "".join(max(states[start:end], key=".=x".index) for start, end in pairwise(edges))
+    samples = shape[0] if len(shape) > 1 and shape[0] <= _MOST_SAMPLES else 1
+    gaps = "".join(f"M{wide * n / samples:.1f} 0v1" for n in range(1, samples))
+    return (
+        f'<svg role="img" aria-label="The rows that differ" preserveAspectRatio="none" '
+        f'viewBox="0 0 {wide} 1">{_strokes([cells], "=", "agrees")}'
+        f'{_strokes([cells], "x", "differs")}<path class="gap" d="{gaps}"/></svg>'
+    )
 
 
 def heat_map(cells: Sequence[str]) -> str:
-    """Draw where an array differs. Equal cells in a row share a stroke, to keep the page small."""
+    """Draw where an array differs."""
     high, wide = len(cells), len(cells[0])
     side = min(_WIDTH // wide, 128 // high, 24)
-    paths = []
-    for level in "1234":
-        runs = (
-            f"M{run.start()} {row}.5h{len(run[0])}"
-            for row, digits in enumerate(cells)
-            for run in re.finditer(f"{level}+", digits)
-        )
-        if strokes := "".join(runs):
-            paths.append(f'<path class="q{level}" d="{strokes}"/>')
+    paths = (_strokes(cells, level, f"q{level}") for level in "1234")
     return (
         f'<svg class="map" role="img" aria-label="Where the runs differ" preserveAspectRatio="none"'
         f' viewBox="0 0 {wide} {high}" width="{wide * side}" height="{max(high * side, 16)}">'
