@@ -20,15 +20,15 @@ if TYPE_CHECKING:
     from pytest_gpudet._values.recorder import Values
 
 _Value = TypeVar("_Value")
-# A fair coin passes for seed-blind once in 2**63 tests. A sound function takes a few calls.
+# A fair coin seems to ignore the seed once in 2**63 tests. Most functions need only a few calls.
 _FEWEST_SEEDS, _MOST_SEEDS = 3, 64
 
 
 def record(name: str, value: _Value) -> _Value:
-    """Add a value that every run of the test must give, and return it.
+    """Record a value that must have the same bits in every run, and return it.
 
-    A name may come many times. It may be called from a wider fixture, another thread or a child
-    process. Outside a test it does nothing.
+    A name may be used many times. This also works in a module- or session-scoped fixture, in
+    another thread and in a child process. Outside a test or an audit it only returns the value.
     """
     __tracebackhide__ = True
     run = active.run
@@ -60,7 +60,7 @@ def _call_site() -> str:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed every generator, and put them back afterwards."""
+    """Seed the global generators within the block, and restore their states afterwards."""
     with closing(Seeding(check_seed(seed))):
         yield
 
@@ -80,11 +80,11 @@ def assert_equivalent(
     exact: bool = False,
     tolerance: float | None = None,
 ) -> "Parting":
-    """Fail unless `a()` and `b()` differ by no more than rounding, and say where they part.
+    """Fail unless `a()` and `b()` differ by no more than rounding, and say where they diverge.
 
-    Both start from the same generator states, and may be called again where one call cannot decide.
-    With `exact`, no bit may differ. With `tolerance`, each result's relative L2 distance must be
-    within it, whatever the cause. Returns the verdict and its figures.
+    Both start from the same generator states, and may be called more than once. With `exact`, no
+    bit may differ. With `tolerance`, the check passes if and only if each result's relative L2
+    error is within it. Returns the comparison, with the keys of `parting` as attributes.
     """
     __tracebackhide__ = True
     from pytest_gpudet._assertions.equivalence import compared
@@ -108,7 +108,7 @@ def assert_equivalent(
 
 
 def assert_respects_seed(fn: Callable[[], object]) -> None:
-    """Fail unless `fn()` follows the seed: the same bits after it, others after another."""
+    """Fail unless `fn()` repeats at one seed, varies between seeds, and varies between calls."""
     __tracebackhide__ = True
     from pytest_gpudet._values.recorder import fingerprint
 
@@ -129,20 +129,20 @@ def assert_respects_seed(fn: Callable[[], object]) -> None:
             return
     if len(outputs) == 1:
         raise AssertionError(
-            f"Another seed gave the same bits: all {_MOST_SEEDS} seeds gave one result. The "
-            "function ignores the seed, or draws nothing."
+            f"All {_MOST_SEEDS} seeds gave the same bits. The function ignores the global seed, "
+            "or draws no random numbers."
         )
     raise AssertionError(
-        "Called again without reseeding, it gave the same bits, at each of "
-        f"{_MOST_SEEDS} seeds. It does not advance its generator."
+        f"At each of {_MOST_SEEDS} seeds, a second call without reseeding gave the same bits. The "
+        "function does not advance its generator."
     )
 
 
 def assert_batch_invariant(fn: Callable[..., object], *arrays: object, axis: int = 0) -> None:
     """Fail unless each row of `fn(*arrays)` has the same bits in any batch.
 
-    That is: alone, in batches of other sizes, at another position, and beside other rows. Every
-    array is batched along `axis`.
+    Each row is tried alone, in batches of other sizes, at another position, and beside other rows.
+    Every array is batched along `axis`.
     """
     __tracebackhide__ = True
     from pytest_gpudet._assertions.batches import objection
@@ -156,14 +156,14 @@ def assert_batch_invariant(fn: Callable[..., object], *arrays: object, axis: int
         raise AssertionError(message)
     if rows.are_all_equal():
         raise ValueError(
-            "assert_batch_invariant needs rows that differ. These are all equal, so one that "
-            "leaks into another would not show"
+            "assert_batch_invariant needs rows that differ. These are all equal, so a leak "
+            "between rows would not show"
         )
 
 
 @contextmanager
 def assert_no_draws() -> Iterator[None]:
-    """Fail, naming the generator and the line, if the block advances one."""
+    """Fail if the block advances a global generator, and name the generator and the line."""
     __tracebackhide__ = True
     from pytest_gpudet._assertions.draws import FirstDraw
 

@@ -78,7 +78,7 @@ def objection(rows: Rows) -> str | None:
         f"batch {_spelled(change.first)} and then in {_spelled(change.second)}:",
         describe(change.comparison),
     ]
-    with contained("find where the batches part"):
+    with contained("find where the batches diverge"):
         lines += _located(rows, change)
     return "\n".join(lines)
 
@@ -130,24 +130,24 @@ def _first_change(rows: Rows, pairs: _Pairs) -> _Change | None:
 
 def _unsteady(change: _Change) -> str:
     return (
-        "The function gives other bits for the same batch, so nothing can be said of other "
-        f"batches. Turn dropout off, or use --gpudet-diagnose.\n\n{describe(change.comparison)}"
+        "The function gives different bits for the same batch, so batches cannot be compared. "
+        f"Turn dropout off, or use --gpudet-diagnose.\n\n{describe(change.comparison)}"
     )
 
 
 def _verdict(change: _Change, leak: _Change | None, moved: _Change | None) -> str:
     if change.is_of_shape:
         return (
-            "A row's shape follows the batch, as when the result is trimmed or padded to its "
-            "longest sequence. If that is meant, have the function pad to a fixed length, or "
-            "return a list with each row cut to its own."
+            "A row's shape depends on the batch, as when the result is padded to its longest "
+            "sequence. If that is intended, pad to a fixed length, or return a list in which each "
+            "row has its own length."
         )
     if leak:
-        return "A leak: a row's bits follow the contents of other rows."
+        return "A row's result depends on the other rows in its batch."
     what = "its position in the batch" if moved else "the size of the batch"
     if all(each.rounding for each in change.comparison.first):
-        return f"Rounding: a row's bits follow {what}, as when that decides the order of a sum."
-    return f"A row's values follow {what}, and differ by more than rounding."
+        return f"A row's result depends on {what}, but only by rounding."
+    return f"A row's result depends on {what}, by more than rounding."
 
 
 def _spelled(batch: Batch) -> str:
@@ -161,5 +161,5 @@ def _located(rows: Rows, change: _Change) -> Iterator[str]:
     place: Place | None = where_they_part(call, change.first, change.second)
     if place is not None and place.where is not None:
         where = place.where.removeprefix(os.path.join(os.getcwd(), ""))
-        yield f"\nThey part {f'in {place.op}, ' * bool(place.op)}at {where}"
+        yield f"\nThe results diverge {f'in {place.op}, ' * bool(place.op)}at {where}"
         yield from [f"  in {place.module}"] * bool(place.module)

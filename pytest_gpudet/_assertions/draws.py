@@ -20,14 +20,14 @@ class FirstDraw:
         self._line: str | None = None  # the one that is running
         self._count = 0
         self.where: str | None = None
-        self.why_unknown = "It was not in this thread's own code."
+        self.why_unknown = "The draw was not in your own code on this thread."
 
     @contextmanager
     def watching(self, frame: FrameType) -> Iterator[None]:
         """`frame` is the one that holds the block."""
         __tracebackhide__ = True
         if sys.gettrace() is not None:
-            self.why_unknown = "The line is not looked for under coverage or a debugger."
+            self.why_unknown = "The line cannot be found under coverage or a debugger."
             yield
             return
         frame.f_trace = self._on_event
@@ -49,7 +49,9 @@ class FirstDraw:
         if self._has_moved():
             self.where = self._line
         elif self._count > _MOST_LINES:
-            self.why_unknown = f"It was after the first {_MOST_LINES:,} lines that the block ran."
+            self.why_unknown = (
+                f"The draw came after the first {_MOST_LINES:,} lines that the block ran."
+            )
         else:
             own = nearest(frame.f_back if event == "return" else frame, Owner.USER)
             self._line = site_of(own) if own else None

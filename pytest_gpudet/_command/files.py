@@ -41,7 +41,7 @@ class Files:
             for store in Store.abandoned(self._folder):
                 if store.close(keep=True):
                     yield (
-                        "gpudet: an earlier audit here did not end as planned. The files that its "
+                        "gpudet: an earlier audit here was interrupted. The files that its "
                         f"program changed are in {store.folder}; see the README there."
                     )
 
@@ -108,8 +108,8 @@ class Files:
             self._undo_first = is_first
             raise CannotRun(
                 "the program failed as the disk filled up. To restore files between runs, gpudet "
-                "holds on to those that the program deletes or replaces, which takes room.\n"
-                f"Free some room and try again. {_WAY_OUT}"
+                "holds on to those that the program deletes or replaces, which takes space.\n"
+                f"Free some space and try again. {_WAY_OUT}"
             )
         if occupied := guard.occupied():
             raise CannotRun(

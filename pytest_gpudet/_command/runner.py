@@ -216,7 +216,9 @@ class ProgramRunner:
     def _check_sources(self) -> None:
         for file, state in self._sources.items() if not self.files.keep else ():
             if not look(file).is_like(state):
-                raise CannotRun(f"{file} was edited meanwhile, so the runs cannot be compared.")
+                raise CannotRun(
+                    f"{file} was edited during the audit, so the runs cannot be compared."
+                )
 
 
 class _FreshRunner(Fresh):

@@ -93,7 +93,7 @@ class Runs:
         self._has_begun = True
         self._supervisor.wait(lambda: Word.HELLO in parent.heard)
         error = parent.heard.get(Word.HELLO) or 0
-        why = "that takes Linux 5.5 or later, on x86-64 or ARM64"
+        why = "that needs Linux 5.5 or later, on x86-64 or ARM64"
         why = f"seccomp: {os.strerror(error)}" if error and sys.platform == "linux" else why
         self._files.watch(why if parent.listener is None else None)
         if self.first and self._files.guard:

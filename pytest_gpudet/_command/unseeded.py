@@ -20,17 +20,17 @@ from pytest_gpudet._values.steps import first_difference
 
 _SEEDERS = {
     "torch": "torch.manual_seed",
-    "gpuops": "gpuops.manual_seed",
+    "gpuops": "gpuops.seed",
     "cupy": "cupy.random.seed",
 }
 
 
 def note(generators: Sequence[str]) -> str:
-    """Return the remark for a user who has asked us to do the seeding."""
+    """Return the note for a user who has asked gpudet to do the seeding."""
     return (
-        f"gpudet: the program draws from {' and '.join(generators)}, which it does not seed. Each "
-        "run here got the same seed, but under `python` they may differ. To find out whether they "
-        "do, and at which line, run gpudet with no options."
+        f"gpudet: the program draws from {' and '.join(generators)}, which it does not seed. "
+        "gpudet seeded it here, but under `python` the results may differ from run to run. To "
+        "check that, run gpudet with no options."
     )
 
 

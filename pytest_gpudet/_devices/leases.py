@@ -128,7 +128,7 @@ def _finish(held: Mapping[str, tuple[LockFile, LockFile]], hand_over: Callable[[
         for device, (lock, _) in held.items():
             if not lock.is_intact():
                 problems.listener(
-                    f"The lease on {device} was broken: {lock.path} was deleted or replaced while "
+                    f"The lock on {device} was broken: {lock.path} was deleted or replaced while "
                     "it was held, so another process may have used the device meanwhile."
                 )
         if any(gate.is_taken() for _, gate in held.values()):

@@ -1,4 +1,4 @@
-"""What an experiment can show. Evidence is a kind of fact and its numbers, until it is printed."""
+"""The sentences that report what an experiment showed, and what to do about it."""
 
 import enum
 from collections.abc import Mapping
@@ -21,159 +21,193 @@ class Fact(enum.Enum):
 
     # In this process
     FOLLOWS = (
-        "The result follows {what}: two choices gave two results, {times} runs out of {times} each."
+        "Changing only {what} changed the result, and each of the two settings repeated its result "
+        "in {times} runs."
     )
     CURED = (
-        "With {what}, {runs:,} runs agree. Without, the result changed {changes:,} times in "
+        "With {what}, {runs:,} runs agree. Without that, the result changed {changes:,} times in "
         "{control:,} runs."
     )
     NEEDS_CONTENTION = (
-        "Under contention, the result changed {changes:,} times in {runs:,} runs. Without, "
-        "{control:,} runs agree."
+        "With other work running beside it, the result changed {changes:,} times in {runs:,} runs. "
+        "Without that, {control:,} runs agree."
     )
-    CHANGES_FIXTURE = (
-        "Each run changes the value of the fixture {name}, which the next run then gets."
-    )
+    CHANGES_FIXTURE = "Each run modifies the fixture {name}, and the next run sees the change."
 
-    DRAWS_IN_THREAD = "It draws from the global generator of {name}, in another thread."
-    DRAWS_BESIDE_THREAD = "It draws from the global generator of {name} while that thread runs."
+    DRAWS_IN_THREAD = "This line draws from the global generator of {name} in another thread."
+    DRAWS_BESIDE_THREAD = (
+        "This line draws from the global generator of {name} while that thread runs."
+    )
 
     # Op by op
-    REPLAYED = "{replays} replays on equal inputs gave {results} results."
+    REPLAYED = "Run {replays} times on identical inputs, this op gave {results} different results."
     HELD = (
-        "With what is named below held steady, {runs:,} runs agree. Without, the result changed "
-        "{changes:,} times in {control:,} runs."
+        "With the outputs of the ops that vary held constant, {runs:,} runs agree. Without that, "
+        "the result changed {changes:,} times in {control:,} runs."
     )
-    TWO_CAUSES = "It has two causes, {one} and {other}. With the ops that vary held steady:"
+    TWO_CAUSES = (
+        "There are two causes, {one} and {other}. The evidence below was gathered with the ops "
+        "that vary held constant."
+    )
     ONLY_COMPILED = (
-        "Tracing turns torch.compile off, and the runs then agree. So the op is in compiled code, "
-        "where it cannot be seen."
+        "The runs agree when tracing turns torch.compile off. So the op that varies is in compiled "
+        "code, where gpudet cannot see it."
     )
-    IN_GRAPH = "The test launches a CUDA graph, whose ops cannot be seen. Run it without the graph."
+    IN_GRAPH = (
+        "The code launches a CUDA graph, whose ops gpudet cannot see. Run it without the graph to "
+        "find the op."
+    )
 
-    # With a GPU's order on a CPU
-    EMULATED = "Its order was emulated; that CUDA leaves it open was {basis}."
-    PASSES_IN_OWN_ORDER = "With nothing of CUDA emulated, {runs:,} runs pass and agree."
-    CURES_ON_CUDA = "On CUDA, {setting} cures it: emulated, {runs:,} runs agree."
-    IGNORED_ON_CUDA = "On CUDA, {setting} does not cure it: emulated, and it still varies."
+    # With CUDA's order emulated on the CPU
+    EMULATED = "That CUDA does not fix this op's order was {basis}."
+    PASSES_IN_OWN_ORDER = "Without that emulation, {runs:,} runs pass and agree."
+    CURES_ON_CUDA = "On CUDA, {setting} cures it: with that setting, {runs:,} emulated runs agree."
+    IGNORED_ON_CUDA = "On CUDA, {setting} does not cure it: the emulated op still varies."
     REFUSED_ON_CUDA = (
-        "On CUDA, PyTorch has no deterministic form of this op, and "
-        "torch.use_deterministic_algorithms(True) refuses it: emulated."
+        "On CUDA, PyTorch has no deterministic implementation of this op, so "
+        "torch.use_deterministic_algorithms(True) raises an error (emulated)."
     )
 
     # Line by line
-    UNPAIRED = "Two traced runs took other paths: {steps:,} steps have no twin to be compared with."
-    REORDERS = "It gives the same items in another order."
-    GOES_THROUGH_SET = "It uses a set, and gives another result from equal inputs."
-    SET_OF_OBJECTS = "It goes through a set of objects, whose order follows their addresses."
-    FIRST_SHOWS = "The difference first shows here. It may begin in what this line uses."
+    UNPAIRED = "The two traced runs took different paths, so {steps:,} steps could not be compared."
+    REORDERS = "This line gives the same items in a different order."
+    GOES_THROUGH_SET = "This line uses a set, and gives a different result from the same inputs."
+    SET_OF_OBJECTS = "This line iterates over a set of objects, which is ordered by memory address."
+    FIRST_SHOWS = "The difference first shows here. Check what this line reads and calls."
 
-    # With streams held back
+    # With streams delayed
     STALLED = (
-        "With {side} held back, {times} runs out of {times} give another result than when each "
-        "line waits for the GPU."
+        "With {side} delayed, {times} of {times} runs give a different result than with a GPU "
+        "synchronization before each line."
     )
     STALLED_INSIDE = (
-        "With {side} held back, {times} runs out of {times} give another result. No wait between "
-        "lines cures it, so the race is within one call."
+        "With {side} delayed, {times} of {times} runs give a different result. Synchronizing "
+        "between lines does not help, so the race is inside a single call."
     )
-    TOO_EARLY = "It runs too early: a wait for the GPU before it cures the test, and one after not."
-    FREED = "It frees an array that queued work has yet to use: keeping that cures the test."
-    WAIT = "Have it wait for the other stream, or for the copy."
-    KEEP = "Keep the array until that stream has finished, or call record_stream on it."
+    TOO_EARLY = (
+        "This line runs too early: synchronizing before it removes the failure, and synchronizing "
+        "after it does not."
+    )
+    FREED = (
+        "This line frees an array that queued GPU work still needs. Keeping the array alive "
+        "removes the failure."
+    )
+    WAIT = "Make this line wait for the other stream or for the copy, for example with wait_stream."
+    KEEP = "Keep the array alive until that stream has finished, or call record_stream on it."
 
     # Under compute-sanitizer
-    SANITIZED = "compute-sanitizer's {tool} saw it."
+    SANITIZED = "compute-sanitizer's {tool} reported it."
     KERNEL_LINE = "{direction} at {line}{text}"
-    BAD_ACCESS = "Check how the kernel works out that address."
+    BAD_ACCESS = "Check how the kernel computes that address."
 
     # In fresh processes
     SAME_AS_HERE = (
-        "A fresh process gave {runs:,} different results, beginning with the same two as this one."
+        "A fresh process gave {runs:,} different results in a row, and its first two were the same "
+        "as in this process."
     )
     FOLLOWS_MALLOC = (
-        "The result follows the byte that malloc's blocks are filled with, in {runs} runs."
+        "In {runs} runs, the result depended on the byte that malloc's blocks were filled with."
     )
     CURED_IN_FRESH = (
-        "With {setting}, {runs:,} runs agree in each of two fresh processes. Without, they vary "
+        "With {setting}, {runs:,} runs agree in each of two fresh processes. Without it, they vary "
         "in both."
     )
-    PASSES_WITH = "It passes with {setting} in 5 fresh processes, and fails without in 6."
+    PASSES_WITH = "With {setting}, it passed in 5 fresh processes. Without it, it failed in 6."
     FOLLOWS_READING = (
-        "The result follows {what} as the process reads it once: two choices gave two results, in "
-        "{times} fresh processes each."
+        "The process reads {what} once. Changing only that changed the result, and each of the two "
+        "settings repeated its result in {times} fresh processes."
     )
     SAME_SEQUENCE = "Two fresh processes gave the same sequence of {runs:,} results."
     ONLY_FIRST = "In each of two fresh processes, only the first of {runs:,} runs was different."
-    FOLLOWS_HASH = "PYTHONHASHSEED={one} and {other} gave two results, in {times} processes each."
+    FOLLOWS_HASH = (
+        "PYTHONHASHSEED={one} and {other} gave different results, and each repeated its result in "
+        "{times} processes."
+    )
     PROCESSES_DIFFER = (
-        "{runs} runs agree within each process, but two fresh processes differ at one hash seed."
+        "{runs} runs agree within each process, but two fresh processes differ even with the same "
+        "PYTHONHASHSEED."
     )
     OTHER_BASE_SEEDS = "It fails at {seeds} other base seeds too."
     LUCKY_BASE_SEED = "It passes at --gpudet-seed={seed}, which changes what {consumers} drew."
-    ONLY_HERE = "It fails in this process, and passes alone in two fresh ones."
+    ONLY_HERE = "It fails in this process, but passes alone in two fresh processes."
 
     # After other tests
-    PASSES_ALONE = "In fresh processes, it passed {times} of {times} times alone, and never after:"
+    PASSES_ALONE = (
+        "In fresh processes, it passed {times} of {times} times alone, and always failed after:"
+    )
     EARLIER_TEST = "  {name}"
     EARLIER_IMPORT = "  the import of {name}"
-    LEFT_CHANGED = "Left changed: {change}"
+    LEFT_CHANGED = "This setting was left changed: {change}"
 
     # Remedies for one source
-    CURES = "{setting} cures it: tried, {runs:,} runs agree."
-    CURES_WITH_OTHER = "{setting} cures it: tried with the other cause held, {runs:,} runs agree."
-    STEADIES = "{setting} makes this op steady, but is no cure: with it, the test still {fails}."
-    OVERRIDDEN = "{setting} makes this op steady, but only if the test does not turn it off again."
-    UNTRIED = "{setting} makes this op steady, but could not be tried on a whole run."
-    LINES = "Before any op runs, add {lines}."
-    COST = "With it, a run took {cured:.3g} s here, against {plain:.3g} s without."
-    CURES_PROCESSES = "{setting} cures it: tried, {processes} fresh processes agree."
-    IGNORED = "{setting} does not cure it: tried, and it still varies."
-    REFUSED = "PyTorch has no deterministic form of this op."
-    REFUSES_OTHERS = "{setting} is no cure, since it refuses {ops}."
-    ALSO_PASSES = "The test also passes under {setting}, which lets the refused ops vary."
-    NEEDS_VARIABLE = "Under {setting}, this PyTorch raises unless the environment has {variables}."
-    RAISES = "{setting} could not be tried: the test raises {error} under it."
-    REPLACEMENT = "{name} gives the same bits every time."
-    OWN_COPY = "Give the test a copy of the fixture's value, or the fixture function scope."
+    CURES = "{setting} cures it: with that setting, {runs:,} runs agree."
+    CURES_WITH_OTHER = (
+        "{setting} cures it: with that setting and the other cause held constant, {runs:,} runs "
+        "agree."
+    )
+    STEADIES = (
+        "{setting} makes this op deterministic, but is not enough: with it, the run still {fails}."
+    )
+    OVERRIDDEN = (
+        "{setting} makes this op deterministic, but only if your code does not turn it off again."
+    )
+    UNTRIED = "{setting} makes this op deterministic, but could not be tried on a whole run."
+    LINES = "To turn it on, {lines}."
+    COST = "A run took {cured:.3g} s with it, and {plain:.3g} s without."
+    CURES_PROCESSES = "{setting} cures it: with that setting, {processes} fresh processes agree."
+    IGNORED = "{setting} does not cure it: the result still varies."
+    REFUSED = "PyTorch has no deterministic implementation of this op."
+    REFUSES_OTHERS = "{setting} is not enough, since it raises an error for {ops}."
+    ALSO_PASSES = "The run also passes with {setting}, which lets unsupported ops vary."
+    NEEDS_VARIABLE = (
+        "With {setting}, this version of PyTorch raises an error unless the environment has "
+        "{variables}."
+    )
+    RAISES = "{setting} could not be tried, since the run raises {error} with it."
+    REPLACEMENT = "{name} is a deterministic replacement for this op."
+    OWN_COPY = "Copy the fixture's value in the test, or give the fixture function scope."
     OWN_GENERATOR = (
         "Give that thread a seeded generator of its own. A lock would not fix the order of the "
         "draws."
     )
-    MAY_STAY = "It needs no change once that thread has its own."
+    MAY_STAY = "This line needs no change once that thread has its own generator."
     SEED_WORKER = (
-        "Python's random module reseeds itself from OS entropy in each forked process. Call "
-        "random.seed in the worker."
+        "Call random.seed in the worker. Python's random module reseeds itself from OS entropy in "
+        "each forked process."
     )
     KEEP_ORDER = (
-        "Use a list, or dict.fromkeys to drop duplicates. PYTHONHASHSEED does not fix this order."
+        "Use a list, or dict.fromkeys to drop duplicates. Setting PYTHONHASHSEED does not fix this "
+        "order."
     )
-    FIX_ORDER = "Put the items in a fixed order, by a key that is the same in every run."
+    FIX_ORDER = "Sort the items by a key that is the same in every run."
     ADVICE = "{text}"
 
     # A script for one op
-    SCRIPT_VARIES = "{script} reproduces it alone: tried."
-    SCRIPT_STEADY = "{script} runs the op alone, but did not vary when it was tried."
+    SCRIPT_VARIES = "{script} runs the op alone, and reproduced the variation."
+    SCRIPT_STEADY = "{script} runs the op alone, but its result did not vary when gpudet ran it."
     SCRIPT_FOR_GPU = "{script} runs the op alone. It needs a GPU to vary, and did not vary here."
-    SCRIPT_FAILS = "{script} was written, but failed when it was tried: {error}"
+    SCRIPT_FAILS = "{script} was written, but failed when gpudet ran it: {error}"
     NO_SCRIPT = "No script was written: {why}."
 
-    # After a like failure
-    CONFIRMED = "A few runs confirm that it fails as {test} does."
-    TRIED_THERE = "Remedies were tried there."
+    # After a similar failure
+    CONFIRMED = "A few runs confirm that it has the same cause as {test}."
+    TRIED_THERE = "The fixes were tried on that test."
 
     # By elimination
-    ROUNDING = "The differences are of rounding size."
+    ROUNDING = "The differences are small enough to be rounding errors."
     LARGE_ON_GPU = "The difference is too large for rounding, and it arises on the GPU."
-    LARGE_WITH_THREADS = "The difference is too large for rounding, and the test starts threads."
-    RULED_OUT = "Memory fill, OS entropy, the clock and fresh processes explain nothing."
-    UNEXPLAINED = "No experiment showed why."
+    LARGE_WITH_THREADS = "The difference is too large for rounding, and the code starts threads."
+    RULED_OUT = (
+        "Experiments ruled out uninitialized memory, OS entropy, the clock and differences between "
+        "processes."
+    )
+    UNEXPLAINED = "No experiment found the reason."
     UNCHANGED = "No experiment changed the outcome."
 
     # When the experiments ended early
     STEADY_HERE = (
-        "In this process {runs:,} runs agree. Only a fresh process, with PYTHONHASHSEED={seed}, "
-        "gave another result."
+        "In this process, {runs:,} runs agree. Only a fresh process with PYTHONHASHSEED={seed} "
+        "gave a different result."
     )
     VARIES_HERE = "In this process, the result changed {changes:,} times in {runs:,} runs."
-    CLEARED = "Experiments in this process found no sign of: {what}."
+    CLEARED = "Experiments in this process ruled out these causes: {what}."

@@ -29,7 +29,7 @@ def diagnose(run: Runner, fresh: FreshRunner, subject: Subject, findings: Findin
         return replace(best, halted=CTRL_C, interrupted=True)
     except Exception as error:
         problems.note("finish the diagnosis", error)
-        return replace(best, halted="An error in gpudet itself ended the search.")
+        return replace(best, halted="An error in gpudet itself ended the diagnosis.")
     return best
 
 

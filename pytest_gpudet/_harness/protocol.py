@@ -25,7 +25,7 @@ from pytest_gpudet._report.text import cause_and_culprit
 from pytest_gpudet._report.words import footer
 from pytest_gpudet._runs.findings import CTRL_C, Findings
 
-_FALSE_DATES = "The command below gives the test false dates, in the past, so it was not tried."
+_FALSE_DATES = "The command below sets the test's clock to past dates, so gpudet did not run it."
 
 
 class _Refusal(NamedTuple):
@@ -175,7 +175,7 @@ def _finish_teardown(
         return result
     failure = pytest.TestReport.from_item_and_call(item, call)
     if report.failed:
-        annotate.add_text(report, f"Then a wider fixture failed too:\n{failure.longreprtext}")
+        annotate.add_text(report, f"A shared fixture then failed too:\n{failure.longreprtext}")
         return result
     report.outcome, report.longrepr = failure.outcome, failure.longrepr
     report.sections += failure.sections

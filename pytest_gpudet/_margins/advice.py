@@ -16,7 +16,7 @@ _JUMP = 50  # times the usual error
 _ROUNDING = 100  # epsilons
 # A modest tolerance stays well under 1% of the values, or else near what it was.
 _MODEST_SHARE, _MODEST_GROWTH = 0.005, 20
-_NO_MODEST = "No modest tolerance would do"
+_NO_MODEST = "No reasonable tolerance would pass"
 
 
 class Advice(NamedTuple):
@@ -63,7 +63,7 @@ def advise(readings: Sequence[Reading]) -> Advice:
     follow. Those can then only add to its headroom.
     """
     if len(readings) < FEWEST_SEEDS:
-        return Advice(None, f"Advice takes at least {FEWEST_SEEDS} seeds.")
+        return Advice(None, f"A suggestion needs at least {FEWEST_SEEDS} seeds.")
     closest = sorted(readings, key=lambda each: each.margin, reverse=True)[:5]
     tolerance, known = closest[0].tolerance, len(readings) * 3 // 4
     size = statistics.median(each.size for each in readings)
@@ -72,8 +72,8 @@ def advise(readings: Sequence[Reading]) -> Advice:
     step = errors.rounding / allowed if allowed else 0.0
     margins = _Series([each.margin for each in readings], step, tolerance is not None)
     if statistics.median(margins.values) > 1 and errors.usual >= _ROUNDING * errors.rounding:
-        return Advice(None, "It fails at most seeds, so this is no matter of bad luck.")
-    tried = f"held at {len(readings) - known:,} fresh seeds."
+        return Advice(None, "It fails at most seeds, so look for a bug.")
+    tried = f"held at {len(readings) - known:,} further seeds."
     factor = _level(margins, known)
     if tolerance is None or any(each.tolerance != tolerance for each in closest):
         if factor is not None and factor <= _MODEST_GROWTH:
@@ -96,13 +96,13 @@ def _why_none(series: _Series) -> str:
     if series.jumps and series.usual:
         return (
             f"{_NO_MODEST}: at rare inputs the error is {max(series.values) / series.usual:,.0f} "
-            "times its usual size. Look for a kink, an ill-conditioned input or a bug."
+            "times its usual size. Look for a discontinuity, an ill-conditioned input or a bug."
         )
     if series.jumps:
-        return f"{_NO_MODEST}: it is exact but for rare inputs. Look for a bug there."
+        return f"{_NO_MODEST}: it is exact except at rare inputs. Look for a bug there."
     if not series.is_tame:
-        return f"{_NO_MODEST}: the errors have a heavy tail. Keep the inputs from the extremes."
-    return f"{_NO_MODEST}: one that held would let real faults pass."
+        return f"{_NO_MODEST}: the errors have a heavy tail. Avoid extreme inputs."
+    return f"{_NO_MODEST}: a wide enough one would also let real bugs pass."
 
 
 def _proposals(
@@ -150,7 +150,7 @@ def _for_bound(closest: Sequence[Reading], factor: float, usual: float, tried: s
             else:
                 slack = min(1 / usual - 1 / factor if usual else math.inf, 0.5 / factor)
                 new = _round_up(bound / factor, -bound * slack / 2)
-            note = f"That takes the place of {outwards * bound:g}, and {tried}"
+            note = f"That replaces {outwards * bound:g}, and {tried}"
             return Advice({"bound": outwards * new}, note)
     times = _round_up(factor, (factor - usual) / 2)
     return Advice(None, f"Make its computed limit {times:g} times as wide. That {tried}")

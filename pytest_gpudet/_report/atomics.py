@@ -1,4 +1,4 @@
-"""What is said of --gpudet-shake=atomics: under a failure, and at the end of a session."""
+"""The messages of --gpudet-shake=atomics, under a failure and in the summary."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,8 +12,8 @@ _SHOWN = 6
 def evidence(result: Result) -> Iterator[str]:
     if result.emulated and result.emulated.reordered:
         yield (
-            f"The order of {some(list(result.emulated.reordered), _SHOWN)} was emulated on the "
-            "CPU, within what CUDA may do (--gpudet-shake=atomics)."
+            f"--gpudet-shake=atomics ran {some(list(result.emulated.reordered), _SHOWN)} on the "
+            "CPU in varying orders, to emulate CUDA."
         )
 
 
@@ -22,22 +22,22 @@ def summary(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
     shaken = [each.emulated for each in results if each.emulated]
     if not shaken:
         if any(each.could_emulate for each in results):
-            yield "gpudet: PyTorch used no GPU; --gpudet-shake=atomics shows what would vary on one"
+            yield "gpudet: no GPU was used; --gpudet-shake=atomics shows what would vary on one"
         return
     if ops := sorted({op for each in shaken for op in each.reordered}):
-        yield f"gpudet: emulated CUDA's order for {some(ops, None if verbose else _SHOWN)}"
+        yield f"gpudet: emulated CUDA's varying order for {some(ops, None if verbose else _SHOWN)}"
     else:
-        yield "gpudet: no op on the CPU had an order to emulate"
+        yield "gpudet: --gpudet-shake=atomics found no op whose order would vary on CUDA"
     if any(each.has_compiled for each in shaken):
-        yield "gpudet: code under torch.compile was not reordered; TORCHDYNAMO_DISABLE=1 shows it"
+        yield "gpudet: torch.compile code was not checked; set TORCHDYNAMO_DISABLE=1 to check it"
     if places := list(dict.fromkeys(x for each in shaken for x in each.left_to_libraries)):
         yield (
-            f"gpudet: {counted(len(places), 'op')} may vary on a GPU by a library's choice (cuDNN, "
-            "cuSPARSE), which is not emulated:"
+            f"gpudet: {counted(len(places), 'op')} may also vary on a GPU, depending on the kernel "
+            "that cuDNN or cuSPARSE selects. That cannot be emulated:"
         )
         shown = places if verbose else places[: 2 * _SHOWN]
         for each in shown:
-            link = "for" if each.phase == "backward" else "at"
+            link = "in the backward pass of" if each.phase == "backward" else "at"
             yield f"  {each.op}, {link} {each.where}" if each.where else f"  {each.op}"
         if len(places) > len(shown):
             yield f"  and {len(places) - len(shown):,} more; -v shows them"

@@ -1,4 +1,4 @@
-"""Differences between values, in words."""
+"""Describe how the values of two runs differ."""
 
 import math
 import textwrap
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from pytest_gpudet._report.words import counted, some
 from pytest_gpudet._values.difference import Comparison, Difference, Kind
+
+_MOST_ULPS = 10**6  # a larger count tells a reader nothing
 
 
 def describe(comparison: Comparison) -> str:
@@ -15,9 +17,9 @@ def describe(comparison: Comparison) -> str:
         paragraphs.append(f"  and {comparison.more:,} more")
     if (largest := comparison.largest) and largest != comparison.first[0]:
         if largest in comparison.first:
-            paragraphs.append(f"  The largest error is in {largest.key}.")
+            paragraphs.append(f"  The largest difference is in {largest.key}.")
         else:
-            paragraphs += ["  The largest error:", _paragraph(largest)]
+            paragraphs += ["  The largest difference:", _paragraph(largest)]
     return "\n".join(paragraphs)
 
 
@@ -29,7 +31,7 @@ def _paragraph(difference: Difference) -> str:
     first, *rest = lines(difference)
     if difference.kind is Kind.STEP:
         line = f" ({difference.where})" if difference.where else ""
-        return f"  The first to differ is {difference.key}{line}, in {first}"
+        return f"  The first difference is after {difference.key}{line}, in {first}"
     indent = " " * min(len(str(difference.key)) + 4, 12)
     line = f" ({difference.where})" if difference.is_named else ""
     head = f"  {difference.key}{line}  {type_of(difference)}  {first}"
@@ -37,7 +39,7 @@ def _paragraph(difference: Difference) -> str:
 
 
 def parameters(names: Sequence[str], total: int, model: str) -> str:
-    """Says which of a model's parameters differ."""
+    """Say which of a model's parameters differ."""
     of_model = f" of {model}" if model else ""
     if not names:
         return f"the parameters{of_model}"
@@ -48,26 +50,26 @@ def parameters(names: Sequence[str], total: int, model: str) -> str:
 
 
 def lines(difference: Difference) -> list[str]:
-    pair = " then ".join(difference.pair)
+    pair = " vs ".join(difference.pair)
     match difference.kind:
         case Kind.ONLY_IN_FIRST:
-            return ["is only in the first"]
+            return ["exists only in the first"]
         case Kind.ONLY_IN_SECOND:
-            return ["is only in the second"]
+            return ["exists only in the second"]
         case Kind.TYPE:
             return [f"became {difference.pair[1]}"]
         case Kind.DIGEST:
-            return [f"has digest {pair}"]
+            return [f"differs; only its digests were kept: {pair}"]
         case Kind.STEP:
             return [parameters(difference.parameters, difference.shape[0], difference.model)]
         case Kind.TEXT:
             return [f"differs from position {difference.position:,}: {pair}"]
     count, ulps, errors = difference.count or 0, "", []
-    if difference.max_ulps is not None:
+    if difference.max_ulps is not None and difference.max_ulps <= _MOST_ULPS:
         ulps = f", by {'at most ' * (count > 1)}{difference.max_ulps:,} ULP"
     if difference.max_abs is not None:
-        label = "largest error" if count > 1 else "error"
-        errors = [f"{label} {difference.max_abs:.3g}, relative {difference.max_rel:.3g}"]
+        label = "max difference" if count > 1 else "difference"
+        errors = [f"{label}: {difference.max_abs:.3g} absolute, {difference.max_rel:.3g} relative"]
     if not difference.shape:
         return [f"{pair}{ulps}", *errors]
     size = math.prod(difference.shape)

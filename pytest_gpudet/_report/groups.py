@@ -1,4 +1,4 @@
-"""Failures that have one cause and one source, and so one fix."""
+"""Group the failures that share a cause and a source, and so a fix."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Group(NamedTuple):
 
     @property
     def culprits(self) -> list[str]:
-        """There are several where the users' lines all lead to one line of a library."""
+        """The user's lines. There are several if they all call one line of a library."""
         return list(dict.fromkeys(each.culprit for each in self.results if each.culprit))
 
     @property
@@ -27,7 +27,7 @@ class Group(NamedTuple):
         if example.parting and example.cause is None and (title := heading(example.parting)):
             return title
         if example.diagnosis is None or example.cause is None:
-            return f"no cause was looked for{_raised(example)}"
+            return f"not diagnosed{_raised(example)}"
         if not (sources := example.diagnosis.sources):
             return text.cause_and_culprit(example) + _raised(example)
         origins = dict.fromkeys(
@@ -59,6 +59,6 @@ def grouped(results: Iterable[Result]) -> list[Group]:
 
 
 def _raised(result: Result) -> str:
-    """Say where a test raised. With no culprit, only that tells its failure from others."""
+    """Say where a test raised. Without a culprit, failures are grouped by that."""
     is_its_own = result.raised_at and not (result.culprit or text.objection(result))
     return f", raised at {result.raised_at}" if is_its_own else ""

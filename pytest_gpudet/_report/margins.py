@@ -1,4 +1,4 @@
-"""Tell how close the checks came to failing, in the summary and in the JSON report."""
+"""Report how close the checks came to failing, in the summary and in the JSON report."""
 
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -58,8 +58,9 @@ def totals(results: Sequence[Result]) -> str:
     measured = [each.margins for each in results if each.margins]
     checks = [check for each in measured for check in each.checks]
     return (
-        f"margins of {counted(len(checks), 'check')} in {counted(len(measured), 'test')}, from "
-        f"{counted(sum(each.seeds for each in measured), 'seed')}: "
+        f"margins (error / tolerance) of {counted(len(checks), 'check')} in "
+        f"{counted(len(measured), 'test')}, "
+        f"from {counted(sum(each.seeds for each in measured), 'seed')}: "
         f"{sum(margin.at_risk for _, margin in closest(results)):,} at risk"
     )
 
@@ -67,10 +68,9 @@ def totals(results: Sequence[Result]) -> str:
 def remarks(results: Sequence[Result]) -> Iterator[tuple[str, list[str]]]:
     """Yield what the margins do not cover, each with the names of its tests or lines."""
     measured = {each.nodeid: each.margins for each in results if each.margins}
-    unfollowed = "had data that follow no seed of ours"
     kinds: dict[str, Callable[[Margins], bool]] = {
-        f"{unfollowed}: the same at every seed": lambda x: x.data == "fixed",
-        f"{unfollowed}: they differ between runs at one seed": lambda x: x.data == "unseeded",
+        "had the same data at every seed": lambda x: x.data == "fixed",
+        "had data that differ between runs at one seed": lambda x: x.data == "unseeded",
         "had no check with a tolerance": lambda x: not x.checks,
         "ran out of time, with seeds still to try": lambda x: x.cut_short,
     }
@@ -94,7 +94,7 @@ def _may_have_missed(results: Sequence[Result]) -> Iterator[tuple[str, list[str]
         rate = 1 - 0.05 ** (1 / fewest)  # the highest that so many passes allow, at 95% confidence
         what = (
             f"{counted(len(names), 'test')} passed after as few as {counted(fewest, 'seed')}. That "
-            "can miss a failure which gives no warning, such as a rare exception, at up to "
+            "can miss a sudden failure, such as a rare exception, that occurs at up to "
             f"{100 * rate:.2g}% of seeds. To try {_FULL_SWEEP:,} seeds in each test, use "
             f"--gpudet-sweep={_FULL_SWEEP} in place of --gpudet-margins."
         )

@@ -1,4 +1,4 @@
-"""The lines at the end of a session."""
+"""The summary at the end of a session."""
 
 import textwrap
 from collections import Counter
@@ -11,6 +11,12 @@ from pytest_gpudet._report.result import Result
 from pytest_gpudet._report.words import counted, footer, reproduce, some
 
 _NEW_SHOWN, _GROUPS_SHOWN, _NAMES_SHOWN = 10, 6, 2
+_VERDICTS = {
+    "same": "bitwise identical",
+    "rounding": "within rounding",
+    "differs": "beyond rounding",
+    "undecided": "undecided",
+}
 
 
 def coverage(results: Sequence[Result]) -> Iterator[str]:
@@ -31,43 +37,42 @@ def counts(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
     if sanitized := sum(each.sanitized for each in results):
         yield f"gpudet: {_tests(sanitized)} ran under compute-sanitizer"
     if empty := [each for each in repeated if not each.compared and each.outcome == "passed"]:
-        yield f"gpudet: {_tests(len(empty))} had no values, so only outcomes were compared"
+        yield f"gpudet: {_tests(len(empty))} had no values, so only pass or fail was compared"
         yield from (f"  no values: {each.nodeid}" for each in empty if verbose)
     yield from _left_out(results, verbose=verbose)
     if alone := [each for each in results if each.not_run_elsewhere]:
         tests = _tests(len(alone))
-        yield f"gpudet: {tests} could not run in the second interpreter{_hint(verbose)}"
+        yield f"gpudet: {tests} could not run in the audit's second process{_hint(verbose)}"
         yield from (f"  {x.nodeid}: {x.not_run_elsewhere}" for x in alone if verbose)
     if unswept := sum(each.swept and bool(each.base_seed_consumers) for each in results):
         yield (
-            f"gpudet: {_tests(unswept)} had numbers from a wider fixture or an import, which only "
-            "--gpudet-seed varies"
+            f"gpudet: {_tests(unswept)} used random numbers from a shared fixture or an import. "
+            "A sweep does not vary those, but --gpudet-seed does"
         )
     yield from traces(results)
     if skipped := sum(each.skipped_values for each in results):
-        yield f"gpudet: assertions skipped, as their arguments are not values: {skipped:,}"
+        yield f"gpudet: assertions whose arguments could not be compared: {skipped:,}"
 
 
 def has_compared_nothing(results: Sequence[Result]) -> bool:
-    """Whether stored traces were to be compared with, and every test was new or had no values."""
+    """Return True if, under --gpudet-against, every test was new or had no values."""
     checks = [each.trace for each in results if each.trace and each.trace.against]
     return bool(checks) and all(each.lacks and not each.problem for each in checks)
 
 
 def traces(results: Sequence[Result]) -> Iterator[str]:
-    """How many traces were stored, and how those that were compared came out."""
+    """Count the traces that were stored, and the verdicts of those that were compared."""
     checks = [each.trace for each in results if each.trace]
     if stored := sum(each.is_stored for each in checks):
         yield f"gpudet: stored {counted(stored, 'trace')}"
-    words = {"same": "the same bits", "rounding": "only rounding", "differs": "more than rounding"}
-    words["undecided"] = "no decision"
-    compared = (each for each in checks if each.against)
     found = Counter(
-        words[x.parting.verdict] if x.parting else x.lacks or "no comparison" for x in compared
+        _VERDICTS[each.parting.verdict] if each.parting else f"with {each.lacks or 'an error'}"
+        for each in checks
+        if each.against
     )
     if found:
-        verdicts = ", ".join(f"{word} in {count:,}" for word, count in found.items())
-        yield f"gpudet: against the stored traces, {verdicts}"
+        verdicts = ", ".join(f"{count:,} {words}" for words, count in found.items())
+        yield f"gpudet: compared with the stored traces: {verdicts}"
     passed = (each.parting for each in checks if each.parting and not each.fails)
     notes = Counter(remark for each in passed for remark in each.remarks)
     yield from (f"  {remark} ({_tests(n)})" for remark, n in notes.most_common(_GROUPS_SHOWN))
@@ -127,7 +132,7 @@ def failures(groups: Sequence[Group], *, verbose: bool) -> Iterator[str]:
     for group in shown:
         yield f"\n  {_tests(len(group.results))}: {group.title}"
         if len(group.culprits) > 1:
-            yield f"    Reached from {some(group.culprits, most)}"
+            yield f"    Called from {some(group.culprits, most)}"
         yield f"    In {some([each.nodeid for each in group.results], most)}"
         if group.remedy:
             yield f"    {group.remedy}"

@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     from pytest_gpudet._diagnosis.diagnosis import Diagnosis, Source
 
 _SEEDS_SHOWN = 8
+_FROM_RERUNS = "always-fails", "seed-dependent", "nondeterministic", "inconclusive"
 
 
 def objection(result: Result) -> str | None:
-    """Return why a test fails though none of its runs in this process raised."""
+    """Return why a test fails although none of its runs in this process raised."""
     run = result.failed_run
     if run is not None and (run.comparison or run.error is not None):
         return _failed_run(run)
@@ -28,7 +29,7 @@ def objection(result: Result) -> str | None:
         return "The test passes, but compute-sanitizer found a fault in a kernel."
     if result.lacks_values:
         return (
-            "The test has no values to compare, and --gpudet-values=required asks for some. "
+            "The test has no values to compare, but --gpudet-values=required is set. "
             "Return or record what it computes."
         )
     return None
@@ -41,7 +42,7 @@ def _failed_run(run: FailedRun) -> str:
     elif run.hash_seed is not None:
         subject += f", in a fresh process with PYTHONHASHSEED={run.hash_seed},"
     if run.comparison is None:
-        verb = "could not be made" if run.void else "failed"
+        verb = "could not run" if run.void else "failed"
         return f"{subject} {verb}.\n\n{textwrap.indent(run.error or '', '  ')}"
     from pytest_gpudet._report.differences import describe
 
@@ -54,14 +55,15 @@ def _failed_run(run: FailedRun) -> str:
 
 
 def _baseline(check: BaselineCheck) -> str:
+    changed = "changed:" if check.changes else "not changed."
     lines = [
         f"The values differ from the baseline in {check.file}.\n",
         *(f"  {line}" for line in check.mismatches),
-        f"\nSince it was written, {'this changed:' if check.changes else 'no version changed.'}",
+        f"\nSince it was written, the environment has {changed}",
         *(f"  {line}" for line in check.changes),
         "If the new values are right, store them with --gpudet-baseline-update.",
-        "To see where they part, run the old code with --gpudet-trace=DIR, and this with "
-        "--gpudet-against=DIR.",
+        "To find where they diverge, run the old code with --gpudet-trace=DIR, and then the new "
+        "code with --gpudet-against=DIR.",
     ]
     return "\n".join(lines)
 
@@ -75,7 +77,7 @@ def _against(trace: TraceCheck) -> str | None:
 
 
 def explanation(result: Result) -> str:
-    """Write our section of a failure: how it came about, its cause, and how to bring it back."""
+    """Return gpudet's section of a failure report: the cause, and how to reproduce it."""
     return "\n".join(_explanation(result))
 
 
@@ -86,8 +88,8 @@ def _explanation(result: Result) -> Iterator[str]:
         earlier = " The runs before it passed, at the same seed." if is_later else ""
         yield f"This was run {run.number:,} of {run.total:,}{where}.{earlier}"
     for each in result.suite_seeded:
-        depends = " What this test drew from it depends on the tests before." if each.drew else ""
-        yield f"{each.generator} was left to the suite, which seeded it in {each.by}.{depends}"
+        depends = " The numbers that this test drew depend on earlier tests." * each.drew
+        yield f"gpudet did not seed {each.generator}, since {each.by} seeds it.{depends}"
     if result.trace and result.trace.parting and result.trace.has_raised:
         yield f"{_against(result.trace)}\n"
     yield from _cause(result)
@@ -95,52 +97,70 @@ def _explanation(result: Result) -> Iterator[str]:
     is_bare = result.diagnosis and not (result.diagnosis.evidence or result.parting)
     if result.cause == "always-fails" and is_bare:
         for consumer in result.base_seed_consumers:
-            yield f"Other seeds do not change what {consumer} drew; --gpudet-seed does."
+            yield f"Reruns do not change what {consumer} drew. Try another --gpudet-seed."
     if result.reproduce is not None:
         yield footer(result.seed, result.base_seed, result.reproduce)
     elif result.same_seed:
-        yield "--gpudet-isolate=marked left it unseeded, so no command reproduces it."
+        yield "There is no reproduce command, since --gpudet-isolate=marked left the test unseeded."
     if (tries := result.verified) is not None:
         if tries.runs == 0:
-            yield "  Not verified: no time was left to try it."
+            yield "  Not verified: no time was left to run this command."
         else:
             count = f"{tries.failures} of {counted(tries.runs, 'try', 'tries')}"
-            yield f"  {'Verified' if tries.failures else 'Not verified'}: it failed in {count}."
+            verdict = "Verified" if tries.failures else "Not verified"
+            yield f"  {verdict}: this command failed in {count}."
 
 
 def _cause(result: Result) -> list[str]:
-    """Return the cause, its evidence and its remedy."""
-    lines = [*evidence(result), *filter(None, [result.halted])]
-    if result.diagnosis is None or (cause := result.diagnosis.cause) is None:
-        return lines
-    sources = result.diagnosis.sources
-    has_own = bool(sources) and all(each.remedy for each in sources)
-    general = [] if has_own else [general_remedy(cause, result.diagnosis)]
-    if result.diagnosis.parting and result.parting:
-        general = ["", parting.of_sides(result.parting), *parting.place_lines(result.parting)]
+    """Return the cause, where it lies, the evidence for it, and what to do."""
+    diagnosis, halted = result.diagnosis, [result.halted] if result.halted else []
+    if diagnosis is None or (cause := diagnosis.cause) is None:
+        return [*evidence(result), *halted]
+    heading, sources = cause_and_culprit(result), diagnosis.sources
     if len(sources) > 1:
         noun = "op" if all(each.place.op for each in sources) else "place"
         heading = f"{cause}, in {counted(len(sources), noun)}"
-    else:
-        heading = cause_and_culprit(result)
-    blocks = [line for each in sources for line in _source(each, alone=len(sources) == 1)]
-    body = [*lines, "", *blocks, *general] if blocks else [*lines, *general]
+    places = [line for each in sources for line in _source(each, alone=len(sources) == 1)]
+    fixes = _fixes(cause, diagnosis)
+    if diagnosis.parting and result.parting:
+        places, fixes = [parting.of_sides(result.parting), *parting.place_lines(result.parting)], []
+    body = [
+        cause.meaning,
+        *(["", *places, ""] if places else []),
+        *_titled("Evidence:", [*evidence(result, brief=True), *halted]),
+        *_titled("What to do:", fixes),
+    ]
     return [f"Cause: {heading}", *(line and f"  {line}" for line in body), ""]
+
+
+def _titled(title: str, lines: list[str]) -> list[str]:
+    return [title, *(f"  {line}" for line in lines)] if lines else []
 
 
 def _source(source: "Source", *, alone: bool) -> list[str]:
     place, details = source.place, [f"| {source.text}"] if source.text else []
     if place.module:
-        others = f", and {source.alike:,} more like it" if source.alike else ""
+        others = f", and {counted(source.alike, 'more module')}" if source.alike else ""
         details.append(f"in {place.module}{others}")
     if len(place.stack) > 1:
-        details.append(f"reached by {' > '.join(place.stack)}")
-    sentences = list(map(str, (*source.evidence, *source.remedy)))
-    quotes_code = any(each.fact.name == "KERNEL_LINE" for each in source.evidence)
-    details += sentences if quotes_code else filter(None, [" ".join(sentences)])
+        details.append(f"call stack: {' > '.join(place.stack)}")
+    details += map(str, source.evidence)
     if alone and not (place.op or details):
-        return []  # the heading has said it all
+        return []  # the heading already names the line
     return [source_heading(source), *(f"  {line}" for line in details)]
+
+
+def _fixes(cause: "Cause", diagnosis: "Diagnosis") -> list[str]:
+    """Return the advice. If the sources need different advice, each gets a heading."""
+    general = [general_remedy(cause, diagnosis)]
+    headings: dict[tuple[str, ...], list[str]] = {}
+    for each in diagnosis.sources:
+        advice = tuple(map(str, each.remedy or general))
+        headings.setdefault(advice, []).append(source_heading(each))
+    if len(headings) < 2:
+        return list(next(iter(headings), general))
+    titled = (_titled(f"For {' and '.join(y)}:", list(x)) for x, y in headings.items())
+    return [line for each in titled for line in each]
 
 
 def source_heading(source: "Source") -> str:
@@ -149,8 +169,7 @@ def source_heading(source: "Source") -> str:
         return place.op or place.where or ""
     if place.phase != "backward":
         return f"{place.op}, at {place.where}"
-    op = place.op if "backward" in place.op else f"{place.op} in backward"
-    return f"{op}, for {place.where}"
+    return f"{place.op}, in the backward pass of {place.where}"
 
 
 def remedy(source: "Source", result: Result) -> str:
@@ -160,7 +179,7 @@ def remedy(source: "Source", result: Result) -> str:
 
 def general_remedy(cause: "Cause", diagnosis: "Diagnosis") -> str:
     is_unexamined = cause == "nondeterministic" and not (diagnosis.evidence or diagnosis.halted)
-    return f"{cause.remedy} --gpudet-diagnose looks for what." if is_unexamined else cause.remedy
+    return "Add --gpudet-diagnose to find the cause." if is_unexamined else cause.remedy
 
 
 def cause_and_culprit(result: Result) -> str:
@@ -168,21 +187,21 @@ def cause_and_culprit(result: Result) -> str:
     return f"{result.cause}, {link} {result.culprit}" if result.culprit else f"{result.cause}"
 
 
-def evidence(result: Result) -> Iterator[str]:
-    """Return the sentences on which the cause rests."""
-    if result.same_seed or result.other_seeds:
-        yield from _rates(result)
-    yield from map(str, result.diagnosis.evidence if result.diagnosis else ())
+def evidence(result: Result, *, brief: bool = False) -> Iterator[str]:
+    """Yield the evidence for the cause. `brief` omits failure rates that have no bearing on it."""
     yield from atomics.evidence(result)
+    yield from map(str, result.diagnosis.evidence if result.diagnosis else ())
+    if result.same_seed or result.other_seeds:
+        yield from _rates(result, every=not brief or result.swept or result.cause in _FROM_RERUNS)
 
 
-def _rates(result: Result) -> Iterator[str]:
+def _rates(result: Result, *, every: bool) -> Iterator[str]:
     from pytest_gpudet._runs.rates import describe_rate
 
-    if same := result.same_seed:
+    if (same := result.same_seed) and (every or 0 < same.failures < same.runs):
         rate, tried = describe_rate(same.failures, same.runs), counted(same.runs, "rerun")
         yield f"At this seed, {same.failures:,} of {tried} failed ({rate})."
-    if others := result.other_seeds:
+    if (others := result.other_seeds) and every:
         failing = others.failing_seeds
         rate = describe_rate(len(failing), others.seeds)
         tried = counted(others.seeds, "further seed" if result.swept else "other seed")

@@ -1,8 +1,10 @@
-"""Small pieces of English."""
+"""Phrases that several reports share."""
 
 from pytest_gpudet._values.secrets import HIDDEN as HIDDEN
 
-ON_HIDDEN = f"In place of {HIDDEN}, put the value that you gave. It could be a secret."
+ON_HIDDEN = (
+    f"Replace {HIDDEN} with the value that you passed. It was hidden in case it is a secret."
+)
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:

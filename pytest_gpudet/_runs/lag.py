@@ -33,8 +33,8 @@ def run_lagging(run: Runner, conditions: Conditions, reference: Trial, *, last: 
     true = run(conditions, reference)
     if trial.error and not true.fails(reference) and not run(lagging, reference).error:
         return trial  # it raised by chance, and not for the lag
-    why = "the test does not run the same way on it"
-    reference.left_out = reference.left_out | {"the run on a clock that was set back": why}
+    why = "the test behaves differently on that clock"
+    reference.left_out = reference.left_out | {"the run with the clock set back": why}
     return true
 
 

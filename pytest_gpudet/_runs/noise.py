@@ -15,7 +15,7 @@ from pytest_gpudet._values.steps import first_difference
 if TYPE_CHECKING:
     from pytest_gpudet._runs.noise_experiments import NoiseExperiments
 
-_UNPAIRED = "only some runs have it, as with a check in a loop that waits, or in a cached function"
+_UNPAIRED = "only some runs have it, as with a check in a polling loop or a cached function"
 
 
 class NoiseFilter:
@@ -82,7 +82,7 @@ class NoiseFilter:
             self._experiments = trial.conditions.seed, NoiseExperiments(self._run, trial)
             self._results = self._results if self._has_failed else set()
         try:
-            with self._aside("run to tell results from times and scratch memory"):
+            with self._aside("run to identify timings and scratch memory"):
                 for key in (each for each in doubtful if each not in self._results):
                     if why := self._experiments[1].why_no_result(key, others[key]):
                         self.dropped[key] = why
@@ -91,7 +91,7 @@ class NoiseFilter:
         except Halt:
             raise
         except Exception as error:
-            problems.note("tell results from times and scratch memory", error)
+            problems.note("identify timings and scratch memory", error)
 
 
 def _unpaired(a: Values, b: Values) -> Iterator[Key]:

@@ -127,7 +127,7 @@ class NoiseExperiments:
         tries = [self._run(pinned, self._trial).values.get(key) for _ in range(3)]
         if len({each and each.bits for each in tries}) == 1:
             return None
-        return "it may be a time; no experiment can tell, as the test fails on a simulated clock"
+        return "it may be a timing, but the test fails on the simulated clock that would tell"
 
     def _is_scratch(self, key: Key, seen: Sequence[Leaf]) -> bool:
         """Whether it differs only where it holds the byte that new memory is filled with."""

@@ -140,7 +140,7 @@ def warnings(heard: Iterable[Draws]) -> Iterator[str]:
     for (_, generator), (who, more) in sorted(found.items()):
         yield (
             f"gpudet: in a DataLoader, {who} the same numbers from {generator}{more}. Every worker "
-            "starts with a copy of that generator in one state. Seed it in worker_init_fn, from "
+            "starts with an identical copy of that generator. Seed it in worker_init_fn, from "
             "torch.utils.data.get_worker_info().seed."
         )
 

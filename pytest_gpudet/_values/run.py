@@ -71,7 +71,7 @@ class Run:
         if os.getpid() != self._pid:
             record_in_child(name, value, where)
         elif self.is_fixture:
-            with problems.contained(f"collect {name} from a wider fixture"):
+            with problems.contained(f"collect {name} from a shared fixture"):
                 self._record(name, value, where)
         else:
             self._record(name, value, where)

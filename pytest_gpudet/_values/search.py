@@ -79,7 +79,7 @@ class Search:
             return
         if depth > _DEEPEST or len(self._visited) > _MOST_VISITS:
             self._left_out[self._name] = (
-                f"the search of it ended at {_MOST_VISITS:,} objects, or {_DEEPEST} levels deep"
+                f"searching it stopped at {_MOST_VISITS:,} objects, or {_DEEPEST} levels deep"
             )
             return
         self._visited[id(value)] = value  # held, so that no other object gets its id

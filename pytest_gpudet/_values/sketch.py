@@ -42,9 +42,9 @@ def movement(old: object, new: str | None) -> str | None:
     except ValueError:
         return None
     if was != now:
-        return f"it had {was:,.0f} NaNs and infinities, and has {now:,.0f}"
+        return f"it had {was:,.0f} NaNs and infinities, and now has {now:,.0f}"
     if not math.isfinite(distance + size):
         return None
     if distance == 0:
-        return "it moved too little to measure"
-    return f"it moved by about {distance:.2g}, at a size of {size:g} (root mean squares)"
+        return "the change is too small to measure"
+    return f"it changed by about {distance:.2g} RMS, and its own RMS is {size:g}"

@@ -54,8 +54,8 @@ def test_the_message_says_which_promise_broke():
     hidden = random.Random(0)
     broken = {
         "The same seed": hidden.random,
-        "Another seed gave the same": lambda: random.Random(1).random(),
-        "again without reseeding": lambda: gpuops.default_generator("cpu").state[0],
+        "All 64 seeds gave the same": lambda: random.Random(1).random(),
+        "second call without reseeding": lambda: gpuops.default_generator("cpu").state[0],
     }
     for message, function in broken.items():
         with pytest.raises(AssertionError, match=message):

@@ -10,6 +10,7 @@ from pytest_gpudet import assert_batch_invariant, seeded
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
+LEAK = "A row's result depends on the other rows"
 X = np.random.default_rng(0).normal(size=(12, 5)).astype("float32")
 
 
@@ -45,7 +46,7 @@ class Normed(nn.Module):
 def test_a_batch_statistic_is_a_leak_with_its_op_line_and_module():
     model, x = Normed(), torch.randn(6, 5, 3)
     text = message(model, x)
-    assert text.startswith("A leak")
+    assert text.startswith(LEAK)
     assert "has 2 rows" in text
     assert "in aten.native_batch_norm, at" in text
     assert f"{culprit(Normed)}\n  in norm (BatchNorm1d)" in text
@@ -55,7 +56,7 @@ def test_a_batch_statistic_is_a_leak_with_its_op_line_and_module():
 @pytest.mark.parametrize("rows", [2, 6])
 def test_a_leak_is_told_even_if_the_function_refuses_a_single_row(rows):
     text = message(Normed(), torch.randn(rows, 5))
-    assert text.startswith("A leak")
+    assert text.startswith(LEAK)
     assert "other sizes: raises an error" in text
     assert culprit(Normed) in text
 
@@ -67,7 +68,7 @@ def test_with_no_leak_its_error_for_a_single_row_stands():
 
 def test_a_single_row_may_be_squeezed():
     assert_batch_invariant(lambda x: (x.squeeze(), x[:, :1].squeeze()), X)
-    assert "follow the size" in message(lambda x: x.squeeze() * len(x), X)
+    assert "depends on the size" in message(lambda x: x.squeeze() * len(x), X)
 
 
 def test_a_librarys_own_function_is_located_too():
@@ -94,7 +95,7 @@ def test_padding_that_is_not_masked_is_a_leak():
     model = Pooled()
     model.embedding.weight.data[0] = 9
     text = message(model, tokens, lengths)
-    assert text.startswith("A leak")
+    assert text.startswith(LEAK)
     assert "has 2 rows" in text
     assert "result['pooled'][0]" in text
     assert culprit(Pooled) in text
@@ -114,7 +115,7 @@ def test_a_product_whose_kernel_follows_the_size_is_rounding():
     if torch.equal(model(x), torch.cat([model(row[None]) for row in x])):
         pytest.skip("this BLAS sums alike at every size")
     text = message(model, x)
-    assert text.startswith("Rounding")
+    assert text.partition("\n")[0].endswith("but only by rounding.")
     assert "beside other rows: same" in text
     assert "in aten.addmm, at" in text
     assert culprit(Wide) in text
@@ -136,7 +137,7 @@ def test_in_numpy():
     assert "in numpy.mean, at" in message(centred, X)
     assert culprit(centred) in message(centred, X)
     text = message(chunked, X)
-    assert text.startswith("Rounding: a row's bits follow the size")
+    assert text.startswith("A row's result depends on the size of the batch, but only by rounding")
     assert "has 7 rows" in text
     assert culprit(chunked) in text
 
@@ -166,7 +167,7 @@ def recurrent(x):
 @pytest.mark.parametrize("fn", [rolled, heads, recurrent])
 def test_a_leak_that_moves_rows_or_loops_over_them_gets_its_line(fn, x):
     text = message(fn, x)
-    assert text.startswith("A leak")
+    assert text.startswith(LEAK)
     assert culprit(fn) in text
 
 
@@ -196,7 +197,7 @@ def routed(x):
 @pytest.mark.parametrize("fn", [put_back, only_printed, routed])
 def test_a_harmless_move_is_not_blamed(fn):
     text = message(fn, X)
-    assert "They part" not in text or culprit(fn) in text
+    assert "The results diverge" not in text or culprit(fn) in text
 
 
 def labels(x, limit=0):
@@ -206,7 +207,7 @@ def labels(x, limit=0):
 @pytest.mark.parametrize("kind", [list, np.array, lambda x: np.array(x, "S")])
 def test_labels_are_compared_whatever_their_width(kind):
     assert_batch_invariant(lambda x: kind(labels(x)), X)
-    assert message(lambda x: (x, kind(labels(x, x[:, 0].mean()))), X).startswith("A leak")
+    assert message(lambda x: (x, kind(labels(x, x[:, 0].mean()))), X).startswith(LEAK)
 
 
 def test_a_list_may_have_an_entry_for_each_row():
@@ -214,14 +215,14 @@ def test_a_list_may_have_an_entry_for_each_row():
     assert_batch_invariant(lambda x: [float(row[0]) if row[0] > 0 else None for row in x], X)
     assert_batch_invariant(lambda x: x.argmax(1).squeeze().tolist(), X)
     text = message(lambda x: [{"y": row - x.max()} for row in x], X)
-    assert text.startswith("A leak")
+    assert text.startswith(LEAK)
     assert "result[row]['y']" in text
 
 
 def test_a_result_trimmed_to_the_longest_sequence_is_not_called_a_leak():
     lengths = np.arange(len(X)) % 5 + 1
     text = message(lambda x, n: x[:, : n.max()], X, lengths)
-    assert text.startswith("A row's shape follows the batch")
+    assert text.startswith("A row's shape depends on the batch")
     assert_batch_invariant(lambda x, n: [row[:k] for row, k in zip(x, n, strict=True)], X, lengths)
 
 
@@ -232,17 +233,17 @@ def test_scipys_sparse_result_gets_a_clear_error():
 
 def test_position_and_size_are_told_apart():
     text = message(lambda x: x + np.arange(len(x))[:, None], X)
-    assert "follow its position in the batch, and differ by more than rounding" in text
+    assert "depends on its position in the batch, by more than rounding" in text
     text = message(lambda x: x / len(x), X)
     assert "at another position: same" in text
-    assert "follow the size of the batch, and differ by more than rounding" in text
+    assert "depends on the size of the batch, by more than rounding" in text
 
 
 def test_in_jax():
     jax = pytest.importorskip("jax")
     x = jax.numpy.asarray(X[:3])
     assert_batch_invariant(jax.jit(lambda x: {"y": x * 2}), x)
-    assert message(jax.jit(lambda x: x - x.max()), x).startswith("A leak")
+    assert message(jax.jit(lambda x: x - x.max()), x).startswith(LEAK)
 
 
 def test_gpuops_networks_pass_with_their_states_and_lengths():

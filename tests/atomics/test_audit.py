@@ -1,5 +1,7 @@
 """--gpudet-shake=atomics as a user meets it."""
 
+import re
+
 import pytest
 
 from tests.tracing.marks import found, marked_lines
@@ -64,7 +66,7 @@ def test_an_audit_names_each_op_that_reaches_a_result_and_what_the_switch_does(p
     project.write(MODELS)
     lines = marked_lines(project)
     result = project.run("--gpudet-audit", "--gpudet-shake=atomics", "--gpudet-processes=0")
-    result.expect(1, "6 failed, 4 passed", "gpudet: emulated CUDA's order for aten.cumprod")
+    result.expect(1, "6 failed, 4 passed", "gpudet: emulated CUDA's varying order for aten.cumprod")
     tests = {name: each for name, each in result.tests.items() if each["outcome"] == "failed"}
     assert {name: found(each) for name, each in tests.items()} == {
         name: ("unordered-sum", [(lines[line], f"aten.{op}") for line, op in sources])
@@ -79,22 +81,22 @@ def test_an_audit_names_each_op_that_reaches_a_result_and_what_the_switch_does(p
     }
     remedies = {name: each["sources"][0]["remedy"] for name, each in tests.items()}
     switch = "torch.use_deterministic_algorithms(True)"
-    assert f"On CUDA, {switch} cures it: emulated" in remedies["test_gcn"]
+    assert f"On CUDA, {switch} cures it: with that setting, 12 emulated" in remedies["test_gcn"]
     assert "gpuops.torch.index_add" in remedies["test_gcn"]
-    assert f"{switch} refuses it: emulated" in remedies["test_refused"]
-    assert f"{switch} refuses it: emulated" in remedies["test_strict"]
-    assert f"On CUDA, {switch} does not cure it: emulated" in remedies["test_missed"]
+    assert f"{switch} raises an error (emulated)" in remedies["test_refused"]
+    assert f"{switch} raises an error (emulated)" in remedies["test_strict"]
+    assert f"On CUDA, {switch} does not cure it: the emulated" in remedies["test_missed"]
     for name in "test_refused", "test_strict", "test_missed":
-        assert "On CUDA, gpuops.torch.enforce() cures it: emulated" in remedies[name]
+        assert re.search(r"On CUDA, gpuops.torch.enforce\(\) cures it: .* emulated", remedies[name])
     assert [x["module"] for x in tests["test_gcn"]["sources"]] == ["Conv", "Conv"]
     assert "measured on an H200" in " ".join(tests["test_gcn"]["evidence"])
     assert "read from PyTorch 2.13" in " ".join(tests["test_missed"]["evidence"])
     for test in tests.values():
-        assert "emulated" in " ".join(test["evidence"])
+        assert "to emulate CUDA" in " ".join(test["evidence"])
         assert "--gpudet-shake=memory,listing,streams,atomics" in test["reproduce"]
     left = result.tests["test_library"]["atomics"]["left_to_libraries"]
     assert [x["op"] for x in left] == ["aten.convolution", "aten.convolution_backward"]
-    result.expect(1, "by a library's choice", f"aten.convolution_backward, for {left[0]['where']}")
+    result.expect(1, "cuDNN or cuSPARSE selects", f"in the backward pass of {left[0]['where']}")
 
 
 def test_neither_all_nor_an_audit_has_it_and_the_audit_names_it(project):
@@ -112,7 +114,7 @@ def test_neither_all_nor_an_audit_has_it_and_the_audit_names_it(project):
     )
     assert project.run(*audit).expect(0).output.count("--gpudet-shake=atomics") == 1
     result = project.run("--gpudet-repeat=2", "--gpudet-shake=all,atomics")
-    result.expect(1, "2 failed", "The order of aten.scatter_add was emulated on the CPU")
+    result.expect(1, "2 failed", "ran aten.scatter_add on the CPU in varying orders")
     assert "streams,atomics" in result.tests["test_it"]["reproduce"]
 
 
@@ -130,7 +132,7 @@ def test_the_command_names_the_flag_and_takes_it(project):
     project.shell("gpudet --seed=1 --processes=0 train.py").expect(0, "; --shake=atomics shows")
     result = project.shell("gpudet --seed=1 --processes=0 --shake=atomics train.py")
     line = marked_lines(project)["gathers"]
-    result.expect(1, f"aten.scatter_add in backward, for {line}", "cures it: emulated")
+    result.expect(1, f"aten.scatter_add, in the backward pass of {line}", "emulated runs agree")
 
 
 def test_compiled_code_stays_compiled_is_not_reordered_and_is_said_not_to_be(project):
@@ -151,6 +153,6 @@ def test_compiled_code_stays_compiled_is_not_reordered_and_is_said_not_to_be(pro
             return compiled(), x
     """)
     result = project.run("--gpudet-repeat=3", "--gpudet-shake=atomics", "--gpudet-diagnose")
-    result.expect(1, "1 failed, 1 passed", "code under torch.compile was not reordered")
+    result.expect(1, "1 failed, 1 passed", "torch.compile code was not checked")
     sources = [(marked_lines(project)["eager"], "aten.index_add")]
     assert found(result.tests["test_beside_eager_code"]) == ("unordered-sum", sources)

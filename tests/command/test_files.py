@@ -188,7 +188,7 @@ def test_an_edit_of_the_script_meanwhile_is_no_fault_of_its(project, cache):
     with subprocess.Popen(["gpudet", "train.py"], cwd=project.path, env=env, stdout=-1) as audit:
         wait_for(cache / "2")
         project.write(WAITS.replace("/ 7", "/ 9"), "train.py")
-        assert b"train.py was edited meanwhile" in audit.communicate()[0]
+        assert b"train.py was edited during the audit" in audit.communicate()[0]
     assert audit.returncode == 3
 
 

@@ -55,7 +55,7 @@ def test_a_failure_leads_with_the_first_step_and_its_parameters(torch):
     assert describe(a, {}) == "the 4 parameters of Net, at each of 12 steps"
     assert not compare(a, same).first
     [line] = differences.describe(compare(a, b)).splitlines()
-    assert line.startswith(f"  The first to differ is optimizer step 9 ({__file__}:")
+    assert line.startswith(f"  The first difference is after optimizer step 9 ({__file__}:")
     assert line.endswith("in 1 of the 4 parameters of Net: layers.1.bias")
 
 

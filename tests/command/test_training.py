@@ -41,7 +41,7 @@ def test_a_job_without_end_is_audited_and_diagnosed_in_its_first_steps(project):
     )
     project.shell("gpudet --steps 20 train.py 3").expect(
         1,
-        "seed.\n\n  The first to differ is optimizer step 3 (train.py:10), in the 2 parameters",
+        "seed.\n\n  The first difference is after optimizer step 3 (train.py:10), in the 2 param",
         "Cause: unseeded-entropy, from train.py:8",
         "--steps=3 train.py 3\n  Verified",
     )
@@ -100,7 +100,7 @@ def test_progress_counts_the_planned_runs_apart_from_all_others(project):
     patch += "P.show = lambda self, text, started: print(text)"
     lines = patched(project, patch, "--repeat=3 --processes=0 train.py").output.splitlines()
     assert [x for x in lines if " of " in x] == [f"__main__: run {n} of 3" for n in (1, 2, 3)]
-    assert "__main__: run to tell results from times and scratch memory, number 1" in lines
+    assert "__main__: run to identify timings and scratch memory, number 1" in lines
 
 
 def test_a_later_run_may_take_as_long_as_the_first_suggests(project):

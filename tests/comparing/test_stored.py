@@ -75,7 +75,7 @@ def test_another_checkout(project, capsys):
         text = file.name + unpacked(file)
         assert not any(each in text for each in ("hunter2", str(project.path), "x * "))
     assert main(["--diff", str(project.path / "a"), str(project.path / "b")]) == 1
-    assert "the same bits in 2" in capsys.readouterr().out
+    assert "2 bitwise identical" in capsys.readouterr().out
 
 
 def test_folders_that_cannot_be_used(project):

@@ -164,7 +164,7 @@ def test_a_holder_says_that_its_lock_file_was_deleted(project, holder):
     (project.locks / "cpu-0.lock").unlink()
     project.write("", "release")
     output = holder.communicate()[0]
-    assert "The lease on cpu:0 was broken" in output
+    assert "The lock on cpu:0 was broken" in output
     assert "1 passed, 2 deselected, 1 warning" in output
 
 

@@ -50,7 +50,7 @@ def test_a_failure_difference_or_crash_in_a_fresh_process_fails_the_test(project
         def test_unstable_id(n): pass
     """)
     result = project.run().expect(
-        1, "4 failed", "only there", "first at [1]: 2.0 then 3.0", "status 3", "did not get to"
+        1, "4 failed", "only there", "first at [1]: 2.0 vs 3.0", "status 3", "did not reach"
     )
     assert result.tests["test_differs"]["difference"]["count"] == 1
 

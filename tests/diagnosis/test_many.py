@@ -62,7 +62,7 @@ def test_lines_that_lead_to_one_line_of_a_library_are_one_group(project):
     result = project.run("--gpudet-audit", env={"PYTHONPATH": "site-packages"}).expect(
         1,
         "2 tests: unseeded-entropy, in solver.solve at solver.py:2\n"
-        "    Reached from test_it.py:2, test_it.py:3\n",
+        "    Called from test_it.py:2, test_it.py:3\n",
     )
     assert result.output.index("2 tests: ") < result.output.index("1 test: ")
 

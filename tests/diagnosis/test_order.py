@@ -29,7 +29,7 @@ def test_the_polluter_is_found_and_what_it_left_changed(project, workers):
     result, before = diagnose(project, early, "np.ones(1) / 0", *workers)
     assert result.tests["test_victim"]["culprit"] == "test_it.py::test_early[13]"
     assert before == ["test_early[13]"]
-    assert "Left changed: numpy.seterr(divide): warn -> raise" in result.output
+    assert "left changed: numpy.seterr(divide): warn -> raise" in result.output
 
 
 def test_a_failure_that_takes_two_earlier_tests(project):

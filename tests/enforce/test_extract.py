@@ -124,7 +124,7 @@ def test_a_script_is_written_for_each_op_and_tried_and_no_file_is_replaced(proje
     flags = "--gpudet-repeat=4", "--gpudet-shake=atomics", "--gpudet-extract=out"
     result = project.run(*flags, env=env).expect(
         1,
-        "out/lib.wobble-2/reproduce.py reproduces it alone: tried.",
+        "out/lib.wobble-2/reproduce.py runs the op alone, and reproduced the variation.",
         "No script was written: the op is not one of PyTorch's",
         "out/aten.scatter_add-1/reproduce.py runs the op alone. It needs a GPU to vary",
     )

@@ -42,7 +42,7 @@ def test_a_model_fails_the_shaken_audit_and_passes_it_with_the_flag(project, mod
     project.write(MODELS)
     failed = project.run(*AUDIT, "-k", model).expect(1)
     assert failed.test["cause"] == "unordered-sum"
-    assert all(" cures it: emulated" in each["remedy"] for each in failed.test["sources"])
+    assert all(" emulated runs agree" in each["remedy"] for each in failed.test["sources"])
     project.run(*AUDIT, "-k", model, "--gpudet-enforce").expect(0, "1 passed")
 
 
@@ -80,9 +80,9 @@ def test_a_program_is_not_advised_the_mode_that_would_crash_it(project):
     project.write(PROGRAM, "train.py")
     project.shell(f"{SHAKEN} train.py").expect(
         1,
-        "(True) is no cure, since it refuses aten.nll_loss2d_forward.",
+        "(True) is not enough, since it raises an error for aten.nll_loss2d_forward.",
         "gpuops.torch.enforce() cures it",
-        "also passes under torch.use_deterministic_algorithms(True, warn_only=True)",
+        "also passes with torch.use_deterministic_algorithms(True, warn_only=True)",
     )
     project.shell(f"{SHAKEN} --enforce train.py").expect(0)
 
@@ -99,7 +99,7 @@ def test_a_cure_is_tried_on_the_whole_program_and_not_only_up_to_the_step_that_d
     """
     project.write(program, "train.py")
     result = project.shell(f"{SHAKEN} train.py").expect(1, "gpuops.torch.enforce() cures it")
-    result.expect(1, "is no cure: with it, the test still raises RuntimeError")
+    result.expect(1, "is not enough: with it, the run still raises RuntimeError")
 
 
 def test_it_reaches_the_ranks_of_a_program(project):

@@ -29,7 +29,7 @@ def test_each_race_shows_within_four_runs_and_gets_its_line(racy):
         assert fixed["outcome"] == "passed", result
     for name, side in ("before", "the default stream"), ("after", "the other streams"):
         evidence = result.tests[f"test_no_wait_{name}[faulty]"]["evidence"]
-        assert any(f"With {side} held back" in each for each in evidence)
+        assert any(f"With {side} delayed" in each for each in evidence)
     assert "could not" not in result.output
 
 

@@ -120,5 +120,5 @@ def test_a_sparse_array_equals_its_host_twin():
 def test_batch_invariance():
     x = cupy.arange(12, dtype="float32").reshape(4, 3)
     assert_batch_invariant(lambda x: x * 2, x, axis=1)
-    with pytest.raises(AssertionError, match="A leak"):
+    with pytest.raises(AssertionError, match="depends on the other rows"):
         assert_batch_invariant(lambda x: x - x[:1], x)

@@ -43,7 +43,7 @@ def test_every_spelling_of_the_mark_repeats(project):
     )
     result = project.run("--strict-markers", "-W", "error").expect(0, "7 passed")
     assert [each["runs"] for each in result.tests.values()] == [3, 4, 2, 4, 7, 5, 6]
-    assert "7 tests had no values, so only outcomes were compared" in result.output
+    assert "7 tests had no values, so only pass or fail was compared" in result.output
     assert "7 tests ran on CPU devices, not a GPU" in result.output
 
 
@@ -105,7 +105,7 @@ def test_a_difference_stops_the_runs_and_is_one_failure(project, workers):
         "1 failed, 1 passed",
         "Run 3 of 9 differs from run 1 at the same seed (cpu:0).",
         "y  float32[2, 4]  2 of 8 elements differ, by at most 2 ULP",
-        "first at [0, 3]: 1.0 then 1.0000002",
+        "first at [0, 3]: 1.0 vs 1.0000002",
         "output of run 3",
     )
     assert "output of run 2" not in result.output
@@ -153,7 +153,7 @@ def test_values_come_from_record_return_teardown_and_assertions(project):
             def test_it(self): return next(counter)
     """,
     )
-    result = project.run("-W", "error").expect(1, "loss #3", "arguments are not values: 1")
+    result = project.run("-W", "error").expect(1, "loss #3", "arguments could not be compared: 1")
     names = {name: (each["difference"] or {}).get("name") for name, each in result.tests.items()}
     assert names == {
         "test_return": "return['a']",

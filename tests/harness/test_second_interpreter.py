@@ -35,9 +35,9 @@ SUITE = """
 def test_one_process_serves_all_and_a_test_that_cannot_run_there_is_counted(project):
     project.write(SUITE)
     result = project.run("--gpudet-audit", "-v", env={"PYTHONHASHSEED": "7"})
-    result.expect(0, "9 passed", "5 tests could not run in the second interpreter:")
-    result.expect(0, "set-up failed there: FileExistsError", "It was skipped there: not here")
-    result.expect(0, "not for the hash seed: assert False", "no test of this name", "It died")
+    result.expect(0, "9 passed", "5 tests could not run in the audit's second process:")
+    result.expect(0, "setup failed there: FileExistsError", "It was skipped there: not here")
+    result.expect(0, "whatever the hash seed: assert False", "no test of this name", "It died")
     pids = Counter(line.split()[0] for line in project.read("log").splitlines())
     assert list(pids.values()) == [15, 3]
     assert result.tests["test_after_its_death"]["runs"] == 6

@@ -44,7 +44,7 @@ def test_no_log_or_file_has_the_secret_and_the_command_is_still_tried_with_it(pr
     secrets = ["--api-token=hunter2", "@more", "-ologin=hunter2", "--size", "12"]
     files = ["--junitxml=j.xml", "--gpudet-html=page.html"]
     result = project.run(*secrets, *files, "-n1", "--gpudet-diagnose", "--gpudet-rerun=2")
-    result.expect(1, "'--api-token=<hidden>'", "--size 12", "In place of <hidden>")
+    result.expect(1, "'--api-token=<hidden>'", "--size 12", "Replace <hidden>")
     assert result.tests["test_it"]["verified"]["failures"] == 1
     written = [
         x.read_text(errors="replace")

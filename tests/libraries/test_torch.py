@@ -41,7 +41,7 @@ def test_every_kind_of_tensor_is_a_value(kind):
 
 def test_tensors_compare_with_arrays_and_bfloat16_has_ulps():
     assert_same_bits(torch.ones(2, 3).T, np.ones((3, 2), "float32"))
-    with pytest.raises(AssertionError, match=r"by 1 ULP\n.*1.0 then 1.0078125"):
+    with pytest.raises(AssertionError, match=r"by 1 ULP\n.*1.0 vs 1.0078125"):
         assert_same_bits(torch.ones(1).bfloat16(), torch.ones(1).bfloat16() + 2**-7)
 
 
@@ -196,4 +196,4 @@ def test_one_thread_is_tried_as_a_cure_though_the_suite_has_fixed_the_count(proj
         def test_it(): return np.ones(2) + (torch.get_num_threads() > 1) * hash(str(next(turns)))
     """)
     result = project.run("--gpudet-repeat=3", "--gpudet-diagnose")
-    result.expect(1, "With one thread in each native pool")
+    result.expect(1, "With one BLAS and OpenMP thread")

@@ -190,10 +190,10 @@ ATTENTION = """
 
 ADVICE = {
     "alone": "torch.use_deterministic_algorithms(True) cures it",
-    "beside_a_refused_op": "refuses aten.put_. gpuops.torch.enforce() cures it",
-    "beside_a_product": "raises unless the environment has CUBLAS_WORKSPACE_CONFIG=:4096:8",
-    "cured_by_warn_only": "also passes under torch.use_deterministic_algorithms(True, warn_only",
-    "refused_out_of_sight": "could not be tried: the test raises RuntimeError",
+    "beside_a_refused_op": "an error for aten.put_. gpuops.torch.enforce() cures it",
+    "beside_a_product": "unless the environment has CUBLAS_WORKSPACE_CONFIG=:4096:8",
+    "cured_by_warn_only": "also passes with torch.use_deterministic_algorithms(True, warn_only",
+    "refused_out_of_sight": "could not be tried, since the run raises RuntimeError",
 }
 
 

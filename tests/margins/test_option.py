@@ -58,11 +58,11 @@ def test_it_says_what_a_few_seeds_can_miss(project):
 def test_it_reports_the_closest_checks_from_several_workers(suite):
     result = suite.run("--gpudet-margins", "-n2", "--gpudet-html=page.html").expect(
         1,
-        "margins of 6 checks in 4 tests",
+        "margins (error / tolerance) of 6 checks in 4 tests",
         "1 at risk",
         "lib.py:5 (from test_it.py:6), numpy.testing.assert_allclose",
         "Use rtol=1e-05, atol=",
-        "2 tests had data that follow no seed of ours",
+        "2 tests had the same data at every seed",
     )
     assert [name for name, x in result.outcomes.items() if x == "failed"] == ["test_flaky"]
     [flaky], far = result.tests["test_flaky"]["margins"], result.tests["test_far"]["margins"]
@@ -157,5 +157,7 @@ def test_cupys_checks_have_margins(project):
 def test_the_command_measures_a_programs_checks(project):
     project.write("import random\nx = random.uniform(1, 2)\nassert abs(x) < 1e4", "train.py")
     command = "gpudet --margins --seed=1 --repeat=2 --processes=0 --report=out.json train.py"
-    project.shell(command).expect(0, "margins of 1 check in 1 test, from 20 seeds")
+    project.shell(command).expect(
+        0, "margins (error / tolerance) of 1 check in 1 test, from 20 seeds"
+    )
     assert json.loads(project.read("out.json"))["tests"][0]["margins"][0]["where"] == "train.py:3"

@@ -60,7 +60,7 @@ def test_advice_passes_fresh_seeds_and_still_catches_an_error_of_one_percent(nam
     [check] = margins.checks
     assert findings.failed
     assert check.worst > 1
-    assert "fresh seeds" in check.note
+    assert "further seeds" in check.note
     assert {key for key in check.advice if check.advice[key] != given[key]} == changes
 
     sound, wrong = (compiled(body, given=check.advice, scale=x, **NAMES) for x in (1, 1.01))
@@ -74,7 +74,7 @@ def test_advice_passes_fresh_seeds_and_still_catches_an_error_of_one_percent(nam
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("assert abs(random.gauss(0, 1) / random.gauss(0, 1)) < 50", "No modest"),
+        ("assert abs(random.gauss(0, 1) / random.gauss(0, 1)) < 50", "No reasonable"),
         (
             "assert random.gauss(0, 1e-9) + 0.3 * (random.random() < 0.3) == approx(0, abs=1e-6)",
             "rare",

@@ -32,7 +32,7 @@ def test_a_clock_that_is_set_back_accuses_no_sound_test(project):
             last[0] = time.time()
     """)
     result = project.run("--gpudet-audit", "-v").expect(0, "3 passed")
-    assert result.output.count("the run on a clock that was set back") == 1
+    assert result.output.count("the run with the clock set back") == 1
 
 
 def test_an_error_that_only_falls_in_that_run_is_not_excused(project):

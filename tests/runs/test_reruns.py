@@ -130,6 +130,6 @@ def test_numbers_from_the_base_seed_are_owned_up_to(project, data, drawer):
                 print({data}, file=file); file.seek(0)
                 assert float(file.readline()) != {data}
     """)
-    project.run("--gpudet-rerun=4").expect(1, f"Other seeds do not change what {drawer} drew")
-    project.run("--gpudet-sweep=4", seed=1).expect(0, "which only --gpudet-seed varies")
+    project.run("--gpudet-rerun=4").expect(1, f"Reruns do not change what {drawer} drew")
+    project.run("--gpudet-sweep=4", seed=1).expect(0, "but --gpudet-seed does")
     project.run("--gpudet-diagnose").expect(1, "Cause: seed-dependent", f"what {drawer} drew")

@@ -63,6 +63,6 @@ def test_a_state_that_the_suite_sets_stands_and_one_that_it_puts_back_does_not(p
         state = np.random.get_state(); np.random.rand(); np.random.set_state(state)
         def test_it(): raise KeyError
     """)
-    assert "left to the suite" not in project.run("test_it.py").expect(1).output
+    assert "gpudet did not seed" not in project.run("test_it.py").expect(1).output
     project.run("one").expect(0)
     project.run("test_module.py").expect(0)

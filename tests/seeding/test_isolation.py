@@ -163,7 +163,7 @@ def test_a_pin_reaches_only_its_scope_and_tests_that_ask_nothing(project):
             def test_c_fails(self): assert random.random() > 0.8  # 0.758, after 0.844
         def test_outside(): print("drew", random.random()); assert False
     """)
-    result = project.run("--gpudet-rerun=40").expect(1, "random was left to the suite")
+    result = project.run("--gpudet-rerun=40").expect(1, "gpudet did not seed random")
     failed, outside = result.tests["TestPinned::test_c_fails"], result.tests["test_outside"]
     assert f"drew {random.Random(outside['seed']).random()}" in result.output
     assert (failed["cause"], failed["same_seed"]["failures"]) == ("seed-dependent", 20)
@@ -192,7 +192,7 @@ def test_isolate_marked_raises_no_false_alarm(project):
         def test_fails(): pytest.importorskip("numpy").testing.assert_equal(random.random(), 5)
     """)
     result = project.run("--gpudet-isolate=marked", "--gpudet-diagnose")
-    result.expect(1, "1 failed, 2 passed", "Cause: always-fails", "left it unseeded")
+    result.expect(1, "1 failed, 2 passed", "Cause: always-fails", "left the test unseeded")
 
 
 def test_the_last_seed_can_be_taken_again(project):

@@ -140,7 +140,9 @@ def test_a_wider_fixture_that_the_test_changes_is_named(project):
             model.bias += data  # changes
             return model.bias * 2
     """)
-    result = project.run(*FLAGS).expect(1, "of the fixture model,", "Give the test a copy")
+    result = project.run(*FLAGS).expect(
+        1, "modifies the fixture model,", "Copy the fixture's value"
+    )
     assert found(result.test) == ("hidden-state", [(marked_lines(project)["changes"], None)])
     assert "fixture data" not in result.output
 
@@ -231,7 +233,7 @@ def test_a_gradient_in_jax_and_the_flag_for_xla(project):
     assert found(result.test) == ("unordered-sum", [(lines["gradient"], "jax.jit(gradient)")]), (
         result
     )
-    assert "--xla_gpu_deterministic_ops=true cures it: tried" in result.output
+    assert "--xla_gpu_deterministic_ops=true cures it: with that setting" in result.output
 
 
 def test_state_in_a_worker_thread_is_found_there_or_nowhere(project):

@@ -204,6 +204,8 @@ def test_a_call_from_a_lambda_is_followed():
     def center(x):
         return x - x.mean(0)  # mean
 
-    with pytest.raises(AssertionError, match=r"They part in numpy\.ndarray\.mean") as raised:
+    with pytest.raises(
+        AssertionError, match=r"The results diverge in numpy\.ndarray\.mean"
+    ) as raised:
         assert_batch_invariant(lambda x: center(x + 1), np.sqrt(X[:12]).reshape(4, 3))
     assert marks(f"{__file__}:{str(raised.value).rpartition(':')[2]}") == ["mean"]

@@ -62,9 +62,10 @@ def test_a_setting_may_cure_an_op_refuse_it_or_silently_leave_it(project):
     result.expect(1, "Cause: unordered-sum, in 4 ops", "1 failed, 1 passed")
     remedies = {x["op"]: x["remedy"] for x in result.tests["test_it"]["sources"]}
     switch = "torch.use_deterministic_algorithms(True)"
-    assert remedies["lib.cured"].startswith(f"{switch} is no cure, since it refuses lib.refused.")
-    assert "cudnn.deterministic = True makes this op steady, but is no cure" in remedies["lib.conv"]
-    assert remedies["lib.refused"].startswith("PyTorch has no deterministic form of this op.")
+    refusal = f"{switch} is not enough, since it raises an error for lib.refused."
+    assert remedies["lib.cured"].startswith(refusal)
+    assert "deterministic = True makes this op deterministic, but is not" in remedies["lib.conv"]
+    assert remedies["lib.refused"].startswith("PyTorch has no deterministic implementation")
     assert remedies["lib.ignored"].startswith(f"{switch} does not cure it")
     assert "cures it" not in result.output
 
@@ -84,11 +85,9 @@ def test_the_narrowest_setting_with_which_the_whole_test_passes_is_advised_with_
     remedies = {name: each["sources"][0]["remedy"] for name, each in result.tests.items()}
     assert remedies["test_narrow"].startswith("torch.backends.cudnn.deterministic = True cures it")
     assert remedies["test_mode"].startswith("torch.use_deterministic_algorithms(True) cures it")
-    assert (
-        "refuses aten.put_. gpuops.torch.enforce() cures" in remedies["test_like_that_but_refused"]
-    )
+    assert "for aten.put_. gpuops.torch.enforce() cures" in remedies["test_like_that_but_refused"]
     assert "turn it off again. gpuops.torch.enforce() cures" in remedies["test_overridden"]
-    assert all(re.search(r"a run took \S+ s here, against \S+ s", x) for x in remedies.values())
+    assert all(re.search(r"A run took \S+ s with it, and \S+ s", x) for x in remedies.values())
 
 
 def test_an_op_that_reaches_no_value_is_not_blamed_and_one_that_does_joins_another_cause(project):
@@ -121,7 +120,7 @@ def test_an_op_needs_a_fresh_process_only_if_other_tests_came_before(project):
     flags = "--gpudet-repeat=5", "--gpudet-diagnose"
     project.run(*flags, "test_it.py::test_it").expect(1, "lib.cured, at test_it.py:4")
     assert project.read("processes") == "x"
-    project.run(*flags).expect(1, "Verified: it failed in 1 of 1 try")
+    project.run(*flags).expect(1, "Verified: this command failed in 1 of 1 try")
 
 
 def test_autotuning_is_turned_off_to_see(project):
@@ -133,7 +132,7 @@ def test_autotuning_is_turned_off_to_see(project):
             return lib.tuned(torch.full((4,), 0.3))  # tuned
     """)
     result = project.run("--gpudet-repeat=2", "--gpudet-processes=1", "--gpudet-diagnose")
-    result.expect(1, "cudnn.benchmark = False cures it: tried, 4 fresh processes agree")
+    result.expect(1, "cudnn.benchmark = False cures it: with that setting, 4 fresh processes agree")
     assert found(result.test) == (
         "process-dependent",
         [(marked_lines(project)["tuned"], "lib.tuned_conv")],
@@ -150,5 +149,5 @@ def test_it_says_when_compilation_hides_the_op(project):
         def test_still_compiled(): assert step(torch.ones(2))[0] > 1
     """)
     result = project.run("--gpudet-repeat=3", "--gpudet-diagnose")
-    result.expect(1, "the op is in compiled code", "1 failed, 1 passed")
+    result.expect(1, "varies is in compiled code", "1 failed, 1 passed")
     assert result.tests["test_it"]["sources"] == []

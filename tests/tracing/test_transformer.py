@@ -93,6 +93,6 @@ def test_a_fault_gets_its_cause_and_its_line(project, faults):
             *("test_it.py", "training.py", "layers.py")
         ]
         # With a second cause the test still varies, so the mode alone is no cure.
-        verdict = "cures it: tried" if faults == "atomic" else "makes this op steady"
+        verdict = "cures it: with that" if faults == "atomic" else "makes this op deterministic"
         assert f"use_deterministic_algorithms(True) {verdict}" in source["remedy"]
-        assert "and 1 more like it" in result.output
+        assert "and 1 more module" in result.output

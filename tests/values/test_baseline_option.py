@@ -132,8 +132,10 @@ def test_a_mismatch_says_about_how_far_a_value_moved(project):
     """)
     project.run("--gpudet-baseline=b.json", "--gpudet-baseline-update", env={"STEP": "0"}).expect(0)
     result = project.run("--gpudet-baseline=b.json", env={"STEP": "1e-6"})
-    result.expect(1, "about 1e-06, at a size of 1 ", "had 0 NaNs and infinities, and has 5,000")
-    moved = float(result.output.partition("it moved by about ")[2].partition(",")[0])
+    result.expect(
+        1, "about 1e-06 RMS, and its own RMS is 1", "had 0 NaNs and infinities, and now has 5,000"
+    )
+    moved = float(result.output.partition("it changed by about ")[2].partition(" ")[0])
     assert 0.3e-6 < moved < 3e-6
 
 

@@ -51,7 +51,7 @@ def test_ranks_that_swap_their_results_differ(project):
             arguments = tmp_path / "store", next(runs)
             torch.multiprocessing.start_processes(rank, arguments, 2, start_method="fork")
     """)
-    project.run("--gpudet-repeat=2").expect(1, "mine  int64  0 then 1")
+    project.run("--gpudet-repeat=2").expect(1, "mine  int64  0 vs 1")
 
 
 def test_a_wider_fixtures_values_are_those_of_each_test_that_uses_it(project):

@@ -29,7 +29,7 @@ from pytest_gpudet._runs.schedule import FILLS, THREADS
 IN_PROCESS: Sequence[Experiment] = (
     Follows(
         Cause.UNINITIALIZED_MEMORY,
-        "the byte that new memory is filled with",
+        "the contents of newly allocated memory",
         lambda lab: [{"gpu_fill": byte, "host_fill": byte, "fill_ops": True} for byte in FILLS[:6]],
         shake="memory",
         reads="memory",
@@ -46,7 +46,7 @@ IN_PROCESS: Sequence[Experiment] = (
     ),
     Follows(
         Cause.LISTING_ORDER,
-        "the order of folder listings",
+        "the order of directory listings",
         lambda lab: [{"listing": number} for number in range(6)],
         shake="listing",
         reads="listing",
@@ -59,14 +59,14 @@ IN_PROCESS: Sequence[Experiment] = (
     ),
     Follows(
         Cause.THREAD_COUNT,
-        "the size of the thread pools",
+        "the number of threads",
         lambda lab: [{"threads": count} for count in THREADS],
         shake="threads",
         steady_only=True,
     ),
     Cures(
         Cause.UNSEEDED_ENTROPY,
-        "OS entropy pinned",
+        "OS entropy held constant",
         lambda lab: {"entropy": 0, "children": True},
         reads="entropy",
     ),
@@ -77,10 +77,8 @@ IN_PROCESS: Sequence[Experiment] = (
         reads="clock",
     ),
     shared.shared_generator,
-    Cures(
-        None, "one thread in each native pool", lambda lab: {"threads": 1, "force_threads": True}
-    ),
-    Cures(None, "Python threads one at a time", lambda lab: {"serial": True}, reads="threads"),
+    Cures(None, "one BLAS and OpenMP thread", lambda lab: {"threads": 1, "force_threads": True}),
+    Cures(None, "Python threads run one at a time", lambda lab: {"serial": True}, reads="threads"),
     Cures(  # threads and workers take pinned entropy in the order in which they happen to ask
         Cause.UNSEEDED_ENTROPY,
         "OS entropy the same at each draw",
@@ -89,7 +87,7 @@ IN_PROCESS: Sequence[Experiment] = (
     ),
     Cures(  # apart from the others, since `torch.compile` may trip over a profile function
         Cause.UNSEEDED_ENTROPY,
-        "OS entropy pinned, in generators' `seed()` too",
+        "OS entropy held constant, also in Generator.seed()",
         lambda lab: {"entropy": 0, "seed_methods": True, "children": True},
         reads="entropy",
     ),

@@ -22,7 +22,7 @@ def shared_generator(lab: Lab) -> Conclusion | None:
     names = sorted({x.removeprefix(IN_THREAD) for x in kinds if x.startswith(IN_THREAD)})
     if not names or (runs := cured_runs(lab, apart, shared)) is None:
         return None
-    what = f"a stream of {' and of '.join(names)} for each thread"
+    what = f"a separate {' and '.join(names)} generator for each thread"
     evidence = [Fact.CURED(what=what, runs=runs, **lab.control().counts)]
     sources = [each for name in names for each in _draws(trials, name)]
     return Conclusion(Cause.RACE, evidence, lambda: sources, steady=apart)

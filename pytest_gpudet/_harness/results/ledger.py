@@ -104,7 +104,7 @@ class Ledger:
         yield from summary.counts(results, verbose=verbose)
         yield from atomics.summary(results, verbose=verbose)
         if options.sanitize and not any(each.devices for each in results):
-            yield "gpudet: none was sanitized, as no test held a GPU; try --gpudet-lock=all"
+            yield "gpudet: no test locked a GPU, so none was sanitized; add --gpudet-lock=all"
         if options.baseline is not None:
             updating = options.baseline_update
             written = updating and not self.problems

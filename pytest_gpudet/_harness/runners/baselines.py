@@ -38,11 +38,10 @@ def check(case: Case, trial: Trial) -> BaselineCheck:
 
 def _no_entry(baseline: Baseline, name: str) -> str:
     if name in baseline.tests:
-        return (
-            f"It was stored at the test seed {baseline.tests[name]['seed']}, so none was compared."
-        )
+        seed = baseline.tests[name]["seed"]
+        return f"The baseline was stored at the test seed {seed}, so nothing was compared."
     program, *others = (each.removesuffix("::__main__") for each in (name, *baseline.tests))
-    return f"It has no entry for {program}, so none was compared. It has {some(others, 5)}."
+    return f"The baseline has no entry for {program}, only for {some(others, 5)}."
 
 
 def _changes(session: Session, baseline: Baseline) -> tuple[str, ...]:

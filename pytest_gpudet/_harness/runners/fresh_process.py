@@ -71,9 +71,9 @@ class Fresh:
                 return [Trial(runs[0], skipped=skipped.read_text("ascii"), process=process)]
             output = child.last_words()
             if status == _KILLED:
-                raise Halt("A fresh process was killed, as one is that runs out of memory.")
+                raise Halt("A fresh process was killed, probably for lack of memory.")
             if status in range(6) and not (folder / serialize.STARTED).exists():
-                raise Halt(f"A fresh process did not get to this test. It said:\n{output}")
+                raise Halt(f"A fresh process did not reach this test. Its output:\n{output}")
         crash = f"The process ended abruptly, with status {status}.\n{output}"
         return [*trials, Trial(runs[len(trials)], error=crash, process=process)]
 
@@ -82,7 +82,7 @@ class Fresh:
         tally = Tally()
         wanted = _TRIES if diagnosis.cause in _BY_CHANCE and not diagnosis.direct else 1
         self._case.allow(1)
-        self._case.begin_stage("try of the reproduce command")
+        self._case.begin_stage("run of the reproduce command")
         with contextlib.suppress(Halt):
             while tally.runs < wanted or (not tally.failures and tally.runs < _TRIES):
                 self._case.announce(seed)
@@ -104,7 +104,7 @@ class Fresh:
     def too_slow(self, patience: float) -> Halt:
         if self._case.stage != "run":
             return self._case.out_of_time()
-        limit = "The limit follows --gpudet-budget and the first run's time."
+        limit = "Raise --gpudet-budget to allow more time."
         return Halt(f"It did not finish in {patience:.0f} s. {limit}")
 
     @contextlib.contextmanager
@@ -140,7 +140,7 @@ def check_trials(trials: list[Trial], reference: Trial | None) -> list[Trial]:
     if shortage := next(filter(None, (trial.shortage for trial in trials)), None):
         raise Halt(f"{_SHORTAGE}\n{shortage}")
     if trials and reference and _fell_back_to_cpu(reference, trials[0]):
-        raise Halt(f"{_SHORTAGE}\nIts values came from the CPU, and ours from a GPU.")
+        raise Halt(f"{_SHORTAGE}\nIt ran on the CPU, but this process used a GPU.")
     return trials
 
 

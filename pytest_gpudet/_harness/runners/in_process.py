@@ -245,7 +245,7 @@ class InProcess:
         if error is not None and not report.passed:
             self._case.session.devices.check(self._case.devices, item.nodeid)
             if when == "setup" and error is self._setup_error:
-                self.halted = "A wider fixture failed, and pytest does not set it up twice."
+                self.halted = "A shared fixture failed, and pytest does not set it up twice."
             elif when == "setup":
                 self._setup_error = error
             if when == "call" and (self._case.requested or self._case.session.options.diagnose):

@@ -91,11 +91,11 @@ class SecondInterpreter:
         )
         self._ask(request, LEAST_PATIENCE + 5 * reference.seconds)
         if not (trials := read_trials(child.folder, self._process, reference)):
-            raise Halt("It has no test of this name.")
+            raise Halt("That process collected no test of this name.")
         if trials[0].skipped:
             raise Halt(f"It was skipped there: {trials[0].skipped}")
         if trials[0].void:
-            raise Halt(f"Its set-up failed there: {_last_line(trials[0].error)}")
+            raise Halt(f"Its setup failed there: {_last_line(trials[0].error)}")
         return trials[0]
 
     def confirm(self, case: Case, noise: NoiseFilter, trial: Trial, reference: Trial) -> Trial:
@@ -112,7 +112,7 @@ class SecondInterpreter:
             if alone.error and any(not (each.error or each.skipped) for each in tries):
                 return alone
             self._false_leads += 1
-        raise Halt(f"It raised there, and not for the hash seed: {_last_line(trial.error)}")
+        raise Halt(f"It raised there, whatever the hash seed: {_last_line(trial.error)}")
 
     def move_on(self, following: str) -> None:
         """Have it tear down what the test of this name does not need."""
@@ -122,9 +122,9 @@ class SecondInterpreter:
 
     def _start(self) -> Launched:
         if sys.platform == "win32":
-            raise Halt("It needs pipes that Windows does not hand down.")
+            raise Halt("Windows has no second process.")
         if self._starts == _MOST_STARTS:
-            raise Halt(f"It was given up after {_MOST_STARTS} starts. {self._last_problem}")
+            raise Halt(f"That process failed {_MOST_STARTS} times. {self._last_problem}")
         self._starts += 1
         session, self._stack = self._session, ExitStack()
         (their_orders, self._orders), (self._replies, their_replies) = Pipe(False), Pipe(False)

@@ -41,8 +41,8 @@ class FixtureValues:
             self._by_fixture[fixturedef] = values
         elif values:
             problems.listener(
-                f"gpudet cannot compare {next(iter(values))}, which a wider fixture recorded as it "
-                "was torn down."
+                f"gpudet cannot compare {next(iter(values))}, which a shared fixture recorded "
+                "during its teardown."
             )
 
     def of(self, item: pytest.Item) -> "list[Values]":

@@ -201,7 +201,7 @@ class Session:
                 try:
                     custom.replace(MAX_SEED)()
                 except Exception as error:
-                    problem = f"cannot be seeded with {MAX_SEED} and put back: {error!r}"
+                    problem = f"cannot be seeded with {MAX_SEED} and restored: {error!r}"
                     raise pytest.UsageError(f"RandomSource {source.name!r} {problem}") from None
         previous, registry.extra = registry.extra, list(extra.values())
         self.config.add_cleanup(lambda: setattr(registry, "extra", previous))
@@ -309,8 +309,8 @@ class Session:
             cache = getattr(self.config, "cache", None)
             seed = cache.get(_LAST_SEED, None) if cache else None
             if type(seed) is not int or not 0 <= seed <= MAX_SEED:
-                why = "no earlier run has left one" if cache else "pytest's cache is turned off"
-                raise pytest.UsageError(f"--gpudet-seed=last has no seed to take: {why}")
+                why = "no earlier run has stored one" if cache else "pytest's cache is turned off"
+                raise pytest.UsageError(f"--gpudet-seed=last has no seed to reuse: {why}")
         if self.baseline is None:
             return seed
         if seed not in (None, self.baseline.seed):

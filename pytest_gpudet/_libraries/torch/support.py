@@ -16,7 +16,7 @@ class Feature(NamedTuple):
 
 _MODES = "utils._python_dispatch.TorchDispatchMode", "_C._DisableTorchDispatch", "_C.TensorBase"
 OPS = Feature(
-    "watch PyTorch's ops, so it finds none that varies and tries no cure",
+    "watch PyTorch's ops, so it cannot find an op that varies or try a fix",
     (
         *_MODES,
         "_C._current_autograd_node",
@@ -27,9 +27,9 @@ OPS = Feature(
     ),
 )
 COMPILED_OPS = Feature("see the ops of functions given to torch.compile", ("compiler.set_stance",))
-STALLS = Feature("hold PyTorch's streams back", (*_MODES, "cuda._sleep"))
+STALLS = Feature("delay PyTorch's streams", (*_MODES, "cuda._sleep"))
 PINNED_FILL = Feature(
-    "fill PyTorch's pinned memory, so a read of it unwritten may pass",
+    "fill PyTorch's pinned memory, so a read of it before a write may pass",
     ("cuda.host_memory_stats", "_C._host_emptyCache"),
 )
 

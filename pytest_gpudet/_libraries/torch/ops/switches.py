@@ -25,7 +25,7 @@ _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"  # up to 2.9, matrix products on a GPU ar
 def advice(op: str) -> Advice:
     kind = named(op)
     switches = (CUDNN, ALGORITHMS, ENFORCE) if kind.uses_cudnn else (ALGORITHMS, ENFORCE)
-    lines = ((ENFORCE, f"`import gpuops.torch; {ENFORCE}`; --gpudet-enforce does so for you"),)
+    lines = ((ENFORCE, f"pass --gpudet-enforce, or start with `import gpuops.torch; {ENFORCE}`"),)
     return Advice(switches, _ONE_THREAD, WARN_ONLY, lines, kind.replacement, kind.uses_cublas)
 
 
