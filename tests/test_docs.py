@@ -1,7 +1,8 @@
 """The examples in the docs run, and print what the docs say that they print.
 
 Within a section, a Python block that begins `# name.py` is a file, and a console block is commands
-with lines of their output, in order; `...` stands for any text. Other Python blocks are scripts.
+with consecutive lines of their output. A line of `...` skips lines, and within a line `...` stands
+for one word. Other Python blocks are scripts.
 """
 
 import importlib.util
@@ -20,6 +21,7 @@ from tests.simgpu import gpu_command
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 FAILURE = r"^(Cause|Reproduce): |\d failed\b"  # in the output shown of a command that exits with 1
+TROUBLE = "Cause: ", "Not verified", "Warning"  # which an example may not leave out
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```$", re.M | re.S)
 
 
@@ -34,23 +36,24 @@ def sections():
                 yield pytest.param(blocks, id=f"{path.stem}-{slug(section.splitlines()[0])}")
 
 
-def squeezed(text):
-    """Without what follows the terminal's width."""
-    return re.sub(r"([ _=-])\1+", r"\1", text).strip()
+def squeezed(lines):
+    """Drop blank lines, and the padding that depends on the terminal's width."""
+    return [re.sub(r"([ _=-])\1+", r"\1", line).strip() for line in lines if line.strip()]
 
 
-def by_chance(line):
-    """With `...` for the figures that a real race gives anew each time."""
-    is_racy = re.search(r"most 147 ULP|first at|largest error|replays on|values=all", line)
-    return re.sub(r"-?\d[\d.,e+-]*", "...", line) if is_racy else line
+def pattern(line):
+    if line == "...":
+        return r"(?:.*\n)*?"
+    line = re.sub(r"(?<= in )[\d.]+s\b", "...", line)  # pytest's timing
+    return r"\S+".join(map(re.escape, line.split("..."))) + r"(?: \([\d:]+\))?\n"
 
 
-def assert_shows(result, expected):
-    fails = any(re.search(FAILURE, line) for line in expected)
-    lines = iter(map(squeezed, result.expect(int(fails)).output.splitlines()))
-    for line in filter(None, (squeezed(by_chance(x)) for x in expected)):
-        pattern = re.compile(".*".join(map(re.escape, line.split("..."))))
-        assert any(map(pattern.fullmatch, lines)), f"no line {line!r} in {result}"
+def assert_shows(result, shown):
+    fails = any(re.search(FAILURE, line) for line in shown)
+    output = "".join(f"{x}\n" for x in squeezed(result.expect(int(fails)).output.splitlines()))
+    assert re.search("^" + "".join(map(pattern, squeezed(shown))), output, re.M), (shown, result)
+    for sign in TROUBLE:
+        assert output.count(sign) == "\n".join(shown).count(sign), (sign, result)
 
 
 @pytest.mark.parametrize("blocks", list(sections()))
@@ -60,12 +63,10 @@ def test_the_examples_of_a_section(project, blocks):
     for language, text in blocks:
         if "import torch" in text and not importlib.util.find_spec("torch"):
             pytest.skip("needs PyTorch")
-        if "RelativeBias" in text:  # on a busy machine, two threads may take turns and never race
-            project.env |= {"OMP_NUM_THREADS": "16", "MKL_DYNAMIC": "false"}
         if language == "console":
             for transcript in text.removeprefix("$ ").split("\n$ "):
                 command, *expected = transcript.splitlines()
-                if not re.search("--(gpudet-)?(seed|baseline)", command):
+                if "pytest " in command and not re.search("--gpudet-(seed|baseline)", command):
                     command += f" --gpudet-seed={BASE_SEED}"
                 assert_shows(project.shell(command, under=under), expected)
         elif name := re.match(r"# (\w+\.py)\n", text):

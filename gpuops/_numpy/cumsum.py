@@ -1,4 +1,4 @@
-"""cumsum in NumPy, in the order that docs/numerics.md fixes."""
+"""cumsum in NumPy, in the order that docs/gpuops.md fixes."""
 
 import numpy as np
 

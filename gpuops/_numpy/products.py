@@ -1,4 +1,4 @@
-"""Matrix products in the one order of summation that docs/numerics.md fixes."""
+"""Matrix products in the one order of summation that docs/gpuops.md fixes."""
 
 import contextlib
 from collections.abc import Iterator

@@ -59,7 +59,7 @@ class Fact(enum.Enum):
     )
 
     # With CUDA's order emulated on the CPU
-    EMULATED = "That CUDA does not fix this op's order was {basis}."
+    EMULATED = "On CUDA, this op has no fixed order ({basis})."
     PASSES_IN_OWN_ORDER = "Without that emulation, {runs:,} runs pass and agree."
     CURES_ON_CUDA = "On CUDA, {setting} cures it: with that setting, {runs:,} emulated runs agree."
     IGNORED_ON_CUDA = "On CUDA, {setting} does not cure it: the emulated op still varies."
@@ -202,7 +202,7 @@ class Fact(enum.Enum):
         "processes."
     )
     UNEXPLAINED = "No experiment found the reason."
-    UNCHANGED = "No experiment changed the outcome."
+    UNCHANGED = "No other factor that was tried changed the outcome."
 
     # When the experiments ended early
     STEADY_HERE = (

@@ -126,7 +126,7 @@ def _cause(result: Result) -> list[str]:
         places, fixes = [parting.of_sides(result.parting), *parting.place_lines(result.parting)], []
     body = [
         cause.meaning,
-        *(["", *places, ""] if places else []),
+        *(["", *places, ""] if places else [""]),
         *_titled("Evidence:", [*evidence(result, brief=True), *halted]),
         *_titled("What to do:", fixes),
     ]
