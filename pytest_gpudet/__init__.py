@@ -1,4 +1,4 @@
-"""Prove that GPU tests give the same bits, and find the cause when they don't.
+"""Find out why GPU and numerical code does not give the same bits twice.
 
 PYTEST_DONT_REWRITE
 """

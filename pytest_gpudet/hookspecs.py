@@ -10,4 +10,4 @@ if TYPE_CHECKING:
 
 @pytest.hookspec
 def pytest_gpudet_random_sources() -> "list[RandomSource] | None":
-    """Return further generators, to be seeded for each test and put back afterwards."""
+    """Return extra `RandomSource`s, which are seeded for each test and restored afterwards."""

@@ -1,4 +1,4 @@
-"""pytest's hooks. Each is a few lines that hand over; none of this module is public."""
+"""The plugin's pytest hooks, which delegate to `_harness`. Nothing here is public."""
 
 import sys
 from collections.abc import Generator, Iterator
@@ -36,7 +36,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     startup(early_config)
 
 
-@pytest.hookimpl(trylast=True)  # after the cache is there
+@pytest.hookimpl(trylast=True)  # after the cache has been configured
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", marker.HELP)
     session = config.stash[SESSION] = Session(config)
@@ -64,12 +64,12 @@ def gpudet(request: pytest.FixtureRequest) -> Iterator["Gpudet"]:
 
 
 class _Running:
-    """The hooks that every process has."""
+    """The hooks that run in every process."""
 
     def __init__(self, session: Session, ledger: Ledger | None) -> None:
         self._session, self._ledger = session, ledger
         self._unmarked = UnmarkedTests(session)
-        # Whether even a passed report may concern us. In most suites, none ever does.
+        # Whether passing reports need our attention too. In most suites, they never do.
         has_workers = bool(getattr(session.config.option, "tx", None))
         self._attentive = session.options.lists_tests or has_workers
 
@@ -78,7 +78,7 @@ class _Running:
         self._session.load_random_sources()
         return (yield)
 
-    @pytest.hookimpl(tryfirst=True)  # before any is deselected
+    @pytest.hookimpl(tryfirst=True)  # before any test is deselected
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         session = self._session
         if session.options.lock:
@@ -175,7 +175,7 @@ class _Protocol:
 
 
 class _Reporting:
-    """In the one process that shows the results: xdist's controller, if there is one."""
+    """The hooks of the process that shows the results, which under xdist is the controller."""
 
     def __init__(self, session: Session, ledger: Ledger) -> None:
         self._session, self._ledger = session, ledger
@@ -199,13 +199,13 @@ class _Reporting:
         return self._header
 
     def pytest_report_collectionfinish(self) -> list[str]:
-        """Add what has come to belong in the header since it was shown."""
+        """Print the header lines that have become relevant since the header was shown."""
         return self._session.header()[len(self._header) :] if self._header else []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
         session = self._session
-        # Now and not at the end, since this run may die as that one did.
+        # Report it now, since this run may crash just as that one did.
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
             for note in self._crashes:
                 terminal.write_line(str(note), yellow=True)

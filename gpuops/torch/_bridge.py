@@ -68,7 +68,7 @@ def check(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> None:
 
 
 def widened(value: Any, dtype: torch.dtype = torch.float32) -> Any:
-    """Under autocast, widen a tensor that an earlier op gave in half precision."""
+    """Under autocast, upcast a tensor that an earlier op produced in half precision."""
     is_half = isinstance(value, torch.Tensor) and value.dtype in _HALVES
     can_run = is_half and (value.is_cpu or value.is_cuda)
     return value.to(dtype) if can_run and torch.is_autocast_enabled(value.device.type) else value

@@ -20,7 +20,7 @@ def index_add(x: torch.Tensor, index: torch.Tensor, values: torch.Tensor) -> tor
 
 @not_compiled
 def cumsum(x: torch.Tensor, axis: int | None = None, *, dim: int | None = None) -> torch.Tensor:
-    """Return the running sums that `gpuops.cumsum` does. `dim` is PyTorch's name for `axis`."""
+    """Return the same running sums as `gpuops.cumsum`. `dim` is PyTorch's name for `axis`."""
     _bridge.check("x", x := _bridge.widened(x), FLOATS)
     if axis is not None and dim is not None:
         raise TypeError("cumsum takes axis or dim, not both")

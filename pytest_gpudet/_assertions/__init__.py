@@ -176,7 +176,7 @@ def assert_no_draws() -> Iterator[None]:
     def moved() -> list[str]:
         return [name for name, now in positions().items() if now != before.get(name, now)]
 
-    # An import's draws may yet be undone, and so are judged only once it has ended.
+    # An import's draws may still be undone, so they are checked only after it ends.
     first = FirstDraw(lambda: registry.import_depth == depth and moved())
     depth = registry.import_depth
     with registry.overlay("read the state of", note), first.watching(sys._getframe(2)):

@@ -1,4 +1,4 @@
-"""Whether a row gives the same bits in any batch, and if not, what it is about the batch."""
+"""Check that a row gives the same bits in any batch, and find out why if it does not."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +19,7 @@ _EVERY_SIZE_TO, _ROWS_SHOWN = 32, 8
 
 @dataclass(frozen=True)
 class _Change:
-    """One row gave other bits in two batches. The second has every row of the first."""
+    """A row that gave different bits in two batches. The second batch contains the first."""
 
     row: int
     first: Batch
@@ -33,7 +33,7 @@ class _Change:
 
     @property
     def is_of_shape(self) -> bool:
-        """Whether no array differs but in its shape, so that no bits could be compared."""
+        """Whether the arrays differ only in shape, so that no bits could be compared."""
         a, b = self.before, self.after
         return a.keys() == b.keys() and all(
             a[key].bits == b[key].bits or a[key].shape != b[key].shape for key in a
@@ -59,7 +59,7 @@ def objection(rows: Rows) -> str | None:
     try:
         resized = _other_size(rows, sizes)
         alone = _word(resized)
-    except Exception:  # a batch statistic may refuse a single row, and its leak says more
+    except Exception:  # a batch statistic may reject a single row; report the leak instead
         if not (leak or moved):
             raise
     if leak and len(leak.second) > 2:
@@ -88,13 +88,13 @@ def _word(change: _Change | None) -> str:
 
 
 def _sizes(count: int) -> list[int]:
-    """Kernels are chosen by size, most often around a power of two."""
+    """Return the batch sizes to try. Kernel choices often change around a power of two."""
     powers = (2**n + step for n in range(count.bit_length() + 1) for step in (-1, 0, 1))
     return sorted(x for x in {*range(_EVERY_SIZE_TO), *powers, count} if 2 <= x <= count)
 
 
 def _other_neighbours(size: int) -> _Pairs:
-    """Half of the rows stay, and copies of one of them take the place of the others."""
+    """Yield batches that keep half of the rows, and replace the others with copies of one."""
     for bit in range((size - 1).bit_length()):
         for side in (0, 1):
             kept = [row for row in range(size) if row >> bit & 1 == side]

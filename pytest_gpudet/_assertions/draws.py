@@ -1,4 +1,4 @@
-"""Find the line of the user's code at which a block first moves a generator."""
+"""Find the user's line at which a block first advances a generator."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ _MOST_LINES = 5000  # reading every generator's state takes some 50 microseconds
 
 
 class FirstDraw:
-    """Asks `has_moved` after each line of the user's code, until it says yes."""
+    """Calls `has_moved` after each of the user's lines, until it returns True."""
 
     def __init__(self, has_moved: Callable[[], object]) -> None:
         self._has_moved = has_moved
@@ -24,7 +24,7 @@ class FirstDraw:
 
     @contextmanager
     def watching(self, frame: FrameType) -> Iterator[None]:
-        """`frame` is the one that holds the block."""
+        """Trace the block, which runs in `frame`."""
         __tracebackhide__ = True
         if sys.gettrace() is not None:
             self.why_unknown = "The line cannot be found under coverage or a debugger."

@@ -1,4 +1,4 @@
-"""Call a function on chosen rows of its arguments, and take the rows of what it gives."""
+"""Call a function on chosen rows of its arguments, and split its result into rows."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from pytest_gpudet._values.flatten import LIST_OF, TEXT, flatten
 from pytest_gpudet._values.recorder import Key, Leaf, Values, comparable
 
 Batch = tuple[int, ...]
-"""Which rows, in order."""
+"""The indices of a batch's rows, in order."""
 
 _INDEX = re.compile(r"\[(\d+)\]")  # in a path, that of a list or tuple
 _STRINGS = re.compile(r"<U\d+|\|S\d+")
@@ -23,7 +23,7 @@ _LABELS = (*TEXT, "None", "empty list", "empty mapping", "empty dataclass")
 
 
 class _Refusals(Library):
-    """Arrays that are values, but whose parts have no rows."""
+    """Rejects the arrays that cannot be split into rows."""
 
     def unpack(self, value: Any) -> None:
         is_tensor = hasattr(type(value), "to_sparse")
@@ -60,7 +60,7 @@ class Rows:
             raise ValueError("assert_batch_invariant: the function returned no array")
 
     def arguments(self, batch: Batch) -> list[Any]:
-        """New ones, laid out alike whatever the batch."""
+        """Return new arguments for the batch, with the same memory layout for any batch."""
         index, arguments = np.array(batch), []
         for array in self._arrays:
             if hasattr(array, "index_select"):  # PyTorch's `take` is another function
@@ -82,7 +82,7 @@ class Rows:
         return call_for_user(self.fn, self.arguments(batch))
 
     def of(self, batch: Batch) -> list[Values]:
-        """What each row of the batch gives."""
+        """Return the result for each row of the batch."""
         __tracebackhide__ = True
         found = _parts(self.call(batch))
         rows: list[Values] = [{} for _ in batch]
@@ -102,7 +102,7 @@ class Rows:
         return rows
 
     def _axis_of(self, name: str, other: Raw | None, rows: int) -> int:
-        """That of the arguments if it fits, and otherwise the one that follows the batch."""
+        """Return the result's batch axis, preferring that of the arguments."""
         __tracebackhide__ = True
         whole = self._whole[name]
         sizes = zip(whole.shape, other.shape if other else (), strict=False)
@@ -128,7 +128,7 @@ def _parts(result: object) -> dict[str, Raw]:
 
 
 def _lengths(parts: dict[str, Raw]) -> dict[str, int]:
-    """Of each list and tuple, by its path."""
+    """Return the length of each list and tuple, by its path."""
     lengths = {}
     for path, raw in parts.items():
         for index in _INDEX.finditer(path):
@@ -139,7 +139,7 @@ def _lengths(parts: dict[str, Raw]) -> dict[str, int]:
 
 
 def _entries(parts: dict[str, Raw], name: str) -> Iterator[tuple[int, str, Raw]]:
-    """The parts of a list's entries, each with its entry's position and its path from there."""
+    """Find the leaves in a list's entries, each with the entry's index and its remaining path."""
     for path, raw in parts.items():
         if path == name and raw.dtype.startswith(LIST_OF):
             raw = raw._replace(dtype=raw.dtype.removeprefix(LIST_OF))
@@ -159,14 +159,15 @@ def _taken(raw: Raw, position: int, axis: int) -> Raw:
 
 def _leaf(raw: Raw) -> Leaf:
     dtype, shape, data = raw.dtype, raw.shape, bytes(raw.data)
-    if data and _STRINGS.fullmatch(dtype):  # as wide as the batch's longest, which is no leak
+    # The width follows the longest string, which is not a leak.
+    if data and _STRINGS.fullmatch(dtype):
         text = str(np.frombuffer(data, dtype).reshape(shape).tolist())
         dtype, shape, data = "str", (), text.encode("utf-8", "surrogatepass")
     return Leaf(dtype, shape, xxhash.xxh3_128_hexdigest(data), data)
 
 
 def _unsqueezed(raw: Raw, whole: tuple[int, ...], axis: int) -> Raw:
-    """The result for one row, with the batch's axis even if the function has dropped it."""
+    """Return the result for one row, restoring the batch axis if the function squeezed it."""
     shape = (*whole[:axis], 1, *whole[axis + 1 :])
     is_squeezed = [x for x in raw.shape if x != 1] == [x for x in shape if x != 1]
     return raw._replace(shape=shape) if is_squeezed else raw

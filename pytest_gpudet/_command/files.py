@@ -1,4 +1,4 @@
-"""Decide whether a further run may be made, and tell the user what became of their files."""
+"""Decide whether another run is safe, and tell the user what happened to their files."""
 
 import os
 import sys
@@ -18,19 +18,19 @@ _WAY_OUT = "Pass --keep-files to run anyway, without restoring files between run
 
 
 class CannotRun(Exception):
-    """No further run may be made. The message says why, and what the user can do."""
+    """No further run is safe. The message says why, and what the user can do."""
 
 
 class Files:
     """The files of one audit."""
 
     def __init__(self, outputs: Iterable[str], *, keep: bool, undo_all: bool) -> None:
-        """`outputs` are ours, and left alone. With `undo_all`, the disk ends as it was found."""
+        """`outputs` are gpudet's own files. With `undo_all`, the first run is undone too."""
         self._outputs, self.keep, self.undoes_all = list(outputs), keep, undo_all
         self._folder = os.path.realpath(os.getcwd())
         self.guard: Guard | None = None
         self.unwatched: str | None = None  # why changes cannot be reported
-        self._obstacle: str | None = None  # to any further run
+        self._obstacle: str | None = None  # why no further run is safe
         self._runs = 0
         self._undo_first = self._keep_originals = self._has_refused = False
 
@@ -46,7 +46,10 @@ class Files:
                     )
 
     def watch(self, refusal: str | None) -> None:
-        """Begin before the first run. `refusal` is why the kernel will not report changes."""
+        """Start watching, before the first run.
+
+        `refusal` is why the kernel cannot report changes.
+        """
         if self.keep:
             return
         try:
@@ -85,7 +88,7 @@ class Files:
             self._check(self.guard)
 
     def end_run(self, outcome: Outcome | None, *, was_interrupted: bool) -> None:
-        """Undo the run, unless it is the first. Raises `CannotRun` if its outcome means nothing."""
+        """Undo the run, unless it is the first. Raises `CannotRun` if its outcome is unusable."""
         self._runs += 1
         is_first, guard = self._runs == 1, self.guard
         if is_first and self.unwatched:
@@ -123,7 +126,7 @@ class Files:
             raise CannotRun(f"the program's files cannot be restored.\n{reasons}\n{_WAY_OUT}")
 
     def finish(self) -> Iterator[str]:
-        """Leave the disk as it is to stay, and describe it."""
+        """Put the files in their final state, and describe what changed."""
         if (guard := self.guard) is None:
             return
         kept_in = guard.finish(undo=self._undo_first, keep_originals=self._keep_originals)

@@ -1,4 +1,4 @@
-"""Tell a program's settings and constants from what it has computed, by their numbers alone."""
+"""Distinguish a program's settings and constants from its results, by their numbers alone."""
 
 import ast
 import linecache
@@ -15,12 +15,12 @@ from pytest_gpudet._values.flatten import LIST_OF
 from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
 
 _NUMBER = r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_MOST_WRITTEN, _MOST_SET = 4096, 16  # numbers: in an array in the source, and in one setting
-_DIGITS = 6  # more than a person gives a setting
+_MOST_WRITTEN, _MOST_SET = 4096, 16  # elements: in an array literal, and in one setting
+_DIGITS = 6  # more digits than a person types for a setting
 
 
 def settings(values: Values, files: Iterable[str], arguments: Sequence[str]) -> set[Key]:
-    """The variables whose numbers were written down: in the files, the arguments or a config."""
+    """Return the variables whose numbers appear in the source, the arguments or a config."""
     held = {
         key: np.concatenate(list(numbers(leaf)))
         for key, leaf in values.items()
@@ -42,7 +42,7 @@ def _is_small(leaf: Leaf) -> bool:
 
 
 def _is_configured(key: Key, leaf: Leaf, found: Any) -> bool:
-    """Whether it is a few short Python numbers within a mapping or a record, as a file gives."""
+    """Return True for a few short Python numbers in a mapping or record, as a config gives."""
     is_pythons = leaf.dtype.startswith(LIST_OF) or (leaf.dtype == "float64" and not leaf.shape)
     is_within = re.search(r"[.\[]", key.name) is not None
     is_short = len(found) <= _MOST_SET and all(float(f"{x:.{_DIGITS}g}") == x for x in found)
@@ -50,13 +50,13 @@ def _is_configured(key: Key, leaf: Leaf, found: Any) -> bool:
 
 
 def _spelled(found: Iterable[float]) -> str:
-    """In single precision, since an array may have rounded what was written."""
+    """Format numbers in float32, since an array may have rounded the literal."""
     with np.errstate(over="ignore"):
         return f",{','.join(map(str, np.array(list(found), 'float32').tolist()))},"
 
 
 def _literals(file: str) -> Iterator[float]:
-    """The numbers in a file of Python, in their order."""
+    """Return the number literals in a Python file, in order."""
     found: dict[tuple[int, int], float] = {}
     with suppress(SyntaxError, ValueError, OverflowError, RecursionError):
         negated = set()

@@ -1,1 +1,1 @@
-"""What a run can be given, and a module that puts each such thing into effect."""
+"""The conditions of a run, and a module that applies each of them."""

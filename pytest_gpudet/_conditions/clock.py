@@ -1,6 +1,6 @@
-"""Shift or simulate the clocks that a test reads, and note who reads them.
+"""Shift or simulate the clocks that a test reads, and record the lines that read them.
 
-pytest and most of the standard library keep the real time, so waits and time-outs work as ever.
+pytest and most of the standard library keep the real time, so waits and timeouts still work.
 """
 
 import itertools
@@ -26,19 +26,20 @@ from pytest_gpudet._patching.wall_clock import real_time_ns, take_over
 from pytest_gpudet._seeding.seeds import derive
 from pytest_gpudet._tracing.sites import Sites
 
-# A simulated clock moves at each reading, so that a loop that waits for it ends. By 2**-9 seconds,
-# so that a duration has the same bits whenever it is measured.
+# A simulated clock ticks at each reading, so that polling loops end. A tick is 2**-9 seconds, so
+# that a duration has the same bits whenever it is measured.
 _TICK_NS = 1_953_125
 # After this many readings a tick shrinks to about what a reading really takes.
 _LONG_TICKS, _SHORT_TICK = 2**13, 2**-7
-_MOST_LEAD_NS = 240 * 10**9  # over the real time. Further ahead, the user's files might expire
-_ODD_LEAD = 61  # seconds for an odd site, where false dates are forbidden
-# The stopwatches go on from their real readings, which code may have kept from before the run.
+# Ahead of the real time; any further, and the user's files might expire.
+_MOST_LEAD_NS = 240 * 10**9
+_ODD_LEAD = 61  # seconds for a perturbed line, if the date may not change
+# Monotonic clocks continue from their real values, which code may have stored before the run.
 _STOPWATCH_ORIGIN = int(real_time_ns() / 1e9 - time.monotonic())
 _STOPWATCHES = ("monotonic", "perf_counter", "process_time", "thread_time")
-# The parts of the standard library that write the time down, or are handed one by the test.
+# The parts of the standard library that record the time, or are given one by the test.
 _STAMPERS = {"email.utils", "gzip", "http.cookiejar", "logging", "sched", "tarfile", "zipfile"}
-_POLLS = 50  # readings by one line that show it to be waiting
+_POLLS = 50  # a line that reads the clock this often is polling
 
 
 class _Clock:
@@ -89,8 +90,11 @@ class _Clock:
         return seconds * unevenness * self._conditions.clock_rate
 
     def _is_ahead(self, site: str) -> bool:
-        """Whether this line gets the later time. The odd site does, and so does a line that waits,
-        since it may be waiting for a deadline that the odd site has set."""
+        """Return True if this line gets the later time.
+
+        The perturbed line does. So does a polling line, which may be waiting for a deadline that
+        the perturbed line has set.
+        """
         if site in self._conditions.instruments.perturbed_lines:
             self._since_odd = self._since_odd or Counter()
             return True
@@ -108,7 +112,7 @@ class _Clock:
         return reading if not now else now if isinstance(reading, int) else now / 10**9
 
     def _read_stopwatch(self, frame: FrameType) -> int:
-        """In nanoseconds, or 0 for the real reading. It moves a second for each false date."""
+        """Return nanoseconds, or 0 for the real value. Each date shift adds one second."""
         if (now := self.read(frame)) is None:
             return 0
         dates = round((now - real_time_ns()) / 1e9 / DATE_STEP)
@@ -127,7 +131,7 @@ class _Clock:
 
     def sleep(self, frame: FrameType, real: Callable[[float], None], seconds: float) -> None:
         if self._conditions.clock_shift is not None and seconds > -DATE_STEP / 2:
-            # It waits for a time that it noted under a later date, as a rate limiter does.
+            # It is waiting for a time that it stored under a later date, as a rate limiter does.
             seconds = max(seconds - round(seconds / DATE_STEP) * DATE_STEP, 0)
         elif self._conditions.clock_lags_for and seconds > CLOCK_LAG / 2:
             seconds = max(seconds - CLOCK_LAG, 0)
@@ -153,7 +157,7 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[
             file_times.shift(stack, shift)
     if shift or conditions.clock_start is not None:
         stack.callback(patch(time, "sleep", clock.sleep))
-    # Shifting a stopwatch would only break the ones that are already running.
+    # Shifting a monotonic clock would only break the timers that are already running.
     if conditions.clock_start is not None:
         for name in (*_STOPWATCHES, "clock_gettime"):
             stack.callback(patch(time, name, clock.stopwatch))

@@ -1,39 +1,40 @@
-"""What can be varied or pinned in a run, and the instruments that can be set beside it."""
+"""The conditions that a run can be given, and the instruments that observe it."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from pytest_gpudet._libraries.cuda.stalls import Side
 
-# A step to a false date. It moves every field of the date and time, and it goes into the past,
-# where none of the user's files or caches has expired.
+# One shift of the date. It changes every field of the date and time, and goes into the past, where
+# none of the user's files or caches has expired.
 DATE_STEP = -(400 * 86400 + 7 * 3600 + 11 * 60 + 13.37)
-_NEAR_STEP = 13.0  # seconds; the step for a test that has not been offered false dates
+_NEAR_STEP = 13.0  # seconds; the step if the user has not allowed date shifts
 CLOCK_LAG = 67.0  # seconds; it changes the minute, the second and its last digit
 UNFILLED = -1
 
 
 class Instruments(NamedTuple):
-    """How an experiment looks into a run, or reaches into single lines and ops of it."""
+    """How an experiment observes a run, or intervenes in single lines and ops."""
 
     trace: bool = False  # note what each line and op gives
     replay: bool = False  # run each op again on equal inputs
     frozen_ops: frozenset[object] = frozenset()  # by `Place.key`; they repeat their earlier outputs
-    switch: str | None = None  # a library's setting that may make its ops deterministic
-    cure: str | None = None  # such a setting, made just as the user would, with no op watched
+    switch: str | None = None  # a library setting that may make its ops deterministic
+    cure: str | None = None  # such a setting, applied as the user would, with no op watched
     whole: bool = False  # a program runs to its end, and not only to the step that differed
     extract: frozenset[object] = frozenset()  # by `Place.key`; keep the call that varies on replay
     describe_sites: bool = False  # note the stack of each line that reads entropy, a clock, ...
     perturbed_lines: frozenset[str] = frozenset()  # they get other entropy, time, fill or listings
     perturbed_fill: int | None = None  # the byte for those. With it, allocating lines are noted
     trace_threads: bool = False  # trace the threads that the run starts, in place of its own
-    returns_to: frozenset[str] = frozenset()  # note what is returned to functions with these lines
-    wait_from: int | None = None  # from this turn of the user's lines on, each waits for the GPU
-    keep_from: int | None = None  # or none of their arrays is freed
+    # Record what is returned to functions with these lines.
+    returns_to: frozenset[str] = frozenset()
+    wait_from: int | None = None  # from this line event on, synchronize the GPU before each line
+    keep_from: int | None = None  # from this line event on, keep all arrays alive
 
 
 class Conditions(NamedTuple):
-    """The world that a run is given. None and False leave a thing as the process has it."""
+    """The environment of one run. None and False leave a condition as it is in the process."""
 
     seed: int
     device: int = 0  # which of the leased devices is current
@@ -42,19 +43,19 @@ class Conditions(NamedTuple):
     threads: int | None = None  # the size of native thread pools
     force_threads: bool = False  # even where the suite has fixed that
     serial: bool = False  # Python threads run one after another
-    thread_streams: bool | None = None  # threads draw from their own streams. False only watches
+    thread_streams: bool | None = None  # threads get their own random streams; False only watches
     contention: bool = False
-    stall: "Side | None" = None  # the streams that are held back
-    listing: int | None = None  # the number of an order for folder listings
-    atomics: int | None = None  # and of a series of orders, as a GPU's, for ops on the CPU
-    clock_shift: float | None = None  # seconds added to the wall clock. None forbids false dates
+    stall: "Side | None" = None  # the CUDA streams to delay
+    listing: int | None = None  # selects an order for directory listings
+    atomics: int | None = None  # selects a series of orders for ops that emulate CUDA
+    clock_shift: float | None = None  # seconds added to the wall clock; None forbids date shifts
     clock_lags_for: float = 0  # real seconds, during which the wall clock is CLOCK_LAG behind
     clock_start: float | None = None  # all clocks are simulated, from this time
     clock_rate: float = 1  # and go this fast
     clock_pattern: int = 0  # the number of a pattern of uneven ticks; 0 makes them even
     entropy: int | None = None  # OS entropy is derived from this
     entropy_repeats: bool = False  # and each draw from a line gets the same
-    seed_methods: bool = False  # so is what a generator's `seed()` reads in C, which is slower
+    seed_methods: bool = False  # also pin what a generator's `seed()` reads in C (slower)
     children: bool = False  # spawned processes get that entropy and clock too
     malloc_fill: int | None = None  # for what comes straight from malloc: a byte, or UNFILLED
     fill_ops: bool = False  # what PyTorch's `empty` returns is filled too, on any device
@@ -62,7 +63,7 @@ class Conditions(NamedTuple):
     instruments: Instruments = Instruments()
 
     def using(self, **instruments: Any) -> "Conditions":
-        """Return the same world, with these fields of its `Instruments` set."""
+        """Return the same conditions, with these fields of `Instruments` set."""
         return self._replace(instruments=self.instruments._replace(**instruments))
 
 
@@ -72,7 +73,7 @@ def clock_step(conditions: Conditions) -> float:
 
 
 def moved(pinned: Conditions, steps: int) -> Conditions:
-    """Return conditions that pin the same things, to other values."""
+    """Return conditions that hold the same things constant, at different values."""
     entropy, start, listing = pinned.entropy, pinned.clock_start, pinned.listing
     return pinned._replace(
         entropy=None if entropy is None else entropy + steps,

@@ -1,4 +1,4 @@
-"""Put other work beside a run: frequent thread switches, and kernels on its GPU."""
+"""Run other work beside a test: frequent thread switches, and kernels on its GPU."""
 
 import sys
 import threading
@@ -33,5 +33,6 @@ def _keep_busy(work: Callable[[], object], stop: threading.Event) -> None:
         while not stop.wait(0.0001):
             work()
     except Exception as error:
-        if not problems.is_cuda_error(error):  # else the test broke the device, and will be told
+        # Otherwise the test broke the device, and will see the error.
+        if not problems.is_cuda_error(error):
             problems.note("keep the GPU busy", error)

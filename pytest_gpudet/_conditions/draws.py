@@ -1,4 +1,4 @@
-"""See which lines draw from the global generators, and give them streams of their own."""
+"""Record which lines draw from the global generators, and give them separate random streams."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ IN_THREAD, BESIDE_THREAD = "draws in a thread from ", "draws beside a thread fro
 
 
 class _Streams:
-    """Lends a generator to other streams, one draw at a time."""
+    """Switches a generator to another random stream for one draw at a time."""
 
     def __init__(self, source: GlobalGenerator) -> None:
         self._source = source

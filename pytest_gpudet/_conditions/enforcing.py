@@ -14,7 +14,7 @@ _SITE = str(Path(__file__).parents[1] / "_program" / "site")
 
 
 def applied(setting: str) -> Overlay:
-    """Make a setting, given as the user would write it, until the result is closed."""
+    """Apply a setting, written as the user would write it, until the result is closed."""
 
     def change(library: Library) -> Undo | None:
         return library.apply_setting(setting) if isinstance(library, Torch) else None
@@ -23,7 +23,7 @@ def applied(setting: str) -> Overlay:
 
 
 def begin() -> Undo:
-    """Do what --gpudet-enforce asks, here and in each Python that starts, until it is undone."""
+    """Apply --gpudet-enforce in this process and in its Python children, until undone."""
     path = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
     variables = replace_variable("PYTHONPATH", path), replace_variable(VARIABLE, "1")
     return together(applied(ENFORCE).close, *variables)

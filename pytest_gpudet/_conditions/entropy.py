@@ -1,4 +1,4 @@
-"""Derive OS entropy from a seed, and note who asks for it."""
+"""Derive OS entropy from a seed, and record the lines that read it."""
 
 import hashlib
 import itertools
@@ -23,12 +23,15 @@ from pytest_gpudet._patching.callers import find_caller
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._tracing.sites import Sites
 
-_REPEATS = 1000  # of one draw, and then another: code may be drawing until it gets a new one
+_REPEATS = 1000  # identical draws before a new one, since code may loop until it gets one
 
 
 def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[[], None]:
-    """If `conditions.entropy` is None, it only takes notes. The result starts the draws over."""
-    # Counted by route, so that a draw made only in the first run shifts no other.
+    """Pin entropy, or only record its readers if `conditions.entropy` is None.
+
+    Calling the result restarts the sequence of draws.
+    """
+    # Counted per call path, so that a draw made only in the first run does not shift the others.
     draws: Counter[str] = Counter()
     forks: list[int] = []  # that led to this process, so that it draws unlike its siblings
 
@@ -67,19 +70,19 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[
     stack.callback(patch(random, "seed", seed))
 
     def fork(frame: FrameType, real: Callable[[], int]) -> int:
-        # If the child is watched, it reports the lines that draw, and the fork gets no blame.
+        # A watched child reports the lines that draw, so the fork itself is not reported.
         number, child = pinned_number(frame, noted=not conditions.children), real()
         if child == 0 and number is not None:  # `random` has just reseeded itself from entropy
             random.seed(number)
             if conditions.children:
                 after_fork(conditions, number, sites)
-            # With odd sites about, the child's other draws must not follow that of the fork.
+            # When lines are perturbed, the child's other draws must not depend on the fork's.
             turn = 0 if conditions.entropy_repeats else draws.total()
             forks.append(turn if conditions.instruments.describe_sites else number)
         return child
 
     def temporary_names(frame: FrameType, real: Callable[[], Iterator[str]]) -> Iterator[str]:
-        """Only the first to be tried, which an earlier run may have taken."""
+        """Pin only the first name that is tried, since an earlier run may have taken it."""
         data = pinned(frame, 4)
         return real() if data is None else itertools.chain([data.hex()], real())
 
@@ -103,7 +106,7 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[
 
 
 def _pin_seed_method(draw: Callable[[FrameType], int | None], library: Library) -> Undo | None:
-    """A method in C cannot be patched, so a profile function seeds again as that returns."""
+    """Reseed from a profile function when `seed()` returns, since a C method cannot be patched."""
     if (found := library.self_seeding()) is None or sys.getprofile() or threading.getprofile():
         return None
     (kind, seed), is_over = found, False

@@ -1,4 +1,4 @@
-"""Under a shifted clock, give the files that a run touches the run's time."""
+"""Under a shifted clock, show the files that a run touches with the shifted time."""
 
 import os
 import stat
@@ -17,7 +17,7 @@ _TIMES = tuple(enumerate(("st_atime", "st_mtime", "st_ctime"), stat.ST_ATIME))
 
 
 class _Entry:
-    """Passes for an `os.DirEntry`, whose methods cannot be replaced."""
+    """A proxy for `os.DirEntry`, whose methods cannot be replaced."""
 
     def __init__(self, entry: Any, shifted: Callable[[os.stat_result], os.stat_result]) -> None:
         self._entry, self._shifted = entry, shifted
@@ -58,7 +58,7 @@ def shift(stack: ExitStack, seconds: float) -> None:
         return shifted(status) if find_caller(frame) else status
 
     def set_times(frame: FrameType, real: Any, path: Any, times: Any = None, **more: Any) -> None:
-        """A false date must not stay on a file, which the next plain run would find expired."""
+        """Keep shifted dates off the disk, where a later plain run would find the file expired."""
         now = real_time_ns() / 1e9
 
         def real_time(given: int) -> int:

@@ -1,4 +1,4 @@
-"""Give folder listings another order, as another file system would."""
+"""Reorder directory listings, as another file system would."""
 
 import glob
 import os
@@ -17,7 +17,7 @@ from pytest_gpudet._tracing.sites import Sites
 
 
 class Entries:
-    """Stands for what `os.scandir` returns."""
+    """A replacement for what `os.scandir` returns."""
 
     def __init__(self, entries: Iterable[Any]) -> None:
         self._entries = iter(entries)
@@ -39,9 +39,9 @@ class Entries:
 
 
 def reorder(stack: ExitStack, conditions: Conditions, sites: Sites) -> None:
-    """Order 0 is sorted, 1 is reversed, and each further one is a shuffle.
+    """Reorder listings: order 0 is sorted, 1 is reversed, and any other is a shuffle.
 
-    An odd site gets the next order.
+    A perturbed line gets the next order.
     """
 
     def arrange(frame: FrameType, caller: Caller, entries: list[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Fill new memory, so that a read of what was never written shows."""
+"""Fill new memory with a chosen byte, to expose reads of uninitialized memory."""
 
 import ctypes
 import functools
@@ -25,7 +25,7 @@ def fill_gpus(stack: ExitStack, byte: Byte) -> None:
 
 
 def by_site(conditions: Conditions, sites: Sites) -> Callable[[], int]:
-    """Chooses each allocation's byte by the line that asks for it, and notes that line."""
+    """Choose each allocation's fill byte by the line that allocates, and record that line."""
 
     def choose() -> int:
         frame = caller_of_ours(sys._getframe())

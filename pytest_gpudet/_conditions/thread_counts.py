@@ -1,4 +1,4 @@
-"""Thread counts that a suite has fixed for itself, which shaking must leave as they are."""
+"""Track the thread counts that a suite sets itself, which the `threads` shake must respect."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,7 +17,7 @@ from pytest_gpudet._patching.ownership import Owner
 
 
 class ThreadCounts:
-    """It watches the conftests and test modules from its creation, and then each wider fixture."""
+    """Watches the conftests and test modules from its creation, and then each shared fixture."""
 
     def __init__(self) -> None:
         self._fixed: dict[object, int] = {}
@@ -33,7 +33,7 @@ class ThreadCounts:
 
     @contextmanager
     def watching(self, scope: object) -> Iterator[None]:
-        """A pool's size may have been chosen without changing, so the calls are watched too."""
+        """Watch the calls that set a pool's size too, since one may not change it."""
         chosen: dict[object, int] = {}
         pools = {each: each.num_threads for each in native_pools().lib_controllers}
 

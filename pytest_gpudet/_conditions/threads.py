@@ -1,4 +1,4 @@
-"""Vary how much runs at once: the size of native pools, and Python threads one at a time."""
+"""Vary the parallelism: resize native thread pools, or run Python threads one at a time."""
 
 import functools
 import sys
@@ -38,7 +38,7 @@ def _find_pools(module_count: int) -> Any:
 
 
 def serialize(stack: ExitStack, sites: Sites) -> None:
-    """Let each new thread, and each task given to a pool, finish before its starter goes on."""
+    """Make each new thread or pool task finish before the code that started it continues."""
     from concurrent.futures import ThreadPoolExecutor
 
     def start(frame: FrameType, real: Callable[..., None], thread: threading.Thread) -> None:

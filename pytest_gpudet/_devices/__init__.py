@@ -1,1 +1,1 @@
-"""GPUs: finding them, leasing them, and describing the machine."""
+"""Find GPUs, lock them, and describe the machine."""

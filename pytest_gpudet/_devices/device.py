@@ -44,7 +44,7 @@ class Device:
             overlay.close()
 
 
-# Functions and not attributes, since all that a `Device` shows is public.
+# These are functions because every attribute of `Device` is public.
 
 
 def current_device() -> Device | None:
@@ -78,6 +78,6 @@ def synchronize(devices: Sequence[Device]) -> None:
 
 
 def release_memory(devices: Sequence[Device]) -> None:
-    """Give back what the libraries' pools hold unused, for another process to have."""
+    """Free the libraries' cached GPU memory, so that another process can use it."""
     gpus = gpu_numbers(devices)
     registry.each("free the memory cached by", lambda library: library.release_memory(gpus))

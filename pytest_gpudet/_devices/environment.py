@@ -1,4 +1,4 @@
-"""The versions and settings that bear on determinism. We report them and never change them."""
+"""The versions and settings that affect determinism, for reporting."""
 
 import contextlib
 import os

@@ -1,9 +1,9 @@
-"""Exclusive use of devices, across every process on the machine.
+"""Lock devices for exclusive use, across all processes on the machine.
 
-Devices are taken in the order of their keys, so requests cannot deadlock. Each device has a gate,
-held by whoever is next in line: a holder that wants the device again must pass the gate too, so
-it cannot starve the others. If whoever is next leaves a free device alone, as a process stopped by
-Ctrl-Z does, the others go round the gate.
+Devices are locked in the order of their keys, so requests cannot deadlock. Each device also has a
+gate lock, held by the next process in line. A holder that wants the device again must pass the gate
+too, so it cannot starve the others. If the next in line does not take a free device, as after
+Ctrl-Z, the others bypass the gate.
 """
 
 import itertools
@@ -88,7 +88,10 @@ class Leases:
             each.close()
 
     def _files_for(self, key: str, lent: Mapping[str, str]) -> tuple[LockFile, LockFile]:
-        """Borrowers take turns on a lock of their own, one level down from their lender's."""
+        """Return a device's lock files.
+
+        Children of a holder share a separate lock among themselves.
+        """
         while _held_under(lock := self._file(f"{key}.lock"), lent.get(str(lock.path))):
             key += ".lent"
         return lock, self._file(f"{key}.gate")
@@ -136,7 +139,10 @@ def _finish(held: Mapping[str, tuple[LockFile, LockFile]], hand_over: Callable[[
 
 
 def _held_under(lock: LockFile, ticket: str | None) -> bool:
-    """Whether the lease that an ancestor took with this ticket stands. It may have been killed."""
+    """Return True if the ancestor with this ticket still holds its lock.
+
+    It may have been killed.
+    """
     return ticket is not None and lock.read_note().startswith(ticket) and lock.is_taken()
 
 

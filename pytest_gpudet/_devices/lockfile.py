@@ -60,7 +60,10 @@ class LockFile:
         return os.read(descriptor, _NOTE_SIZE).partition(b"\0")[0].decode(errors="replace")
 
     def write_note(self, note: str) -> bool:
-        """Write who holds the lock. Returns False if it cannot; the lock is as good without."""
+        """Record who holds the lock.
+
+        Returns False if that fails, which does not affect the lock.
+        """
         if not self._held or not self._writable:
             return False
         try:

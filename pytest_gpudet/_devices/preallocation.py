@@ -1,4 +1,4 @@
-"""Keep JAX from taking 75% of a GPU that other processes of ours will need."""
+"""Keep JAX from preallocating 75% of a GPU that gpudet's other processes will need."""
 
 import importlib.util
 import os
@@ -12,7 +12,7 @@ VARIABLE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 class Preallocation:
-    """It is turned off as late as may be, so that a conftest can still make its own choice."""
+    """Turns preallocation off as late as possible, so that a conftest can make its own choice."""
 
     def __init__(self) -> None:
         self._undo: Undo | None = None

@@ -1,4 +1,4 @@
-"""NVIDIA's compute-sanitizer: where it is, how it is called, and what it has found."""
+"""Find and run NVIDIA's compute-sanitizer, and parse its findings."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 NAME = "compute-sanitizer"
-TOOLS = ("memcheck", "racecheck")  # not initcheck, which objects to sound code in the libraries
+TOOLS = ("memcheck", "racecheck")  # not initcheck, which reports correct library code
 # Within a pool's block an overrun is no error.
 UNPOOLED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
 
@@ -35,7 +35,7 @@ class Finding(NamedTuple):
 
 
 def find() -> str | None:
-    """On the path, in a CUDA toolkit, or in the wheel nvidia-cuda-sanitizer-api."""
+    """Look on the path, in a CUDA toolkit, and in the nvidia-cuda-sanitizer-api wheel."""
     toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
     folders = [Path(each, "bin") for each in toolkits if each]
     folders += [found for each in sys.path for found in Path(each).glob(f"nvidia/*/{NAME}")]
@@ -58,7 +58,7 @@ def _log_of(report: Path) -> Path:
 
 
 def failure(report: Path) -> str | None:
-    """Why a run that found nothing was not checked. On a GPU that it cannot use, it goes on."""
+    """Return why a run with no findings was not checked, as on an unsupported GPU."""
     log = _log_of(report).read_text("utf-8", "replace") if _log_of(report).exists() else ""
     errors = re.findall(r"^=+ (?:Internal Sanitizer )?(?:Error|Fatal): (.+)", log, re.M)
     if report.exists():
@@ -83,7 +83,7 @@ def read(report: bytes, tool: str, sources: Sequence[str] = ()) -> list[Finding]
 
 
 def _errors(report: bytes) -> Iterator[ElementTree.Element]:
-    """Return the report's errors, but for failed API calls, which only follow from a fault."""
+    """Return the report's errors, except for failed API calls, which only follow from a fault."""
     parser: ElementTree.XMLPullParser[ElementTree.Element] = ElementTree.XMLPullParser(["end"])
     with suppress(ElementTree.ParseError):
         parser.feed(report)

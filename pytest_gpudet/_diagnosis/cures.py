@@ -21,7 +21,7 @@ def with_cures(
 ) -> list[Source]:
     """Add remedies to the ops that vary under `base`.
 
-    `varying` also has the ops that reach no value, and `claim` is what is said of a cure.
+    `varying` also has the ops that affect no value, and `claim` is the sentence for a cure.
     """
     search = _Search(lab, [each.place for each in sources], base, varying, claim)
     try:
@@ -46,12 +46,12 @@ def _advice(places: Sequence[Place]) -> Advice:
 
 
 def _settings(advice: Advice) -> list[str]:
-    """Return the settings to try, in the order in which we would advise them."""
+    """Return the settings to try, with the most preferred first."""
     return list(filter(None, [*advice.switches, advice.lenient_switch, advice.one_thread]))
 
 
 def _under(base: Conditions, setting: str, advice: Advice) -> Conditions:
-    """Return the conditions of a whole run with this setting, and with no op held steady."""
+    """Return the conditions for a whole run with this setting, and with no op held constant."""
     whole = base.using(frozen_ops=frozenset(), whole=True)
     return whole._replace(threads=1) if setting == advice.one_thread else whole.using(cure=setting)
 
@@ -70,7 +70,7 @@ def _failure(lab: Lab, conditions: Conditions, runs: int) -> str:
 
 
 class _Search:
-    """Tries one setting after another, and keeps what each has shown of each op."""
+    """Tries one setting after another, and records the effect of each on each op."""
 
     def __init__(
         self, lab: Lab, places: list[Place], base: Conditions, varying: Sequence[Place], claim: Fact
@@ -83,7 +83,7 @@ class _Search:
         self._cure: list[Evidence] = []
 
     def remedy(self, place: Place) -> list[Evidence]:
-        """Return why the narrower settings will not do, and then the cure, if there is one."""
+        """Return why the narrower settings do not work, and then the cure, if there is one."""
         found: list[Evidence] = []
         for setting, outcomes in self._outcomes.items():
             if (outcome := outcomes.get(place)) is None or outcome in found:
@@ -109,12 +109,12 @@ class _Search:
                 return
 
     def _replay(self, setting: str) -> list[Place]:
-        """Return the ops that a setting makes steady. There are none if the test cannot run so."""
+        """Return the ops that a setting makes deterministic, if the test can run with it."""
         lab, conditions = self._lab, _under(self._base, setting, self._advice)
         trial = lab.run(locate.filled(_held(conditions)).using(whole=False, replay=True))
         if (observed := trial.observed) is None:
             return []
-        # The refusal of an op that we do not see, as on another thread, makes all runs end alike.
+        # If an op that we cannot see is refused, as on another thread, all runs fail alike.
         if trial.error not in (None, "AssertionError", lab.findings.last.error):
             self._note(setting, self._places, Fact.RAISES(setting=setting, error=trial.error))
             return []
@@ -134,7 +134,7 @@ class _Search:
         return [] if observed.refused or observed.lacking else steady
 
     def _among(self, others: Sequence[Place]) -> list[Place]:
-        """Return our ops that are among others. A setting may make a line run another op."""
+        """Return the sources that are among `others`. A setting may make a line run another op."""
         keys = {each.key for each in others}
         lines = {key[1:] for key in keys - self._known}
         return [each for each in self._places if each.key in keys or each.key[1:] in lines]

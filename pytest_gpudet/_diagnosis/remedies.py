@@ -14,7 +14,7 @@ from pytest_gpudet._runs.trials import Halt
 
 _XLA_FLAG = "--xla_gpu_deterministic_ops=true"
 _PROCESSES = 4
-# The calls that gpuops has a replacement for. A library that shows its ops knows its own.
+# The calls that gpuops can replace. PyTorch's adapter has its own list.
 _REPLACEMENTS = {
     "gpuops.index_add(x, index, values)": r"cupy\.add\.at|cupy.*\.scatter_add",
     "gpuops.cumsum": r"cupy\.(ndarray\.)?cumsum",
@@ -22,13 +22,13 @@ _REPLACEMENTS = {
 
 
 def advice(place: Place) -> Advice:
-    """Returns what the libraries know may make the op at a place deterministic."""
+    """Return the libraries' suggestions for making the op at a place deterministic."""
     found = (library.advice(place.op or "") for library in registry.loaded())
     return next(filter(None, found), Advice())
 
 
 def with_cause(source: Source, cause: Cause) -> Source:
-    """Gives a source the remedy of that cause, unless it has a better one."""
+    """Give a source the remedy of that cause, unless it has a better one."""
     return source if source.remedy else advised(source, Fact.ADVICE(text=cause.remedy))
 
 
@@ -46,7 +46,7 @@ def with_replacement(source: Source) -> Source:
 
 
 def for_unordered(lab: Lab, sources: list[Source]) -> list[Source]:
-    """Adds remedies for an unordered sum or a race that a trace has found."""
+    """Add remedies for an unordered sum or a race that a trace has found."""
     if sources and sources[0].library in ("jax", "jaxlib"):
         sources = [advised(sources[0], *_try_xla(lab)), *sources[1:]]
     return [with_replacement(source) for source in sources]
@@ -69,7 +69,7 @@ def _try_xla(lab: Lab) -> list[Evidence]:
 
 
 def for_processes(lab: Lab, sources: list[Source]) -> list[Source]:
-    """Tries whether processes differ because a library chooses its kernels by timing them."""
+    """Test whether processes differ because a library autotunes its kernels."""
     if not sources:
         return sources
     op, settings = sources[0].place.op or "", lab.fresh_controls()[0][0].settings

@@ -1,4 +1,4 @@
-"""Undo each run's changes to files, and in the end redo those of the first."""
+"""Undo each run's changes to files, and finally restore those of the first run."""
 
 import os
 import stat
@@ -19,10 +19,10 @@ _EVENTS = {"create": (others.CREATED,), "remove": (others.DELETED,), "attributes
 
 
 class Guard:
-    """Hears of each change before the program makes it.
+    """Is told of each change before the program makes it.
 
-    The first run is left as it is until a second is needed. Later runs are undone as they end.
-    Once `problems` has a path, no further run may be made.
+    The first run's changes stay until a second run is needed. Later runs are undone as they end.
+    Once `problems` has an entry, no further run is safe.
     """
 
     def __init__(self, ignored: Iterable[str], *, undo_all: bool) -> None:
@@ -46,7 +46,7 @@ class Guard:
         self.changes: dict[str, int] = {}  # what the first run changed, and the kind that it left
 
     def allows(self, change: Change) -> bool:
-        """Keep what a call would change. Only a first run whose results stay may go on without."""
+        """Save what a call would change. If that fails, allow only a first run that is kept."""
         if change.kind == "unknown":
             self.problems["a child process"] = "its system calls could not be read"
         elif any(is_within(x, place) for x in change.paths for place in self.store.places):
@@ -73,7 +73,7 @@ class Guard:
         return is_device or f"{path}/".startswith(self._ignored)
 
     def _record(self, change: Change) -> None:
-        """A call that is sure to fail is left out, or we would undo what another process does."""
+        """Skip a call that is sure to fail, or we might undo another process's change."""
         kind, (path, *rest), flags = change
         state, events = look(path), _EVENTS.get(kind, ())
         if kind in ("move", "link"):
@@ -125,7 +125,7 @@ class Guard:
         self.problems |= dict.fromkeys(self.others.moved, "another process moved it")
 
     def _is_in_conflict(self, path: str) -> bool:
-        """Jobs share their caches and lock files, and that alone is no reason to stop."""
+        """Jobs share caches and lock files, so changes to those are not conflicts."""
         found = self._found.states.get(path)
         return not (found is None or look(path).is_like(found) or self._is_cached(path))
 
@@ -154,7 +154,7 @@ class Guard:
             self._undo()
 
     def begin_run(self) -> None:
-        """Bring back the files that the first run found, unless that gives `problems`."""
+        """Restore the files that the first run found, or add to `problems`."""
         self.problems |= dict.fromkeys(self._changed_since(), SHARED)
         if self.is_first and not self.problems:
             self._keep_first()
@@ -215,11 +215,14 @@ class Guard:
         return not all(has_room(folder) for folder in self._folders if os.path.isdir(folder))
 
     def occupied(self) -> list[str]:
-        """Return the program's folders that stayed, since others' files are in them."""
+        """Return the program's folders that remain because they contain other processes' files."""
         return [x for x in self.changes if self._is_occupied(x) and not self._is_cached(x)]
 
     def finish(self, *, undo: bool = False, keep_originals: bool = False) -> str | None:
-        """Leave the disk as the first run did. Return the store, if it has what is nowhere else."""
+        """Leave the disk as the first run did.
+
+        Return the store if it has the only copy of a file.
+        """
         edited, left = self._changed_since(), self._first.states
         if self.is_first and (undo or self._undo_all):
             self.others.changed.update(edited)

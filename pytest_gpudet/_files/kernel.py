@@ -112,7 +112,7 @@ def install() -> int:
         raise OSError(errno.ENOSYS, "it needs Linux 5.5 or later")
     libc, code = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(_filter())
     program = struct.pack("HP", len(code) // 8, ctypes.addressof(code))
-    libc.prctl(38, 1, 0, 0, 0)  # PR_SET_NO_NEW_PRIVS, in place of any privilege
+    libc.prctl(38, 1, 0, 0, 0)  # PR_SET_NO_NEW_PRIVS, so that no privilege is needed
     # NEW_LISTENER and SPEC_ALLOW. From Linux 5.19, WAIT_KILLABLE_RECV keeps signals from a call.
     for flags in (8 | 4 | 32, 8 | 4):
         if (listener := int(libc.syscall(_SECCOMP, 1, flags, program))) >= 0:

@@ -86,7 +86,8 @@ class Others:
                     watch, mask, _, size = struct.unpack_from("iIII", data, offset)
                     name, offset = data[offset + 16 : offset + 16 + size], offset + 16 + size
                     self._note((watch, name.rstrip(b"\0")), mask)
-        # Two closes in a row come as one event. The other must not stand for another process's.
+        # Two consecutive closes arrive as one event. Drop the second, or it could mask another
+        # process's.
         for entry in [x for x, at in self._half_closed.items() if time.monotonic() > at + _GRACE]:
             if not open_for_writing(self._paths[entry]):
                 del self._expected[entry, CLOSED]

@@ -1,4 +1,4 @@
-"""Keep what is at a set of paths, and restore it."""
+"""Save the contents of a set of paths, and restore them."""
 
 import errno
 import os
@@ -19,7 +19,7 @@ class _File:
 
     state: State
     contents: str  # the link or the copy, under the file's full path
-    link: str | None = None  # to the file's own inode, so that its other names stay its twins
+    link: str | None = None  # to the file's own inode, to preserve its other hard links
 
 
 class Snapshot:
@@ -61,14 +61,14 @@ class Snapshot:
             file.link = link
 
     def twins(self) -> Iterator[str]:
-        """Yield a lasting name for each file with several, of which we may not know the others."""
+        """Yield a stable path for each file that has several hard links, some perhaps unknown."""
         for (_, number), file in self._linked.items():
             if file.link and file.state.links > 1:
                 os.link(file.link, name := f"{self._store.on_disk_of(file.link)}/twin-{number}")
                 yield name
 
     def restore(self, paths: Collection[str], protect: Callable[[State], None]) -> dict[str, str]:
-        """Restore these paths, and return why for each that failed. No folder is emptied."""
+        """Restore these paths, and return the reason for each failure. No folder is emptied."""
         failures, ordered = {}, sorted(paths, key=lambda path: path.split(os.sep))
 
         @contextmanager

@@ -58,7 +58,7 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def set_attributes(path: str, wanted: State) -> None:
-    """Set those that we may. Only its owner can, though others may write to a file."""
+    """Set the attributes that we are permitted to. Only a file's owner can set them."""
     now = look(path)
     with suppress(PermissionError):
         if now.owner != wanted.owner:

@@ -55,7 +55,7 @@ class Store:
 
     @classmethod
     def abandoned(cls, working_folder: str) -> Iterator["Store"]:
-        """Yield the stores of ended invocations in this folder, or above or below it."""
+        """Yield the stores that dead invocations left for this folder, or above or below it."""
         for readme in sorted(each for home in _homes() for each in Path(home).glob("*/README")):
             with suppress(OSError, IndexError):  # among them, the timeout of a lock that is held
                 theirs = os.fsdecode(readme.read_bytes()).split("\n")[1]
@@ -83,7 +83,7 @@ class Store:
             shutil.rmtree(f"{place}/{shelf}", ignore_errors=True)
 
     def close(self, *, keep: bool) -> bool:
-        """Delete the store, unless `keep` is set and it has a file that is nowhere else."""
+        """Delete the store, unless `keep` is set and it has the only copy of a file."""
         is_needed = False
         shelves = (each for place in self.places for each in Path(place).glob("*/"))
         for shelf in (each for each in shelves if not each.is_symlink()):

@@ -1,1 +1,1 @@
-"""Everything that knows pytest."""
+"""The layer that connects gpudet to pytest."""

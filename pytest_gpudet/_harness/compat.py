@@ -1,4 +1,4 @@
-"""Every use of pytest's private API, and only here. It serves pytest 8 and 9."""
+"""All uses of pytest's private API, for pytest 8 and 9."""
 
 import argparse
 import ast
@@ -35,7 +35,7 @@ def flag_actions(config: Any) -> dict[str, argparse.Action]:
 
 
 def flag_groups(config: Any) -> dict[str, str]:
-    """Return for each flag so far, the name of its option group."""
+    """Return the name of the option group of each flag that has been registered."""
     groups = config._parser._groups
     return {
         flag: each.name for each in groups for option in each.options for flag in option.names()
@@ -65,7 +65,7 @@ def expected_failure(item: pytest.Item) -> str | None:
 
 
 def rewinder(item: Any) -> Callable[[], None]:
-    """Return a function that makes an item as good as new after a run."""
+    """Return a function that resets an item after a run."""
     properties, markers = list(item.user_properties), list(item.own_markers)
     globs = dict(item.dtest.globs) if isinstance(item, pytest.DoctestItem) else None
     is_method = isinstance(item, pytest.Function) and isinstance(item.parent, pytest.Class)
@@ -83,7 +83,7 @@ def rewinder(item: Any) -> Callable[[], None]:
 
 
 def function_parameters(item: Any) -> list[object]:
-    """Return the item's parametrize values, but for those of wider fixtures."""
+    """Return the item's parametrize values, but for those of shared fixtures."""
     if (callspec := getattr(item, "callspec", None)) is None:
         return []
     scopes = callspec._arg2scope
@@ -96,7 +96,7 @@ def open_request(item: Any) -> None:
 
 
 def close_request(item: Any) -> None:
-    """Let go of the fixtures' values."""
+    """Release the fixtures' values."""
     if hasattr(item, "_request"):
         item._request, item.funcargs = False, None
 
@@ -120,7 +120,7 @@ def finish_teardown(item: Any, nextitem: pytest.Item | None) -> list[tuple[str, 
 
 @contextlib.contextmanager
 def without_formatting(item: Any) -> Iterator[None]:
-    """Spare failures their description and asserts their arrays, which cost milliseconds each."""
+    """Skip the formatting of tracebacks and of arrays in asserts, which takes milliseconds."""
     names = ("repr_failure", "_repr_failure_py")
     show, explain = rewrite._saferepr, util._reprcompare
 
@@ -131,7 +131,7 @@ def without_formatting(item: Any) -> Iterator[None]:
         wanted = not is_array(left) and not is_array(right)
         return explain(operator, left, right) if explain and wanted else None
 
-    # Other operands are shown as ever, since a test may catch an assert and read its message.
+    # Other operands are formatted as usual, since a test may catch an assert and read its message.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rewrite, "_saferepr", lambda x: "array" if is_array(x) else show(x))
         patch.setattr(util, "_reprcompare", explain_others)
@@ -141,7 +141,7 @@ def without_formatting(item: Any) -> Iterator[None]:
 
 
 class Hooks:
-    """An item's hooks, less some plugins', with some calls diverted."""
+    """An item's hook relay, with some plugins left out and some calls redirected."""
 
     def __init__(self, item: Any, without: Collection[object]) -> None:
         manager = item.config.pluginmanager
@@ -166,7 +166,7 @@ def diverted(item: Any, hooks: Hooks) -> Iterator[None]:
 
 
 def has_plain_reports(item: Any, hooks: Any) -> bool:
-    """Whether only code that we know has a say in the item's reports."""
+    """Return True if only known plugins can modify the item's reports."""
     makers = {each.function.__module__ for each in hooks.pytest_runtest_makereport.get_hookimpls()}
     known = {f"_pytest.{name}" for name in ("runner", "skipping", "tmpdir", "unittest")}
     return type(item) is pytest.Function and makers <= known
@@ -178,7 +178,7 @@ def passes_plainly(item: Any) -> bool:
 
 
 def take_failed_subtests(item: Any) -> Callable[[], object]:
-    """Forget pytest 9's count of the item's failed subtests. The result brings it back."""
+    """Reset and return pytest 9's count of the item's failed subtests."""
     module = sys.modules.get("_pytest.subtests")
     counts = item.config.stash.get(module.failed_subtests_key, {}) if module else {}
     key = getattr(item, "id", item.nodeid)
@@ -221,7 +221,7 @@ def skip_reason(report: Any) -> str:
 
 
 def wider_fixtures(item: Any) -> dict[str, object]:
-    """Return the values of the fixtures that it uses and that outlive it, but for pytest's own."""
+    """Return the values of the item's shared fixtures, except for pytest's own."""
     return {
         name: each.cached_result[0]
         for name, each in fixtures_in_use(item).items()
@@ -248,12 +248,12 @@ def pass_on_operands(
         if (text := wanted.pop(node, None)) and isinstance(result[0], ast.Name):
             operand, name = ast.Name(result[0].id, ast.Load()), ast.Constant("_gpudet_take")
             call = self.helper(name.value, operand, ast.Constant(text))
-            # A function that was pickled by value may be running in a process without us.
+            # A function that was pickled by value may run in a process without the plugin.
             has_it = ast.Call(self.builtin("hasattr"), [call.func.value, name], [])
             self.statements.append(ast.If(has_it, [ast.Expr(call)], []))
         return result
 
-    vars(rewrite)["_gpudet_take"] = take  # for good, since the modules stay
+    vars(rewrite)["_gpudet_take"] = take  # never removed, since rewritten modules keep calling it
     return together(replace(rewriter, "visit", visit), _cache_apart("gpudet2"))
 
 
@@ -263,7 +263,7 @@ def _cache_apart(tag: str) -> Callable[[], Any]:
 
 
 def unittest_failure(item: pytest.Item) -> BaseException | None:
-    """Return what a unittest method has just raised, which does not leave pytest's call of it."""
+    """Return what a unittest method has just raised, which pytest stores instead of propagating."""
     return next((each.value for each in getattr(item, "_excinfo", None) or ()), None)
 
 

@@ -20,12 +20,12 @@ _Value = TypeVar("_Value")
 
 
 class Gpudet:
-    """One run's seed and devices."""
+    """The `gpudet` fixture: the seed and the devices of one run of a test."""
 
     def __init__(self, seed: int, devices: tuple[Device, ...]) -> None:
         self.seed = seed
         self.devices = devices
-        """The leased devices, this run's own first."""
+        """The locked devices, with the current one first."""
 
     @cached_property
     def rng(self) -> "np.random.Generator":
@@ -52,7 +52,7 @@ class Gpudet:
             raise
 
     def record(self, name: str, value: _Value) -> _Value:
-        """Add a value that every run must give, and return it."""
+        """Record a value that must have the same bits in every run, and return it."""
         __tracebackhide__ = True
         return record(name, value)
 
@@ -61,7 +61,7 @@ class Gpudet:
 
 
 def lease_late(stack: ExitStack, session: Session, item: pytest.Item) -> Gpudet:
-    """Lease a device for a test that asks for the fixture only as it runs."""
+    """Lock a device for a test that requests the fixture dynamically, while it runs."""
     run = active.run
     if run is not None and (run.devices or item.get_closest_marker(marker.NAME)):
         return Gpudet(run.seed, run.devices)

@@ -1,4 +1,4 @@
-"""Names for tests that hold whatever the selection, the worker or the checkout's place."""
+"""Test names that do not depend on the selection, the worker or the checkout's location."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ class Name(NamedTuple):
 
 
 class Names:
-    """Node ids will not do: outside the rootdir they follow the selection, and xdist edits them."""
+    """Makes stable names. Node ids vary outside the rootdir, and xdist edits them."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._root = config.rootpath
@@ -43,13 +43,14 @@ class Names:
         return Name(outer.stable + own, outer.argument + own, outer.is_module)
 
     def shorten(self, site: str) -> str:
-        """Spell a `file:line` as it is shown to the user."""
+        """Format a `file:line` for the user."""
         return ownership.shorten(site, str(self._start))
 
     def _of_path(self, path: Path) -> Name:
         if path.is_relative_to(self._root):
             inside = path.relative_to(self._root)
-            # A virtual environment often lies in the checkout, and its packages are not ours.
+            # A virtual environment is often inside the checkout, but its packages are not the
+            # user's.
             if not ownership.is_installed(str(inside)):
                 return Name(inside.as_posix(), self.path_argument(path))
         parts, folder = [path.name.removesuffix(".py")], path.parent

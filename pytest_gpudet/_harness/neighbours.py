@@ -1,4 +1,4 @@
-"""Living beside other plugins: one piece for each that needs it."""
+"""Compatibility with other pytest plugins."""
 
 import sys
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def retriers(config: pytest.Config) -> list[object]:
 
 
 class Randomly:
-    """pytest-randomly reseeds in each phase, over our seed and the user's. Its shuffling stays."""
+    """Stops pytest-randomly from reseeding each test, but keeps its shuffling."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -33,7 +33,7 @@ class Randomly:
         return cls(config) if getattr(config.option, "randomly_reset_seed", False) else None
 
     def hand_over(self, seed: int | None) -> None:
-        """Seed what only it knows, such as Faker, with our seed. None: the test is left to it."""
+        """Pass our seed on to its own seeders, such as Faker. With None, it seeds as usual."""
         option = self._config.option
         option.randomly_reset_seed = seed is None
         if seed is not None and self._reseed is not None:
@@ -41,7 +41,7 @@ class Randomly:
 
 
 class Timeouts:
-    """Gives each run its own pytest-timeout allowance, and waits for a lease none."""
+    """Gives each run its own pytest-timeout allowance, and suspends it while waiting for a lock."""
 
     def __init__(self) -> None:
         self._settings: tuple[pytest.Item, Any] | None = None
@@ -70,7 +70,7 @@ class GapBetweenTests:
         self._is_empty = False
 
     def is_empty(self) -> bool:
-        """Whether no conftest or plugin runs in it, but for pytest's own and xdist's worker."""
+        """Return True if only pytest's own plugins and xdist's worker run between tests."""
         protocols = self._hook.pytest_runtest_protocol.get_hookimpls()
         listeners = self._hook.pytest_warning_recorded.get_hookimpls()
         if self._seen != (protocols, listeners):
@@ -103,8 +103,8 @@ def seed_hypothesis(item: Any, seed: int) -> Callable[[], object]:
     seeded = machine or test
     if getattr(seeded, "_hypothesis_internal_use_seed", None) is None and not settings.derandomize:
         patch.setattr(seeded, "_hypothesis_internal_use_seed", seed, raising=False)
-    # Stored examples would make one run's failure the next run's input; and each run of a method
-    # has a new instance, by design.
+    # With stored examples, one run's failure would become the next run's input. Each run of a
+    # method also has a new instance, by design.
     checks = [*{*settings.suppress_health_check, hypothesis.HealthCheck.differing_executors}]
     ours = hypothesis.settings(settings, database=None, suppress_health_check=checks)
     patch.setattr(holder, name, ours)

@@ -1,4 +1,4 @@
-"""The tests that ask nothing of us. pytest runs them; we seed them, and explain their failures."""
+"""Tests that pytest runs as usual. gpudet only seeds them, and annotates their failures."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class UnmarkedTests:
-    """This is what installing us costs each test, so it does the least that it can."""
+    """Every test of every suite pays for this code, so it does as little as possible."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -45,7 +45,8 @@ class UnmarkedTests:
     def end(self, following: pytest.Item | None) -> None:
         """End a test. `following` is the test that runs next, if that is certain."""
         self._item = None
-        # To put the generators back is half of a test's cost, and is for others' hooks to see.
+        # Restoring the generators is half of the cost, and matters only if another hook can see
+        # them.
         if following is not None and following in self._prepared and self._gap.is_empty():
             self._session.isolation.end_before(following)
         else:

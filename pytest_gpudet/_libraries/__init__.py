@@ -1,6 +1,6 @@
-"""One adapter for each library, under the module whose import brings it to life.
+"""One adapter for each library, listed under the module whose import activates it.
 
-They are named and not imported, so that a suite pays only for the libraries that it uses.
+They are listed by name and imported lazily, so a suite pays only for the libraries that it uses.
 """
 
 from pytest_gpudet._libraries.loading import Registry

@@ -7,9 +7,10 @@ from pytest_gpudet._libraries.adapter import GlobalGenerator, Library
 
 
 class RandomSource(NamedTuple):
-    """A generator to seed for each test and put back afterwards.
+    """A generator of your own, which gpudet seeds for each test and restores afterwards.
 
-    `get_state()` returns a state that later draws leave unchanged, and `set_state` takes one.
+    Return it from the `pytest_gpudet_random_sources` hook. `seed(n)` seeds it, `get_state()`
+    returns a state that later draws do not modify, and `set_state(state)` restores one.
     """
 
     name: str
@@ -20,7 +21,7 @@ class RandomSource(NamedTuple):
 
 class Custom(Library, GlobalGenerator):
     def __init__(self, given: RandomSource, comparable: Callable[[Any], object]) -> None:
-        """`comparable` makes a state fit for `==`, which gives no single answer for arrays."""
+        """`comparable` converts a state for `==`, which is ambiguous for arrays."""
         super().__init__(None)
         self.source, self.name, self._given = self, given.name, given
         self._comparable = comparable

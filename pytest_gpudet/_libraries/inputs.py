@@ -1,4 +1,4 @@
-"""Find an input of the other run of which an input of this one is a rounding.
+"""Match an input of this run to the other run's input that it was rounded from.
 
 A model that was cast to half precision beforehand then has the exact values of its original.
 """
@@ -19,7 +19,7 @@ _LARGEST_CUT, _MOST_PARTS = 2**20, 4  # an input that may hold several: its size
 
 @dataclass
 class Input:
-    """A floating-point array that a run read, and that no op of the run made."""
+    """A floating-point array that a run read, but that none of its ops produced."""
 
     array: Any
     size: int
@@ -43,7 +43,7 @@ class Inputs:
             self._others[each.size].append(each)
 
     def add(self, own: Input) -> Input | None:
-        """Returns the finer input of the other run that stands for this one's exact value."""
+        """Return the other run's higher-precision input, to serve as this one's exact value."""
         self._plan.inputs.append(own)
         others, eps = self._others.get(own.size, []), float(own.limits.eps)
         if any(x.start == own.start and float(x.limits.eps) == eps for x in others):
@@ -56,7 +56,7 @@ class Inputs:
         return other if other is not None and other.size == own.size else None
 
     def _parts(self, own: Input) -> Iterator[tuple[Input, Input]]:
-        """Yields pairs of which one is a part of a larger input, as after `q, k, v = x`."""
+        """Yield pairs in which one is a slice of a larger input, as after `q, k, v = x`."""
         for size, others in self._others.items():
             small, large = sorted((size, own.size))
             if (
@@ -72,7 +72,7 @@ class Inputs:
 
 
 def _are_roundings(one: Input, other: Input) -> bool:
-    """Tells whether two arrays of different dtypes could be roundings of the same numbers."""
+    """Return True if two arrays of different dtypes could be roundings of the same numbers."""
     kinds = [(float(x.limits.eps), float(x.limits.smallest_normal)) for x in (one, other)]
     if kinds[0] == kinds[1]:
         return False

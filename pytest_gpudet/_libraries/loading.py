@@ -1,4 +1,4 @@
-"""The libraries that are loaded, and changes that reach the ones that load later too."""
+"""Track the loaded libraries, and apply changes to those that load later too."""
 
 import sys
 import threading
@@ -23,7 +23,8 @@ def _nothing(*arguments: object) -> None:
 class Overlay:
     """One change to every library, such as a seed or a current device, until it is closed.
 
-    If making or undoing it raises for one library, that is noted and the others are still served.
+    If applying or undoing it raises for one library, that becomes a warning and the others
+    continue.
     """
 
     __slots__ = ("action", "change", "registry", "shield", "thread", "undos")
@@ -42,7 +43,7 @@ class Overlay:
                 problems.note(f"{self.action} {library}", error)
 
     def detach(self) -> None:
-        """Reach no further library, and leave `undos` to the caller."""
+        """Stop applying the change to new libraries, and leave `undos` to the caller."""
         self.registry.forget(self)
         # Often methods of our owner: a cycle that each test would leave to the garbage collector.
         self.change = self.shield = _nothing
@@ -55,7 +56,8 @@ class Overlay:
                 if undo:
                     undo()
             except Exception as error:
-                if not problems.is_cuda_error(error):  # the test broke the device, and is told
+                # The test broke the device, and will see that.
+                if not problems.is_cuda_error(error):
                     problems.note(f"put {library} back", error)
             except BaseException:  # Ctrl-C
                 self.close()
@@ -85,7 +87,7 @@ class Registry:
 
     @property
     def import_depth(self) -> int:
-        """How many imports this thread is within."""
+        """The number of nested imports that this thread is in."""
         depth: int = getattr(self._local, "depth", 0)
         return depth
 
@@ -99,7 +101,7 @@ class Registry:
         return any(library.capturing() for library in self.loaded())
 
     def unobserved(self) -> ExitStack:
-        """A context for reading arrays, in which a test that watches ops does not see ours."""
+        """A context for reading arrays, which hides our ops from a test that watches ops."""
         stack = ExitStack()
         for library in self.loaded():
             if library.shows_ops:
@@ -144,7 +146,7 @@ class Registry:
             module, known = sys.modules.get(name), self._known.get(name)
             if known is None or known[0] is not module:
                 spec = getattr(module, "__spec__", None)
-                # A stand-in that a suite put in sys.modules has no file, or a mock for one.
+                # A mock that a suite put in sys.modules has no file, or a mock as its file.
                 if not isinstance(getattr(spec, "origin", None), str):
                     continue
                 if getattr(spec, "_initializing", False):

@@ -120,7 +120,7 @@ def _digests_after_update(parameters: Any, updates: Any) -> Any:
 
 
 def _digest(array: Any) -> Any:
-    """A sum of integers, which no order changes, of each word mixed with its position."""
+    """Hash each word with its position, and sum the integers, which is order-independent."""
     import jax
     from jax import numpy as jnp
 
@@ -134,7 +134,7 @@ def _digest(array: Any) -> Any:
 
 
 def _names(paths: list[Any]) -> tuple[str, ...]:
-    """Joins each path with dots, without a first key that all share, as Flax's "params" is."""
+    """Join each path with dots, dropping a first key that all share, such as Flax's "params"."""
     keys = [[str(key).strip(".[]'") for key in path] for path in paths]
     while keys and all(len(each) > 2 and each[0] == keys[0][0] for each in keys):
         keys = [each[1:] for each in keys]

@@ -45,6 +45,6 @@ class Pandas(Library):
 
 
 def _is_told_by_its_text(cell: object) -> bool:
-    """An array's text is rounded, and a plain object's is its address."""
+    """Return True if `str` identifies the value. It rounds arrays, and shows objects' addresses."""
     holds_numbers = isinstance(cell, list | tuple | dict) or hasattr(cell, "__dlpack__")
     return not holds_numbers and type(cell).__repr__ is not object.__repr__

@@ -1,4 +1,4 @@
-"""Errors in the plugin's own work. They become warnings, so that a test's own result stands."""
+"""Errors in the plugin itself. They become warnings, and do not change a test's result."""
 
 import re
 import warnings
@@ -12,7 +12,7 @@ _SHORTAGE = (
 )
 
 listener: Callable[[str], object] = warnings.warn
-"""Is told of each problem. A pytest session puts its own here."""
+"""Receives each problem. A pytest session replaces it."""
 
 
 def note(action: str, error: BaseException) -> None:
@@ -39,14 +39,14 @@ def headline(error: BaseException) -> str:
 
 
 def is_cuda_error(error: BaseException) -> bool:
-    """Whether it tells of the device. That is the test's doing, whoever happens to raise it."""
+    """Return True for a CUDA error. The test caused it, even if our code raised it."""
     return isinstance(error, RuntimeError) and bool(
         re.search(r"(?i)(cuda|hip)[ _]?(runtime|driver)?error|AcceleratorError", headline(error))
     )
 
 
 def is_shortage(error: BaseException) -> bool:
-    """Whether memory ran out or the device was taken, either of which may pass."""
+    """Return True if memory ran out or the device was busy, either of which may be temporary."""
     if not isinstance(error, RuntimeError | OSError):
         return isinstance(error, MemoryError)
     return re.search(_SHORTAGE, headline(error)) is not None

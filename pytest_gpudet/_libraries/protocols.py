@@ -34,7 +34,7 @@ def _is_on_host(value: Any) -> bool:
 
 
 def _through_a_library(function: str, value: object) -> Any:
-    """One that the suite has imported, and that can use a GPU."""
+    """Read it through a GPU library that the suite has already imported."""
     if (cupy := sys.modules.get("cupy")) is not None:
         return getattr(cupy, function)(value)
     if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():

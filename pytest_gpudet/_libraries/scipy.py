@@ -25,7 +25,7 @@ class Sparse(Library):
 
 class CuPySparse(Sparse):
     def _on_host(self, value: Any) -> Any:
-        """Since summing duplicates on a GPU is itself not deterministic."""
+        """Copy to the host first, since summing duplicates on a GPU is not deterministic."""
         from pytest_gpudet._libraries.cuda.graphs import require_no_capture
 
         require_no_capture()

@@ -1,4 +1,4 @@
-"""What a library tells us of a training job: its optimizer steps, its saves and its workers."""
+"""What a library reports about a training job: its optimizer steps, saves and workers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -19,7 +19,7 @@ class OptimizerStep(NamedTuple):
     digests: Sequence[object]  # as `Library.digest` gives them; "" for one that cannot be read
     where: str  # file:line of the user's code that took the step
     from_gpu: bool = False
-    is_deferred: bool = False  # it is told from compiled code, and the program may have gone on
+    is_deferred: bool = False  # reported from compiled code, so the program may be further on
 
 
 class Saver(NamedTuple):
@@ -41,7 +41,7 @@ class Worker(NamedTuple):
 
 
 class WorkerWatcher(Protocol):
-    """Is called within each worker. It must be fit to pickle."""
+    """Is called in each worker, so it must be picklable."""
 
     def __call__(self, worker: Worker) -> Callable[[], object]:
-        """Returns what to call after each batch."""
+        """Return a function to call after each batch."""

@@ -1,1 +1,1 @@
-"""Every way in which the plugin alters other people's code."""
+"""The tools with which the plugin patches other code."""

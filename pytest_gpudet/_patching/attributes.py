@@ -1,8 +1,8 @@
-"""Set an attribute for a while. Every patch goes through here, and so follows one rule:
+"""Set an attribute temporarily. Every patch goes through here, and follows one rule.
 
-A name is put back only if it still holds what we put there. Otherwise someone has replaced it
-since, perhaps a wider fixture with a mock, and theirs stands. They may restore ours later, so
-whatever we put in place must pass calls through once its patch has ended.
+A name is restored only if it still holds our replacement. Otherwise someone has replaced it since,
+perhaps a shared fixture with a mock, and theirs stays. They may restore ours later, so a
+replacement must pass calls through once its patch has ended.
 """
 
 import os
@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 Undo: TypeAlias = Callable[[], Any]
 
 lock = threading.RLock()
-"""Held while anything that all threads share is patched, seeded or put back."""
+"""Held while state that all threads share is patched, seeded or restored."""
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release

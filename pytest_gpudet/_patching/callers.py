@@ -16,7 +16,7 @@ COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 
 
 class Place(NamedTuple):
-    """Where something happened. What is not known is None."""
+    """Where something happened. Unknown fields are None."""
 
     where: str | None  # the deepest file:line of the user's own code
     stack: tuple[str, ...] = ()  # the user's lines down to that one, and then the library's
@@ -26,12 +26,12 @@ class Place(NamedTuple):
 
     @property
     def key(self) -> tuple[str | None, str | None, str | None]:
-        """The same for one op on one line, however that was reached."""
+        """Identifies one op on one line, regardless of the call stack."""
         return self.op, self.where, self.phase
 
     @property
     def origin(self) -> tuple[str | None, str | None]:
-        """The op and the deepest line, a library's if there is one: the same whoever calls that."""
+        """The op and the deepest line, even a library's, which all callers share."""
         return self.op, self.stack[-1] if self.where in self.stack else self.where
 
     def shortened(self, shorten: Callable[[str], str]) -> "Place":
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 class Caller(NamedTuple):
     site: str  # file:line, in the user's code if any is on the stack
-    route: str  # the functions from there to the call, which do not move when a file is edited
+    route: str  # the functions from there to the call; stable when a file is edited
     importing: bool  # a library made the call while it was being imported
     frame: FrameType  # that of the site
 
@@ -68,7 +68,7 @@ def caller_of_ours(frame: FrameType | None) -> FrameType | None:
 
 
 def find_caller(start: FrameType | None) -> Caller | None:
-    """None if the call is the test runner's own business, or the standard library's."""
+    """Return the caller, or None if the call comes from the test runner or the standard library."""
     route: list[str] = []
     library, importing, route_is_whole = None, False, False
     for frame, kind in walk_stack(start):
@@ -88,7 +88,7 @@ def find_caller(start: FrameType | None) -> Caller | None:
 
 
 def call_for_user(function: Callable[..., object], arguments: Iterable[object]) -> object:
-    """The ops that this runs are the user's, though the function may be a library's."""
+    """Call a function, and attribute its ops to the user even if it belongs to a library."""
     __tracebackhide__ = True
     return function(*arguments)
 
@@ -98,7 +98,7 @@ def site_of(frame: FrameType) -> str:
 
 
 def source_line(site: str) -> str:
-    """The text at file:line, fit to print on one line. It is empty if it cannot be had."""
+    """Return the source at file:line as one printable line, or "" if it is unavailable."""
     file, _, number = site.rpartition(":")
     text = linecache.getline(file, int(number)).strip() if number.isdecimal() else ""
     text = "".join(each if each.isprintable() else " " for each in text)

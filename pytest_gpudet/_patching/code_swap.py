@@ -17,8 +17,10 @@ from typing import Any, TypeAlias
 from pytest_gpudet._patching.attributes import Undo, lock, replace, together
 
 Observer: TypeAlias = Callable[[FrameType], AbstractContextManager[object] | None]
-"""Gets the function's own frame as a call begins, with the arguments in `f_locals`. If it returns
-a context, the call runs within that."""
+"""Receives the function's frame when a call begins, with the arguments in `f_locals`.
+
+If it returns a context manager, the call runs inside it.
+"""
 
 _PLACEHOLDER = "the observers of this function"
 

@@ -1,6 +1,6 @@
-"""Stand in for a method of a class that is written in C, and so refuses `setattr`.
+"""Patch a method of a class that is written in C, and so rejects `setattr`.
 
-A subclass under the class's name would not do: `type(x) is Class` would no longer hold.
+A subclass under the same name would not work, since `type(x) is Class` would no longer hold.
 """
 
 import ctypes

@@ -1,4 +1,4 @@
-"""Whose code a file is. This is the one place that decides what is the user's own."""
+"""Decide whether a file belongs to the user, a library or the test runner."""
 
 import enum
 import functools
@@ -32,7 +32,7 @@ def is_installed(path: str) -> bool:
 
 
 def _within_installation(path: str) -> str | None:
-    """Returns the path from the folder into which its package was installed, if there is one."""
+    """Return the path relative to the folder where its package is installed, if there is one."""
     if re.search(_INSTALLED, path):
         return re.split(_INSTALLED, path)[-1]
     folder = path
@@ -45,7 +45,7 @@ def _within_installation(path: str) -> str | None:
 
 @functools.cache
 def _installed_in(folder: str) -> frozenset[str]:
-    """Returns the packages that an installer has put in any other folder, as `--target` does."""
+    """Return the packages that an installer has put in a folder, as `pip install --target` does."""
     found: set[str] = set()
     for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
         with suppress(OSError), open(record, encoding="utf-8", errors="replace") as lines:
@@ -95,7 +95,7 @@ def _is_generated(file: str) -> bool:
 
 
 def _is_librarys(entry: str) -> bool:
-    """Whether an entry of a scratch folder is a cache, or is private as `tempfile` makes it."""
+    """Return True if an entry of a scratch folder is a cache, or is private like `tempfile`'s."""
     folder, name = os.path.split(entry)
     if folder == _cache_folder() or name.startswith("torchinductor_"):
         return True
@@ -141,7 +141,7 @@ def adopt(test_file: str) -> None:
 
 
 def shorten(site: str, folder: str) -> str:
-    """Spell a `file:line` from `folder` if it lies within, or else from its package's folder."""
+    """Make a `file:line` relative to `folder` if it is inside, or else to its package's folder."""
     inner, own = _within_installation(site), site.removeprefix(folder + os.sep)
     return own if inner is None or len(own) < len(inner) else inner
 

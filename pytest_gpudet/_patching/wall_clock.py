@@ -37,7 +37,8 @@ def take_over(read: Callable[[], int | None]) -> Undo | None:
 
     def undo() -> None:
         with lock:
-            # `stop` ends the latest journey, and a wider fixture may have begun one since ours.
+            # `stop` ends the latest time travel, and a shared fixture may have started one since
+            # ours.
             travellers.sort(key=lambda each: each is traveller)
             _ours.remove(traveller)
             travel.stop()

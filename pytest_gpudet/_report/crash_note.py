@@ -16,7 +16,7 @@ _BETWEEN = "\x1e"
 
 
 class Note(NamedTuple):
-    """The run that a process had begun."""
+    """Describes the run that a process had started."""
 
     nodeid: str
     seed: str
@@ -39,7 +39,7 @@ class NoteFile:
         self._path = folder and folder / f"{name}.{os.getpid()}.{_host()}"
         self._map: mmap.mmap | None = None
         if self._path is not None:
-            # Without the file, all that is lost is the note after a crash.
+            # Without the file, only the message after a crash is lost.
             with contextlib.suppress(OSError), self._path.open("xb+") as file:
                 file.write(bytes(_SIZE))  # in full, since a full disk would be a SIGBUS later
                 file.flush()
@@ -80,7 +80,7 @@ def read(path: Path) -> Note | None:
 
 
 def take(path: Path) -> Note | None:
-    """Read and remove. None if its process still has it open, as Windows would tell."""
+    """Read and delete a note. Returns None if its process still has it open, on Windows."""
     note = read(path)
     try:
         path.unlink()

@@ -1,4 +1,4 @@
-"""Progress: on a terminal, a line that is erased before pytest's next text; in a log, new lines."""
+"""Show progress: as one erasable line on a terminal, and as occasional new lines in a log."""
 
 import contextlib
 import os
@@ -56,7 +56,7 @@ class Progress:
                 sys.stdout.flush()
 
     def follow(self, folder: Path, pattern: str) -> Callable[[], None]:
-        """Until the result is called, show the oldest work in the notes of xdist's workers."""
+        """Show the longest-running work of xdist's workers, until the result is called."""
         stop = threading.Event()
 
         def watch() -> None:

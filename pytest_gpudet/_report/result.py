@@ -1,4 +1,4 @@
-"""All that is reported of one test. The terminal, JUnit and JSON are each rendered from this."""
+"""Everything that is reported about one test. Every output format is rendered from this."""
 
 import base64
 import pickle
@@ -23,7 +23,7 @@ class Value(NamedTuple):
 
 
 class FailedRun(NamedTuple):
-    """The run at which a test failed, by raising or by giving other values."""
+    """The run at which a test failed, by raising or by giving different values."""
 
     number: int
     total: int
@@ -31,7 +31,7 @@ class FailedRun(NamedTuple):
     first_device: str | None = None
     hash_seed: int | None = None  # if it was in a fresh process
     error: str | None = None  # what it raised there, or why it could not be made
-    void: bool = False  # it could not be made
+    void: bool = False  # the run could not be made
     comparison: "Comparison | None" = None  # with the first run
     reseeded: bool = False  # its global generators had other seeds, as they would under `python`
 
@@ -45,7 +45,7 @@ class BaselineCheck(NamedTuple):
 
 
 class TraceCheck(NamedTuple):
-    """What came of storing a test's trace, and of comparing it with a stored one."""
+    """The outcome of storing a test's trace, and of comparing it with a stored one."""
 
     is_stored: bool = False
     against: str = ""  # the folder
@@ -53,7 +53,7 @@ class TraceCheck(NamedTuple):
     problem: str | None = None  # why it could not be stored, or not compared
     is_exact: bool = False
     tolerance: float | None = None
-    lacks: str = ""  # what it has not, if nothing was compared: "no values" or "no stored trace"
+    lacks: str = ""  # if nothing was compared: "no values" or "no stored trace"
     has_raised: bool = False  # the test's own check failed, which is then the failure that is shown
 
     @property
@@ -83,7 +83,7 @@ class Emulated(NamedTuple):
 
 
 class SuiteSeeded(NamedTuple):
-    """A generator that was left to the suite."""
+    """A generator that gpudet did not seed, because the suite does."""
 
     generator: str
     by: str
@@ -96,7 +96,7 @@ class Result:
     base_seed: int
     seed: int | None  # None: we did not seed it
     outcome: str = "passed"
-    name: str = ""  # which holds whatever the selection
+    name: str = ""  # stable across test selections and checkouts
     known: bool = False  # the file of known offenders lists it
 
     # How it ran
@@ -109,7 +109,8 @@ class Result:
     emulated: Emulated | None = None
     could_emulate: bool = False  # it was audited with PyTorch loaded, and on no GPU
     suite_seeded: tuple[SuiteSeeded, ...] = ()
-    base_seed_consumers: tuple[str, ...] = ()  # what drew numbers for it from the base seed
+    # The fixtures and imports that drew from the base seed.
+    base_seed_consumers: tuple[str, ...] = ()
 
     # What it computed
     compared: bool = False  # it had values
@@ -155,7 +156,7 @@ class Result:
         return bool(has_changed or (self.failed_run and self.failed_run.comparison))
 
     def pack(self) -> str:
-        """As ASCII, which is safe on a report that xdist sends to its controller."""
+        """Serialize to ASCII, which is safe in a report that xdist sends to its controller."""
         return base64.b64encode(pickle.dumps(self)).decode()
 
     @staticmethod

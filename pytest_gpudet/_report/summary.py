@@ -146,7 +146,7 @@ def failures(groups: Sequence[Group], *, verbose: bool) -> Iterator[str]:
 
 
 def commands(results: Sequence[Result]) -> Iterator[str]:
-    """List the reproduce commands, for a style of traceback that leaves out our section."""
+    """List the reproduce commands, for traceback styles that omit gpudet's section."""
     for each in results:
         if each.reproduce:
             yield f"gpudet: {each.nodeid}" + (f" ({each.cause})" if each.cause else "")

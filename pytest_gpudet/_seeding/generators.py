@@ -1,4 +1,4 @@
-"""Seed every global generator for a block of code, and put them back afterwards."""
+"""Seed every global generator for a block of code, and restore the states afterwards."""
 
 from collections.abc import Callable, Container, Mapping
 from typing import TypeVar
@@ -26,7 +26,7 @@ def of_each(read: Callable[[GlobalGenerator], _Result]) -> dict[str, _Result]:
 
 
 def checkpoints() -> dict[str, Undo]:
-    """Return, for each generator, a function that takes it back to where it is now."""
+    """Return, for each generator, a function that restores its current state."""
 
     def checkpoint(source: GlobalGenerator) -> Undo:
         return problems.contained(f"put {source.name} back")(source.checkpoint())
@@ -40,10 +40,10 @@ def positions() -> dict[str, object]:
 
 
 class Seeding:
-    """Seeds every generator but those named in `leave`, and puts them back when it is closed.
+    """Seeds every generator except those in `leave`, and restores them when it is closed.
 
-    Each import draws numbers of its own. Its draws are undone, since only the first importer would
-    make them. So is its seeding, unless `lets_seed(module, generator)` says that it is to stand.
+    Each import gets its own random stream. Its draws are undone, since only the first importer
+    would make them. So is its seeding, unless `lets_seed(module, generator)` returns True.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Seeding:
         self.seed, self._seeds = seed, seeds
         self.leave = leave
         self._lets_seed = lets_seed
-        self._kept: set[str] = set()  # seeded by the user's code, and so not to be put back
+        self._kept: set[str] = set()  # seeded by the user's code, and so not to be restored
         self._older: list[Overlay] = []
         self._spent: dict[str, object] = {}  # the position from which an import last drew
         self._open()
@@ -81,7 +81,7 @@ class Seeding:
         source, lets_seed = library.source, self._lets_seed
         if source is None or source.name in self.leave:
             return None
-        # Where the code has seeded the generator, the first import to draw gets what it expects.
+        # If the code has seeded the generator, the first import that draws gets that state.
         start = source.position()
         goes_on = self._is_seeded_by_user(source) and self._spent.get(source.name) != start
         seed = None if goes_on else derive(self._seed_of(source), f"import of {module}")
@@ -111,7 +111,7 @@ class Seeding:
                     del overlay.undos[library]
             closing, self._older = [overlay, *self._older], []
             if newer and newer[0]._overlay.thread != overlay.thread:
-                # Another thread has set our state aside since. It puts that back, and then ours.
+                # Another thread has saved our state since. It will restore that, and then ours.
                 overlay.detach()
                 newer[0]._older += closing
                 return
@@ -120,11 +120,11 @@ class Seeding:
 
     @property
     def covers_all(self) -> bool:
-        """Whether every generator is still this one's to seed and to put back."""
+        """Return True if this object is still responsible for every generator."""
         return not (self.leave or self._kept or self._older) and _open[-1:] == [self]
 
     def restart(self, seed: int) -> None:
-        """As closing it and making a new one, but faster."""
+        """The same as closing this object and creating a new one, but faster."""
         self.seed, undos = seed, self._overlay.undos
         self._spent.clear()
         for library in reversed(registry.extra):  # first, since its state may hold another's
@@ -145,7 +145,10 @@ class Seeding:
                 problems.note(f"seed {library}", error)
 
     def suspend(self) -> Callable[[Container[str]], None]:
-        """Close for a while. The result resumes each generator, given which to leave by then."""
+        """Close temporarily.
+
+        The result resumes, and takes the generators to leave alone by then.
+        """
         places = {name: undo for name, undo in checkpoints().items() if name not in self.leave}
         self.close()
 
@@ -160,9 +163,10 @@ class Seeding:
 
 
 class WatchedSeeding(Seeding):
-    """For code that may seed a generator for good: a conftest, a module, a wider fixture.
+    """Seeding for a conftest, module or shared fixture, which may seed a generator permanently.
 
-    Without `lets_seed`, imports are the very thing to watch, and nothing that they do is undone.
+    Without `lets_seed`, the imports themselves are being watched, and nothing that they do is
+    undone.
     """
 
     def __init__(
@@ -195,7 +199,7 @@ class WatchedSeeding(Seeding):
         return source.name in self._reseeded and self._reseeded[source.name]()
 
     def detach(self) -> Undo:
-        """Stop watching, and leave the generators as they are. The result puts them back."""
+        """Stop watching, and leave the generators as they are. Calling the result restores them."""
         undos, self._overlay.undos = self._overlay.undos, {}
         self.close()
         ours = ((x, undo) for x, undo in undos.items() if undo and str(x) not in self._kept)

@@ -12,12 +12,12 @@ def fresh_seed() -> int:
 
 
 def derive(seed: int, name: str) -> int:
-    """The seed of whatever is called `name`: the low half of its XXH3-64, keyed with `seed`."""
+    """Return the seed for `name`: the low 32 bits of its XXH3-64, keyed with `seed`."""
     return xxhash.xxh3_64_intdigest(name.encode("utf-8", "surrogatepass"), seed) & MAX_SEED
 
 
 def nth_seed(seed: int, n: int) -> int:
-    """Return the seeds that follow `seed`, which is number 0. An odd step visits each one once."""
+    """Return the nth seed after `seed`. The step is odd, so the sequence visits every seed once."""
     return (seed + n * (derive(seed, "step") | 1)) & MAX_SEED
 
 

@@ -23,7 +23,7 @@ def device_of(xp: Any) -> str:
 
 
 def pattern(shape: tuple[int, ...], dtype: str, salt: int = 0) -> Any:
-    """Numbers in [-1, 1) from integer arithmetic alone, so they are the same on any machine."""
+    """Return numbers in [-1, 1) that are the same on any machine, from integer arithmetic."""
     index = np.arange(np.prod(shape, dtype=np.uint64), dtype=np.uint64) + np.uint64(salt << 20)
     mixed = index * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ mixed >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9) >> np.uint64(11)
@@ -31,7 +31,7 @@ def pattern(shape: tuple[int, ...], dtype: str, salt: int = 0) -> Any:
 
 
 def digest(arrays: Any) -> str:
-    """Of an array's little-endian bytes, or of those of a list or tuple of arrays."""
+    """Return the digest of an array's little-endian bytes, or of a list or tuple of arrays."""
     hasher = hashlib.sha256()
     for array in arrays if isinstance(arrays, list | tuple) else [arrays]:
         host = array if isinstance(array, np.ndarray) else array.get()

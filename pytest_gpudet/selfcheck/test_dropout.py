@@ -1,4 +1,4 @@
-"""Dropout follows its seed, in each of the ways in which other libraries' did not."""
+"""Check that dropout follows its seed, in each way that other libraries' dropout has failed to."""
 
 from typing import Any
 
@@ -52,7 +52,7 @@ def test_devices_seeded_alike_give_one_mask(gpudet: Any) -> None:
 
 @deterministic(devices=2, across_devices=False)
 def test_devices_seeded_apart_give_their_own_masks(gpudet: Any) -> None:
-    # Named outright, because CPU devices all share one default generator.
+    # Named explicitly, because CPU devices all share one default generator.
     generators = [gpuops.default_generator(f"cuda:{index}") for index in range(2)]
     gpuops.seed(gpudet.seed + 1, device="cuda:1")
     masks = []

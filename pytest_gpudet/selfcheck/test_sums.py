@@ -1,4 +1,4 @@
-"""The sums keep the promises that other libraries' parallel sums do not."""
+"""Check the guarantees of `index_add` and `cumsum` that other parallel sums lack."""
 
 from typing import Any
 

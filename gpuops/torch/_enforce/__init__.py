@@ -13,9 +13,10 @@ _in_force = ExitStack()
 def enforce() -> AbstractContextManager[None]:
     """Turn on PyTorch's strict deterministic mode, and replace the ops that it refuses or misses.
 
-    A bare call lasts for the rest of the process, and a `with` block puts everything back as it
-    ends. Meanwhile, it applies to all threads, and attempts to weaken the mode or to turn on
-    cuDNN's benchmarking have no effect. An op that has no deterministic form raises.
+    A bare call lasts for the rest of the process, and a `with` block restores everything at its
+    end. It applies to all threads. While it is active, attempts to weaken the mode or to turn on
+    cuDNN's benchmarking have no effect. An op with no deterministic implementation raises
+    `RuntimeError`.
     """
     enforcement = _Enforcement()
     enforcement.__enter__()

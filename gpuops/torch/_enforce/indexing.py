@@ -1,4 +1,4 @@
-"""Sums, products and writes at indices, in terms of the indexing ops that the mode cures."""
+"""Indexed sums, products and writes, built from ops that the deterministic mode supports."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ _MAX = 2  # the mode of `embedding_bag`
 
 
 def max_pool(dims: int, keeps_format: bool, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
-    """Add each output's gradient to the input that won its window. The indices come last."""
+    """Add each output's gradient to its window's maximum. The indices are the last argument."""
     terms = widened(grad).flatten(-dims)
     result = terms.new_zeros(*x.shape[:-dims], math.prod(x.shape[-dims:]))
     result.scatter_add_(-1, rest[-1].flatten(-dims), terms)
@@ -123,7 +123,7 @@ def _multiply(rows: Tensor, index: Tensor, terms: Tensor, include_self: bool) ->
 def _products(length: int, index: Tensor, terms: Tensor) -> Tensor:
     """Return the product of the terms of each index, which is 1 where it has none."""
     if terms.dtype == torch.float32:
-        # A sum of logarithms in float64 has digits to spare, and needs no sort.
+        # A sum of logarithms in float64 is precise enough, and needs no sort.
         sizes = _sums(length, index, terms.double().abs_().log_()).exp_()
         negatives = _sums(length, index, terms.signbit().view(torch.uint8))
         # The last bit of the count becomes a sign bit.

@@ -17,7 +17,7 @@ from gpuops.torch._enforce.table import Replacement
 
 _KEY = torch._C.DispatchKey
 _DEVICES = _KEY.CPU, _KEY.CUDA
-# Before PyTorch 2.9, a kernel that is overridden is out of reach. The CPU's are then left alone.
+# Before PyTorch 2.9, an overridden kernel cannot be called, so the CPU's are not replaced.
 _KEEPS_ORIGINALS = hasattr(torch.library, "get_kernel")
 _SPARSE_KEYS = ["SparseCUDA", "SparseCsrCUDA", *["SparseCPU", "SparseCsrCPU"] * _KEEPS_ORIGINALS]
 
@@ -84,7 +84,7 @@ def register(stack: ExitStack) -> None:
     stack.callback(library._destroy)
     stack.callback(registered.clear)
     for kernel in _kernels(table.DENSE):
-        # This key comes just before the device's, whose own kernel thus stays within reach.
+        # This key comes just before the device's, so the device's own kernel can still be called.
         library.impl(kernel.op, _dense(kernel), "BackendSelect", with_keyset=True)
         registered[kernel.op.op] = kernel
     with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden

@@ -22,7 +22,7 @@ _POLYNOMIALS = [
     [1.5, -2.25, 1.5, -0.75],
     [-0.75, 1.25, -1.25, 0.75],
 ]
-_TERMS = 2**18  # so many are always taken at once
+_TERMS = 2**18  # terms that are always processed at once
 
 
 class _Sampler(NamedTuple):

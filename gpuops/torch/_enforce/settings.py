@@ -1,4 +1,4 @@
-"""The settings that determinism needs, held against code that would change them back."""
+"""Apply the deterministic settings, and keep other code from changing them."""
 
 import copy
 import os

@@ -1,4 +1,4 @@
-"""Products of a sparse matrix and a dense one, which cuSPARSE adds up in an open order."""
+"""Products of a sparse matrix and a dense one, which cuSPARSE sums in no fixed order."""
 
 from typing import Any
 

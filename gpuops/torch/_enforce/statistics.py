@@ -48,7 +48,7 @@ def histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
 
 
 def is_flat_scan(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> bool:
-    """CUDA scans with an open order only where the one row holds every element."""
+    """Return True if one row holds every element, the only case in which CUDA's scan varies."""
     rounds = (dtype or x.dtype).is_floating_point or (dtype or x.dtype).is_complex
     return rounds and x.numel() > 2 and has_dim(x, dim) and x.shape[dim] == x.numel()
 

@@ -73,7 +73,8 @@ DENSE = (
                 statistics.is_flat_scan),
     Replacement("median.dim", statistics.median, statistics.can_take_median),
     Replacement("nanmedian.dim", statistics.nanmedian, statistics.can_take_median),
-    Replacement("kthvalue" if _VERSION < "2.10" else "",  # from which its own kernel is steady
+    # From 2.10, PyTorch's own kernel is deterministic.
+    Replacement("kthvalue" if _VERSION < "2.10" else "",
                 statistics.kthvalue, statistics.has_kth_value),
 
     # Losses

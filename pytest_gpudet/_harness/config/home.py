@@ -1,7 +1,7 @@
-"""Make each xdist worker's home GPU its `cuda:0`, by rotating CUDA_VISIBLE_DEVICES.
+"""Make each xdist worker's assigned ("home") GPU its `cuda:0`, by rotating CUDA_VISIBLE_DEVICES.
 
-CUDA reads that variable once, as it starts, which a conftest may make it do. So this is decided
-before anything is collected, and a suite that spreads its workers by itself must not notice it.
+CUDA reads that variable once as it starts, which a conftest may trigger. So this is decided before
+collection, and must not disturb a suite that assigns GPUs to its workers by itself.
 """
 
 import os
@@ -58,12 +58,12 @@ def settle_home(visible: str) -> dict[str, str]:
 
 
 def _mentions_us(config: pytest.Config) -> bool:
-    """Whether any test may want a lease, as far as the text of the suite's files can tell."""
+    """Return True if the text of the suite's files suggests that a test may lock a device."""
     given = config.known_args_namespace
     if getattr(given, "pyargs", False):
         return True
     start = config.invocation_params.dir
-    # Until the conftests have added their flags, a flag's value may pass for a path.
+    # Until the conftests have added their flags, a flag's value may be mistaken for a path.
     named = [start / each.partition("::")[0] for each in given.file_or_dir or ()]
     roots = {each if each.is_dir() else each.parent for each in named if each.exists()} or {start}
     files = [folder / "conftest.py" for root in roots for folder in root.parents]

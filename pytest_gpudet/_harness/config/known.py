@@ -38,7 +38,7 @@ def read(path: Path) -> str:
 
 
 def update(path: Path, comments: Mapping[str, str]) -> int:
-    """Add the tests that it lacks, and return how many those were."""
+    """Append the tests that are not yet listed, and return their number."""
     with updating(path):
         text = read(path) if path.exists() else _HEAD
         known, newline = Known(text), (re.findall(r"\r\n|[\r\n]", text) or ["\n"])[0]
@@ -54,7 +54,7 @@ def update(path: Path, comments: Mapping[str, str]) -> int:
 
 
 def _readings(line: str) -> Iterator[str]:
-    """Any `#` may begin the comment, since a parameter's id may have one too."""
+    """Yield the names that a line may hold. A parameter's id may contain `#` too."""
     if not line.lstrip().startswith("#"):
         ends = [found.start() for found in re.finditer("#", line)]
         yield from (_normal(line[:end]) for end in (*ends, len(line)))

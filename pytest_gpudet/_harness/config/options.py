@@ -62,7 +62,7 @@ class Options:
 
     @property
     def lists_tests(self) -> bool:
-        """Whether a file is to have every test's result."""
+        """Whether a report needs every test's result."""
         return bool(self.report or self.html)
 
     @property

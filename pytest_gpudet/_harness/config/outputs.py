@@ -1,4 +1,4 @@
-"""Keep a report or a page from replacing a file of the user's."""
+"""Prevent a JSON or HTML report from overwriting a file of the user's."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ _BEGINNINGS = {
 
 
 def check_output(option: str, path: Path) -> None:
-    """Raise a usage error unless the path is free, or has an empty file or one of its kind."""
+    """Raise a usage error unless the path is unused, an empty file or an earlier report."""
     flag, (beginning, kind) = f"--gpudet-{option}", _BEGINNINGS[option]
     if path.is_dir():
         raise pytest.UsageError(f"{flag} takes a file's path; {path} is a folder")

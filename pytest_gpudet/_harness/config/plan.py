@@ -1,4 +1,4 @@
-"""What the flags, the mark and the ini keys together ask of one test."""
+"""Combine the flags, the marker and the ini keys into a plan for one test."""
 
 import re
 from collections.abc import Iterator
@@ -18,12 +18,12 @@ class Plan(NamedTuple):
     devices: int = 0  # leased
     across_devices: bool = True
     processes: int = 0
-    second_interpreter: bool = False  # it runs there too, as it has no processes of its own
+    second_interpreter: bool = False  # it also runs in the audit's second process
     seeds: int = 1
     pinned_seed: int | None = None
     repeated: bool = False  # it has the mark, or --gpudet-repeat applies
-    overrides_suite: bool = False  # for our seeds, over any that its suite has set
-    problem: str | None = None  # with its mark
+    overrides_suite: bool = False  # our seeds take precedence over any that the suite has set
+    problem: str | None = None  # what is wrong with its marker
 
 
 def plan_for(item: pytest.Item, options: Options) -> Plan | None:

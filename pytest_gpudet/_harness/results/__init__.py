@@ -1,1 +1,1 @@
-"""From what a test's runs showed to pytest's reports."""
+"""Turn the results of a test's runs into pytest's reports."""

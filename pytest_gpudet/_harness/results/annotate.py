@@ -1,4 +1,4 @@
-"""Put a result on pytest's reports: as text under a failure, as JUnit properties, and whole."""
+"""Add a result to pytest's reports: as failure text, as JUnit properties and as an object."""
 
 from typing import Any
 

@@ -8,7 +8,7 @@ from pytest_gpudet._runs.findings import Findings
 
 
 def emulated(case: Case, findings: Findings) -> Emulated | None:
-    """Return what the first run and the last one emulated, if they were asked to."""
+    """Return what the first and the last run emulated under the `atomics` shake."""
     observed = (trial.observed for trial in (findings.first, findings.last))
     runs = [each.emulation for each in observed if each and each.emulation]
     if not runs:
@@ -22,7 +22,7 @@ def emulated(case: Case, findings: Findings) -> Emulated | None:
 
 
 def could_emulate(case: Case, findings: Findings) -> bool:
-    """Tell whether this is an audit in a process that has PyTorch, and has used no GPU."""
+    """Return True for an audit that has loaded PyTorch, but has used no GPU."""
     if case.program is not None:
         return case.session.options.audit and case.program.has_ops and not findings.first.used_gpu
     has_ops = case.session.options.audit and any(each.shows_ops for each in registry.loaded())

@@ -47,7 +47,7 @@ class Judgement:
             or self._lacks_values
             or (case.sanitizer_found_fault and not findings.failed)
         )
-        """It fails on our account, though none of its runs in this process raised."""
+        """It fails gpudet's checks, although none of its runs in this process raised."""
         self._excuse = compat.expected_failure(case.item) if self._fails_our_checks else None
         has_changed = self._passed and case.trace_check and case.trace_check.status in (1, 3)
         if (findings.differed or has_changed) and case.is_known and self._excuse is None:
@@ -65,7 +65,7 @@ class Judgement:
 
     @cached_property
     def command(self) -> Command | None:
-        """What brings the failure back: the conditions of the runs, and what diagnosis added."""
+        """Return the reproduce command: the runs' conditions, plus what the diagnosis added."""
         if not self._failed or not self._shown.seeded:
             return None
         case, recipe, session = self._case, self._diagnosis.recipe, self._session
@@ -76,7 +76,8 @@ class Judgement:
             earlier = session.earlier()
             before = [earlier[name] for name in recipe.process.before]
             scope = case.item if before else scope
-            # A module is named for its import, so it keeps its place and its tests may come late.
+            # A module is listed for its import, so it keeps its position and its tests may come
+            # later.
             order = session.as_imported([case.item, *before])
             later = order[order.index(case.item) :]
             after = [each for each in later if isinstance(each, pytest.Module)]
@@ -84,7 +85,7 @@ class Judgement:
         alone = scope is case.item
         if alone and not before:
             env |= session.isolation.builds.variables(case.item)
-        # Repeating a test takes its generators from a suite that seeds itself.
+        # Repeating a test would override the seeds of a suite that seeds itself.
         repeats = recipe.repeats if recipe.repeats > case.plan.repeats and alone else None
         processes = recipe.processes if recipe.processes > case.plan.processes else None
         if case.plan.second_interpreter and self._findings.last.process and not recipe.process:
@@ -184,7 +185,7 @@ class Judgement:
         return str(devices[trial.conditions.device]) if devices else None
 
     def _shortened(self, diagnosis: Diagnosis) -> Diagnosis:
-        """Return the diagnosis with its places as the user would type them, and their source."""
+        """Return the diagnosis with relative paths, and with the source text of each line."""
         shorten, name = self._session.names.shorten, diagnosis.earlier_test
         sources = tuple(
             x._replace(place=x.place.shortened(shorten), text=source_line(x.place.where or ""))

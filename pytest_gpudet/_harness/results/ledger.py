@@ -1,4 +1,4 @@
-"""Gathers every test's result in the process that is in charge, for the summary and the files."""
+"""Collect every test's result in the controlling process, for the summary and the files."""
 
 import sys
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _WORST_FIRST = ("failed", "error", "xfailed", "xpassed", "skipped", "passed")
 
 
 class Ledger:
-    """Most suites give it no result, so what it needs for one is imported only then."""
+    """Most suites give it no result, so it imports what it needs only when it gets one."""
 
     def __init__(self, session: Session) -> None:
         self._session = session

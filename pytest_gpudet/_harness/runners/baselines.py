@@ -58,7 +58,7 @@ def _changes(session: Session, baseline: Baseline) -> tuple[str, ...]:
 
 
 def update(path: Path, seed: int, entries: Mapping[str, Any], described: dict[str, Any]) -> None:
-    """Read the file anew, so that what another invocation has stored meanwhile is kept."""
+    """Reread the file before writing, to keep what another invocation has stored meanwhile."""
     with updating(path):
         baseline = Baseline.read(path) if path.exists() else Baseline(seed)
         if baseline.seed != seed:

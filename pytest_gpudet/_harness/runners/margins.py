@@ -16,7 +16,7 @@ from pytest_gpudet._runs.repeats import sweep
 
 
 def measured_sweep(case: Case, noise: NoiseFilter, seeds: int, *, last: bool) -> Findings:
-    """Try up to so many seeds, and leave the checks' margins in `case`."""
+    """Run the sweep, and store the checks' margins in `case`."""
     meter, cut_short = Meter(noise.run), False
     with ExitStack() as stack:
         watch_checks(stack, meter.hear)
@@ -32,7 +32,7 @@ def measured_sweep(case: Case, noise: NoiseFilter, seeds: int, *, last: bool) ->
 
 
 def _clock(case: Case, stack: ExitStack) -> Callable[[], bool]:
-    """Return what tells whether time is left. As `stack` closes, the total budget is charged."""
+    """Return a function that checks the time budget. Closing `stack` charges the total budget."""
     total, inquiries = case.session.options.total_budget, case.session.inquiries
     allowed, started = case.budget, time.monotonic()
     if total is not None:

@@ -26,7 +26,7 @@ _MOST_SHOWN = 8
 
 
 def sanitized(case: Case, findings: Findings, known: Diagnosis, program: str) -> Diagnosis:
-    """Run the test under the sanitizer. What that sees goes before the inferred diagnosis."""
+    """Run the test under the sanitizer. Its findings take precedence over the diagnosis."""
     found: list[tuple[Finding, str | None]] = []
     case.begin_stage(sanitizer.NAME, len(sanitizer.TOOLS))
     case.was_sanitized = True

@@ -1,6 +1,6 @@
-"""Tell apart the builds of a wider fixture, so that one which is built again draws anew.
+"""Distinguish the builds of a shared fixture, so that each draws new random numbers.
 
-So does one that is built on another xdist worker, since it may draw a port or a folder's name.
+That includes builds on other xdist workers, since a fixture may draw a port or a folder name.
 """
 
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-# With these, a test runs alone as it ran in its suite.
+# These variables let a test run alone with the numbers that it had in its suite.
 REBUILT = "GPUDET_REBUILT"  # such as "db=2"
 WORKER = "GPUDET_WORKER"  # such as "gw3"
 
@@ -22,15 +22,15 @@ class Builds:
         self.worker = worker if by_count and worker != "gw0" else None
         """None for the first worker, which draws as a pytest without workers does."""
         self._worker_matters = False
-        self._parameters: dict[str, set[str]] = {}  # that each fixture's latest build rests on
+        self._parameters: dict[str, set[str]] = {}  # that each fixture's latest build depends on
         self._counts: dict[str, tuple[int, object]] = {}  # and the test that it was built for
         self._rebuilt: dict[str, int] = {}  # the fixtures whose latest build drew other numbers
 
     def name(self, label: str, fixturedef: Any, request: Any, test: object) -> tuple[str, int]:
-        """The name from which this build's seed is derived, and how many like it came before.
+        """Return the name that this build's seed is derived from, and the count of earlier builds.
 
-        `label` names the fixture, its scope and its own parameter. That is the whole name of the
-        first build with the first parameters.
+        `label` names the fixture, its scope and its own parameter. The first build with the first
+        parameters has just that name.
         """
         fixture = fixturedef.argname
         inherited = {x for each in fixturedef.argnames for x in self._parameters.get(each, ())}
@@ -54,11 +54,11 @@ class Builds:
             self._rebuilt[fixture] = count
 
     def worker_variable(self, *, always: bool = False) -> dict[str, str]:
-        """Return what makes another process draw as this worker, once a fixture has drawn."""
+        """Return the variable that makes another process draw like this worker, if needed."""
         return {WORKER: self.worker} if self.worker and (always or self._worker_matters) else {}
 
     def variables(self, item: pytest.Item) -> dict[str, str]:
-        """Return what makes another process give this test's fixtures the same numbers."""
+        """Return the variables that give this test's fixtures the same numbers elsewhere."""
         names = getattr(item, "fixturenames", ()) if self._rebuilt else ()
         counts = [f"{name}={self._rebuilt[name]}" for name in names if name in self._rebuilt]
         return {REBUILT: ",".join(counts)} if counts else {}

@@ -23,16 +23,16 @@ class TooFewDevices(Exception):
 class Devices:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self.broken: str | None = None  # why nothing on a GPU can be trusted any more
+        self.broken: str | None = None  # why the GPU can no longer be used
 
     @cached_property
     def discovery(self) -> Discovery:
-        """Discover the GPUs as late as may be, since a conftest may set CUDA_VISIBLE_DEVICES."""
+        """Discover the GPUs as late as possible, since a conftest may set CUDA_VISIBLE_DEVICES."""
         return Discovery() if self._options.devices.startswith("cpu") else discover()
 
     @cached_property
     def pool(self) -> list[Device]:
-        """The devices that are leased and locked. Empty: CPU devices, as many as asked for."""
+        """The devices that tests lock. If it is empty, tests get any number of CPU devices."""
         if gpus := self.discovery.gpus:
             return [Device(index, gpu.uuid) for index, gpu in enumerate(gpus)]
         return [Device(index) for index in range(int(self._options.devices[4:] or 0))]
@@ -54,7 +54,8 @@ class Devices:
             raise TooFewDevices(f"needs {count} {kind}, found {len(pool)}")
         home = 0 if on_gpus and home_is_first() else worker_number() % len(pool)
         ordered = pool[home:] + pool[:home]
-        # A pytest started by a holder would wait for others while its own lender's device idles.
+        # A pytest that a lock holder started would otherwise wait while that holder's device is
+        # idle.
         lent = self._leases.lent_keys()
         return sorted(ordered, key=lambda device: lock_key(device) not in lent)[:count]
 
@@ -83,7 +84,7 @@ class Devices:
         return Leases(self._options.lock_dir, self._options.lock_timeout)
 
     def check(self, devices: Sequence[Device], blame: str) -> None:
-        """Find out whether CUDA has an error that sticks, as after an illegal address."""
+        """Check for a sticky CUDA error, as after an illegal address."""
         if self.broken:
             return
         for _ in range(2):  # an error that does not stick is raised only once

@@ -1,4 +1,4 @@
-"""What wider fixtures record. It counts among the values of each test that uses them."""
+"""The values that shared fixtures record, which count for each test that uses them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ class FixtureValues:
 
     @contextmanager
     def recording(self, fixturedef: object | None) -> Iterator[None]:
-        """Keep what a fixture records in its set-up, or with None its teardown, from the test."""
+        """Capture what a fixture records in its setup (or, with None, in its teardown)."""
         if not self.wanted:
             with active.As(None):
                 yield

@@ -1,4 +1,4 @@
-"""Which of the flags that the user gave belong in a reproduce command."""
+"""Decide which of the user's flags belong in a reproduce command."""
 
 import argparse
 import re
@@ -39,7 +39,7 @@ class Flags(NamedTuple):
 
 
 def kept_flags(config: pytest.Config, groups: Mapping[str, str], *, selecting: bool) -> Flags:
-    """Return the user's flags that shape a run. `selecting` keeps those that choose tests too."""
+    """Return the user's flags that affect a run. `selecting` also keeps test selection flags."""
     known, kept = compat.flag_actions(config), Flags([], [])
     wanted = _KEPT | _SELECTING if selecting else _KEPT
     positional = config.getoption("file_or_dir", None) or ()  # not set under --help

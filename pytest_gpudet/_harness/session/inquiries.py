@@ -16,7 +16,7 @@ class _Inquiry(NamedTuple):
 
 class Inquiries:
     def __init__(self, folder: Path | None) -> None:
-        """Workers leave a file in `folder` for each search. Without one, each knows its own."""
+        """Workers share a file in `folder` for each diagnosis. Without a folder, none is shared."""
         self._folder = folder
         self._known: dict[str, _Inquiry] = {}
 

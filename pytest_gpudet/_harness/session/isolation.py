@@ -1,4 +1,4 @@
-"""Seed each test, module and wider fixture by itself, except where the suite seeds itself."""
+"""Seed each test, module and shared fixture separately, except where the suite seeds itself."""
 
 import os
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -22,14 +22,14 @@ _EVERYWHERE = None  # the scope of what a helper module seeds, as it is imported
 
 
 class Pin(NamedTuple):
-    """Where the suite has seeded a generator, which is therefore left to it."""
+    """Where the suite has seeded a generator, which gpudet therefore leaves alone."""
 
     by: str
     scope: Any = None  # the node whose tests alone decide its numbers, if there is one
 
 
 class Inheritance(NamedTuple):
-    """The generators that were left to the suite in one run, and those that the run drew from."""
+    """The suite-seeded generators in one run, and which of them the run drew from."""
 
     pins: Mapping[str, Pin] = {}
     drawn: Container[str] = ()
@@ -38,7 +38,7 @@ class Inheritance(NamedTuple):
         return [(name, pin.by, name in self.drawn) for name, pin in self.pins.items()]
 
     def scope(self, item: pytest.Item) -> Any:
-        """What must run for the test to draw the same numbers. None: all that was selected."""
+        """Return what must run for the test to draw the same numbers, or None for everything."""
         scopes = [pin.scope for name, pin in self.pins.items() if name in self.drawn]
         return None if None in scopes else min([item, *scopes], key=lambda x: len(x.listchain()))
 
@@ -66,7 +66,7 @@ class Isolation:
         self._pins: dict[object, dict[str, Pin]] = {}
         self._seeding: Seeding | None = None
         self._test: tuple[pytest.Item, bool] | None = None
-        # Of the generators that the test in progress did not get from us, as it began:
+        # The initial states of the generators that we did not seed for the current test:
         self._left: dict[str, Pin] = {}
         self._positions: dict[str, object] = {}
         self._checkpoints: list[Undo] = []
@@ -74,7 +74,7 @@ class Isolation:
     # What the suite has seeded
 
     def pin(self, node: object, generators: set[str], pin: Pin) -> None:
-        # Under pytest-randomly, no such seed ever reached a test.
+        # Under pytest-randomly, a suite's own seeds never reach a test.
         if generators and self._randomly is None:
             self._pins.setdefault(node, {}).update(dict.fromkeys(generators, pin))
 
@@ -92,7 +92,7 @@ class Isolation:
             self._pins.get(node, {}).pop(name, None)
 
     def _helper_seeds(self, module: str, generator: str) -> bool:
-        """A module has seeded a generator as it was imported. That stands if it is the user's."""
+        """Handle a module that seeded a generator at import. Only the user's modules may."""
         if own := is_own(module):
             self.pin(_EVERYWHERE, {generator}, Pin(f"the import of {module}"))
         return own
@@ -100,7 +100,7 @@ class Isolation:
     # Tests
 
     def begin(self, item: pytest.Item, seed: int, overrides_suite: bool) -> bool:
-        """Seed the generators for a run. Returns False if the test is not ours to seed."""
+        """Seed the generators for a run. Returns False if gpudet does not seed this test."""
         ours, self._test = overrides_suite or self._all, (item, overrides_suite)
         if self._seeding is not None:  # from the previous run, or the previous test
             self._seeding.restart(seed)
@@ -121,7 +121,7 @@ class Isolation:
             seeding.close()
 
     def end_before(self, following: pytest.Item) -> None:
-        """As `end`, but what `following` will seed anew is not put back first."""
+        """Like `end`, but skip restoring the generators that `following` will seed anyway."""
         seeding, is_pinned = self._seeding, self._pins and self._pins_on(following)
         if seeding is None or is_pinned or not seeding.covers_all:
             self.end()
@@ -135,7 +135,7 @@ class Isolation:
         self._checkpoints = [x for name, x in checkpoints().items() if name in left] if left else []
 
     def rewinds(self) -> list[Undo]:
-        """Return the functions that give a rerun the numbers that this run had from its suite."""
+        """Return functions that restore the suite-seeded generators for a rerun."""
         return self._checkpoints
 
     def inheritance(self) -> Inheritance:
@@ -144,7 +144,7 @@ class Isolation:
         return Inheritance(self._left, drawn)
 
     def base_seed_consumers(self, item: pytest.Item) -> list[str]:
-        """Name the imports and wider fixtures that drew for this test, from the base seed."""
+        """Name the imports and shared fixtures that drew for this test, from the base seed."""
         if not self._base_seed_consumers:
             return []
         names = (None, *getattr(item, "fixturenames", ()))
@@ -184,11 +184,11 @@ class Isolation:
                 self._base_seed_consumers[collector, None] = by
             seeding.close()
 
-    # Wider fixtures
+    # Shared fixtures
 
     @contextmanager
     def wide_fixture(self, fixturedef: Any, request: Any) -> Iterator[None]:
-        """Around a fixture's set-up. Its teardown, often within another test, is covered too."""
+        """Seed a shared fixture's setup, and its teardown, which often runs within another test."""
         scope, name = request.node, fixturedef.argname
         label = f"{self._names.of(scope).stable} {name} {request.param_index}"
         label, rebuilt = self.builds.name(label, fixturedef, request, self._test and self._test[0])
@@ -230,13 +230,13 @@ class Isolation:
         after: Callable[[WatchedSeeding], object],
         count_draws: bool = False,
     ) -> Iterator[None]:
-        """Run code that is no part of the test in progress, with a seed of its own."""
+        """Run code that does not belong to the current test, with its own seed."""
         seeding, self._seeding = self._seeding, None
         test, self._test = self._test, None
 
         def lets_seed(module: str, generator: str) -> bool:
             self._helper_seeds(module, generator)
-            return True  # whoever's module it is, the fixture has seeded by importing it
+            return True  # the fixture seeded it by importing that module
 
         try:
             if test is None or (seeding is None and fixture not in self.wanted):

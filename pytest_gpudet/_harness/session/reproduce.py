@@ -1,4 +1,4 @@
-"""The command that brings a failure back: its conditions, printed as flags."""
+"""Build the command that reproduces a failure, by printing its conditions as flags."""
 
 import os
 import re
@@ -18,7 +18,7 @@ from pytest_gpudet._harness.session.builds import Builds
 from pytest_gpudet._harness.session.flags import Flags, kept_flags
 from pytest_gpudet._values.secrets import hidden_values
 
-# Our flags that shape a run, as against those that look into one.
+# The flags that affect a run, as opposed to those that only investigate it.
 _OURS = (
     *("repeat", "values", "processes", "shake", "pin_entropy", "test_seed", "isolate", "baseline"),
     *("devices", "lock", "lock_dir", "sanitize", "against", "exact", "tolerance", "enforce"),
@@ -63,7 +63,7 @@ class Commands:
         return f"{template[0]} {shlex.quote(argument)} {template[1]}"
 
     def refresh(self) -> None:
-        """After a failure, look again at what has been imported."""
+        """Check again which modules have been imported, after a failure."""
         vars(self).pop("_needs_start_folder", None)
 
     def hidden_values(self) -> list[str]:
@@ -147,7 +147,7 @@ class Commands:
         return kept_flags(self._config, self._start.flag_groups, selecting=False)
 
     def _root_flags(self, path: Path) -> list[str]:
-        """Seeds follow the rootdir. pytest finds that, and its ini file, from the arguments."""
+        """Return flags that keep the rootdir, which seeds depend on, and the ini file."""
         config, root = self._config, self._config.rootpath
         usual = config.inipath.parent if config.inipath else config.invocation_params.dir
         if path.is_relative_to(root) and root == usual and not config.option.inifilename:
@@ -159,7 +159,7 @@ class Commands:
             return flags
         if config.inipath:
             return [*flags, "-c", self._names.path_argument(config.inipath)]
-        # It had no ini file, and must not come upon one that lies nearer to this test.
+        # There was no ini file, so the command must not pick up one that is closer to this test.
         nearer = any((each / name).is_file() for each in path.parents for name in _CONFIG_FILES)
         cut = f"--confcutdir={self._names.path_argument(root)}"
         return [*flags, "-c", os.devnull, cut] if nearer else flags
@@ -179,7 +179,7 @@ class Commands:
 
     @cached_property
     def _needs_start_folder(self) -> bool:
-        """Whether imports rest on `python -m pytest`, which puts the current folder on the path."""
+        """Whether imports rely on `python -m pytest` putting the current folder on the path."""
         config, folder = self._config, self._config.invocation_params.dir
         is_first = not {"", str(folder)}.isdisjoint(self._start.path[:1])
         if not is_first or folder in config.getini("pythonpath"):

@@ -33,7 +33,7 @@ def _reset() -> None:
 
 @functools.cache
 def _spare_forks() -> None:
-    """A forked child must die of `terminate()` as ever, even if that comes before it has begun."""
+    """Make `terminate()` kill a forked child as usual, even right after the fork."""
 
     def block() -> None:
         _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

@@ -1,4 +1,4 @@
-"""One process's share of a pytest invocation."""
+"""The state of a pytest invocation in one process."""
 
 import os
 import shutil
@@ -48,8 +48,10 @@ class Orders(NamedTuple):
 
 
 class Session:
-    """Made as pytest is configured. It learns of the tests in `prepare`, once they are collected,
-    and each test that has run joins its `history`."""
+    """The plugin's state, created when pytest is configured.
+
+    `prepare` gives it the collected tests, and each test that has run is added to `history`.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
@@ -57,7 +59,7 @@ class Session:
         self.options = options = read_options(config, config.option)
         child, sent = self.start.child, getattr(config, "workerinput", {}).get("gpudet")
         self.orders: Orders | None = Orders(*sent) if sent else None
-        """None: this process is in charge."""
+        """None unless this is an xdist worker or a fresh process."""
         if child is not None and child.has_runs:
             self.orders = Orders(child.request.base_seed, "", None)
         self.baseline = self._read_baseline()
@@ -68,7 +70,7 @@ class Session:
         self.base_seed = fresh_seed() if seed is None else seed
         self.run_id = self.orders.run_id if self.orders else os.urandom(6).hex()
         self.names = Names(config)
-        # A baseline must hold whatever ran before, and so however often a fixture was built.
+        # A baseline must not depend on earlier tests, or on how often a fixture was built.
         builds = Builds(
             getattr(config, "workerinput", {}).get("workerid"),
             by_parameters=self.baseline is None or self.baseline.distinct_fixtures,
@@ -82,7 +84,7 @@ class Session:
             config, self.names, self.base_seed, options, builds, self.fixture_values
         )
         self.commands = Commands(config, options, self.names, self.start, self.base_seed, builds)
-        # Now and for good, since each process must give a value the same name.
+        # Decided once and early, since every process must give a value the same name.
         config.add_cleanup(replace(secrets, "hidden", self.commands.hidden_values().copy))
         self.program_settings: dict[str, str] = {}  # as the command's program had them
         self.timeouts = neighbours.Timeouts()
@@ -150,7 +152,7 @@ class Session:
         return Inquiries(self._inquiries_folder() if self.orders else None)
 
     def forget_inquiries(self) -> None:
-        """Remove what xdist's workers shared of their inquiries, once they have ended."""
+        """Delete the diagnoses that xdist's workers shared, once the workers have ended."""
         if folder := self._inquiries_folder():
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -178,7 +180,7 @@ class Session:
             self.config.cache.set(_LAST_SEED, self.base_seed)
 
     def leave_to_conftests(self, root: pytest.Session) -> None:
-        """Leave them the generators that they have seeded so far, in a hook or at import."""
+        """Stop seeding the generators that conftests have seeded, in a hook or at import."""
         seeded = self.start.seeding.seeded_by_user() - self.isolation.pinned()
         self.isolation.pin(root, seeded, Pin("a conftest"))
 
@@ -214,7 +216,7 @@ class Session:
             asking = (item for item, plan in self.plans.items() if plan.overrides_suite)
             self.isolation.wanted = {n for x in asking for n in getattr(x, "fixturenames", ())}
         if (child := self.start.child) and child.has_runs and items:
-            # The earlier tests are there for what they leave behind; the last is the one asked for.
+            # The earlier tests run only for their side effects. The last is the requested one.
             for item, plan in self.plans.items():
                 self.plans[item] = plan._replace(processes=0, second_interpreter=False)
             has_seed = self.options.test_seed is not None
@@ -243,7 +245,7 @@ class Session:
             self.config.add_cleanup(interrupt_on_sigterm())
 
     def reveal_on_a_terminal(self) -> None:
-        """Show the reproduce commands whole there, since the user has typed their values."""
+        """On a terminal, show reproduce commands unredacted, since the user typed their values."""
         if not (secrets.hidden() and sys.stdout.isatty()):
             return
         if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
@@ -264,7 +266,7 @@ class Session:
         return lines
 
     def show_problems(self, nodeid: str = "") -> None:
-        """Show our own errors as warnings, past the filters, which might make errors of them."""
+        """Show gpudet's errors as warnings, bypassing filters that could raise them."""
         while self.start.problems:
             text = printable(self.start.problems.pop(0))
             kind = pytest.PytestWarning

@@ -1,1 +1,1 @@
-"""What is the same for every library that uses CUDA: the driver, graph captures and stalls."""
+"""Code that all CUDA libraries share: the driver, graph captures and stream delays."""

@@ -23,7 +23,7 @@ def _call(function: str, *arguments: object) -> None:
 
 
 def spare_captures() -> None:
-    """From now on, this thread's waits do not break a graph capture on another thread."""
+    """Keep this thread's synchronizations from breaking a graph capture on another thread."""
     _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(_RELAXED)))
 
 
@@ -53,7 +53,7 @@ def clock_khz(gpu: int) -> int:
 
 
 def create_stream(gpu: int) -> int:
-    """Return the handle of a new stream that does not wait for the default one. It is for good."""
+    """Return the handle of a new non-blocking stream, which is never destroyed."""
     context, stream = ctypes.c_void_p(), ctypes.c_void_p()
     _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), gpu)
     _call("cuCtxPushCurrent_v2", context)
@@ -65,7 +65,7 @@ def create_stream(gpu: int) -> int:
 
 
 def fill(address: int, byte: int, size: int) -> None:
-    """On the current context's device."""
+    """Fill memory on the current context's device."""
     _call("cuMemsetD8_v2", ctypes.c_uint64(address), ctypes.c_ubyte(byte), ctypes.c_size_t(size))
 
 

@@ -1,4 +1,4 @@
-"""CUDA graph captures, which any library's wait for the device would break."""
+"""Track CUDA graph captures, which any synchronization would break."""
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Unreadable

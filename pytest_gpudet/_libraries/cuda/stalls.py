@@ -1,4 +1,4 @@
-"""When to hold a stream back. The adapters queue the kernel that does it."""
+"""Decide when to delay ("stall") a stream. The adapters launch the kernel that does it."""
 
 import functools
 import sys
@@ -15,18 +15,18 @@ Side: TypeAlias = Literal["default", "others", "neither"]
 
 _NANOSECONDS = 10_000_000  # that one stall takes
 _MOST, _MOST_FOR_A_LINE = 100, 2  # in one run
-_MOST_ALONE = 4  # for a test that has shown no work beside the default stream's
+_MOST_ALONE = 4  # for a test that has used only the default stream
 DEFAULT_HANDLES = (0, 1, 2)  # the null, legacy and per-thread streams
 _USUAL_KHZ = 2_000_000
 
 
 class Stalls:
-    """Decides, through one run, before which work a stream is held back."""
+    """Decides, during one run, before which work a stream is delayed."""
 
     def __init__(self, side: Side, memo: dict[object, Any]) -> None:
         """`memo` is shared by a test's runs."""
         self.count = 0
-        self.sees_ops = False  # a library has changed how it runs its ops, to let us in
+        self.sees_ops = False  # a library has changed how it runs ops, so that we see them
         self._side, self._memo = side, memo
         self._by_line: Counter[object] = Counter()
         self._latest: dict[object, tuple[int, Callable[[], bool]]] = {}  # its end, and if it ended
@@ -36,9 +36,9 @@ class Stalls:
         self._memo[Stalls] = True
 
     def before_work(self, gpu: int, stream: int, spin: Callable[[int], Callable[[], bool]]) -> None:
-        """Stall a stream, if it is on our side and would not be late anyway.
+        """Delay a stream, if it is one of those selected and is not already delayed.
 
-        `spin(cycles)` queues the kernel, and gives what tells whether that has ended.
+        `spin(cycles)` launches the kernel, and returns a way to query whether it has finished.
         """
         if stream not in DEFAULT_HANDLES:
             self.note_overlap()
@@ -57,13 +57,13 @@ class Stalls:
             self.count += 1
         except Exception as error:
             self._side = "neither"
-            if not problems.is_cuda_error(error):  # the test will come upon that by itself
+            if not problems.is_cuda_error(error):  # the test will hit that error by itself
                 problems.note("hold a stream back", error)
 
 
 @functools.cache
 def cycles(gpu: int, nanoseconds: int) -> int:
-    """Returns how many cycles of that GPU's clock take so long."""
+    """Return the number of that GPU's clock cycles in this time."""
     try:
         return driver.clock_khz(gpu) * nanoseconds // 10**6
     except OSError:

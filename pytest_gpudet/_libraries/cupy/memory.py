@@ -28,7 +28,7 @@ class Fill:
         self._wrap_pinned()
 
     def stop(self) -> None:
-        self._byte = None  # the user may have kept our allocator, to call it or to put it back
+        self._byte = None  # the user may still call our allocator, or reinstall it
         self.gpus.clear()
         self._undo.close()
 
@@ -72,10 +72,10 @@ class Fill:
         self._undo.callback(hooks.pop, name, None)
 
     def _fill(self, address: int, size: int, ready: bool) -> None:
-        """The fill is over before the user has the memory, who may write it from any stream.
+        """Fill a block, and finish before the user gets it, since they may use any stream.
 
-        It does not wait for the user's stream, since that would hide races. So while that stream
-        is busy, it leaves alone memory that queued work may yet use, or that is not yet `ready`.
+        Waiting for the user's stream would hide races. So while that stream is busy, memory that
+        queued work may still use, or that is not yet `ready`, is not filled.
         """
         if self._byte is None or not size:
             return
@@ -92,7 +92,7 @@ class Fill:
                 self._streams[gpu].synchronize()
         except Exception as error:
             self._byte = None
-            if not problems.is_cuda_error(error):  # the test will come upon that by itself
+            if not problems.is_cuda_error(error):  # the test will hit that error by itself
                 problems.note("fill CuPy's memory", error)
         finally:
             self._used.add(address, size)
@@ -102,7 +102,7 @@ class Fill:
 
 
 class _Filling:
-    """An allocator that passes for the one it wraps: code finds the pool as its `__self__`."""
+    """An allocator that imitates the one it wraps, since code finds the pool as its `__self__`."""
 
     def __init__(
         self, wrapped: Callable[[int], Any], fill: Callable[[int, int, bool], None]

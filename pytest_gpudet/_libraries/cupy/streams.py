@@ -1,4 +1,4 @@
-"""Our own kernels beside a test's: one that holds a stream back, and one that keeps a GPU busy."""
+"""The kernels that run beside a test's: one that delays a stream, and one that loads a GPU."""
 
 import functools
 import sys
@@ -42,7 +42,7 @@ def _kernel(name: str) -> Any:
 
 
 def stall(stalls: Stalls, *, at_once: bool) -> Undo:
-    """CuPy's launches cannot be hooked. Most follow an allocation, a change of stream or a wait."""
+    """Delay streams at allocations, stream changes and waits, since launches cannot be hooked."""
     cuda, ends = cupy.cuda, dict[int, Any]()
     made: deque[weakref.ref[Any]] = deque(maxlen=_MOST_STREAMS)
 
@@ -68,14 +68,14 @@ def stall(stalls: Stalls, *, at_once: bool) -> Undo:
         return after(frame, real, *args, **kwargs)
 
     def making(frame: FrameType, real: Any, stream: Any, *args: Any, **kwargs: Any) -> None:
-        """It may never be the current one, if it is only passed as `stream=`."""
+        """Track a new stream, which may only ever be passed as `stream=`."""
         real(stream, *args, **kwargs)
         if frame_owner(frame) is not Owner.RUNNER and stream.ptr not in DEFAULT_HANDLES:
             made.append(weakref.ref(stream))
             consider(stream)
 
     def waiting(frame: FrameType, real: Any, *args: Any, **kwargs: Any) -> None:
-        """A wait outlasts our stalls, and the work that follows may allocate nothing."""
+        """Stall again after a wait, since the work that follows may not allocate."""
         real(*args, **kwargs)
         if frame_owner(frame) is not Owner.RUNNER:
             if args and isinstance(args[0], cuda.Stream | cuda.ExternalStream):
@@ -84,7 +84,7 @@ def stall(stalls: Stalls, *, at_once: bool) -> Undo:
                 consider(*(each() for each in made.copy()))
 
     def outlast(frame: FrameType, handle: int) -> None:
-        """A stream that holds nothing but our stall is idle, for all that the test can know."""
+        """Wait out our stall, so that a stream with no other work looks idle to the test."""
         for other, end in list(ends.items()) if frame_owner(frame) is not Owner.RUNNER else ():
             if other == handle or handle in DEFAULT_HANDLES:  # which waits for the others too
                 end.synchronize()
@@ -98,8 +98,8 @@ def stall(stalls: Stalls, *, at_once: bool) -> Undo:
         return real(stream)
 
     def finish() -> None:
-        """No stall may hold the next run back."""
-        with suppress(cuda.runtime.CUDARuntimeError):  # the test's, which it has come upon
+        """Wait for all stalls, so that none delays the next run."""
+        with suppress(cuda.runtime.CUDARuntimeError):  # the test caused it, and has seen it
             while ends and not registry.capturing():
                 ends.popitem()[1].synchronize()
 

@@ -117,7 +117,7 @@ class NumPy(Library):
 
 
 class NumPyTesting(Library):
-    """`cupy.testing` hands its arguments on to these, so it needs no adapter."""
+    """`cupy.testing` forwards to these assertions, so it needs no adapter."""
 
     needs = ("assert_allclose", "assert_array_max_ulp")
 

@@ -18,7 +18,7 @@ _LONGEST_SEARCH = 2**27  # words; code that draws more is taken to have set the 
 
 
 class _Lock(threading.local):
-    """Passes for a lock, and enters `around` instead. That may take the lock again."""
+    """A lock substitute that enters `around` instead, which may take the real lock."""
 
     def __init__(self, around: AroundDraw) -> None:
         self._around = around

@@ -57,7 +57,7 @@ def require_memory(array: Any) -> None:
 
 
 def require_mapped(low: int, high: int) -> None:
-    """Have the kernel read both ends of a range, as it reports an error where we would crash."""
+    """Have the kernel read both ends of a range, since it returns an error where we would crash."""
     if sys.platform == "win32":
         return
     reader, writer = os.pipe()
@@ -93,7 +93,7 @@ def is_spread(nbytes: int, shape: Sequence[int], strides: Sequence[int], itemsiz
 
 
 def spread_digest(view: Any) -> str:
-    """Return the digest of its dense copy, made a piece at a time and once for all the runs."""
+    """Return the digest of its dense copy, computed in chunks and cached across runs."""
     low, high = _bounds(view)
     memory = (ctypes.c_char * (high - low)).from_address(low)
     key = view.dtype, view.shape, view.strides, xxhash.xxh3_128_digest(memory)

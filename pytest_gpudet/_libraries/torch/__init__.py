@@ -98,7 +98,7 @@ class Torch(Library):
         return switches.advice(op)
 
     def apply_setting(self, setting: str) -> Undo:
-        """Make one of the settings that `advice` names, until the result is called."""
+        """Apply one of the settings that `advice` names, until the result is called."""
         from pytest_gpudet._libraries.torch.ops import switches
 
         with ExitStack() as stack:
@@ -217,7 +217,8 @@ class Torch(Library):
 
     def fill_gpu_memory(self, byte: Byte) -> None:
         if self.module.cuda.is_initialized():
-            # The complement: a first run gets new memory, most likely zeros, and the second not.
+            # Use the complement, since a first run gets new memory (usually zeros) and the second
+            # does not.
             self._fill((byte() if callable(byte) else byte) ^ 0xFF)
 
     @cached_property

@@ -1,7 +1,7 @@
-"""See the calls of `torch.equal` and `torch.allclose`, which are built in and have no code to swap.
+"""Observe `torch.equal` and `torch.allclose`, which are built in and have no code to swap.
 
-A stand-in would break whatever knows them by identity, as `__torch_function__` does. So each gets
-a kernel in PyTorch's dispatcher, at a key that every call passes and that does nothing for them.
+A wrapper would break code that recognizes them by identity, as `__torch_function__` does. So each
+gets a kernel in PyTorch's dispatcher, at a key that every call passes and that they do not use.
 """
 
 import sys

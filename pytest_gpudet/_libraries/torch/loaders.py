@@ -1,4 +1,4 @@
-"""Look into the worker processes of PyTorch's `DataLoader`, however they are started."""
+"""Observe the worker processes of PyTorch's `DataLoader`, with any start method."""
 
 import itertools
 import weakref
@@ -35,7 +35,7 @@ def watch(watcher: WorkerWatcher) -> Undo:
 
 
 def upcoming(generator: Any) -> Callable[[int], bytes] | None:
-    """For a generator on the CPU, returns what draws bytes from a copy: one for each word."""
+    """For a CPU generator, return a function that draws bytes from a copy, one per word."""
     if type(generator) is not torch.Generator or generator.device.type != "cpu":
         return None
     copy = torch.Generator().set_state(generator.get_state())
@@ -58,13 +58,13 @@ def _number(dataset: object) -> int:
 
 
 class _Loop:
-    """Stands in for a worker's main function."""
+    """Wraps a worker's main function."""
 
     def __init__(self, real: Any, watcher: WorkerWatcher, dataset: int) -> None:
         self._real, self._watcher, self._dataset = real, watcher, dataset
 
     def __reduce__(self) -> Any:
-        # The real function would be refused, since its name now leads to us.
+        # Pickle would reject the real function, since its name now refers to our wrapper.
         return _Loop, (None, self._watcher, self._dataset)
 
     def __call__(self, *arguments: object) -> None:

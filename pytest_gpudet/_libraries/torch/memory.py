@@ -1,4 +1,4 @@
-"""Before a run, fill what PyTorch's allocators hold unused, since that is what they hand out."""
+"""Before a run, fill the free blocks in PyTorch's allocators, which they will hand out next."""
 
 import os
 import sys
@@ -38,7 +38,7 @@ class Fill:
             else:
                 self._fill(byte)
         except RuntimeError as error:
-            if not problems.is_cuda_error(error):  # the test will come upon that by itself
+            if not problems.is_cuda_error(error):  # the test will hit that error by itself
                 raise
 
     def _fill(self, byte: int) -> None:
@@ -48,7 +48,7 @@ class Fill:
             self._fill_pinned(byte)
 
     def _fill_pinned(self, byte: int) -> None:
-        """Drops the free pinned blocks, which cannot be listed, and leaves one of each size."""
+        """Free the cached pinned blocks, which cannot be listed, and leave one of each size."""
         before = torch.cuda.host_memory_stats()
         if before == self._statistics or not _pinned_bytes(before):
             return
@@ -63,12 +63,12 @@ class Fill:
 
 
 def _pinned_bytes(statistics: dict[str, Any]) -> int:
-    """Returns the bytes that are pinned, used or not. Their name depends on the version."""
+    """Return the pinned bytes, used or not. The statistic's name depends on the version."""
     return max(int(statistics.get(f"{x}_bytes.current", 0)) for x in ("reserved", "allocated"))
 
 
 def _fill_free_blocks(byte: int) -> None:
-    """Fills the GPUs' free blocks through the driver, so that the allocator's statistics stay."""
+    """Fill the GPUs' free blocks through the driver, to keep the allocator's statistics."""
     free: dict[int, list[dict[str, Any]]] = {}
     for segment in torch.cuda.memory_snapshot():
         if tuple(segment["segment_pool_id"]) == _NO_POOL:
@@ -83,7 +83,7 @@ def _fill_free_blocks(byte: int) -> None:
 
 
 def _another_thread_may_allocate() -> bool:
-    """Tells whether a thread could be given a block, and write it, just before we fill it."""
+    """Return True if a thread could allocate and write a block just before we fill it."""
     frames = sys._current_frames()
     return any(_may_allocate(frames[each]) for each in frames.keys() - {threading.get_ident()})
 

@@ -21,7 +21,7 @@ from pytest_gpudet._patching.callers import own_stack, walk_stack
 from pytest_gpudet._patching.ownership import is_own
 
 _STEP = Optimizer.profile_hook_step(lambda: None).__code__  # of every optimizer's `step`
-_FREE_SEARCHES = 8  # for models. A program that keeps making new ones gets ever fewer
+_FREE_SEARCHES = 8  # heap searches for models; later ones become rarer
 
 
 class _Name(NamedTuple):
@@ -32,7 +32,7 @@ class _Name(NamedTuple):
 
 def watch(after: Callable[[OptimizerStep], object], wants_names: Callable[[], bool]) -> Undo:
     """Until undone, calls `after` at the end of each step. Names take a search of the heap."""
-    # A step that is being compiled must not draw our hook into its graph.
+    # Keep our hook out of the graph of a step that is being compiled.
     hook = torch._disable_dynamo(partial(_Watcher.on_step, _Watcher(after, wants_names)))
     undo: Undo = register_optimizer_step_post_hook(hook).remove
     return undo
@@ -86,13 +86,13 @@ def steps_in_progress(frame: FrameType) -> int:
 
 
 def _names(tensors: Sequence[Any]) -> Iterator[tuple[Any, _Name]]:
-    """Names the tensors from the module that has the most of them, and the rest likewise."""
+    """Name the tensors after the module that has most of them, and then the rest likewise."""
     wanted, modules = {id(each): each for each in tensors}, _live_modules()
     replicas = dict(pair for module in modules for pair in _replicas(module))
     holders = [(module, paths) for module in modules if (paths := _paths(module, wanted))]
 
     def rank(holder: tuple[Any, dict[int, str]]) -> tuple[object, ...]:
-        """The user's own class is better than a wrapper of it, and than its only layer."""
+        """Prefer the user's own class to a wrapper of it, and to its only layer."""
         kind, paths = type(holder[0]), [x for key, x in holder[1].items() if key in wanted]
         return -len(paths), not is_own(kind.__module__), sum(map(len, paths)), kind.__name__
 
@@ -103,7 +103,7 @@ def _names(tensors: Sequence[Any]) -> Iterator[tuple[Any, _Name]]:
 
 
 def _live_modules() -> list[Any]:
-    """Asks the collector, since a parameter does not know its module, nor a module its parent."""
+    """Ask the garbage collector, since parameters and modules do not know their parents."""
     kinds, found = set(), [torch.nn.Module]
     while found:
         kinds.add(kind := found.pop())

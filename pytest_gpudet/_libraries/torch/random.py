@@ -11,7 +11,7 @@ from pytest_gpudet._patching.attributes import Undo
 
 
 class _Queued(NamedTuple):
-    """What PyTorch will do to the GPUs' generators when CUDA starts: the calls, then the seeds."""
+    """The calls and then the seeds that PyTorch has queued for when CUDA starts."""
 
     calls: list[Any]
     seeds: dict[str, Any]
@@ -84,7 +84,7 @@ class TorchRandom(GlobalGenerator):
         vars(self._cuda._lazy_seed_tracker).update(queued.seeds)
 
     def position(self) -> object:
-        # CUDA starting is no draw, so a GPU counts only once it has moved from its seed.
+        # Starting CUDA is not a draw, so a GPU counts only once it has advanced from its seed.
         offsets = {index: at for index, (_, at) in enumerate(self._gpu_states()) if at}
         return state_bytes(self._cpu), offsets
 

@@ -15,12 +15,12 @@ _BUSY_NANOSECONDS = 4_000_000
 
 @functools.cache
 def _own_stream(gpu: int) -> Any:
-    """Makes a stream that the test cannot come to share, as it would one of `Stream()`'s 32."""
+    """Create a stream outside PyTorch's pool of 32, so that the test cannot share it."""
     return torch.cuda.ExternalStream(driver.create_stream(gpu), gpu)
 
 
 def busywork(gpu: int) -> Callable[[], object]:
-    """Returns a function that sums enough copies of one row to take a few milliseconds."""
+    """Return a function that keeps the GPU busy for a few milliseconds."""
     stream, rows = _own_stream(gpu), 1
     with torch.cuda.stream(stream):
         row, total = torch.zeros(2, _WIDTH, dtype=torch.float32, device=f"cuda:{gpu}")

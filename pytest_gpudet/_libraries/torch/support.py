@@ -1,4 +1,4 @@
-"""The versions of PyTorch that we know, and what is lost where one lacks a hook that we need."""
+"""The supported PyTorch versions, and what is lost if one lacks a hook that we need."""
 
 import re
 from operator import attrgetter
@@ -46,7 +46,7 @@ class Support:
         self._told: set[str] = set()
 
     def has(self, feature: Feature) -> bool:
-        """Tells whether this PyTorch has the feature's hooks, and warns the user if not."""
+        """Return True if this PyTorch has the feature's hooks, and otherwise warn."""
         version = str(self._torch.__version__)
         if not OLDEST <= version_of(self._torch) <= NEWEST:
             known = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
@@ -63,7 +63,7 @@ class Support:
         return True
 
     def tell(self, problem: str) -> None:
-        """Warns of a problem once in a process, however many runs meet it."""
+        """Warn about a problem once per process."""
         if problem not in self._told:
             self._told.add(problem)
             problems.listener(problem)

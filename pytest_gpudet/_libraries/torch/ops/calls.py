@@ -18,15 +18,15 @@ _BATCH_NORMS = frozenset(f"aten.{each}_batch_norm" for each in ("native", "cudnn
 _ITSELF = ((0, "self"),)
 
 Finish: TypeAlias = Callable[[Any], object]
-"""The rest of a stage's work on a call. It is given the result."""
+"""The rest of a stage's work on a call, which receives the result."""
 
 
 class Stage:
-    """One thing that is done with ops. A subclass overrides what applies to it."""
+    """One processing step for ops. A subclass overrides the methods that it needs."""
 
     needs_place = False  # it reads `call.place`
     needs_eager = True  # torch.compile is turned off, so that it sees every op
-    always = False  # it also sees the ops that are no part of the test
+    always = False  # it also sees ops that do not belong to the test
 
     def start(self, stack: ExitStack) -> None:
         """Set up what the stage needs until `stack` closes."""
@@ -39,11 +39,11 @@ class Stage:
         """Act before the op runs. It may replace `call.function`, and must not call it."""
 
     def forget(self) -> None:
-        """Note that any tensor may have been written out of our sight."""
+        """Record that any tensor may have been written without our seeing it."""
 
 
 class Call:
-    """What an op is given, what it writes, and how to run it."""
+    """One call of an op: its arguments, what it writes, and how to run it."""
 
     emulated: str | None = None  # see `Replayed`
 
@@ -74,7 +74,7 @@ class Call:
         return [args[n] if n < len(args) else self.kwargs.get(name) for n, name in arguments]
 
     def inputs(self) -> list[Any]:
-        """Return the tensors that the op is given, but for scratch memory."""
+        """Return the op's input tensors, except for scratch memory."""
         scratch = set(map(id, self.given(self.kind.scratch_arguments)))
         return [each for each in self.tensors if id(each) not in scratch]
 
@@ -103,7 +103,7 @@ class Call:
         return self.function(*self.args, **self.kwargs)
 
     def outputs(self, result: Any) -> list[Any]:
-        """Return the tensors that the op has written and returned, but for scratch memory."""
+        """Return the tensors that the op has written and returned, except for scratch memory."""
         writes, scratch, given = self.kind.writes, self.kind.scratch, len(self.args)
         is_all = writes == () or (writes == _ITSELF and given and result is self.args[0])
         if is_all and not scratch and isinstance(result, _TENSOR):  # as for most ops
@@ -126,7 +126,7 @@ class Call:
 
     @property
     def may_be_unfinished(self) -> bool:
-        """Whether it is a copy that does not block, whose result the host may not read yet."""
+        """Whether it is a non-blocking copy, whose result the host may not read yet."""
         if self.kind.name == "aten.copy_":
             return self.args[2:] == (True,) or bool(self.kwargs.get("non_blocking"))
         return self.kind.name == "aten._to_copy" and bool(self.kwargs.get("non_blocking"))

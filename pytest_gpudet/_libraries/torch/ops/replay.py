@@ -18,7 +18,7 @@ from pytest_gpudet._libraries.torch.ops.copies import can_copy, on_copies
 from pytest_gpudet._libraries.torch.ops.reproducers import reproducer
 from pytest_gpudet._patching.attributes import Undo
 
-_REPLAYS, _MOST_REPLAYS = 3, 16  # the second for an op that collides, before it passes
+_REPLAYS, _MOST_REPLAYS = 3, 16  # the second is for ops whose threads may collide
 _MOST_CALLS = 12  # of one op, from one line, in one module
 
 
@@ -45,7 +45,7 @@ class Replay(Stage):
         with warnings.catch_warnings(action="ignore"):
             try:
                 found = self._replay(call) if can_copy(call) else None
-            except Exception:  # the op is about to raise that for itself, or cannot take copies
+            except Exception:  # the op will raise that itself, or rejects copies
                 return
         if found is not None:
             self._found.add(site)

@@ -1,4 +1,4 @@
-"""Hold a stream back, with a kernel that only waits, before an op is queued on it."""
+"""Delay a stream with a kernel that only waits, before an op is queued on it."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from pytest_gpudet._libraries.torch.ops.table import Kind
 
 
 class Stall(Stage):
-    """Lets `stalls` hold a stream back before each op that is queued on it."""
+    """Lets `stalls` delay a stream before each op that is queued on it."""
 
     needs_eager, always = False, True
 

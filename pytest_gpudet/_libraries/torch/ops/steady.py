@@ -1,4 +1,4 @@
-"""Two stages that make ops steady by force: one fills new memory, and one repeats old outputs."""
+"""Two stages that force ops to repeat: one fills new memory, and one reuses earlier outputs."""
 
 import ctypes
 import weakref
@@ -17,7 +17,7 @@ from pytest_gpudet._libraries.torch.ops.table import Kind
 
 
 class Fill(Stage):
-    """Writes one byte all over what `empty` and its kin return."""
+    """Fills what `empty` and similar ops return with one byte."""
 
     def __init__(self, byte: Byte) -> None:
         self._byte = byte
@@ -62,7 +62,7 @@ class Freeze(Stage):
         return partial(self._repeat, call, turn, list(map(self._input, call.inputs())))
 
     def _note_empty(self, tensor: Any) -> None:
-        """Note what new memory holds, which is no input to a kernel that is given it to write."""
+        """Record new memory's contents, which are not an input to a kernel that only writes it."""
         if is_plain(tensor):
             self._new[tensor.untyped_storage()] = _digest_of_storage(tensor)
 

@@ -35,7 +35,7 @@ def against_timing(op: str, settings: Mapping[str, str]) -> str | None:
 
 
 def apply(stack: ExitStack, setting: str) -> None:
-    """Make a setting until `stack` closes, as its line in the user's code would."""
+    """Apply a setting until `stack` closes, as the same line in the user's code would."""
     if setting == ENFORCE:
         import gpuops.torch
 
@@ -69,7 +69,7 @@ class Switch(Stage):
 
     def start(self, stack: ExitStack) -> None:
         apply(stack, self._setting)
-        # The setting would fill new memory too, and so cure what is no fault of an op's.
+        # The setting would also fill new memory, and so hide a fault that is not the op's.
         set_fill = torch._C._set_deterministic_fill_uninitialized_memory
         stack.callback(set_fill, torch._C._get_deterministic_fill_uninitialized_memory())
         set_fill(False)

@@ -19,7 +19,8 @@ class Kind(NamedTuple):
     draws: bool = False
     collides: bool = False  # its threads may meet at one element, though maybe seldom
     communicates: bool = False  # with other ranks, which would wait forever if it ran twice here
-    is_wrapper: bool = False  # under `inference_mode` it comes whole, and hides an unordered op
+    # Under `inference_mode` it is not decomposed, and hides an unordered op.
+    is_wrapper: bool = False
     uses_cudnn: bool = False
     uses_cublas: bool = False
     replacement: str | None = None  # in gpuops

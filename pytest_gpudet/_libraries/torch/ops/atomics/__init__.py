@@ -1,1 +1,1 @@
-"""Run ops on the CPU in another order, wherever their CUDA kernels leave the order open."""
+"""Reorder ops on the CPU wherever their CUDA kernels have no fixed order."""

@@ -1,4 +1,4 @@
-"""What each way of reordering works with: a call whose arguments have names, and a random order."""
+"""What every reordering needs: a call with named arguments, and a random order."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -32,7 +32,7 @@ class Op:
         return self._args[0]
 
     def run(self, /, **changes: Any) -> Any:
-        """Run the op with these arguments in the place of its own."""
+        """Run the op with these arguments replacing its own."""
         __tracebackhide__ = True
         args = [changes.pop(name, each) for name, each in zip(self._names, self._args, strict=True)]
         self.is_spent = bool(self.kind.writes)
@@ -52,7 +52,7 @@ class Order:
 
     def __init__(self, emulation: Emulation) -> None:
         seed, run, turn = emulation.order
-        # Each odd run mirrors the one before, so that two runs show a write with two candidates.
+        # Each odd run mirrors the previous one, so that two runs expose two competing writes.
         self._is_mirrored = run % 2 == 1
         self._paired = _generator(seed, run // 2, turn, "paired")
         self._own = _generator(seed, run, turn)
@@ -71,9 +71,9 @@ def _generator(*parts: object) -> Any:
 
 
 def widened(tensor: Any) -> Any:
-    """Return a tensor of half precision as float32, in which most kernels add, and others as is."""
+    """Upcast half precision to float32, in which most kernels accumulate."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 Way: TypeAlias = Callable[[Op, Order], Any]
-"""Gives an op's result in another order. Arguments that are wrong it leaves to `op.plain()`."""
+"""Computes an op's result in another order. Invalid arguments are left to `op.plain()`."""

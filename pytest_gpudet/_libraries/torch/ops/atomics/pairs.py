@@ -1,4 +1,4 @@
-"""Ops that are given indices and values. The CPU takes those in turn, so we shuffle the pairs."""
+"""Ops that take indices and values. The CPU processes those in order, so we shuffle the pairs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +26,7 @@ def _shuffled(tensor: Any, dim: int, permutation: Any) -> Any:
 
 
 def _in_parts(op: Op, order: Order, terms: Any, arguments: Callable[[Any], dict[str, Any]]) -> Any:
-    """Run the op on the pairs in a random order. `arguments` gives those for some of the turns."""
+    """Run the op on the pairs in a random order. `arguments` selects some of the pairs."""
     adds = op.kind.name.startswith(("aten.index_add", "aten.scatter_add"))
     adds |= op.get("reduce") in ("add", "sum") and op.get("include_self") is not False
     count = terms.shape[op["dim"]]
@@ -51,7 +51,7 @@ def _has_dim(tensor: Any, dim: int) -> bool:
 
 
 def slices(op: Op, order: Order) -> Any:
-    """Shuffle the slices that `index_add` and its kin are given."""
+    """Shuffle the slices that are passed to `index_add` and similar ops."""
     index, source, dim = op["index"], op["source"], op["dim"]
     if index.dim() != 1 or not _has_dim(source, dim) or source.shape[dim] != len(index):
         return op.plain()
@@ -70,7 +70,7 @@ def slices(op: Op, order: Order) -> Any:
 
 
 def scattered(op: Op, order: Order) -> Any:
-    """Shuffle what `scatter` and its kin are given, along the dimension in which it may collide."""
+    """Shuffle the inputs of `scatter` and similar ops, along the dimension that may collide."""
     index, source, dim = op["index"], op["src"], op["dim"]
     if index.dim() != source.dim() or not _has_dim(index, dim):
         return op.plain()
@@ -85,7 +85,7 @@ def scattered(op: Op, order: Order) -> Any:
 
 
 def flat(indices: str, values: str, dims: int | None = None) -> Way:
-    """Return the way for two arguments that pair up in their last `dims` dimensions, or in all."""
+    """Return a reordering for two arguments that pair up in their last `dims` dimensions."""
 
     def way(op: Op, order: Order) -> Any:
         pair = {name: op[name] for name in (indices, values)}

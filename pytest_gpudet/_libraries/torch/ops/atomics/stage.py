@@ -110,7 +110,7 @@ class Reorder(Stage):
         return False
 
     def _list(self, op: Op, row: Row) -> None:
-        """Note a call whose order a library would choose."""
+        """Record a call whose kernel cuDNN or cuSPARSE would choose."""
         if _is_cured(row) or (op.kind.uses_cudnn and torch._C._get_cudnn_deterministic()):
             return
         if op.kind.name == "aten.convolution_backward":
@@ -132,7 +132,7 @@ class Reorder(Stage):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """Run the op as CUDA may. The switch is read only now, since a later stage may set it."""
+        """Run the op as CUDA may. The mode is read only now, since a later stage may set it."""
         __tracebackhide__ = True
         if row.switch is Switch.REFUSES and torch._C._get_deterministic_algorithms():
             self._refuse(kind, place)

@@ -1,4 +1,4 @@
-"""Ops whose terms we cannot hand over in another order. We add them up in parts."""
+"""Ops whose terms cannot be passed in another order, and so are summed in parts."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _aten = torch.ops.aten
 
 
 def halves(dims: int) -> Way:
-    """Return the way for a backward op, which is linear in the gradient that it is given first.
+    """Return a reordering for a backward op, which is linear in its first argument.
 
     The op runs on a random half of the positions in the last `dims` dimensions, then on the rest.
     An element with one or two terms keeps its bits, as it does under atomics.
@@ -42,7 +42,7 @@ def _outputs(result: Any) -> list[Any]:
 
 
 def scan(along: Callable[..., Any], combine: Callable[..., Any]) -> Way:
-    """Return the way for a flat scan. `along(x, dim)` scans, and `combine(a, b)` is one step."""
+    """Return a reordering for a flat scan. `along(x, dim)` scans; `combine(a, b)` is one step."""
 
     def way(op: Op, order: Order) -> Any:
         elements = op["self"].flatten().clone()  # the op may be in place
@@ -54,7 +54,7 @@ def scan(along: Callable[..., Any], combine: Callable[..., Any]) -> Way:
 
 
 def _scanned(elements: Any, along: Any, combine: Any, order: Order) -> Any:
-    """Scan each tile in order, and then the tiles' totals in groups that chance decides."""
+    """Scan each tile in order, and then the tiles' totals in random groups."""
 
     def in_groups(row: Any, first: int, size: int, scan_totals: Callable[[Any], Any]) -> Any:
         head, rest = along(row[:first], 0), row[first:]

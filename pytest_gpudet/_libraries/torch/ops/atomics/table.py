@@ -1,4 +1,4 @@
-"""The ops whose CUDA kernels leave their order open: when, what the switch does, and how we know.
+"""The ops that vary on CUDA: when they do, what the deterministic mode does, and how we know.
 
 `python -m tests.hardware` checks each row against a GPU. The first row that covers a call counts.
 """
@@ -54,7 +54,7 @@ class Row(NamedTuple):
     switch: Switch
     basis: str
     covers: Test = _always
-    is_open: Test = _rounds  # as far as sizes tell; the way keeps the bits of what does not collide
+    is_open: Test = _rounds  # whether the order can vary, as far as sizes tell
 
 
 def _reduces(*how: str) -> Test:
@@ -62,7 +62,7 @@ def _reduces(*how: str) -> Test:
 
 
 def _many_slices(op: Op) -> bool:
-    """Tell whether there are more than the 16 indices that one thread takes in turn."""
+    """Return True for more than the 16 indices that one thread handles in order."""
     return _rounds(op) and op["index"].numel() > 16 and op.get("reduce") not in ("amax", "amin")
 
 
@@ -74,7 +74,7 @@ def _assigns_several(op: Op) -> bool:
 
 
 def _few_rows_for_many_ids(op: Op) -> bool:
-    """Tell whether the kernel with atomics is chosen, as the other would leave the card idle."""
+    """Return True if CUDA picks the kernel with atomics, to keep the GPU occupied."""
     ids, width = op["indices"].numel(), 32 * math.ceil(op.first.shape[-1] / 32)
     if _VERSION < (2, 11) or not width or not (ids > 3072 or op["scale_grad_by_freq"]):
         return False
@@ -85,7 +85,7 @@ def _few_rows_for_many_ids(op: Op) -> bool:
 
 
 def _is_long_row(op: Op) -> bool:
-    """Tell whether it is one row of four tiles or more. The totals of two have but one sum."""
+    """Return True for one row of four tiles or more. Two totals can be summed in only one way."""
     row, dtype = op.first, op.get("dtype") or op.first.dtype
     if not (dtype.is_floating_point or dtype.is_complex) or row.numel() <= 3 * sums.TILE:
         return False
@@ -113,7 +113,7 @@ def _overlap_in_planes(op: Op) -> bool:
 
 
 def _overlap_in_many_blocks(op: Op) -> bool:
-    """An H200 kept one order where it ran all blocks at once. We infer that more do not."""
+    """An H200 kept one order when all blocks ran at once. We infer that it varies with more."""
     kernel, stride = op["kernel_size"], op["stride"] or op["kernel_size"]
     if set(stride) == {1} and not any(op["padding"]):
         return False
@@ -163,7 +163,7 @@ def _has_dim(op: Op) -> bool:
 
 
 def _returned_indices(op: Op) -> bool:
-    """torch.nn.functional has a cure of its own for `max_pool3d(return_indices=True)`."""
+    """torch.nn.functional has its own deterministic `max_pool3d(return_indices=True)`."""
     return op["indices"].untyped_storage() in RETURNED_INDICES
 
 
@@ -262,7 +262,7 @@ ROWS = (
         _MEASURED, is_open=_three_blocks_of_keys),
     Row("bmm", unfused.query_gradient, CURES_IF_STRICT, _INFERRED, unfused.gives_query_gradient),
 
-    # A library's choice
+    # Kernels that cuDNN or cuSPARSE chooses
     Row("_?convolution", None, CURES, _MEASURED, lambda op: op["transposed"]),
     Row("convolution_backward", None, CURES, _READ),
     Row("bmm", None, CURES, _READ, _has_sparse_factor),
