@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from pytest_gpudet._comparing.calls import positions, rewound, traced
+from pytest_gpudet._comparing.calls import positions, rewound
 from pytest_gpudet._comparing.experiments import Experiments
 from pytest_gpudet._comparing.parting import Parting
+from pytest_gpudet._comparing.ranks.team import Team
 from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._libraries.ops import COMPILED
 from pytest_gpudet._patching.callers import source_line
@@ -18,14 +19,14 @@ def compared(
 ) -> tuple[Parting, object, object]:
     """Returns how `b` compares with `a`, and the results of each. Only a failure is explained."""
     __tracebackhide__ = True
-    rewind = positions()
+    rewind, team = positions(), Team()
     with rewound():
-        there = traced(a, Plan(is_at_hand=True))
-    here = traced(b, Plan(is_at_hand=True, other_inputs=there.plan.inputs))
+        there = team.traced(a, Plan(is_at_hand=True))
+    here = team.traced(b, Plan(is_at_hand=True, other_inputs=there.plan.inputs))
     first, second = there.result, here.result
     with rewound():  # so that the generators end as the first call of `b` left them
-        experiments = Experiments(here, there, rewind)
-        found = experiments.settled(fails)
+        experiments = Experiments(here, there, rewind, team)
+        found = team.agreed(experiments.settled(fails))
         if COMPILED in here.graph.hidden_by | there.graph.hidden_by and found.verdict != "differs":
             found, first, second = experiments.compiled(found)
     found = found.on_either_side("the first function")

@@ -57,7 +57,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if given.diff:
         from pytest_gpudet._command import diff
 
-        asked = {"report": given.report, "html": given.html, "tolerance": given.tolerance}
+        asked = {
+            "report": given.report,
+            "html": given.html,
+            "tolerance": given.tolerance and float(given.tolerance),
+        }
         return diff.main(*given.diff, exact=bool(given.exact), **asked)
     flags = [
         options.flag(name) if value is True else f"{options.flag(name)}={value}"

@@ -1,6 +1,5 @@
 """`gpudet --diff`: compare two folders of stored traces, and run nothing."""
 
-import math
 import re
 import sys
 from collections import Counter
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from pytest_gpudet._comparing.stored import compare_files
 from pytest_gpudet._recording import store
-from pytest_gpudet._recording.folders import Folder
+from pytest_gpudet._recording.folders import Folder, files_of_ranks
 from pytest_gpudet._report import json_report, text
 from pytest_gpudet._report.parting import describe
 from pytest_gpudet._report.result import Result, TraceCheck
@@ -24,20 +23,10 @@ def main(
     exact: bool,
     report: str | None,
     html: str | None,
-    tolerance: str | None = None,
+    tolerance: float | None = None,
 ) -> int:
     """Returns 0 if all agree, 1 if not, 2 if a file cannot be used, and 3 if it cannot tell."""
-    try:
-        limit = None if tolerance is None else float(tolerance)
-    except ValueError:
-        limit = math.nan
-    if limit is not None and not 0 <= limit < math.inf:
-        print(
-            f"gpudet: --tolerance takes a number that is not negative, got {tolerance}",
-            file=sys.stderr,
-        )
-        return 2
-    asked = TraceCheck(against=old, is_exact=exact, tolerance=limit)
+    asked = TraceCheck(against=old, is_exact=exact, tolerance=tolerance)
     try:
         there, here = Folder.open(Path(old)), Folder.open(Path(new))
         names = sorted({each.name for folder in (there, here) for each in folder.files()})
@@ -64,17 +53,19 @@ def main(
 
 
 def _compare(here: Path, there: Path, check: TraceCheck) -> Result:
-    header = store.read_header(here if here.exists() else there)
-    if not there.exists():
+    mine, theirs = files_of_ranks(here), files_of_ranks(there)
+    if not (mine or theirs):
+        raise store.TraceError(f"{here.name} has no trace of rank 0 in either folder")
+    header = store.read_header((mine or theirs)[0])
+    if not theirs:
         check = check._replace(lacks="no stored trace")
-    elif not here.exists():
+    elif not mine:
         problem = f"{here.parent} has no trace of it to compare with."
         check = check._replace(lacks="no new trace", problem=problem)
     else:
-        parting = compare_files(here, there)
+        parting = compare_files(mine, theirs)
         check = check._replace(parting=parting, lacks="" if parting else "no values")
     name = re.sub("^__main__$", "the program", header.name)
-    name += "" if header.rank is None else f", rank {header.rank}"
     outcome = "failed" if check.fails else "passed"
     return Result(
         name, header.base_seed, header.seed, outcome, runs=0, trace=check, parting=check.parting

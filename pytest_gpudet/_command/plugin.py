@@ -272,7 +272,7 @@ class _Audit:
             text = text.replace(f"\n  {ON_HIDDEN}", "")
             for safe in sorted(self._program.typed, key=len, reverse=True):
                 text = text.replace(safe, self._program.typed[safe])
-        if self._lines:
+        if self._lines and not ((ranks := self._ours.traces.ranks) and ranks.is_silent):
             print(printable(text))
 
 

@@ -9,12 +9,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pytest_gpudet._comparing.calls import Call, distances, outputs_of, overall, traced
+from pytest_gpudet._comparing.calls import Call, distances, overall
 from pytest_gpudet._comparing.comparison import Comparison
 from pytest_gpudet._comparing.compiled import of_compiled
 from pytest_gpudet._comparing.locating import placing
 from pytest_gpudet._comparing.locating.frontier import Finding, lines_of
 from pytest_gpudet._comparing.parting import Parting
+from pytest_gpudet._comparing.ranks.team import Team
 from pytest_gpudet._libraries.nodes import Plan, deepest_line
 from pytest_gpudet._patching.callers import Place, call_for_user
 from pytest_gpudet._values.limits import CLOSE, MARGIN
@@ -23,9 +24,9 @@ _MOST_TRIED = 3  # places, each of which takes two more calls
 
 
 class Experiments:
-    def __init__(self, here: Call, there: Call, rewind: Callable[[], object]) -> None:
+    def __init__(self, here: Call, there: Call, rewind: Callable[[], object], team: Team) -> None:
         """`rewind` puts the generators where they were before the first calls."""
-        self._here, self._there, self._rewind = here, there, rewind
+        self._here, self._there, self._rewind, self._team = here, there, rewind, team
         # Another rank may decide otherwise, and would then wait for this one.
         self._may_repeat = not (here.plan.has_collectives or there.plan.has_collectives)
 
@@ -56,7 +57,7 @@ class Experiments:
         self._rewind()
         plan = Plan(is_at_hand=True, other_inputs=call.plan.other_inputs, steers=call.plan.steers)
         try:
-            again = traced(call.function, replace(plan, **changes))
+            again = self._team.again(call, replace(plan, **changes))
             self._may_repeat = _begins_alike(again, call)
         except Exception:  # it may have used something up
             self._may_repeat = False
@@ -183,7 +184,7 @@ class Experiments:
         for call in calls:
             self._rewind()
             results.append(call_for_user(call.function, ()))
-        theirs, mine = map(outputs_of, results)
+        theirs, mine = map(self._team.outputs_of, results)
         found = Parting("same", resolution=0.0, compared=len(mine))
         if [each[:4] for each in mine] != [each[:4] for each in theirs]:
             found = of_compiled(eager, (mine, self._here.graph), (theirs, self._there.graph))

@@ -2,13 +2,16 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
 from pytest_gpudet._libraries.nodes import UNTOUCHED
-from pytest_gpudet._libraries.sketches import element_type
+from pytest_gpudet._libraries.sketches import LENGTH, element_type
 from pytest_gpudet._recording.graph import NO_DIGEST, Graph, Output
+from pytest_gpudet._values.limits import CLOSE
+
+_ON_RANK = re.compile(r" on rank \d+")
 
 
 class Pair(NamedTuple):
@@ -67,9 +70,28 @@ def chosen(
         steps = range(max(mine, theirs), min(counts))
         for step in {here.updates[n - mine].optimizer: n for n in steps}.values():
             pairs += _parameters(here, there, step - mine, step - theirs, f" after step {step:,}")
+    if here.is_exact and there.is_exact and not (mine or theirs):
+        for step in range(min(counts)):
+            pairs += _gradients(here, there, step)
     if is_cut:
         remarks.append("A run ended early, so they are compared as far as both go.")
-    return Chosen(pairs, mismatch, remarks)
+    return Chosen(list(_distinct(pairs, here, there)), mismatch, remarks)
+
+
+def on_rank(name: str, rank: int) -> str:
+    """Names one rank's copy of a result."""
+    return f"{name} on rank {rank}" if rank else name
+
+
+def _distinct(pairs: Sequence[Pair], here: Graph, there: Graph) -> Iterator[Pair]:
+    """Leaves out a rank's copy of a result, if an earlier rank has the same in both runs."""
+    seen = set()
+    for pair in pairs:
+        sides = (here, pair.here), (there, pair.there)
+        values = ((x.digest, x.node and graph.exact[x.node].tobytes()) for graph, x in sides)
+        if (key := (_ON_RANK.sub("", pair.name), *values)) not in seen:
+            seen.add(key)
+            yield pair
 
 
 def _last_arrays(here: Graph, there: Graph) -> list[Pair]:
@@ -101,15 +123,34 @@ def of_nodes(here: Graph, node: int, there: Graph, other: int, name: str) -> Pai
 
 
 def _parameters(here: Graph, there: Graph, step: int, other_step: int, when: str) -> Iterator[Pair]:
-    """Pairs the parameters after a step of each run: by name, or else by their order."""
     mine, theirs = here.updates[step].after, there.updates[other_step].after
-    names = {name: name for name in mine if name in theirs}
-    if len(names) < len(mine) == len(theirs):
-        names = dict(zip(mine, theirs, strict=True))
-    for name, other in names.items():
+    for name, other in _names(mine, theirs).items():
         pair = of_nodes(here, mine[name], there, theirs[other], name + when)
         if all(each.digest != NO_DIGEST for each in pair):
             yield pair
+
+
+def _names(mine: Mapping[str, int], theirs: Mapping[str, int]) -> dict[str, str]:
+    """Pairs two runs' parameters by name, or else by their order."""
+    names = {name: name for name in mine if name in theirs}
+    return dict(zip(mine, theirs, strict=True)) if len(names) < len(mine) == len(theirs) else names
+
+
+def _gradients(here: Graph, there: Graph, step: int) -> list[Pair]:
+    """Pairs the gradients of an optimizer's first step, whose scale Adam or clipping would hide.
+
+    One that is zero but for rounding, as that of the keys' bias in attention, is left out.
+    """
+    mine, theirs = here.updates[step], there.updates[step]
+    names, pairs = _names(mine.after, theirs.after) if mine.gradients else {}, {}
+    for key, node in mine.gradients.items():
+        what, _, name = key.partition(" of ")
+        other = theirs.gradients.get(f"{what} of {names.get(name)}")
+        if other is not None and here.size[node] == there.size[other]:
+            pair = of_nodes(here, node, there, other, f"the {key} in step {step:,}")
+            pairs[pair] = max(here.exact[node, LENGTH], there.exact[other, LENGTH])
+    least = CLOSE * max(pairs.values(), default=0.0)
+    return [pair for pair, norm in pairs.items() if norm > least]
 
 
 def _named(here: Graph, there: Graph, *, has_parameters: bool) -> tuple[list[Pair], list[str]]:
@@ -133,9 +174,16 @@ def _named(here: Graph, there: Graph, *, has_parameters: bool) -> tuple[list[Pai
     }
     asked, held = found["given"] + found["checked"], found["held"]
     if has_parameters:
-        late = [x for x in held if x.here.node is not None and x.here.node >= here.ends[-1]]
+        late = [x for x in held if is_made_after(here, x.here.node, here.ends[-1])]
         return asked + [each for each in late if each.has_one_shape], alone
     return (asked or held) + list(_discarded(found["returned"], here, there)), alone
+
+
+def is_made_after(graph: Graph, node: int | None, end: int) -> bool:
+    """A view gets its node only when it is taken as a value, so its base decides."""
+    while node is not None and graph.site_of(node).role == "view" and graph.inputs(node):
+        node = max(graph.inputs(node))
+    return node is not None and node >= end
 
 
 def _discarded(pairs: Sequence[Pair], here: Graph, there: Graph) -> Iterator[Pair]:

@@ -25,7 +25,9 @@ Role: TypeAlias = Literal[
     "view",
     "write",
     "number",
+    "sent",
     "received",
+    "shard",
     "unseen",
     "tie",
 ]
@@ -37,7 +39,8 @@ Role: TypeAlias = Literal[
 - given, weight: it was read, and nothing that we saw had made it. A weight belongs to a model.
 - view, write: it is a part of an array, or an array of which a part has been written.
 - number: it left the library as a Python number.
-- received: other processes have added to it.
+- sent, received: a rank gives it to a collective, or gets it from one.
+- shard: a rank's part of a DTensor, at its place in an array of the whole shape.
 - unseen: its memory was written by code that shows no ops, such as a C extension.
 - tie: rounding decided a choice that the exact values could not follow. It has no value.
 """
@@ -47,6 +50,8 @@ Edge: TypeAlias = tuple[int, int]
 """A node, and a digest of the way in which it is viewed. That is 0 for its elements in order."""
 
 GENERATOR = "generator"  # the argument that holds a digest of a random generator's state
+EXCHANGE = "exchange"  # the argument whose value a received node shares with those sent to it
+SHARDS = "shards"  # the argument that holds the number of ranks over which an array is split
 UNTOUCHED = ("untouched",)  # the `names` of an unseen array whose bytes are those of its allocation
 INEXACT = -1.0  # the noise of a node that has no exact value, so that its real one stands in
 
@@ -71,6 +76,7 @@ class Site(NamedTuple):
     bits: int = 0  # of the significand, if it computes with fewer than its dtype has
     form: int = 0  # for a line, a digest of its syntax
     generator: str = ""  # the name of the one that it draws from
+    rank: int | None = None  # in a graph that joins several
 
 
 class Update(NamedTuple):
@@ -82,15 +88,17 @@ class Update(NamedTuple):
     after: Mapping[str, int]
     rates: Sequence[float]  # the learning rate of each group
     end: int = 0  # the number of nodes when it ended
+    gradients: Mapping[str, int] = {}  # that the optimizer was given, if this is its first step
 
 
 @dataclass
 class Plan:
-    """How one run is recorded. All but the first three fields are for experiments on a rerun."""
+    """How one run is recorded. All but the first four fields are for experiments on a rerun."""
 
     is_exact: bool = True  # compute exact values
     is_at_hand: bool = False  # the other run is made in this process too, so more is kept
     other_inputs: Sequence[Any] = ()  # the `inputs` of the other run's plan
+    expects_ranks: bool = False  # every other rank is known to be recording too
 
     steers: bool = False  # the real run takes its choices and Python numbers from the exact values
     nudges: bool = False  # move each array that has no exact value by a unit in its last place
@@ -144,6 +152,12 @@ class NodeLog(Protocol):
         """Notes that a node has left its library, and so may be a result.
 
         `exact` returns a copy of its exact value as a NumPy array.
+        """
+
+    def note_whole(self, digest: int, node: int, summary: "Summary", elements: Any) -> None:
+        """Notes that the array with a digest, which may be a result, is a shard of a node.
+
+        `elements` has the node's `Raw` bytes and its exact value, or is None if they are not kept.
         """
 
     def note_number(self, number: float, node: int) -> None:

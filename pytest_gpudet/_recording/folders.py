@@ -3,11 +3,18 @@
 import json
 import os
 import re
+from itertools import count, takewhile
 from pathlib import Path
 
 import xxhash
 
-from pytest_gpudet._recording.store import FORMAT, TraceError, refuse_pointer, require_format
+from pytest_gpudet._recording.store import (
+    FORMAT,
+    TraceError,
+    read_header,
+    refuse_pointer,
+    require_format,
+)
 
 MARKER = "gpudet-traces.json"
 _SUFFIX = ".trace"
@@ -59,17 +66,31 @@ class Folder:
             raise TraceError(f"cannot write to {path}: {error.strerror}") from None
         return cls(path, base_seed or 0)
 
-    def file_for(self, name: str, rank: int | None) -> Path:
+    def file_for(self, name: str) -> Path:
         """Names a test's file. Only a digest of its parameters is in that name."""
         words = re.sub(r"[^A-Za-z0-9_]+", "-", name.partition("[")[0])[-80:].strip("-")
         digest = xxhash.xxh3_64_hexdigest(name.encode("utf-8", "surrogatepass"))
-        return self.path / f"{words}.{digest}{'' if rank is None else f'.rank{rank}'}{_SUFFIX}"
+        return self.path / f"{words}.{digest}{_SUFFIX}"
 
     def files(self) -> list[Path]:
-        return sorted(each for each in self.path.iterdir() if each.suffix == _SUFFIX)
+        """Returns what `file_for` gives for each test that has a trace."""
+        names = (each.name for each in self.path.iterdir() if each.suffix == _SUFFIX)
+        return sorted({self.path / re.sub(r"\.rank\d+\.", ".", name) for name in names})
 
 
-def own_rank() -> int | None:
-    """Returns this process's rank, if a launcher such as torchrun has started several."""
-    rank, count = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return int(rank) if rank.isdecimal() and count.isdecimal() and int(count) > 1 else None
+def file_of_rank(file: Path, rank: int) -> Path:
+    """Rank 0 has the test's own file, whose header says how many ranks there are."""
+    return file.with_suffix(f".rank{rank}{_SUFFIX}") if rank else file
+
+
+def files_of_ranks(file: Path) -> list[Path]:
+    """Returns the traces of all the ranks of a test, which are none if it has no trace."""
+    if not file.exists():  # in format 1, the file of rank 0 has a number too
+        files = (file.with_suffix(f".rank{rank}{_SUFFIX}") for rank in count())
+        return list(takewhile(Path.exists, files))
+    found = [file]
+    for rank in range(1, ranks := read_header(file).ranks):
+        found.append(other := file_of_rank(file, rank))
+        if not other.exists() or read_header(other).ranks != ranks:
+            raise TraceError(f"{file.parent} lacks the trace of rank {rank}, of {ranks} ranks")
+    return found

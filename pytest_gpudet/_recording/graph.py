@@ -190,6 +190,7 @@ class Graph:
                 before=within(x.before),
                 state=within(x.state),
                 after=within(x.after),
+                gradients=within(x.gradients),
                 end=before[x.end],
             )
             for x in self.updates

@@ -4,7 +4,7 @@ import math
 import re
 import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ _MOST_LISTED = 4096  # numbers of a list, each of which is then a result of its 
 _MOST_TAKEN, _MOST_BYTES = 2**16, 2**28  # arrays that are remembered, and their exact values
 _MOST_CALLS = 64  # of models, whose outputs are kept
 _MASK_RATIO = 1000  # elements this much larger than all the others are a mask
+_LOCAL = ".local_tensor"  # ends the name of a DTensor's shard
 _PATH = re.compile(r"[\w.:/#() -]+(\[[\w.'/ -]{1,80}\]|\{\w+\}|[\w.#() ])*")
 
 
@@ -34,6 +35,7 @@ class Outputs:
         self._taken: dict[int, list[int]] = {}  # nodes by digest
         self._exact: dict[int, Any] = {}  # by node
         self._bytes = 0
+        self._wholes: dict[int, deque[Output]] = {}  # by the digest of this rank's shard
         self._returned: list[Output] = []
         self._calls: Counter[str] = Counter()
 
@@ -48,6 +50,12 @@ class Outputs:
             self._bytes += self._exact[node].nbytes
         while self._bytes > _MOST_BYTES or len(self._exact) > _MOST_TAKEN:
             self._bytes -= self._exact.pop(next(iter(self._exact))).nbytes
+
+    def note_whole(self, digest: int, node: int, summary: Summary, elements: Any) -> None:
+        whole = Output("", summary.dtype, summary.shape, summary.digest, None, node=node)
+        if elements is not None:
+            whole = _with_elements(whole, elements[0])._replace(exact=elements[1])
+        self._wholes.setdefault(digest, deque()).append(whole)
 
     def add_model_output(self, name: str, node: int, dtype: str, shape: tuple[int, ...]) -> None:
         self._calls[name] += 1
@@ -65,7 +73,12 @@ class Outputs:
             exact = None if node is None else self._exact.get(node)
             unmasked = _unmasked_sketch(output.real if exact is None else exact)
             found.append(output._replace(node=node, exact=exact, unmasked=unmasked))
-        return found
+        # Equal shards, as those that are empty, are told apart by their order.
+        for number, output in reversed(list(enumerate(found))):
+            if output.name.endswith(_LOCAL) and (wholes := self._wholes.get(output.digest)):
+                found[number] = wholes[-1]._replace(name=output.name, standing=output.standing)
+                wholes.rotate()
+        return named_as_wholes(found)
 
     def _nodes(self, digests: list[int]) -> Iterator[int | None]:
         """Equal bits, as of two losses in half precision, are told apart by their order."""
@@ -91,6 +104,12 @@ class Outputs:
 
     def of_models(self) -> list[Output]:
         return self._returned
+
+
+def named_as_wholes(outputs: Sequence[Output]) -> list[Output]:
+    """A DTensor is taken as a shape and a local tensor. As a result it is one array."""
+    shapes = {f"{x.name.removesuffix(_LOCAL)}.shape" for x in outputs if x.name.endswith(_LOCAL)}
+    return [x._replace(name=x.name.removesuffix(_LOCAL)) for x in outputs if x.name not in shapes]
 
 
 def _outputs(values: Values) -> Iterator[tuple[Output, Raw | None]]:

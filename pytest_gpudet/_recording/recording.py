@@ -142,6 +142,9 @@ class Recording:
         self.last_taken = node
         self.outputs.note_taken(node, summary, exact)
 
+    def note_whole(self, digest: int, node: int, summary: Summary, elements: Any) -> None:
+        self.outputs.note_whole(digest, node, summary, elements)
+
     def add_model_output(self, name: str, node: int, dtype: str, shape: tuple[int, ...]) -> None:
         self.outputs.add_model_output(name, node, dtype, shape)
 

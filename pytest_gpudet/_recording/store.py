@@ -27,6 +27,7 @@ from pytest_gpudet._recording.graph import (
     Standing,
     joined,
 )
+from pytest_gpudet._recording.outputs import named_as_wholes
 
 FORMAT = 2
 _Read = TypeVar("_Read")
@@ -54,6 +55,7 @@ class Header(NamedTuple):
     rank: int | None
     environment: Mapping[str, str]  # the versions of Python and of the libraries
     most_rows: int = 0  # that a node keeps of its exact value. With 0 there are no exact values
+    ranks: int = 1  # of the run, each of which has a trace of its own
 
 
 class Writer:
@@ -67,7 +69,7 @@ class Writer:
         self._frame(header._asdict())
 
     def add(self, chunk: Chunk) -> None:
-        sites = [[*each.place.shortened(self._shorten), *each[1:]] for each in chunk.sites]
+        sites = [[*each.place.shortened(self._shorten), *each[1:-1]] for each in chunk.sites]
         counts = {"nodes": len(chunk.site), "edges": len(chunk.edges), "rows": len(chunk.rows)}
         tables = {"sites": sites, "details": chunk.details, "updates": chunk.updates}
         # With the first bytes of all numbers together, and so on, they pack far better.
@@ -195,9 +197,8 @@ def _header(fields: Any) -> Header:
     rank = None if fields["rank"] is None else _whole(fields["rank"])
     environment = {_text(name): _text(value) for name, value in fields["environment"].items()}
     seeds = _whole(fields["seed"], 2**32), _whole(fields["base_seed"], 2**32)
-    return Header(
-        _text(fields["name"]), *seeds, rank, environment, _whole(fields.get("most_rows", 0))
-    )
+    counts = _whole(fields.get("most_rows", 0)), _whole(fields.get("ranks", 1))
+    return Header(_text(fields["name"]), *seeds, rank, environment, *counts)
 
 
 def _graph(frames: Iterator[tuple[Any, bytes]], is_exact: bool) -> Graph:
@@ -215,6 +216,7 @@ def _ended(graph: Graph, fields: Any) -> Graph:
     outputs = [_output(each, len(graph)) for each in fields["results"]]
     if "whole" in fields:  # format 1, which knew a result's node only by its digest
         outputs = [x._replace(node=graph.latest.get(x.digest)) for x in outputs]
+        outputs = named_as_wholes(outputs)
         # Only `--steps` ends a run just after a step.
         has_stopped = graph.ends[-1:] == [len(graph)]
         ending = "returned" if fields["whole"] else "stopped" if has_stopped else "crashed"
@@ -271,13 +273,13 @@ def _detail(row: Any) -> Detail:
 
 
 def _update(row: Any, count: int) -> Update:
-    optimizer, *tables, rates, end = row
-    before, state, after = (
+    optimizer, *tables, rates, end = row[:6]
+    tables += row[6:] or [{}]  # format 1 has no gradients
+    before, state, after, gradients = (
         {_text(x): _whole(y, count) for x, y in each.items()} for each in tables
     )
-    return Update(
-        _whole(optimizer), before, state, after, [*map(float, rates)], _whole(end, count + 1)
-    )
+    rates, end = [*map(float, rates)], _whole(end, count + 1)
+    return Update(_whole(optimizer), before, state, after, rates, end, gradients)
 
 
 def _output(row: Any, count: int) -> Output:

@@ -22,6 +22,7 @@ class Tracer(NamedTuple):
     note: Path  # is given the reason, if the trace cannot be written
     header: store.Header
     root: str  # paths are spelled from here
+    has_peers: bool = False  # every rank records, and a draft is kept until all have ended well
 
     @contextmanager
     def recording(self, run: Run) -> Iterator[None]:
@@ -30,16 +31,13 @@ class Tracer(NamedTuple):
         target, writer = self.draft if self.path.exists() else self.path, None
         with self._noting_failure():
             writer = store.Writer(target, self.header._replace(seed=run.seed), self._relative)
-        if writer is None:
-            yield
-            return
 
         def write(chunk: Chunk) -> None:
             with self._noting_failure():
-                if not self.note.exists():
+                if writer and not self.note.exists():
                     writer.add(chunk)
 
-        recording = Recording(Plan(is_exact=self.header.most_rows > 0), write)
+        recording = Recording(Plan(self.header.most_rows > 0, expects_ranks=self.has_peers), write)
         ending: Ending = "crashed"
         try:
             with recording.watching(run.is_paused):
@@ -50,15 +48,16 @@ class Tracer(NamedTuple):
             raise
         finally:
             with self._noting_failure():
-                if recording.is_ours() and not self.note.exists():
+                if writer and recording.is_ours() and not self.note.exists():
                     self._end(writer, recording, run, "stopped" if run.steps.have_ended else ending)
-            writer.close()
+            if writer:
+                writer.close()
 
     def _end(self, writer: store.Writer, recording: Recording, run: Run, ending: Ending) -> None:
         outputs = recording.outputs.of(run.values()) + recording.outputs.of_models()
         recording.flush()
         writer.end(outputs, sorted(recording.hidden_by), ending, _versions(recording.files()))
-        if ending != "crashed" and self.draft.exists():
+        if ending != "crashed" and self.draft.exists() and not self.has_peers:
             self.draft.replace(self.path)
 
     @contextmanager

@@ -71,6 +71,8 @@ def heading(parting: Parting) -> str | None:
         words.append(f"below {place.stack[-1]}")
     elif not words and place.module:
         words.append(f"in {place.module}")
+    if words and parting.rank is not None:
+        words.append(f"on rank {parting.rank}")
     start = "The runs part" if parting.is_confirmed else "The difference first shows"
     start = "The first bit differs" if parting.verdict == "rounding" else start
     return f"{start} {', '.join(words)}" if words else None

@@ -97,7 +97,7 @@ def _compare(root: Path, count: int) -> float:
 
     files = [_stored(root / f"{count}-{noise}.trace", count, noise) for noise in (0, 1e-7)]
     start = time.perf_counter()
-    found = compare_files(*files)
+    found = compare_files(files[:1], files[1:])
     if found is None or found.verdict != "rounding":
         raise RuntimeError("the long runs were misjudged")
     return time.perf_counter() - start

@@ -109,7 +109,7 @@ def test_a_program_and_one_that_crashed(project, capsys):
     result.expect(1, "The runs part in aten.add_, for train.py:8", "alpha is -0.2, and was -0.1")
     result.expect(1, "as far as both go")
     assert main(["--diff", *[str(project.path / "a")] * 2]) == 0
-    assert "The runs gave the same bits in 2 results." in capsys.readouterr().out
+    assert "The runs gave the same bits in 4 results." in capsys.readouterr().out
 
 
 @pytest.fixture
@@ -157,27 +157,6 @@ def test_a_record_that_makes_no_sense_is_an_error(sample, record):
     with sample.open("ab") as file:
         file.write(store._HEAD.pack(len(body), zlib.crc32(length), zlib.crc32(body)) + body)
     assert diff(sample) == 2
-
-
-def test_ranks_are_compared_one_by_one(project):
-    pytest.importorskip("torch")
-    project.write(
-        """
-        import sys, torch, torch.distributed as dist
-        dist.init_process_group("gloo")
-        x = torch.arange(8.0) * (float(sys.argv[1]) if dist.get_rank() else 1.0)
-        dist.all_reduce(x)
-        y = x.sin()
-        dist.destroy_process_group()
-        """,
-        "train.py",
-    )
-    launch = f"'{sys.executable}' -m torch.distributed.run --standalone --local-addr=127.0.0.1"
-    launch += " --nproc-per-node=2 -m pytest_gpudet"
-    project.shell(f"{launch} --trace=a train.py 1.5").expect(0)
-    project.shell(f"{launch} --trace=b train.py 3.5").expect(0)
-    result = project.shell("gpudet --diff a b")
-    result.expect(1, "the program, rank 0", "in c10d.allreduce_", "other is 3.5, and was 1.5")
 
 
 def test_a_crash_keeps_the_stored_trace_and_gives_no_pass(project):

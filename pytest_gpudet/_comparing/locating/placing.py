@@ -56,6 +56,7 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         place=place,
         other=other,
         on=site.on if len(nodes) == 1 else "",
+        rank=site.rank,
         step=step if graph.updates or site.place.phase else None,
         distance=_distance(finding, pairing, is_change),
         why=reasons.why(here, there, finding, is_rounding=not is_change),

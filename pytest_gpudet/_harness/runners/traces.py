@@ -3,19 +3,21 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.stored import compare_files
 from pytest_gpudet._devices import environment
 from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._harness.session.ranks import Ranks
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.callers import source_line
 from pytest_gpudet._recording import store
-from pytest_gpudet._recording.folders import Folder, own_rank
+from pytest_gpudet._recording.folders import Folder, file_of_rank, files_of_ranks
 from pytest_gpudet._recording.recording import STORED_ROWS
 from pytest_gpudet._recording.tracer import Tracer
 from pytest_gpudet._report.result import TraceCheck
@@ -24,6 +26,10 @@ from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.trials import Halt, Trial
 
 _PROGRAM = "__main__"  # a program's trace has one name, so that it can be compared with another's
+_APART = (
+    "The run in {} had another number of ranks, and only the ranks of torchrun can compare their "
+    "traces together. Store this run with --trace, and compare the folders with `gpudet --diff`."
+)
 
 
 def with_trace(case: Case, noise: NoiseFilter, make_runs: Callable[[], Findings]) -> Findings:
@@ -38,17 +44,21 @@ def with_trace(case: Case, noise: NoiseFilter, make_runs: Callable[[], Findings]
         findings = make_runs()
         has_crashed = case.is_program and findings.first.error not in (None, "AssertionError")
         if has_crashed or findings.first.skipped or findings.interrupted:
+            traces.give_up()
             return findings
-        check = traces.check([*map(str, noise.dropped)])
+        check = traces.check(findings.first, [*map(str, noise.dropped)])
         if (
             check.parting
+            and not traces.tracer.has_peers  # a further run would need them all
             and check.fails
             and not findings.failed
             and _may_be_a_time(check.parting, findings.first)
         ):
             with suppress(Halt):
                 noise.examine_all(findings.first)
-            check = traces.check([*map(str, noise.dropped)]) if noise.dropped else check
+            check = (
+                traces.check(findings.first, [*map(str, noise.dropped)]) if noise.dropped else check
+            )
         case.trace_check = check._replace(has_raised=findings.first.error is not None)
     return findings
 
@@ -59,15 +69,25 @@ def _may_be_a_time(parting: Parting, trial: Trial) -> bool:
     return parting.place.phase is None and parting.result.startswith(tuple(names))
 
 
+class _Share(NamedTuple):
+    """What each rank tells rank 0 of a test."""
+
+    name: str
+    problem: str | None
+    has_crashed: bool
+    trace: bytes
+
+
 class _Traces:
     """Serves one test under --gpudet-trace or --gpudet-against."""
 
     def __init__(self, case: Case, scratch: Path) -> None:
         session, self._case = case.session, case
-        self._rank = own_rank() if case.is_program else None
-        name = _PROGRAM if case.is_program else case.name.stable
-        against = session.traces.against
-        self._other = None if against is None else against.file_for(name, self._rank)
+        self._ranks = ranks = session.traces.ranks or Ranks()
+        self._rank = ranks.rank if case.is_program or ranks.can_meet else None
+        self._name = name = _PROGRAM if case.is_program else case.name.stable
+        against, self._scratch = session.traces.against, scratch
+        self._other = None if against is None else against.file_for(name)
         machine = environment.flat(environment.machine(session.devices.discovery))
         header = store.Header(
             re.sub(r"\[.*", "[...]", name),  # a parameter may be a secret, or a path
@@ -76,10 +96,12 @@ class _Traces:
             self._rank,
             {key: value for key, value in machine.items() if os.sep not in value},
             0 if session.options.exact else STORED_ROWS,
+            1 if self._rank is None else ranks.count,
         )
-        path = (session.traces.to_write or Folder(scratch, 0)).file_for(name, self._rank)
+        folder = session.traces.to_write or Folder(scratch, 0)
+        path = file_of_rank(folder.file_for(name), self._rank or 0)
         draft, root = path.with_suffix(".draft"), str(session.config.rootpath)
-        self.tracer = Tracer(path, draft, scratch / "note", header, root)
+        self.tracer = Tracer(path, draft, scratch / "note", header, root, ranks.can_meet)
         self._found = _identity(path)
 
     def __enter__(self) -> "_Traces":
@@ -93,33 +115,81 @@ class _Traces:
 
     def stored_seed(self) -> int | None:
         try:
-            return store.read_header(self._other).seed if self._other else None
+            files = files_of_ranks(self._other) if self._other else []
+            return store.read_header(files[0]).seed if files else None
         except store.TraceError:  # `check` will say so
             return None
 
-    def check(self, left_out: Collection[str] = ()) -> TraceCheck:
+    def give_up(self) -> None:
+        if self.tracer.has_peers:
+            self._ranks.stay_away()
+
+    def check(self, trial: Trial, left_out: Collection[str]) -> TraceCheck:
         """Compares the traces, but for the results that `left_out` names."""
-        session, tracer = self._case.session, self.tracer
+        tracer, problem = self.tracer, None
+        written = tracer.path if _identity(tracer.path) != self._found else tracer.draft
         if tracer.note.exists():
-            why = f"The trace could not be written: {tracer.note.read_text()}."
-            return TraceCheck(problem=why)
-        is_written = _identity(tracer.path) != self._found
-        if not is_written and not tracer.draft.exists():
-            return TraceCheck(problem="No trace of the run was written.")
-        found = TraceCheck(is_stored=is_written and session.traces.to_write is not None)
+            problem = f"The trace could not be written: {tracer.note.read_text()}."
+        elif not written.exists():
+            problem = "No trace of the run was written."
+        if tracer.has_peers:
+            found = self._check_together(written, problem, trial.error, left_out)
+        else:
+            found = TraceCheck(problem=problem) if problem else self._compared([written], left_out)
+        is_kept = _identity(tracer.path) != self._found and not problem
+        return found._replace(is_stored=is_kept and self._case.session.traces.to_write is not None)
+
+    def _check_together(
+        self, written: Path, problem: str | None, error: str | None, left_out: Collection[str]
+    ) -> TraceCheck:
+        """Rank 0 compares the traces of all, and tells the others."""
+        ranks, has_crashed = self._ranks, error not in (None, "AssertionError", "Failed")
+        trace = written.read_bytes() if self._other and not problem else b""
+        own = _Share(self._name, problem, has_crashed, trace)
+        shares = ranks.gather(own, to_all=False, has_failed=error is not None)
+        answers = shares is not None and ranks.gather(shares and self._answer(shares, left_out))
+        if not answers:
+            why = "Another rank crashed or did not run this, so nothing was stored or compared."
+            return TraceCheck(problem=why, lacks="a rank missing")
+        answer: tuple[TraceCheck, bool] = answers[0]
+        found, may_replace = answer
+        if may_replace and written != self.tracer.path:
+            written.replace(self.tracer.path)
+        ranks.is_silent = bool(ranks.rank) and error is None
+        return found
+
+    def _answer(
+        self, shares: Sequence[_Share], left_out: Collection[str]
+    ) -> tuple[TraceCheck, bool]:
+        """Returns the check, and whether the new traces may replace stored ones."""
+        if any(each.name != self._name for each in shares):
+            return TraceCheck(
+                problem="The ranks must run the same tests, in the same order."
+            ), False
+        files = []
+        for rank, share in enumerate(shares):
+            if share.problem:
+                return TraceCheck(problem=f"On rank {rank}: {share.problem}"), False
+            files.append(self._scratch / f"rank{rank}")
+            files[-1].write_bytes(share.trace)
+        return self._compared(files, left_out), not any(each.has_crashed for each in shares)
+
+    def _compared(self, files: Sequence[Path], left_out: Collection[str]) -> TraceCheck:
+        session, count = self._case.session, self.tracer.header.ranks
         if (other := self._other) is None:
-            return found
+            return TraceCheck()
         folder, options = session.names.path_argument(other.parent), session.options
-        found = found._replace(against=folder, is_exact=options.exact, tolerance=options.tolerance)
-        if not other.exists():
-            what = (
-                "rank" if self._rank is not None else "program" if self._case.is_program else "test"
-            )
-            return self._without_comparison(
-                found, "no stored trace", f"{folder} has no trace of this {what} to compare with."
-            )
+        found = TraceCheck(against=folder, is_exact=options.exact, tolerance=options.tolerance)
         try:
-            parting = compare_files(tracer.path if is_written else tracer.draft, other, left_out)
+            if not (others := files_of_ranks(other)):
+                what = "program" if self._case.is_program else "test"
+                why = f"{folder} has no trace of this {what} to compare with."
+                return self._without_comparison(found, "no stored trace", why)
+            if len(files) < count:
+                if len(others) != count:
+                    return found._replace(problem=_APART.format(folder))
+                others = [others[self._rank or 0]]
+            parting = compare_files(files, others, left_out)
         except store.TraceError as error:
             return found._replace(problem=f"The stored trace cannot be used: {error}.")
         except Exception as error:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import pytest
 
 from pytest_gpudet._harness.config.options import Options
+from pytest_gpudet._harness.session.ranks import Ranks
 
 if TYPE_CHECKING:
     from pytest_gpudet._recording.folders import Folder
@@ -15,6 +16,7 @@ class TraceFolders(NamedTuple):
     to_write: "Folder | None" = None
     against: "Folder | None" = None
     scratch: Path | None = None  # for a trace that is only compared, if not the system's folder
+    ranks: Ranks | None = None
 
     @property
     def base_seed(self) -> int | None:
@@ -22,7 +24,7 @@ class TraceFolders(NamedTuple):
         return folder.base_seed if folder else None
 
 
-def open_folders(options: Options, seed: int | None) -> TraceFolders:
+def open_folders(config: pytest.Config, options: Options, seed: int | None) -> TraceFolders:
     """`seed` is the base seed, if something else has settled it."""
     if not options.traces:
         return TraceFolders()
@@ -40,6 +42,9 @@ def open_folders(options: Options, seed: int | None) -> TraceFolders:
                 )
             seed = against.base_seed
         flag = "--gpudet-trace"
-        return TraceFolders(Folder.claim(options.trace, seed) if options.trace else None, against)
+        to_write = Folder.claim(options.trace, seed) if options.trace else None
     except TraceError as error:
         raise pytest.UsageError(f"{flag}: {error}") from None
+    if (ranks := Ranks()).can_meet:
+        config.add_cleanup(ranks.leave)
+    return TraceFolders(to_write, against, ranks=ranks)

@@ -27,6 +27,8 @@ def plain(tensor: Any) -> Any:
     if type(tensor) not in PLAIN_TYPES:
         if hasattr(tensor, "_local_tensor"):
             return plain(tensor._local_tensor)
+        if type(tensor).__name__ == "AsyncCollectiveTensor":
+            return plain(tensor.elem) if tensor.completed else None
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return None
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():

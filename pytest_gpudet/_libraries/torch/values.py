@@ -29,10 +29,13 @@ def unpack(value: Any) -> Raw | Parts | None:
         return Parts(list(_state(value)) or [("", ())], is_new_kind=True)
     if value.is_meta:
         return None
+    value = _arrived(value)
     if hasattr(value, "__tensor_flatten__") and not value.is_nested:
         # DTensor and its kin. Only this process's shard: gathering would need the other ranks.
         names, _ = value.__tensor_flatten__()
-        inner = [(name, getattr(value, name)) for name in names]
+        inner = [(name, _arrived(getattr(value, name))) for name in names]
+        if on_read is not None:
+            on_read(value)
         parts = [(f".{name.lstrip('_')}", x) for name, x in inner if isinstance(x, torch.Tensor)]
         return Parts([(".shape", tuple(value.shape)), *parts], is_new_kind=True)
     if value.is_cuda:
@@ -50,6 +53,11 @@ def unpack(value: Any) -> Raw | Parts | None:
         parts = [(f".{name}", getattr(tensor, name)()) for name in names]
         return Parts([(".shape", tuple(tensor.shape)), *parts])
     return _dense(tensor.to_dense())
+
+
+def _arrived(value: Any) -> Any:
+    """Wait for the result of a functional collective, as any op on it would."""
+    return value.trigger_wait() if type(value).__name__ == "AsyncCollectiveTensor" else value
 
 
 def _dense(tensor: Any) -> Raw:

@@ -1,24 +1,33 @@
-"""Send the exact values through each collective too, if every rank of its group computes them."""
+"""Follow data through collectives, and send the exact values through each of them too.
 
-import time
+What a rank gives to a collective becomes a node with a key. The node that holds the result has the
+keys of all that went into it, so the graphs of the ranks can be joined later.
+"""
+
+import re
 import weakref
+from collections import Counter
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from pytest_gpudet._libraries.nodes import NodeLog
+from pytest_gpudet._libraries.nodes import EXCHANGE, NodeLog, Site
+from pytest_gpudet._libraries.torch import ranks
 from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, tensors
 from pytest_gpudet._libraries.torch.ops.graph.escapes import unobserved
-from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
-from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float
+from pytest_gpudet._libraries.torch.ops.graph.memories import Arrival, Memories
+from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, spans_storage
 from pytest_gpudet._libraries.torch.ops.graph.summaries import is_readable
 from pytest_gpudet._patching.attributes import Undo, replace, together
 
-_PATIENCE = 10.0  # seconds that a rank waits, once, to hear that the others are recording too
-_RECEIVE_NOTHING = ("barrier", "wait_tensor", "wrap_tensor", "send")
+_MOVES_NOTHING = re.compile(r"barrier|wait_tensor|wrap_tensor|check_for_nan|mesh_get")
+_BETWEEN_TWO = re.compile(r"send|recv|p2p")
+_GATHERS = ("c10d.allgather_", "c10d.gather_")  # they give a list, with a tensor from each rank
+_SCATTERS = ("c10d.reduce_scatter_", "c10d.scatter_", "c10d.alltoall_")  # a tensor for each rank
 _recordings: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by group
 
 
@@ -26,6 +35,7 @@ class Collectives:
     def __init__(self, log: NodeLog, memories: Memories) -> None:
         self._log, self._memories = log, memories
         self._agreed: dict[str, bool] = {}  # by the name of a group
+        self._turns: Counter[str] = Counter()  # by channel
 
     def watch(self) -> Undo:
         """Hides the ops with which a backend copies a result from a buffer of its own."""
@@ -41,47 +51,73 @@ class Collectives:
         return replace(dist.Work, "wait", wait)
 
     def enter(self, call: Call) -> Finish | None:
-        name = call.kind.name
+        name, named = call.kind.name, call.named_arguments()
         self._log.plan.has_collectives = True
-        if any(each in name for each in _RECEIVE_NOTHING) or not all(
-            plain(x) is x for x in call.tensors
-        ):
+        if _MOVES_NOTHING.search(name) or not all(plain(x) is x for x in call.tensors):
             return None
         is_functional = not name.startswith("c10d.")  # it returns new tensors
-        targets = call.written() if is_functional else tensors(call.args[0])
-        sources = [x for x in call.tensors if not self._memories.is_unwritten(x)]
-        last = max((self._memories.read(x, call.place)[0][0] for x in sources), default=-1)
+        targets = (
+            [] if "send" in name else call.written() if is_functional else tensors(call.args[0])
+        )
+        group = _group(named)
+        channel, own = self._channel(name, named, group), group.rank() if group else 0
+        sources = [x for x in _sources(name, named, own) if not self._memories.is_unwritten(x)]
+        sent = dict(
+            self._send(call, x, f"{channel} {own if name in _GATHERS else n}")
+            for n, x in enumerate(sources)
+        )
         for each in targets:
             self._memories.prepare_write(each, call.place)
-        is_exchanged = self._can_exchange(call)
+        is_exchanged = self._can_exchange(call, group)
         exact = self._exchange(call, targets) if is_exchanged else []
 
         def finish(result: Any) -> None:
-            new = [x for x in tensors(result) if is_functional and all(x is not y for y in targets)]
+            is_new = is_functional and not _BETWEEN_TWO.search(name)
+            new = [x for x in tensors(result) if is_new and all(x is not y for y in targets)]
             with unobserved():
                 for tensor, value in zip(new, exact, strict=False):
                     self._memories.set_exact(tensor, value)
-            for tensor in (*targets, *new):
-                memory = self._memories.of(tensor)
-                memory.sender, memory.is_exchanged = call.place, is_exchanged
-                memory.made_after = last
+                if is_exchanged and not all(map(spans_storage, targets)):
+                    _wait(call, result)  # the rest of that buffer may be read in the meantime
+                for number, tensor in enumerate((*targets, *new)):
+                    key = _key(f"{channel} {own if name in _SCATTERS else number}")
+                    nodes = (sent[key],) if key in sent else ()
+                    self._memories.expect(tensor, Arrival(call.place, (key,), nodes, is_exchanged))
 
         return finish
 
-    def _can_exchange(self, call: Call) -> bool:
+    def _channel(self, name: str, named: dict[str, Any], group: Any) -> str:
+        """Names this call in the same way on every rank that takes part in it."""
+        if group is None:
+            return f"unknown {name}"
+        channel = f"{group.group_name} {dist.get_process_group_ranks(group)}"
+        if _BETWEEN_TWO.search(name):
+            ends = named.get("src", group.rank()), named.get("dst", group.rank())
+            channel += f" {ends} {named.get('tag')}"
+        self._turns[channel] += 1
+        return f"{channel} {self._turns[channel]}"
+
+    def _send(self, call: Call, tensor: Any, address: str) -> tuple[int, int]:
+        """Adds a node for a tensor that this rank gives. Returns its key and its number."""
+        edge, _ = self._memories.read(tensor, call.place)
+        summary, key = self._memories.summary(tensor), _key(address)
+        return key, self._log.add(Site(call.place, "sent"), summary, [edge], ((EXCHANGE, key),))
+
+    def _can_exchange(self, call: Call, group: Any) -> bool:
         """Every rank must answer alike, or a collective of ours would meet one of the user's."""
-        has_floats = any(is_float(each.dtype) for each in call.tensors)
-        if not (self._log.plan.is_exact and has_floats):
+        plan = self._log.plan
+        if not (plan.is_exact and any(is_float(each.dtype) for each in call.tensors)):
             return False
-        if "recv" in call.kind.name:  # the rest of the group takes no part, and cannot be asked
+        if group is None or _BETWEEN_TWO.search(call.kind.name):  # the group cannot be asked
             return False
-        if (
-            not all(x.is_cpu or is_readable(x) for x in call.tensors)
-            or (group := _group(call)) is None
-        ):
+        if not all(x.is_cpu or is_readable(x) for x in call.tensors):
             return False
         if group.group_name not in self._agreed:
-            self._agreed[group.group_name] = _all_are_recording(group)
+            count = _recordings[group] = _recordings.get(group, 0) + 1
+            patience = ranks.AT_MOST if plan.expects_ranks else ranks.BRIEFLY
+            self._agreed[group.group_name] = ranks.meet(
+                group.get_group_store(), f"gpudet/{count}", group.size(), lambda: patience
+            )
         return self._agreed[group.group_name]
 
     def _exchange(self, call: Call, targets: list[Any]) -> list[Any]:
@@ -91,32 +127,36 @@ class Collectives:
 
         def lifted(tensor: Any) -> Any:
             exact = self._memories.exact(tensor)
-            return tensor.to(torch.float64, copy=True) if exact is None else exact
+            wide = torch.promote_types(tensor.dtype, torch.float64)
+            return tensor.to(wide, copy=True) if exact is None else exact
 
         args, kwargs = tree_map_only(torch.Tensor, lifted, (tuple(call.args), call.kwargs))
-        result = call.function(*args, **kwargs)
-        if call.kind.name.startswith("c10d."):
-            work = tree_leaves(result)[-1]
-            if work is not None and hasattr(work, "wait"):
-                work.wait()
-            return []
+        return _wait(call, call.function(*args, **kwargs))
+
+
+def _key(address: str) -> int:
+    return xxhash.xxh3_64_intdigest(address.encode())
+
+
+def _sources(name: str, named: dict[str, Any], own_rank: int) -> list[Any]:
+    """Returns the tensors whose elements this rank gives to a collective."""
+    root = named.get("root_rank", named.get("src"))
+    if "recv" in name or ("broadcast" in name and root != own_rank):
+        return []
+    return tensors([value for key, value in named.items() if not key.startswith("out")])
+
+
+def _wait(call: Call, result: Any) -> list[Any]:
+    """Waits for a collective, and returns the tensors that a functional one has made."""
+    if not call.kind.name.startswith("c10d."):
         return [torch.ops._c10d_functional.wait_tensor(each) for each in tensors(result)]
+    if hasattr(work := tree_leaves(result)[-1], "wait"):
+        work.wait()
+    return []
 
 
-def _group(call: Call) -> Any:
-    named = call.named_arguments()
+def _group(named: dict[str, Any]) -> Any:
     if "process_group" in named:
         return dist.ProcessGroup.unbox(named["process_group"])
     group = named.get("group_name")
     return dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
-
-
-def _all_are_recording(group: Any) -> bool:
-    """Asks through the group's store. The first rank to know the answer gives it for all."""
-    count = _recordings[group] = _recordings.get(group, 0) + 1
-    store, key = group.get_group_store(), f"gpudet/{count}"
-    deadline, arrived = time.monotonic() + _PATIENCE, store.add(key, 1)
-    while arrived < group.size() and time.monotonic() < deadline:
-        time.sleep(0.005)
-        arrived = store.add(key, 0)
-    return bool(store.compare_set(f"{key}/answer", "", str(arrived == group.size())) == b"True")

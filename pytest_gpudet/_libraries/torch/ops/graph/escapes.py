@@ -15,11 +15,17 @@ from pytest_gpudet._libraries.adapter import Raw
 from pytest_gpudet._libraries.nodes import Edge, NodeLog, Site
 from pytest_gpudet._libraries.ops import UNFOLLOWED
 from pytest_gpudet._libraries.torch import values
-from pytest_gpudet._libraries.torch.layouts import dtype_name, plain
+from pytest_gpudet._libraries.torch.layouts import dtype_name, plain, raw_of
 from pytest_gpudet._libraries.torch.ops.calls import Call, Finish
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories, outermost_forward
 from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, widened
-from pytest_gpudet._libraries.torch.ops.graph.summaries import is_readable, to_numpy
+from pytest_gpudet._libraries.torch.ops.graph.shards import Placement, placement_of
+from pytest_gpudet._libraries.torch.ops.graph.summaries import (
+    digest_of,
+    is_readable,
+    summary_of,
+    to_numpy,
+)
 from pytest_gpudet._libraries.torch.ops.places import module_of
 from pytest_gpudet._patching.attributes import Undo, replace, together
 from pytest_gpudet._patching.callers import Place, own_stack
@@ -80,12 +86,32 @@ class Escapes:
 
     def node_of(self, given: Any, place: Place) -> int:
         """Returns a node that has just this tensor's elements, in their order."""
+        if (placement := placement_of(given)) and len(placement.ranks) > 1:
+            return self._add_shard(plain(given), placement, place)[0]
         (node, view), memory = self._memories.read(given, place)
         if memory is None or (not view and memory.is_summarized):
             return node
         return self._log.add(
             Site(place, "view"), self._memories.summary(plain(given)), [(node, view)]
         )
+
+    def _add_shard(
+        self, local: Any, placement: Placement, place: Place
+    ) -> tuple[int, Any, Any, Any]:
+        """Returns the new node, its summary, and its real and exact tensors."""
+        edge, _ = self._memories.read(local, place)
+        real, exact = placement.embedded(local), self._memories.exact(local)
+        exact = None if exact is None else placement.embedded(exact)
+        summary = summary_of(real, exact, is_wide=self._log.plan.is_exact)
+        node = self._log.add(Site(place, "shard"), summary, [edge], placement.arguments)
+        return node, summary, real, exact
+
+    def _take_shard(self, local: Any, placement: Placement) -> None:
+        node, summary, real, exact = self._add_shard(local, placement, Place(None))
+        elements = None
+        if self._log.plan.is_at_hand:
+            elements = raw_of(real.clone()), _elements(real if exact is None else exact)
+        self._log.note_whole(digest_of(local.cpu()) or 0, node, summary, elements)
 
     def _look_up(self, value: Any, place: Place) -> int | None:
         def read() -> int | None:
@@ -94,7 +120,7 @@ class Escapes:
             )
             if (
                 not is_known
-                or self._memories.of(tensor).sender
+                or self._memories.of(tensor).arrival
                 or self._memories.is_unwritten(value)
             ):
                 return None
@@ -109,6 +135,9 @@ class Escapes:
             return
         if tensor.numel() * tensor.element_size() > 2 * tensor.untyped_storage().nbytes() + 2**20:
             return  # it is expanded, and may stand for more than memory holds
+        if placement := placement_of(given):
+            self._take_shard(tensor, placement)
+            return
         (node, view), memory = self._memories.read(tensor, Place(None))
         if (summary := self._memories.summary(tensor, on_host=True)) is None or memory is None:
             return
@@ -117,10 +146,7 @@ class Escapes:
 
         def exact() -> Any:
             found = self._memories.exact(tensor)
-            found = tensor.to(widened(tensor.dtype)) if found is None else found
-            if is_float(tensor.dtype):
-                return to_numpy(found).copy()
-            return np.from_dlpack(found.cpu().contiguous()).flatten()
+            return _elements(tensor if found is None else found)
 
         self._log.note_taken(node, summary, exact)
 
@@ -219,9 +245,14 @@ class Escapes:
         for path, each in [(name, returned), *((f"{name}[{key!r}]", x) for key, x in parts)]:
             if isinstance(each, torch.Tensor) and (tensor := plain(each)) is not None:
                 node = self.node_of(tensor, Place(None))
-                self._log.add_model_output(
-                    path, node, dtype_name(tensor.dtype), tuple(tensor.shape)
-                )
+                self._log.add_model_output(path, node, dtype_name(tensor.dtype), tuple(each.shape))
+
+
+def _elements(tensor: Any) -> Any:
+    """Returns a flat copy for NumPy, in float64 unless it holds integers."""
+    if is_float(tensor.dtype):
+        return to_numpy(tensor.to(widened(tensor.dtype))).copy()
+    return np.from_dlpack(tensor.cpu().contiguous()).flatten()
 
 
 def _bits(tensor: Any) -> int:

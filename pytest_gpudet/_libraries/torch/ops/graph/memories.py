@@ -3,13 +3,21 @@
 import weakref
 from collections.abc import Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pytest_gpudet._libraries.inputs import PROBED, Input, Inputs
-from pytest_gpudet._libraries.nodes import INEXACT, UNTOUCHED, Edge, NodeLog, Site
+from pytest_gpudet._libraries.nodes import (
+    EXCHANGE,
+    INEXACT,
+    UNTOUCHED,
+    Argument,
+    Edge,
+    NodeLog,
+    Site,
+)
 from pytest_gpudet._libraries.sketches import Summary
 from pytest_gpudet._libraries.torch.layouts import Layout, layout_of, plain, view_digest
 from pytest_gpudet._libraries.torch.ops.graph import summaries
@@ -30,6 +38,15 @@ _LARGEST_TABLE = 2**26  # bytes of data. Of a larger table, only the part that i
 _NOWHERE = Place(None)
 
 
+class Arrival(NamedTuple):
+    """What a collective may yet be writing to a storage."""
+
+    place: Place
+    keys: tuple[int, ...]  # of the nodes that the ranks have sent for it
+    nodes: tuple[int, ...]  # those of this rank, and what the rest of the storage held
+    is_exact: bool  # the shadows were exchanged too
+
+
 class Memory:
     """What is known of one storage."""
 
@@ -46,8 +63,7 @@ class Memory:
     is_weight = False
     named: weakref.ref[Any] | None = None  # the tensor that has that name
     as_input: Input | None = None
-    sender: Place | None = None  # a collective, which may yet be writing to it
-    is_exchanged = False  # that collective has exchanged the shadows too
+    arrival: Arrival | None = None
 
     def __init__(self, storage: Any, on_death: Any) -> None:
         self.storage = weakref.ref(storage, on_death)
@@ -120,8 +136,8 @@ class Memories:
                 self._others[given] = self._log.add(Site(place, "given"), None)
             return (self._others[given], 0), None
         memory, layout = self.of(tensor), layout_of(tensor)
-        if memory.sender is not None:
-            self._receive(memory, tensor, memory.sender)
+        if memory.arrival is not None:
+            self._receive(memory, tensor, memory.arrival)
         elif memory.node == _UNREAD:
             return self._first_read(tensor, memory, place), memory
         elif memory.node == _UNWRITTEN:
@@ -142,7 +158,7 @@ class Memories:
     def is_unwritten(self, given: Any) -> bool:
         if (tensor := plain(given)) is None:
             return False
-        return (memory := self.of(tensor)).node == _UNWRITTEN and memory.sender is None
+        return (memory := self.of(tensor)).node == _UNWRITTEN and memory.arrival is None
 
     def _first_read(self, tensor: Any, memory: Memory, place: Place) -> Edge:
         base = _base(tensor, memory)
@@ -170,12 +186,21 @@ class Memories:
             other = torch.empty_like(tensor, dtype=other.dtype).copy_(other.reshape(tensor.shape))
         return own, Shadow(tensor, other, is_borrowed=True)
 
-    def _receive(self, memory: Memory, tensor: Any, sender: Place) -> None:
-        memory.sender = None
-        memory.shadow = memory.shadow if memory.is_exchanged else None
-        edges = [(max(memory.node, memory.made_after), 0)]
-        noise = 0.0 if memory.is_exchanged else INEXACT
-        self._hold_whole(memory, tensor, Site(sender, "received"), edges, noise)
+    def expect(self, tensor: Any, arrival: Arrival) -> None:
+        """Notes that a collective will write a tensor, which gets its node when it is next read."""
+        memory = self.of(tensor)
+        if not spans_storage(tensor):
+            earlier = memory.arrival or Arrival(arrival.place, (), (memory.node,), True)
+            keys, nodes = earlier.keys + arrival.keys, earlier.nodes + arrival.nodes
+            arrival = Arrival(arrival.place, keys, nodes, earlier.is_exact and arrival.is_exact)
+        memory.arrival = arrival
+
+    def _receive(self, memory: Memory, tensor: Any, arrival: Arrival) -> None:
+        memory.arrival = None
+        memory.shadow = memory.shadow if arrival.is_exact else None
+        site, edges = Site(arrival.place, "received"), [(each, 0) for each in arrival.nodes]
+        keys = tuple((EXCHANGE, each) for each in arrival.keys)
+        self._hold_whole(memory, tensor, site, edges, 0.0 if arrival.is_exact else INEXACT, keys)
 
     def _note_unseen(self, memory: Memory, tensor: Any, place: Place, source: int) -> None:
         memory.shadow = None
@@ -186,7 +211,13 @@ class Memories:
         self._hold_whole(memory, tensor, site, [(source, 0)], INEXACT)
 
     def _hold_whole(
-        self, memory: Memory, tensor: Any, site: Site, edges: Sequence[Edge], noise: float = 0.0
+        self,
+        memory: Memory,
+        tensor: Any,
+        site: Site,
+        edges: Sequence[Edge],
+        noise: float = 0.0,
+        arguments: tuple[Argument, ...] = (),
     ) -> None:
         whole = _base(tensor, memory)
         if memory.dtype == tensor.dtype and _fits(memory.layout, tensor):
@@ -194,11 +225,11 @@ class Memories:
             whole = tensor.as_strided(shape, strides, offset)
         summary = self.summary(whole)
         edges = [each for each in edges if each[0] >= 0]
-        self._hold(memory, whole, self._log.add(site, summary, edges, (), noise), summary)
+        self._hold(memory, whole, self._log.add(site, summary, edges, arguments, noise), summary)
 
     def _hold(self, memory: Memory, tensor: Any, node: int, summary: Summary | None) -> None:
         memory.node, memory.layout, memory.dtype = node, layout_of(tensor), tensor.dtype
-        memory.is_summarized = True
+        memory.is_summarized, memory.arrival = True, None
         if summary is None:  # as in a graph capture, whose replay will write it unseen
             memory.seal = 0
         elif tensor.is_contiguous() and spans_storage(tensor) and not tensor.is_complex():

@@ -214,6 +214,8 @@ class GraphRecorder(Stage):
             if (opens := self._log.plan.opens) and opens(call.place):
                 for each in self._exact.parts(call, ran):
                     summary = summaries.summary_of(each, None, is_wide=True)
+                    if self._log.count in self._log.plan.wanted:
+                        self._log.plan.values[self._log.count] = each
                     self._log.add(Site(call.place, "part"), summary, parts[0].edges)
             for each in tensors(result) if kind.scratch else ():
                 if not any(each is output for output in outputs):

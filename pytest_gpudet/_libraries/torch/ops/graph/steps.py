@@ -1,13 +1,15 @@
-"""Record each step of an optimizer: its parameters before and after, its state and its rates."""
+"""Record each step of an optimizer: its parameters, their gradients, its state and its rates."""
 
 import itertools
 import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import optimizer as optimizers
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.nodes import NodeLog, Update
@@ -16,6 +18,8 @@ from pytest_gpudet._libraries.torch.ops.graph.escapes import Escapes, caller_pla
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
 from pytest_gpudet._libraries.torch.optimizers import steps_in_progress
 from pytest_gpudet._patching.attributes import Undo, together
+from pytest_gpudet._patching.callers import call_for_user
+from pytest_gpudet._patching.functions import patch
 
 _TENSOR = torch._C.TensorBase
 
@@ -28,16 +32,33 @@ class Steps:
         self.stepping: Any = None  # the outermost optimizer whose step is in progress
         self._update: Update | None = None
         self._states_named = 0
+        self._has_late_gradients = False
+        # By parameter: the norm that its gradient was clipped to, and that gradient's node before.
+        # None once it has taken a step.
+        self._unclipped = WeakIdKeyDictionary()
 
     def watch(self) -> Undo:
-        def hook(work: Callable[[Any], None]) -> Callable[..., None]:
-            return lambda optimizer, *_: self._escapes.aside(work, optimizer)
+        def hook(work: Callable[..., None]) -> Callable[..., None]:
+            return partial(self._escapes.aside, work)
 
         before = optimizers.register_optimizer_step_pre_hook(hook(self._before))
         after = optimizers.register_optimizer_step_post_hook(hook(self._after))
-        return together(before.remove, after.remove)
+        clipping = patch(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", self._clip)
+        return together(before.remove, after.remove, clipping)
 
-    def _before(self, optimizer: Any) -> None:
+    def _clip(self, frame: object, real: Any, parameters: Any, norm: Any, *rest: Any) -> Any:
+        """Clipping hides a wrong scale, so the gradients that it is given count too."""
+        __tracebackhide__ = True
+        self._escapes.aside(self._note_unclipped, parameters, norm)
+        return call_for_user(real, (parameters, norm, *rest))
+
+    def _note_unclipped(self, parameters: list[Any], norm: Any) -> None:
+        place = caller_place()
+        for each in parameters:
+            if each.grad is not None and self._unclipped.get(each, ()) is not None:
+                self._unclipped[each] = float(norm), self._escapes.node_of(each.grad, place)
+
+    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.stepping is not None and steps_in_progress(sys._getframe()) > 1:
             return
         self.stepping, self._states_named, self._update = optimizer, -1, None
@@ -50,14 +71,33 @@ class Steps:
             for key, value in optimizer.state.get(parameter, {}).items()
             if isinstance(value, _TENSOR)
         }
-        if optimizer not in self._optimizers:
+        if is_first := optimizer not in self._optimizers:
             self._optimizers[optimizer] = next(self._numbers)
         rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
         before, held = self._nodes(self._parameters()), self._nodes(state)
         self._update = Update(self._optimizers[optimizer], before, held, {}, rates)
+        # A closure computes the gradients within the step, and a fused step unscales them.
+        is_late = any(map(callable, (*args[1:], *kwargs.values())))
+        is_late |= getattr(optimizer, "grad_scale", None) is not None
+        self._has_late_gradients = is_first and is_late
+        if is_first and not is_late:
+            self._update = self._update._replace(gradients=self._gradients())
 
-    def _after(self, optimizer: Any) -> None:
+    def _gradients(self) -> dict[str, int]:
+        parameters = self._parameters()
+        found = self._nodes(
+            {f"gradient of {name}": x.grad for name, x in parameters.items() if x.grad is not None}
+        )
+        for name, parameter in parameters.items():
+            if unclipped := self._unclipped.get(parameter):
+                found[f"gradient (before clipping to {unclipped[0]:g}) of {name}"] = unclipped[1]
+            self._unclipped[parameter] = None
+        return found
+
+    def _after(self, optimizer: Any, *_: object) -> None:
         if optimizer is self.stepping:
+            if self._update is not None and self._has_late_gradients:
+                self._update = self._update._replace(gradients=self._gradients())
             if self._update is not None:
                 self._log.add_update(self._update._replace(after=self._nodes(self._parameters())))
             self.stepping = self._update = None

@@ -1,0 +1,119 @@
+"""Let the ranks that call `assert_equivalent` together reach one verdict, from all their graphs.
+
+Every rank joins the same graphs, and so asks for the same experiments. A rank that the others do
+not join in time compares its own calls.
+"""
+
+import os
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pytest_gpudet._comparing.calls import Call, outputs_of, traced
+from pytest_gpudet._comparing.parting import Parting
+from pytest_gpudet._comparing.ranks.aligning import rank_by_rank
+from pytest_gpudet._comparing.ranks.joining import joined
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.nodes import Plan
+from pytest_gpudet._patching.callers import own_stack
+from pytest_gpudet._recording.graph import Output
+
+_calls: weakref.WeakKeyDictionary[Any, Counter[str]] = weakref.WeakKeyDictionary()
+"""By process group, the number of comparisons that each line has made."""
+
+
+class Team:
+    def __init__(self) -> None:
+        self._group: Any = None  # None while this process is alone
+        self._turn, self._size = 0, 1  # the exchanges so far, and the ranks in the first
+        self._numbers: dict[int, Sequence[int]] = {}  # of this rank's nodes, by a graph's id
+        if any(library.rank() is not None for library in registry.loaded()):
+            self._enter(sys.modules["torch.distributed"])
+
+    def _enter(self, distributed: Any) -> None:
+        if distributed.get_world_size() == 1 or distributed.get_backend() == "fake":
+            return
+        self._line = os.path.basename("".join(own_stack(sys._getframe())[-1:]))
+        self._counts = _calls.setdefault(group := distributed.group.WORLD, Counter())
+        self._counts[self._line] += 1
+        self._key = f"gpudet/{self._line}/{self._counts[self._line]}"
+        self._group, self._store = group, group.get_group_store()
+        self._store.add(f"{self._key}/entered", 1)
+
+    def _gather(self, value: object) -> list[Any]:
+        """Returns the value of each rank, or only this one's if not all have come."""
+        if self._group is None:
+            return [value]
+        from pytest_gpudet._libraries.torch import ranks
+
+        count, was_alone = self._group.size(), f"alone at {self._line}"
+
+        def patience() -> float:
+            if self._store.add(f"{self._key}/entered", 0) == count:
+                return ranks.AT_MOST
+            return 0.0 if self._counts[was_alone] else ranks.BRIEFLY
+
+        key, self._turn = f"{self._key}/{self._turn}", self._turn + 1
+        if ranks.meet(self._store, key, count, patience):
+            self._size = count
+            return ranks.gather(self._store, key, self._group.rank(), count, value)
+        self._group = None
+        self._counts[was_alone] += 1
+        return [value]
+
+    def traced(self, function: Callable[[], object], plan: Plan) -> Call:
+        """Records a call, and gives it the graph of all the ranks' calls."""
+        __tracebackhide__ = True
+        plan.expects_ranks = self._group is not None and self._turn > 0
+        try:
+            call = traced(function, plan)
+        except BaseException:
+            self._leave()
+            raise
+        own = call.graph, plan.values, plan.has_finer_inputs, plan.has_escapes
+        graphs, by_rank, finer, escapes = zip(*self._gather(own), strict=True)
+        run = joined(graphs)
+        plan.values = {
+            numbers[node]: value
+            for numbers, values in zip(run.numbers, by_rank, strict=True)
+            for node, value in values.items()
+        }
+        plan.has_finer_inputs, plan.has_escapes = any(finer), any(escapes)
+        plan.has_collectives &= self._group is None
+        graph = rank_by_rank(run)
+        self._numbers[id(graph)] = run.numbers[self._group.rank() if self._group else 0]
+        return call._replace(graph=graph)
+
+    def _leave(self) -> None:
+        if self._group is not None:
+            from pytest_gpudet._libraries.torch import ranks
+
+            ranks.call_off(self._store, f"{self._key}/{self._turn}")
+            self._group = None
+
+    def again(self, call: Call, plan: Plan) -> Call:
+        """Repeats a call for an experiment. Raises unless every rank is about to do the same."""
+        own = {new: old for old, new in enumerate(self._numbers[id(call.graph)])}
+        experiment = len(call.graph), plan.steers, plan.nudges, [*plan.wanted], [*plan.given]
+        if self._gather(experiment) != [experiment] * self._size:
+            raise RuntimeError("the ranks do not agree on an experiment")
+        wanted = {own[node] for node in plan.wanted if node in own}
+        given = {own[node]: value for node, value in plan.given.items() if node in own}
+        return self.traced(call.function, replace(plan, wanted=wanted, given=given))
+
+    def outputs_of(self, result: object) -> Sequence[Output]:
+        """Returns the results of a call that was not recorded."""
+        if self._group is None:
+            return outputs_of(result)
+        return self.traced(lambda: result, Plan(is_at_hand=True)).graph.outputs
+
+    def agreed(self, own: Parting) -> Parting:
+        """Returns rank 0's verdict, once no rank asks for another experiment."""
+        found = self._gather(own)
+        while not all(isinstance(each, Parting) for each in found):
+            found = self._gather(own)
+        first: Parting = found[0]
+        return first
