@@ -1,4 +1,4 @@
-"""`assert_equivalent` on two ranks: one verdict for both, with data followed through collectives."""
+"""`assert_equivalent` on two ranks: one verdict, with data followed through collectives."""
 
 import json
 

@@ -19,7 +19,7 @@ from pytest_gpudet._libraries.torch.ops.graph.collectives import Collectives
 from pytest_gpudet._libraries.torch.ops.graph.escapes import Escapes, unobserved
 from pytest_gpudet._libraries.torch.ops.graph.exact import Exact, Outcome, Ran
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
-from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float
+from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, widened
 from pytest_gpudet._libraries.torch.ops.graph.steps import Steps
 from pytest_gpudet._libraries.torch.ops.table import Kind
 
@@ -215,7 +215,7 @@ class GraphRecorder(Stage):
                 for each in self._exact.parts(call, ran):
                     summary = summaries.summary_of(each, None, is_wide=True)
                     if self._log.count in self._log.plan.wanted:
-                        self._log.plan.values[self._log.count] = each
+                        self._log.plan.values[self._log.count] = _on_host(each)
                     self._log.add(Site(call.place, "part"), summary, parts[0].edges)
             for each in tensors(result) if kind.scratch else ():
                 if not any(each is output for output in outputs):
@@ -247,7 +247,7 @@ class GraphRecorder(Stage):
             self._exact.store(call, tensor, exact, noise)
             summary = self._memories.summary(tensor)
             if node in plan.wanted:
-                plan.values[node] = (tensor if exact is None else exact).clone()
+                plan.values[node] = _on_host(tensor if exact is None else exact)
         if part.takes_rounded_number:
             noise = noise or INEXACT
         node = self._log.add(site, summary, part.edges, part.arguments, noise)
@@ -273,6 +273,11 @@ def _is_higher_order(kind: Kind) -> bool:
 
 def _digest(tensor: Any) -> int | None:
     return summaries.digest_of(tensor) if plain(tensor) is tensor else 0
+
+
+def _on_host(tensor: Any) -> Any:
+    copy = tensor.detach().to("cpu", widened(tensor.dtype), copy=True).resolve_conj()
+    return torch._C.TensorBase.numpy(copy)  # `Tensor.numpy` is patched, and would add nodes
 
 
 def _wait(call: Call) -> None:
