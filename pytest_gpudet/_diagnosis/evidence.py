@@ -60,7 +60,7 @@ class Fact(enum.Enum):
 
     # With CUDA's order emulated on the CPU
     EMULATED = "On CUDA, this op has no fixed order ({basis})."
-    PASSES_IN_OWN_ORDER = "Without that emulation, {runs:,} runs pass and agree."
+    PASSES_IN_OWN_ORDER = "When CUDA is not emulated, {runs:,} runs pass and agree."
     CURES_ON_CUDA = "On CUDA, {setting} cures it: with that setting, {runs:,} emulated runs agree."
     IGNORED_ON_CUDA = "On CUDA, {setting} does not cure it: the emulated op still varies."
     REFUSED_ON_CUDA = (

@@ -12,8 +12,8 @@ _SHOWN = 6
 def evidence(result: Result) -> Iterator[str]:
     if result.emulated and result.emulated.reordered:
         yield (
-            f"--gpudet-shake=atomics ran {some(list(result.emulated.reordered), _SHOWN)} on the "
-            "CPU in varying orders, to emulate CUDA."
+            "--gpudet-shake=atomics emulated CUDA on the CPU, by running "
+            f"{some(list(result.emulated.reordered), _SHOWN)} in varying orders."
         )
 
 

@@ -189,10 +189,10 @@ def cause_and_culprit(result: Result) -> str:
 
 def evidence(result: Result, *, brief: bool = False) -> Iterator[str]:
     """Yield the evidence for the cause. `brief` omits failure rates that have no bearing on it."""
-    yield from atomics.evidence(result)
-    yield from map(str, result.diagnosis.evidence if result.diagnosis else ())
     if result.same_seed or result.other_seeds:
         yield from _rates(result, every=not brief or result.swept or result.cause in _FROM_RERUNS)
+    yield from atomics.evidence(result)
+    yield from map(str, result.diagnosis.evidence if result.diagnosis else ())
 
 
 def _rates(result: Result, *, every: bool) -> Iterator[str]:

@@ -92,7 +92,7 @@ def test_an_audit_names_each_op_that_reaches_a_result_and_what_the_switch_does(p
     assert "measured on an H200" in " ".join(tests["test_gcn"]["evidence"])
     assert "read from PyTorch 2.13" in " ".join(tests["test_missed"]["evidence"])
     for test in tests.values():
-        assert "to emulate CUDA" in " ".join(test["evidence"])
+        assert "emulated" in " ".join(test["evidence"])
         assert "--gpudet-shake=memory,listing,streams,atomics" in test["reproduce"]
     left = result.tests["test_library"]["atomics"]["left_to_libraries"]
     assert [x["op"] for x in left] == ["aten.convolution", "aten.convolution_backward"]
@@ -114,7 +114,7 @@ def test_neither_all_nor_an_audit_has_it_and_the_audit_names_it(project):
     )
     assert project.run(*audit).expect(0).output.count("--gpudet-shake=atomics") == 1
     result = project.run("--gpudet-repeat=2", "--gpudet-shake=all,atomics")
-    result.expect(1, "2 failed", "ran aten.scatter_add on the CPU in varying orders")
+    result.expect(1, "2 failed", "by running aten.scatter_add in varying orders")
     assert "streams,atomics" in result.tests["test_it"]["reproduce"]
 
 
