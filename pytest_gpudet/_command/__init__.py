@@ -155,7 +155,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if rest in ([], ["-m"]):
         parser.error("name a script, or a module after -m")
     if rest[0] != "-m" and not os.path.isfile(rest[0]):
-        parser.error(f"there is no file {rest[0]!r}")
+        parser.error(f"there is no file {rest[0]!r}. Put gpudet where you would put python")
     if rest[0].lower().endswith(".ipynb"):
         parser.error(
             f"{rest[0]} is a notebook. Convert it with `jupyter nbconvert --to script "

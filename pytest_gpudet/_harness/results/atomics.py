@@ -23,7 +23,8 @@ def emulated(case: Case, findings: Findings) -> Emulated | None:
 
 def could_emulate(case: Case, findings: Findings) -> bool:
     """Return True for an audit that has loaded PyTorch, but has used no GPU."""
+    if not case.session.options.audit or findings.first.error:
+        return False
     if case.program is not None:
-        return case.session.options.audit and case.program.has_ops and not findings.first.used_gpu
-    has_ops = case.session.options.audit and any(each.shows_ops for each in registry.loaded())
-    return has_ops and not driver.has_started()
+        return case.program.has_ops and not findings.first.used_gpu
+    return any(each.shows_ops for each in registry.loaded()) and not driver.has_started()
