@@ -178,7 +178,7 @@ class _Audit:
             words.append(f"If they differ, diagnosis takes up to {_duration(options.budget)}.")
         if outcome.steps > 1 and not last_step:
             words.append(
-                f"It took {outcome.steps:,} optimizer steps; --steps=N ends each run after N."
+                f"Run 1 had {outcome.steps:,} optimizer steps; --steps=N ends each run after N."
             )
         print(*words, flush=True)
 
