@@ -28,6 +28,7 @@ _FOR_EACH = re.compile(r"aten\._(foreach_|fused_(adam|sgd|adagrad)|amp_foreach)"
 _ONLY_SHAPE = re.compile(r"aten\.(\w+_like|new_\w+|(_foreach_)?copy_)$")  # of its first argument
 _PRODUCT = re.compile(r"aten\.(\w*mm|\w*convolution\w*|_cudnn_rnn\w*)$")
 _COPIES = frozenset({"aten._to_copy", "aten.clone", "aten.copy_", "aten._foreach_copy_"})
+_COPIES |= {"aten.split_with_sizes_copy"}  # by which FSDP takes its parameters out of a buffer
 _PRECISIONS = {"tf32": 11, "bf16": 8}
 _MOST_LISTED = 8  # items of a list that is an argument
 

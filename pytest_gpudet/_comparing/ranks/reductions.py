@@ -1,0 +1,166 @@
+"""Name the reduction that is missing or doubled, where an array is right but for that."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pytest_gpudet._comparing.judging.index import NONE
+from pytest_gpudet._comparing.ranks.pieces import Match, Pieces, factor_between, is_equal
+from pytest_gpudet._libraries.nodes import deepest_line
+from pytest_gpudet._libraries.sketches import TOTAL
+
+
+class Cause(NamedTuple):
+    here: int  # the node at which the runs diverge, in each of them. One may be `NONE`
+    there: int
+    why: str = ""
+    is_certain: bool = False
+
+    def swapped(self) -> "Cause":
+        why = self.why and f"in the other run, {self.why.replace('the other run', 'this run')}"
+        return self._replace(here=self.there, there=self.here, why=why)
+
+
+class _Scaling(NamedTuple):
+    node: int
+    factor: float
+    theirs: float | None  # the factor of the other run's op at the same line, if it has one
+
+    @property
+    def excess(self) -> float:
+        return self.factor / (self.theirs or 1.0)
+
+
+class _Reduction(NamedTuple):
+    node: int
+    ranks: int
+    has_copies: bool  # every rank has sent the same array
+    weight: float  # of each rank's array, which is 1 in a sum
+
+
+def of_match(run: Pieces, node: int, match: Match, user: int = NONE) -> Cause | None:
+    """Explains an array that matches only in the sum over the ranks, or only up to a factor.
+
+    `user` is the op that needed the whole.
+    """
+    is_partial = match.kind == "partial"
+    found = _missing(run, node, match, user) if is_partial else _misscaled(run, node, match)
+    return found and found._replace(here=run.peers[found.here][0])
+
+
+def _misscaled(run: Pieces, node: int, match: Match) -> Cause | None:
+    made, factor = _linear_steps(run, node), match.factor
+    times = f"so the result is {factor:.6g} times what the other run has"
+    collectives = [*_reductions(run, made)]
+    for each, count, has_copies, _ in reversed(collectives):
+        if has_copies and is_equal(factor, count):
+            why = f"a reduction is doubled: all {count} ranks already have the same array, {times}"
+            return Cause(each, NONE, why, is_certain=True)
+    own = _scalings(run, made, match.other)
+    extra = [each for each in own if is_equal(each.factor, factor) and not each.theirs]
+    if extra:
+        return _of_scalings(run, extra, factor, times)
+    for each, count, _, weight in reversed(collectives):
+        if is_equal(factor, count) and is_equal(weight, 1):
+            why = f"the reduction sums over {count} ranks where the mean is needed, {times}"
+            return Cause(each, NONE, why, is_certain=True)
+        if is_equal(factor, 1 / count) and not any(is_equal(x.excess, factor) for x in own):
+            why = f"the reduction averages over {count} ranks where the sum is needed, {times}"
+            return Cause(each, NONE, why, is_certain=is_equal(weight, factor))
+    exact = [each for each in own if is_equal(each.excess, factor)]
+    return _of_scalings(run, exact or own, factor, times) if own else None
+
+
+def _missing(run: Pieces, node: int, match: Match, user: int) -> Cause:
+    """Goes back to the op whose result is the first to be a partial sum."""
+    graph, count = run.graph, len(run.peers[node])
+
+    def is_copy(each: int) -> bool:
+        return graph.site_of(each).role in ("copy", "view")
+
+    def is_partial(each: int) -> bool:
+        found = run.match(each)
+        return found is not None and found.kind == "partial" and not run.side.is_constant[each]
+
+    origin = node
+    while given := [x for x in graph.inputs(origin) if is_copy(origin) or is_partial(x)]:
+        origin = max(given)
+    whole = "mean" if is_equal(match.factor, count) else "sum"
+    why = f"a reduction is missing: each rank has only its own term, and the {whole} over the "
+    why += f"{count} ranks is what the other run has"
+    if not is_equal(match.factor, 1) and whole == "sum":
+        why += f", times {match.factor:.6g}"
+    if user != NONE and (op := graph.site_of(user).place.op):
+        why += f". It is needed before {op}"
+    return Cause(origin, NONE, why, is_certain=True)
+
+
+def _linear_steps(run: Pieces, node: int) -> list[int]:
+    """Returns the nodes through which a factor may have reached a node, within its step."""
+    graph, step = run.graph, run.graph.step_of(node)
+
+    def is_right(each: int) -> bool:
+        if graph.step_of(each) < step:
+            return True
+        if graph.site_of(each).place.phase == "backward":  # a factor there may be undone later
+            return False
+        if graph.site_of(each).role in ("received", "view", "write", "copy"):
+            return False
+        found = run.match(each)
+        return found is not None and found.kind != "partial" and is_equal(found.factor, 1)
+
+    return sorted(graph.ancestors([node], is_right))
+
+
+def _reductions(run: Pieces, nodes: list[int]) -> Iterator[_Reduction]:
+    graph = run.graph
+    for node in (each for each in nodes if graph.site_of(each).role == "received"):
+        place = graph.site_of(node).place
+        sent = [each for each in graph.inputs(node) if graph.site_of(each).place == place]
+        count, sizes = len({graph.site_of(x).rank for x in sent}), {graph.size[x] for x in sent}
+        weight = None
+        if sizes == {graph.size[node]}:
+            weight = factor_between(run.sums([node]), run.sums(sent))
+        elif sizes == {count * graph.size[node]}:  # it scatters too
+            total = graph.exact[run.peers[node], TOTAL].sum()
+            weight = float(total / (graph.exact[sent, TOTAL].sum() or math.nan))
+        if weight and count > 1:
+            yield _Reduction(node, count, len(run.distinct(sent)) == 1, weight)
+
+
+def _factors(run: Pieces, nodes: list[int]) -> Iterator[tuple[int, float]]:
+    """Yields the ops that multiply an array by a number, but for the backward of a mean."""
+    for node in nodes:
+        factor, size = run.scale_of(node), run.graph.size[node]
+        if factor and not is_equal(factor, 1) and not is_equal(factor, 1 / size):
+            yield node, factor
+
+
+def _scalings(run: Pieces, made: list[int], other: int) -> list[_Scaling]:
+    """Returns the user's scalings on the way to a node that the other run does not have alike."""
+
+    def spot(pieces: Pieces, node: int) -> object:
+        place = pieces.graph.site_of(node).place
+        return pieces.side.op[node], place.stack[-1:], place.module
+
+    theirs = _factors(run.other, [] if other == NONE else _linear_steps(run.other, other))
+    by_spot, found = {spot(run.other, node): factor for node, factor in theirs}, []
+    mine = [*_factors(run, made)]
+    unpaired = [by_spot[each] for each in by_spot.keys() - {spot(run, node) for node, _ in mine}]
+    for node, factor in mine:
+        place, its = run.graph.site_of(node).place, by_spot.get(spot(run, node))
+        is_alike = any(is_equal(factor, x) for x in ([its] if its else unpaired))
+        if not is_alike and (its or place.stack[-1:] == (deepest_line(place),)):
+            found.append(_Scaling(node, factor, its))
+    return found
+
+
+def _of_scalings(run: Pieces, scalings: list[_Scaling], factor: float, times: str) -> Cause:
+    """Blames a factor of the loss before one of a gradient. It is certain if it has no rival."""
+    scalings = [each for each in scalings if run.side.is_constant[each.node]] or scalings
+    lines = {deepest_line(run.graph.site_of(each.node).place) for each in scalings}
+    node, own, theirs = scalings[0]
+    why = f"it scales by {own:.6g}" + (f", where the other run has {theirs:.6g}" if theirs else "")
+    if not theirs and is_equal(own, factor) and is_equal(factor, 1 / len(run.peers[node])):
+        why = "a reduction is doubled: it divides by the number of ranks once too often"
+    return Cause(node, NONE, f"{why}, {times}", is_certain=len(lines) == 1)
