@@ -8,7 +8,7 @@ That holds too if it only moves numbers to another row. Such a leak is found by 
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -16,11 +16,12 @@ import numpy as np
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.ops import OpTask
+from pytest_gpudet._libraries.sketches import Summary
 from pytest_gpudet._patching.callers import Place
-from pytest_gpudet._tracing.alignment import keys
-from pytest_gpudet._tracing.builder import TraceBuilder
+from pytest_gpudet._recording.contents import digest
+from pytest_gpudet._recording.digests import DigestRecording, Trace, summary
 from pytest_gpudet._tracing.divergence import Divergence
-from pytest_gpudet._tracing.trace import UNREAD, Reading, Step, Summary, Trace
+from pytest_gpudet._tracing.pairing import OF_LINES, OPS, Pairing
 from pytest_gpudet._tracing.watch import watch
 from pytest_gpudet._values import active
 from pytest_gpudet._values.flatten import flatten
@@ -31,70 +32,65 @@ _MOST_BYTES = 512 * 2**20  # for one trace
 _Batch = tuple[int, ...]
 
 
-class _Numbers(Summary):
-    """A summary that holds its array's numbers too. They play no part in its equality."""
+class _Numbers(NamedTuple):
+    """An array's numbers, which a trace keeps by its digest."""
 
+    dtype: str
     distinct: Any  # their bit patterns, sorted
     bits: Any  # in the array's shape, with a last axis for their width
-
-    @classmethod
-    def of(cls, summary: Summary, distinct: Any, bits: Any) -> "_Numbers":
-        new = cls(*summary)
-        new.distinct, new.bits = distinct, bits
-        return new
 
 
 class _Change(NamedTuple):
     """A variable that differs between two batches of one size."""
 
     name: str
-    one: Any
+    one: Any  # its numbers, if it is an array
     other: Any
-    larger: Any  # with a further row, since two rows have too few orders to tell arrays apart
+    values: object  # its digests. One is with a further row, since two rows have too few orders
     is_mixed: bool | None  # it differs in a row that both have. None if its rows are not known
 
-    @property
-    def values(self) -> object:
-        measures = self.one, self.other, self.larger
-        return tuple(id(x) if isinstance(x, _Numbers) else x for x in measures)
 
+class _NumbersRecording(DigestRecording):
+    _bytes = 0
 
-class _NumbersBuilder(TraceBuilder):
-    def __init__(self) -> None:
-        super().__init__()
-        self._known: dict[object, _Numbers] = {}
-        self._bytes = 0
-
-    def measure(self, array: Any) -> Summary:
+    def measure(self, array: Any) -> Summary | None:
         if not is_array(array):
-            return Summary("float", (), repr(array)) if type(array) is float else UNREAD
+            return summary("float", (), digest(array))
         try:
             [(_, raw, *_)] = flatten("", array, registry.loaded())
             if raw.spread:
-                return UNREAD
-            key = Summary(raw.dtype, raw.shape, raw.digest())
-            if key not in self._known and self._bytes < _MOST_BYTES:
+                return None
+            key = digest((raw.dtype, raw.shape, raw.digest()))
+            if key not in self.kept and self._bytes < _MOST_BYTES:
                 width = min(len(raw.data) // int(np.prod(raw.shape)), 8)
                 bits = np.frombuffer(raw.data, f"u{width}").reshape(*raw.shape, -1).copy()
-                self._known[key] = new = _Numbers.of(key, np.unique(bits), bits)
+                self.kept[key] = new = _Numbers(raw.dtype, np.unique(bits), bits)
                 self._bytes += new.distinct.nbytes + bits.nbytes
-            return self._known[key]
         except Exception:
-            return UNREAD
+            return None
+        return summary(raw.dtype, raw.shape, key) if key in self.kept else None
 
 
 class _Subsets(Divergence):
-    def __init__(self, a: Trace, b: Trace, size: int) -> None:
+    def __init__(self, a: Trace, b: Trace, size: int, state: Container[int]) -> None:
         super().__init__(a, b)
-        self._size = size
+        self._size, self._state, self._pooled = size, state, _pooled(b)
 
-    def same(self, one: object, other: object) -> bool:
+    def same(self, mine: int, theirs: int) -> bool:
         """Plain numbers are left out, as the size of the batch is often one. So are positions."""
-        if not (isinstance(one, _Numbers) and isinstance(other, _Numbers)):
+        one, other = _numbers(self.a, mine), self._pooled.get(theirs)
+        if one is None or other is None or mine in self._state:
             return True
         is_integer = one.dtype.startswith("int") and one.bits.ndim > 1
         may_be_positions = is_integer and max(one.distinct[-1], other.distinct[-1]) < self._size
         return may_be_positions or _is_among(one, other)
+
+    def same_call(self, node: int) -> bool:
+        return len(self.a.graph.inputs(node)) == len(self.b.graph.inputs(self.in_b[node]))
+
+
+def _numbers(trace: Trace, node: int) -> _Numbers | None:
+    return trace.kept.get(trace.graph.digest[node])
 
 
 def _is_among(one: _Numbers, other: _Numbers) -> bool:
@@ -107,34 +103,35 @@ def where_they_part(
 ) -> Place | None:
     """`call(batch)` makes the arguments, and gives what calls the function with them."""
     a, b, again = (_traced(call(batch)) for batch in (part, whole, part))
-    a = _without_state(a, again)
+    state = Pairing(a, again).differing  # such as a running mean
     kept = [n for n, (x, y) in enumerate(zip(part, whole, strict=False)) if x == y]
     if len(part) == len(whole) and not set(part) >= set(whole):
         with suppress(Exception):  # the function may refuse a larger batch
-            if place := _where_moved(a, b, _traced(call((*whole, whole[0]))), kept, len(whole)):
+            pairs, larger = Pairing(a, b), Pairing(a, _traced(call((*whole, whole[0]))))
+            changes = {} if pairs.unpaired() else _changes(pairs, larger, state, kept, len(whole))
+            if place := _where_moved(pairs, changes):
                 return place
-    return next((each.place for each in _Subsets(a, _pooled(b), len(whole)).suspects()), None)
+    return next((each.place for each in _Subsets(a, b, len(whole), state).suspects()), None)
 
 
 def _traced(call: Callable[[], object]) -> Trace:
     run = Run(0)
     run.imports_anew = True  # the caller may be a module's own code
     with active.As(run), ExitStack() as stack:
-        observed = watch(stack, run, OpTask(run.is_paused), _NumbersBuilder())
+        watch(stack, run, OpTask(run.is_paused), recording := _NumbersRecording())
         call()
-    return observed.trace or Trace()
+    return recording.trace()
 
 
-def _where_moved(a: Trace, b: Trace, larger: Trace, kept: list[int], size: int) -> Place | None:
-    """The line that moves numbers into rows that both batches have, if nothing leaves a doubt."""
-    if keys(a) != keys(b):
-        return None
+def _where_moved(pairs: Pairing, steps: dict[int, list[_Change]]) -> Place | None:
+    """Return the line that moves numbers into rows that both batches have, if there is no doubt."""
     place, is_used = None, False
     known: dict[object, _Change] = {}  # by their values
     moved: set[str] = set()  # names, since `x = x + 1` shows only the new x
     ops: dict[object, Place] = {}
-    for step, changes in _changes(a, b, larger, kept, size):
-        if step.is_op:  # views are no ops, so only a line shows all that was done
+    for node, changes in sorted(steps.items()):
+        step = pairs.site(node)
+        if step.role in OPS:  # views are no ops, so only a line shows all that was done
             ops = {x.values: step.place for x in changes} | ops
             continue
         new = [*{x.values: x for x in changes if x.values not in known}.values()]
@@ -150,7 +147,9 @@ def _where_moved(a: Trace, b: Trace, larger: Trace, kept: list[int], size: int) 
                 return None  # a statistic, a row in a loop, or a layout that we cannot read
             apart = (x.other for x in (*known.values(), *changes) if x.is_mixed is False)
             only_moves = any(np.array_equal(x.distinct, first.other.distinct) for x in apart)
-            if not step.computes or not (only_moves or any(not x.is_mixed for x in changes)):
+            if "computes" not in step.names or not (
+                only_moves or any(not x.is_mixed for x in changes)
+            ):
                 return None  # it may have been given them so
             place, is_used = ops.get(first.values, step.place), first.name.startswith("return")
             if not only_moves or place.where != step.place.where:
@@ -161,22 +160,27 @@ def _where_moved(a: Trace, b: Trace, larger: Trace, kept: list[int], size: int) 
 
 
 def _changes(
-    a: Trace, b: Trace, larger: Trace, kept: list[int], size: int
-) -> Iterator[tuple[Step, list[_Change]]]:
-    """What differs at each step. The batch's axis is the one that a further row makes longer."""
-    thirds = dict(zip(keys(larger), larger.steps, strict=True))
-    for key, step, twin in zip(keys(a), a.steps, b.steps, strict=True):
-        theirs = {x.name: x.summary for x in twin.readings}
-        grown = {x.name: x.summary for x in thirds[key].readings} if key in thirds else {}
-        changes = []
-        for name, one, *_ in step.readings:
-            other, third, is_mixed = theirs.get(name), grown.get(name), None
-            if one in (UNREAD, other):
-                continue
-            if all(isinstance(x, _Numbers) for x in (one, other, third)):
-                is_mixed = _differs_in(kept, size, one, other, third)
-            changes.append(_Change(name, one, other, third, is_mixed))
-        yield step, changes
+    pairs: Pairing, larger: Pairing, state: Container[int], kept: list[int], size: int
+) -> dict[int, list[_Change]]:
+    """Return what differs in each op and statement.
+
+    The batch's axis is the one that a further row makes longer.
+    """
+    found = defaultdict(list)
+    for node in filter(pairs.is_value, pairs.differing):
+        site = pairs.site(node)
+        if node in state or site.role not in (*OPS, *OF_LINES):
+            continue
+        sides = [(x.b, x.in_b[node]) for x in (pairs, larger) if node in x.in_b]
+        sides.insert(0, (pairs.a, node))
+        one, other, *third = (_numbers(*each) for each in sides)
+        is_mixed = (
+            _differs_in(kept, size, one, other, *third) if one and other and any(third) else None
+        )
+        digests = tuple(trace.graph.digest[own] for trace, own in sides)
+        name, step = ("", node) if site.role in OPS else (site.names[0], pairs.a.statement[node])
+        found[step].append(_Change(name, one, other, digests, is_mixed))
+    return found
 
 
 def _differs_in(rows: list[int], size: int, one: Any, other: Any, larger: Any) -> bool | None:
@@ -188,33 +192,16 @@ def _differs_in(rows: list[int], size: int, one: Any, other: Any, larger: Any) -
     return None
 
 
-def _pooled(trace: Trace) -> Trace:
-    """Gives each turn of a line the numbers of them all, since a loop meets a row at any turn."""
-
-    def kind(step: Step, reading: Reading) -> object:
-        return step.place, re.sub(r"\[\d+\]", "", reading.name), reading.summary.dtype
-
-    def pooled(step: Step, reading: Reading) -> Reading:
-        if isinstance(own := reading.summary, _Numbers) and (key := kind(step, reading)) in pools:
-            return reading._replace(summary=_Numbers.of(own, pools[key], own.bits))
-        return reading
-
-    turns: defaultdict[object, dict[object, Any]] = defaultdict(dict)
-    for step in trace.steps:
-        for x in step.readings:
-            if isinstance(x.summary, _Numbers):
-                turns[kind(step, x)][x.summary.digest] = x.summary.distinct
-    pools = {key: np.unique(np.hstack([*x.values()])) for key, x in turns.items() if len(x) > 1}
-    steps = (x._replace(readings=tuple(pooled(x, y) for y in x.readings)) for x in trace.steps)
-    return Trace(tuple(steps))
-
-
-def _without_state(trace: Trace, again: Trace) -> Trace:
-    """Forgets what differs between two calls on one batch, such as a running mean."""
-    twins, steps = dict(zip(keys(again), again.steps, strict=True)), []
-    for key, step in zip(keys(trace), trace.steps, strict=True):
-        twin = twins.get(key, step)
-        kept = (x if x in twin.readings else x._replace(summary=UNREAD) for x in step.readings)
-        inputs = (x if x in twin.inputs else UNREAD for x in step.inputs)
-        steps.append(step._replace(readings=tuple(kept), inputs=tuple(inputs)))
-    return Trace(tuple(steps))
+def _pooled(trace: Trace) -> dict[int, _Numbers]:
+    """Give each node the numbers of all iterations of its line, since a loop meets a row in any."""
+    own = {n: x for n in range(len(trace.graph)) if (x := _numbers(trace, n))}
+    turns: defaultdict[object, list[int]] = defaultdict(list)
+    for node, numbers in own.items():
+        site = trace.graph.site_of(node)
+        names = re.sub(r"\[\d+\]", "", str(site.names))
+        turns[site.place, site.role, site.output, names, numbers.dtype].append(node)
+    for nodes in turns.values():
+        if len(arrays := {trace.graph.digest[n]: own[n].distinct for n in nodes}) > 1:
+            distinct = np.unique(np.hstack([*arrays.values()]))
+            own |= {n: own[n]._replace(distinct=distinct) for n in nodes}
+    return own

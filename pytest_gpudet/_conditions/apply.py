@@ -19,11 +19,9 @@ from pytest_gpudet._libraries.cuda.stalls import Stalls
 from pytest_gpudet._libraries.ops import Emulation, OpTask
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._patching.callers import Place
-from pytest_gpudet._tracing.builder import TraceBuilder
 from pytest_gpudet._tracing.returns import note_returns
 from pytest_gpudet._tracing.sites import Sites
 from pytest_gpudet._tracing.watch import Observed, watch
-from pytest_gpudet._tracing.workers import trace_threads
 from pytest_gpudet._values.run import Run
 
 
@@ -93,10 +91,16 @@ def apply(
     task = OpTask(run.is_paused, frozen=instruments.frozen_ops, memo=run.memo, stalls=stalls)
     task.fill = (by_site or given.host_fill) if given.fill_ops else None
     task.switch, task.emulation, task.extract = instruments.switch, emulation, instruments.extract
-    trace = TraceBuilder() if instruments.trace else None
     with contained("watch the test"):
+        trace = None
+        if instruments.trace:
+            from pytest_gpudet._recording.digests import DigestRecording
+
+            trace = DigestRecording()
         observed = watch(stack, run, task, trace, replay=instruments.replay)
         if instruments.trace_threads:
+            from pytest_gpudet._tracing.workers import trace_threads
+
             trace_threads(stack, observed)
         if instruments.returns_to:
             stack.callback(note_returns(run, instruments.returns_to, observed.returned))

@@ -20,12 +20,12 @@ from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._patching import ownership
 from pytest_gpudet._patching.attributes import replace_variable
 from pytest_gpudet._patching.callers import Place, find_caller, own_stack, site_of
+from pytest_gpudet._patching.following import follow
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.statements import statements
+from pytest_gpudet._recording.callees import library_call
 from pytest_gpudet._seeding.generators import WatchedSeeding, positions
 from pytest_gpudet._seeding.seeds import derive
-from pytest_gpudet._tracing.callees import library_call
-from pytest_gpudet._tracing.lines import follow
 from pytest_gpudet._tracing.sites import Sites
 
 _LOKY = "joblib.externals.loky.backend.spawn"

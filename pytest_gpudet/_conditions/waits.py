@@ -9,8 +9,8 @@ from typing import Any
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._patching.callers import Place, own_stack, site_of
-from pytest_gpudet._tracing.builder import contents
-from pytest_gpudet._tracing.lines import follow
+from pytest_gpudet._patching.following import follow
+from pytest_gpudet._recording.contents import contents
 from pytest_gpudet._values.walk import is_array
 
 _MOST_KEPT = 10_000

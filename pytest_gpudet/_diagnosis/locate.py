@@ -11,11 +11,11 @@ from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._diagnosis.lab import Lab, once
 from pytest_gpudet._diagnosis.subsets import each_alone
 from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._recording.callees import POOLS
+from pytest_gpudet._recording.digests import Trace
 from pytest_gpudet._runs.trials import Trial
-from pytest_gpudet._tracing.callees import POOLS
 from pytest_gpudet._tracing.divergence import Divergence
-from pytest_gpudet._tracing.trace import Trace
-from pytest_gpudet._tracing.workers import compare_workers
+from pytest_gpudet._tracing.workers import WorkerDivergence
 from pytest_gpudet._values.difference import Difference, differences
 
 _FILL = 85  # makes ordinary numbers, where 255 would make NaNs
@@ -122,7 +122,7 @@ def within_workers(lab: Lab, found: list[Source]) -> list[Source]:
     conditions = traced(lab.base(), lab.now)._replace(serial=True)
     conditions = conditions.using(trace=False, trace_threads=True)
     traces = _traces(lab.run(conditions), lab.run(conditions))
-    return sources(lab, compare_workers(*traces) if traces else None)
+    return sources(lab, WorkerDivergence(*traces) if traces else None)
 
 
 @once

@@ -30,6 +30,11 @@ Role: TypeAlias = Literal[
     "shard",
     "unseen",
     "tie",
+    "statement",
+    "variable",
+    "argument",
+    "returned",
+    "result",
 ]
 """How a node came to be. Beside a library's own ops and the user's lines:
 
@@ -43,6 +48,8 @@ Role: TypeAlias = Literal[
 - shard: a rank's part of a DTensor, at its place in an array of the whole shape.
 - unseen: its memory was written by code that shows no ops, such as a C extension.
 - tie: rounding decided a choice that the exact values could not follow. It has no value.
+- statement, variable, argument, returned, result: only diagnosis has these. `variables.py` in
+  `_recording/` describes them.
 """
 
 Argument: TypeAlias = tuple[str, float | int | str | None]
@@ -52,6 +59,7 @@ Edge: TypeAlias = tuple[int, int]
 GENERATOR = "generator"  # the argument that holds a digest of a random generator's state
 EXCHANGE = "exchange"  # the argument whose value a received node shares with those sent to it
 SHARDS = "shards"  # the argument that holds the number of ranks over which an array is split
+OWN_GENERATOR = "a torch.Generator"  # the name of any but the global one
 UNTOUCHED = ("untouched",)  # the `names` of an unseen array whose bytes are those of its allocation
 INEXACT = -1.0  # the noise of a node that has no exact value, so that its real one stands in
 
@@ -93,12 +101,14 @@ class Update(NamedTuple):
 
 @dataclass
 class Plan:
-    """How one run is recorded. All but the first four fields are for experiments on a rerun."""
+    """How one run is recorded. All but the first five fields are for experiments on a rerun."""
 
     is_exact: bool = True  # compute exact values
     is_at_hand: bool = False  # the other run is made in this process too, so more is kept
     other_inputs: Sequence[Any] = ()  # the `inputs` of the other run's plan
     expects_ranks: bool = False  # every other rank is known to be recording too
+    measure: "Callable[[Any], Summary | None] | None" = None
+    """Set by diagnosis, which records only what this gives for each array, and never waits."""
 
     steers: bool = False  # the real run takes its choices and Python numbers from the exact values
     nudges: bool = False  # move each array that has no exact value by a unit in its last place

@@ -1,8 +1,8 @@
 """What can be asked of a library that shows us each op it runs, and what comes back."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_gpudet._libraries.adapter import Byte
 from pytest_gpudet._libraries.nodes import NodeLog
@@ -11,26 +11,12 @@ from pytest_gpudet._patching.callers import Place
 if TYPE_CHECKING:
     from pytest_gpudet._libraries.cuda.stalls import Stalls
 
-OpNote: TypeAlias = tuple[Place, Collection[int], Sequence[object], Sequence[object], bool]
-"""An op's place; the steps that made its inputs; the measures of its other inputs, and of its
-outputs; and whether it was given a generator."""
-
 COMPILED, UNFOLLOWED = "torch.compile", "an error of gpudet's"  # among what may hide a run's ops
 
 
 def resolved(digest: object) -> object:
     """Returns a digest's value. One that was made on a device is a function, which fetches it."""
     return digest() if callable(digest) else digest
-
-
-class OpLog(Protocol):
-    """Where a traced run's ops are written down."""
-
-    def measure(self, array: Any) -> object:
-        """What the log keeps of an array."""
-
-    def add(self, note: OpNote) -> int:
-        """Returns this step's number."""
 
 
 class Reproducer(NamedTuple):
@@ -81,7 +67,6 @@ class OpTask:
     """One run's work on ops. Any of its parts may be asked for together."""
 
     is_paused: Callable[[], bool]  # the code that is running is no part of the test
-    log: OpLog | None = None
     on_varying: Callable[[Replayed], object] | None = None  # given: run each op again on copies
     extract: Collection[object] = ()  # the keys of places that then get a `Reproducer`
     frozen: Collection[object] = ()  # the keys of places whose ops give what they gave before
@@ -89,7 +74,7 @@ class OpTask:
     fill: Byte | None = None  # for what `empty` returns
     stalls: "Stalls | None" = None  # to ask before each op on a GPU
     switch: str | None = None  # one of the library's `switches`, to keep on throughout
-    nodes: NodeLog | None = None  # in place of `log`: record the run as a graph of arrays
+    nodes: NodeLog | None = None  # given: record the run as a graph of arrays
     emulation: Emulation | None = None
 
     # Filled in as the run goes:

@@ -4,15 +4,12 @@ import ast
 import functools
 import inspect
 import linecache
-import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any, NamedTuple
-
-from pytest_gpudet._patching.ownership import Owner, owner
 
 UNKNOWN: Any = object()
 # Calls that only convert, look up, check or record what they are given.
@@ -46,17 +43,6 @@ class Statement(NamedTuple):
     stores: bool  # it assigns to an item, or gives a call an `out`
     form: int  # a digest of its syntax and names, but not of its constants
     constants: tuple[float, ...]  # the numbers that it spells out
-
-
-@functools.lru_cache(maxsize=4096)
-def anchor(site: str) -> str:
-    """Names a `file:line` in a way that survives a move of the file, and edits to other lines."""
-    file, _, line = site.rpartition(":")
-    table = statements(file) if owner(file) is Owner.USER and line.isdecimal() else {}
-    if not table or (own := table.get(int(line))) is None:
-        return os.path.basename(site)
-    earlier = {x.first for x in table.values() if x.form == own.form and x.first < own.first}
-    return f"{os.path.basename(file)} {own.form:x} {len(earlier)} {int(line) - own.first}"
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,8 +14,8 @@ from pytest_gpudet._libraries.adapter import Raw
 from pytest_gpudet._libraries.nodes import Site
 from pytest_gpudet._libraries.sketches import LENGTH, Summary
 from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._recording.arrays import Log
 from pytest_gpudet._recording.graph import NO_DIGEST, Output
-from pytest_gpudet._recording.lines import Log
 from pytest_gpudet._values.flatten import LIST_OF
 from pytest_gpudet._values.recorder import Origin, Values
 

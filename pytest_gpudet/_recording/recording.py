@@ -16,10 +16,10 @@ from pytest_gpudet._libraries.ops import UNFOLLOWED, OpTask
 from pytest_gpudet._libraries.sketches import LENGTH, NO_ROWS, UNKNOWN, Summary, gaps
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._patching.following import follow
+from pytest_gpudet._recording.arrays import ArrayRecorder
 from pytest_gpudet._recording.graph import NO_DIGEST, Chunk, Detail, Graph, Output, joined
-from pytest_gpudet._recording.lines import LineRecorder
 from pytest_gpudet._recording.outputs import Outputs
-from pytest_gpudet._tracing.lines import follow
 
 STORED_ROWS, _ROWS_AT_HAND = 32, 2**31  # keys that are kept of one array's rows
 _CHUNK = 2048  # nodes
@@ -72,7 +72,7 @@ class Recording:
                 self.hidden_by.add(UNFOLLOWED)
                 raise
 
-        task, lines = OpTask(is_idle, nodes=self, hidden_by=self.hidden_by), LineRecorder(self)
+        task, lines = OpTask(is_idle, nodes=self, hidden_by=self.hidden_by), ArrayRecorder(self)
         with ExitStack() as stack:
             stack.callback(self.flush)
             stack.callback(self.lookups.clear)

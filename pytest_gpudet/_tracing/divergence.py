@@ -1,13 +1,15 @@
 """Find the lines and ops at which two traced runs of the same code begin to differ."""
 
+from itertools import chain
 from typing import Literal, NamedTuple
 
+from pytest_gpudet._libraries.nodes import OWN_GENERATOR
 from pytest_gpudet._patching.callers import Place
-from pytest_gpudet._tracing.alignment import Alignment
+from pytest_gpudet._recording.digests import Trace
 from pytest_gpudet._tracing.idle_draws import idle_draws
 from pytest_gpudet._tracing.orders import Orders
-from pytest_gpudet._tracing.origins import origin_of
-from pytest_gpudet._tracing.trace import Trace
+from pytest_gpudet._tracing.origins import Flow
+from pytest_gpudet._tracing.pairing import OF_LINES, Pairing
 from pytest_gpudet._values.difference import Difference, differences
 from pytest_gpudet._values.recorder import Key
 
@@ -19,67 +21,68 @@ class Suspect(NamedTuple):
     """What is known. Of a mere line, it is only that the difference first shows there."""
 
 
-class Divergence(Alignment):
+class Divergence(Pairing):
     def __init__(self, a: Trace, b: Trace, *, same_hash_seed: bool = False) -> None:
         super().__init__(a, b)
         self.same_hash_seed = same_hash_seed  # only addresses can then give a set another order
 
     def suspects(self) -> list[Suspect]:
-        """Returns where the runs first differ, and each later op with a generator of its own.
+        """Return where the runs first differ, and each later op with a generator of its own.
 
         If there is none, the runs agree only as far as `unpaired` is empty.
         """
-        differing = [number for number in self.in_b if self.differs(number)]
-        if not differing:
+        flow = Flow(self)
+        idle = idle_draws(flow)
+        differing = [node for node in self.differing if node not in idle and self.is_value(node)]
+        made = (node for node in differing if self.site(node).role != "variable")
+        if (start := next(chain(filter(self.is_array, differing), made), None)) is None:
             return []
-        idle = idle_draws(self, differing)
-        differing = [number for number in differing if number not in idle]
-        start = next(filter(self.differs_in_array, differing), differing[0])
-        library = next((x.library for x, _ in self.unequal(start) if x.library), "")
-        origin = origin_of(self, start)
-        found = [] if self.is_source(origin) else self._orders(differing, start)
-        found = found or self._at(origin, library)
-        later = (
-            self.a.steps[n].place
-            for n in differing
-            if n > origin and self.a.steps[n].draws and self.is_source(n)
-        )
-        return found + [Suspect(place, kind="op") for place in later]
+        origin = flow.origin(start)
+        found = [] if self.is_source(origin) else self._orders(Orders(flow), differing, start)
+        library = self.site(start).on if self.site(start).role in OF_LINES else ""
+        found = found or self._at(flow, origin, library)
+        draws = (x for x in differing if x > origin and self.site(x).generator == OWN_GENERATOR)
+        return found + [Suspect(self.site(x).place, kind="op") for x in draws if self.is_source(x)]
 
-    def _at(self, number: int, library: str) -> list[Suspect]:
-        step = self.a.steps[number]
-        if not (step.computes and step.place.where):
+    def _at(self, flow: Flow, node: int, library: str) -> list[Suspect]:
+        place, role = self.site(node)[:2]
+        if not place.where or (role in OF_LINES and "computes" not in self.traits(node)):
             return []
-        if self.is_source(number):
-            return [Suspect(step.place, library, "op")]
-        if not (step.is_op or self.differs(number)):
-            return [Suspect(step.place._replace(op=None), library, "branch")]
-        return [Suspect(step.place._replace(op=None) if step.is_op else step.place, library)]
+        if self.is_source(node):
+            return [Suspect(place, library, "op")]
+        if role == "statement" and not flow.inputs(node):
+            return [Suspect(place._replace(op=None), library, "branch")]
+        is_line = role == "statement" or role in OF_LINES
+        return [Suspect(place if is_line else place._replace(op=None), library)]
 
-    def _orders(self, differing: list[int], start: int) -> list[Suspect]:
-        """Finds the lines whose order reaches the test's first value, or else its first array."""
-        orders, steps = Orders(self), self.a.steps
-        values = (n for n in differing if any(x.is_value for x, _ in self.unequal(n)))
-        found = []
-        behind = orders.behind(next(values, start)) or orders.behind(start)
-        for number in behind or orders.within(start):
-            if steps[number].by_address and self.same_hash_seed:
-                found.append(Suspect(steps[number].place._replace(op=None), kind="address"))
-            elif number in orders.reorders:
-                found.append(Suspect(steps[number].place._replace(op=None), kind="order"))
-            elif steps[number].has_set:
-                found.append(Suspect(steps[number].place._replace(op=None), kind="set"))
+    def _orders(self, orders: Orders, differing: list[int], start: int) -> list[Suspect]:
+        """Find the lines whose order reaches the test's first result, or else its first array."""
+        result = next((x for x in differing if self.site(x).role == "result"), start)
+        found: dict[object, Suspect] = {}  # one for each line, and not for each iteration
+        for node in orders.behind(result) or orders.behind(start) or orders.within(start):
+            line = node if self.site(node).role in OF_LINES else self.a.statement[node]
+            place, traits = self.site(line).place, self.traits(node)
+            if "address" in traits and self.same_hash_seed:
+                suspect = Suspect(place._replace(op=None), kind="address")
+            elif orders.is_reordered(node):
+                suspect = Suspect(place._replace(op=None), kind="order")
+            elif "set" in traits:
+                suspect = Suspect(place._replace(op=None), kind="set")
             else:
-                found.append(Suspect(steps[number].place))
-        return list({each.place.where: each for each in found}.values())  # not each turn of a loop
+                suspect = Suspect(place)
+            found.setdefault(place.where, suspect)
+        return list(found.values())
 
     def difference(self) -> Difference | None:
-        """Returns the difference of known size that is nearest to the test function."""
-        numbers = sorted(self.in_b, key=lambda number: len(self.a.steps[number].place.stack))
-        pairs = [pair for number in numbers for pair in self.unequal(number)]
-        for x, y in sorted(pairs, key=lambda pair: not pair[0].is_array_or_seed):
-            if x.summary in self.a.kept and y.summary in self.b.kept:
-                key, one, other = Key(x.name, 1), self.a.kept[x.summary], self.b.kept[y.summary]
+        """Return the difference of known size that is nearest to the test function."""
+        lines = (x for x in self.differing if self.site(x).role in OF_LINES)
+        for node in sorted(
+            lines, key=lambda x: (not self.is_array(x), len(self.site(x).place.stack))
+        ):
+            one = self.a.kept.get(self.a.graph.digest[node])
+            other = self.b.kept.get(self.b.graph.digest[self.in_b[node]])
+            if one and other:
+                key = Key(self.site(node).names[0], 1)
                 if (found := next(differences({key: one}, {key: other}))).count is not None:
                     return found
         return None

@@ -8,8 +8,8 @@ from typing import Any
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.callers import COMPREHENSIONS, walk_stack
+from pytest_gpudet._patching.following import follow
 from pytest_gpudet._patching.ownership import Owner
-from pytest_gpudet._tracing.lines import follow
 from pytest_gpudet._values.recorder import Recorder
 from pytest_gpudet._values.run import Run
 from pytest_gpudet._values.walk import is_array, walk

@@ -4,7 +4,7 @@ import os
 from types import FrameType
 
 from pytest_gpudet._patching.callers import Caller, Place, library_stack, own_stack
-from pytest_gpudet._tracing.callees import call_in_progress
+from pytest_gpudet._recording.callees import call_in_progress
 from pytest_gpudet._values import channel
 
 TOPIC = "site"

@@ -2,17 +2,18 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.ops import Emulation, OpTask, Replayed, Reproducer
 from pytest_gpudet._patching.callers import Place
-from pytest_gpudet._tracing.builder import TraceBuilder
-from pytest_gpudet._tracing.lines import LineTracer, follow
-from pytest_gpudet._tracing.trace import Trace
+from pytest_gpudet._patching.following import follow
 from pytest_gpudet._values.difference import differences
 from pytest_gpudet._values.recorder import Recorder
 from pytest_gpudet._values.run import Run
+
+if TYPE_CHECKING:  # they import NumPy, which most runs do without
+    from pytest_gpudet._recording.digests import DigestRecording, Trace
 
 
 class VaryingOp(NamedTuple):
@@ -35,13 +36,18 @@ class Observed:
     lacking: set[str]
     hidden_by: set[str]
     emulation: Emulation | None
-    trace: Trace | None = None
+    trace: "Trace | None" = None
     varying: list[VaryingOp] = field(default_factory=list)
     returned: set[str] = field(default_factory=set)  # see `note_returns`
 
 
 def watch(
-    stack: ExitStack, run: Run, task: OpTask, trace: TraceBuilder | None, *, replay: bool = False
+    stack: ExitStack,
+    run: Run,
+    task: OpTask,
+    trace: "DigestRecording | None",
+    *,
+    replay: bool = False,
 ) -> Observed:
     """Watches the run until `stack` closes, by when the result has been filled in."""
     observed = Observed(task.refused, task.lacking, task.hidden_by, task.emulation)
@@ -50,13 +56,16 @@ def watch(
         is_rounding = _is_rounding(*found.outputs)
         observed.varying.append(VaryingOp(*found[:3], is_rounding, *found[4:]))
 
-    task.log, task.on_varying = trace, on_varying if replay else None
+    task.nodes, task.on_varying = trace, on_varying if replay else None
     if trace is not None:
-        build = problems.contained("read the trace")(trace.build)
+        build = problems.contained("read the trace")(trace.trace)
         stack.callback(lambda: setattr(observed, "trace", build()))
     stack.enter_context(registry.overlay("watch the ops of", lambda each: each.watch_ops(task)))
     if trace is not None:
-        stack.callback(follow(LineTracer(trace, run).enter, run.is_paused))
+        from pytest_gpudet._recording.variables import VariableRecorder
+
+        lines = VariableRecorder(trace, run)
+        stack.callback(follow(lines.enter, lambda: run.is_paused() or not trace.is_ours()))
     return observed
 
 

@@ -221,10 +221,9 @@ def test_what_an_op_overwrites_is_no_input_of_it():
         x = torch.from_numpy(np.array([next(_coin)], np.float32))
         x.normal_(generator=_own)
 
-    a, b = (observe(step, traced(Conditions(0))).trace for _ in range(2))
-    [one], [other] = ([x for x in trace.steps if x.draws] for trace in (a, b))
-    assert one.inputs == other.inputs
-    assert one.readings != other.readings
+    pairs = Divergence(*(observe(step, traced(Conditions(0))).trace for _ in range(2)))
+    [draw] = (node for node in pairs.differing if pairs.site(node).generator)
+    assert pairs.is_source(draw)
 
 
 def test_a_tensor_from_elsewhere_is_not_taken_for_a_dead_one():
@@ -233,8 +232,10 @@ def test_a_tensor_from_elsewhere_is_not_taken_for_a_dead_one():
             torch.ones(3)
             torch.from_numpy(np.ones(3)).neg()
 
-    steps = observe(step, traced(Conditions(0))).trace.steps
-    assert [x.makers for x in steps if x.place.op == "aten.neg"] == [()] * 200
+    graph = observe(step, traced(Conditions(0))).trace.graph
+    ops = [n for n in range(len(graph)) if graph.site_of(n).role == "op"]
+    inputs = [graph.inputs(n) for n in ops if graph.site_of(n).place.op == "aten.neg"]
+    assert [graph.site_of(each).role for [each] in inputs] == ["given"] * 200
 
 
 def test_modules_that_share_their_lines_keep_their_own_paths():
@@ -268,7 +269,7 @@ def test_a_trace_keeps_no_tensor():
     trace = observe(step, traced(Conditions(0))).trace
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert len(trace.steps) > 100
+    assert len(trace.graph) > 100
     assert held < 2**20
 
 

@@ -34,7 +34,7 @@ class Jax(Library):
         return unpack_array(np.asarray(value), borrowed=True, from_gpu=from_gpu)
 
     def watch_ops(self, task: OpTask) -> Undo | None:
-        if task.nodes is None:  # diagnosis follows JAX by line
+        if task.nodes is None or task.nodes.plan.measure:  # diagnosis follows JAX by line
             return None
         from pytest_gpudet._libraries.jax.watching import Watcher
 

@@ -23,7 +23,8 @@ class Pipeline:
         self._by_op: dict[tuple[str, bool], list[Stage]] = {}  # the stages that see it
         self._failed = self._launching = False
         self.opens_wrappers = task.emulation is not None  # see `Kind.is_wrapper`
-        self.opens_all = task.nodes is not None  # so that a graph has the same ops in any grad mode
+        # Two different runs must have the same ops in any grad mode.
+        self.opens_all = task.nodes is not None and task.nodes.plan.measure is None
 
     def run(self, kind: Kind, frame: FrameType, function: Any, args: Any, kwargs: Any) -> Any:
         """Run the op once, whatever goes wrong in our own work, which is then given up."""

@@ -12,7 +12,6 @@ from pytest_gpudet._libraries.torch.ops.atomics.stage import Reorder
 from pytest_gpudet._libraries.torch.ops.calls import Stage
 from pytest_gpudet._libraries.torch.ops.graph.stage import GraphRecorder
 from pytest_gpudet._libraries.torch.ops.pipeline import Pipeline
-from pytest_gpudet._libraries.torch.ops.record import Record
 from pytest_gpudet._libraries.torch.ops.replay import Replay
 from pytest_gpudet._libraries.torch.ops.stall import Stall
 from pytest_gpudet._libraries.torch.ops.steady import Fill, Freeze
@@ -50,7 +49,7 @@ def watch(task: OpTask, support: Support) -> Undo | None:
         for stage in stages:
             stage.start(stack)
         chosen = mode.Mode if is_eager else mode.ModeThatCompiles
-        chosen(pipeline, beside_line_tracer=bool(task.log or task.nodes)).start(stack)
+        chosen(pipeline, beside_line_tracer=task.nodes is not None).start(stack)
         return stack.pop_all().close
 
 
@@ -68,8 +67,6 @@ def _stages(task: OpTask, support: Support) -> list[Stage]:
         stages.append(Switch(task, task.switch))
     if task.on_varying is not None:
         stages.append(Replay(task.on_varying, task.extract))
-    if task.log is not None:
-        stages.append(Record(task.log))
     if task.nodes is not None:
         stages.append(GraphRecorder(task.nodes, task.is_paused))
     if task.frozen:

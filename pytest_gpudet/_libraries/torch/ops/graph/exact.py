@@ -52,8 +52,8 @@ class Exact:
 
     def prepare(self, call: Call, written: list[Any]) -> Callable[[Ran], Outcome]:
         """Keeps what the op will overwrite, and returns what computes its exact outputs."""
-        is_usable = all(plain(x) is x and (x.is_cpu or is_readable(x)) for x in call.tensors)
-        if not (self._is_on and is_usable) or call.kind.idle:
+        usable = (plain(x) is x and (x.is_cpu or is_readable(x)) for x in call.tensors)
+        if not self._is_on or call.kind.idle or not all(usable):
             return lambda _: _LOST
         try:
             if any(not each.is_cpu for each in call.tensors):

@@ -75,6 +75,7 @@ class Memories:
         self._known: dict[int, Memory] = {}  # by a storage's id. A weak dictionary is far slower
         self._others = WeakIdKeyDictionary()  # the nodes of tensors that have no plain memory
         self._named: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._measure = log.plan.measure  # with it there are no seals, which would wait for a GPU
 
     def of(self, tensor: Any) -> Memory:
         storage, known = tensor.untyped_storage(), self._known
@@ -126,6 +127,8 @@ class Memories:
             self.writable_shadow(tensor).view(tensor).copy_(exact)
 
     def summary(self, tensor: Any, *, on_host: bool = False) -> Summary | None:
+        if self._measure is not None:
+            return self._measure(tensor)
         is_wide = self._log.plan.is_exact
         return summaries.summary_of(tensor, self.exact(tensor), is_wide=is_wide, on_host=on_host)
 
@@ -133,7 +136,8 @@ class Memories:
         """Returns the edge to what a tensor holds."""
         if (tensor := plain(given)) is None:
             if given not in self._others:
-                self._others[given] = self._log.add(Site(place, "given"), None)
+                summary = self._measure and self._measure(given)
+                self._others[given] = self._log.add(Site(place, "given"), summary)
             return (self._others[given], 0), None
         memory, layout = self.of(tensor), layout_of(tensor)
         if memory.arrival is not None:
@@ -142,7 +146,7 @@ class Memories:
             return self._first_read(tensor, memory, place), memory
         elif memory.node == _UNWRITTEN:
             self._note_unseen(memory, tensor, memory.place, memory.made_after)
-        elif _is_worth_hashing(tensor):
+        elif self._is_worth_sealing(tensor):
             seal = _seal(tensor, memory.dtype)
             if seal is not None and memory.seal not in (None, seal):
                 self._note_unseen(memory, tensor, place, memory.node)
@@ -230,12 +234,19 @@ class Memories:
     def _hold(self, memory: Memory, tensor: Any, node: int, summary: Summary | None) -> None:
         memory.node, memory.layout, memory.dtype = node, layout_of(tensor), tensor.dtype
         memory.is_summarized, memory.arrival = True, None
+        if self._measure is not None:
+            return
         if summary is None:  # as in a graph capture, whose replay will write it unseen
             memory.seal = 0
         elif tensor.is_contiguous() and spans_storage(tensor) and not tensor.is_complex():
             memory.seal = summary.digest
         else:
             memory.seal = _seal(tensor, tensor.dtype)
+
+    def _is_worth_sealing(self, tensor: Any) -> bool:
+        if self._measure is not None:
+            return False
+        return bool(tensor.untyped_storage().nbytes() <= max(_SMALL, _SHARE * tensor.nbytes))
 
     def prepare_write(self, given: Any, place: Place) -> None:
         """Reads what a write to a part of some memory will leave of it."""
@@ -254,7 +265,7 @@ class Memories:
             memory.node, memory.layout, memory.dtype = _UNWRITTEN, layout_of(tensor), tensor.dtype
             memory.place, memory.made_after, memory.shadow = place, self._log.count - 1, None
             is_small = tensor.untyped_storage().nbytes() <= _LARGEST_TABLE
-            memory.seal = _seal(tensor, tensor.dtype) if is_small else None
+            memory.seal = _seal(tensor, tensor.dtype) if is_small and not self._measure else None
 
     def copies_bytes(self, target: Any, source: Any) -> bool:
         """Follows a copy of a whole storage as bytes, which is how `deepcopy` copies a tensor."""
@@ -297,7 +308,7 @@ class Memories:
         edges.append((node, view_digest(memory.layout, layout)))
         memory.node = self._log.add(Site(place, "write", on=memory.owner), None, edges)
         memory.place, memory.is_summarized = place, False
-        memory.seal = _seal(tensor, memory.dtype) if _is_worth_hashing(tensor) else None
+        memory.seal = _seal(tensor, memory.dtype) if self._is_worth_sealing(tensor) else None
 
     def name(self, given: Any, name: str, owner: str, *, is_weight: bool = False) -> None:
         if not torch.nn.parameter.is_lazy(given) and (tensor := plain(given)) is not None:
@@ -317,10 +328,6 @@ class Memories:
 def outermost_forward(frame: FrameType | None) -> FrameType | None:
     calls = (each for each, _ in walk_stack(frame) if each.f_code.co_name == "forward")
     return [None, *(each for each in calls if module_of(each) is not None)][-1]
-
-
-def _is_worth_hashing(tensor: Any) -> bool:
-    return bool(tensor.untyped_storage().nbytes() <= max(_SMALL, _SHARE * tensor.nbytes))
 
 
 def _seal(tensor: Any, dtype: Any) -> int | None:

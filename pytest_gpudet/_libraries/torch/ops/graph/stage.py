@@ -11,7 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pytest_gpudet._libraries.nodes import GENERATOR, INEXACT, Argument, Edge, NodeLog, Role, Site
+from pytest_gpudet._libraries.nodes import (
+    GENERATOR,
+    INEXACT,
+    OWN_GENERATOR,
+    Argument,
+    Edge,
+    NodeLog,
+    Role,
+    Site,
+)
 from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, tensors
 from pytest_gpudet._libraries.torch.ops.graph import summaries
@@ -22,6 +31,7 @@ from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
 from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, widened
 from pytest_gpudet._libraries.torch.ops.graph.steps import Steps
 from pytest_gpudet._libraries.torch.ops.table import Kind
+from pytest_gpudet._patching.callers import Place
 
 _ITEM = "aten._local_scalar_dense"
 _FOR_EACH = re.compile(r"aten\._(foreach_|fused_(adam|sgd|adagrad)|amp_foreach)")
@@ -71,14 +81,22 @@ class GraphRecorder(Stage):
         self._collectives = Collectives(log, self._memories)
         self._habits: dict[tuple[str, int], _Habits] = {}
         self._modules: set[str | None] = {None}  # whose weights have been named
+        self._measure = log.plan.measure
 
     def start(self, stack: ExitStack) -> None:
         stack.callback(self._memories.close)
-        stack.callback(self._steps.watch())
-        stack.callback(self._escapes.watch())
-        stack.callback(self._collectives.watch())
+        if self._measure is None:
+            stack.callback(self._steps.watch())
+            stack.callback(self._escapes.watch())
+            stack.callback(self._collectives.watch())
+
+    def forget(self) -> None:
+        if self._measure is not None:  # otherwise the memories' seals show what was written
+            self._memories.close()
 
     def sees(self, kind: Kind) -> bool:
+        if self._measure is not None:
+            return kind.is_empty or not kind.idle
         is_noted = kind.is_empty or kind.name == _ITEM or kind.communicates
         return is_noted or not kind.idle or _is_higher_order(kind)
 
@@ -100,6 +118,18 @@ class GraphRecorder(Stage):
 
     def _before(self, call: Call) -> _Before:
         kind, place = call.kind, call.place
+        written, digests = call.written(), {}
+        if self._measure is None:
+            self._note_model(place)
+            if kind.writes is None and not kind.idle:
+                digests = {id(x): _digest(x) or None for x in written}
+        parts = self._parts(call, written if kind.collides else [])  # it may only scatter into them
+        for each in () if kind.idle else written:
+            self._memories.prepare_write(each, place)
+        state = call.generator_state() if kind.draws or not kind.is_aten else None
+        return _Before(parts, self._exact.prepare(call, written), state, digests)
+
+    def _note_model(self, place: Place) -> None:
         if place.module not in self._modules:
             self._modules.add(place.module)
             self._memories.name_running_model(sys._getframe())
@@ -107,14 +137,6 @@ class GraphRecorder(Stage):
             self._steps.name_state()
         elif place.module and place.phase == "forward":
             self._escapes.watch_model(sys._getframe())
-        written, digests = call.written(), {}
-        if kind.writes is None and not kind.idle:
-            digests = {id(x): (plain(x) is x and summaries.digest_of(x)) or None for x in written}
-        parts = self._parts(call, written if kind.collides else [])  # it may only scatter into them
-        for each in () if kind.idle else written:
-            self._memories.prepare_write(each, place)
-        state = call.generator_state() if kind.draws or not kind.is_aten else None
-        return _Before(parts, self._exact.prepare(call, written), state, digests)
 
     def _parts(self, call: Call, buffers: list[Any]) -> list[_Part]:
         """Reads what an op is given. Of `buffers`, those that are unwritten are no inputs."""
@@ -149,6 +171,7 @@ class GraphRecorder(Stage):
         names: list[str] = []
         arguments: list[Argument] = []
         on, place, takes_number = "", call.place, False
+        is_in_model = self._measure is None and place.module and place.phase == "forward"
         for name, value in given:
             kind = type(value)
             if kind is float and (node := self._log.number_behind(value, place)) is not None:
@@ -159,7 +182,7 @@ class GraphRecorder(Stage):
                 arguments.append((name, value))
             elif found := tensors(value):
                 for tensor in found:
-                    if tensor.requires_grad and place.module and place.phase == "forward":
+                    if is_in_model and tensor.requires_grad:
                         self._name_if_new(tensor)
                     edge, memory = self._memories.read(tensor, place)
                     edges.append(edge)
@@ -189,17 +212,12 @@ class GraphRecorder(Stage):
             has_drawn = state is not None and state != call.generator_state()
             bits = _working_bits(call) if self._habits_of(call).is_product else 0
             outcome = before.compute(ran := Ran(result, outputs, has_drawn, bits))
-            if call.may_be_unfinished:
+            if call.may_be_unfinished and self._measure is None:
                 _wait(call)
             parts = self._by_output(call, before.parts, len(outputs))
             if outcome.is_tie:
                 self._escapes.note_tie(call.place, parts[0].edges)
-            site = Site(
-                call.place,
-                _role(call, outputs),
-                bits=bits,
-                generator=_generator(call) if has_drawn else "",
-            )
+            role, generator = _role(call, outputs), _generator(call) if has_drawn else ""
             draws = ((GENERATOR, state),) if has_drawn else ()
             for number, given in enumerate(outputs):
                 if id(given) in before.digests and before.digests[id(given)] == _digest(given):
@@ -210,8 +228,8 @@ class GraphRecorder(Stage):
                     others = (each for each in part.arguments if each[0] != GENERATOR)
                     part = part._replace(arguments=(*others, *draws))
                 exact = outcome.values and outcome.values[number]
-                own = site._replace(output=output, names=part.names, on=part.on)
-                self._add_output(call, own, part, given, exact, outcome.noise)
+                site = Site(call.place, role, output, part.names, part.on, bits, 0, generator)
+                self._add_output(call, site, part, given, exact, outcome.noise)
             if (opens := self._log.plan.opens) and opens(call.place):
                 for each in self._exact.parts(call, ran):
                     summary = summaries.summary_of(each, None, is_wide=True)
@@ -235,9 +253,10 @@ class GraphRecorder(Stage):
         self, call: Call, site: Site, part: _Part, given: Any, exact: Any, noise: float
     ) -> None:
         plan, node, summary = self._log.plan, self._log.count, None
-        tensor = plain(given)
         is_new = not call.kind.writes and not any(given is each for each in call.tensors)
-        if tensor is not None and summaries.is_readable(tensor):
+        if self._measure is not None:
+            summary = None if call.may_be_unfinished else self._measure(given)
+        elif (tensor := plain(given)) is not None and summaries.is_readable(tensor):
             if node in plan.given and math.prod(plan.given[node].shape) == tensor.numel():
                 exact, noise = (
                     torch.as_tensor(plan.given[node])
@@ -289,7 +308,7 @@ def _wait(call: Call) -> None:
 
 def _generator(call: Call) -> str:
     is_own = any(each is not torch.default_generator for each in call.generators)
-    return "a torch.Generator" if is_own else "PyTorch's global generator"
+    return OWN_GENERATOR if is_own else "PyTorch's global generator"
 
 
 def _item(value: Any, position: int, count: int) -> Any:

@@ -43,9 +43,8 @@ def lines_of(found):
     return [linecache.getline(file, int(line)).strip() for file, _, line in sites]
 
 
-def test_checkouts_with_shifted_lines_pair_every_step(tmp_path):
-    found = checkouts(tmp_path, MODEL, "# A comment.\n" + MODEL.replace("* 2", "* 3"))
-    assert len(found.in_b) == 10
+def test_a_file_in_another_folder_is_paired_all_the_same(tmp_path):
+    found = checkouts(tmp_path, MODEL, MODEL.replace("* 2", "* 3"))
     assert found.unpaired() == []
     assert lines_of(found) == ["y = x * 2"]
 
@@ -53,7 +52,7 @@ def test_checkouts_with_shifted_lines_pair_every_step(tmp_path):
 def test_steps_without_a_twin_are_listed(tmp_path):
     found = checkouts(tmp_path, MODEL, "import torch\ndef run():\n    return torch.ones(2)\n")
     assert found.suspects() == []
-    assert len(found.unpaired()) == 12
+    assert len(found.unpaired()) == 10
 
 
 def turned(x):

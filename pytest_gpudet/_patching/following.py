@@ -1,0 +1,51 @@
+"""Trace the calls of the user's own code, beside any coverage tool or debugger."""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from pytest_gpudet._patching.attributes import Undo
+from pytest_gpudet._patching.callers import COMPREHENSIONS
+from pytest_gpudet._patching.ownership import Owner, owner
+
+
+def follow(
+    enter: Callable[[FrameType], Any], is_paused: Callable[[], bool], *, new_threads: bool = False
+) -> Undo:
+    """Until undone, `enter(frame)` gives the trace function for each call of the user's code.
+
+    That is in this thread, or else in new ones. A coverage tool or a debugger that was tracing
+    goes on meanwhile, except in new threads.
+    """
+    hooks: Any = threading if new_threads else sys
+    previous, user = hooks.gettrace(), Owner.USER
+
+    def on_call(frame: FrameType, event: str, argument: object) -> Any:
+        code = frame.f_code
+        if owner(code.co_filename) is not user or code.co_name in COMPREHENSIONS:
+            return None
+        return None if is_paused() else enter(frame)
+
+    def beside_previous(frame: FrameType, event: str, argument: object) -> Any:
+        theirs = previous(frame, event, argument)
+        sys.settrace(beside_previous)  # coverage.py's C tracer puts itself back when it is called
+        return _both(theirs, on_call(frame, event, argument))
+
+    hooks.settrace(on_call if previous is None or new_threads else beside_previous)
+    return lambda: hooks.settrace(previous)
+
+
+def _both(theirs: Any, ours: Any) -> Any:
+    """Joins two trace functions for one frame, either of which may be None."""
+    if theirs is None or ours is None:
+        return theirs or ours
+
+    def on_event(frame: FrameType, event: str, argument: object) -> Any:
+        theirs(frame, event, argument)
+        ours(frame, event, argument)
+        frame.f_trace_lines = True
+        return on_event
+
+    return on_event
