@@ -113,6 +113,8 @@ def _group(group: Group, *, is_open: bool) -> _Markup:
     example, count = group.example, len(group.results)
     others = [each for each in group.results if each is not example]
     parts: list[str] = [_tag("summary", _tag("span.count bad", f"{count:,}"), group.title)]
+    if example.diagnosis and example.diagnosis.cause:
+        parts.append(_tag("p", example.diagnosis.cause.meaning))
     if group.remedy:
         parts.append(_tag("p.remedy", group.remedy))
     parts += [_tag("h3", example.nodeid), *_failure(example)]
@@ -239,5 +241,5 @@ def _figures(result: Result) -> Iterator[str]:
 
 
 def _rate(failures: int, runs: int, what: str) -> _Markup:
-    caption = f"{failures:,} of {runs:,} {what} failed. The bar is the 95% confidence interval."
+    caption = f"{failures:,} of {runs:,} {what} failed (95% confidence interval)"
     return _tag("figure", _Markup(rate_bar(failures, runs)), _tag("figcaption", caption))
