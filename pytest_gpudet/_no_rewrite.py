@@ -7,8 +7,13 @@ The one use of pytest's private API outside `compat`, which is too large to come
 
 import sys
 
-for finder in sys.meta_path:
-    if hasattr(finder, "_marked_for_rewrite_cache"):
-        marked: set[str] = getattr(finder, "_must_rewrite", set())
-        marked -= {name for name in marked if name.partition(".")[0] in ("pytest_gpudet", "gpuops")}
-        finder._marked_for_rewrite_cache.clear()
+
+def unmark() -> None:
+    for finder in sys.meta_path:
+        if hasattr(finder, "_marked_for_rewrite_cache"):
+            marked: set[str] = getattr(finder, "_must_rewrite", set())
+            marked -= {x for x in marked if x.partition(".")[0] in ("pytest_gpudet", "gpuops")}
+            finder._marked_for_rewrite_cache.clear()
+
+
+unmark()

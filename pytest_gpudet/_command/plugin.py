@@ -16,10 +16,9 @@ import pytest
 from pytest_gpudet._command import NOT_CHECKED, SAVED, compared
 from pytest_gpudet._command.files import Files
 from pytest_gpudet._command.planned import Program
-from pytest_gpudet._command.processes import SIGNALS, signals_held_back
 from pytest_gpudet._command.reproduce import ProgramCommands
 from pytest_gpudet._command.runner import NotChecked
-from pytest_gpudet._command.runs import Runs
+from pytest_gpudet._command.runs import SIGNALS, Runs, signals_held_back
 from pytest_gpudet._harness.runners.case import PROGRAM, Case
 from pytest_gpudet._harness.session.state import SESSION
 from pytest_gpudet._libraries import problems

@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
 import pytest
 
 from pytest_gpudet._command.files import CannotRun, Files
-from pytest_gpudet._command.processes import Parent
 from pytest_gpudet._command.runs import Runs, TooSlow
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._devices import environment
@@ -20,10 +20,10 @@ from pytest_gpudet._harness.results.annotate import failure_text
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.runners.fresh_process import Fresh, check_trials
 from pytest_gpudet._harness.runners.in_process import Details
-from pytest_gpudet._harness.runners.launch import Launched
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._margins import hooks
 from pytest_gpudet._patching import ownership
+from pytest_gpudet._processes.parents import Parent
 from pytest_gpudet._program.messages import Order, Outcome
 from pytest_gpudet._report import differences
 from pytest_gpudet._runs.serialize import Request
@@ -100,6 +100,10 @@ class ProgramRunner:
             self._parents[seed] = self._runs.start(Process(seed), self._runs.imports)
         return self._parents[seed]
 
+    def keeps(self, parent: Parent) -> bool:
+        """Return True if further runs will be forked from this parent."""
+        return parent in self._parents.values()
+
     def use_first_hash_seed(self) -> bool:
         """Fork from a parent with the first run's hash seed. Return False if we already do."""
         previous, self._hash_seed = self._hash_seed, self.fresh.hash_seed
@@ -112,9 +116,11 @@ class ProgramRunner:
 
     @contextmanager
     def new_parent(self, process: Process, *, is_cold: bool) -> Iterator[Parent]:
-        """Yield a parent that ends with the block, unless it is that of the planned fresh run."""
-        if self._case.stage == "run" and process.hash_seed in self._parents and not is_cold:
-            yield self._parents[process.hash_seed]
+        """Yield a parent that ends with the block, unless the process can share one of ours."""
+        is_planned = self._case.stage == "run" and process.hash_seed in self._parents
+        is_shared = process.parent == 0 and not process.env
+        if (is_planned or is_shared) and not is_cold:
+            yield self._parent(process.hash_seed)
             return
         parent = self._runs.start(process, () if is_cold else self._runs.imports)
         try:
@@ -223,7 +229,7 @@ class ProgramRunner:
 
 class _FreshRunner(Fresh):
     def __init__(self, case: Case, program: ProgramRunner, runs: Runs) -> None:
-        super().__init__(case)
+        super().__init__(case, imports=())  # the command's own pytest imports no library
         self._program, self._runs = program, runs
 
     def __call__(
@@ -232,17 +238,26 @@ class _FreshRunner(Fresh):
         self._case.announce(runs[0].seed)
         with self._program.new_parent(process, is_cold=bool(process.under)) as parent:
             trials = [self._program.run_in(parent, each, reference) for each in runs]
+            process = process._replace(parent=0) if self._program.keeps(parent) else process
         return check_trials([self._program.as_fresh(each, process) for each in trials], reference)
+
+    def expect(self, processes: Sequence[Process]) -> None:
+        """Do nothing, since an import beside a run could write files that the run then sees."""
 
     @contextmanager
     def _finished(
-        self, request: Request, env: Mapping[str, str], typed: Sequence[str] | None = None
-    ) -> Iterator[Launched]:
+        self,
+        process: Process | None,
+        request: Request,
+        env: Mapping[str, str],
+        typed: Sequence[str] | None = None,
+    ) -> Iterator[tuple[Parent, Path]]:
         """The reproduce command starts from the files that we found, and undoes its own runs."""
         with self._program.stopping():
             self._program.files.begin_run()
-        with super()._finished(request._replace(first_run=self._runs.known()), env, typed) as child:
-            yield child
+        request = request._replace(first_run=self._runs.known())
+        with super()._finished(process, request, env, typed) as finished:
+            yield finished
 
 
 def _without_data(trial: Trial) -> Trial:

@@ -4,25 +4,34 @@ The first run starts cold, as under `python`, and notes the libraries that it im
 ones are forked from a parent that has imported those.
 """
 
+import functools
 import itertools
 import os
 import shutil
 import signal
+import subprocess
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from pytest_gpudet._command.files import CannotRun, Files
-from pytest_gpudet._command.processes import Parent, Supervisor, signals_held_back
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._libraries import problems
+from pytest_gpudet._processes import protocol
+from pytest_gpudet._processes.imports import Import
+from pytest_gpudet._processes.parents import CAN_FORK, Interpreter, Parent, Supervisor
+from pytest_gpudet._processes.protocol import Word
 from pytest_gpudet._program import trackers
-from pytest_gpudet._program.imports import Import
-from pytest_gpudet._program.messages import Launch, Order, Outcome, Word
+from pytest_gpudet._program.messages import Launch, Order, Outcome
 from pytest_gpudet._runs.trials import Process, Trial
 from pytest_gpudet._values import channel
 
+_ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+SIGNALS = [getattr(signal, name) for name in _ENDING if hasattr(signal, name)]
+"""Those by which a user or a scheduler ends the audit."""
 _NOT_HANDED_DOWN = ("PYTEST_VERSION", "PYTEST_CURRENT_TEST", channel.VARIABLE)
 _KILLED = -9
 _QUIET_WAIT = 2.0  # seconds for which we wait for a run's children without saying so
@@ -43,7 +52,7 @@ class Runs:
 
     def learn(self, first: Outcome) -> None:
         """Take note of the first run, which may be that of the audit that has started this one."""
-        self.first, self.imports = first, first.imports if sys.platform == "linux" else []
+        self.first, self.imports = first, first.imports
 
     def known(self) -> Outcome | None:
         """Return what another audit of the same program can `learn` from."""
@@ -56,23 +65,25 @@ class Runs:
             scratch, registers = self._folder / "mlruns", self.first.registers_models
             env = trackers.switched_off(env, scratch, registers_models=registers)
         env |= {"PYTHONHASHSEED": str(process.hash_seed), **process.env}
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        python = [*process.under, sys.executable, *flags]
+        interpreter = Interpreter(python, "pytest_gpudet._program.start", sys.path, env)
+        interpreter = interpreter._replace(stdout=_nowhere(), is_shown=self.first is None)
         is_watched = not (self._files.keep or self._files.unwatched)
-        launch = Launch(self._program, process, list(imports), is_watched)
-        folder = self._folder / str(next(self._numbers))
         try:
-            parent = Parent(folder, launch, env, is_first=self.first is None)
+            (folder := self._folder / str(next(self._numbers))).mkdir()
+            protocol.write(folder / "launch", Launch(self._program, process, is_watched))
+            parent = self._supervisor.start(folder, interpreter)
+            parent.import_ahead(imports)
         except OSError as error:
             raise CannotRun(f"no process could be started ({error}).") from None
-        self._supervisor.parents.append(parent)
         return parent
 
     def close(self, parent: Parent) -> None:
         self._supervisor.close(parent)
-        shutil.rmtree(parent.folder, ignore_errors=True)
 
     def close_all(self) -> None:
-        for parent in list(self._supervisor.parents):
-            self.close(parent)
+        self._supervisor.close_all()
 
     def make(self, parent: Parent, order: Order, patience: float) -> Outcome:
         """Raises `CannotRun`, or `TooSlow` after so many seconds."""
@@ -101,19 +112,13 @@ class Runs:
 
     def _make_ready(self, parent: Parent, patience: float) -> None:
         """Wait for its imports. What those write is undone with this run."""
-        while self._supervisor.wait(lambda: Word.READY in parent.heard, patience):
-            if (safe := parent.heard[Word.READY]) == len(parent.launch.imports):
-                if parent.socket and self._files.guard and parent.listener is None:
-                    raise CannotRun("the system has stopped reporting changes to files.")
-                return
-            self._restart(parent, safe)
-        parent.close()
-        raise TooSlow
-
-    def _restart(self, parent: Parent, imports: int) -> None:
-        self.imports = self.imports[:imports]
-        parent.close()
-        parent.start(parent.launch._replace(imports=self.imports))
+        wanted = len(parent.imports)
+        if not self._supervisor.make_ready(parent, patience):
+            raise TooSlow
+        if len(parent.imports) < wanted:
+            self.imports = list(parent.imports)
+        if parent.socket and self._files.guard and parent.listener is None:
+            raise CannotRun("the system has stopped reporting changes to files.")
 
     def drop_stale_imports(self, parent: Parent, outcome: Outcome) -> bool:
         """Return True if the run must be made again.
@@ -123,9 +128,10 @@ class Runs:
         """
         usual = self.first.variables if self.first else {}
         varying = {name for name, value in outcome.variables.items() if usual.get(name) != value}
-        for number, each in enumerate(parent.launch.imports):
+        for number, each in enumerate(parent.imports):
             if not varying.isdisjoint(each.variables):
-                self._restart(parent, number)
+                self.imports = self.imports[:number]
+                parent.restart(number)
                 return True
         return False
 
@@ -144,16 +150,14 @@ class Runs:
                 wait(lambda: Word.IDLE in parent.heard, self._linger)
             if not (has_exited or signals):
                 raise TooSlow
-            outcome = parent.outcome()
+            outcome: Outcome | None = parent.outcome()
             if not (signals or (outcome and outcome.was_cut)):
                 self._wait_for_children(parent)
                 if outcome and not outcome.trial.error and (status := parent.heard[Word.EXITED]):
                     problems.listener(f"gpudet: the program crashed at exit (status {status}).")
             return outcome
         finally:
-            parent.say(Word.KILL)
-            while parent.socket and not wait(lambda: Word.IDLE in parent.heard):
-                pass
+            self._supervisor.end_run(parent)
 
     def _wait_for_children(self, parent: Parent) -> None:
         def wait(seconds: float) -> bool:
@@ -185,3 +189,37 @@ class Runs:
         text = f"The process ended abruptly, with {how}.\n{parent.last_words()}"
         was_killed = status == _KILLED and self.first is not None  # as when memory runs out
         return Outcome(Trial(order.conditions, error="an abrupt end", void=was_killed), text)
+
+
+@functools.cache
+def _nowhere() -> int:
+    """Return the output of later runs. It is a terminal if ours is, so that they act alike."""
+    if not (CAN_FORK and sys.stdout.isatty()):
+        return subprocess.DEVNULL
+    import termios
+
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, termios.tcgetwinsize(sys.stdout))
+
+    def discard() -> None:
+        while os.read(screen, 2**16):
+            pass
+
+    threading.Thread(target=discard, daemon=True).start()
+    return terminal
+
+
+@contextmanager
+def signals_held_back(heard: list[int]) -> Iterator[None]:
+    """Put Ctrl-C and its kin in `heard`, and raise only as the block ends."""
+    heard.clear()
+    with ExitStack() as stack:
+        for number in SIGNALS:
+            if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                handler = signal.signal(number, lambda number, frame: heard.append(number))
+                stack.callback(signal.signal, number, handler)
+        try:
+            yield
+        finally:
+            if heard:
+                raise KeyboardInterrupt

@@ -52,7 +52,6 @@ class Diagnosis:
     recipe: Recipe = field(default_factory=Recipe)
     halted: str | None = None  # why the experiments ended early
     interrupted: bool = False
-    direct: bool = False  # the fault itself was seen, so one try of the command is enough
     probe: Probe | None = None  # what shows the same fault in another test
     like: str | None = None  # the test whose probe showed it in this one
     parting: Parting | None = None  # of the two sides of a check that always fails

@@ -14,7 +14,7 @@ from pytest_gpudet._runs.cut import Cut
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.reruns import rerun
-from pytest_gpudet._runs.trials import Halt, Runner, Trial
+from pytest_gpudet._runs.trials import Halt, Process, Runner, Trial
 
 _RERUNS_FOR_DIAGNOSIS = 60
 # The share of the budget by which each stage ends. The rest is for trying the reproduce command.
@@ -91,8 +91,11 @@ class Inquiry:
         parting = None
         if from_runs(findings).cause == Cause.ALWAYS_FAILS:
             with contained("compare the two sides of the check"), suppress(Halt):
+                subject.expect([Process(subject.hash_seed, parent=0)])
                 parting = self.compare_sides(noise.run, findings.last)
-        subject = subject._replace(is_plain_bug=bool(parting and parting.is_explained))
+        if parting is not None:
+            is_rounding = parting.verdict == "rounding"
+            subject = subject._replace(is_plain_bug=parting.is_explained, is_rounding=is_rounding)
         found = diagnose(noise.run, noise.fresh, subject, findings)
         if parting is None or found.cause != Cause.ALWAYS_FAILS:
             return found

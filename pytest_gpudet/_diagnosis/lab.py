@@ -6,22 +6,23 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from itertools import islice, pairwise
+from itertools import count, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._diagnosis.causes import Cause
-from pytest_gpudet._diagnosis.diagnosis import Probe, Recipe, Source
+from pytest_gpudet._diagnosis.diagnosis import Probe, Recipe, Source, from_runs
 from pytest_gpudet._diagnosis.evidence import Evidence
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.rates import runs_to_see
-from pytest_gpudet._runs.schedule import Schedule
+from pytest_gpudet._runs.schedule import FILLS, Schedule
 from pytest_gpudet._runs.trials import FreshRunner, Halt, Process, Runner, Trial
 
 _Option = TypeVar("_Option")
 _Result = TypeVar("_Result")
-_FEW, _SOME, _MANY, _MOST = 12, 30, 1000, 5000  # runs
+_FEW, _SOME, _MANY, _MOST = 12, 60, 1000, 5000  # runs
+_PLAIN = 6  # runs that settle a sample, if all of them differ or all give the expected result
 _EVENTS = 3  # enough to put a floor under a rate
 
 
@@ -38,8 +39,11 @@ class Subject(NamedTuple):
     has_ops: bool = False  # a library is loaded that shows us its ops
     crash: str = ""  # the line at which it raised, and the message
     is_plain_bug: bool = False  # the two sides of its check differ by what their code does
+    is_rounding: bool = False  # or by rounding alone
+    has_more_tests: bool = True  # whose failures may be like this one
     extract: Path | None = None  # the folder for a script that reproduces each op that varies
     extend_time: Callable[[], object] = lambda: None  # to what is kept for locating
+    expect: Callable[[Sequence[Process]], object] = lambda processes: None  # see `Lab.expect`
 
 
 class Conclusion(NamedTuple):
@@ -50,7 +54,6 @@ class Conclusion(NamedTuple):
     locate: Callable[[], Sequence[Source]] = list  # takes further runs, if the budget allows
     recipe: Recipe | None = None
     earlier_test: str | None = None
-    direct: bool = False  # the fault itself was seen, and not inferred
     steady: Conditions | None = None  # under which it does not show
     probe: Probe | None = None
 
@@ -72,6 +75,16 @@ class Sample:
     def events(self) -> int:
         """Return the fewest odd runs that explain it. One makes two changes, and one new result."""
         return max(math.ceil(self.changes / 2), self.results - 1)
+
+    @property
+    def always_varies(self) -> bool:
+        """Whether each of several runs gave a result of its own."""
+        return self.results == self.runs >= _PLAIN
+
+    @property
+    def is_by_chance(self) -> bool:
+        """Whether the result changed between some runs, but not between all."""
+        return bool(self.changes) and not self.always_varies
 
     @property
     def counts(self) -> dict[str, int]:
@@ -106,6 +119,8 @@ class Lab:
         self.known: dict[object, Any] = {}
         self._fresh = fresh
         self._no_fresh: Halt | None = None
+        self.forks = True  # its fresh processes share a parent, which has imported the libraries
+        self._parents = count(1)
         self._first_trials: dict[str, Trial] = {}
         self.processes_differ: tuple[Trial, Trial] | None = None
         """Two fresh processes that were given the same, and whose first runs differed."""
@@ -139,12 +154,19 @@ class Lab:
         """Cut down a number of runs for a slow test, so that no step takes much of the budget."""
         return max(least, min(runs, int(self.subject.budget / 20 / self.findings.seconds)))
 
-    def sample(self, conditions: Conditions, most: int, *, events: int = 1) -> Sample:
-        """Run until the result has changed on `events` occasions, or `most` times."""
+    def sample(
+        self, conditions: Conditions, most: int, *, events: int = 1, expected: object = None
+    ) -> Sample:
+        """Run until the result has changed on `events` occasions, or `most` times.
+
+        A few runs are enough if they all differ, or if they all give the `expected` result.
+        """
         sample = Sample(self.run(conditions))
         seen = {previous := sample.first.result}
         fewest = _FEW if events > 1 else 0
         while sample.runs < most and (sample.events < events or sample.runs < fewest):
+            if sample.always_varies or (seen == {expected} and sample.runs >= _PLAIN):
+                break
             trial = self.run(conditions, sample.first)
             sample.runs += 1
             if trial.result != previous:
@@ -159,9 +181,10 @@ class Lab:
         """In this process with nothing changed: as the failing run was, or else the first."""
         findings, same = self.findings, self.findings.same_seed
         rare = findings.last.process is None and same is not None and same.failures < same.runs / 4
-        samples = []
+        samples, expected = [], self._expected_results()
         for conditions in dict.fromkeys([findings.last.conditions, findings.first.conditions]):
-            sample = self.sample(conditions, self.afford(_MANY if rare else _SOME), events=_EVENTS)
+            most, result = self.afford(_MANY if rare else _SOME), expected.get(conditions)
+            sample = self.sample(conditions, most, events=_EVENTS, expected=result)
             if 0 < sample.events < _EVENTS and not rare:
                 longer = self.sample(conditions, self.afford(_MANY), events=_EVENTS)
                 sample = longer if longer.changes else sample
@@ -169,7 +192,40 @@ class Lab:
                 self.varies = True
                 return sample
             samples.append(sample)
+            self.expect([self.process()])
         return samples[0]
+
+    def _expected_results(self) -> dict[Conditions, object]:
+        """Return the results that would show the failure to follow from its conditions alone."""
+        first, last = self.findings.first, self.findings.last
+        is_shaken = self.findings.differed and first.conditions != last.conditions
+        if is_shaken or from_runs(self.findings).cause == Cause.ALWAYS_FAILS:
+            return {first.conditions: first.result, last.conditions: last.result}
+        return {}
+
+    @once
+    def survey(self) -> Sample | None:
+        """Run with memory, entropy, the clock and listings all pinned, to see which it uses.
+
+        If every run differs, a second run shows whether those can be the cause at all. The result
+        is None if the test cannot run so.
+        """
+        control, byte = self.control(), FILLS[2]
+        pinned = self.base()._replace(host_fill=byte, gpu_fill=byte, fill_ops=True, listing=0)
+        pinned = pinned._replace(entropy=0, clock_start=self.now, children=True)
+        sample = self.sample(pinned, 1 + control.always_varies)
+        errors = {each.error for each in (sample.first, sample.other) if each}
+        return sample if errors <= {None, control.first.error} else None
+
+    def may_follow(self, kind: str) -> bool:
+        """Return False if the survey rules out memory, entropy, the clock or listings."""
+        if (survey := self.survey()) is None:
+            return True
+        return not survey.changes and (kind == "memory" or bool(survey.first.sites.get(kind)))
+
+    @once
+    def starts_threads(self) -> bool:
+        return bool(self.run(self.base()._replace(serial=True)).sites["threads"])
 
     def control_so_far(self) -> Sample | None:
         """Return the control, if there was time to make it."""
@@ -186,12 +242,15 @@ class Lab:
 
     def runs_to_trust(self) -> int:
         """Return how many steady runs it takes to call the control's variation cured."""
-        return min(max(runs_to_see(self.control().events, self.control().runs), _FEW), _MOST)
+        if (control := self.control()).always_varies:  # at each of its chances to change
+            return runs_to_see(control.events, control.runs - 1) + 1
+        return min(max(runs_to_see(control.events, control.runs), _FEW), _MOST)
 
     def runs_to_show(self) -> int:
         """Runs in a fresh process that will show the failure again, if it is there."""
         control = self.control()
         typical = math.ceil(7 * control.runs / control.events) if control.events else _FEW
+        typical = _PLAIN if control.always_varies else typical
         return max(self.afford(min(typical, _MOST)), self.findings.runs + 2)
 
     def view(self, trials: Sequence[Trial]) -> object:
@@ -200,9 +259,25 @@ class Lab:
             return results(trials)
         return [trial.error is None for trial in trials]
 
-    def process(self, **changes: object) -> Process:
+    def process(self, **changes: Any) -> Process:
         """Describe a fresh process that is like this one, but for `changes`."""
-        return Process(self.subject.hash_seed)._replace(**changes)  # type: ignore[arg-type]
+        return Process(self.subject.hash_seed, parent=0 if self.forks else None)._replace(**changes)
+
+    def apart(self, **changes: Any) -> Process:
+        """Describe such a process that shares its interpreter with no other."""
+        return self.process(**changes, parent=next(self._parents) if self.forks else None)
+
+    def expect(self, processes: Sequence[Process]) -> None:
+        """Announce the processes that will come next, so that their imports can begin now."""
+        if self.forks and self._no_fresh is None:
+            self.subject.expect(processes)
+
+    def stop_forking(self) -> None:
+        """Give each further process a real start, since the cause may lie in what starting does."""
+        self.expect([])
+        self.forks = False
+        for method in Lab.alone, Lab.fresh_controls:
+            self.known.pop(inspect.unwrap(method), None)
 
     def fresh(self, process: Process, runs: Sequence[Conditions]) -> list[Trial]:
         """Make runs in one fresh process. Once one could not be had, none is tried again."""
@@ -217,7 +292,7 @@ class Lab:
             raise
         start = process.start and (process.start.entropy, process.start.clock_start)
         if not process.before and process.base_seed is None and start in (None, (None, None)):
-            given = repr((process.hash_seed, process.env, runs[0]))
+            given = repr((process.hash_seed, process.env, process.parent is None, runs[0]))
             earlier = self._first_trials.setdefault(given, trials[0])
             if earlier.result != trials[0].result and not runs[0].instruments.switch:
                 self.processes_differ, self.varies = (earlier, trials[0]), True
@@ -227,10 +302,10 @@ class Lab:
     def alone(self) -> list[Trial]:
         """Run the test's own schedule in a fresh process, for as long as it takes to fail."""
         findings = self.findings
-        is_steady = self.subject.is_plain_bug or not self.control().changes
-        count = findings.runs if is_steady else self.runs_to_show()
-        count = 1 if findings.last.process else count
-        runs = [self.subject.schedule.conditions(findings.seed, index) for index in range(count)]
+        total = 1 if findings.last.process else findings.runs
+        if not (findings.last.process or self.subject.is_plain_bug) and self.control().changes:
+            total = self.runs_to_show()
+        runs = [self.subject.schedule.conditions(findings.seed, index) for index in range(total)]
         return self.fresh(self.process(), runs)
 
     @once
@@ -249,6 +324,11 @@ def results(trials: Sequence[Trial]) -> list[object]:
 
 def varies(trials: Sequence[Trial]) -> bool:
     return any(a.result != b.result for a, b in pairwise(trials))
+
+
+def processes_to_trust(seen: Sequence[Trial]) -> int:
+    """Return how many processes each choice needs for chance to mislead under once in 300."""
+    return 3 if len(set(results(seen))) > 2 else 6
 
 
 def follows(

@@ -63,7 +63,6 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
         earlier_test=conclusion.earlier_test,
         evidence=(*conclusion.evidence, *lab.remarks),
         recipe=conclusion.recipe or known.recipe,
-        direct=conclusion.direct,
         halted=lab.halted,
     )
     yield known
@@ -74,7 +73,7 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
     known = replace(known, sources=sources, evidence=evidence, halted=lab.halted)
     yield known
     with suppress(Halt):  # the diagnosis is whole without a probe
-        if isinstance(probe, probes.Parting):
+        if isinstance(probe, probes.Parting) and lab.subject.has_more_tests:
             probe = replace(probe, others=probes.other_suspects(lab))
         yield replace(known, probe=probe)
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from pytest_gpudet._harness.results import annotate
 from pytest_gpudet._harness.results.judgement import Judgement, skip
 from pytest_gpudet._harness.runners.case import PROGRAM, Case
 from pytest_gpudet._harness.runners.conduct import conduct
-from pytest_gpudet._harness.runners.fresh_process import fresh_runner
+from pytest_gpudet._harness.runners.fresh_process import Fresh
 from pytest_gpudet._harness.runners.in_process import InProcess
 from pytest_gpudet._harness.session.devices import TooFewDevices
 from pytest_gpudet._harness.session.state import Session
@@ -48,7 +48,8 @@ def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, 
     case = Case(session, item, plan)
     case.program = item.stash[PROGRAM](case) if case.is_program else None
     runner = case.program or InProcess(case, nextitem)
-    with ExitStack() as lease:
+    case.fresh = case.program.fresh if case.program else Fresh(case)
+    with closing(case.fresh), ExitStack() as lease:
         # Others may be waiting, so what needs no device is done before the lease or after it.
         with runner.session():
             refusal = _lease(case, lease)
@@ -130,10 +131,10 @@ def _judged(case: Case, findings: Findings, diagnosis: Diagnosis) -> _Ending:
         wanted, result = False, replace(result, remarks=(*result.remarks, _FALSE_DATES))
     if wanted and not interrupted and judgement.command is not None:
         if result.cause:
-            found = f"{case.item.name}: {cause_and_culprit(result)}"
+            found = f"{case.title}: {cause_and_culprit(result)}"
             case.session.progress.say(f"{found}. Trying the reproduce command.")
         try:
-            tries = fresh_runner(case).verify(judgement.command, diagnosis, findings.seed)
+            tries = case.fresh.verify(judgement.command, diagnosis, findings.seed)
             result = replace(result, verified=tries)
         except KeyboardInterrupt:  # it ends the search, but must not lose the failure
             result, interrupted = replace(result, halted=CTRL_C), True

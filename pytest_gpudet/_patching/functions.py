@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 from pytest_gpudet._patching.attributes import Undo, lock, replace, together
 from pytest_gpudet._patching.ownership import Owner, owner
@@ -52,6 +53,8 @@ class _StandIn:
 
 
 _stand_ins: dict[Callable[..., Any], _StandIn] = {}
+_scanned: "WeakKeyDictionary[ModuleType, tuple[int, list[tuple[str, object]]]]"
+_scanned = WeakKeyDictionary()  # each module's number of names, and its built-in functions
 
 
 def patch(holder: Any, name: str, handler: Handler) -> Undo:
@@ -106,10 +109,19 @@ def _imported_builtins(module_count: int) -> dict[int, list[tuple[ModuleType, st
     """Find the copies that `from os import urandom` and the like have left in modules."""
     found: dict[int, list[tuple[ModuleType, str]]] = {}
     for module in list(sys.modules.values()):
-        file = vars(module).get("__file__") if type(module) is ModuleType else None
-        if isinstance(file, str) and owner(file) in (Owner.USER, Owner.LIBRARY):
-            for alias, value in list(vars(module).items()):
-                real = unpatched(value)
-                if type(real) is BuiltinFunctionType:
-                    found.setdefault(id(real), []).append((module, alias))
+        for alias, real in _builtins_in(module) if type(module) is ModuleType else ():
+            found.setdefault(id(real), []).append((module, alias))
     return found
+
+
+def _builtins_in(module: ModuleType) -> list[tuple[str, object]]:
+    """A library is searched again only if it has gained names, since PyTorch alone has 100,000."""
+    names = vars(module)
+    file = names.get("__file__")
+    kind = owner(file) if isinstance(file, str) else None
+    if kind not in (Owner.USER, Owner.LIBRARY):
+        return []
+    if kind is Owner.USER or _scanned.get(module, (None,))[0] != len(names):
+        values = ((alias, unpatched(value)) for alias, value in list(names.items()))
+        _scanned[module] = len(names), [x for x in values if type(x[1]) is BuiltinFunctionType]
+    return _scanned[module][1]

@@ -1,34 +1,16 @@
 """What the audit and a program's processes tell each other."""
 
-import enum
-import pickle
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._devices.device import Device
-from pytest_gpudet._program.imports import Import
+from pytest_gpudet._processes.imports import Import
 from pytest_gpudet._runs.trials import Process, Trial
 from pytest_gpudet._values.replicas import Drift
 from pytest_gpudet._values.run import Run
-
-PACKET = struct.Struct("ii")  # on the socket: a `Word`, and a number
-
-
-class Word(enum.IntEnum):
-    # From the audit:
-    RUN = enum.auto()
-    KILL = enum.auto()  # all that is left of the run
-    LEAVE = enum.auto()  # let that go on after the audit has ended
-    # From the parent of the runs:
-    HELLO = enum.auto()  # with the kernel's listener, or else the error number
-    READY = enum.auto()  # with the number of imports after which it is safe to fork
-    EXITED = enum.auto()  # with the exit status of the program
-    IDLE = enum.auto()  # its children have ended too
 
 
 class Launch(NamedTuple):
@@ -36,7 +18,6 @@ class Launch(NamedTuple):
 
     program: Sequence[str]  # the words that would follow `python`
     process: Process
-    imports: Sequence[Import]
     is_watched: bool  # the kernel is to report changes to files
 
 
@@ -79,12 +60,3 @@ class Outcome:
     has_ops: bool = False
     registers_models: bool = False
     unwatched_change: str | None = None
-
-
-def write(path: Path, message: object) -> None:
-    (draft := path.with_suffix(".draft")).write_bytes(pickle.dumps(message, protocol=5))
-    draft.replace(path)
-
-
-def read(path: Path) -> Any:
-    return pickle.loads(path.read_bytes())

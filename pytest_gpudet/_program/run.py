@@ -19,7 +19,8 @@ from pytest_gpudet._patching import ownership
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.callers import Place, frame_owner
 from pytest_gpudet._patching.functions import patch
-from pytest_gpudet._program import caches, imports, messages, script, trackers, training
+from pytest_gpudet._processes import imports, protocol
+from pytest_gpudet._program import caches, script, trackers, training
 from pytest_gpudet._program.messages import Order, Outcome
 from pytest_gpudet._program.script import ProgramError
 from pytest_gpudet._program.top_level import TopLevel
@@ -120,7 +121,7 @@ class OneRun:
         self._error, outcome.trial.error = error, type(error).__name__
         outcome.trial.shortage = problems.headline(error) if problems.is_shortage(error) else None
         if isinstance(error, SystemExit):
-            outcome.traceback = f"It ended with sys.exit({error.code!r})."
+            outcome.traceback = f"The program ended with sys.exit({error.code!r})."
         elif isinstance(error, ProgramError):
             outcome.traceback = str(error)
         else:
@@ -135,7 +136,7 @@ class OneRun:
         try:
             if os.getpid() == self._pid and not self._has_reported:
                 if status:
-                    self._fail(ProgramError(f"It ended with os._exit({status})."))
+                    self._fail(ProgramError(f"The program ended with os._exit({status})."))
                 self.report()
         finally:
             real(status)
@@ -182,7 +183,7 @@ class OneRun:
         for kind, places in self.sites.items():
             outcome.trial.sites[kind] = outcome.trial.sites.get(kind, {}) | places
         self._memo.save()
-        messages.write(self._folder / "outcome", outcome)
+        protocol.write(self._folder / "outcome", outcome)
 
     def _describe(self, outcome: Outcome) -> None:
         """Add what the audit needs to know of the program itself."""
@@ -215,12 +216,12 @@ class _Memo(dict[object, Any]):
     def __init__(self, folder: Path, *, with_arrays: bool) -> None:
         self._files = {False: folder / "memo"} | ({True: folder / "arrays"} if with_arrays else {})
         for file in filter(Path.exists, self._files.values()):
-            self.update(messages.read(file))
+            self.update(protocol.read(file))
 
     def save(self) -> None:
         for has_arrays, file in self._files.items():
             if part := {key: x for key, x in self.items() if isinstance(key, type) != has_arrays}:
-                messages.write(file, part)
+                protocol.write(file, part)
 
 
 @contextmanager

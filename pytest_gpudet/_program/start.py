@@ -1,7 +1,6 @@
 """The entry point of every interpreter that the audit starts for a program."""
 
 import atexit
-import gc
 import os
 import sys
 from contextlib import ExitStack
@@ -9,7 +8,9 @@ from importlib import import_module
 from pathlib import Path
 
 from pytest_gpudet._conditions import enforcing
-from pytest_gpudet._program import imports, messages, script, training
+from pytest_gpudet._processes import protocol
+from pytest_gpudet._processes.forking import Forker
+from pytest_gpudet._program import script, training
 from pytest_gpudet._program.messages import Launch
 from pytest_gpudet._program.run import OneRun
 from pytest_gpudet._runs.start import begin_process
@@ -19,29 +20,22 @@ from pytest_gpudet._values.run import Run
 _for_good = ExitStack()
 
 
-def main() -> None:
+def main(usual_path: list[str]) -> None:
     """The arguments are a folder with the messages and, where processes can fork, a socket."""
     folder, descriptors = Path(sys.argv[1]), sys.argv[2:]
-    launch: Launch = messages.read(folder / "launch")
+    launch: Launch = protocol.read(folder / "launch")
     one_run = OneRun(folder, launch.program)
     atexit.register(one_run.finish)  # first, so that it is called after all others
     if descriptors:
-        from pytest_gpudet._program.parent import Parent
-
-        parent = Parent(int(descriptors[0]), is_watched=launch.is_watched)
+        forker = Forker(folder, int(descriptors[0]), is_watched=launch.is_watched)
     _import_our_own()
     one_run.sites = begin_process(_for_good, launch.process)
     if enforcing.VARIABLE in os.environ:  # under `python -E`, no sitecustomize has seen to it
         _for_good.callback(enforcing.begin())
     script.prepare(launch.program)
     if descriptors:
-        gc.disable()  # looking for garbage takes a quarter of the time to import PyTorch
-        imported = imports.replay(launch.imports)
-        if imported:
-            _warm_up()
-        gc.enable()
-        parent.serve(imported)
-    one_run.execute(messages.read(folder / "order"))
+        forker.serve(_warm_up)
+    one_run.execute(protocol.read(folder / "order"))
 
 
 def _import_our_own() -> None:

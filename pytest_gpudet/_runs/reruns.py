@@ -11,6 +11,7 @@ from pytest_gpudet._seeding.seeds import derive, nth_seed
 
 _ENOUGH = 100  # reruns that all failed
 _PLAIN = 5  # failures that give a rate to within a factor of about two
+_IN_A_ROW = 3  # failures of a test that varies, after which it plainly fails most of the time
 
 
 def rerun(
@@ -18,8 +19,8 @@ def rerun(
 ) -> Findings:
     """Take turns between the failing seed and others, so that a halt leaves some of each.
 
-    `briefly`: stop once it is plain that the test varies, and about how often. And if it keeps
-    failing alike at its own seed, go on only with the others.
+    `briefly` is for reruns that experiments will follow. They stop once it is plain that the test
+    varies, and about how often. If it keeps failing alike at its own seed, only the others go on.
     """
     same, others = Tally(), deepcopy(findings.other_seeds) or SeedTally()
     swept_runs, swept_failures, varies = others.runs, others.failures, findings.varies
@@ -43,16 +44,24 @@ def rerun(
             reference = reference or trial
         others.add(seed, len(pattern), failures)
 
+    def has_a_rate() -> bool:
+        if findings.last.process and not same.failures:  # the experiments' control goes on looking
+            return same.runs >= _PLAIN
+        is_usual = same.failures == same.runs >= _IN_A_ROW
+        return is_usual or same.failures >= _PLAIN or same.runs >= limit // 2
+
     try:
         while (done := same.runs + (elsewhere := others.runs - swept_runs)) < limit:
             if done >= _ENOUGH and same.failures + others.failures - swept_failures == done:
                 break
-            if briefly and varies and same.failures >= _PLAIN:
+            if briefly and varies and has_a_rate():
                 break
             is_steady = briefly and not varies and same.failures == same.runs >= _PLAIN
             if is_steady and elsewhere >= limit // 2:
                 break
-            if (is_steady or elsewhere < same.runs) and done + len(pattern) <= limit:
+            # Where one seed gives two results, other seeds cannot change the cause.
+            lags = elsewhere < (min(same.runs, 1) if briefly and varies else same.runs)
+            if (is_steady or lags) and done + len(pattern) <= limit:
                 at_another_seed()
             else:
                 at_same_seed()

@@ -11,7 +11,8 @@ from pytest_gpudet._runs.trials import Process, Trial
 from pytest_gpudet._values.recorder import Key
 
 STARTED, FAILED, SKIPPED = "started", "failed", "skipped"  # files that tell how far it got
-_REQUEST, _TRIALS = "request", "trials"
+IMPORTS = "imports"  # the file with the libraries that it had to import
+_TRIALS = "trials"
 
 
 class Request(NamedTuple):
@@ -24,16 +25,7 @@ class Request(NamedTuple):
     base_seed: int = 0
     digests: Mapping[Key, str] | None = None  # the first values unlike these are sent whole
     first_run: object = None  # what is known of a program, for a try of its reproduce command
-    pipes: tuple[int, int] | None = None  # it is to stay, and take further requests through these
-
-
-def write_request(folder: Path, request: Request) -> None:
-    (folder / _REQUEST).write_bytes(pickle.dumps(request))
-
-
-def read_request(folder: Path) -> Request:
-    request: Request = pickle.loads((folder / _REQUEST).read_bytes())
-    return request
+    pipe: int | None = None  # it is to stay, and take further requests through this
 
 
 def append_trial(folder: Path, trial: Trial, with_data: Container[Key]) -> None:

@@ -24,6 +24,10 @@ class Process(NamedTuple):
     base_seed: int | None = None  # for what wider fixtures and modules draw
     under: Sequence[str] = ()  # a command that runs it
     kernels_to: str | None = None  # a folder for its kernels' sources, if it is being sanitized
+    parent: int | None = None
+    """With a number, it is forked from a parent that has imported the libraries, and `start`
+    applies only after that. Parent 0 serves all processes with the same hash seed and `env`, which
+    therefore share its addresses. Any other number serves one process."""
 
 
 @dataclass

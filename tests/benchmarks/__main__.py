@@ -14,6 +14,7 @@ from tests.benchmarks import (
     enforce,
     locating,
     margins,
+    pieces,
     plugin,
     scripts,
 )
@@ -21,13 +22,16 @@ from tests.benchmarks.row import Row
 
 _SUITES = {
     **plugin.GROUPS,
-    "diagnosis": diagnosis.rows,
+    "diagnosis": diagnosis.of_tests,
+    "command": diagnosis.of_scripts,
+    "suites": diagnosis.of_suites,
     "locating": locating.rows,
     "scripts": scripts.rows,
     "comparing": comparing.rows,
     "atomics": atomics.rows,
     "margins": margins.rows,
     "corpus": corpus.rows,
+    "pieces": pieces.rows,
     "enforce": enforce.rows,
 }
 GROUPS = (*_SUITES, "gpuops", "gpu")

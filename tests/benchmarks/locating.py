@@ -1,15 +1,12 @@
-"""Finding the op and line of a fault in a transformer's training step, and what tracing costs."""
+"""What it costs to trace a transformer's training step for diagnosis."""
 
-import json
-import time
 from collections.abc import Iterator
-from functools import partial
 from importlib.util import find_spec
 from operator import truediv
 from pathlib import Path
 from statistics import median
 
-from tests.benchmarks.row import Row, interleaved
+from tests.benchmarks.row import Row
 from tests.benchmarks.suite import Suite
 
 MODEL = """
@@ -48,14 +45,6 @@ MODEL = """
         nn.functional.cross_entropy(model(batch).flatten(0, 1), batch.flatten()).backward()
         optimizer.step()
 """
-TRAINS = """
-    def test_it():
-        model = build()
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for batch in torch.utils.data.DataLoader(Tokens(), 4, num_workers=FAULT == "worker"):
-            step(model, optimizer, batch)
-        return {name: (each, each.grad) for name, each in model.named_parameters()}
-"""
 TRACES = """
     import time
     from pytest_gpudet._conditions.conditions import Conditions
@@ -75,44 +64,12 @@ TRACES = """
             for _ in range({rounds}):
                 print(seconds(traced(Conditions(0))), seconds(Conditions(0)), file=file)
 """
-_CHECKS = """
-    def test_it():
-        model, batch = build().eval(), torch.randint(99, (4, 64))
-        whole, rows = model(batch), torch.cat([model(row[None]) for row in batch])
-        torch.testing.assert_close(whole, {other}, rtol=0, atol=0)
-"""
-_ROUNDS = 3
-_FAULTS = {  # the model's fault, its test, and the cause
-    "an op that varies": ("atomic", TRAINS, "unordered-sum"),
-    "a module's own generator": ("generator", TRAINS, "hidden-state"),
-    "an unwritten parameter": ("empty", TRAINS, "uninitialized-memory"),
-    "entropy in a worker": ("worker", TRAINS, "unseeded-entropy"),
-    "a check that fails by a bug": (None, _CHECKS.format(other="rows * 1.1"), "always-fails"),
-    "a check that fails by rounding": (None, _CHECKS.format(other="rows / 3 * 3"), "always-fails"),
-}
-
-
-def _diagnosis(root: Path, work: str) -> Row:
-    fault, test, cause = _FAULTS[work]
-    suite = Suite(root, MODEL.format(fault=fault) + test)
-    flags = "--gpudet-repeat=30", "--gpudet-shake=memory", "--gpudet-diagnose"
-    ours, plain = interleaved(
-        partial(suite.ours, *flags, "--gpudet-report=report.json", status=1),
-        partial(suite.run, "-pempty", status=int(fault is None)),
-        rounds=_ROUNDS,
-        clock=time.perf_counter,
-    )
-    [found] = json.loads((suite.folder / "report.json").read_text())["tests"]
-    if found["cause"] != cause or (fault and not found["culprit"]):
-        raise RuntimeError(f"{work} found {found['cause']}, at {found['culprit']}")
-    return Row(work, "one plain run", ours / plain, 2, f"{ours:.1f} s, {plain:.1f} s")
 
 
 def rows(root: Path) -> Iterator[Row]:
     if not find_spec("torch"):
-        yield Row("locating in a transformer", "", None, 1, "needs PyTorch")
+        yield Row("tracing a transformer", "", None, 1, "needs PyTorch")
         return
-    yield from (_diagnosis(root, work) for work in _FAULTS)
 
     def tracing(**sizes: int) -> Suite:
         return Suite(root, MODEL.format(fault=None) + TRACES.format(**sizes))

@@ -1,7 +1,9 @@
 """One line of the benchmark's table, and the way its two sides are timed."""
 
+import os
 import time
 from collections.abc import Callable
+from functools import partial
 from operator import truediv
 from statistics import median
 from typing import NamedTuple
@@ -33,3 +35,26 @@ def interleaved(
             taken.append(clock() - start)
         turns.reverse()
     return [median(times[0]) * median(map(truediv, taken, times[0])) for taken in times]
+
+
+def whole_processes(
+    work: str,
+    beside: str,
+    target: float,
+    ours: Callable[[], object],
+    theirs: Callable[[], object],
+    *,
+    rounds: int,
+) -> Row:
+    """Compare two functions that each wait for a process, by wall time. CPU time is a detail."""
+    cpu = {ours: 0.0, theirs: 0.0}
+
+    def counted(function: Callable[[], object]) -> None:
+        cpu[function] -= sum(os.times()[2:4])
+        function()
+        cpu[function] += sum(os.times()[2:4])
+
+    sides = (partial(counted, each) for each in cpu)
+    a, b = interleaved(*sides, rounds=rounds, clock=time.perf_counter)
+    detail = f"{a:.1f} s, {b:.1f} s; {cpu[ours] / cpu[theirs]:.2f} in CPU time"
+    return Row(work, beside, a / b, target, detail)

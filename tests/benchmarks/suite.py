@@ -17,15 +17,26 @@ class Suite:
         (self.folder / "empty.py").touch()
         (self.folder / "pytest.ini").write_text("[pytest]\n")
 
-    def run(self, *arguments: str, status: int = 0) -> float:
-        """Returns the peak memory, in MB."""
+    def run(self, *arguments: str, status: int | None = 0) -> float:
+        """Run pytest, and return its peak memory in MB. A `status` of None allows any."""
+        return self._python("-m", "pytest", "-q", *arguments, status=status)
+
+    def script(self) -> float:
+        return self._python("test_it.py", status=0)
+
+    def command(self, *flags: str, status: int = 0) -> float:
+        """Give the file to the `gpudet` command, as a script."""
+        ours = "-m", "pytest_gpudet", "--devices=cpu"
+        return self._python(*ours, *flags, "test_it.py", status=status)
+
+    def _python(self, *arguments: str, status: int | None) -> float:
         env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
         env.pop("PYTHONDONTWRITEBYTECODE", None)
-        command = [sys.executable, "-m", "pytest", "-q", *arguments]
+        command = [sys.executable, *arguments]
         process = subprocess.Popen(command, cwd=self.folder, env=env, stdout=subprocess.DEVNULL)
         _, result, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(result)
-        if process.returncode != status:
+        if status not in (None, process.returncode):
             raise RuntimeError(f"{command} gave status {process.returncode}")
         return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 

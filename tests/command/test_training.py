@@ -99,8 +99,8 @@ def test_progress_counts_the_planned_runs_apart_from_all_others(project):
     patch = "from pytest_gpudet._report.progress import Progress as P\n"
     patch += "P.show = lambda self, text, started: print(text)"
     lines = patched(project, patch, "--repeat=3 --processes=0 train.py").output.splitlines()
-    assert [x for x in lines if " of " in x] == [f"__main__: run {n} of 3" for n in (1, 2, 3)]
-    assert "__main__: run to identify timings and scratch memory, number 1" in lines
+    assert [x for x in lines if " of " in x] == [f"train.py: run {n} of 3" for n in (1, 2, 3)]
+    assert "train.py: run to identify timings and scratch memory, number 1" in lines
 
 
 def test_a_later_run_may_take_as_long_as_the_first_suggests(project):

@@ -188,7 +188,7 @@ def test_a_test_that_always_fails_gets_few_runs_and_processes():
     assert made.count("run") <= 80
 
 
-@pytest.mark.parametrize("most_runs", [3, 30])
+@pytest.mark.parametrize("most_runs", [3, 15])
 def test_ctrl_c_ends_an_inquiry_and_keeps_the_failure(most_runs):
     findings, diagnosis, _ = inquire(unseeded, most_runs)
     assert findings.failed

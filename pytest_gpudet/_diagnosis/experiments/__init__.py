@@ -13,6 +13,7 @@ from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.experiments import (
     atomics,
     fresh_process,
+    hash_order,
     in_process,
     ops,
     order,
@@ -27,6 +28,13 @@ from pytest_gpudet._diagnosis.lab import Experiment
 from pytest_gpudet._runs.schedule import FILLS, THREADS
 
 IN_PROCESS: Sequence[Experiment] = (
+    Cures(
+        Cause.UNSEEDED_ENTROPY,
+        "OS entropy held constant",
+        lambda lab: {"entropy": 0, "children": True},
+        reads="entropy",
+        is_surveyed=True,
+    ),
     Follows(
         Cause.UNINITIALIZED_MEMORY,
         "the contents of newly allocated memory",
@@ -65,16 +73,11 @@ IN_PROCESS: Sequence[Experiment] = (
         steady_only=True,
     ),
     Cures(
-        Cause.UNSEEDED_ENTROPY,
-        "OS entropy held constant",
-        lambda lab: {"entropy": 0, "children": True},
-        reads="entropy",
-    ),
-    Cures(
         Cause.CLOCK,
         "a simulated clock",
         lambda lab: {"clock_start": lab.now, "children": True},
         reads="clock",
+        is_surveyed=True,
     ),
     shared.shared_generator,
     Cures(None, "one BLAS and OpenMP thread", lambda lab: {"threads": 1, "force_threads": True}),
@@ -96,21 +99,22 @@ IN_PROCESS: Sequence[Experiment] = (
 )
 FOR_PLAIN_BUGS: Sequence[Experiment] = (order.order_dependent,)  # a test may change a setting
 EXPERIMENTS: Sequence[Experiment] = (
-    fresh_process.hash_order_if_likely,
+    hash_order.if_likely,
     atomics.emulated_ops,
     ops.plain_ops,
     streams.if_likely,
+    fresh_process.begin_imports,
     order.order_dependent,
     *IN_PROCESS,
     state.long_sequence,
     ops.OpsAndMore(IN_PROCESS),
+    hash_order.by_search,
     Screened(
-        fresh_process.hash_order,
         ReadOnce(Cause.UNSEEDED_ENTROPY, "OS entropy", reads="entropy"),
         ReadOnce(Cause.CLOCK, "the time", reads="clock"),
         fresh_process.small_blocks,
-        CuredBy(Cause.CUBLAS_WORKSPACE, {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}),
-        CuredBy(Cause.RACE, {"CUDA_LAUNCH_BLOCKING": "1"}),
+        CuredBy(Cause.CUBLAS_WORKSPACE, fresh_process.WORKSPACE),
+        CuredBy(Cause.RACE, fresh_process.BLOCKING),
         then=(state.same_sequence, fresh_process.process_dependent, order.only_here),
     ),
     fresh_process.base_seed,

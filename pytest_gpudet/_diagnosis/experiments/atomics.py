@@ -34,7 +34,7 @@ def emulated_ops(lab: Lab) -> Conclusion | None:
     if observed.refused:
         refused = locate.merged(map(Source, observed.refused))
         find = partial(cures.with_cures, lab, refused, shaken, (), Fact.CURES_ON_CUDA)
-        return Conclusion(Cause.UNORDERED_SUM, evidence, find, direct=True)
+        return Conclusion(Cause.UNORDERED_SUM, evidence, find)
     replayed = {each.place: each for each in observed.varying}
     every = [
         replayed.get(place) or VaryingOp(place, 0, 0, True, basis)
@@ -46,7 +46,6 @@ def emulated_ops(lab: Lab) -> Conclusion | None:
         ops.cause_of(found),
         evidence,
         lambda: ops.sources(lab, found, shaken, every),
-        direct=True,
         probe=probes.Replay() if all(each.replays for each in found) else None,
     )
 

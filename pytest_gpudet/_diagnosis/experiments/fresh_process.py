@@ -5,23 +5,31 @@ from dataclasses import dataclass
 
 from pytest_gpudet._conditions.conditions import Conditions, moved
 from pytest_gpudet._conditions.memory import NO_SMALL_BLOCK_CACHE
-from pytest_gpudet._diagnosis import locate, probes, remedies
+from pytest_gpudet._diagnosis import locate, remedies
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import IN_PROCESSES, Recipe, Source, from_runs
 from pytest_gpudet._diagnosis.evidence import Fact
-from pytest_gpudet._diagnosis.lab import Conclusion, Lab, follows, once, results, varies
+from pytest_gpudet._diagnosis.lab import Conclusion, Lab, follows, processes_to_trust, varies
 from pytest_gpudet._runs.schedule import FILLS
 from pytest_gpudet._runs.trials import Trial
-from pytest_gpudet._seeding.seeds import hash_seed
 
+WORKSPACE = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+BLOCKING = {"CUDA_LAUNCH_BLOCKING": "1"}
 _BASE_SEEDS = 6
 
 
+def begin_imports(lab: Lab) -> None:
+    """Have the parent of the fresh processes import beside the experiments in this one.
+
+    That is not done for a fault that comes by chance, since its rate may move with the load.
+    """
+    if not lab.control().is_by_chance:
+        lab.expect([lab.process()])
+
+
 def _times(lab: Lab) -> int:
-    """Return how many processes each choice needs for chance to mislead under once in 300."""
     seen = [lab.findings.first, *(trials[0] for trials in lab.fresh_controls())]
-    seen += [lab.findings.last] if lab.findings.last.process else []
-    return 3 if len(set(results(seen))) > 2 else 6
+    return processes_to_trust([*seen, lab.findings.last] if lab.findings.last.process else seen)
 
 
 def small_blocks(lab: Lab) -> Conclusion | None:
@@ -88,10 +96,11 @@ class ReadOnce:
         if not (sites := lab.fresh_controls()[0][-1].sites.get(self.reads)):
             return None
         pinned = lab.simulated_clock() if self.reads == "clock" else Conditions(0, entropy=0)
+        count = min(lab.runs_to_show(), 30) if lab.control().is_by_chance else 2
 
         def run(steps: int, odd: frozenset[str] = frozenset()) -> list[Trial]:
             process = lab.process(start=moved(pinned, steps).using(perturbed_lines=odd))
-            return lab.fresh(process, [lab.base()] * min(lab.runs_to_show(), 30))
+            return lab.fresh(process, [lab.base()] * count)
 
         if not follows(lambda steps: lab.view(run(steps)), range(3), times := _times(lab)):
             return None
@@ -102,66 +111,6 @@ class ReadOnce:
             lambda: locate.readers(lab, list(sites.values()), run, 2),
             IN_PROCESSES if steady else None,
         )
-
-
-def hash_order_if_likely(lab: Lab) -> Conclusion | None:
-    """Test for hash order first, if two fresh processes with other hash seeds disagree."""
-    findings, same = lab.findings, lab.findings.same_seed
-    if findings.last.process is None or (same and same.failures):
-        return None
-    return hash_order(lab) if lab.fresh_controls()[0][0].result != findings.last.result else None
-
-
-@once
-def hash_order(lab: Lab) -> Conclusion | None:
-    """Test whether the result is steady within a process, and follows its PYTHONHASHSEED."""
-    findings, (control, _) = lab.findings, lab.fresh_controls()
-    if lab.control().changes or varies(control) or lab.processes_differ:
-        return None
-    # Look harder if some process has given another result than this one.
-    suspect = findings.last.process is not None or control[0].result != lab.control().first.result
-    seeds = [lab.subject.hash_seed]
-    seeds += [findings.last.process.hash_seed] if findings.last.process else []
-    seeds += [hash_seed(findings.seed, n) for n in range(16 if suspect else 5)]
-    seen: dict[int, Trial] = {}
-    known = {seeds[0]: [control[0], control[0]]}  # the tries that have been made already
-    if findings.last.process:
-        known.setdefault(findings.last.process.hash_seed, [findings.last])
-
-    made: dict[tuple[int, Conditions], Trial] = {}
-
-    def run(seed: int, *runs: Conditions) -> Trial:
-        trials = lab.fresh(lab.process(hash_seed=seed), runs)
-        made.update(((seed, given), trial) for given, trial in zip(runs, trials, strict=False))
-        return trials[0]
-
-    def traced_run(seed: int, conditions: Conditions) -> Trial:
-        return made.get((seed, conditions)) or run(seed, conditions)
-
-    def observe(seed: int) -> object:
-        if known.get(seed):
-            return known[seed].pop().result
-        # Where this cause is likely, a traced run here spares locating it a process of its own.
-        is_likely = findings.last.process is not None and seed in seeds[:2] and seed not in seen
-        seen[seed] = run(seed, lab.base(), *[locate.traced(lab.base(), lab.now)] * is_likely)
-        return seen[seed].result
-
-    if (pair := follows(observe, list(dict.fromkeys(seeds)), times := _times(lab))) is None:
-        return None
-    a, b = (seen[seed] for seed in pair)
-    if raising := next((trial for trial in (a, b) if trial.error), None):
-        recipe = Recipe(process=raising.process)
-    else:  # the command's first fresh process must disagree with its parent
-        first = hash_seed(findings.seed, 0)
-        result = seen[first].result if first in seen else observe(first)
-        recipe = Recipe(processes=1, process=(a if a.result != result else b).process)
-    return Conclusion(
-        Cause.HASH_ORDER,
-        [Fact.FOLLOWS_HASH(one=pair[0], other=pair[1], times=times)],
-        lambda: locate.between(lab, lambda n, change: traced_run(pair[n], change(lab.base()))),
-        recipe,
-        probe=probes.Hashing(pair),
-    )
 
 
 def process_dependent(lab: Lab) -> Conclusion | None:

@@ -33,17 +33,16 @@ class Follows:
         if len(options) < 2 or (self.steady_only and lab.control().changes):
             return None
 
-        control, unused = lab.control(), [trial := lab.run(options[0])]
-        if self.reads in ("clock", "listing") and not trial.sites.get(self.reads):
-            return None  # it reads none
+        if self.reads and not lab.may_follow(self.reads):
+            return None
 
         def observe(conditions: Conditions) -> object:
-            return lab.view([unused.pop() if unused else lab.run(conditions)])
+            return lab.view([lab.run(conditions)])
 
-        # Where every run differs, this ends most of these experiments a run sooner.
-        if control.results == control.runs and lab.run(options[0]).result != trial.result:
+        control = lab.control()
+        if control.always_varies and lab.sample(options[0], 2).changes:
             return None
-        times = 10 if control.changes else 5
+        times = 3 if control.always_varies else 10 if control.changes else 5
         if (pair := follows(observe, options, times)) is None:
             return None
 
@@ -57,7 +56,7 @@ class Follows:
             return locate.between(lab, lambda which, change: lab.run(change(pair[which])))
 
         recipe = Recipe(repeats=len(options), shake=(self.shake,)) if self.shake else Recipe()
-        if self.shake == "clock" and control.results == control.runs:
+        if self.shake == "clock" and control.always_varies:
             recipe = Recipe(repeats=len(options))  # every run differs without any false date
         evidence = [Fact.FOLLOWS(what=self.what, times=times)]
         probe = probes.Reading(self.reads) if self.reads else probes.Parting((one, other))
@@ -72,12 +71,13 @@ class Cures:
     what: str
     change: Callable[[Lab], Change]
     reads: str | None = None  # the change means nothing unless the test has a site of this kind
+    is_surveyed: bool = False  # the lab's survey makes this change too
 
     def __call__(self, lab: Lab) -> Conclusion | None:
         control, changed = lab.control(), lab.base()._replace(**self.change(lab))
         if not control.changes or changed == lab.base():
             return None
-        if self.reads is not None and not lab.run(changed).sites.get(self.reads):
+        if self.reads is not None and not self._is_used(lab, changed, self.reads):
             return None
         unchanged = lab.base()._replace(children=changed.children)
         if (runs := cured_runs(lab, changed, unchanged)) is None:
@@ -88,6 +88,11 @@ class Cures:
         sources = partial(locate.readers_here, lab, changed, self.reads)
         probe = probes.Reading(self.reads)
         return Conclusion(self.cause, evidence, sources, steady=changed, probe=probe)
+
+    def _is_used(self, lab: Lab, changed: Conditions, kind: str) -> bool:
+        if self.is_surveyed and lab.survey():
+            return lab.may_follow(kind)
+        return lab.starts_threads() if changed.serial else bool(lab.run(changed).sites.get(kind))
 
 
 def cured_runs(lab: Lab, changed: Conditions, unchanged: Conditions) -> int | None:
@@ -149,7 +154,7 @@ def by_elimination(lab: Lab) -> Conclusion | None:
         fact = Fact.ROUNDING
     elif difference.from_gpu:
         fact = Fact.LARGE_ON_GPU
-    elif lab.run(lab.base()._replace(serial=True)).sites["threads"]:
+    elif lab.starts_threads():
         fact = Fact.LARGE_WITH_THREADS
     else:
         return None

@@ -39,7 +39,8 @@ def _varying(lab: Lab) -> tuple[list[VaryingOp], Sample | None]:
                 ops.setdefault((each.place.key, each.place.module), each)
             if any(each.place.key not in known for each in ops.values()):
                 sample = lab.sample(freezing(lab, [*ops.values()]), lab.afford(lab.runs_to_trust()))
-            if sample and not sample.changes:
+            # An op that makes every run differ shows in any one of them.
+            if (sample and not sample.changes) or (not ops and lab.control().always_varies):
                 break
     return list(ops.values()), sample
 
@@ -52,6 +53,10 @@ def plain_ops(lab: Lab) -> Conclusion | None:
         is_python = not name.startswith(("aten.", "triton."))  # and so may read entropy, or count
         return (op.rounding or not is_python) and not remedies.advice(op.place).needs_workspace
 
+    if lab.subject.has_ops and lab.varies and lab.control().always_varies:
+        survey = lab.survey()
+        if survey is not None and not survey.changes:  # so no op varies in every run
+            return None
     return any_ops(lab) if all(map(is_plain, _varying(lab)[0])) else None
 
 
@@ -65,7 +70,6 @@ def any_ops(lab: Lab) -> Conclusion | None:
         cause_of(ops),
         [Fact.HELD(runs=sample.runs, **lab.control().counts)],
         lambda: sources(lab, ops, lab.base(), _varying(lab)[0]),
-        direct=True,
         probe=probes.Replay(),
     )
 
@@ -135,7 +139,7 @@ class OpsAndMore:
             return own + others if ops_first else others + own
 
         evidence = [Fact.TWO_CAUSES(one=causes[0], other=causes[1]), *second.evidence]
-        return Conclusion(causes[0], evidence, both, direct=True)
+        return Conclusion(causes[0], evidence, both)
 
 
 def _by_trace(lab: Lab) -> Conclusion | None:

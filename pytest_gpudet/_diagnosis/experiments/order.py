@@ -21,21 +21,29 @@ def order_dependent(lab: Lab) -> Conclusion | None:
     runs = [trial.conditions for trial in lab.alone()]
     latest: dict[Numbers, Trial] = {}  # by the earlier tests' places in the history
 
+    def is_as_here(trials: list[Trial]) -> bool:
+        if findings.last.process:
+            return trials[0].result == findings.first.result
+        return any(trial.fails(trials[0]) for trial in trials)
+
     def as_here(tests: Numbers) -> bool:
         """Whether, after these tests, a fresh process behaves as this one did."""
         process = lab.process(before=[history[index] for index in tests])
         trials = lab.fresh(process, runs) if tests or latest else lab.alone()
         latest[tests] = trials[0]
-        if findings.last.process:
-            return trials[0].result == findings.first.result
-        return any(trial.fails(trials[0]) for trial in trials)
+        return is_as_here(trials)
 
     remembered, everything = functools.cache(as_here), tuple(range(len(history)))
     if remembered(()):
         return None
     groups = everything[len(modules) :], everything[: len(modules)], everything
     if (suspects := next(filter(remembered, groups), None)) is None:
-        return None
+        # A polluter may act on the import of a library, which a fork has behind it.
+        started = lab.process(before=history, parent=None)
+        if not (lab.forks and is_as_here(lab.fresh(started, runs))):
+            return None
+        lab.stop_forking()
+        return order_dependent(lab)
     needed = smallest(suspects, remembered)
     times = 2 if len(suspects) >= 16 else 4  # a long search has been its own control
     if any(as_here(()) or not as_here(needed) for _ in range(times - 1)):

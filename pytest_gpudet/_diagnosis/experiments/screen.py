@@ -1,16 +1,20 @@
 """Rule out several experiments together, since each fresh process takes a second or more."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from pytest_gpudet._conditions.conditions import moved
 from pytest_gpudet._conditions.memory import NO_SMALL_BLOCK_CACHE
-from pytest_gpudet._diagnosis.experiments.fresh_process import CuredBy, ReadOnce
-from pytest_gpudet._diagnosis.lab import Conclusion, Experiment, Lab, results, varies
+from pytest_gpudet._diagnosis.causes import Cause
+from pytest_gpudet._diagnosis.diagnosis import from_runs
+from pytest_gpudet._diagnosis.experiments.fresh_process import BLOCKING, WORKSPACE, ReadOnce
+from pytest_gpudet._diagnosis.lab import Conclusion, Experiment, Lab, once, results, varies
 from pytest_gpudet._runs.schedule import FILLS
-from pytest_gpudet._runs.trials import Trial
+from pytest_gpudet._runs.trials import Process, Trial
 from pytest_gpudet._seeding.seeds import hash_seed
 
 _PROCESSES = 4  # that must agree with this one
+_ENV = {**NO_SMALL_BLOCK_CACHE, **WORKSPACE, **BLOCKING}  # all that the rows change
 
 
 class Screened:
@@ -19,41 +23,59 @@ class Screened:
     def __init__(self, *rows: Experiment, then: Sequence[Experiment]) -> None:
         """`then` follow those, unless the test fails alike in every process."""
         self._rows, self._then = rows, then
-        self._env = dict(NO_SMALL_BLOCK_CACHE)
-        for row in rows:
-            self._env |= row.env if isinstance(row, CuredBy) else {}
 
     def __call__(self, lab: Lab) -> Conclusion | None:
-        if not (lab.varies or self._is_moved(lab)):
+        if not (lab.varies or passing_elsewhere(lab)):
             return None
-        found = (row(lab) for row in (*self._rows_to_try(lab), *self._then))
+        if lab.varies and not lab.findings.last.process:
+            lab.expect([lab.process(), lab.process(env=_ENV)])
+        if lab.forks and not _shows_in_forks(lab):
+            lab.stop_forking()
+        found = (row(lab) for row in chain(self._rows_to_try(lab), self._then))
         return next(filter(None, found), None)
 
-    def _rows_to_try(self, lab: Lab) -> Sequence[Experiment]:
-        if not any(map(varies, lab.fresh_controls())) or self._is_cured(lab):
-            return self._rows
+    def _rows_to_try(self, lab: Lab) -> Iterator[Experiment]:
+        is_steady = not any(map(varies, lab.fresh_controls()))
         # What was read once does not stop a variation. It shifts the whole sequence.
         a, b = map(results, lab.fresh_controls())
-        return [row for row in self._rows if isinstance(row, ReadOnce) and a != b]
+        if is_steady or a != b:
+            yield from (row for row in self._rows if isinstance(row, ReadOnce))
+        if is_steady or self._is_cured(lab):
+            yield from (row for row in self._rows if not isinstance(row, ReadOnce))
 
     def _is_cured(self, lab: Lab) -> bool:
         control = max(lab.fresh_controls(), key=varies)
         runs = [lab.base()._replace(host_fill=FILLS[0])] * len(control)
-        trials = lab.fresh(lab.process(env=self._env), runs)
+        trials = lab.fresh(lab.process(env=_ENV), runs)
         return not varies(trials) or (varies(control[1:]) and not varies(trials[1:]))
 
-    def _is_moved(self, lab: Lab) -> bool:
-        """Whether a test that fails steadily here passes in some other process."""
-        usual = lab.view([lab.control().first])
 
-        def unusual(trials: list[Trial]) -> bool:
-            return any(lab.view([trial]) != usual for trial in trials)
+def _shows_in_forks(lab: Lab) -> bool:
+    """Return True if two forks disagree, or both vary just as this process did."""
+    a, b = map(results, lab.fresh_controls())
+    first, last = lab.findings.first.result, lab.findings.last.result
+    return a != b or (first != last and a[0] == first and last in a)
 
-        def changed(n: int) -> list[Trial]:
-            start = moved(lab.simulated_clock()._replace(entropy=0), n)
-            process = lab.process(
-                hash_seed=hash_seed(lab.findings.seed, n), env=self._env, start=start
-            )
-            return lab.fresh(process, [lab.base()._replace(host_fill=byte) for byte in FILLS[:3]])
 
-        return unusual(lab.alone()) or any(unusual(changed(n + 1)) for n in range(_PROCESSES))
+@once
+def passing_elsewhere(lab: Lab) -> Trial | None:
+    """Return a run in some other process that passes, of a test that always fails in this one."""
+    here, findings = lab.control().first, lab.findings
+
+    def passing(trials: list[Trial]) -> Trial | None:
+        return next((each for each in trials if lab.view([each]) != lab.view([here])), None)
+
+    def changed(n: int) -> Process:
+        start = moved(lab.simulated_clock()._replace(entropy=0), n)
+        return lab.apart(hash_seed=hash_seed(findings.seed, n), env=_ENV, start=start)
+
+    # Where the failure has been explained, it is enough that another interpreter gives its bits.
+    is_explained = lab.subject.is_rounding or from_runs(findings).cause == Cause.SEED_DEPENDENT
+    if is_explained and lab.alone()[-1].result == here.result:
+        return None
+    lab.expect(processes := [changed(n + 1) for n in range(_PROCESSES)])
+    runs = [lab.base()._replace(host_fill=byte) for byte in FILLS[:3]]
+    elsewhere = (passing(lab.fresh(each, runs)) for each in processes)
+    found = passing(lab.alone()) or next(filter(None, elsewhere), None)
+    lab.expect([])
+    return found

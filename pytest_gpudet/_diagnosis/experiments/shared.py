@@ -14,7 +14,7 @@ _WATCHED_RUNS = 3  # since a thread may end before a line that it usually races 
 
 def shared_generator(lab: Lab) -> Conclusion | None:
     """Test whether threads race for a global generator, by giving each a stream of its own."""
-    if not (lab.control().changes and lab.run(lab.base()._replace(serial=True)).sites["threads"]):
+    if not (lab.control().changes and lab.starts_threads()):
         return None
     apart, shared = (lab.base()._replace(thread_streams=each) for each in (True, False))
     trials = [lab.run(apart.using(describe_sites=True)) for _ in range(_WATCHED_RUNS)]

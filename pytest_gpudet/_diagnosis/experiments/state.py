@@ -22,7 +22,11 @@ def long_sequence(lab: Lab) -> Conclusion | None:
     ours = results([findings.first, findings.last]) if findings.runs == 2 else []
     if ours == results(alone[:2]) and findings.last.process is None:
         return _hidden_state(lab, alone, Fact.SAME_AS_HERE)
-    if results(lab.fresh(lab.process(), [each.conditions for each in alone])) == results(alone):
+    # Forks are quick to refute it, but cannot confirm it, as a library may read entropy at import.
+    if results(lab.fresh_controls()[0]) != results(lab.fresh_controls()[1]):
+        return None
+    started = lab.fresh(lab.process(parent=None), [each.conditions for each in alone])
+    if results(started) == results(alone):
         return _hidden_state(lab, alone, Fact.SAME_SEQUENCE)
     return None
 

@@ -66,7 +66,6 @@ def _try(lab: Lab, late: Conditions) -> Conclusion | None:
         [fact(side=_SIDES[late.stall or "default"], times=_TIMES)],
         list if sound.instruments.wait_from is None else lambda: _sources(lab, late, is_sound),
         Recipe(repeats=4, shake=("streams",)),
-        direct=True,
     )
 
 

@@ -1,18 +1,28 @@
 """A fresh process's own side: a pytest that does what its parent asks, and leaves no mark."""
 
+import atexit
 import gc
-from collections.abc import Generator
+import os
+import sys
+from collections.abc import Callable, Container, Generator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_gpudet import _no_rewrite
 from pytest_gpudet._devices import environment
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.options import Options
 from pytest_gpudet._harness.config.server import Server
 from pytest_gpudet._harness.names import Names
+from pytest_gpudet._patching.ownership import is_own
+from pytest_gpudet._processes import imports, protocol
+from pytest_gpudet._processes.forking import Forker
 from pytest_gpudet._runs import serialize
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.start import begin_process
@@ -31,18 +41,69 @@ _OVERRIDES: dict[str, object] = {
 _SELDOM = 100_001  # new objects between two collections
 
 
+class Order(NamedTuple):
+    """One pytest to run."""
+
+    request: serialize.Request
+    folder: Path  # through which it reports. It is removed however this process ends
+    arguments: Sequence[str]
+    variables: Mapping[str, str | None]  # None removes one
+    is_typed: bool  # as the `pytest` command, which does not put the current folder on the path
+
+
+orders: list[Order] = []
+"""Has this process's order, until its pytest takes that. One that a test starts gets none."""
+
+
+def main(usual_path: list[str]) -> None:
+    """The arguments are the parent's folder and, where processes can fork, a socket."""
+    last: list[Callable[[], None]] = []
+    atexit.register(lambda: [each() for each in last])  # first, so that it is called last
+    folder, socket = Path(sys.argv[1]), sys.argv[2:]
+    descriptors = Forker(folder, int(socket[0])).serve(_warm_up) if socket else []
+    order: Order = protocol.read(folder / "order")
+    request = order.request._replace(pipe=descriptors[0] if descriptors else None)
+    orders.append(order._replace(request=request))
+    imports.set_variables(order.variables, os.environ)
+    sys.argv[1:] = order.arguments
+    if order.is_typed:
+        sys.path[:] = usual_path
+    inherited, status = set(sys.modules), pytest.main()
+    if gc.get_freeze_count():  # the parent has imported libraries
+        last.append(partial(_exit_early, status, inherited))
+    sys.exit(status)
+
+
+def _warm_up() -> None:
+    """Load our own modules and search the libraries, which every run would otherwise do."""
+    import_module("pytest_gpudet.plugin")
+    import_module("pytest_gpudet._harness.protocol")
+    import_module("pytest_gpudet._conditions.thread_counts").ThreadCounts().collected()
+
+
+def _exit_early(status: int, inherited: Container[str]) -> None:
+    """Finalize only the modules that this run has imported, since the libraries take far longer."""
+    for name, module in reversed(list(sys.modules.items())):
+        if name not in inherited and type(module) is ModuleType and is_own(name):
+            vars(module).clear()
+    gc.collect()
+    sys.stdout.flush()
+    os._exit(status)
+
+
 class Child:
-    def __init__(self, config: pytest.Config, folder: str, problems: list[str]) -> None:
+    def __init__(self, config: pytest.Config, order: Order, problems: list[str]) -> None:
         """`problems` gets the errors in our own work, which the parent is to show."""
-        self.folder = Path(folder)  # the parent removes it, however this process ends
-        self._request, self._problems = serialize.read_request(self.folder), problems
+        _no_rewrite.unmark()  # we were imported before pytest had marked us
+        self.folder, self._request, self._problems = order.folder, order.request, problems
         self._process = self._request.process
         self._server: Server | None = None
-        if self._request.pipes:
+        if self._request.pipe is not None:
             self._server = Server(self._request)
             config.pluginmanager.register(self._server)
         self._nodeid: str | None = None
         config.add_cleanup((stack := ExitStack()).close)
+        self._imports = imports.Recorder(stack).imports if self._request.runs else []
         self._sites = begin_process(stack, self._process) if self._process else {}
         config.pluginmanager.register(self)
 
@@ -93,6 +154,8 @@ class Child:
             }
             serialize.append_trial(self.folder, trial, differing)
             digests = None if differing else digests
+        if self._imports:
+            protocol.write(self.folder / serialize.IMPORTS, self._imports)
         assert first is not None
         return Findings(first, first, 1, first.fails(None))
 

@@ -13,16 +13,14 @@ from pytest_gpudet._runs.serialize import Request
 
 
 class Server:
-    """A plugin. Its parent sends a request on the first pipe, and waits for word on the second."""
+    """A plugin. Its parent sends a request on the pipe, and waits for word that it is done."""
 
     def __init__(self, request: Request) -> None:
         from multiprocessing.connection import Connection
 
-        assert request.pipes is not None
-        for descriptor in request.pipes:
-            os.set_inheritable(descriptor, False)
-        self._orders = Connection(request.pipes[0], writable=False)
-        self._replies = Connection(request.pipes[1], readable=False)
+        assert request.pipe is not None
+        os.set_inheritable(request.pipe, False)
+        self._pipe = Connection(request.pipe)
         self.request = request
         """The one that it is working on."""
 
@@ -47,7 +45,7 @@ class Server:
         return True
 
     def _requests(self) -> Iterator[Request]:
-        with self._orders, self._replies, suppress(EOFError, BrokenPipeError):
+        with self._pipe, suppress(EOFError, ConnectionError):
             while True:
-                self._replies.send("ready")
-                yield self._orders.recv()
+                self._pipe.send("ready")
+                yield self._pipe.recv()

@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import pytest
@@ -18,8 +19,9 @@ if TYPE_CHECKING:
     from pytest_gpudet._conditions.thread_counts import ThreadCounts
     from pytest_gpudet._devices.preallocation import Preallocation
     from pytest_gpudet._harness.config.child import Child
+    from pytest_gpudet._harness.config.launch import Launcher
 
-REQUEST = "GPUDET_REQUEST"  # the folder through which a parent talks to its fresh process
+_WORKER = "PYTEST_XDIST_WORKER"
 _KEY = pytest.StashKey["Startup"]()
 
 
@@ -35,16 +37,18 @@ class Startup:
         self.thread_counts: ThreadCounts | None = None
         self.preallocation: Preallocation | None = None
         self._home: str | None = None
-        if folder := os.environ.pop(REQUEST, None):
-            from pytest_gpudet._harness.config import child
-
-            self.child = child.Child(config, folder, self.problems)
+        if (child := sys.modules.get(f"{__package__}.child")) and child.orders:
+            self.child = child.Child(config, child.orders.pop(), self.problems)
         options = Options()
         with suppress(pytest.UsageError):  # raised again once all the flags have been read
             self._prepare(options := read_options(config, config.known_args_namespace))
         # Fresh processes start from these, and not from what tests have made of them.
         self.environ = dict(os.environ)
         self.path = list(sys.path)
+        self.fresh_seed = fresh_seed()
+        """The base seed, if nothing gives one."""
+        if options.diagnose and self.child is None:
+            self._prepare_fresh_processes(options)
         if options.enforce:
             from pytest_gpudet._conditions import enforcing
 
@@ -54,12 +58,28 @@ class Startup:
         """Until the first test, to learn which generators the conftests seed."""
         config.add_cleanup(self.seeding.close)
 
+    @cached_property
+    def launcher(self) -> "Launcher":
+        from pytest_gpudet._harness.config.launch import Launcher
+
+        return Launcher(self._config, self.environ, self.path)
+
+    def _prepare_fresh_processes(self, options: Options) -> None:
+        self.launcher.record_imports()
+        given = vars(self._config.known_args_namespace)
+        has_workers = given.get("numprocesses") or given.get("tx") or _WORKER in os.environ
+        has_second = options.audit and options.processes is None and not given.get("collectonly")
+        if has_second and not has_workers:  # which would leave it no spare core
+            seed = options.seed if isinstance(options.seed, int) else self.fresh_seed
+            with problems.contained("start the second interpreter"):
+                self.launcher.start_second_early(seed)
+
     def _note(self, problem: str) -> None:
         if problem not in self.problems:
             self.problems.append(problem)
 
     def _prepare(self, options: Options) -> None:
-        in_worker = "PYTEST_XDIST_WORKER" in os.environ and self.child is None
+        in_worker = _WORKER in os.environ and self.child is None
         if in_worker:
             from pytest_gpudet._harness.config.home import move_home
 

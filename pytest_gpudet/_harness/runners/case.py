@@ -17,7 +17,7 @@ from pytest_gpudet._runs.trials import Halt
 from pytest_gpudet._values.recorder import Key
 
 if TYPE_CHECKING:
-    from pytest_gpudet._harness.runners.program import Program
+    from pytest_gpudet._harness.runners.program import FreshProcesses, Program
     from pytest_gpudet._harness.session.state import Session
     from pytest_gpudet._margins.margin import Margins
     from pytest_gpudet._report.result import TraceCheck
@@ -59,7 +59,9 @@ class Case:
         self.takes_everything = self.compares and options.values != "auto"
         self.is_hypothesis_test = neighbours.is_hypothesis_test(item)
         self.is_program = PROGRAM in item.stash
+        self.title = item.nodeid.rpartition("::")[0] if self.is_program else item.name
         self.program: Program | None = None  # its runner
+        self.fresh: FreshProcesses  # which is given along with the runner
         self.dropped: Collection[Key] = ()  # the values that proved to be no results
         self.around_setup: Callable[[Run], AbstractContextManager[object]] | None = None
         self.around_call: Callable[[Run], AbstractContextManager[object]] | None = None
@@ -148,4 +150,4 @@ class Case:
             flag = "" if self.seed_flag(seed) is None else f" --gpudet-test-seed={seed}"
             self._command = seed, commands.quick(item, self.name.argument) + flag
         note.leave(note.encode(item.nodeid, seed, self._command[1], status, self._started))
-        self.session.progress.show(f"{item.name}: {status}", self._started)
+        self.session.progress.show(f"{self.title}: {status}", self._started)

@@ -11,7 +11,6 @@ from pytest_gpudet._devices.device import gpu_numbers, release_memory
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis, from_runs
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.runners.case import Case
-from pytest_gpudet._harness.runners.fresh_process import fresh_runner
 from pytest_gpudet._harness.runners.program import FreshProcesses, SessionRunner
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.cuda import driver
@@ -67,7 +66,7 @@ def _sanitizer_for(case: Case, findings: Findings, diagnosis: Diagnosis) -> str 
 
 
 def _run_and_inquire(case: Case, runner: SessionRunner) -> tuple[Findings, Diagnosis]:
-    options, fresh = case.session.options, fresh_runner(case)
+    options, fresh = case.session.options, case.fresh
     seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
     noise = NoiseFilter(StallGuard(runner), fresh, case.aside)
     is_all = not (options.baseline or options.against or case.plan.second_interpreter)
@@ -106,7 +105,7 @@ def _run_and_inquire(case: Case, runner: SessionRunner) -> tuple[Findings, Diagn
         return findings, from_runs(findings)
     case.begin_inquiry()
     case.last_step = first_difference(findings.first.values, findings.last.values)
-    return _inquiry(case, runner, fresh.hash_seed, findings)(noise, findings)
+    return _inquiry(case, runner, findings)(noise, findings)
 
 
 def _uses_up_an_iterator(case: Case, findings: Findings) -> bool:
@@ -171,7 +170,7 @@ def _compare_sides(case: Case, run: Runner, failure: Trial) -> "Parting | None":
     return sides.parting()
 
 
-def _inquiry(case: Case, runner: SessionRunner, hash_seed: int, findings: Findings) -> "Inquiry":
+def _inquiry(case: Case, runner: SessionRunner, findings: Findings) -> "Inquiry":
     from pytest_gpudet._diagnosis.inquiry import Inquiry
     from pytest_gpudet._diagnosis.lab import Subject
 
@@ -182,11 +181,13 @@ def _inquiry(case: Case, runner: SessionRunner, hash_seed: int, findings: Findin
     subject = Subject(
         case.schedule,
         history=[name for name, node in earlier if isinstance(node, pytest.Item)],
-        hash_seed=hash_seed,
+        hash_seed=case.fresh.hash_seed,
         budget=case.budget,
         extract=session.options.extract,
         modules=[name for name, path in imported.items() if path != item.path],
         base_seed_consumers=session.isolation.base_seed_consumers(item),
+        has_more_tests=len(session.plans) > 1,
+        expect=case.fresh.expect,
         fixtures=runner.wider_fixtures(),
         has_ops=any(library.shows_ops for library in registry.loaded()),
         crash=str(next(filter(None, crashes), "")),

@@ -1,7 +1,8 @@
 """The runner for fresh processes: a new pytest with the user's configuration, run to a deadline."""
 
 import contextlib
-import subprocess
+import math
+import signal
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._devices.device import release_memory
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis
 from pytest_gpudet._harness.runners.case import Case
-from pytest_gpudet._harness.runners.launch import Launched, launch
-from pytest_gpudet._harness.runners.program import FreshProcesses
 from pytest_gpudet._harness.session.reproduce import Command
 from pytest_gpudet._libraries import problems
+from pytest_gpudet._processes import protocol
+from pytest_gpudet._processes.imports import Import
+from pytest_gpudet._processes.parents import Parent
+from pytest_gpudet._processes.protocol import Word
 from pytest_gpudet._runs import serialize
 from pytest_gpudet._runs.rates import Tally
 from pytest_gpudet._runs.serialize import Request
@@ -21,8 +24,8 @@ from pytest_gpudet._runs.trials import Halt, Process, Trial
 from pytest_gpudet._seeding.seeds import hash_seed
 
 LEAST_PATIENCE = 60.0  # seconds for a planned run, however small the budget for reruns
-_TRIES = 3  # of a command whose failure comes by chance
-_BY_CHANCE = ("nondeterministic", "race", "unordered-sum", "process-dependent")
+_TRIES = 3  # of a command, since its failure may come by chance
+_MOST_AHEAD = 3  # parents that import at once
 _KILLED = -9
 _SHORTAGE = (
     "A fresh process ran out of memory or could not get the device, beside this one. That says "
@@ -33,8 +36,12 @@ _SHORTAGE = (
 class Fresh:
     """A `FreshRunner` for one test."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, imports: Sequence[Import] | None = None) -> None:
+        """`imports` are what its parents import ahead. By default, those that the test needs."""
         self._case, self._session = case, case.session
+        self._imports, self._has_learned = imports, imports is not None
+        self._parents: dict[object, Parent] = {}
+        self._expected: list[Process] = []
 
     @property
     def hash_seed(self) -> int:
@@ -61,15 +68,16 @@ class Fresh:
         builds = session.isolation.builds.worker_variable(always=True)
         if not process.before:
             builds |= session.isolation.builds.variables(self._case.item)
-        env = {"PYTHONHASHSEED": str(process.hash_seed), **builds, **process.env}
-        with self._finished(request, env) as child:
-            folder, status = child.folder, child.process.returncode
+        with self._finished(process, request, builds) as (parent, folder):
+            if not (self._has_learned or process.before) and (folder / serialize.IMPORTS).exists():
+                self._imports = [*self._known_imports(), *protocol.read(folder / serialize.IMPORTS)]
+                self._has_learned = True
             trials = read_trials(folder, process, reference)
             if len(trials) == len(runs):
                 return trials
             if (skipped := folder / serialize.SKIPPED).exists() and not trials:
                 return [Trial(runs[0], skipped=skipped.read_text("ascii"), process=process)]
-            output = child.last_words()
+            output, status = parent.last_words(), parent.heard[Word.EXITED]
             if status == _KILLED:
                 raise Halt("A fresh process was killed, probably for lack of memory.")
             if status in range(6) and not (folder / serialize.STARTED).exists():
@@ -77,20 +85,38 @@ class Fresh:
         crash = f"The process ended abruptly, with status {status}.\n{output}"
         return [*trials, Trial(runs[len(trials)], error=crash, process=process)]
 
+    def expect(self, processes: Sequence[Process]) -> None:
+        """Start the parents of the processes that will come next, so that they import meanwhile."""
+        dropped, self._expected = self._expected, list(processes)
+        for process in dropped:
+            if process.parent and process not in processes:
+                self._close(process)
+        for process in self._expected[:_MOST_AHEAD]:
+            self._parent(process)
+
     def verify(self, command: Command, diagnosis: Diagnosis, seed: int) -> Tally:
-        """Run a reproduce command, and count how often it makes this test fail."""
-        tally = Tally()
-        wanted = _TRIES if diagnosis.cause in _BY_CHANCE and not diagnosis.direct else 1
+        """Run a reproduce command until it makes this test fail, a few times at most.
+
+        Only the first try may be forked, in case the failure needs a real start.
+        """
+        tally, given = Tally(), diagnosis.recipe.process
+        process: Process | None = given or Process(self.hash_seed, parent=0)
+        request, typed = Request(self._case.name.stable), command.arguments
         self._case.allow(1)
+        self.expect([])
         self._case.begin_stage("run of the reproduce command")
         with contextlib.suppress(Halt):
-            while tally.runs < wanted or (not tally.failures and tally.runs < _TRIES):
+            while not tally.failures and tally.runs < _TRIES:
                 self._case.announce(seed)
-                request = Request(self._case.name.stable)
-                with self._finished(request, command.env, command.arguments) as child:
+                with self._finished(process, request, command.env, typed) as (_, folder):
                     tally.runs += 1
-                    tally.failures += (child.folder / serialize.FAILED).exists()
+                    tally.failures += (folder / serialize.FAILED).exists()
+                process = given and given._replace(parent=None)
         return tally
+
+    def close(self) -> None:
+        while self._parents:
+            self._session.start.launcher.supervisor.close(self._parents.popitem()[1])
 
     def patience(self, runs: int) -> float:
         """Return the seconds that a process may take for so many runs."""
@@ -107,24 +133,58 @@ class Fresh:
         limit = "Raise --gpudet-budget to allow more time."
         return Halt(f"It did not finish in {patience:.0f} s. {limit}")
 
+    def _close(self, process: Process | None) -> None:
+        if parent := self._parents.pop(_key(process), None):
+            self._session.start.launcher.supervisor.close(parent)
+
+    def _known_imports(self) -> Sequence[Import]:
+        if self._imports is None:
+            self._imports = self._session.start.launcher.imports_of(self._case.item)
+        return self._imports
+
+    def _parent(self, process: Process | None) -> Parent:
+        if (key := _key(process)) not in self._parents:
+            self._parents[key] = self._session.start.launcher.start(process)
+        if process and process.parent is not None:
+            self._parents[key].import_ahead(self._known_imports())
+        return self._parents[key]
+
     @contextlib.contextmanager
     def _finished(
-        self, request: Request, env: Mapping[str, str], typed: Sequence[str] | None = None
-    ) -> Iterator[Launched]:
+        self,
+        process: Process | None,
+        request: Request,
+        env: Mapping[str, str],
+        typed: Sequence[str] | None = None,
+    ) -> Iterator[tuple[Parent, Path]]:
         """Launch a pytest, and wait until it has ended. Raises `Halt` if it takes too long."""
-        case, session, patience = self._case, self._session, self.patience(len(request.runs))
-        if not session.devices.broken:
-            release_memory(case.devices)
-        with launch(session, request, env, typed) as child:
-            try:
-                child.process.wait(patience)
-            except subprocess.TimeoutExpired:
-                raise self.too_slow(patience) from None
-            yield child
+        launcher, parent, runs = self._session.start.launcher, self._parent(process), request.runs
+        if not self._session.devices.broken:
+            release_memory(self._case.devices)
+        try:
+            wanted = len(parent.imports)
+            if not launcher.supervisor.make_ready(parent, patience := self.patience(len(runs))):
+                raise self.too_slow(patience)
+            if len(parent.imports) < wanted:
+                self._imports = list(parent.imports)
+            with launcher.launch(parent, request, env, typed) as folder:
+                try:
+                    if not launcher.wait_for_exit(parent, patience := self.patience(len(runs))):
+                        raise self.too_slow(patience)
+                finally:
+                    if request.first_run and Word.EXITED not in parent.heard:
+                        parent.send_signal(signal.SIGTERM)  # it must restore the program's files
+                        launcher.wait_for_exit(parent, math.inf)
+                yield parent, folder
+        finally:
+            if not (process and process.parent == 0 and parent.socket):
+                self._close(process)
+        self.expect([each for each in self._expected if _key(each) != _key(process)])
 
 
-def fresh_runner(case: Case) -> FreshProcesses:
-    return case.program.fresh if case.program else Fresh(case)
+def _key(process: Process | None) -> object:
+    """Return what tells one parent from another."""
+    return process and (process.hash_seed, process.parent, *process.env.items())
 
 
 def read_trials(folder: Path, process: Process, reference: Trial | None) -> list[Trial]:

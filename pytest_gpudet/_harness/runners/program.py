@@ -1,6 +1,6 @@
 """What the harness needs from the runner of a program, which the `gpudet` command supplies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -9,7 +9,7 @@ from pytest_gpudet._harness.session.reproduce import Command
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.rates import Tally
-from pytest_gpudet._runs.trials import FreshRunner, Runner
+from pytest_gpudet._runs.trials import FreshRunner, Process, Runner
 
 
 class SessionRunner(Runner, Protocol):
@@ -31,8 +31,14 @@ class FreshProcesses(FreshRunner, Protocol):
     def hash_seed(self) -> int:
         """The one that a control gets."""
 
+    def expect(self, processes: Sequence[Process]) -> None:
+        """Prepare for the processes that will come next."""
+
     def verify(self, command: Command, diagnosis: Diagnosis, seed: int) -> Tally:
         """Run a reproduce command, and count how often it fails."""
+
+    def close(self) -> None:
+        """End the processes that were kept for further runs."""
 
 
 class Program(SessionRunner, Protocol):

@@ -15,7 +15,6 @@ from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis, Source
 from pytest_gpudet._diagnosis.evidence import Fact
 from pytest_gpudet._harness.runners.case import Case
-from pytest_gpudet._harness.runners.fresh_process import fresh_runner
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._patching.ownership import Owner, file_of, is_own, owner
@@ -48,14 +47,14 @@ def sanitized(case: Case, findings: Findings, known: Diagnosis, program: str) ->
         cause = Cause.INCONCLUSIVE
         sources = tuple(each._replace(remedy=(Fact.BAD_ACCESS(),)) for each in sources)
     evidence = (Fact.SANITIZED(tool=first.tool),)
-    return Diagnosis(cause, sources, evidence=evidence, recipe=known.recipe, direct=True)
+    return Diagnosis(cause, sources, evidence=evidence, recipe=known.recipe)
 
 
 def _run(
     case: Case, findings: Findings, program: str, tool: str
 ) -> list[tuple[Finding, str | None]]:
     """Run one of the sanitizer's tools. Returns each finding, with its line in the user's files."""
-    fresh, problem = fresh_runner(case), None
+    fresh, problem = case.fresh, None
     with tempfile.TemporaryDirectory(prefix="gpudet-", ignore_cleanup_errors=True) as name:
         report = Path(name, "report.xml")
         under = sanitizer.command(program, tool, report)

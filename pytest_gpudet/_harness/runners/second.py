@@ -5,21 +5,22 @@ So an error there fails a test only if fresh processes confirm it.
 """
 
 import os
-import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from multiprocessing.connection import Pipe
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_gpudet._devices.device import release_memory
+from pytest_gpudet._harness.config.launch import handed_down
 from pytest_gpudet._harness.runners.case import Case
-from pytest_gpudet._harness.runners.fresh_process import LEAST_PATIENCE, read_trials
-from pytest_gpudet._harness.runners.launch import Launched, close_in_forks, handed_down, launch
+from pytest_gpudet._harness.runners.fresh_process import LEAST_PATIENCE, Fresh, read_trials
 from pytest_gpudet._harness.session.state import Session
+from pytest_gpudet._processes.parents import Parent, close_in_forks
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.serialize import Request
@@ -39,9 +40,7 @@ def with_second_run(case: Case, noise: NoiseFilter, findings: Findings) -> Findi
     if _KEY not in stash:
         stash[_KEY] = SecondInterpreter(case.session)
     try:
-        trial = noise.filtered(stash[_KEY].run(case, first), first)
-        if trial.error is not None:
-            trial = stash[_KEY].confirm(case, noise, trial, first)
+        trial = stash[_KEY].run(case, noise, first)
         if trial.fails(first):
             return replace(findings, last=trial, runs=findings.runs + 1, failed=True, varies=True)
     except Halt as halt:
@@ -61,27 +60,66 @@ def follow_teardown(session: Session, item: pytest.Item, nextitem: pytest.Item |
 
 
 class SecondInterpreter:
-    """It is started when it is first needed, and never runs at the same time as this process."""
+    """It never runs the suite's code at the same time as this process.
+
+    Its parent may import the libraries meanwhile. If that changes what a test does, it starts again
+    without such a parent.
+    """
 
     def __init__(self, session: Session) -> None:
-        self._session = session
-        given = session.start.environ.get("PYTHONHASHSEED")
-        seeds = (hash_seed(session.base_seed, n) for n in (-2, -3))
-        self._process = Process(next(each for each in seeds if str(each) != given))
+        self._session, self._launcher = session, session.start.launcher
+        self._process = self._launcher.second_process(session.base_seed)
         self._stack = ExitStack()
-        self._child: Launched | None = None
-        self._orders: Any = None
-        self._replies: Any = None
+        self._parent: Parent | None = None
+        self._folder = Path()
+        self._pipe: Any = None
         self._starts = self._false_leads = 0
+        self._imports_ahead = self._has_run_a_test = False
         self._last_problem = ""
         session.config.add_cleanup(self._close)
 
-    def run(self, case: Case, reference: Trial) -> Trial:
+    def run(self, case: Case, noise: NoiseFilter, reference: Trial) -> Trial:
         """Make the reference's run there. Raises `Halt` if it cannot be made."""
+        try:
+            trial = noise.filtered(self._run(case, reference), reference)
+            if trial.error is not None:
+                return self._confirm(case, noise, trial, reference)
+            self._has_run_a_test = True
+            if not (trial.fails(reference) and self._is_of_imports(case, noise, trial, reference)):
+                return trial
+        except Halt:
+            if self._has_run_a_test or not self._imports_ahead:
+                raise
+        self._close()
+        self._starts -= 1
+        return self.run(case, noise, reference)
+
+    def _is_of_imports(
+        self, case: Case, noise: NoiseFilter, trial: Trial, reference: Trial
+    ) -> bool:
+        """Return True if a difference comes back with the libraries imported ahead, and only so."""
+        if self._parent is None or not self._imports_ahead:
+            return False
+        case.begin_stage("run")
+        runs = [reference.conditions]
+        with closing(Fresh(case, self._parent.imports)) as fresh, suppress(Halt):
+            # Imports cannot explain a third result. Diagnosis will need these two parents anyway.
+            third = Process(hash_seed(case.seed, 0), parent=0)
+            case.fresh.expect([third, self._process._replace(parent=0)])
+            [other] = noise.fresh(third, runs, reference)
+            if other.result not in (reference.result, trial.result):
+                return False
+            if not noise.fresh(self._process, runs, reference)[0].fails(reference):
+                [again] = fresh(self._process._replace(parent=1), runs, reference)
+                return noise.filtered(again, reference).result == trial.result
+        return False
+
+    def _run(self, case: Case, reference: Trial) -> Trial:
         case.announce(reference.conditions.seed)
         if not self._session.devices.broken:
             release_memory(case.devices)
-        child = self._child or self._start()
+        if self._parent is None:
+            self._start()
         variables = handed_down() | self._session.isolation.builds.variables(case.item)
         request = Request(
             case.name.stable,
@@ -90,7 +128,7 @@ class SecondInterpreter:
             digests={key: leaf.digest for key, leaf in reference.values.items()},
         )
         self._ask(request, LEAST_PATIENCE + 5 * reference.seconds)
-        if not (trials := read_trials(child.folder, self._process, reference)):
+        if not (trials := read_trials(self._folder, self._process, reference)):
             raise Halt("That process collected no test of this name.")
         if trials[0].skipped:
             raise Halt(f"It was skipped there: {trials[0].skipped}")
@@ -98,7 +136,7 @@ class SecondInterpreter:
             raise Halt(f"Its setup failed there: {_last_line(trials[0].error)}")
         return trials[0]
 
-    def confirm(self, case: Case, noise: NoiseFilter, trial: Trial, reference: Trial) -> Trial:
+    def _confirm(self, case: Case, noise: NoiseFilter, trial: Trial, reference: Trial) -> Trial:
         """Bring the error back in a process of the test's own. Raises `Halt` if that fails."""
         case.begin_stage("run")
 
@@ -116,57 +154,63 @@ class SecondInterpreter:
 
     def move_on(self, following: str) -> None:
         """Have it tear down what the test of this name does not need."""
-        if self._child is not None:
+        if self._parent is not None:
             with suppress(Halt):
                 self._ask(Request(following, self._process), LEAST_PATIENCE)
 
-    def _start(self) -> Launched:
+    def _start(self) -> None:
+        self._imports_ahead = False
         if sys.platform == "win32":
             raise Halt("Windows has no second process.")
         if self._starts == _MOST_STARTS:
             raise Halt(f"That process failed {_MOST_STARTS} times. {self._last_problem}")
         self._starts += 1
-        session, self._stack = self._session, ExitStack()
-        (their_orders, self._orders), (self._replies, their_replies) = Pipe(False), Pipe(False)
-        with their_orders, their_replies:
-            for pipe in self._orders, self._replies:
-                close_in_forks(self._stack.enter_context(pipe))
-            pipes = their_orders.fileno(), their_replies.fileno()
-            request = Request("", self._process, base_seed=session.base_seed, pipes=pipes)
+        session, launcher = self._session, self._launcher
+        patience = max(session.options.budget, LEAST_PATIENCE)
+        with ExitStack() as stack:
+            parent = launcher.take_early(self._process) or launcher.start(self._process)
+            stack.callback(launcher.supervisor.close, parent)
+            self._imports_ahead = bool(parent.imports)
+            if not launcher.supervisor.make_ready(parent, patience):
+                raise Halt(f"It did not start in {patience:.0f} s.")
+            self._pipe, theirs = Pipe()
+            close_in_forks(stack.enter_context(self._pipe))
+            request = Request("", self._process, base_seed=session.base_seed)
             env = session.isolation.builds.worker_variable(always=True)
-            env["PYTHONHASHSEED"] = str(self._process.hash_seed)
-            self._child = child = self._stack.enter_context(launch(session, request, env))
-        self._ask(None, max(session.options.budget, LEAST_PATIENCE))
-        return child
+            with theirs:
+                launched = launcher.launch(parent, request, env, descriptors=[theirs.fileno()])
+                self._folder = stack.enter_context(launched)
+            self._parent, self._stack = parent, stack.pop_all()
+        self._ask(None, patience)
 
     def _ask(self, request: Request | None, patience: float) -> None:
         """Wait until it has done this, or else has collected the tests. End it if it does not."""
-        assert self._child is not None
-        child, deadline = self._child, time.monotonic() + patience
+        assert self._parent is not None
+        parent, deadline = self._parent, time.monotonic() + patience
         problem = "It was interrupted."
         try:
             if request is not None:
-                self._orders.send(request)
-            while not self._replies.poll(0.25):
-                if child.process.poll() is not None:
+                self._pipe.send(request)
+            while not self._pipe.poll(0.25):
+                if self._launcher.wait_for_exit(parent, 0.001):
                     raise EOFError  # a process that it forked still has the pipe
                 if time.monotonic() > deadline:
                     raise Halt(problem := f"It did not finish in {patience:.0f} s.")
-            self._replies.recv()
+            self._pipe.recv()
             problem = ""
         except (EOFError, OSError):
-            raise Halt(problem := f"It died: {_last_line(child.last_words())}") from None
+            raise Halt(problem := f"It died: {_last_line(parent.last_words())}") from None
         finally:
             if problem:
-                self._child, self._last_problem = None, problem
+                self._parent, self._last_problem = None, problem
                 self._stack.close()
 
     def _close(self) -> None:
+        parent, self._parent = self._parent, None
         with self._stack:
-            if self._child is not None:
-                self._orders.close()  # at which it ends its session, as the suite's hooks expect
-                with suppress(subprocess.TimeoutExpired):
-                    self._child.process.wait(_TIME_TO_END)
+            if parent is not None:
+                self._pipe.close()  # at which it ends its session, as the suite's hooks expect
+                self._launcher.wait_for_exit(parent, _TIME_TO_END)
 
 
 def _last_line(text: str | None) -> str:

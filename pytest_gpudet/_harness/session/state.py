@@ -27,7 +27,7 @@ from pytest_gpudet._patching.attributes import replace
 from pytest_gpudet._report.crash_note import NoteFile
 from pytest_gpudet._report.progress import Progress
 from pytest_gpudet._report.words import ON_HIDDEN, header, printable
-from pytest_gpudet._seeding.seeds import MAX_SEED, derive, fresh_seed
+from pytest_gpudet._seeding.seeds import MAX_SEED, derive
 from pytest_gpudet._values import secrets
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Session:
         has_runs = child is not None and child.has_runs
         self.traces = TraceFolders() if has_runs else open_folders(config, options, seed)
         seed = self.traces.base_seed if seed is None else seed
-        self.base_seed = fresh_seed() if seed is None else seed
+        self.base_seed = self.start.fresh_seed if seed is None else seed
         self.run_id = self.orders.run_id if self.orders else os.urandom(6).hex()
         self.names = Names(config)
         # A baseline must not depend on earlier tests, or on how often a fixture was built.

@@ -1,25 +1,26 @@
-"""Note the libraries that a program's first run imports, so that later runs need not wait."""
+"""Note the libraries that a test or a program imports, so that a parent can import them ahead."""
 
 import importlib
 import os
 import stat
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpudet._libraries.cuda import driver
-from pytest_gpudet._patching.attributes import replace_variable
 from pytest_gpudet._patching.importlib_bootstrap import hook_imports
 from pytest_gpudet._patching.ownership import Owner, file_of, is_installed, is_own, owner
 
 _Variables = Mapping[str, str | None]  # None stands for a variable that was removed
+# Arrow's allocator would start a thread as pandas imports it.
+_NO_THREADS = {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
 
 
 class Import(NamedTuple):
-    """A library's module, and what the program had set up by the time it imported that."""
+    """A library's module, and what the user's code had set up by the time it imported that."""
 
     name: str
     variables: _Variables
@@ -30,6 +31,7 @@ class Recorder:
     def __init__(self, stack: ExitStack) -> None:
         """Record the outermost imports of libraries in this thread, until `stack` closes."""
         self.imports: list[Import] = []
+        self.listener: Callable[[Sequence[Import]], object] | None = None
         self._thread, self._environ = threading.get_ident(), dict(os.environ)
         self._within: list[str] = []
         self._is_over = False
@@ -53,10 +55,15 @@ class Recorder:
             self._is_over = any(map(_is_library, self._within))
         elif _is_library(name) and not (is_inner or self._is_over):
             self.imports.append(Import(name, changes(self._environ, environ), path))
-            _apply(changes(environ, os.environ), self._environ)
+            set_variables(changes(environ, os.environ), self._environ)
+            if self.listener is not None:
+                self.listener(self.imports)
 
 
 def _is_library(module: str) -> bool:
+    loader = getattr(sys.modules.get(module), "__dict__", {}).get("__loader__")
+    if owner(file_of(type(loader).__module__)) is Owner.RUNNER:  # pytest has rewritten its asserts
+        return False
     kind = owner(file := file_of(module))
     return kind in (Owner.STDLIB, Owner.RUNNER) or (kind is Owner.LIBRARY and is_installed(file))
 
@@ -65,35 +72,26 @@ def changes(before: Mapping[str, str], after: Mapping[str, str]) -> _Variables:
     return {x: after.get(x) for x in {*before, *after} if before.get(x) != after.get(x)}
 
 
-def _apply(variables: _Variables, environ: "dict[str, str] | os._Environ[str]") -> None:
+def set_variables(variables: _Variables, environ: MutableMapping[str, str]) -> None:
     for name, value in variables.items():
         environ.pop(name, None)
         environ.update({} if value is None else {name: value})
 
 
-def replay(imports: Sequence[Import]) -> int:
-    """Make the imports. Return how many succeeded and left this process safe to fork."""
-    # Arrow's allocator would start a thread as pandas imports it.
-    undo = replace_variable("JE_ARROW_MALLOC_CONF", "background_thread:false")
-    try:
-        return next((n for n, each in enumerate(imports) if not _replayed(each)), len(imports))
-    finally:
-        undo()
-
-
-def _replayed(wanted: Import) -> bool:
+def replay(wanted: Import) -> bool:
+    """Make an import. Return True if it succeeded, and left this process safe to fork."""
     if wanted.name in sys.modules:
         return True
     environ, path = dict(os.environ), list(sys.path)
-    _apply(wanted.variables, os.environ)
+    set_variables({**_NO_THREADS, **wanted.variables}, os.environ)
     given, sys.path[:] = dict(os.environ), wanted.path
     try:
         importlib.import_module(wanted.name)
     except BaseException:
         return False
-    # What the import has set stays. The program will set the rest again.
-    _apply(changes(given, os.environ), environ)
-    _apply(changes(os.environ, environ), os.environ)
+    # What the import has set stays. The user's code will set the rest again.
+    set_variables(changes(given, os.environ), environ)
+    set_variables(changes(os.environ, environ), os.environ)
     sys.path[:] = [*path, *(each for each in sys.path if each not in wanted.path)]
     return _can_fork()
 

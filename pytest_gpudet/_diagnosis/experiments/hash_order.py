@@ -1,0 +1,103 @@
+"""Test whether the result follows PYTHONHASHSEED.
+
+Each process here has an interpreter of its own. Forks of one parent share its addresses as well as
+its hash seed, so their agreement would not tell the two apart.
+"""
+
+import functools
+
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._diagnosis import locate, probes
+from pytest_gpudet._diagnosis.causes import Cause
+from pytest_gpudet._diagnosis.diagnosis import Recipe, Source
+from pytest_gpudet._diagnosis.evidence import Fact
+from pytest_gpudet._diagnosis.experiments.screen import passing_elsewhere
+from pytest_gpudet._diagnosis.lab import Conclusion, Lab, processes_to_trust
+from pytest_gpudet._runs.trials import Process, Trial
+from pytest_gpudet._seeding.seeds import hash_seed
+
+_MOST_SEEDS = 16
+_OF_SETS = Fact.GOES_THROUGH_SET, Fact.REORDERS
+
+
+def if_likely(lab: Lab) -> Conclusion | None:
+    """Test for hash order first, if two fresh processes with other hash seeds disagree."""
+    last, same = lab.findings.last, lab.findings.same_seed
+    if last.process is None or (same and same.failures):
+        return None
+    # A reproduce command will need the result at this seed, so it serves as the other one.
+    if (seed := hash_seed(lab.findings.seed, 0)) == _seed(last):
+        seed = lab.subject.hash_seed
+    lab.expect([process := lab.process(hash_seed=seed), _again(lab, last)])
+    [other] = lab.fresh(process, [last.conditions])
+    return _confirm(lab, other, last) if other.result != last.result else None
+
+
+def by_search(lab: Lab) -> Conclusion | None:
+    """Look for a hash seed that gives another result than the control's."""
+    findings = lab.findings
+    if lab.control().changes or lab.processes_differ or (lab.varies and not findings.last.process):
+        return None
+    seeds = [hash_seed(findings.seed, n) for n in range(_MOST_SEEDS)]
+    if findings.last.process is None:
+        if (other := passing_elsewhere(lab)) is None:
+            return None
+        if (seed := _seed(other)) != lab.subject.hash_seed:
+            seeds = [seed]  # more than the hash seed was changed there
+    control = lab.alone()[0]
+    lab.expect(processes := [lab.apart(hash_seed=each) for each in seeds])
+    trials = (lab.fresh(each, [control.conditions])[0] for each in processes)
+    other = next((each for each in trials if each.result != control.result), None)
+    return _confirm(lab, control, other) if other else None
+
+
+def _seed(trial: Trial) -> int:
+    assert trial.process is not None
+    return trial.process.hash_seed
+
+
+def _again(lab: Lab, trial: Trial) -> Process:
+    """Describe a process with a trial's hash seed, and another interpreter than it had."""
+    assert trial.process is not None
+    return (lab.apart if trial.process.parent == 0 else lab.process)(hash_seed=_seed(trial))
+
+
+def _confirm(lab: Lab, a: Trial, b: Trial) -> Conclusion | None:
+    """Conclude hash order if further processes give each of these results at its hash seed."""
+    pair, conditions = (_seed(a), _seed(b)), a.conditions
+    first = dict(zip(pair, (a, b), strict=True))
+    made = {(_seed(each), conditions): each for each in (a, b)}
+    most = processes_to_trust([lab.findings.first, a, b])
+    processes = [_again(lab, a), _again(lab, b)]
+    processes += [lab.apart(hash_seed=each) for each in pair * (most - 2)]
+    lab.expect(processes)
+
+    def run(process: Process, *runs: Conditions) -> Trial:
+        trials = lab.fresh(process, runs)
+        made.update(((process.hash_seed, x), y) for x, y in zip(runs, trials, strict=False))
+        return trials[0]
+
+    def agree(some: list[Process], *more: Conditions) -> bool:
+        return all(run(x, conditions, *more).result == first[x.hash_seed].result for x in some)
+
+    def at(seed: int, given: Conditions) -> Trial:
+        return made.get((seed, given)) or run(lab.apart(hash_seed=seed), given)
+
+    @functools.cache
+    def sources() -> list[Source]:
+        return locate.between(lab, lambda which, change: at(pair[which], change(conditions)))
+
+    is_confirmed = agree(processes[:2], locate.traced(conditions, lab.now))
+    # Where the trace shows a set in two orders, the cause has been seen, and chance is no rival.
+    is_seen = is_confirmed and any(x.fact in _OF_SETS for y in sources()[:1] for x in y.evidence)
+    is_confirmed = is_seen or (is_confirmed and agree(processes[2:]))
+    lab.expect([])
+    if not is_confirmed:
+        return None
+    if raising := next((trial for trial in (a, b) if trial.error), None):
+        recipe = Recipe(process=lab.process(hash_seed=_seed(raising)))
+    else:  # the command's first fresh process must disagree with its parent
+        result = at(hash_seed(lab.findings.seed, 0), conditions).result
+        recipe = Recipe(processes=1, process=lab.process(hash_seed=pair[a.result == result]))
+    evidence = [Fact.FOLLOWS_HASH(one=pair[0], other=pair[1], times=2 if is_seen else most)]
+    return Conclusion(Cause.HASH_ORDER, evidence, sources, recipe, probe=probes.Hashing(pair))
