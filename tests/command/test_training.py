@@ -117,7 +117,7 @@ def test_a_later_run_may_take_as_long_as_the_first_suggests(project):
         ("", "MEAN = np.array([0.4, 0.5])", 3, "but settings and constants: MEAN."),
         ("--repeat=1", "w = np.ones(4)", 3, "only one run"),
         ("--repeat=1 --report=r.json", "w = np.ones(4)", 0, "nothing was compared, since there"),
-        ("--steps=2", "w = np.ones(4)", 0, "--steps ended nothing"),
+        ("--steps=2", "w = np.ones(4)", 0, "--steps had no effect"),
         ("--steps=0", "", 2, "--steps takes a whole number"),
         ("--budget=0", "np.save('w.npy', np.random.default_rng().random(2))", 1, "w.npy (train"),
         ("", "np.save(f'w-{time.time_ns()}.npy', np.ones(2))", 0, "the same bits in w-1"),
