@@ -23,7 +23,8 @@ from typing import Any, NamedTuple
 
 from pytest_gpudet._libraries.nodes import Argument, Edge, Role, Site
 from pytest_gpudet._libraries.sketches import Summary
-from pytest_gpudet._patching.callers import COMPREHENSIONS
+from pytest_gpudet._patching.callers import COMPREHENSIONS, walk_stack
+from pytest_gpudet._patching.ownership import Owner
 from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve
 from pytest_gpudet._recording import contents
 from pytest_gpudet._recording.digests import NO_TURN, DigestRecording, summary
@@ -59,7 +60,7 @@ class _Scope:
 
     def __init__(self) -> None:
         self.scalars: dict[str, int] = {}  # the nodes of its local variables that hold one
-        self.given: int | None = None  # a digest of its arguments, if the user's code called it
+        self.given: int | None = None  # a digest of its arguments, if the calling statement is recorded
 
 
 class _Turn(Turn):
@@ -166,9 +167,8 @@ class VariableRecorder(LineRecorder[_Turn]):
 
     def _note_call(self, frame: FrameType, caller: _Turn | None) -> None:
         scope = self._scopes[id(frame)] = _Scope()
-        calling = frame.f_back
-        while calling is not None and calling.f_code.co_name in COMPREHENSIONS:
-            calling = calling.f_back
+        above = (each for each, kind in walk_stack(frame.f_back) if kind is Owner.USER)
+        calling = next((x for x in above if x.f_code.co_name not in COMPREHENSIONS), None)
         if caller is None or caller.frame is not calling or frame.f_code.co_name == "__hash__":
             return
         if not self._is_due((frame.f_code, "call")):

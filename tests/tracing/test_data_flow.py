@@ -266,6 +266,20 @@ def stored_at_another_index():
     return x + 1
 
 
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.ones(2), index + PLAIN.gauss(0, 0.1)  # returned_through_a_library
+
+
+@case
+def returned_through_a_library():
+    for x, y in torch.utils.data.DataLoader(Noisy(), 2):
+        x * y[:, None]
+
+
 @pytest.mark.parametrize("function", CASES)
 def test_the_line_to_blame(function, monkeypatch):
     traces = []
