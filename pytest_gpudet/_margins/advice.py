@@ -8,12 +8,12 @@ from typing import NamedTuple
 from pytest_gpudet._margins.formulas import DIGITS
 from pytest_gpudet._margins.readings import Form, Reading, Tolerance
 from pytest_gpudet._margins.tails import Tail
+from pytest_gpudet._values import limits
 
 FEWEST_SEEDS = 20
 _HEADROOM = 2  # at the least, over the largest error that was seen
 _HEAVY = 0.42  # a tail's width, at 1,000 seeds; a normal one has 0.13, and an exponential 0.21
 _JUMP = 50  # times the usual error
-_ROUNDING = 100  # epsilons
 # A modest tolerance stays well under 1% of the values, or else near what it was.
 _MODEST_SHARE, _MODEST_GROWTH = 0.005, 20
 _NO_MODEST = "No reasonable tolerance would pass"
@@ -42,7 +42,7 @@ class _Series(NamedTuple):
     @property
     def is_tame(self) -> bool:
         """Whether its tail is light enough for a ceiling to mean something."""
-        if max(self.values) <= 4 * self.rounding:  # a few steps, which make no tail
+        if max(self.values) <= limits.MARGIN * self.rounding:  # a few steps, which make no tail
             return True
         tail = Tail.of(self.values)
         # A light tail looks wider in a small sample, of which it is a larger share.
@@ -53,7 +53,11 @@ class _Series(NamedTuple):
         values = self.values[:seeds]
         worst, origin = max(values), 0.0 if self.is_error else statistics.median(values)
         least = origin + _HEADROOM * (worst - origin)
-        return least if worst <= 4 * self.rounding else max(Tail.of(values).ceiling(), least)
+        return (
+            least
+            if worst <= limits.MARGIN * self.rounding
+            else max(Tail.of(values).ceiling(), least)
+        )
 
 
 def advise(readings: Sequence[Reading]) -> Advice:
@@ -71,7 +75,8 @@ def advise(readings: Sequence[Reading]) -> Advice:
     allowed = tolerance.at(size) if tolerance else 0.0
     step = errors.rounding / allowed if allowed else 0.0
     margins = _Series([each.margin for each in readings], step, tolerance is not None)
-    if statistics.median(margins.values) > 1 and errors.usual >= _ROUNDING * errors.rounding:
+    explained = limits.tolerance(closest[0].epsilon / 2, 0, size=1) * size
+    if statistics.median(margins.values) > 1 and errors.usual >= explained:
         return Advice(None, "It fails at most seeds, so look for a bug.")
     tried = f"held at {len(readings) - known:,} further seeds."
     factor = _level(margins, known)

@@ -6,20 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pytest_gpudet._values import limits
 from pytest_gpudet._values.flatten import LIST_OF
 from pytest_gpudet._values.recorder import Leaf
 
 _CHUNK_BYTES = 2**18
 _CELLS = (16, 48)
-# Bytes in a component, and bits in its significand.
-_FLOATS = {
-    "bfloat16": (2, 8),
-    "float16": (2, 11),
-    "float32": (4, 24),
-    "float64": (8, 53),
-    "complex64": (4, 24),
-    "complex128": (8, 53),
-}
+_FLOATS = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8, "complex64": 4, "complex128": 8}
+"""The bytes in a component of each type."""
 
 
 class Distance(NamedTuple):
@@ -120,13 +114,14 @@ class _Errors:
         self.relative: list[float] = []
         self._finite = self._whole = self._single = True
         self._largest = 0.0
-        self._noise = {8: 0.0, 11: 0.0, 24: 0.0, 53: 0.0}  # for each count of significant bits
+        # By the unit of rounding: the largest error among the elements that nearly agree.
+        self._noise = dict.fromkeys((limits.unit(dtype), limits.unit("float32")), 0.0)
 
     def add(self, x: Any, y: Any) -> None:
         with np.errstate(all="ignore"):
             a, b = _as_float64(self._dtype, x), _as_float64(self._dtype, y)
             if self._dtype in _FLOATS:
-                self.ulps += _max_ulps(_FLOATS[self._dtype][0], x, y, ~(np.isnan(a) | np.isnan(b)))
+                self.ulps += _max_ulps(_FLOATS[self._dtype], x, y, ~(np.isnan(a) | np.isnan(b)))
             error, size = np.abs(a - b), np.maximum(np.abs(a), np.abs(b))
             if self._dtype not in _FLOATS:  # large integers lose their last digits as floats
                 i, j = _decode(self._dtype, x), _decode(self._dtype, y)
@@ -140,9 +135,9 @@ class _Errors:
             self._whole &= bool((both == np.rint(both)).all())
             self._single &= bool((both.astype(np.float32) == both).all())
             self._largest = max(self._largest, float(size.max()))
-            for bits, noise in self._noise.items():
-                agree = error <= size * 2 ** (-bits / 2)
-                self._noise[bits] = float(error.max(where=agree, initial=noise))
+            for unit, noise in self._noise.items():
+                agree = error <= size * unit**limits.FAULTY_LOSS
+                self._noise[unit] = float(error.max(where=agree, initial=noise))
 
     def are_rounding(self, whole: Leaf) -> bool:
         """Whether the order of a sum could explain the differences.
@@ -153,14 +148,15 @@ class _Errors:
         """
         if self._dtype not in _FLOATS or not self._finite:
             return False
-        bits, error = _FLOATS[self._dtype][1], max(self.absolute)
+        unit, error = limits.unit(self._dtype), max(self.absolute)
         if self._single:  # as after float(x) or x.item()
-            bits = min(bits, 24)
-        if self._whole and self._largest < 2**bits:
+            unit = max(self._noise)
+        if self._whole and self._largest < 1 / unit:
             return error == 0  # sums of whole numbers are exact in any order
         scale = max(np.abs(x).max(where=np.isfinite(x), initial=0) for x in numbers(whole))
-        tiny = scale * 2 ** -min(bits, max(bits / 2, 16))
-        return bool(error <= min(max(tiny, 4 * self._noise[bits]), scale * 2 ** (-bits / 2)))
+        scale = max(float(scale), self._largest)
+        allowed = limits.tolerance(unit, self._noise[unit] / scale, limits.FEW)
+        return error / scale <= min(allowed, float(unit**limits.FAULTY_LOSS))
 
 
 def _decode(dtype: str, rows: Any) -> Any:
