@@ -47,7 +47,6 @@ class Parts(NamedTuple):
     """A value made of others, each with the suffix that names it, such as ".indices"."""
 
     parts: Iterable[tuple[str, object]]
-    is_new_kind: bool = False  # the first release refused it, so its baselines do not have it
 
 
 class Unreadable(Exception):

@@ -12,7 +12,7 @@ class Pandas(Library):
     def unpack(self, value: Any) -> Parts | None:
         pandas = self.module
         kinds = pandas.DataFrame, pandas.Series, pandas.Index, pandas.api.extensions.ExtensionArray
-        return Parts(self._parts(value), is_new_kind=True) if isinstance(value, kinds) else None
+        return Parts(self._parts(value)) if isinstance(value, kinds) else None
 
     def checks(self) -> Iterator[Callable[..., object]]:
         for kind in ("frame", "series", "index", "extension_array"):

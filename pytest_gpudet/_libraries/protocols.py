@@ -26,7 +26,7 @@ def unpack(value: Any) -> Parts | None:
             raise Unreadable("it is on a GPU, and reading it there takes CuPy or PyTorch")
     else:
         return None
-    return Parts([("", array)], is_new_kind=True)
+    return Parts([("", array)])
 
 
 def _is_on_host(value: Any) -> bool:

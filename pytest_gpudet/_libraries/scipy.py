@@ -17,7 +17,7 @@ class Sparse(Library):
         entries.sum_duplicates()  # which sorts them too
         indices = getattr(entries, "coords", None) or (entries.row, entries.col)
         parts = [(".indices", [each.astype("int64") for each in indices]), (".data", entries.data)]
-        return Parts([(".shape", value.shape), *parts], is_new_kind=True)
+        return Parts([(".shape", value.shape), *parts])
 
     def _on_host(self, value: Any) -> Any:
         return value

@@ -60,7 +60,9 @@ class _Scope:
 
     def __init__(self) -> None:
         self.scalars: dict[str, int] = {}  # the nodes of its local variables that hold one
-        self.given: int | None = None  # a digest of its arguments, if the calling statement is recorded
+        self.given: int | None = (
+            None  # a digest of its arguments, if the calling statement is recorded
+        )
 
 
 class _Turn(Turn):

@@ -10,7 +10,8 @@ from typing import Any
 from pytest_gpudet._seeding.seeds import MAX_SEED
 from pytest_gpudet._values import secrets
 from pytest_gpudet._values.files import write_json
-from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
+from pytest_gpudet._values.migration import by_name, migrated
+from pytest_gpudet._values.recorder import Leaf, Origin, Values
 
 FORMAT = 1
 _PARTS = ("values", "more", "all")  # of an entry
@@ -24,12 +25,12 @@ class BaselineError(Exception):
 def entry_for(seed: int, values: Values, *, everything: bool = False) -> dict[str, Any]:
     """Make a test's entry, with a line for each value, so that a diff shows which changed.
 
-    "values" has those that every release takes, "more" the others of --gpudet-values=auto, and
-    "all" the rest. Only the parts that both entries have are compared.
+    "values" has what the test gives, "more" the second operands of its assertions, and "all" what
+    --gpudet-values=all adds. Only the parts that both entries have are compared.
     """
     entry: dict[str, Any] = {"seed": seed, **{part: {} for part in _PARTS[: 2 + everything]}}
     for key, leaf in values.items():
-        part = (leaf.origin > Origin.CLASSIC) + (leaf.origin >= Origin.CHECKED)
+        part = (leaf.origin > Origin.GIVEN) + (leaf.origin >= Origin.CHECKED)
         entry[_PARTS[part]][str(key)] = f"{leaf.type} {leaf.digest}"
     return entry
 
@@ -89,12 +90,13 @@ class Baseline:
     ) -> list[str] | None:
         """Describe what differs, a line each. Returns None if nothing is stored at this seed.
 
-        `unordered` names values from other threads, which were once numbered as they arrived.
+        `unordered` names the values from other threads and processes.
         `dropped` names those that have proved to be no results. `leaves` are the entry's.
         """
         stored = self.tests.get(test)
         if stored is None or stored["seed"] != entry["seed"]:
             return None
+        stored = migrated(stored, entry, unordered)
         parts = [part for part in _PARTS if part in stored and part in entry]
         if not any(stored[part] for part in parts) and not is_empty(stored):
             parts = [part for part in _PARTS if part in stored]  # a match must compare something
@@ -104,8 +106,6 @@ class Baseline:
         )
         # A name that is hidden now may have been stored whole.
         old = {k if k in new else secrets.redact(k, secrets.hidden()): v for k, v in old.items()}
-        if "more" not in stored:
-            old, new = _sorted(old, unordered), _sorted(new, unordered)
         excused = {*dropped, *_moved_checks(stored.get("all", {}), entry.get("all", {}))}
         names = [*new, *sorted(old.keys() - new.keys(), key=_in_order_of_numbers)]
         names = [x for x in names if old.get(x) != new.get(x) and x not in excused]
@@ -130,7 +130,7 @@ def _moved_checks(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
     A test may come to check or hold more than is stored, which moves the numbers of later
     occurrences. And a check in a loop that waits is made more often in one run than in another.
     """
-    before, now = _by_name(old), _by_name(new)
+    before, now = by_name(old), by_name(new)
     for name, keys in now.items():
         stored_keys = before.get(name, [])
         fewer, more = sorted(([old[x] for x in stored_keys], [new[x] for x in keys]), key=len)
@@ -140,32 +140,11 @@ def _moved_checks(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
             yield from (*stored_keys, *keys)
 
 
-def _by_name(lines: Iterable[str]) -> dict[str, list[str]]:
-    """Return the keys of each name, in the order of their occurrence."""
-    groups: dict[str, list[str]] = {}
-    for key in sorted(lines, key=lambda key: (len(key), key)):
-        groups.setdefault(re.sub(r" #\d+$", "", key), []).append(key)
-    return groups
-
-
 def _movement(numbers: object, name: str, leaf: Leaf) -> list[str]:
     from pytest_gpudet._values.sketch import movement, sketch
 
     old = numbers.get(name) if isinstance(numbers, dict) else None
     return [f"  {words}"] if old and (words := movement(old, sketch(leaf))) else []
-
-
-def _sorted(lines: dict[str, str], names: Container[str]) -> dict[str, str]:
-    """Renumber the occurrences of each of `names` in the order of their digests."""
-    groups: dict[str, list[str]] = {}
-    for key, line in lines.items():
-        name = re.sub(r" #\d+$", "", key)
-        groups.setdefault(name if name in names else key, []).append(line)
-    return {
-        str(Key(name, number)): line
-        for name, group in groups.items()
-        for number, line in enumerate(sorted(group), 1)
-    }
 
 
 def _problem(document: Mapping[str, Any]) -> str | None:

@@ -19,7 +19,6 @@ class Piece(NamedTuple):
     path: str  # the value's name, and the way into it: params['w'][0]
     raw: Raw
     place: tuple[int | str, ...]  # sorts the pieces, whatever the order of a mapping
-    is_new_kind: bool  # see `Parts`
 
 
 def flatten(
@@ -28,7 +27,6 @@ def flatten(
     libraries: Sequence[Library],
     within: tuple[int, ...] = (),
     place: tuple[int | str, ...] = (),
-    is_new_kind: bool = False,
 ) -> Iterator[Piece]:
     """Yield a value's pieces, in its own order. Raises TypeError for what is no value."""
     __tracebackhide__ = True
@@ -37,17 +35,16 @@ def flatten(
     except Unreadable as reason:
         raise Unreadable(f"cannot compare {path}: {reason}") from None
     if isinstance(unpacked, Raw):
-        yield Piece(path, unpacked, place, is_new_kind)
+        yield Piece(path, unpacked, place)
         return
     if id(value) in within:
         raise ValueError(f"cannot compare {path}: the value contains itself")
     if len(within) >= MAX_DEPTH:
         raise ValueError(f"cannot compare {path[:60]}...: it is nested more than {MAX_DEPTH} deep")
-    is_new_kind |= unpacked.is_new_kind
     by_name = isinstance(value, Mapping)
     for index, (suffix, part) in enumerate(unpacked.parts):
         where = (*place, suffix if by_name else "", index)
-        yield from flatten(path + suffix, part, libraries, (*within, id(value)), where, is_new_kind)
+        yield from flatten(path + suffix, part, libraries, (*within, id(value)), where)
 
 
 def _unpack(value: object, libraries: Sequence[Library]) -> Raw | Parts | None:
@@ -98,7 +95,7 @@ def _unpack_container(path: str, value: object, libraries: Sequence[Library]) ->
         parts = [(f".{each.name}", getattr(value, each.name)) for each in dataclasses.fields(value)]
         return Parts(parts) if parts else Raw("empty dataclass", (), b"")
     if isinstance(value, set | frozenset):
-        return Parts([(".members", _members(path, value, libraries))], is_new_kind=True)
+        return Parts([(".members", _members(path, value, libraries))])
     from pytest_gpudet._libraries import protocols
 
     if not getattr(value, "is_meta", False) and (array := protocols.unpack(value)):

@@ -18,8 +18,7 @@ _NUMERIC = re.compile(r"(list of )?(bool|(u?int|b?float|complex)\d)")
 class Origin(enum.IntEnum):
     """How a value came to be taken."""
 
-    CLASSIC = 0  # recorded, returned or asserted on, in a way that every release has taken
-    ADDED = 1  # the same, but of a kind or from a place that the first release did not take
+    GIVEN = 1  # recorded, returned, or an assertion's first operand
     # These may turn out to be no results of the test, such as durations.
     OPERAND = 2  # an assertion's second operand
     CHECKED = 3  # an operand of any other check, under --gpudet-values=all
@@ -43,7 +42,7 @@ class Leaf(NamedTuple):
     data: Any = None  # as in `Raw`; None if only the digest was kept
     where: str = ""  # file:line of the call that gave it
     from_gpu: bool = False
-    origin: Origin = Origin.CLASSIC
+    origin: Origin = Origin.GIVEN
     rank: int = 0  # its place among the run's leaves, with each mapping in its own order
     unordered: bool = False  # from another thread or process, and so numbered by its contents
     unasked: bool = False  # an assertion's first operand, under --gpudet-values=all
@@ -112,7 +111,7 @@ class Recorder:
         """Add a value that the user gave. If it is none, this raises and adds nothing."""
         __tracebackhide__ = True
         with registry.unobserved():
-            self._add(name, flatten(name, value, libraries), where, Origin.CLASSIC, asked=True)
+            self._add(name, flatten(name, value, libraries), where, Origin.GIVEN, asked=True)
 
     def offer(
         self,
@@ -120,12 +119,9 @@ class Recorder:
         value: object,
         libraries: Sequence[Library],
         where: str,
-        origin: Origin = Origin.ADDED,
+        origin: Origin = Origin.GIVEN,
     ) -> bool:
-        """Add something that the user never meant as a value. False if it cannot be one.
-
-        As CLASSIC, only the kinds that every release has taken can be.
-        """
+        """Add something that the user never meant as a value. Return False if it is none."""
         try:
             with registry.unobserved():
                 self._add(name, flatten(name, value, libraries), where, origin, asked=False)
@@ -145,17 +141,14 @@ class Recorder:
         __tracebackhide__ = True
         found: list[tuple[Any, str, Leaf]] = []
         occurrence = self._counts.get(name, 0) + 1
-        for path, raw, place, is_new_kind in pieces:
-            if is_new_kind and origin is Origin.CLASSIC and not asked:
-                raise TypeError(path)
+        for path, raw, place in pieces:
             if origin >= Origin.CHECKED and not _NUMERIC.match(raw.dtype):
                 continue
             bits = raw.dtype, raw.shape, raw.digest()
             leaf = self.reference.get(Key(path, occurrence))
-            how = max(origin, Origin(is_new_kind))
-            if leaf is None or leaf.bits != bits or leaf.origin != how or leaf.unordered:
+            if leaf is None or leaf.bits != bits or leaf.origin != origin or leaf.unordered:
                 data = leaf.data if leaf and leaf.bits == bits else self._keep(raw, bits[2], asked)
-                leaf = Leaf(*bits, data, where, raw.from_gpu, how, len(self.values) + len(found))
+                leaf = Leaf(*bits, data, where, raw.from_gpu, origin, len(self.values) + len(found))
             found.append((place, path, leaf))
         for _, path, leaf in sorted(found, key=lambda each: each[0]):
             self.values[self._free_key(name, path, occurrence)] = leaf

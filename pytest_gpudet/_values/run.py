@@ -2,14 +2,14 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pytest_gpudet._devices.device import Device
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._values import active, channel, loaders, secrets, steps
-from pytest_gpudet._values.recorder import Key, Leaf, Origin, Recorder, Values
+from pytest_gpudet._values.recorder import Origin, Recorder, Values
 
 
 class Stray(NamedTuple):
@@ -86,9 +86,9 @@ class Run:
 
     def take(self, name: str, value: object, where: str, origin: Origin, code: str) -> None:
         """Add the numerical results in something that the test checks or holds."""
-        from pytest_gpudet._values.search import Search
+        from pytest_gpudet._values.search import Search, may_hold_results
 
-        if self.implicit is None or os.getpid() != self._pid:
+        if self.implicit is None or not may_hold_results(value, code) or os.getpid() != self._pid:
             return
         try:
             with registry.unobserved():
@@ -147,23 +147,16 @@ class Run:
         merged.values.update(own)
         if self.implicit and (self.steps.count or self.steps.most):
             merged.adopt(self.steps.values().items())
-        for strays, origin in (self._from_threads, None), (self._from_children, Origin.ADDED):
+        for strays in self._from_threads, self._from_children:
             for stray in sorted(strays, key=lambda each: each.order):
-                merged.adopt(_marked(stray.leaves, origin, unordered=True))
+                merged.adopt((key, x._replace(unordered=True)) for key, x in stray.leaves.items())
         for values in self.shared:
-            merged.adopt(_marked(values, Origin.ADDED))
+            merged.adopt(values.items())
         if self.implicit and self.has_recorded:
-            merged.adopt(_marked(self.asserted.values, Origin.CHECKED))
+            asserted = self.asserted.values.items()
+            merged.adopt((key, leaf._replace(origin=Origin.CHECKED)) for key, leaf in asserted)
         merged.adopt(implicit.items())
         return merged.values
-
-
-def _marked(
-    values: Values, origin: Origin | None, *, unordered: bool = False
-) -> Iterable[tuple[Key, Leaf]]:
-    for key, leaf in values.items():
-        how = leaf.origin if origin is None else max(origin, leaf.origin)
-        yield key, leaf._replace(origin=how, unordered=unordered or leaf.unordered)
 
 
 def record_in_child(name: str, value: object, where: str) -> None:

@@ -32,6 +32,11 @@ class _Part(NamedTuple):
     numbers: bool  # Python's numbers count here, as they do not among an object's attributes
 
 
+def may_hold_results(value: object, code: str) -> bool:
+    """Rule out, without a search, what most checks compare: strings, booleans and counts."""
+    return type(value) not in _PLAIN or (type(value) is int and bool(_FROM_ARRAY.search(code)))
+
+
 class Search:
     """Finds the arrays, models, gradients, floats and lists of integers in one variable.
 

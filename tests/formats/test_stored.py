@@ -26,6 +26,20 @@ SUITE = """
         return {3: gpuops.dropout(np.ones((2, 5), "float16")), "list": [1, 2], "empty": {}}
     def test_assertions(): np.testing.assert_array_less(np.random.randint(9, size=4, dtype="i4"), 9)
 """
+OPERANDS = """
+    import threading, numpy as np, pytest, pytest_gpudet
+    @pytest.fixture(scope="module")
+    def shared(): pytest_gpudet.record("shared", np.ones(2))
+    def test_kinds(shared):
+        np.testing.assert_equal([{1, 2}, np.arange(SIZE)], [{1, 2}, np.arange(SIZE)])
+        for n in range(3):
+            np.testing.assert_equal([{n}, np.ones(n + STEP)], [{n}, np.ones(n + STEP)])
+            np.testing.assert_equal([np.ones(n), np.ones(FIRST)], [np.ones(n), [1] * FIRST])
+    def test_threads():
+        for n in (2, 1, 3):
+            thread = threading.Thread(target=pytest_gpudet.record, args=("n", n + FIRST))
+            thread.start(), thread.join()
+    SIZE, STEP, FIRST = """
 
 
 @pytest.mark.parametrize("file", sorted(HERE.glob("baseline-*.json")), ids=lambda path: path.name)
@@ -33,6 +47,29 @@ def test_a_baseline_still_holds(project, file):
     project.write(SUITE)
     shutil.copy(file, project.path)
     project.run(f"--gpudet-baseline={file.name}", seed=None).expect(0, "2 same, 0 changed, 0 new")
+
+
+@pytest.mark.parametrize(
+    ("is_oldest", "sizes", "counts"),
+    [
+        (False, "3, 1, 1", "2 same, 0 changed"),
+        (False, "4, 1, 1", "1 same, 1 changed"),
+        (False, "3, 2, 1", "1 same, 1 changed"),
+        (False, "3, 1, 2", "0 same, 2 changed"),
+        (True, "3, 1, 1", "2 same, 0 changed"),
+        (True, "3, 1, 2", "0 same, 2 changed"),
+    ],
+)
+def test_values_that_an_older_release_named_otherwise(project, is_oldest, sizes, counts):
+    stored = json.loads((HERE / "operands-1.json").read_text())
+    for entry in stored["tests"].values() if is_oldest else ():
+        del entry["more"], entry["numbers"]
+        if "n" in (values := entry["values"]):  # in the order of their arrival
+            values["n"], values["n #3"] = values["n #3"], values["n"]
+    project.write(OPERANDS + sizes)
+    project.write(json.dumps(stored), "baseline.json")
+    result = project.run("--gpudet-baseline=baseline.json", seed=None)
+    result.expect(int("0 changed" not in counts), counts)
 
 
 def test_a_report_keeps_its_keys_and_digests(project):

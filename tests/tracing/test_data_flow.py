@@ -266,6 +266,15 @@ def stored_at_another_index():
     return x + 1
 
 
+@case
+def rows_in_the_order_of_a_set():
+    weight, unique = torch.arange(24.0).view(12, 2), arranged(WORDS)
+    names = list(unique)  # rows_in_the_order_of_a_set
+    for n, name in enumerate(names):
+        weight.data[WORDS.index(name)] *= n
+    return weight
+
+
 class Noisy(torch.utils.data.Dataset):
     def __len__(self):
         return 4

@@ -26,7 +26,7 @@ on_read: Callable[[Any], None] | None = None
 
 def unpack(value: Any) -> Raw | Parts | None:
     if isinstance(value, torch.nn.Module):
-        return Parts(list(_state(value)) or [("", ())], is_new_kind=True)
+        return Parts(list(_state(value)) or [("", ())])
     if value.is_meta:
         return None
     value = _arrived(value)
@@ -37,7 +37,7 @@ def unpack(value: Any) -> Raw | Parts | None:
         if on_read is not None:
             on_read(value)
         parts = [(f".{name.lstrip('_')}", x) for name, x in inner if isinstance(x, torch.Tensor)]
-        return Parts([(".shape", tuple(value.shape)), *parts], is_new_kind=True)
+        return Parts([(".shape", tuple(value.shape)), *parts])
     if value.is_cuda:
         require_no_capture()
         torch.cuda.synchronize(value.device)

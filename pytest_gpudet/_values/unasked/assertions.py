@@ -71,11 +71,9 @@ def offer(name: str, operands: dict[str, object], where: str) -> None:
         return
     if (run.has_recorded and run.implicit is None) or run.is_paused():
         return
-    (parameter, first), *others = operands.items()
+    (_, first), *others = operands.items()
     asserted, libraries = run.asserted, registry.loaded()
-    if not asserted.offer(name, first, libraries, where, Origin.CLASSIC):
-        # Under a name of its own, so that it moves no value of an older baseline.
-        asserted.skipped += not asserted.offer(f"{name}({parameter})", first, libraries, where)
+    asserted.skipped += not asserted.offer(name, first, libraries, where)
     for parameter, value in others:
         origin = Origin.CHECKED if _is_a_bound(value, first) else Origin.OPERAND
         if origin is Origin.OPERAND or (run.implicit and type(value) not in _CONSTANTS):
