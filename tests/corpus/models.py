@@ -2,20 +2,10 @@
 
 import transformers
 
+from tests.corpus.seen.language import SIZES
+
 VOCABULARY = 64
-_SIZES = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
+_SIZES = SIZES | {"vocab_size": VOCABULARY}
 
 
 def tiny(v, model_type, head="AutoModelForCausalLM", **settings):
