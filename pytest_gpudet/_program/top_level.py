@@ -20,6 +20,7 @@ from pytest_gpudet._libraries import registry
 from pytest_gpudet._margins import hooks
 from pytest_gpudet._margins.instrument import instrument
 from pytest_gpudet._patching.callers import frame_owner, nearest
+from pytest_gpudet._patching.finder import FrameFinder
 from pytest_gpudet._patching.ownership import Owner, owner
 from pytest_gpudet._values.run import Run
 from pytest_gpudet._values.unasked.held import take_variables
@@ -101,53 +102,39 @@ class TopLevel:
         return names
 
 
-class _Finder:
-    """A profile function that keeps the frames of one call, and is gone as soon as it can be."""
+class _Finder(FrameFinder):
+    """Keeps the frames of the user's functions that one call enters."""
 
     def __init__(self, top: FrameType, *, is_sure: bool) -> None:
         """`is_sure`: the call is known to reach the user's code, however long that takes."""
         self._top, self._is_sure = top, is_sure
-        self._frames: dict[CodeType, FrameType] = {}
-        self._events_left = sys.maxsize if is_sure else _LAUNCHING
-        self._previous = sys.getprofile()
-        if self._previous is None or callable(self._previous):  # else cProfile is running
-            sys.setprofile(self)
+        super().__init__(sys.maxsize if is_sure else _LAUNCHING)
 
-    def __call__(self, frame: FrameType, event: Any, argument: object) -> None:
-        if self._previous is not None:
-            self._previous(frame, event, argument)
+    def look(self, frame: FrameType, event: str) -> None:
         code = frame.f_code
         if event == "call" and frame_owner(frame) is Owner.USER and self._is_entry(frame):
-            self._frames[code] = frame
+            self.frames[code] = frame
             may_go_on = frame.f_back is not self._top or code.co_freevars
-            self._events_left = _WITHIN if may_go_on else 0
-        elif event == "return" and self._frames.get(code) is frame:
-            self._events_left = _LAUNCHING
+            self.events_left = _WITHIN if may_go_on else 0
+        elif event == "return" and self.frames.get(code) is frame:
+            self.events_left = _LAUNCHING
         elif not registry.import_depth:  # which only the first run has
-            self._events_left -= 1
+            self.events_left -= 1
             if "_dynamo" in code.co_filename and code.co_name in ("compile_wrapper", "_fn"):
-                self._events_left = 0  # `torch.compile` would try to compile us
-        if self._events_left <= 0:
-            sys.setprofile(self._previous)
+                self.events_left = 0  # `torch.compile` would try to compile us
 
     def _is_entry(self, frame: FrameType) -> bool:
         code = frame.f_code
         is_function = code.co_flags & inspect.CO_OPTIMIZED and code.co_name.isidentifier()
-        if not is_function or code.co_flags & inspect.CO_GENERATOR or code in self._frames:
+        if not is_function or code.co_flags & inspect.CO_GENERATOR or code in self.frames:
             return False
         caller = nearest(frame.f_back, Owner.USER)
         if caller is self._top:  # a library calls many methods of a model or a dataset
             return self._is_sure or "." not in code.co_qualname.rpartition("<locals>.")[2]
-        if caller is None or self._frames.get(caller.f_code) is not caller:
+        if caller is None or self.frames.get(caller.f_code) is not caller:
             return False
         wrapped = (caller.f_locals.get(name) for name in caller.f_code.co_freevars)
         return any(code in _codes(each) for each in wrapped)
-
-    def stop(self) -> list[FrameType]:
-        current: object = sys.getprofile()
-        if current is self:
-            sys.setprofile(self._previous)
-        return list(self._frames.values())
 
 
 def _leads_to_own_code(callee: object) -> bool:

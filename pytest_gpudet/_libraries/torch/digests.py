@@ -13,7 +13,6 @@ from pytest_gpudet._libraries.torch.values import has_memory
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _forms: dict[object, "_Form"] = {}
-_spelled = getattr(torch._C.DispatchKeySet, "raw_repr", repr)  # 2.4 has only the slow way
 _CHUNK = 2**22  # words, to bound the scratch memory on a GPU
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -30,7 +29,7 @@ class _Form(NamedTuple):
 def _form(tensor: Any) -> _Form:
     if type(tensor) not in PLAIN_TYPES:
         return _Form()
-    keys = _spelled(torch._C._dispatch_keys(tensor))  # they settle it, and are quick to get
+    keys = torch._C._dispatch_keys(tensor).raw_repr()  # they settle it, and are quick to get
     if (form := _forms.get(keys)) is None:
         plain = (
             tensor.layout == torch.strided

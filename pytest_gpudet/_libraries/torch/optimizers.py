@@ -9,18 +9,18 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim import optimizer as optimizers
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.torch.digests import digest
 from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.training import OptimizerStep, Parameters
-from pytest_gpudet._patching.attributes import Undo
+from pytest_gpudet._patching.attributes import Undo, together
 from pytest_gpudet._patching.callers import own_stack, walk_stack
 from pytest_gpudet._patching.ownership import is_own
 
-_STEP = Optimizer.profile_hook_step(lambda: None).__code__  # of every optimizer's `step`
+_STEP = optimizers.Optimizer.profile_hook_step(lambda: None).__code__  # of every optimizer's `step`
 _FREE_SEARCHES = 8  # heap searches for models; later ones become rarer
 
 
@@ -32,10 +32,20 @@ class _Name(NamedTuple):
 
 def watch(after: Callable[[OptimizerStep], object], wants_names: Callable[[], bool]) -> Undo:
     """Until undone, calls `after` at the end of each step. Names take a search of the heap."""
-    # Keep our hook out of the graph of a step that is being compiled.
-    hook = torch._disable_dynamo(partial(_Watcher.on_step, _Watcher(after, wants_names)))
-    undo: Undo = register_optimizer_step_post_hook(hook).remove
-    return undo
+    return around_steps(None, _Watcher(after, wants_names).on_step)
+
+
+def around_steps(before: Callable[..., None] | None, after: Callable[..., None]) -> Undo:
+    """Until undone, call these with the optimizer, the arguments and the keywords of each step."""
+
+    def register(add: Callable[..., Any], hook: Callable[..., None]) -> Any:
+        # Keep our hook out of the graph of a step that is being compiled.
+        return add(torch._disable_dynamo(partial(hook))).remove
+
+    return together(
+        None if before is None else register(optimizers.register_optimizer_step_pre_hook, before),
+        register(optimizers.register_optimizer_step_post_hook, after),
+    )
 
 
 class _Watcher:

@@ -4,13 +4,13 @@ import dis
 import functools
 import inspect
 import linecache
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
 from pytest_gpudet._libraries import problems
+from pytest_gpudet._patching.finder import FrameFinder
 from pytest_gpudet._values import active
 from pytest_gpudet._values.recorder import Origin
 from pytest_gpudet._values.unasked.assertions import wrapped
@@ -26,33 +26,31 @@ def holding(
     return wrapped(test, lambda: _taking_variables(code, name, shared), lambda result: result)
 
 
+class _TestFinder(FrameFinder):
+    """Finds the function that has the test's name, or else the innermost that it wraps."""
+
+    def __init__(self, code: CodeType | None, name: str) -> None:
+        self._code, self._name = code, name
+        super().__init__(_MOST_EVENTS)
+
+    def look(self, frame: FrameType, event: str) -> None:
+        self.events_left -= 1
+        if event == "call" and (frame.f_code is self._code or frame.f_code.co_name == self._name):
+            self.frames = {frame.f_code: frame}
+            self.events_left = 0 if frame.f_code.co_name == self._name else self.events_left
+
+
 @contextmanager
 def _taking_variables(
     code: CodeType | None, name: str, shared: Mapping[str, object]
 ) -> Iterator[None]:
-    """A frame that is kept keeps its variables. A profile function finds it, and is gone at once,
-    so the test runs at full speed, and debuggers and coverage keep their trace function."""
     __tracebackhide__ = True
-    previous, frames, events = sys.getprofile(), list[FrameType](), iter(range(_MOST_EVENTS))
-    if previous is not None and not callable(previous):
+    if (finder := _TestFinder(code, name)).is_blocked:
         problems.listener("gpudet cannot see a test's variables while a profiler is running.")
-        yield
-        return
-
-    def find(frame: FrameType, event: str, argument: object) -> None:
-        if event == "call" and (frame.f_code is code or frame.f_code.co_name == name):
-            frames[:] = [frame]
-        if (frames and frames[0].f_code.co_name == name) or next(events, None) is None:
-            sys.setprofile(previous)
-
-    sys.setprofile(find)
     try:
         yield
     finally:
-        if sys.getprofile() is find:
-            sys.setprofile(previous)
-        if frames:
-            frame = frames.pop()
+        for frame in finder.stop():
             take_variables(frame.f_locals, frame.f_code, shared)
 
 

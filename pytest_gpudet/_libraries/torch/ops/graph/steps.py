@@ -3,12 +3,10 @@
 import itertools
 import sys
 import weakref
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch.optim import optimizer as optimizers
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pytest_gpudet._libraries import registry
@@ -16,7 +14,7 @@ from pytest_gpudet._libraries.nodes import NodeLog, Update
 from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.torch.ops.graph.escapes import Escapes, caller_place
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
-from pytest_gpudet._libraries.torch.optimizers import steps_in_progress
+from pytest_gpudet._libraries.torch.optimizers import around_steps, steps_in_progress
 from pytest_gpudet._patching.attributes import Undo, together
 from pytest_gpudet._patching.callers import call_for_user
 from pytest_gpudet._patching.functions import patch
@@ -38,13 +36,10 @@ class Steps:
         self._unclipped = WeakIdKeyDictionary()
 
     def watch(self) -> Undo:
-        def hook(work: Callable[..., None]) -> Callable[..., None]:
-            return partial(self._escapes.aside, work)
-
-        before = optimizers.register_optimizer_step_pre_hook(hook(self._before))
-        after = optimizers.register_optimizer_step_post_hook(hook(self._after))
+        aside = self._escapes.aside
+        hooks = around_steps(partial(aside, self._before), partial(aside, self._after))
         clipping = patch(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", self._clip)
-        return together(before.remove, after.remove, clipping)
+        return together(hooks, clipping)
 
     def _clip(self, frame: object, real: Any, parameters: Any, norm: Any, *rest: Any) -> Any:
         """Clipping hides a wrong scale, so the gradients that it is given count too."""
