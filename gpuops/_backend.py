@@ -21,7 +21,7 @@ class Mask(NamedTuple):
 
 
 class Cell(enum.IntEnum):
-    """The kinds of recurrent cell, numbered as in _cuda/gates.cuh."""
+    """The kinds of recurrent cell, numbered as in _cuda/headers/gates.cuh."""
 
     TANH = 0
     RELU = 1

@@ -25,7 +25,8 @@ def source(file: str) -> str:
         if name in seen:
             return ""
         seen.add(name)
-        text = resources.files(__package__).joinpath(name).read_text("utf-8")
+        folder = "headers" if name.endswith(".cuh") else "kernels"
+        text = (resources.files(__package__) / folder / name).read_text("utf-8")
         return re.sub(r'^#include "(.+)"$', lambda match: read(match[1]), text, flags=re.M)
 
     return read(file)

@@ -1,4 +1,4 @@
-"""exp, sigmoid and tanh from exactly rounded operations. _cuda/activations.cuh has the same.
+"""exp, sigmoid and tanh from exactly rounded operations. activations.cuh has the same.
 
 NumPy's own results vary with the CPU. Callers silence floating-point warnings.
 """

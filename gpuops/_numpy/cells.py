@@ -1,4 +1,4 @@
-"""The time steps of each cell. _cuda/gates.cuh has the same operations in the same order."""
+"""The time steps of each cell. gates.cuh has the same operations in the same order."""
 
 import numpy as np
 

@@ -30,7 +30,7 @@ from pytest_gpudet._runs.serialize import Request
 from pytest_gpudet._runs.trials import Halt, Process, Trial
 from pytest_gpudet._seeding.seeds import hash_seed
 from pytest_gpudet._values import secrets
-from pytest_gpudet._values.replicas import Drift
+from pytest_gpudet._values.training.replicas import Drift
 
 _PHASES: tuple[Literal["setup", "call", "teardown"], ...] = ("setup", "call", "teardown")
 

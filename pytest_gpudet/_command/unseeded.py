@@ -16,7 +16,7 @@ from pytest_gpudet._libraries import problems
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.trials import Halt, Trial
-from pytest_gpudet._values.steps import first_difference
+from pytest_gpudet._values.training.steps import first_difference
 
 _SEEDERS = {
     "torch": "torch.manual_seed",

@@ -9,8 +9,8 @@ from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._devices.device import Device
 from pytest_gpudet._processes.imports import Import
 from pytest_gpudet._runs.trials import Process, Trial
-from pytest_gpudet._values.replicas import Drift
 from pytest_gpudet._values.run import Run
+from pytest_gpudet._values.training.replicas import Drift
 
 
 class Launch(NamedTuple):

@@ -27,9 +27,10 @@ from pytest_gpudet._program.top_level import TopLevel
 from pytest_gpudet._program.unwatched import Unwatched
 from pytest_gpudet._runs.scope import trial_scope
 from pytest_gpudet._seeding.generators import WatchedSeeding, positions
-from pytest_gpudet._values import channel, checks, loaders, secrets
+from pytest_gpudet._values import channel, checks, secrets
 from pytest_gpudet._values.frames import digest_of_operands
 from pytest_gpudet._values.run import Run
+from pytest_gpudet._values.training import loaders
 from pytest_gpudet._values.unasked import assertions
 from pytest_gpudet._values.unasked.held import take_variables
 

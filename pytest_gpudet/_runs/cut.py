@@ -7,7 +7,7 @@ from dataclasses import replace
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.trials import FreshRunner, Halt, Process, Runner, Trial
-from pytest_gpudet._values.steps import up_to
+from pytest_gpudet._values.training.steps import up_to
 
 
 class Cut:

@@ -10,7 +10,7 @@ from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._runs.trials import FreshRunner, Halt, Process, Runner, Trial
 from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
-from pytest_gpudet._values.steps import first_difference
+from pytest_gpudet._values.training.steps import first_difference
 
 if TYPE_CHECKING:
     from pytest_gpudet._runs.noise_experiments import NoiseExperiments

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from pytest_gpudet._devices.device import Device
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._patching.callers import Place
-from pytest_gpudet._values import active, channel, loaders, secrets, steps
+from pytest_gpudet._values import active, channel, secrets
 from pytest_gpudet._values.recorder import Origin, Recorder, Values
+from pytest_gpudet._values.training import loaders, steps
 
 
 class Stray(NamedTuple):
@@ -86,7 +87,7 @@ class Run:
 
     def take(self, name: str, value: object, where: str, origin: Origin, code: str) -> None:
         """Add the numerical results in something that the test checks or holds."""
-        from pytest_gpudet._values.search import Search, may_hold_results
+        from pytest_gpudet._values.unasked.search import Search, may_hold_results
 
         if self.implicit is None or not may_hold_results(value, code) or os.getpid() != self._pid:
             return

@@ -15,8 +15,8 @@ from pytest_gpudet._program import training
 from pytest_gpudet._program.ending import LastStep
 from pytest_gpudet._report import differences
 from pytest_gpudet._values.difference import compare
-from pytest_gpudet._values.replicas import Drift, Replicas
 from pytest_gpudet._values.run import Run
+from pytest_gpudet._values.training.replicas import Drift, Replicas
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from pytest_gpudet._libraries.optax import Optax
+from pytest_gpudet._libraries.ecosystem.optax import Optax
 
 jax, optax = pytest.importorskip("jax"), pytest.importorskip("optax")
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from . import arguments, curand, driver, runtime
+from . import arguments
+from .api import curand, driver, runtime
 from .bridge import redirect, refusal
 
 

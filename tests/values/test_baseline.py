@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpudet._values.baseline import Baseline, BaselineError
+from pytest_gpudet._values.baselines.baseline import Baseline, BaselineError
 from pytest_gpudet._values.files import write_json
 
 seeds = st.integers(0, 2**32 - 1)

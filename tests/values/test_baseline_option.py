@@ -89,7 +89,7 @@ def test_two_updates_at_once_keep_both_entries(project):
     project.write(
         """
         import pathlib, time
-        from pytest_gpudet._values.baseline import Baseline
+        from pytest_gpudet._values.baselines.baseline import Baseline
         write = Baseline.write
         def write_slowly(self, path):
             pathlib.Path("writing").touch(); time.sleep(2); write(self, path)

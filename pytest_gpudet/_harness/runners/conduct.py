@@ -21,7 +21,7 @@ from pytest_gpudet._runs.repeats import sweep
 from pytest_gpudet._runs.stall_guard import StallGuard
 from pytest_gpudet._runs.trials import Halt, Runner, Trial
 from pytest_gpudet._values.parameters import has_iterator
-from pytest_gpudet._values.steps import first_difference
+from pytest_gpudet._values.training.steps import first_difference
 
 if TYPE_CHECKING:
     from pytest_gpudet._comparing.parting import Parting

@@ -20,10 +20,11 @@ from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._runs.scope import trial_scope
 from pytest_gpudet._runs.trials import Halt, Trial
-from pytest_gpudet._values import checks, loaders
+from pytest_gpudet._values import checks
 from pytest_gpudet._values.frames import digest_of_operands, release_frames
 from pytest_gpudet._values.parameters import keep_contents
 from pytest_gpudet._values.run import Run
+from pytest_gpudet._values.training import loaders
 from pytest_gpudet._values.unasked import assertions
 
 _NOTHING = nullcontext()

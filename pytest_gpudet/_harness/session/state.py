@@ -33,7 +33,7 @@ from pytest_gpudet._values import secrets
 if TYPE_CHECKING:
     from pytest_gpudet._harness.session.devices import Devices
     from pytest_gpudet._harness.session.inquiries import Inquiries
-    from pytest_gpudet._values.baseline import Baseline
+    from pytest_gpudet._values.baselines.baseline import Baseline
 
 _LAST_SEED = "gpudet/seed"
 _Node = pytest.Module | pytest.Item
@@ -288,7 +288,7 @@ class Session:
     def _read_baseline(self) -> "Baseline | None":
         if (path := self._existing("baseline")) is None:
             return None
-        from pytest_gpudet._values.baseline import Baseline, BaselineError
+        from pytest_gpudet._values.baselines.baseline import Baseline, BaselineError
 
         try:
             return Baseline.read(path)

@@ -4,7 +4,7 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
-from .. import runtime
+from ..api import runtime
 from ..machine import machine
 from ..memory import HOST
 from . import memory, streams

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import runtime
+from ..api import runtime
 from ..machine import machine
 from ..memory import HOST
 from ..streams import Mark

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .. import runtime
+from ..api import runtime
 from ..capture import GLOBAL, RELAXED, THREAD_LOCAL
 from ..machine import machine
 from .calls import cuda_call, device_guard

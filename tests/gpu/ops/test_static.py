@@ -10,7 +10,7 @@ from cupy_backends.cuda.libs import nvrtc
 
 from gpuops._cuda import launch
 
-FILES = sorted(f.name for f in resources.files("gpuops._cuda").iterdir() if f.name.endswith(".cu"))
+FILES = sorted(each.name for each in (resources.files("gpuops._cuda") / "kernels").iterdir())
 ADDED_BY_CUPY = ("-ftz=true", "--device-as-default-execution-space")
 FORBIDDEN = {
     "a float atomic": r"\b(atom|red)\.\S*\.b?f\d+\S*",

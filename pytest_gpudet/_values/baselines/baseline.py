@@ -9,8 +9,8 @@ from typing import Any
 
 from pytest_gpudet._seeding.seeds import MAX_SEED
 from pytest_gpudet._values import secrets
+from pytest_gpudet._values.baselines.migration import by_name, migrated
 from pytest_gpudet._values.files import write_json
-from pytest_gpudet._values.migration import by_name, migrated
 from pytest_gpudet._values.recorder import Leaf, Origin, Values
 
 FORMAT = 1
@@ -37,7 +37,7 @@ def entry_for(seed: int, values: Values, *, everything: bool = False) -> dict[st
 
 def with_numbers(entry: Mapping[str, Any], values: Values) -> dict[str, Any]:
     """Add sketches to an entry that is to be stored. They only serve to describe a mismatch."""
-    from pytest_gpudet._values.sketch import sketch
+    from pytest_gpudet._values.baselines.sketch import sketch
 
     return {**entry, "numbers": {str(k): x for k, leaf in values.items() if (x := sketch(leaf))}}
 
@@ -141,7 +141,7 @@ def _moved_checks(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
 
 
 def _movement(numbers: object, name: str, leaf: Leaf) -> list[str]:
-    from pytest_gpudet._values.sketch import movement, sketch
+    from pytest_gpudet._values.baselines.sketch import movement, sketch
 
     old = numbers.get(name) if isinstance(numbers, dict) else None
     return [f"  {words}"] if old and (words := movement(old, sketch(leaf))) else []

@@ -13,7 +13,7 @@ torch = pytest.importorskip("torch")
 
 import gpuops.torch as ours  # noqa: E402
 from gpuops.torch import _bridge  # noqa: E402
-from tests.gpu.cpu_tensors_as_cuda import cpu_tensors_as_cuda  # noqa: E402
+from tests.gpu.ops.cpu_tensors_as_cuda import cpu_tensors_as_cuda  # noqa: E402
 from tests.gpuops import tensors  # noqa: E402
 
 # A CUDA build of PyTorch finds no real driver on the simulator.

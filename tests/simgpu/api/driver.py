@@ -2,9 +2,9 @@
 
 import ctypes
 
-from .errors import Status, Unsupported, cuda_error
-from .kernels import Kernel, Module
-from .machine import Activity, machine
+from ..errors import Status, Unsupported, cuda_error
+from ..kernels import Kernel, Module
+from ..machine import Activity, machine
 
 
 def moduleLoadData(image: bytes) -> int:

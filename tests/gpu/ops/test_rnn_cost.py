@@ -6,7 +6,7 @@ import pytest
 
 from gpuops._cuda import cells, launch
 from tests import simgpu
-from tests.gpu.test_static import compiled
+from tests.gpu.ops.test_static import compiled
 from tests.gpuops.networks import KINDS, arguments, build, each, results
 
 needs_the_simulator = pytest.mark.skipif(not simgpu.simulated(), reason="needs the simulator")

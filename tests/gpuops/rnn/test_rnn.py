@@ -180,7 +180,7 @@ def test_a_copy_is_equal_and_independent(clone):
 
 
 def test_networks_pickled_by_the_first_release_open_and_run():
-    stored = pickle.loads((Path(__file__).parents[1] / "formats/networks-1.pickle").read_bytes())
+    stored = pickle.loads((Path(__file__).parents[2] / "formats/networks-1.pickle").read_bytes())
     shared = {"generator": gpuops.Generator(5)}
     built = [
         gpuops.RNN(2, 3, nonlinearity="relu", bias=False, **shared),

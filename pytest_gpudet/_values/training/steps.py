@@ -9,7 +9,7 @@ from pytest_gpudet._libraries.ops import resolved
 from pytest_gpudet._libraries.training import OptimizerStep, Parameters
 from pytest_gpudet._values import channel
 from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
-from pytest_gpudet._values.replicas import Replicas
+from pytest_gpudet._values.training.replicas import Replicas
 
 TOPIC = "step"
 _Shared = TypeVar("_Shared")

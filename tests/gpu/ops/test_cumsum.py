@@ -7,7 +7,7 @@ import pytest
 import gpuops
 from gpuops._cuda import cumsum, launch
 from pytest_gpudet import assert_same_bits, deterministic
-from tests.gpu.test_index_add import no_pool  # noqa: F401
+from tests.gpu.ops.test_index_add import no_pool  # noqa: F401
 from tests.gpuops.networks import DTYPES, one_nan
 from tests.gpuops.sums import special_columns
 

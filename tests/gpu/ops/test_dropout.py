@@ -12,7 +12,7 @@ from gpuops._cuda import launch
 from gpuops._cuda.dropout import _kernel, _merged_axes, _reciprocal
 from pytest_gpudet import assert_no_draws, assert_respects_seed, assert_same_bits, deterministic
 from tests.gpu import kernels
-from tests.gpu.test_static import compiled
+from tests.gpu.ops.test_static import compiled
 
 # Both halves of the key and of the call count are in use.
 STATE = (0xDEADBEEF_01234567, 2**40 + 5)

@@ -4,8 +4,8 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from .bridge import exclusive
-from .machine import machine
+from ..bridge import exclusive
+from ..machine import machine
 
 _ITEM_SIZES = {
     **dict.fromkeys(["", "Uniform", "Normal", "LogNormal", "Poisson"], 4),

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from .capture import GLOBAL, Capture
-from .errors import Status, Unsupported, cuda_error, cupy_runtime
-from .kernels import MAX_SHARED, MAX_THREADS
-from .machine import Activity, machine
-from .memory import CAPACITY, HOST
-from .streams import Mark, Stream
+from ..capture import GLOBAL, Capture
+from ..errors import Status, Unsupported, cuda_error, cupy_runtime
+from ..kernels import MAX_SHARED, MAX_THREADS
+from ..machine import Activity, machine
+from ..memory import CAPACITY, HOST
+from ..streams import Mark, Stream
 
 CLOCK_KHZ = 1_000_000
 _NON_BLOCKING = 1

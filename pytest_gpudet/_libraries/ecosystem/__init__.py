@@ -1,0 +1,1 @@
+"""Adapters for the libraries that build on an array library."""

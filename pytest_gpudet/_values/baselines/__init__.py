@@ -1,0 +1,1 @@
+"""Digests in a committed file, and how far a value has moved from them."""

@@ -1,0 +1,1 @@
+"""The plugin with PyTorch and JAX on a GPU."""
