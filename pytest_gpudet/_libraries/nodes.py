@@ -30,6 +30,7 @@ Role: TypeAlias = Literal[
     "shard",
     "unseen",
     "tie",
+    "detach",
     "statement",
     "variable",
     "argument",
@@ -47,6 +48,7 @@ Role: TypeAlias = Literal[
 - sent, received: a rank gives it to a collective, or gets it from one.
 - shard: a rank's part of a DTensor, at its place in an array of the whole shape.
 - unseen: its memory was written by code that shows no ops, such as a C extension.
+- detach: the user has cut it off from backward. It has no value, and nothing reads it.
 - tie: rounding decided a choice that the exact values could not follow. It has no value.
 - statement, variable, argument, returned, result: only diagnosis has these. `variables.py` in
   `_recording/` describes them.

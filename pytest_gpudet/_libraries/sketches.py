@@ -51,26 +51,30 @@ def summarize(raw: Raw | None, exact: Any = None, *, is_wide: bool = True) -> Su
     """
     if raw is None:
         return None
-    real, error = sketch(raw), 0.0
-    if (elements := elements_of(raw)) is None or not (is_wide or exact is not None):
-        return Summary(raw.dtype, raw.shape, digest_of(raw), real, real)
-    if exact is None:
-        with np.errstate(invalid="ignore"):  # unwritten memory may hold signalling NaNs
-            exact = floats(elements, raw.dtype).astype(np.float64, copy=False)
-    else:
-        step = len(exact) // SAMPLES | 1
-        error = mean_error(floats(elements[::step], raw.dtype), exact[::step])
-    rows = NO_ROWS
-    if len(exact) and raw.shape and significand_bits(raw.dtype):
-        with np.errstate(all="ignore"):
-            rows = row_keys(exact.reshape(-1, raw.shape[-1]) @ row_weights(raw.shape[-1]))
-    wide = _sketch(exact, "", largest(raw.dtype))
-    return Summary(raw.dtype, raw.shape, digest_of(raw), real, wide, error, rows)
+    dtype, shape, digest, elements = raw.dtype, raw.shape, digest_of(raw), elements_of(raw)
+    if elements is None:
+        return Summary(dtype, shape, digest, UNKNOWN, UNKNOWN)
+    kind, limit, error, rows = element_type(dtype), largest(dtype), 0.0, NO_ROWS
+    with np.errstate(all="ignore"):  # unwritten memory may hold signalling NaNs
+        if len(elements) <= WIDTH:
+            elements, kind = floats(elements, kind).astype(np.float64, copy=False), ""
+        real = wide = _sketch(elements, kind, limit)
+        if exact is not None:
+            step = len(exact) // SAMPLES | 1
+            error = mean_error(floats(elements[::step], kind), exact[::step])
+        elif is_wide:
+            exact = floats(elements, kind).astype(np.float64, copy=False)
+        if exact is not None and exact is not elements:
+            wide = _sketch(exact, "", limit)
+        if exact is not None and len(exact) and shape and significand_bits(dtype):
+            # A row at a time, since BLAS would start its threads for a matrix.
+            rows = row_keys((exact.reshape(-1, 1, shape[-1]) @ row_weights(shape[-1])).ravel())
+    return Summary(dtype, shape, digest, real, wide, error, rows)
 
 
 def mean_error(real: Any, exact: Any) -> float:
-    with np.errstate(all="ignore"):
-        error = float(np.abs(real - exact).sum() / np.abs(exact).sum())
+    """The caller silences NumPy's warnings."""
+    error = float(np.add.reduce(np.abs(real - exact)) / np.add.reduce(np.abs(exact)))
     return error if error == error else 0.0
 
 
@@ -82,11 +86,13 @@ def row_keys(projections: Any) -> Any:
     return keys
 
 
+@functools.cache
 def element_type(dtype: str) -> str:
     """Returns the dtype of an array, or that of the numbers in a list."""
     return dtype.rpartition(" ")[2]
 
 
+@functools.cache
 def largest(dtype: str) -> float:
     """Returns the magnitude from which a number stands for infinity, as a mask's minimum does."""
     return _LARGEST.get(element_type(dtype), 1e37)
@@ -152,9 +158,10 @@ def _ones(dtype: Any) -> Any:
     return np.ones(WIDTH, dtype)
 
 
-@functools.lru_cache(maxsize=256)
-def _for_short(count: int) -> Any:
-    return np.vstack([np.zeros((2, count)), np.ones(count), column_weights()[:, :count]])
+@functools.cache
+def _for_short() -> Any:
+    """Returns the weights of each column of a sketch, for an array of up to `WIDTH` elements."""
+    return np.vstack([np.zeros((2, WIDTH)), np.ones(WIDTH), column_weights()])
 
 
 @functools.cache
@@ -174,19 +181,19 @@ def sketch(raw: Raw) -> Any:
     """Returns `COLUMNS` numbers. The norm is NaN if the elements are not numbers."""
     if (elements := elements_of(raw)) is None:
         return UNKNOWN
-    return _sketch(elements, element_type(raw.dtype), largest(raw.dtype))
+    with np.errstate(all="ignore"):
+        return _sketch(elements, element_type(raw.dtype), largest(raw.dtype))
 
 
 def _sketch(elements: Any, dtype: str, largest: float) -> Any:
     if len(elements) <= WIDTH:
         numbers = floats(elements, dtype).astype(np.float64, copy=False)
-        squares = float(np.vdot(numbers, numbers))  # unlike `dot`, it never warns
+        squares = float(numbers.dot(numbers))
         if squares < largest * largest:
-            out = np.dot(_for_short(len(numbers)), numbers)
+            out = _for_short()[:, : len(numbers)] @ numbers
             out[LENGTH] = math.sqrt(squares)
             return out
-    with np.errstate(all="ignore"):
-        return _sketch_long(elements, dtype, largest)
+    return _sketch_long(elements, dtype, largest)
 
 
 def floats(elements: Any, dtype: str) -> Any:
@@ -217,7 +224,9 @@ def _sketch_long(elements: Any, dtype: str, largest: float) -> Any:
 
 def from_folded(squares: float, odd: float, total: float, folded: Any) -> Any:
     """Finishes a sketch from the weighted sum of an array's rows of `WIDTH` elements."""
-    return np.concatenate([(math.sqrt(squares), odd % 2**24, total), column_weights() @ folded])
+    found = _for_short().dot(folded)
+    found[:FIRST_SUM] = math.sqrt(squares), odd % 2**24, total
+    return found
 
 
 def _fold(numbers: Any, block: int, folded: Any) -> float:
@@ -240,9 +249,12 @@ def _fold(numbers: Any, block: int, folded: Any) -> float:
 
 
 def _squares(numbers: Any) -> float:
-    if numbers.dtype.char == "f":
-        return float(np.vdot(numbers, numbers))
-    return float(np.einsum("i,i", numbers, numbers))  # BLAS would start its threads for this
+    """Sums float64 a row at a time, since BLAS would start its threads for a long vector."""
+    if numbers.dtype.char == "f" or len(numbers) <= 8 * WIDTH:
+        return float(numbers.dot(numbers))
+    count = len(numbers) // WIDTH
+    rows, rest = numbers[: count * WIDTH].reshape(count, 1, WIDTH), numbers[count * WIDTH :]
+    return float(np.add.reduce(rows @ rows.swapaxes(1, 2), None) + rest.dot(rest))
 
 
 def gaps(one: Any, other: Any) -> Any:

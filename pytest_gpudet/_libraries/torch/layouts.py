@@ -50,6 +50,16 @@ def raw_of(tensor: Any) -> Raw | None:
     return Raw(dtype_name(tensor.dtype), tuple(tensor.shape), memory, borrowed=True)
 
 
+def raw_storage(tensor: Any, dtype: Any) -> Raw | None:
+    """Returns all of a tensor's storage, if that is PyTorch's own memory on the host."""
+    storage = tensor.untyped_storage()
+    if not (tensor.is_cpu and storage.resizable()):
+        return None
+    memory = _bytes(storage.nbytes()).from_address(storage.data_ptr())
+    memory.owner = storage
+    return Raw(dtype_name(dtype), (), memory, True)
+
+
 @functools.lru_cache(maxsize=1024)
 def _bytes(count: int) -> Any:
     return type("Bytes", (ctypes.c_char * count,), {})  # a subclass, which can hold the tensor

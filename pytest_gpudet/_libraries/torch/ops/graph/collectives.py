@@ -18,7 +18,7 @@ from pytest_gpudet._libraries.nodes import EXCHANGE, NodeLog, Site
 from pytest_gpudet._libraries.torch import ranks
 from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, tensors
-from pytest_gpudet._libraries.torch.ops.graph.escapes import unobserved
+from pytest_gpudet._libraries.torch.ops.graph.escapes import Unobserved
 from pytest_gpudet._libraries.torch.ops.graph.memories import Arrival, Memories
 from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, spans_storage
 from pytest_gpudet._libraries.torch.ops.graph.summaries import is_readable
@@ -74,7 +74,7 @@ class Collectives:
         def finish(result: Any) -> None:
             is_new = is_functional and not _BETWEEN_TWO.search(name)
             new = [x for x in tensors(result) if is_new and all(x is not y for y in targets)]
-            with unobserved():
+            with Unobserved():
                 for tensor, value in zip(new, exact, strict=False):
                     self._memories.set_exact(tensor, value)
                 if is_exchanged and not all(map(spans_storage, targets)):

@@ -2,8 +2,7 @@
 
 import struct
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -28,22 +27,30 @@ from pytest_gpudet._libraries.torch.ops.graph.summaries import (
 )
 from pytest_gpudet._libraries.torch.ops.places import module_of
 from pytest_gpudet._patching.attributes import Undo, replace, together
-from pytest_gpudet._patching.callers import Place, own_stack
+from pytest_gpudet._patching.callers import Place, call_for_user, frame_owner, own_stack
 from pytest_gpudet._patching.functions import patch
+from pytest_gpudet._patching.ownership import Owner
 
 _MOST_NUMBERS = 256  # of a tensor that becomes a list, each of which then gets a node
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+class Unobserved:
     """Keeps our own ops from dispatch modes, from subclasses and from autograd."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        was_enabled = torch.is_grad_enabled()
+
+    __slots__ = ("_dispatch", "_function", "_had_grad")
+
+    def __enter__(self) -> None:
+        self._dispatch = torch._C._DisableTorchDispatch()
+        self._function = torch._C.DisableTorchFunction()
+        self._dispatch.__enter__()
+        self._function.__enter__()
+        self._had_grad = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)
-        try:
-            yield
-        finally:
-            torch._C._set_grad_enabled(was_enabled)
+
+    def __exit__(self, *exception: object) -> None:
+        torch._C._set_grad_enabled(self._had_grad)
+        self._function.__exit__(None, None, None)
+        self._dispatch.__exit__(None, None, None)
 
 
 def caller_place() -> Place:
@@ -63,6 +70,7 @@ class Escapes:
             replace(values, "on_read", lambda tensor: self.aside(self._take, tensor)),
             patch(torch.Tensor, "tolist", self._tolist),
             patch(torch.Tensor, "numpy", self._numpy),
+            patch(torch.Tensor, "detach", self._detach),
         )
 
     def aside(self, work: Callable[..., Any], *arguments: object) -> Any:
@@ -73,7 +81,7 @@ class Escapes:
         if script_tracer := torch._C._get_tracing_state():
             torch._C._set_tracing_state(None)  # `torch.jit.trace` would record our work too
         try:
-            with unobserved():
+            with Unobserved():
                 return work(*arguments)
         except Exception as error:
             self._log.hidden_by.add(UNFOLLOWED)
@@ -114,20 +122,17 @@ class Escapes:
         self._log.note_whole(digest_of(local.cpu()) or 0, node, summary, elements)
 
     def _look_up(self, value: Any, place: Place) -> int | None:
-        def read() -> int | None:
-            is_known = (tensor := plain(value)) is not None and not torch.nn.parameter.is_lazy(
-                value
-            )
-            if (
-                not is_known
-                or self._memories.of(tensor).arrival
-                or self._memories.is_unwritten(value)
-            ):
-                return None
-            return self._memories.read(value, place)[0][0]
-
-        node: int | None = self.aside(read) if isinstance(value, torch.Tensor) else None
+        is_tensor = isinstance(value, torch.Tensor)
+        node: int | None = self.aside(self._find, value, place) if is_tensor else None
         return node
+
+    def _find(self, given: Any, place: Place) -> int | None:
+        """Returns the node that a tensor's memory holds, if it is complete."""
+        if (tensor := plain(given)) is None or torch.nn.parameter.is_lazy(given):
+            return None
+        if self._memories.of(tensor).arrival or self._memories.is_unwritten(given):
+            return None
+        return self._memories.read(given, place)[0][0]
 
     def _take(self, given: Any) -> None:
         """Notes a tensor that is taken as a value, so that its bits lead back to its node."""
@@ -157,12 +162,24 @@ class Escapes:
         self.aside(self._leave, tensor, caller_place())
         return found
 
+    def _detach(self, frame: FrameType, real: Any, tensor: Any) -> Any:
+        """Notes where the user cuts the way back, since a run then lacks a part of its backward."""
+        __tracebackhide__ = True
+        if tensor.requires_grad and torch.is_grad_enabled() and frame_owner(frame) is Owner.USER:
+            self.aside(self._add_detach, tensor, caller_place())
+        return call_for_user(real, (tensor,))
+
+    def _add_detach(self, tensor: Any, place: Place) -> None:
+        if (node := self._find(tensor, place)) is not None:
+            site = Site(place._replace(op="aten.detach", phase="forward"), "detach")
+            self._log.add(site, None, [(node, 0)])
+
     def _tolist(self, frame: FrameType, real: Any, tensor: Any) -> Any:
         __tracebackhide__ = True
         found = real(tensor)
         exact = self.aside(self._leave, tensor, place := caller_place())
         if exact is not None and self._log.plan.steers:
-            with unobserved():
+            with Unobserved():
                 return real(exact)
         if exact is not None and tensor.is_floating_point() and exact.numel() <= _MOST_NUMBERS:
             self.aside(self._add_numbers, tensor, exact, place)

@@ -63,7 +63,8 @@ class Exact:
                 has_floats = any(is_float(each.dtype) for each in call.tensors)
                 copies = self._kernels.copies(call) if has_floats else None
                 return partial(self._guarded, self._of_kernel, call, copies)
-            for each in written if has_rounded else ():
+            is_drawn = call.kind.overwrites and call.kind.draws  # so the real value will be exact
+            for each in written if has_rounded and not is_drawn else ():
                 self._memories.writable_shadow(each)
         except Exception as error:
             self._note_failure(error)

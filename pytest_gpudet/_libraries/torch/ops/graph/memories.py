@@ -18,8 +18,14 @@ from pytest_gpudet._libraries.nodes import (
     NodeLog,
     Site,
 )
-from pytest_gpudet._libraries.sketches import Summary
-from pytest_gpudet._libraries.torch.layouts import Layout, layout_of, plain, view_digest
+from pytest_gpudet._libraries.sketches import Summary, digest_of
+from pytest_gpudet._libraries.torch.layouts import (
+    Layout,
+    layout_of,
+    plain,
+    raw_storage,
+    view_digest,
+)
 from pytest_gpudet._libraries.torch.ops.graph import summaries
 from pytest_gpudet._libraries.torch.ops.graph.shadows import (
     Shadow,
@@ -111,14 +117,14 @@ class Memories:
 
     def set_exact(self, tensor: Any, exact: Any) -> None:
         """Gives a tensor an exact value that nothing else holds. None stands for its real one."""
-        memory, is_whole = self.of(tensor), spans_storage(tensor)
-        if exact is None and (is_whole or memory.shadow is None):
+        memory = self.of(tensor)
+        if exact is None and (memory.shadow is None or spans_storage(tensor)):
             memory.shadow = None
         elif exact is None:
             self.writable_shadow(tensor).view(tensor).copy_(tensor)
         elif memory.shadow and memory.shadow.contents.untyped_storage() is exact.untyped_storage():
             pass  # the op has worked in place
-        elif is_whole and not tensor.is_conj() and not tensor.is_neg():
+        elif spans_storage(tensor) and not tensor.is_conj() and not tensor.is_neg():
             dtype = widened(tensor.dtype)
             if layout_of(exact) != layout_of(tensor) or exact.dtype != dtype or exact.is_conj():
                 exact = torch.empty_like(tensor, dtype=dtype).copy_(exact)
@@ -172,6 +178,7 @@ class Memories:
         is_whole = spans_storage(base) and summaries.is_readable(base)
         if is_whole and self._log.plan.is_at_hand and base.is_floating_point() and base.numel():
             memory.as_input, memory.shadow = self._add_input(base)
+        place = place if is_weight or memory.place is _NOWHERE else memory.place
         site = Site(place, "weight" if is_weight else "given", 0, (memory.name,), memory.owner)
         node = self._log.add_input(site, summary := self.summary(base))
         if is_whole:
@@ -259,6 +266,11 @@ class Memories:
             memory.as_input.array = memory.as_input.array.clone()
             memory.as_input = None
 
+    def note_lifted(self, given: Any, place: Place) -> None:
+        """Notes where a tensor was made from Python's or NumPy's numbers, which no op shows."""
+        if (tensor := plain(given)) is not None:
+            self.of(tensor).place = place._replace(op="torch.tensor")
+
     def note_unwritten(self, given: Any, place: Place) -> None:
         if (tensor := plain(given)) is not None:
             memory = self.of(tensor)
@@ -298,8 +310,8 @@ class Memories:
         if (tensor := plain(given)) is None:
             self._others[given] = node
             return
-        memory, layout = self.of(tensor), layout_of(tensor)
-        if is_new or layout == memory.layout or spans_storage(tensor):
+        memory = self.of(tensor)
+        if is_new or (layout := layout_of(tensor)) == memory.layout or spans_storage(tensor):
             self._hold(memory, tensor, node, summary)
             return
         if memory.node == _UNREAD:
@@ -331,6 +343,8 @@ def outermost_forward(frame: FrameType | None) -> FrameType | None:
 
 
 def _seal(tensor: Any, dtype: Any) -> int | None:
+    if raw := raw_storage(tensor, dtype):
+        return digest_of(raw)
     is_plain = tensor.dtype is dtype and not tensor.is_complex() and tensor.is_contiguous()
     whole = tensor if is_plain and spans_storage(tensor) else whole_storage(tensor, dtype)
     return summaries.digest_of(whole)

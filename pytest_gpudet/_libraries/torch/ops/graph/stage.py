@@ -25,7 +25,7 @@ from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, tensors
 from pytest_gpudet._libraries.torch.ops.graph import summaries
 from pytest_gpudet._libraries.torch.ops.graph.collectives import Collectives
-from pytest_gpudet._libraries.torch.ops.graph.escapes import Escapes, unobserved
+from pytest_gpudet._libraries.torch.ops.graph.escapes import Escapes, Unobserved
 from pytest_gpudet._libraries.torch.ops.graph.exact import Exact, Outcome, Ran
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
 from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, widened
@@ -33,7 +33,7 @@ from pytest_gpudet._libraries.torch.ops.graph.steps import Steps
 from pytest_gpudet._libraries.torch.ops.table import Kind
 from pytest_gpudet._patching.callers import Place
 
-_ITEM = "aten._local_scalar_dense"
+_ITEM, _LIFT = "aten._local_scalar_dense", "aten.lift_fresh"
 _FOR_EACH = re.compile(r"aten\._(foreach_|fused_(adam|sgd|adagrad)|amp_foreach)")
 _ONLY_SHAPE = re.compile(r"aten\.(\w+_like|new_\w+|(_foreach_)?copy_)$")  # of its first argument
 _PRODUCT = re.compile(r"aten\.(\w*mm|\w*convolution\w*|_cudnn_rnn\w*)$")
@@ -97,17 +97,19 @@ class GraphRecorder(Stage):
     def sees(self, kind: Kind) -> bool:
         if self._measure is not None:
             return kind.is_empty or not kind.idle
-        is_noted = kind.is_empty or kind.name == _ITEM or kind.communicates
+        is_noted = kind.is_empty or kind.name in (_ITEM, _LIFT) or kind.communicates
         return is_noted or not kind.idle or _is_higher_order(kind)
 
     def enter(self, call: Call) -> Finish | None:
         kind = call.kind
         if kind.is_empty:
             return partial(self._memories.note_unwritten, place=call.place)
+        if kind.name == _LIFT:
+            return partial(self._memories.note_lifted, place=call.place)
         is_in_step = self._steps.stepping is not None and not torch.is_grad_enabled()
         if is_in_step and call.place.module is None:
             call.place = call.place._replace(phase="optimizer")
-        with unobserved():
+        with Unobserved():
             if kind.name == _ITEM:
                 return self._escapes.enter_item(call)
             if kind.name == "aten.copy_" and self._memories.copies_bytes(*call.args[:2]):
@@ -180,7 +182,7 @@ class GraphRecorder(Stage):
                 takes_number = True
             if kind is float or kind is int or kind is bool or value is None:
                 arguments.append((name, value))
-            elif found := tensors(value):
+            elif found := ((value,) if kind is torch.Tensor else tensors(value)):
                 for tensor in found:
                     if is_in_model and tensor.requires_grad:
                         self._name_if_new(tensor)
@@ -207,7 +209,7 @@ class GraphRecorder(Stage):
     def _add(self, call: Call, before: _Before, result: Any) -> None:
         """Adds a node for each tensor that an op has written or returned."""
         kind, state = call.kind, before.generator_state
-        with unobserved():
+        with Unobserved():
             outputs = tensors(result) if kind.idle else call.outputs(result)
             has_drawn = state is not None and state != call.generator_state()
             bits = _working_bits(call) if self._habits_of(call).is_product else 0
