@@ -1,4 +1,4 @@
-"""Find the smallest round tolerance that holds, or the reason why no modest one would."""
+"""Find the smallest round tolerance that passes, or explain why no reasonable one would."""
 
 import math
 import statistics
@@ -14,7 +14,7 @@ FEWEST_SEEDS = 20
 _HEADROOM = 2  # at the least, over the largest error that was seen
 _HEAVY = 0.42  # a tail's width, at 1,000 seeds; a normal one has 0.13, and an exponential 0.21
 _JUMP = 50  # times the usual error
-# A modest tolerance stays well under 1% of the values, or else near what it was.
+# A reasonable tolerance is well under 1% of the values, or else close to the old one.
 _MODEST_SHARE, _MODEST_GROWTH = 0.005, 20
 _NO_MODEST = "No reasonable tolerance would pass"
 
@@ -25,7 +25,7 @@ class Advice(NamedTuple):
 
 
 class _Series(NamedTuple):
-    """One figure from each seed, such as the margin or the largest error."""
+    """One number from each seed, such as the margin or the largest error."""
 
     values: list[float]
     rounding: float  # what one unit in the last place gives
@@ -41,7 +41,7 @@ class _Series(NamedTuple):
 
     @property
     def is_tame(self) -> bool:
-        """Whether its tail is light enough for a ceiling to mean something."""
+        """Whether its tail is light enough to estimate an upper bound."""
         if max(self.values) <= limits.MARGIN * self.rounding:  # a few steps, which make no tail
             return True
         tail = Tail.of(self.values)
@@ -49,7 +49,7 @@ class _Series(NamedTuple):
         return not self.jumps and tail.width <= _HEAVY * max(1, (tail.share / 0.05) ** 0.3)
 
     def ceiling(self, seeds: int | None = None) -> float:
-        """Return the level to allow, judging by the first so many seeds."""
+        """Return the level to allow, estimated from the first seeds."""
         values = self.values[:seeds]
         worst, origin = max(values), 0.0 if self.is_error else statistics.median(values)
         least = origin + _HEADROOM * (worst - origin)
@@ -61,10 +61,10 @@ class _Series(NamedTuple):
 
 
 def advise(readings: Sequence[Reading]) -> Advice:
-    """Advise on a check that is at risk, from its readings in the order of their seeds.
+    """Suggest a tolerance for a check that is at risk, from its readings in seed order.
 
-    A tolerance is proposed from the first three quarters, and must hold at the fresh seeds that
-    follow. Those can then only add to its headroom.
+    The tolerance is fitted on the first three quarters, and must hold on the rest, which can then
+    only widen it.
     """
     if len(readings) < FEWEST_SEEDS:
         return Advice(None, f"A suggestion needs at least {FEWEST_SEEDS} seeds.")
@@ -91,7 +91,7 @@ def advise(readings: Sequence[Reading]) -> Advice:
 
 
 def _level(series: _Series, known: int) -> float | None:
-    """Return the level to allow, if the first seeds foretold one that held at the others."""
+    """Return the level to allow, if the one fitted on the first seeds held on the others."""
     if not series.is_tame or max(series.values) > (proposed := series.ceiling(known)):
         return None
     return max(proposed, series.ceiling())
@@ -126,7 +126,7 @@ def _proposals(
         level = max(error * min(10 * share or 1, 1), old.absolute)
         absolute = old._replace(absolute=_round_tolerance(level, old.form.absolute))
         if old.form.absolute == "places" and absolute.absolute > _MODEST_SHARE * own[0].size:
-            # A whole place less is far more than it needs.
+            # Dropping a whole decimal place would be far more than it needs.
             absolute = Tolerance(Form(None, "delta"), 0.0, _round_tolerance(level))
             factor = None
     if factor is not None and (old.relative or old.absolute):
@@ -145,7 +145,7 @@ def _proposals(
 
 
 def _for_bound(closest: Sequence[Reading], factor: float, usual: float, tried: str) -> Advice:
-    """Advise a bound for a bare comparison, on the side that is the same at each seed."""
+    """Suggest a bound for a bare comparison, on the side that is constant across seeds."""
     sides = [each.sides for each in closest if each.sides]
     for side, outwards in ((1, 1), (0, -1)):  # a lower bound is an upper one on the negated value
         bounds = {outwards * each[side] for each in sides}

@@ -1,4 +1,4 @@
-"""Announce the checks that have no Python function to watch: comparisons, `approx` and `isclose`.
+"""Observe the checks that have no Python function to patch: comparisons, `approx`, `isclose`.
 
 Instrumented modules import this one, so it stays light. Outside a measured run it does nothing.
 """

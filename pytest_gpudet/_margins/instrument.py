@@ -1,4 +1,4 @@
-"""Make the user's modules show the operands of their bare comparisons, as they are imported.
+"""Instrument the user's modules at import, to expose the operands of bare comparisons.
 
 `assert error < bound` is compiled as `assert see(error, ",") < see(bound, "<")`. The comparison
 itself stays in the user's frame, with its warnings and errors. No file is changed.
@@ -51,10 +51,10 @@ def _instrumented(source: bytes, path: str) -> CodeType | None:
 
 
 def instrument(tree: ast.Module, rewrite: Callable[[], object] = lambda: None) -> bool:
-    """Instrument a module, and return whether it has anything to show.
+    """Instrument a module, and return whether it has any checks.
 
-    `rewrite` is pytest's rewriting of its asserts. That must come first, or its messages would
-    quote us, so what to instrument is noted before it, by place.
+    `rewrite` is pytest's assertion rewriting. That must come first, or its messages would quote our
+    code, so the nodes to instrument are recorded before it, by position.
     """
     comparisons, calls = _find(tree)
     rewrite()
@@ -129,7 +129,7 @@ def _bounds_an_error(node: ast.expr) -> bool:
 
 
 def _comparisons(node: ast.expr, *, negated: bool) -> Iterator[tuple[_Span, bool]]:
-    """Yield the comparisons on which a condition's truth rests, and not those of masks."""
+    """Yield the comparisons that decide a condition, and not those that build masks."""
     parts: list[ast.expr] = []
     match node:
         case ast.Compare(left, ops, others) if all(type(op) in _ORDERS for op in ops):

@@ -49,7 +49,7 @@ class Readings:
             for reading in filter(None, formula(a, b, check.arguments)):
                 earlier = self.by_site.pop(site, None)
                 self.by_site[site] = earlier.joined(reading) if earlier else reading
-        except Exception:  # whatever is wrong with the operands is for the check itself to say
+        except Exception:  # the check itself will report bad operands
             self.unread.add(stack[-1])
 
 
@@ -62,7 +62,7 @@ def watch_checks(stack: ExitStack, hear: Callable[[Check], None]) -> None:
 
 
 def _as_called(function: str, caller: FrameType) -> str:
-    """Return the name that the user wrote, if that function hands its arguments on to this one."""
+    """Return the name that the user called, if that function forwards to this one."""
     module, name = caller.f_globals.get("__name__", ""), caller.f_code.co_name
     if module.startswith(("cupy.testing.", "torch.testing.")) and name.startswith("assert_"):
         return f"{module.partition('.')[0]}.testing.{name}"

@@ -6,7 +6,7 @@ BEYOND = 1e9
 """The largest margin. It stands for an error where the tolerance is zero."""
 DECADES = (-4, 1)
 BINS = 40
-"""A histogram has so many bins for margins from 1e-4 to 10. The outer ones take all beyond."""
+"""The number of histogram bins, for margins from 1e-4 to 10. The outer bins are open-ended."""
 
 
 class Margin(NamedTuple):

@@ -1,4 +1,4 @@
-"""Gather the readings of a test's checks over its runs, and tell which are near their limits."""
+"""Gather the readings of a test's checks over its runs, and find those near their limits."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -53,7 +53,7 @@ class _History:
 
     @property
     def is_guard(self) -> bool:
-        """Whether it holds for integers that no seed changes, as a check of a shape does."""
+        """Whether it compares integers that no seed changes, as a check of a shape does."""
         are_integers = all(each.sides and not each.epsilon for each in self.by_seed.values())
         return are_integers and self.worst <= 1 and not self.varies
 
@@ -62,7 +62,7 @@ class _History:
 
 
 class Meter:
-    """A runner that measures the checks of the runs that it passes on. It must hear them."""
+    """Wraps a runner, and measures the checks of its runs."""
 
     def __init__(self, run: Runner) -> None:
         self._run = run
@@ -139,7 +139,7 @@ class Meter:
         return nearest
 
     def risk(self, doubt: float) -> float:
-        """Forecast the chance that the likeliest of the checks which have held fails at a seed."""
+        """Forecast the highest chance of failing per seed, among the checks that have passed."""
         held = (list(x.by_seed.values()) for _, x in self._checks() if x.worst <= 1)
         return max((_risk(each, doubt) for each in held), default=0.0)
 
@@ -192,7 +192,7 @@ def _risk(readings: list[Reading], doubt: float = 0.0) -> float:
 
 
 def _gain_near_zero(readings: list[Reading]) -> float:
-    """Return the worst margin, over that which the largest error has beside the largest value."""
+    """Return the worst margin, divided by that of the largest error at the largest value."""
     worst = max(readings, key=lambda each: each.margin)
     size, error = max(each.size for each in readings), max(each.error for each in readings)
     return worst.margin * worst.tolerance.at(size) / error if worst.tolerance and error else 0.0

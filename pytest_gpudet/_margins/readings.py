@@ -1,4 +1,4 @@
-"""Measure one call of a check: the largest share of its tolerance that any element uses."""
+"""Measure one call of a check: the largest ratio of error to tolerance in any element."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,17 +9,17 @@ from pytest_gpudet._margins.margin import BEYOND
 from pytest_gpudet._margins.numbers import Numbers
 
 NOTABLE = 1 / 16
-"""An element that uses less of its tolerance than this has no say in the advice."""
+"""An element that uses less of its tolerance than this does not affect the suggestion."""
 _CHUNK = 2**15  # elements, so that the temporary arrays stay in the cache
 
 
 class Form(NamedTuple):
-    """How a function makes its tolerance from its arguments."""
+    """How a function computes its tolerance from its arguments."""
 
     relative: str | None  # the parameter's name, if it has one
     absolute: str
     adds: bool = False  # it adds the two parts. Otherwise it takes the larger
-    symmetric: bool = False  # the relative part goes by the larger side, and not by the second
+    symmetric: bool = False  # the relative part scales with the larger side, not the second
 
 
 class Tolerance(NamedTuple):

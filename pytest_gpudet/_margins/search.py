@@ -1,4 +1,4 @@
-"""Spend a test's seeds where they are needed: few if its checks are far from failing."""
+"""Choose how many seeds a test gets: few if its checks are far from failing."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,7 +21,7 @@ _FOR_ADVICE = 400  # seeds, for a check that has failed
 
 
 class Search:
-    """A sweep that ends once further seeds would tell no more."""
+    """A sweep that ends once further seeds would add no information."""
 
     def __init__(self, meter: Meter, has_time: Callable[[], bool]) -> None:
         self._meter, self._has_time = meter, has_time
@@ -51,7 +51,8 @@ class Search:
             return True
         if meter.has_failed():
             self._failed_at = self._failed_at or seeds
-            # The last quarter of the seeds tries the advice, so it must come after the failure.
+            # The last quarter of the seeds validates the suggestion, so it must come after the
+            # failure.
             wanted = max(_FOR_ADVICE, self._failed_at * 4 / 3)
             if seeds < wanted and failures < seeds / 2:
                 return True
@@ -64,7 +65,7 @@ class Search:
     def _once_more(
         self, fresh: FreshRunner, schedule: Schedule, seed: int, findings: Findings
     ) -> Findings:
-        """Run the first seed again, to learn whether it is the seed that the data follow."""
+        """Run the first seed again, to check that the data depend only on the seed."""
         try:
             again = repeat(self._meter, fresh, schedule, seed)
         except Halt:

@@ -1,4 +1,4 @@
-"""Judge from the largest values of a sample how large a value may yet come."""
+"""Estimate how large a value can get, from the largest values of a sample."""
 
 import heapq
 import math

@@ -22,7 +22,7 @@ POOLS = re.compile(r"(concurrent\.futures|joblib|multiprocessing|threading)\.")
 
 
 def library_call(statement: Statement, frame: FrameType) -> tuple[str | None, int]:
-    """Names the library function or kernel that a statement plainly calls, with its line."""
+    """Name the library function or kernel that a statement calls, with its line."""
     found = [(each, *name) for each in statement.calls if (name := _callee(each.func, frame))]
     likely = [each for each in found if each[2]] or [x for x in found if _LIKELY.search(x[1])]
     likely = likely or [each for each in found if POOLS.match(each[1])]
@@ -33,7 +33,7 @@ def library_call(statement: Statement, frame: FrameType) -> tuple[str | None, in
 
 
 def call_in_progress(frame: FrameType) -> str | None:
-    """Names the library function that a frame is calling now."""
+    """Name the library function that a frame is calling now."""
     if call := current_call(frame):
         return (_callee(call.func, frame, passing=True) or [None])[0]
     statement = statements_of(frame.f_code).get(frame.f_lineno)
@@ -41,7 +41,7 @@ def call_in_progress(frame: FrameType) -> str | None:
 
 
 def _callee(node: ast.expr, frame: FrameType, *, passing: bool = False) -> tuple[str, bool] | None:
-    """Names a library's function, and tells whether it is a kernel. Returns None for any other."""
+    """Return a library function's name and whether it is a kernel, or None for any other."""
     if isinstance(node, ast.Call) and last_name(node.func) == "get_function" and node.args:
         name, known = resolve(node.args[0], frame)
         return (name, True) if known and isinstance(name, str) else None
@@ -58,7 +58,7 @@ def _callee(node: ast.expr, frame: FrameType, *, passing: bool = False) -> tuple
 
 
 def _dotted(node: ast.expr, frame: FrameType) -> str | None:
-    """Gives a library's public name for something, such as `numpy.random.Generator.random`."""
+    """Return a library's public name for something, such as `numpy.random.Generator.random`."""
     value, whole = resolve(node, frame)
     value = unpatched(value)
     if whole and isinstance(value, ModuleType):

@@ -1,4 +1,4 @@
-"""The lines that use something which we control: entropy, a clock, threads or new memory."""
+"""The lines that use something that gpudet controls: entropy, a clock, threads or new memory."""
 
 import os
 from types import FrameType
@@ -19,7 +19,7 @@ class Sites:
         self._pid = None if channel.in_child() else os.getpid()
 
     def note(self, caller: Caller, frame: FrameType) -> None:
-        """Notes the caller's line, on whose behalf `frame` made the call."""
+        """Record the user's line on whose behalf `frame` made the call."""
         site = caller.site
         if caller.importing or (site in self._places and not self._may_improve(site)):
             return

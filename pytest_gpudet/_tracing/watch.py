@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # they import NumPy, which most runs do without
 
 
 class VaryingOp(NamedTuple):
-    """An op that gave other bits from equal inputs."""
+    """An op that gave different bits from identical inputs."""
 
     place: Place
     replays: int
@@ -49,7 +49,7 @@ def watch(
     *,
     replay: bool = False,
 ) -> Observed:
-    """Watches the run until `stack` closes, by when the result has been filled in."""
+    """Watch the run. The result is filled in when `stack` closes."""
     observed = Observed(task.refused, task.lacking, task.hidden_by, task.emulation)
 
     def on_varying(found: Replayed) -> None:

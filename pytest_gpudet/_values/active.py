@@ -10,7 +10,7 @@ run: "Run | None" = None
 
 
 class As:
-    """`with As(run):` makes a run, or none, the one in progress."""
+    """`with As(run):` makes `run`, which may be None, the current run."""
 
     __slots__ = ("_other",)
 

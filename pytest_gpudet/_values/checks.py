@@ -1,4 +1,4 @@
-"""The one event for a check that a run makes, and the watching of the libraries' checks."""
+"""The `Check` event for each check that a run makes, and the hooks that emit it."""
 
 import functools
 import sys
@@ -15,8 +15,8 @@ from pytest_gpudet._patching.code_swap import observe_all
 from pytest_gpudet._values import active
 
 Kind = Literal["assertion", "function", "builtin", "statement", "comparison"]
-"""In turn: one of a library's `assertions`, `checks` or `watch_checks`; one operand of an `assert`;
-and what only a sweep sees, such as `error < bound` or `pytest.approx`."""
+"""In order: one of a library's `assertions`, `checks` or `watch_checks`; one operand of an
+`assert`; and what only a sweep sees, such as `error < bound` or `pytest.approx`."""
 _UNITTEST = ("Equal", "NotEqual", "AlmostEqual", "NotAlmostEqual", "Less", "LessEqual", "Greater")
 _UNITTEST_MORE = ("GreaterEqual", "ListEqual", "TupleEqual", "SequenceEqual", "DictEqual")
 
@@ -31,11 +31,11 @@ class Check(NamedTuple):
 
 
 listeners: list[Callable[[Check], object]] = []
-"""Each hears the checks that a run makes in its own thread, but not those within an assertion."""
+"""Each receives the checks of a run's own thread, except those within an assertion."""
 
 
 def announce(kind: Kind, function: str, arguments: dict[str, Any], caller: FrameType) -> bool:
-    """Tell the listeners of a check, and return whether it is one that they hear."""
+    """Pass a check to the listeners, and return whether they received it."""
     __tracebackhide__ = True
     run = active.run
     if run is None or run.asserting or run.thread != threading.get_ident():
@@ -51,8 +51,10 @@ def is_being_compiled() -> bool:
 
 
 def watch(stack: ExitStack, listener: Callable[[Check], object], *, everything: bool) -> None:
-    """Until `stack` closes, `listener` hears the libraries' assertions. With `everything`, it also
-    hears `allclose` and its kin, and unittest's checks."""
+    """Pass the libraries' assertions to `listener` until `stack` closes.
+
+    With `everything`, it also gets `allclose` and similar functions, and unittest's checks.
+    """
 
     def watch_library(library: Library) -> Undo:
         return observe_all(library.assertions(), _assertion)

@@ -39,7 +39,7 @@ class Difference:
     max_ulps: int | None = None
     max_abs: float | None = None
     max_rel: float | None = None  # against the larger of the two elements
-    is_named: bool = False  # by us, after a variable or an operand, so its line is worth showing
+    is_named: bool = False  # we named it after a variable or an operand, so show its line
     rounding: bool = False  # small enough for the order of a sum to explain
     cells: tuple[str, ...] = ()  # a picture of where: rows of digits, from 0 (none) to 4 (all)
     model: str = ""  # for a step, whose parameters they are
@@ -56,13 +56,13 @@ class Comparison:
 
 
 def differences(a: Values, b: Values) -> Iterator[Difference]:
-    """The first optimizer step, and then the other values in the order in which they were made."""
+    """Yield the first optimizer step that differs, and then the other values in order."""
     both = b | a
     keys = [key for key in both if key not in a or key not in b or a[key].bits != b[key].bits]
     if steps := [key for key in keys if both[key].origin is Origin.STEPPED]:
         first = min(steps, key=lambda key: both[key].rank)
         yield _difference(first, a.get(first), b.get(first))
-        # No runs were spent on telling times from results, as the step had settled the matter.
+        # Once a step has differed, no runs are spent on identifying timings, so skip possible ones.
         keys = [
             x for x in keys if both[x].origin is not Origin.STEPPED and not _may_be_time(both[x])
         ]
@@ -76,7 +76,7 @@ def _may_be_time(leaf: Leaf) -> bool:
 
 
 def compare(a: Values, b: Values) -> Comparison:
-    """An array that was taken in several ways is shown once, by the user's name for it."""
+    """Compare two runs. An array that was taken in several ways is shown once, by name."""
     distinct: dict[object, Difference] = {}
     for each in differences(a, b):
         x, y = a.get(each.key), b.get(each.key)

@@ -1,4 +1,4 @@
-"""Take any nesting of arrays and scalars apart, into named pieces of bytes."""
+"""Flatten nested arrays and scalars into named pieces of bytes."""
 
 import dataclasses
 import enum
@@ -28,7 +28,7 @@ def flatten(
     within: tuple[int, ...] = (),
     place: tuple[int | str, ...] = (),
 ) -> Iterator[Piece]:
-    """Yield a value's pieces, in its own order. Raises TypeError for what is no value."""
+    """Yield a value's pieces in its own order. Raises TypeError for an unsupported type."""
     __tracebackhide__ = True
     try:
         unpacked = _unpack(value, libraries) or _unpack_container(path, value, libraries)
@@ -132,13 +132,13 @@ def _numbers(items: Sequence[object], libraries: Sequence[Library]) -> Raw | Non
 
 
 def _subscript(path: str, key: object) -> str:
-    """Spell a key as ['name'], or as {0} for others, so that a mapping never reads as a list."""
+    """Format a key as ['name'], or as {0} if not a string, so that it never reads as an index."""
     __tracebackhide__ = True
     return f"[{_spell(path, key)}]" if isinstance(key, str) else f"{{{_spell(path, key)}}}"
 
 
 def _spell(path: str, key: object) -> str:
-    """Spell a key as every process does, which rules out addresses."""
+    """Format a key in a way that is the same in every process, and so has no address."""
     __tracebackhide__ = True
     if isinstance(key, enum.Enum):
         return f"{type(key).__name__}.{key.name}"

@@ -19,7 +19,7 @@ _MISUSES = (AttributeError, IndexError, KeyError, NameError, RuntimeError, TypeE
 
 
 def digest_of_operands(error: BaseException) -> str:
-    """Digest the operands of the statement that raised, to tell apart runs that all fail."""
+    """Digest the operands of the statement that raised, to distinguish failing runs."""
     recorder, only_sizes = Recorder(copy=False), _is_about_form(error)
 
     def counts(value: object) -> bool:  # not strings, which are as likely to be temporary paths
@@ -35,7 +35,7 @@ def digest_of_operands(error: BaseException) -> str:
 
 
 def _is_about_form(error: BaseException) -> bool:
-    """Whether it failed over a shape, a type or a name, which no array's numbers would change."""
+    """Return True if it failed over a shape, a type or a name, regardless of the data."""
     entries = list(traceback.walk_tb(error.__traceback__))
     own = [(frame, line) for frame, line in entries if frame_owner(frame) is Owner.USER]
     statement = statements(own[-1][0].f_code.co_filename).get(own[-1][1]) if own else None
@@ -45,7 +45,7 @@ def _is_about_form(error: BaseException) -> bool:
 
 
 def _operands(error: BaseException) -> dict[str, object]:
-    """The variables in the statement of a test module that raised, and an assert's sub-results."""
+    """Find the variables in the test's statement that raised, and an assert's operands."""
     found: dict[str, object] = {}
     entry = error.__traceback__
     while entry is not None:

@@ -14,10 +14,10 @@ _DEEPEST = 20
 
 
 def keep_contents(values: Iterable[object]) -> Undo:
-    """Returns what gives these values their present contents back.
+    """Return a function that restores the current contents of these values.
 
-    That is done in place, since a test may check a value's identity. What cannot be kept or put
-    back is left as the test leaves it.
+    It works in place, since a test may check a value's identity. What cannot be restored stays as
+    the test leaves it.
     """
     seen: dict[int, object] = {}
     undos: list[Undo] = []
@@ -34,7 +34,7 @@ def keep_contents(values: Iterable[object]) -> Undo:
 
 
 def has_iterator(values: Iterable[object], depth: int = 0) -> bool:
-    """Whether any of these values holds an iterator, which cannot be put back once it is used."""
+    """Return True if any of these values holds an iterator, which cannot be restored."""
     return depth < 3 and any(
         hasattr(type(each), "__next__") or has_iterator(_parts(each), depth + 1) for each in values
     )

@@ -16,14 +16,14 @@ _NUMERIC = re.compile(r"(list of )?(bool|(u?int|b?float|complex)\d)")
 
 
 class Origin(enum.IntEnum):
-    """How a value came to be taken."""
+    """How a value was obtained."""
 
     GIVEN = 1  # recorded, returned, or an assertion's first operand
-    # These may turn out to be no results of the test, such as durations.
+    # These may turn out not to be results of the test, such as durations.
     OPERAND = 2  # an assertion's second operand
     CHECKED = 3  # an operand of any other check, under --gpudet-values=all
     HELD = 4  # a variable of the test, which no check has looked at
-    # This is surely a result, though nobody asked for it.
+    # This is certainly a result, although nobody recorded it.
     STEPPED = 5  # the parameters after an optimizer step. The leaf's `rank` is the step's number
 
 
@@ -49,12 +49,12 @@ class Leaf(NamedTuple):
 
     @property
     def is_doubtful(self) -> bool:
-        """Whether it may turn out to be no result."""
+        """Whether it may turn out to be a timing or scratch memory."""
         return self.unasked or Origin.OPERAND <= self.origin <= Origin.HELD
 
     @property
     def bits(self) -> tuple[str, tuple[int, ...], str]:
-        """Return all that equality looks at."""
+        """Return everything that equality compares."""
         return self.dtype, self.shape, self.digest
 
     @property
@@ -108,7 +108,7 @@ class Recorder:
         return Recorder(self.reference, copy=False, copies=self._copies)
 
     def add(self, name: str, value: object, libraries: Sequence[Library], where: str = "") -> None:
-        """Add a value that the user gave. If it is none, this raises and adds nothing."""
+        """Add a value that the user gave. An unsupported type raises, and adds nothing."""
         __tracebackhide__ = True
         with registry.unobserved():
             self._add(name, flatten(name, value, libraries), where, Origin.GIVEN, asked=True)
@@ -121,7 +121,7 @@ class Recorder:
         where: str,
         origin: Origin = Origin.GIVEN,
     ) -> bool:
-        """Add something that the user never meant as a value. Return False if it is none."""
+        """Add something that the user did not record. Return False if it cannot be compared."""
         try:
             with registry.unobserved():
                 self._add(name, flatten(name, value, libraries), where, origin, asked=False)
@@ -165,7 +165,7 @@ class Recorder:
         return copies.by_digest[digest]
 
     def _free_key(self, name: str, path: str, occurrence: int) -> Key:
-        """Two names can spell one path, as "y[0]" and a list "y" do. The later one moves up."""
+        """Return an unused key. Two names can give one path, as "y[0]" and a list "y" do."""
         if (key := Key(path, occurrence)) in self.values:
             key = Key(path, max(occurrence, self._bumped.get((name, path), 0)))
             while key in self.values:

@@ -42,7 +42,7 @@ class Run:
         self.recorder = Recorder(reference, copy=copy)  # what it records and returns
         self.asserted = self.recorder.sibling()  # what it gives to the libraries' assertions
         self.implicit = self.recorder.sibling() if everything else None  # all else that it has
-        self.shared: list[Values] = []  # what its wider fixtures recorded
+        self.shared: list[Values] = []  # what its shared fixtures recorded
         self.sites: list[tuple[str, Place]] = []  # what its child processes read
         self.left_out: dict[str, str] = {}  # what could not be taken as a value, and why
         self.real_names: dict[str, str] = {}  # of the values whose names have a hidden part
@@ -52,7 +52,7 @@ class Run:
         self.memo: dict[object, Any] = {}  # shared by a test's runs, as for frozen ops' outputs
         self.parting: Any = None  # how two different runs within it compare
         self.imports_anew = False  # each run imports the user's modules again
-        self.is_fixture = False  # it stands for a wider fixture's set-up
+        self.is_fixture = False  # it stands for a shared fixture's set-up
         self.thread = threading.get_ident()
         self.asserting = False  # within an assertion, whose inner ones are not the test's
         self._pid = os.getpid()
@@ -64,7 +64,7 @@ class Run:
         return bool(self.recorder.values or self._from_threads)
 
     def is_paused(self) -> bool:
-        """Whether an import or a wider fixture is running, which only a first run has."""
+        """Whether an import or a shared fixture is running, which happens only in a first run."""
         return active.run is not self or (registry.import_depth > 0 and not self.imports_anew)
 
     def record(self, name: str, value: object, where: str) -> None:
@@ -161,7 +161,7 @@ class Run:
 
 
 def record_in_child(name: str, value: object, where: str) -> None:
-    """Send a value to the process that runs the test, or word that it could not be taken."""
+    """Send a value, or the reason that it is unusable, to the process that runs the test."""
     try:
         (recorder := Recorder()).add(name, value, registry.loaded(), where)
         ranks = (library.rank() for library in registry.loaded())

@@ -27,7 +27,7 @@ _WORDS = (
 _PLAIN = re.compile(rf"(?i){_NUMBER}|{_WORDS}")
 _OPTION = re.compile(r"--[A-Za-z][\w.-]{0,60}|-[A-Za-z]|--?")
 _SETTING = re.compile(r"(--|[+~]{0,2})[A-Za-z_][\w./@-]{0,60}=(?=[^=])")
-# A name can only hide more: even a short number is a secret after --pin.
+# An option's name can only hide more: even a short number is a secret after --pin.
 _SECRET = re.compile(r"(?i)pass(?!es)|pwd|secret|token(?!s|iz)|key|auth|cred|otp|(?<![a-z])pin\W*$")
 
 

@@ -38,14 +38,14 @@ def is_array(value: object) -> bool:
 
 
 def ends(items: Any, most: int) -> Iterable[Any]:
-    """Gives the two ends of a long container, or a loop that appends would take quadratic time."""
+    """Return the two ends of a long container, so that appending in a loop stays linear."""
     if len(items) <= most:
         return list(items)
     return list(chain(islice(items, most // 2), islice(reversed(items), most // 2)))
 
 
 def parts(value: Any, most: int) -> Iterator[tuple[str, Any]]:
-    """Yields up to `most` of a container's items or an object's attributes, with their suffixes."""
+    """Yield up to `most` of a container's items or an object's attributes, with suffixes."""
     kind = type(value)
     if issubclass(kind, dict):
         items = ends(dict.items(value), most)
@@ -60,9 +60,9 @@ def parts(value: Any, most: int) -> Iterator[tuple[str, Any]]:
 def walk(
     path: str, value: object, enters: Callable[[Any], bool], *, depth: int, most: int
 ) -> Iterator[Found]:
-    """Yields a value and all that it holds, the nearest first.
+    """Yield a value and everything that it holds, breadth first.
 
-    It goes into containers, and into the objects that `enters` accepts, `most` of them in all.
+    It enters containers, and the objects that `enters` accepts, up to `most` of them in all.
     """
     waiting, visited = deque([(Found(path, value, False), depth)]), set[int]()
     while waiting:

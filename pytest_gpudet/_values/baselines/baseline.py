@@ -1,4 +1,4 @@
-"""Baselines: digests in a committed file, which show when another run gives other bits."""
+"""Baselines: digests in a committed file, which show when another run gives different bits."""
 
 import json
 import re
@@ -54,8 +54,10 @@ class Baseline:
     environment: dict[str, Any] = field(default_factory=dict)
     tests: dict[str, dict[str, Any]] = field(default_factory=dict)
     distinct_fixtures: bool = True
-    """A wider fixture draws other numbers for each parameter of those that it uses. In a file
-    without this key it drew the same, and so must go on doing."""
+    """Whether a shared fixture draws different numbers for each parameter of those it uses.
+
+    In a file without this key it drew the same numbers, and must keep doing so.
+    """
 
     @classmethod
     def read(cls, path: Path) -> "Baseline":
@@ -88,10 +90,10 @@ class Baseline:
         dropped: Iterable[str] = (),
         leaves: Mapping[str, Leaf] = {},
     ) -> list[str] | None:
-        """Describe what differs, a line each. Returns None if nothing is stored at this seed.
+        """Return a line for each difference, or None if nothing is stored at this seed.
 
-        `unordered` names the values from other threads and processes.
-        `dropped` names those that have proved to be no results. `leaves` are the entry's.
+        `unordered` names the values from other threads and processes, and `dropped` those that
+        turned out to be timings or scratch memory. `leaves` are the entry's.
         """
         stored = self.tests.get(test)
         if stored is None or stored["seed"] != entry["seed"]:
@@ -125,10 +127,10 @@ def _in_order_of_numbers(key: str) -> str:
 
 
 def _moved_checks(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
-    """Return the keys of the part "all" whose difference is no change.
+    """Return the keys of the part "all" whose differences do not count as changes.
 
-    A test may come to check or hold more than is stored, which moves the numbers of later
-    occurrences. And a check in a loop that waits is made more often in one run than in another.
+    A test may now check or hold more than is stored, which renumbers later occurrences. A check in
+    a polling loop is also made more often in one run than in another.
     """
     before, now = by_name(old), by_name(new)
     for name, keys in now.items():

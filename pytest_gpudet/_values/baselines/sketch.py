@@ -1,7 +1,7 @@
-"""A few numbers that stand for an array in a baseline, and tell about how far it has moved.
+"""A few numbers that summarize an array in a baseline, to estimate how much it has changed.
 
-They are its root mean square, how many of its elements are not finite, and four sums under fixed
-random signs. Each sum moves by about the length of the difference, wherever in the array that is.
+They are its root mean square, its count of non-finite elements, and four sums under fixed random
+signs. Each sum changes by about the L2 norm of the difference, wherever in the array that is.
 """
 
 import math

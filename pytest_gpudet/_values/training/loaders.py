@@ -35,7 +35,7 @@ class Draws(NamedTuple):
 
 
 def watch_worker(worker: Worker) -> Callable[[], object]:
-    """In a worker, returns what to call after each batch to tell the parent of its draws."""
+    """In a worker, return a function that reports its draws after each batch."""
     streams = [_Stream(*each, worker._replace(holds=())) for each in _generators(worker.holds)]
     batches = iter(range(_BATCHES))
 
@@ -61,7 +61,7 @@ class _Stream:
         return upcoming
 
     def report(self) -> bool:
-        """Tells the parent, if the generator has been drawn from. Returns whether it has."""
+        """Report to the parent if the generator has advanced, and return whether it has."""
         now = self._upcoming()(_MARK)
         self._moves_to_go -= now != self._last
         self._last = now
@@ -73,7 +73,7 @@ class _Stream:
 
 
 def _generators(roots: Iterable[object]) -> Iterator[tuple[str, Library, object]]:
-    """The global generators, and those that the roots or their modules hold, nearest first."""
+    """Find the global generators and those reachable from the roots, nearest first."""
     libraries = registry.loaded()
     queue = deque[tuple[str, object]]((x.source.name, x.source) for x in libraries if x.source)
     queue += ((getattr(each, "__name__", type(each).__name__), each) for each in roots)
@@ -117,7 +117,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, object]]:
 
 @contextmanager
 def warning_of_shared_draws(heard: Iterable[Draws]) -> Iterator[None]:
-    """Watch the workers that start within the block, by whose end `heard` must have their draws."""
+    """Watch the workers that start within the block. By its end, `heard` must have their draws."""
     with registry.overlay("see the workers of", lambda x: x.watch_workers(watch_worker)):
         yield
     for warning in warnings(heard):
@@ -125,7 +125,7 @@ def warning_of_shared_draws(heard: Iterable[Draws]) -> Iterator[None]:
 
 
 def warnings(heard: Iterable[Draws]) -> Iterator[str]:
-    """One for each generator of which several copies drew the same numbers."""
+    """Yield a warning for each generator whose copies drew the same numbers."""
     groups: dict[object, list[Draws]] = {}
     for each in heard:
         groups.setdefault((each.worker.dataset, each.generator, each.start), []).append(each)
@@ -146,7 +146,7 @@ def warnings(heard: Iterable[Draws]) -> Iterator[str]:
 
 
 def _in_several_workers(group: list[Draws]) -> bool:
-    """Workers load other items, so those that end in one state were not seeded by their items."""
+    """Workers load different items, so those that end in one state were not seeded per item."""
     alike: dict[object, set[int]] = {}
     for each in group:
         key = each.worker.start, each.went_on or each.end

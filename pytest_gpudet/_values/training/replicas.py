@@ -24,9 +24,10 @@ class Replicas:
         self._waiting: dict[object, dict[int, list[bytes]]] = {}  # by turn, and then by rank
 
     def check(self, rank: int, step: int, parameters: Parameters, digests: Sequence[bytes]) -> None:
-        """Compares one rank's step with those of the ranks that have been heard from.
+        """Compare one rank's step with those that other ranks have reported.
 
-        Steps pair by their turn on the same parameters, since a rank may take others of its own.
+        Steps are matched by their count on the same parameters, since a rank may take others of its
+        own.
         """
         for group in filter(None, dict.fromkeys(parameters.replicas)):
             places = [n for n, each in enumerate(parameters.replicas) if each == group]

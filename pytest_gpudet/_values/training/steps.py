@@ -20,7 +20,7 @@ _LAG = 32  # steps whose digests may stay on a device, so that few steps wait fo
 
 
 class Digests(NamedTuple):
-    """The data of a step's value, which tells the parameters that differ."""
+    """The data of a step's value, which identifies the parameters that differ."""
 
     parameters: Parameters
     each: bytes
@@ -29,7 +29,7 @@ class Digests(NamedTuple):
         return [self.each[n : n + _WIDTH] for n in range(0, len(self.each), _WIDTH)]
 
     def unlike(self, other: "Digests") -> list[str]:
-        """The names of the parameters whose digests differ from the other's, by position."""
+        """Return the names of the parameters whose digests differ from the other's."""
         rows = zip(self.parameters.names, self.split(), other.split(), strict=True)
         return [name for name, ours, theirs in rows if ours != theirs]
 
@@ -77,7 +77,7 @@ class Steps:
         return not (self._reference or self.alone)
 
     def add(self, step: OptimizerStep, rank: int | None) -> None:
-        """Makes a value of the step that this process has just counted."""
+        """Add the step that this process has just counted as a value."""
         with self._lock:
             self._pending.append((step, self.count, rank))
             if len(self._pending) >= _LAG or not any(map(callable, step.digests)):
@@ -90,13 +90,13 @@ class Steps:
                 self._keep(step.parameters, _Fetched.of(step, number, rank))
 
     def send(self, step: OptimizerStep, rank: int | None) -> None:
-        """From a rank, sends the step that it has just counted. The names go only once."""
+        """From a rank, send the step that it has just counted. The names are sent only once."""
         new = None if step.parameters in self._sent else step.parameters
         number = self._sent.setdefault(step.parameters, len(self._sent))
         channel.send(TOPIC, (number, new, _Fetched.of(step, self.count, rank)))
 
     def hear(self, number: int, new: Parameters | None, taken: _Fetched) -> None:
-        """Takes what a rank has sent."""
+        """Receive a step that a rank has sent."""
         if new is not None:
             self._heard[taken.rank, number] = new
         self._keep(self._heard[taken.rank, number], taken)
@@ -126,17 +126,17 @@ class Steps:
         return cast(_Shared, self._shared.setdefault(value, value))
 
     def values(self) -> Values:
-        """In the order of the steps, whichever rank was heard first."""
+        """Return the values in step order, whichever rank reported first."""
         self._fetch()
         return dict(sorted(self._values.items(), key=lambda item: (item[1].rank, item[0])))
 
 
 def first_difference(a: Values, b: Values) -> int | None:
-    """The number of the first step that both runs took, and after which they differ."""
+    """Return the number of the first step after which the two runs differ."""
     steps = ((key, leaf) for key, leaf in a.items() if leaf.origin is Origin.STEPPED)
     return min((x.rank for key, x in steps if key in b and b[key].bits != x.bits), default=None)
 
 
 def up_to(values: Values, last: int) -> Values:
-    """What a run would have given that had steps for its only values, and ended after `last`."""
+    """Return only the step values, as if the run had ended after step `last`."""
     return {key: x for key, x in values.items() if x.origin is Origin.STEPPED and x.rank <= last}

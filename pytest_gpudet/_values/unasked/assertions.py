@@ -18,7 +18,7 @@ _CONSTANTS = (int, bool, str, bytes, type(None))
 
 
 def recording(test: Callable[..., Any]) -> Callable[..., Any]:
-    """A test that records what `test` returns, and itself returns None, as pytest wants."""
+    """Wrap `test` to record what it returns, and to return None, as pytest requires."""
     return _recording_function(test) if inspect.isfunction(test) else _recording(test)
 
 
@@ -65,7 +65,7 @@ def _last_line(test: Callable[..., Any]) -> str:
 
 
 def offer(name: str, operands: dict[str, object], where: str) -> None:
-    """Take what an assertion compares, if every run will make that assertion in the same turn."""
+    """Record an assertion's operands, if every run makes its assertions in the same order."""
     run = active.run
     if run is None or run.asserting or run.is_fixture or run.thread != threading.get_ident():
         return
@@ -81,7 +81,7 @@ def offer(name: str, operands: dict[str, object], where: str) -> None:
 
 
 def _is_a_bound(value: object, first: object) -> bool:
-    """Whether a second operand is a plain constant to hold the first against, as in x > 0."""
+    """Return True if a second operand is a plain constant bound, as in `x > 0`."""
     if type(value) in _CONSTANTS:
         return True
     items = value if isinstance(value, list | tuple) else [value]

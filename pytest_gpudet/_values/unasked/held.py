@@ -21,7 +21,7 @@ _MOST_EVENTS = 5000  # to wait for the test's own function, behind its decorator
 def holding(
     test: Callable[..., Any], name: str, shared: Mapping[str, object]
 ) -> Callable[..., Any]:
-    """`test`, but its variables are taken as it ends. `shared` has its wider fixtures' values."""
+    """Wrap `test` to record its variables as it ends. `shared` has its shared fixtures."""
     code = getattr(inspect.unwrap(test), "__code__", None)
     return wrapped(test, lambda: _taking_variables(code, name, shared), lambda result: result)
 

@@ -18,7 +18,7 @@ _LONGEST_NAME = 60
 
 
 def operands(statement: ast.Assert) -> dict[ast.AST, str]:
-    """The parts of an `assert` that it compares, each with its text."""
+    """Return the parts that an `assert` compares, each with its source text."""
     found: list[ast.expr] = []
     for node in ast.walk(statement.test):
         if isinstance(node, ast.Compare):
@@ -37,7 +37,7 @@ def operands(statement: ast.Assert) -> dict[ast.AST, str]:
 
 
 def _is_literal_list(node: ast.expr) -> bool:
-    """Whether it spells out integers, as a shape does. They are no result of the test."""
+    """Return True for a literal list of integers, such as a shape, which is not a result."""
     return isinstance(node, ast.List | ast.Tuple) and all(
         isinstance(each, ast.Constant) and type(each.value) is int for each in node.elts
     )
@@ -76,7 +76,7 @@ def _calls_function(call: ast.Call | None, frame: FrameType) -> bool:
 
 
 def _is_in_test(frame: FrameType) -> bool:
-    """Whether it is a test's or a helper's. The code under test may make checks of its own."""
+    """Return True for a check in a test or its helper, and not in the code under test."""
     if frame_owner(frame) is not Owner.USER:
         return False
     statement = statements(frame.f_code.co_filename).get(frame.f_lineno)

@@ -1,4 +1,4 @@
-"""Take what a program hands to `torch.save`, `numpy.save` and their kin."""
+"""Record what a program passes to `torch.save`, `numpy.save` and similar functions."""
 
 import functools
 import linecache
@@ -29,7 +29,7 @@ class Saved(NamedTuple):
 
 
 def watch_saves(library: Library, on_save: Callable[[Saved], object]) -> Undo:
-    """Until undone, calls `on_save` before one of the library's functions saves arrays."""
+    """Until undone, call `on_save` before one of the library's functions saves arrays."""
 
     def on_call(saver: Saver, frame: FrameType) -> None:
         with problems.contained(f"see what {library} saves"):
@@ -53,9 +53,9 @@ def _saved(function: str, saver: Saver, frame: FrameType) -> Saved:
 
 
 def _steady_name(file: str, frame: FrameType | None) -> str:
-    """The name with `*` for its end, from the first part that may be a date or a random one.
+    """Replace the end of a name with `*`, from the first part that may be a date or random.
 
-    A part is steady if the arguments have it, or the code that is running.
+    A part is kept if it appears in the arguments or in the running code.
     """
     texts = [(text := " ".join(sys.argv), frozenset(_WORD.findall(text)))]
     for each, kind in walk_stack(frame):

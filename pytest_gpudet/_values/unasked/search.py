@@ -1,4 +1,4 @@
-"""Pick the numerical results out of something that the user never offered as a value."""
+"""Find the numerical results in an object that the user did not record."""
 
 import enum
 import math
@@ -44,7 +44,7 @@ class Search:
     """
 
     def __init__(self, left_out: dict[str, str], *, is_over: bool) -> None:
-        """`left_out` gets what is passed over. `is_over`: the code that used it has ended."""
+        """`left_out` collects what is skipped. `is_over` says that the code using it has ended."""
         self._left_out, self._is_over = left_out, is_over
         self._visited: dict[int, object] = {}
         self._later: list[Iterable[_Part]] | None = []  # None once the near bounds are lifted
@@ -53,7 +53,7 @@ class Search:
         self._integers: list[int] = []
 
     def results(self, name: str, value: object, code: str) -> _Found:
-        """Each with its path. `code` is the source text that made the value."""
+        """Yield each result with its path. `code` is the source text that made the value."""
         is_plain = type(value) in (int, list, tuple)
         if is_plain and _FROM_ARRAY.search(code) and _is_whole_numbers(value):
             yield name, value
@@ -167,7 +167,7 @@ def _is_spelled_alike(key: object) -> bool:
 
 
 def _size(array: Any) -> int:
-    """The elements that reading it would go through."""
+    """Return the number of elements that reading it would touch."""
     if hasattr(array, "nnz") or "sparse" in str(getattr(array, "layout", "")):
         return 0
     try:
