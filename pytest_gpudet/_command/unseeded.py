@@ -68,17 +68,24 @@ def explain(
     case.allow(1)
     for group in groups if options.diagnose else ():
         with problems.contained("find the line that draws"), suppress(Halt):
-            found = locate.between(lab, partial(traced, group))[:1]
-            remedy = (Fact.ADVICE(text=_advice(group)),)
-            sources += [Source(x.place, 0, () if x.place.op else x.evidence, remedy) for x in found]
+            sources += [_source(x, group) for x in locate.between(lab, partial(traced, group))[:1]]
     names = [name for group in groups for name in group]
     case.last_step = step
     evidence = (
-        f"The program draws from {' and '.join(names)} without seeding it first. With one seed "
-        f"from gpudet, {agreed.runs} runs agree. With another, the results change."
+        f"The program draws from {' and '.join(names)} without seeding it first. When gpudet "
+        f"seeds it, {agreed.runs} runs agree, and another seed changes the results."
     )
     facts = [Fact.ADVICE(text=text) for text in (evidence, *([] if sources else [_advice(names)]))]
     return reseeded, Diagnosis(Cause.UNSEEDED_ENTROPY, tuple(sources), evidence=tuple(facts))
+
+
+def _source(found: Source, generators: Sequence[str]) -> Source:
+    """Add the remedy. A line may call several libraries, so name only a call of the generator's."""
+    place = found.place
+    if not (place.phase or (place.op or "").startswith(tuple(generators))):
+        place = place._replace(op=None)
+    evidence = () if found.place.op else found.evidence
+    return Source(place, 0, evidence, (Fact.ADVICE(text=_advice(generators)),))
 
 
 def _advice(generators: Sequence[str]) -> str:

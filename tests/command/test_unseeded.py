@@ -37,6 +37,13 @@ def test_a_model_that_is_made_before_the_seed(project):
     project.shell("gpudet train.py").expect(1, "from train.py:2", "Call torch.manual_seed(...)")
 
 
+def test_another_librarys_call_on_the_line_is_not_named(project):
+    text = "np.random.seed(0)\nx = np.random.rand(3) + random.random()"
+    project.write(HEAD + text, "train.py")
+    result = project.shell("gpudet train.py").expect(1, "from train.py:4", "Call random.seed(")
+    assert "numpy.random.rand," not in result.output
+
+
 def test_a_draw_that_reaches_no_result_is_no_fault(project):
     project.write(f"{HEAD}name = f'run-{{random.random()}}'\nx = np.ones(3) / 7", "train.py")
     assert "seed it" not in project.shell("gpudet train.py").expect(0, "6 runs gave").output
