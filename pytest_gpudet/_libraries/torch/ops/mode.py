@@ -14,6 +14,7 @@ from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.torch.ops.pipeline import Pipeline
 from pytest_gpudet._libraries.torch.ops.table import Kind, kind_of
 from pytest_gpudet._libraries.torch.support import COMPILED_OPS, Support
+from pytest_gpudet._patching.attributes import replace
 from pytest_gpudet._patching.callers import call_for_user
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.importlib_bootstrap import hook_imports
@@ -22,7 +23,7 @@ _Known: TypeAlias = tuple[Any, Kind, Any, Any, tuple[int, ...]]
 _KNOWN: dict[int, _Known] = {}  # by id; see `_learn`
 _SHARDED = ("DTensor", "AsyncCollectiveTensor")
 _NUMBERS = (bool, int, float)
-_DYNAMO = "torch._dynamo"
+_DYNAMO, _BIAS = "torch._dynamo", "torch.nn.attention.bias"
 _KEYS, _exclude = torch._C.DispatchKey, torch._C._dispatch_tls_set_dispatch_key_excluded
 _CONJUGATE, _NEGATIVE = _KEYS.Conjugate, _KEYS.Negative
 
@@ -46,6 +47,7 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
     def start(self, stack: ExitStack) -> None:
         if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
             stack.callback(patch(torch._ops.HigherOrderOperator, "dispatch", self._with_rule))
+        once_loaded(_BIAS, stack, partial(_allow_causal_bias, stack.enter_context(ExitStack())))
         stack.enter_context(self)
 
     def _with_rule(self, frame: object, real: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,6 +110,16 @@ class ModeThatCompiles(Mode):
 
 
 _uncompiled_handler = torch._disable_dynamo(Mode.__torch_dispatch__)
+
+
+def _allow_causal_bias(stack: ExitStack) -> None:
+    """Under any dispatch mode, `causal_lower_right` raises as it makes its subclass of `Tensor`."""
+
+    def new(kind: type, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._DisableTorchDispatch():
+            return torch.Tensor.__new__(kind, *args, **kwargs)
+
+    stack.callback(replace(sys.modules[_BIAS].CausalBias, "__new__", staticmethod(new)))
 
 
 def _learn(op: Any) -> _Known:

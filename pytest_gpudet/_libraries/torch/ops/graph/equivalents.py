@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pytest_gpudet._libraries.torch.ops.calls import tensors
+
 FLOAT32_ARGUMENTS = frozenset({"state_steps", "grad_scale", "found_inf", "inv_scale", "lr"})
 """The fused optimizers' kernels read these as float32, whatever the dtype of the parameters."""
 
@@ -90,7 +92,9 @@ def _grouped_mm(given: dict[str, Any], real: Real) -> Any:
 
 
 def _scaled_mm(given: dict[str, Any], real: Real) -> Any:
-    found = (given["self"] * given["scale_a"]) @ (given["mat2"] * given["scale_b"])
+    """Takes a scale for each tensor or each row. Scales for blocks do not broadcast, and raise."""
+    [left], [right] = tensors(given["scale_a"]), tensors(given["scale_b"])
+    found = (given["self"] * left) @ (given["mat2"] * right)
     return found if given["bias"] is None else found + given["bias"]
 
 
@@ -132,6 +136,7 @@ _TABLE: dict[str, Callable[[dict[str, Any], Real], Any]] = {
     **dict.fromkeys((f"{each}_backward" for each in _ATTENTIONS), _attention_backward),
     "aten._grouped_mm": _grouped_mm,
     "aten._scaled_mm": _scaled_mm,
+    "aten._scaled_mm_v2": _scaled_mm,
     "aten._softmax": _softmax,
     "aten._log_softmax": _softmax,
     "aten._fused_rms_norm": _rms_norm,

@@ -47,13 +47,12 @@ class Exact:
     def __init__(self, log: NodeLog, memories: Memories) -> None:
         self._plan, self._memories, self._kernels = log.plan, memories, Kernels(memories)
         self._lack_float64: set[object] = set()
-        self._is_on = log.plan.is_exact
         self._nudges = torch.Generator()
 
     def prepare(self, call: Call, written: list[Any]) -> Callable[[Ran], Outcome]:
         """Keeps what the op will overwrite, and returns what computes its exact outputs."""
         usable = (plain(x) is x and (x.is_cpu or is_readable(x)) for x in call.tensors)
-        if not self._is_on or call.kind.idle or not all(usable):
+        if not self._memories.is_exact or call.kind.idle or not all(usable):
             return lambda _: _LOST
         try:
             if any(not each.is_cpu for each in call.tensors):
@@ -82,14 +81,13 @@ class Exact:
 
     def _note_failure(self, error: Exception) -> None:
         if problems.is_shortage(error):
-            self._is_on = False
             self._memories.drop_shadows(floats=True)
 
     def _guarded(
         self, compute: Callable[..., Outcome], call: Call, given: Any, ran: Ran
     ) -> Outcome:
         try:
-            found = compute(call, given, ran) if self._is_on else _LOST
+            found = compute(call, given, ran) if self._memories.is_exact else _LOST
         except Exception as error:
             self._note_failure(error)
             return _LOST
@@ -133,7 +131,7 @@ class Exact:
 
     def parts(self, call: Call, ran: Ran) -> list[Any]:
         """Returns the exact values within an op, as far as those can be had."""
-        if not self._is_on or not call.kind.is_aten or call.written() or ran.has_drawn:
+        if not self._memories.is_exact or not call.kind.is_aten or call.written() or ran.has_drawn:
             return []
         try:
             found = list(parts_of(self._widened(call, call.named_arguments(), ran)))
@@ -178,7 +176,7 @@ class Exact:
             plan.has_escapes |= is_flipped
             self._memories.set_exact(tensor, exact if is_flipped else None)
             return
-        if plan.nudges and noise and self._is_on:
+        if plan.nudges and noise and self._memories.is_exact:
             size = torch.finfo(tensor.dtype).eps / 2 if noise == INEXACT else noise
             steps = torch.rand(tensor.shape, generator=self._nudges, dtype=torch.float64) * 2 - 1
             exact = (tensor if exact is None else exact) * (1 + size * steps.to(tensor.device))

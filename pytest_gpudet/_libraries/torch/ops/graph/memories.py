@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.inputs import PROBED, Input, Inputs
 from pytest_gpudet._libraries.nodes import (
     EXCHANGE,
@@ -81,6 +82,7 @@ class Memories:
         self._known: dict[int, Memory] = {}  # by a storage's id. A weak dictionary is far slower
         self._others = WeakIdKeyDictionary()  # the nodes of tensors that have no plain memory
         self._named: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.is_exact = log.plan.is_exact  # until memory runs out
         self._measure = log.plan.measure  # with it there are no seals, which would wait for a GPU
 
     def of(self, tensor: Any) -> Memory:
@@ -93,7 +95,8 @@ class Memories:
         self._known.clear()
 
     def drop_shadows(self, *, floats: bool) -> None:
-        """Forgets all exact choices, and with `floats` all exact values."""
+        """Forgets all exact choices. With `floats`, gives up exact values for good."""
+        self.is_exact &= not floats
         for memory in list(self._known.values()):
             if memory.shadow and (floats or not is_float(memory.shadow.dtype)):
                 memory.shadow = None
@@ -135,8 +138,14 @@ class Memories:
     def summary(self, tensor: Any, *, on_host: bool = False) -> Summary | None:
         if self._measure is not None:
             return self._measure(tensor)
-        is_wide = self._log.plan.is_exact
-        return summaries.summary_of(tensor, self.exact(tensor), is_wide=is_wide, on_host=on_host)
+        try:
+            exact = self.exact(tensor)
+            return summaries.summary_of(tensor, exact, is_wide=self.is_exact, on_host=on_host)
+        except Exception as error:
+            if not (self.is_exact and problems.is_shortage(error)):
+                raise
+        self.drop_shadows(floats=True)
+        return self.summary(tensor, on_host=on_host)
 
     def read(self, given: Any, place: Place) -> tuple[Edge, Memory | None]:
         """Returns the edge to what a tensor holds."""
