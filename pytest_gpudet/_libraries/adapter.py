@@ -128,29 +128,43 @@ class Library:
     def __str__(self) -> str:
         return self.source.name if self.source else str(self.module.__name__)
 
+    # Arrays
+
     def unpack(self, value: object) -> Raw | Parts | None:
         """Read one of this library's arrays, once its device has finished. Others give None."""
-
-    def hide_ops(self, stack: ExitStack) -> None:
-        """Until `stack` closes, keep ops from whatever the test has set to watch them."""
 
     def digest(self, value: object) -> object:
         """Digest one of this library's arrays, if that can be done without waiting for a device.
 
-        It may be a function that gives the digest once the run is over. None for anything else.
+        The result may be a function that gives the digest once the run is over. It is "" for an
+        array that cannot be read, and None for any other value.
         """
+
+    def gradient(self, value: object) -> object:
+        """Return the gradient that one of this library's arrays holds, if any."""
+
+    def keep(self, value: object) -> Undo | None:
+        """Return a function that restores one of this library's arrays or generators."""
+
+    def hide_ops(self, stack: ExitStack) -> None:
+        """Until `stack` closes, keep ops from whatever the test has set to watch them."""
+
+    # Random generators
 
     def generator_state(self, value: object) -> object:
         """Return the state of one of this library's generators, as a value. Others give None."""
 
     def upcoming(self, value: object) -> Callable[[int], bytes] | None:
-        """For one of this library's generators, or its `source`, what draws bytes from a copy."""
+        """Return a function that draws bytes from a copy of a generator, or of `source`."""
 
-    def kernel_name(self, value: object) -> str | None:
-        """Return the name of one of this library's kernels or compiled functions."""
+    def entropy_readers(self) -> Iterable[tuple[object, str]]:
+        """Return the functions, as (owner, name), that seed `source` from entropy we cannot see."""
+        return ()
 
-    def keep(self, value: object) -> Undo | None:
-        """For one of this library's arrays or generators, what puts its present contents back."""
+    def self_seeding(self) -> tuple[type, Callable[[Any, int], object]] | None:
+        """Return a generator class whose `seed()` reads entropy in C, and its seeding function."""
+
+    # Checks
 
     def assertions(self) -> Iterable[Callable[..., object]]:
         """Return the testing functions whose first two arguments are compared."""
@@ -161,13 +175,12 @@ class Library:
         return ()
 
     def watch_checks(self, handler: Callable[..., object]) -> Undo | None:
-        """For the built-in ones, call `handler` with the name, the arguments and the caller."""
+        """Call `handler` with the name, the arguments and the caller of each built-in check."""
 
     def allow_identity(self, function: Callable[[Any, str], Any]) -> None:
         """Let the code that it compiles call `function`, which returns its first argument."""
 
-    def gradient(self, value: object) -> object:
-        """Return the gradient that one of this library's arrays holds, if any."""
+    # Training
 
     def watch_steps(self, after: "Callable[[OptimizerStep], object]", named: bool) -> Undo | None:
         """Call `after` for each step of its optimizers. Unless `named`, names may be numbers."""
@@ -182,25 +195,34 @@ class Library:
     def rank(self) -> int | None:
         """Return this process's rank, if the library has made it part of a distributed job."""
 
-    def timers(self) -> Iterable[tuple[object, str]]:
-        """The functions, as (owner, name), that give the time between two events on a device."""
-        return ()
+    # Ops and kernels
 
-    def entropy_readers(self) -> Iterable[tuple[object, str]]:
-        """Return the functions, as (owner, name), that seed `source` from entropy we cannot see."""
-        return ()
+    def watch_ops(self, task: "OpTask") -> Undo | None:
+        """See each op that the library runs, and do with it what `task` asks."""
 
-    def self_seeding(self) -> tuple[type, Callable[[Any, int], object]] | None:
-        """A class of generators whose `seed()` reads entropy in C, and what seeds one of them."""
+    def advice(self, op: str) -> "Advice | None":
+        """Return what may make an op deterministic, if the library shows its ops."""
+
+    def switch_against_timing(self, op: str, settings: Mapping[str, str]) -> str | None:
+        """Return the setting that stops it from choosing this op's kernel by timing, if any."""
+
+    def kernel_name(self, value: object) -> str | None:
+        """Return the name of one of this library's kernels or compiled functions."""
+
+    def expose_kernels(self, keep: Callable[[str], object]) -> Undo | None:
+        """For a sanitizer: pool no memory, number the kernels' lines, and `keep` their sources."""
+
+    def settings(self) -> dict[str, str]:
+        """Return the switches that bear on determinism."""
+        return {}
+
+    # Devices and streams
 
     def use_gpu(self, index: int) -> Undo | None:
         """Make a GPU current."""
 
     def synchronize(self, gpus: Collection[int]) -> None:
         """Wait for these GPUs, and any other that is known to be in use."""
-
-    def release_memory(self, gpus: Collection[int]) -> None:
-        """Give the driver back what the library's pools hold unused."""
 
     def watch_captures(self) -> Undo | None:
         """Let `capturing` know of graph captures on any stream, and not only the current one."""
@@ -209,23 +231,28 @@ class Library:
         """Whether a CUDA graph is being captured. Any wait for the device would break it."""
         return False
 
+    def stall_streams(self, stalls: "Stalls") -> Undo | None:
+        """Ask `stalls` before work is queued on a stream, unless `watch_ops` does that."""
+
+    def busywork(self, gpu: int) -> Callable[[], object] | None:
+        """Return a function that keeps the GPU busy for a moment, on a stream of its own."""
+
+    def timers(self) -> Iterable[tuple[object, str]]:
+        """Return the functions, as (owner, name), that time two events on a device."""
+        return ()
+
+    # Memory
+
+    def release_memory(self, gpus: Collection[int]) -> None:
+        """Give the driver back what the library's pools hold unused."""
+
     def fill_gpu_memory(self, byte: Byte) -> Undo | None:
         """Fill new allocations, of pinned host memory too."""
 
     def fill_host_memory(self, byte: Byte) -> Undo | None:
         """Fill the new allocations that do not come straight from malloc."""
 
-    def watch_ops(self, task: "OpTask") -> Undo | None:
-        """See each op that the library runs, and do with it what `task` asks."""
-
-    def advice(self, op: str) -> "Advice | None":
-        """Returns what may make an op deterministic, if the library shows its ops."""
-
-    def switch_against_timing(self, op: str, settings: Mapping[str, str]) -> str | None:
-        """Returns the setting that keeps it from choosing this op's kernel by timing, if it may."""
-
-    def restart_workers(self) -> None:
-        """End the worker processes that it keeps between calls, so that the next are new."""
+    # Threads and workers
 
     def thread_count(self) -> int | None:
         """Return the size of its own thread pool, if it has one."""
@@ -237,15 +264,5 @@ class Library:
     def limit_threads(self, count: int) -> Undo | None:
         """Size the thread pools that threadpoolctl does not reach."""
 
-    def stall_streams(self, stalls: "Stalls") -> Undo | None:
-        """Ask `stalls` before work is queued on a stream, unless `watch_ops` does that."""
-
-    def expose_kernels(self, keep: Callable[[str], object]) -> Undo | None:
-        """For a sanitizer: pool no memory, number the kernels' lines, and `keep` their sources."""
-
-    def busywork(self, gpu: int) -> Callable[[], object] | None:
-        """Return a function that keeps the GPU busy for a moment, on a stream of its own."""
-
-    def settings(self) -> dict[str, str]:
-        """Return the switches that bear on determinism."""
-        return {}
+    def restart_workers(self) -> None:
+        """End the worker processes that it keeps between calls, so that the next are new."""
