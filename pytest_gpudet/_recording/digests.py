@@ -21,7 +21,7 @@ from pytest_gpudet._values.flatten import flatten
 from pytest_gpudet._values.recorder import Leaf
 
 NO_TURN = -1  # of a node that no recorded statement made
-_MOST_NODES = 500_000
+_MOST_NODES = 1_000_000
 _KEPT_BYTES = 16 * 2**20  # of arrays, by which to judge the size of a difference
 
 
@@ -88,8 +88,9 @@ class DigestRecording(Recording):
             for library in [x] if (x := self._libraries.get(type(array))) else registry.loaded():
                 if (found := library.digest(array)) is not None:
                     self._libraries[type(array)] = library
-                    if isinstance(found, str):
-                        found = digest(found) if found else NO_DIGEST
+                    if found == "":  # it cannot be read
+                        return None
+                    found = digest(found) if isinstance(found, str) else found
                     return summary(_name(array.dtype), tuple(array.shape), cast(int, found))
             parts = [self._of_raw(each.raw) for each in flatten("", array, registry.loaded())]
         except Exception:

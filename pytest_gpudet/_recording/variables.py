@@ -38,6 +38,7 @@ PART = 1  # the view of an edge that leads to the object of which a variable is 
 
 # A line is recorded each time that it runs, up to these limits, and then at each power of two.
 _MOST_TURNS, _MOST_ELEMENTS = 1000, 2**26
+_NODE_COST = 2**10  # in elements, however small the array is
 _THOROUGH_TURNS = 2  # in which a line's large containers are read whole
 _MOST_RETURNED = 256  # values that calls return to one statement
 
@@ -215,8 +216,10 @@ class VariableRecorder(LineRecorder[_Turn]):
         elif value is not UNKNOWN:
             arrays, rest = contents.split(value, is_thorough=is_thorough and turn.is_thorough)
             for path, array, _ in arrays:
-                self._elements[turn.frame.f_code, turn.statement.first] += _size(array)
-                yield _Item(name + path, array, self._log.measure(array))
+                found = self._log.measure(array)
+                cost = max(math.prod(found.shape) if found else 0, _NODE_COST)
+                self._elements[turn.frame.f_code, turn.statement.first] += cost
+                yield _Item(name + path, array, found)
             for kind, digest, members in rest:
                 path = f"{name}.*" if kind == "attributes" else name
                 yield _Item(path, value, summary(kind, (), digest), (("members", members),))
@@ -252,10 +255,3 @@ def _kind(item: _Item) -> str:
     if not item.is_array:
         return item.summary.dtype if item.summary else ""
     return "array" if type(item.value).__weakrefoffset__ else "scalar"
-
-
-def _size(array: Any) -> int:
-    try:
-        return int(math.prod(array.shape))
-    except Exception:  # a ragged or symbolic one
-        return 0

@@ -256,6 +256,15 @@ def test_equal_nans_and_a_slice_of_empty_are_no_difference():
     assert parting(step) == []
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
+def test_a_function_that_torchscript_traces_shows_no_difference():
+    def double(x):
+        y = x * 2
+        return y.sin()
+
+    assert parting(lambda: torch.jit.trace(double, torch.ones(2))(torch.ones(2))) == []
+
+
 def test_a_trace_keeps_no_tensor():
     def step():
         x = torch.ones(2**20)

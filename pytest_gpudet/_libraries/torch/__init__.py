@@ -66,7 +66,10 @@ class Torch(Library):
         return value.grad if has_one else None
 
     def digest(self, value: Any) -> object:
-        return self._digest(value) if isinstance(value, self.module.Tensor) else None
+        if not isinstance(value, self.module.Tensor):
+            return None
+        is_traced = self.module._C._get_tracing_state()  # `torch.jit.trace` would record our work
+        return "" if is_traced else self._digest(value)
 
     @cached_property
     def _digest(self) -> Callable[[Any], object]:
