@@ -1,20 +1,16 @@
 """Fill new memory with a chosen byte, to expose reads of uninitialized memory."""
 
-import ctypes
-import functools
-import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 from pytest_gpudet._conditions.conditions import UNFILLED, Conditions
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Byte
+from pytest_gpudet._patching import malloc
 from pytest_gpudet._patching.callers import caller_of_ours, find_caller
 from pytest_gpudet._tracing.sites import Sites
 
-_M_PERTURB = -6
 NO_SMALL_BLOCK_CACHE = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 """glibc does not fill the blocks in this cache, which can only be turned off at start-up."""
 
@@ -42,13 +38,5 @@ def fill_host(stack: ExitStack, arrays: Byte, byte: int) -> None:
     """Fill new host memory until `stack` closes. `byte` is for what comes straight from malloc."""
     fill = registry.overlay("fill the memory of", lambda library: library.fill_host_memory(arrays))
     stack.callback(fill.close)
-    if byte != UNFILLED and (mallopt := _mallopt()):
-        given = os.environ.get("MALLOC_PERTURB_", "")
-        stack.callback(mallopt, _M_PERTURB, int(given) if given.isdecimal() else 0)
-        # glibc fills with the complement of the low byte, and takes 0 to mean off.
-        mallopt(_M_PERTURB, 0x100 | byte ^ 0xFF)
-
-
-@functools.cache
-def _mallopt() -> Any:
-    return getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if byte != UNFILLED:
+        stack.callback(malloc.fill(byte))

@@ -11,11 +11,13 @@ import threading
 from typing import Any
 
 from pytest_gpudet._libraries.adapter import Byte
+from pytest_gpudet._patching import malloc as glibc
 from pytest_gpudet._patching.attributes import Undo, together
 
 # Slots in NumPy's C API table, which are part of its ABI.
 _SET_HANDLER, _GET_HANDLER = 304, 305
 _CAPSULE_NAME = b"mem_handler"
+_LARGE = 2**22  # bytes, from which NumPy asks for huge pages
 _RESUME_AFTER_AWAIT = 3  # with this argument, the instruction handles no signal
 _Malloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 _MallocWithGil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
@@ -73,11 +75,19 @@ def _filling(previous: object) -> object:
     handler = _Handler.from_buffer_copy(original)
     allocate = _MallocWithGil(handler.malloc)
 
+    def allocate_large(context: int | None, size: int) -> Any:
+        """glibc's own fill would touch the block before NumPy asks for huge pages, and be slow."""
+        try:
+            glibc.pause()
+            return allocate(context, size)
+        finally:
+            glibc.resume()
+
     def malloc(context: int | None, size: int) -> Any:
         """It must not raise: NumPy would take whatever is on the stack for the address."""
         try:
             address = None
-            if address := allocate(context, size):
+            if address := (allocate if size < _LARGE else allocate_large)(context, size):
                 _fill(address, size)
         except (RecursionError, ctypes.ArgumentError):  # ctypes wraps the first in the second
             return None
