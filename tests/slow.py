@@ -22,6 +22,7 @@ _SLOW = (
     "corpus/test_slice.py",
     "devices/test_between_processes.py",
     "diagnosis/test_faults.py",
+    "diagnosis/test_forks.py",
     "diagnosis/test_fresh.py",
     "diagnosis/test_many.py",
     "diagnosis/test_order.py",

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from importlib import import_module
 from itertools import count
 
 from pytest_gpudet._command import unseeded
@@ -31,9 +30,6 @@ _ONLY_FIRST = (
 class Program(ProgramRunner):
     def audit(self, noise: NoiseFilter, make_runs: Callable[[], Findings]) -> Findings:
         findings, self.diagnosis = _audit(self._case, self, noise, make_runs)
-        if findings.varies and self.has_ops and not self.diagnosis:
-            with problems.contained("load PyTorch"):  # whose adapter has the remedies for its ops
-                import_module("torch")
         return findings
 
 

@@ -3,8 +3,9 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
@@ -54,8 +55,8 @@ class ProgramRunner:
         self.first: Outcome | None = None
         self.typed: dict[str, str] = {}  # for each text in which something is hidden, the original
         self.replays_first = False  # the next run is the first, which has been made already
-        self._parents: dict[int, Parent] = {}  # by their hash seeds
-        self._hash_seed: int | None = None  # of the one that we fork from
+        self._parents: dict[int, Parent] = dict(runs.borrowed)  # by their hash seeds
+        self._hash_seed: int | None = next(iter(runs.borrowed), None)  # the one that we fork from
         self._sources: dict[str, State] = {}
 
     @property
@@ -103,6 +104,11 @@ class ProgramRunner:
     def keeps(self, parent: Parent) -> bool:
         """Return True if further runs will be forked from this parent."""
         return parent in self._parents.values()
+
+    def give_up_parent(self) -> Parent | None:
+        """Return the parent that we have forked from so far, if it is still alive."""
+        parent = None if self._hash_seed is None else self._parents.pop(self._hash_seed, None)
+        return parent if parent and parent.socket else None
 
     def use_first_hash_seed(self) -> bool:
         """Fork from a parent with the first run's hash seed. Return False if we already do."""
@@ -190,6 +196,10 @@ class ProgramRunner:
         trial, item = outcome.trial, self._case.item
         for problem in trial.problems:
             problems.listener(problem)
+        looks = trial.conditions.instruments
+        if self.has_ops and (looks.replay or (looks.trace and trial.used_gpu)):
+            with problems.contained("load PyTorch"):  # whose adapter has the remedies for its ops
+                import_module("torch")
         for key, leaf in reference.values.items() if reference else ():
             if (own := trial.values.get(key)) and own.bits == leaf.bits and own.data is None:
                 trial.values[key] = own._replace(data=leaf.data)
@@ -256,8 +266,12 @@ class _FreshRunner(Fresh):
         with self._program.stopping():
             self._program.files.begin_run()
         request = request._replace(first_run=self._runs.known())
-        with super()._finished(process, request, env, typed) as finished:
-            yield finished
+        with ExitStack() as stack:
+            if process and not process.env and (parent := self._program.give_up_parent()):
+                stack.callback(self._runs.close, parent)
+                loan, descriptors = parent.lend()
+                request = request._replace(loan=loan, descriptors=descriptors)
+            yield stack.enter_context(super()._finished(process, request, env, typed))
 
 
 def _without_data(trial: Trial) -> Trial:

@@ -49,10 +49,18 @@ class Runs:
         self.first: Outcome | None = None
         self.imports: list[Import] = []  # those that a parent can make
         self._has_begun = False
+        self.borrowed: dict[int, Parent] = {}  # by its hash seed
 
     def learn(self, first: Outcome) -> None:
         """Take note of the first run, which may be that of the audit that has started this one."""
         self.first, self.imports = first, first.imports
+
+    def borrow(self, parent: Parent, descriptors: Sequence[int]) -> None:
+        """Take over a parent from the audit that has started this one."""
+        parent.take_over(*descriptors)
+        (parent.folder / "memo").unlink(missing_ok=True)  # which counts the emulated orders
+        launch: Launch = protocol.read(parent.folder / "launch")
+        self.borrowed[launch.process.hash_seed] = self._supervisor.adopt(parent)
 
     def known(self) -> Outcome | None:
         """Return what another audit of the same program can `learn` from."""
@@ -69,11 +77,11 @@ class Runs:
         python = [*process.under, sys.executable, *flags]
         interpreter = Interpreter(python, "pytest_gpudet._program.start", sys.path, env)
         interpreter = interpreter._replace(stdout=_nowhere(), is_shown=self.first is None)
-        is_watched = not (self._files.keep or self._files.unwatched)
+        launch = Launch(self._program, process, not (self._files.keep or self._files.unwatched))
         try:
             (folder := self._folder / str(next(self._numbers))).mkdir()
-            protocol.write(folder / "launch", Launch(self._program, process, is_watched))
-            parent = self._supervisor.start(folder, interpreter)
+            protocol.write(folder / "launch", launch)
+            parent = self._supervisor.adopt(Parent(folder, interpreter))
             parent.import_ahead(imports)
         except OSError as error:
             raise CannotRun(f"no process could be started ({error}).") from None

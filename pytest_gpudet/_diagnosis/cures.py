@@ -12,8 +12,8 @@ from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.trials import Halt
 
 _CLAIMS = Fact.CURES, Fact.CURES_ON_CUDA, Fact.CURES_WITH_OTHER
-_TIMED_PAIRS = 5  # at most
-_SHARE_FOR_TIMING = 0.05  # of the budget
+_TIMED_PAIRS = 2  # at most
+_SHARE_FOR_TIMING = 0.01  # of the budget
 
 
 def with_cures(

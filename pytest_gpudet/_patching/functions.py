@@ -98,6 +98,11 @@ def _stand_in(holder: Any, name: str, real: Callable[..., Any]) -> _StandIn:
     return _stand_ins[real]
 
 
+def search_modules() -> None:
+    """Find the modules' copies of built-in functions now, so that `patch` will be quick."""
+    _imported_builtins(len(sys.modules))
+
+
 def _copies(real: object) -> list[tuple[ModuleType, str]]:
     if type(real) is not BuiltinFunctionType:
         return []

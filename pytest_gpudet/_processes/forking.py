@@ -12,6 +12,7 @@ import shutil
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +22,7 @@ from pytest_gpudet._processes import imports, protocol
 from pytest_gpudet._processes.protocol import PACKET, Word
 
 _PR_SET_CHILD_SUBREAPER = 36
-_POLL, _IDLE_POLL = 0.005, 0.02  # seconds
+_POLL, _IDLE_POLL, _SLOWEST_POLL = 0.002, 0.02, 0.1  # seconds
 
 
 class Forker:
@@ -62,6 +63,7 @@ class Forker:
             if word is Word.IMPORT:
                 if self._imported and not self._is_spoiled:
                     warm_up()
+                    imports.spare_forks()
                     gc.freeze()  # or each run would go through these objects, and copy their pages
                 self._say(Word.READY, self._imported)
         self._outlast(0, Word.KILL)  # an import may have started a process
@@ -86,6 +88,7 @@ class Forker:
 
     def _outlast(self, run: int, order: Word | None = None) -> None:
         """Wait until the run and all of its descendants have ended."""
+        began = time.monotonic()
         with suppress(ChildProcessError):
             while True:
                 while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -98,7 +101,8 @@ class Forker:
                     for child in {*_children(), run} - {0}:
                         with suppress(OSError):
                             os.kill(child, signal.SIGKILL)
-                order = self._hear(_POLL) or order
+                pause = 0 if order else min((time.monotonic() - began) / 100, _SLOWEST_POLL)
+                order = self._hear(_POLL + pause) or order
 
     def _let_calls_through(self) -> None:
         """The filter cannot be removed, and with nobody to answer, its calls would fail."""
@@ -118,7 +122,7 @@ class Forker:
             return None
         packet = b""
         with suppress(OSError):
-            packet, self._descriptors, _, _ = socket.recv_fds(self._socket, PACKET.size, 1)
+            packet, self._descriptors, _, _ = socket.recv_fds(self._socket, PACKET.size, 2)
         if not (packet or self._has_ended):  # the process that would have removed it has died
             shutil.rmtree(self._folder, ignore_errors=True)
         word = Word(PACKET.unpack(packet)[0]) if packet else Word.END

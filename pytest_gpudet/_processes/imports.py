@@ -5,12 +5,14 @@ import os
 import stat
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpudet._libraries.cuda import driver
+from pytest_gpudet._patching.functions import search_modules
 from pytest_gpudet._patching.importlib_bootstrap import hook_imports
 from pytest_gpudet._patching.ownership import Owner, file_of, is_installed, is_own, owner
 
@@ -94,6 +96,15 @@ def replay(wanted: Import) -> bool:
     set_variables(changes(os.environ, environ), os.environ)
     sys.path[:] = [*path, *(each for each in sys.path if each not in wanted.path)]
     return _can_fork()
+
+
+def spare_forks() -> None:
+    """Do once, or not at all, what each fork would otherwise do for the libraries."""
+    search_modules()
+    # At exit, PyTorch unregisters its ops one by one, which is a third of a short run.
+    for finalizer, entry in list(getattr(weakref.finalize, "_registry", {}).items()):
+        if getattr(entry.func, "__module__", None) == "torch.library":
+            finalizer.atexit = False
 
 
 def _can_fork() -> bool:

@@ -1,5 +1,6 @@
 """Start the parents that fresh processes are forked from, and answer the kernel while we wait."""
 
+import copy
 import functools
 import json
 import math
@@ -86,6 +87,17 @@ class Parent:
                 start_new_session=True,  # so that it gets each signal once, from us
             )
 
+    def lend(self) -> tuple["Parent", list[int]]:
+        """Return a copy for another process of ours, and the descriptors for its `take_over`."""
+        assert self.socket is not None
+        loan, listeners = copy.copy(self), [] if self.listener is None else [self.listener]
+        loan.socket = loan.listener = loan.process = None
+        loan._interpreter = self._interpreter._replace(stdout=None)  # the descriptor is ours
+        return loan, [self.socket.fileno(), *listeners]
+
+    def take_over(self, descriptor: int, listener: int | None = None) -> None:
+        self.socket, self.listener = socket.socket(fileno=descriptor), listener
+
     def import_ahead(self, imports: Sequence[Import]) -> None:
         """Have it begin on those of the imports that come after the ones that it was given."""
         for each in imports[len(self.imports) :] if sys.platform == "linux" else ():
@@ -135,7 +147,6 @@ class Parent:
     def hear(self) -> None:
         """Take what it has said, or note that it has died."""
         assert self.socket is not None
-        assert self.process is not None
         with suppress(ConnectionError):
             packet, descriptors, _, _ = socket.recv_fds(self.socket, PACKET.size, 1)
             if packet:
@@ -147,7 +158,9 @@ class Parent:
 
     def check(self) -> None:
         """With no socket, there is only the process's own end to hear of."""
-        if self.socket is None and self.process and (status := self.process.poll()) is not None:
+        if self.socket is not None or not (self.process or CAN_FORK):
+            return
+        if (status := self.process.poll() if self.process else -signal.SIGKILL) is not None:
             self.heard = {
                 Word.HELLO: 0,
                 Word.READY: 0,
@@ -184,9 +197,9 @@ class Supervisor:
         self._parents: list[Parent] = []
         self.signals: list[int] = []  # that have come since they were held back
 
-    def start(self, folder: Path, interpreter: Interpreter) -> Parent:
-        """Start a parent. Its folder is removed when it is closed."""
-        self._parents.append(parent := Parent(folder, interpreter))
+    def adopt(self, parent: Parent) -> Parent:
+        """Take charge of a parent. Its folder is removed when it is closed."""
+        self._parents.append(parent)
         return parent
 
     def wait(self, is_done: Callable[[], object], seconds: float = math.inf) -> bool:

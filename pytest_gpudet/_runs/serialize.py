@@ -25,7 +25,9 @@ class Request(NamedTuple):
     base_seed: int = 0
     digests: Mapping[Key, str] | None = None  # the first values unlike these are sent whole
     first_run: object = None  # what is known of a program, for a try of its reproduce command
-    pipe: int | None = None  # it is to stay, and take further requests through this
+    loan: object = None  # and a parent that its runs may be forked from
+    descriptors: Sequence[int] = ()
+    """Those of that parent. With a `process`, a pipe: it is to stay, and take further requests."""
 
 
 def append_trial(folder: Path, trial: Trial, with_data: Container[Key]) -> None:

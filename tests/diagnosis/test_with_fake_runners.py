@@ -162,6 +162,20 @@ def test_an_inquiry_reruns_and_then_experiments_and_a_like_failure_needs_neither
     assert (diagnosis.like, findings.same_seed, stages) == ("first", None, ["experiment"])
 
 
+def test_a_fault_that_shows_in_every_run_gets_few_runs_and_both_controls():
+    made = []
+
+    def result(conditions, run):
+        made.append(conditions.entropy is not None)
+        return unseeded(conditions, run)
+
+    assert inquire(result)[1].cause == "unseeded-entropy"
+    assert len(made) <= 25
+    stretches = [len(list(runs)) for _, runs in itertools.groupby(made)]
+    assert min(stretches[:2]) >= 7  # the control, and then the cure
+    assert stretches[2] >= 2  # the control again
+
+
 def test_an_inquiry_that_only_reruns_makes_as_many_as_it_is_asked():
     findings, diagnosis, stages = inquire(unseeded, reruns=10, diagnose=False)
     assert findings.same_seed.runs + findings.other_seeds.runs == 10

@@ -62,7 +62,7 @@ def main(usual_path: list[str]) -> None:
     folder, socket = Path(sys.argv[1]), sys.argv[2:]
     descriptors = Forker(folder, int(socket[0])).serve(_warm_up) if socket else []
     order: Order = protocol.read(folder / "order")
-    request = order.request._replace(pipe=descriptors[0] if descriptors else None)
+    request = order.request._replace(descriptors=descriptors)
     orders.append(order._replace(request=request))
     imports.set_variables(order.variables, os.environ)
     sys.argv[1:] = order.arguments
@@ -98,7 +98,7 @@ class Child:
         self.folder, self._request, self._problems = order.folder, order.request, problems
         self._process = self._request.process
         self._server: Server | None = None
-        if self._request.pipe is not None:
+        if self._process and self._request.descriptors:
             self._server = Server(self._request)
             config.pluginmanager.register(self._server)
         self._nodeid: str | None = None

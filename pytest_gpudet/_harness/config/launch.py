@@ -93,8 +93,8 @@ class Launcher:
         cwd = self._config.invocation_params.dir
         with _starting():
             folder = Path(tempfile.mkdtemp(prefix="gpudet-"))
-            return self.supervisor.start(
-                folder, Interpreter(python, child.__name__, self._path, env, cwd)
+            return self.supervisor.adopt(
+                Parent(folder, Interpreter(python, child.__name__, self._path, env, cwd))
             )
 
     @contextmanager
@@ -104,7 +104,6 @@ class Launcher:
         request: Request,
         env: Mapping[str, str],
         typed: Sequence[str] | None = None,
-        descriptors: Sequence[int] = (),
     ) -> Iterator[Path]:
         """Fork a pytest with this one's path and arguments, or else as `pytest *typed`.
 
@@ -121,7 +120,7 @@ class Launcher:
                 arguments = self._arguments(folder, typed)
                 order = child.Order(request, folder, arguments, variables, is_typed=bool(typed))
                 stack.callback(self.supervisor.end_run, parent)
-                parent.begin_run(order, descriptors)
+                parent.begin_run(order, request.descriptors)
             yield folder
 
     def _arguments(self, folder: Path, typed: Sequence[str] | None) -> list[str]:

@@ -18,9 +18,9 @@ class Server:
     def __init__(self, request: Request) -> None:
         from multiprocessing.connection import Connection
 
-        assert request.pipe is not None
-        os.set_inheritable(request.pipe, False)
-        self._pipe = Connection(request.pipe)
+        [descriptor] = request.descriptors
+        os.set_inheritable(descriptor, False)
+        self._pipe = Connection(descriptor)
         self.request = request
         """The one that it is working on."""
 

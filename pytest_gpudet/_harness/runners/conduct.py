@@ -177,6 +177,7 @@ def _inquiry(case: Case, runner: SessionRunner, findings: Findings) -> "Inquiry"
     session, item = case.session, case.item
     earlier = session.earlier().items()
     imported = {name: node.path for name, node in earlier if isinstance(node, pytest.Module)}
+    has_ops = any(library.shows_ops for library in registry.loaded())
     crashes = (getattr(x.longrepr, "reprcrash", "") for x in findings.first.details.reports)
     subject = Subject(
         case.schedule,
@@ -189,7 +190,7 @@ def _inquiry(case: Case, runner: SessionRunner, findings: Findings) -> "Inquiry"
         has_more_tests=len(session.plans) > 1,
         expect=case.fresh.expect,
         fixtures=runner.wider_fixtures(),
-        has_ops=any(library.shows_ops for library in registry.loaded()),
+        has_ops=case.program.has_ops if case.program else has_ops,
         crash=str(next(filter(None, crashes), "")),
     )
     return Inquiry(

@@ -178,8 +178,8 @@ class SecondInterpreter:
             request = Request("", self._process, base_seed=session.base_seed)
             env = session.isolation.builds.worker_variable(always=True)
             with theirs:
-                launched = launcher.launch(parent, request, env, descriptors=[theirs.fileno()])
-                self._folder = stack.enter_context(launched)
+                request = request._replace(descriptors=[theirs.fileno()])
+                self._folder = stack.enter_context(launcher.launch(parent, request, env))
             self._parent, self._stack = parent, stack.pop_all()
         self._ask(None, patience)
 
