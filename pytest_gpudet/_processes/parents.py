@@ -41,6 +41,7 @@ class Interpreter(NamedTuple):
     cwd: Path | None = None
     stdout: int | None = None  # None sends it where the errors go
     is_shown: bool = False  # it gets our output, and the descriptors that the shell gave us
+    forks: bool = CAN_FORK  # otherwise, each run starts an interpreter
 
 
 class Watcher(Protocol):
@@ -51,10 +52,11 @@ class Watcher(Protocol):
 
 
 class Parent:
-    """Our end of one interpreter, which forks for each run. Without `fork`, each run starts one."""
+    """Our end of one interpreter, which forks for each run."""
 
     def __init__(self, folder: Path, interpreter: Interpreter) -> None:
         self.folder, self._interpreter = folder, interpreter
+        self._forks = interpreter.forks
         self.imports: list[Import] = []  # that it makes before it forks
         self.listener: int | None = None
         self.socket: socket.socket | None = None
@@ -63,8 +65,8 @@ class Parent:
         self._start()
 
     def _start(self) -> None:
-        self.heard: dict[Word, int] = {} if CAN_FORK else {Word.HELLO: 0, Word.READY: 0}
-        if CAN_FORK:
+        self.heard: dict[Word, int] = {} if self._forks else {Word.HELLO: 0, Word.READY: 0}
+        if self._forks:
             self.socket, theirs = socket.socketpair()
             close_in_forks(self.socket)
             with theirs:
@@ -117,9 +119,9 @@ class Parent:
         protocol.write(self.folder / "order", order)
         (self.folder / "outcome").unlink(missing_ok=True)
         (self.folder / "errors").write_bytes(b"")
-        if not CAN_FORK:
+        if not self._forks:
             self._spawn()
-        if self.socket is not None or not CAN_FORK:
+        if self.socket is not None or not self._forks:
             self.heard = {word: self.heard[word] for word in (Word.HELLO, Word.READY)}
         self.say(Word.RUN, descriptors)
 
@@ -135,9 +137,12 @@ class Parent:
         if self.socket is not None:
             with suppress(OSError):
                 socket.send_fds(self.socket, [PACKET.pack(word, 0)], descriptors)
-        elif word is Word.KILL and self.process and not CAN_FORK:
-            command = ["taskkill", "/F", "/T", "/PID", str(self.process.pid)]
-            subprocess.run(command, capture_output=True)
+        elif word is Word.KILL and self.process and not self._forks:
+            if sys.platform == "win32":
+                command = ["taskkill", "/F", "/T", "/PID", str(self.process.pid)]
+                subprocess.run(command, capture_output=True)
+            else:
+                self.send_signal(signal.SIGKILL)
 
     def send_signal(self, number: int) -> None:
         if self.process and CAN_FORK:
@@ -158,7 +163,7 @@ class Parent:
 
     def check(self) -> None:
         """With no socket, there is only the process's own end to hear of."""
-        if self.socket is not None or not (self.process or CAN_FORK):
+        if self.socket is not None or not (self.process or self._forks):
             return
         if (status := self.process.poll() if self.process else -signal.SIGKILL) is not None:
             self.heard = {
@@ -176,7 +181,7 @@ class Parent:
 
     def close(self) -> None:
         """End it, along with what is left of its run."""
-        self.say(Word.END)
+        self.say(Word.END if self._forks else Word.KILL)
         if self.socket is not None:
             self.socket.close()
         if self.listener is not None:

@@ -88,14 +88,15 @@ class Launcher:
 
     def start(self, process: Process | None) -> Parent:
         """Start a parent. With no `process`, its environment is the one that the user gave us."""
-        env, python = dict(self._environ), [*(process.under if process else ()), sys.executable]
+        env, under = dict(self._environ), process.under if process else ()
         env |= {"PYTHONHASHSEED": str(process.hash_seed), **process.env} if process else {}
         cwd = self._config.invocation_params.dir
+        interpreter = Interpreter([*under, sys.executable], child.__name__, self._path, env, cwd)
+        if under:  # compute-sanitizer is to see the very process that it starts
+            interpreter = interpreter._replace(forks=False)
         with _starting():
             folder = Path(tempfile.mkdtemp(prefix="gpudet-"))
-            return self.supervisor.adopt(
-                Parent(folder, Interpreter(python, child.__name__, self._path, env, cwd))
-            )
+            return self.supervisor.adopt(Parent(folder, interpreter))
 
     @contextmanager
     def launch(
