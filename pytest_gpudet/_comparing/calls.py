@@ -56,6 +56,42 @@ def traced(function: Callable[[], object], plan: Plan) -> Call:
     return Call(function, plan, recording.graph(recording.outputs.of(values)), result)
 
 
+class Reruns:
+    """Calls either function again, from the same generator states, with one thing changed."""
+
+    def __init__(
+        self,
+        here: Call,
+        there: Call,
+        rewind: Callable[[], object],
+        trace: Callable[[Call, Plan], Call],
+    ) -> None:
+        self._rewind, self._trace = rewind, trace
+        # Another rank may decide otherwise, and would then wait for this one.
+        self._may_repeat = not (here.plan.has_collectives or there.plan.has_collectives)
+
+    def again(self, call: Call, **changes: Any) -> Call | None:
+        """Returns None if the function cannot be repeated, as one that trains a model cannot."""
+        if not self._may_repeat:
+            return None
+        self._rewind()
+        kept = {name: getattr(call.plan, name) for name in ("other_inputs", "steers", "opens")}
+        try:
+            again = self._trace(call, Plan(is_at_hand=True, **kept | changes))
+            self._may_repeat = _begins_alike(again, call)
+        except Exception:  # it may have used something up
+            self._may_repeat = False
+        return again if self._may_repeat else None
+
+
+def _begins_alike(again: Call, first: Call) -> bool:
+    """Tells whether a call read what the first did. A steered or nudged one makes other data."""
+    roles = ("weight",) if again.plan.steers or again.plan.nudges else ("weight", "given")
+    graph = again.graph
+    given = (graph.digest[n] for n in range(len(graph)) if graph.site_of(n).role in roles)
+    return set(given) <= set(first.graph.digest)
+
+
 def outputs_of(result: object) -> list[Output]:
     """Returns the results of a call that was not recorded."""
     return Recording(Plan()).outputs.of(_values(result))

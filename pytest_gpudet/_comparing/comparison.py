@@ -2,18 +2,21 @@
 
 import gc
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
 from pytest_gpudet._comparing import curves, loops, results, resumes
 from pytest_gpudet._comparing.judging import digits
+from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.noise import distance, sides_of, tolerance
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.judging.verdict import Judged, judge
-from pytest_gpudet._comparing.locating import frontier, placing
-from pytest_gpudet._comparing.locating.frontier import Finding
+from pytest_gpudet._comparing.locating import inputs, placing, tokens
+from pytest_gpudet._comparing.locating.findings import Finding
+from pytest_gpudet._comparing.locating.frontier import Search
 from pytest_gpudet._comparing.parting import Parting
+from pytest_gpudet._comparing.ranks import searching
 from pytest_gpudet._comparing.results import Pair
 from pytest_gpudet._libraries.ops import UNFOLLOWED
 from pytest_gpudet._libraries.sketches import LENGTH
@@ -56,6 +59,7 @@ class Comparison:
         self._offsets = self._join.offsets(here) if self._join else (0, 0)
         self._chosen = results.chosen(here, there, self._offsets, is_training, self._has_optimizer)
         self.judged: list[Judged] = []
+        self.search: Search | None = None
         self.findings: list[Finding] = []
         self.lossier: Graph = here  # the run with the larger own error
         with _no_collection():
@@ -122,11 +126,10 @@ class Comparison:
             x for x in self.judged if x.has_exact_values and x.least < x.exact_distance <= x.limit
         ]
         a, b = self._pairing.a, self._pairing.b
-        for finding in self._search(moved)[:1] if moved else ():
-            if finding.ends is not None:
-                ends = a, finding.ends[0], b, finding.ends[1]
-                if distance(*ends) > MARGIN**2 * max(CLOSE, tolerance(*ends)):
-                    return moved
+        if (search := self._search(moved)) and (nodes := search.findings[0].ends):
+            ends = a, nodes[0], b, nodes[1]
+            if distance(*ends) > MARGIN**2 * max(CLOSE, tolerance(*ends)):
+                return moved
         return []
 
     @property
@@ -141,9 +144,18 @@ class Comparison:
         if all(each.is_blurred for each in changed):
             return replace(found, verdict="undecided", doubt=_BLURRED, resolution=None)
         found = replace(found, verdict="differs")
-        self.findings = self._search(changed)
-        if self.findings:
-            found = self.placed(found, self.findings[0])
+        name = changed[0].pair.name if found.compared > 1 else ""
+        index = tokens.first_row(changed[0], self.here, self.there)
+        found = replace(found, index=index, first_result=name)
+        nodes = placing.nodes_of([each.pair for each in changed], self._pairing)
+        if cause := searching.cause(self._pairing.a, self._pairing.b, nodes):
+            here, there = ((node,) if node != NONE else () for node in (cause.here, cause.there))
+            found = self.placed(found, Finding(here, there))
+            found = replace(found, why=cause.why or found.why, is_confirmed=cause.is_certain)
+        elif search := self._search(changed):
+            self.search, self.findings = search, search.findings
+            finding = inputs.guessed(search, search.likeliest(search.findings[0]))
+            found = replace(self.placed(found, finding), rows=tokens.by_module(search))
         if remark := placing.of_result(changed):
             found = replace(found, remarks=(remark, *found.remarks))
         first = self.findings[0] if self.findings else None
@@ -153,28 +165,27 @@ class Comparison:
             return replace(found, verdict="undecided", doubt=doubt)
         return found
 
-    def _search(self, changed: list[Judged]) -> list[Finding]:
+    def _search(self, changed: list[Judged]) -> Search | None:
         """A first change that is tiny, as in a constant's last digits, gives way to a later one."""
         nodes = placing.nodes_of([each.pair for each in changed], self._pairing)
         if not nodes:
-            return []
+            return None
         used = nodes + placing.nodes_of(self._chosen.pairs, self._pairing)
         # Work that a run throws away proves nothing, so only the results' ancestors are paired.
-        live = self.here.ancestors(x for x, _ in used), self.there.ancestors(y for _, y in used)
+        live = _live(self.here, (x for x, _ in used)), _live(self.there, (y for _, y in used))
         a, b = sides_of(self.here, self.there, live)
-        found = frontier.findings(Pairing(a, b), Pairing(b, a), nodes, self._offsets[::-1])
-        if found and found[0].ends and distance(a, found[0].ends[0], b, found[0].ends[1]) < CLOSE:
-            later = frontier.findings(
-                Pairing(a, b, CLOSE), Pairing(b, a, CLOSE), nodes, self._offsets[::-1]
-            )
-            if later and later[0].ends and placing.is_explained(later[0], self._pairing):
-                is_larger = distance(a, later[0].ends[0], b, later[0].ends[1]) > GROWTH * CLOSE
-                found = later if is_larger else found
-        if found and any(x.role == "part" for each in (self.here, self.there) for x in each.sites):
-            found[0] = frontier.narrowed(
-                found[0], self._pairing, Pairing(self._pairing.b, self._pairing.a)
-            )
-        return found
+
+        def search(floor: float) -> tuple[Search, float]:
+            found = Search(Pairing(a, b, floor), Pairing(b, a, floor), nodes, self._offsets[::-1])
+            ends = found.findings[0].ends
+            return found, math.nan if ends is None else distance(a, ends[0], b, ends[1])
+
+        first, apart = search(0.0)
+        if apart < CLOSE:
+            later, apart = search(CLOSE)
+            if apart > GROWTH * CLOSE and placing.is_explained(later.findings[0], self._pairing):
+                return later
+        return first
 
     def _of_rounding(self, found: Parting) -> Parting:
         pairing, errors = self._pairing, _overall_errors(self.judged)
@@ -231,6 +242,11 @@ def _no_collection() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
+
+
+def _live(graph: Graph, results: Iterable[int]) -> set[int]:
+    parts = {site for site, each in enumerate(graph.sites) if each.role == "part"}
+    return graph.ancestors(results) | {n for n, site in enumerate(graph.site) if site in parts}
 
 
 def _known(number: float) -> float | None:

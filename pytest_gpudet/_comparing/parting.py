@@ -45,6 +45,9 @@ class Parting:
     rank: int | None = None  # on which the runs diverge
 
     text: str = ""  # the source of the place's line
+    lines: tuple[str, ...] = ()  # of which one is the cause, where none could be singled out
+    shows: Place = NOWHERE  # the op that is given what the place makes, such as a mask
+    shows_input: str = ""  # the name of that input
     is_confirmed: bool = False  # the place is the cause, and not only where the difference shows
     is_explained: bool = False  # the code shows why, so nothing hidden need be looked for
     loses_digits: bool = False  # the exact values agree, and that is why it differs
@@ -56,6 +59,7 @@ class Parting:
     rounded_ops: int = 0  # and that had differed only by rounding
     compared: int = 0  # results
     result: str = ""  # the name of the one that differs most
+    first_result: str = ""  # and of the first that differs, if there are several
     result_distance: float | None = None
     largest_distance: float | None = 0.0  # of any result. None if two cannot be compared
     remarks: tuple[str, ...] = ()
@@ -106,4 +110,7 @@ class Parting:
     def shortened(self, shorten: Callable[[str], str]) -> "Parting":
         place, other = self.place.shortened(shorten), self.other.shortened(shorten)
         lines = self.costly_lines and tuple(map(shorten, self.costly_lines))
-        return replace(self, place=place, other=other, costly_lines=lines)
+        found = replace(self, place=place, other=other, costly_lines=lines)
+        return replace(
+            found, shows=self.shows.shortened(shorten), lines=tuple(map(shorten, self.lines))
+        )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.locating import placing
-from pytest_gpudet._comparing.locating.frontier import Finding
+from pytest_gpudet._comparing.locating.findings import Finding
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._libraries.nodes import GENERATOR
 from pytest_gpudet._libraries.sketches import LENGTH, gaps

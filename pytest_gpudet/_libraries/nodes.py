@@ -116,6 +116,7 @@ class Plan:
     nudges: bool = False  # move each array that has no exact value by a unit in its last place
     widened: Callable[[Place], bool] | None = None  # round the exact values, except at these places
     opens: Callable[[Place], bool] | None = None  # record the parts of the fused ops there too
+    attaches: str = ""  # a line at which `detach` does nothing
     wanted: Collection[int] = ()  # nodes whose exact values are put in `values`
     given: Mapping[int, Any] = field(default_factory=dict)  # exact values to put in nodes' place
 

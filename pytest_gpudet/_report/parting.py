@@ -1,7 +1,7 @@
 """How two different runs compare, in words and as JSON."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytest_gpudet._comparing.parting import Parting
@@ -27,7 +27,7 @@ def verdict(parting: Parting) -> str:
         return f"The runs gave the same bits in {counted(parting.compared, 'result')}."
     if parting.verdict == "undecided":
         return f"The comparison is undecided: {parting.doubt}."
-    distance = "" if apart is None else f": they are {_figure(apart)} apart"
+    distance = "" if apart is None else f": their relative L2 error is {_figure(apart)}"
     if parting.loses_digits:
         return (
             f"The results differ{distance}{name}. In float64 they agree, but one run loses digits."
@@ -42,7 +42,8 @@ def verdict(parting: Parting) -> str:
     is_beyond = allowance is not None and (exact if exact is not None else apart or 0) > allowance
     limit = f" Rounding alone would leave under {_figure(allowance or 0, 0)}." if is_beyond else ""
     if exact:
-        return f"The results differ: in float64 they are {_figure(exact)} apart{name}.{limit}"
+        error = f"their relative L2 error is {_figure(exact)}{name}"
+        return f"The results differ: in float64 {error}.{limit}"
     return f"The results differ by more than rounding{distance}{name}.{limit}"
 
 
@@ -54,7 +55,7 @@ def of_sides(parting: Parting) -> str:
         return (
             f"Whether the two sides of its check differ by rounding is undecided: {parting.doubt}."
         )
-    return "The two sides of its check differ only by rounding, so it asks for too many digits."
+    return "The two sides of its check differ only by rounding, so its tolerance is too tight."
 
 
 def heading(parting: Parting) -> str | None:
@@ -68,12 +69,14 @@ def heading(parting: Parting) -> str | None:
     if place.where:
         words.append(f"{'at' if place.stack[-1:] == (place.where,) else 'for'} {place.where}")
     elif place.stack:
-        words.append(f"below {place.stack[-1]}")
+        words.append(f"within the call at {place.stack[-1]}")
     elif not words and place.module:
         words.append(f"in {place.module}")
     if words and parting.rank is not None:
         words.append(f"on rank {parting.rank}")
-    start = "The runs part" if parting.is_confirmed else "The difference first shows"
+    start = "The runs diverge" if parting.is_confirmed else "The difference first shows"
+    if parting.shows.op and not parting.is_confirmed:
+        start = "The likeliest cause is"
     start = "The first bit differs" if parting.verdict == "rounding" else start
     return f"{start} {', '.join(words)}" if words else None
 
@@ -89,17 +92,46 @@ def details(parting: Parting) -> Iterator[str]:
         words.append(f"on {parting.on}")
     if words:
         yield ", ".join(words)
+    if parting.shows.op:
+        yield _shown(parting)
     if parting.why:
         yield f"{parting.why[0].upper()}{parting.why[1:]}."
+    if parting.lines:
+        yield f"The cause is on one of these lines: {_listed(parting.lines)}."
     if other.stack and other.stack[-1:] != place.stack[-1:]:
-        yield f"In the other run, that is {'at' if other.where else 'below'} {other.stack[-1]}."
+        how = "at" if other.where else "within the call at"
+        yield f"In the other run, that is {how} {other.stack[-1]}."
     if parting.distance:
-        yield f"The distance there is {_figure(parting.distance)}."
+        yield f"The relative L2 error there is {_figure(parting.distance)}."
     if parting.same_ops or parting.rounded_ops:
         rounded = (
             f", and {parting.rounded_ops:,} differed by rounding" if parting.rounded_ops else ""
         )
         yield f"Up to there, {counted(parting.same_ops, 'op')} gave the same bits{rounded}."
+
+
+def _shown(parting: Parting) -> str:
+    """Says where a mask, positions or a cache first have an effect."""
+    place = parting.shows
+    what = f"the input {parting.shows_input}" if parting.shows_input else "an input"
+    line = f" at {deepest_line(place)}" if place.stack else ""
+    return f"That makes {what} of {place.op}{line}, where the difference first shows."
+
+
+def _listed(lines: Sequence[str]) -> str:
+    """Gives each file's name once."""
+    numbers: dict[str, list[str]] = {}
+    for file, _, number in (each.rpartition(":") for each in lines):
+        numbers.setdefault(file, []).append(number)
+    return "; ".join(f"{file}:{', '.join(sorted(each, key=int))}" for file, each in numbers.items())
+
+
+def _first_row(parting: Parting) -> list[str]:
+    """Says nothing where the very first row differs, since then all of them usually do."""
+    if not parting.index or not any(parting.index):
+        return []
+    name = parting.first_result or "the result"
+    return [f"The first row that differs is {list(parting.index)} of {name}."]
 
 
 def _errors(parting: Parting) -> Iterator[str]:
@@ -120,7 +152,8 @@ def place_lines(parting: Parting) -> list[str]:
     if parting.verdict == "rounding" and not heading(parting):
         return [*_errors(parting), *parting.remarks]
     title = heading(parting) or "No op or line can be named with certainty."
-    return [title, *(f"  {line}" for line in details(parting)), *_errors(parting), *parting.remarks]
+    lines = (f"  {line}" for line in details(parting))
+    return [title, *lines, *_first_row(parting), *_errors(parting), *parting.remarks]
 
 
 def beyond(parting: Parting, tolerance: float | None) -> list[str]:
@@ -128,7 +161,9 @@ def beyond(parting: Parting, tolerance: float | None) -> list[str]:
     apart = parting.largest_distance
     if tolerance is None or apart is None or apart <= tolerance:
         return []
-    return [f"A result is {_figure(apart)} apart, and the tolerance is {tolerance:g}."]
+    return [
+        f"A result has a relative L2 error of {_figure(apart)}, and the tolerance is {tolerance:g}."
+    ]
 
 
 def describe(parting: Parting, tolerance: float | None = None) -> str:

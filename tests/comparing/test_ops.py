@@ -136,7 +136,7 @@ def net(variant=""):
 
 
 WHY = {
-    "approximate": "equal inputs; its argument approximate is 'tanh', and was 'none'",
+    "approximate": "the inputs are equal, but its argument approximate is 'tanh', and was 'none'",
     "relu": "this run has aten.relu, and the other aten.gelu",
     "formula": "and the other aten.gelu",
     "extra": "only this run has aten.add",
@@ -211,7 +211,7 @@ def test_a_constant_that_one_run_has_rounded_to_half_precision():
 def test_a_formula_is_followed_through_the_fused_op_that_it_stands_for():
     fused = lambda: F.scaled_dot_product_attention(*Q, is_causal=True)  # noqa: E731
     found, back = both_ways(fused, lambda: attention(scale=0.3))
-    assert (found.verdict, mark(found), found.is_confirmed) == ("differs", "scale", False)
+    assert (found.verdict, mark(found), found.is_confirmed) == ("differs", "scale", True)
     assert "scaled_dot_product" in back.place.op
 
 
@@ -225,13 +225,13 @@ def test_a_setting_of_the_optimizer_is_no_rounding(options):
 
 class Clipped(torch.autograd.Function):
     forward = staticmethod(lambda context, x: x.tanh())
-    backward = staticmethod(lambda context, gradient: gradient * 0.5)
+    backward = staticmethod(lambda context, gradient: gradient * 0.5)  # custom
 
 
-def test_a_wrong_backward_is_placed_at_its_forward_line():
+def test_a_wrong_backward_is_placed_there():
     def gradient(function):
         w = W.clone().requires_grad_()
-        h = function(X @ w)  # custom
+        h = function(X @ w)
         h.square().sum().backward()
         return w.grad
 
@@ -284,7 +284,7 @@ def test_a_gradient_that_is_all_noise_is_rounding():
 
 def test_running_statistics_are_outputs_of_their_op():
     found = parting(convolutions, lambda: convolutions(momentum=0.11))
-    assert found.why == "equal inputs; its argument momentum is 0.11, and was 0.1"
+    assert found.why == "the inputs are equal, but its argument momentum is 0.11, and was 0.1"
 
 
 def test_an_overflow_is_no_rounding():
@@ -362,7 +362,9 @@ def test_the_assertion():
     assert_equivalent(*ROUNDS["gelu"])
     with pytest.raises(AssertionError, match=r"only by rounding.*\nThe first bit differs in aten"):
         assert_equivalent(*ROUNDS["gelu"], exact=True)
-    with pytest.raises(AssertionError, match=r"The runs part in aten.gelu, at tests/.*test_ops.py"):
+    with pytest.raises(
+        AssertionError, match=r"The runs diverge in aten.gelu, at tests/.*test_ops.py"
+    ):
         assert_equivalent(net, lambda: net("approximate"))
     with pytest.raises(AssertionError, match=r"has the shape \[32, 16\], and had \[16, 32\]"):
         assert_equivalent(lambda: X, lambda: X.view(32, 16))

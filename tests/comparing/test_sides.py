@@ -99,7 +99,7 @@ def test_under_diagnosis(project):
             np.testing.assert_array_equal(reordered(X), y)
     """)
     result = project.run("--gpudet-diagnose", "--gpudet-rerun=4")
-    result.expect(1, "Cause: always-fails, from test_it.py:8", "it asks for too many digits")
+    result.expect(1, "Cause: always-fails, from test_it.py:8", "its tolerance is too tight")
     assert [each["parting"]["verdict"] for each in result.tests.values()] == ["differs", "rounding"]
 
 
@@ -116,7 +116,7 @@ def test_under_diagnosis_a_plain_bug_takes_no_control_runs_and_its_group_names_t
             assert a == b
     """)
     result = project.run("--gpudet-diagnose", "--gpudet-rerun=4", "--gpudet-html=page.html")
-    result.expect(1, "test_it\n    The runs part in numpy.std, at test_it.py:7.\n")
+    result.expect(1, "test_it\n    The runs diverge in numpy.std, at test_it.py:7.\n")
     runs = project.read("runs").split()
     assert runs.count(runs[0]) < 12  # a control alone would take 30
     assert "The two sides of its check differ by more than rounding." in project.read("page.html")

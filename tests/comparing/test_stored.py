@@ -50,7 +50,7 @@ def test_another_checkout(project, capsys):
     project.run("--gpudet-trace=../a", "-n2", cwd="old", seed=5).expect(0, "stored 5 traces")
     flags = "--gpudet-against=../a", "--gpudet-trace=../b", "--gpudet-html=../page.html"
     result = project.run(*flags, cwd="new", seed=None)
-    result.expect(1, "The runs part at test_it.py:5", "no stored trace in 1", "no values in 1")
+    result.expect(1, "The runs diverge at test_it.py:5", "no stored trace in 1", "no values in 1")
     verdicts = {name: x["parting"] and x["parting"]["verdict"] for name, x in result.tests.items()}
     assert verdicts == {
         "test_same": "same",
@@ -64,9 +64,9 @@ def test_another_checkout(project, capsys):
     test = result.tests["test_differs"]
     assert (test["culprit"], test["runs"]) == ("test_it.py:5", 1)
     assert test["parting"]["other_stack"] == ["test_it.py:11", "test_it.py:4"]
-    assert test["parting"]["why"] == "equal inputs; a constant is 1.25, and was 1.5"
+    assert test["parting"]["why"] == "the inputs are equal, but a constant is 1.25, and was 1.5"
     assert "The other run" in project.read("page.html")
-    project.shell(test["reproduce"], cwd="new").expect(1, "The runs part at test_it.py:5")
+    project.shell(test["reproduce"], cwd="new").expect(1, "The runs diverge at test_it.py:5")
     exact = project.run(
         "--gpudet-against=../a", "--gpudet-exact", "-k", "rounding", cwd="new", seed=None
     )
@@ -106,7 +106,7 @@ def test_a_program_and_one_that_crashed(project, capsys):
     project.write(PROGRAM, "train.py")
     project.shell("gpudet --trace=crashed train.py 0.1 crash")
     result = project.shell("gpudet --trace=a --against=crashed train.py 0.2")
-    result.expect(1, "The runs part in aten.add_, for train.py:8", "alpha is -0.2, and was -0.1")
+    result.expect(1, "The runs diverge in aten.add_, for train.py:8", "alpha is -0.2, and was -0.1")
     result.expect(1, "as far as both go")
     assert main(["--diff", *[str(project.path / "a")] * 2]) == 0
     assert "The runs gave the same bits in 4 results." in capsys.readouterr().out

@@ -44,6 +44,13 @@ def gap_and_norm(one: Any, dtype: str, other: Any, other_dtype: str) -> tuple[fl
     return norm(arrays[0] - arrays[1]), max(map(norm, arrays))
 
 
+def differing_rows(x: Any, y: Any, count: int, limit: float) -> Any:
+    """Returns a flag for each of so many rows, set if it is further off than a relative limit."""
+    x, y = x.reshape(count, -1), y.reshape(count, -1)
+    sizes = np.linalg.norm(x, axis=1)
+    return np.linalg.norm(x - y, axis=1) > limit * np.maximum(sizes, np.median(sizes))
+
+
 def outlier(
     x: Any, y: Any, shape: tuple[int, ...], limit: float, noise: float
 ) -> tuple[int, ...] | None:

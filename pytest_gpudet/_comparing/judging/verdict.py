@@ -32,6 +32,7 @@ class Judged:
     agrees: bool = False
     is_blurred: bool = False  # rounding had grown too large to judge by, before the runs differed
     outlier: tuple[int, ...] | None = None  # the index of a row or an element that stands out
+    arrays: tuple[Any, Any] | None = None  # the exact elements, if those are at hand
 
     @property
     def least(self) -> float:
@@ -45,7 +46,7 @@ def judge(pair: Pair, pairing: Pairing, spread: float = 0.0) -> Judged:
     if not pair.has_one_shape:
         return Judged(pair)
     found, arrays = _measured(pair, a.graph, b.graph)
-    size = math.prod(pair.here.shape)
+    found.arrays, size = arrays, math.prod(pair.here.shape)
     left = max(_noise(a, pair.here), _noise(b, pair.there))
     found.has_exact_values = left < CLOSE and (a.graph.is_exact or left <= FLOAT64)
     found.knows_errors = _knows_error(a, pair.here), _knows_error(b, pair.there)

@@ -10,7 +10,7 @@ from pytest_gpudet._comparing.judging.noise import Side, distance
 from pytest_gpudet._comparing.judging.pairing import Pairing, changed_arguments
 from pytest_gpudet._comparing.judging.verdict import Judged
 from pytest_gpudet._comparing.locating import reasons
-from pytest_gpudet._comparing.locating.frontier import Finding, lines_of
+from pytest_gpudet._comparing.locating.findings import Finding, lines_of
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._comparing.parting import NOWHERE, Parting
 from pytest_gpudet._comparing.results import Pair
@@ -37,15 +37,24 @@ def nodes_of(pairs: Sequence[Pair], pairing: Pairing) -> list[tuple[int, int]]:
 def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[int, int]) -> Parting:
     here, there, is_change = pairing.a.graph, pairing.b.graph, found.verdict == "differs"
     finding, remarks = _to_moved_generator(finding, here, there) if is_change else (finding, ())
-    place, other = place_of(here, finding.here), place_of(there, finding.there)
+    place, other = place_of(here, finding, 0), place_of(there, finding, 1)
     if finding.here and finding.there and (name := here.site_of(finding.here[0]).generator):
         remarks = (f"The generator is {name}.", *remarks)
     graph, nodes = (here, finding.here) if finding.here else (there, finding.there)
     if not finding.here:
         place = other._replace(where=None, stack=())
+        if finding.ends and _is_in_custom_backward(
+            here, end := here.site_of(finding.ends[0]).place
+        ):
+            place = end  # which has left something out
     site = graph.site_of(nodes[-1])
     if place.module is None and place.phase == "forward" and len(nodes) <= 2:
         place = place._replace(module=_module_that_holds(graph, nodes[-1]))
+    if _is_in_custom_backward(here, place):
+        place = place._replace(where=deepest_line(place))
+    shows = NOWHERE if finding.shows is None else here.site_of(finding.shows[0]).place
+    place = place._replace(module=place.module or shows.module)
+    lines = dict.fromkeys(filter(None, (deepest_line(graph.site_of(x).place) for x in nodes)))
     position = finding.here[0] if finding.here else finding.ends[0] if finding.ends else 0
     step = graph.step_of(nodes[-1]) + offsets[graph is not here]
     earlier = [n for n in range(position) if here.site_of(n).role in ("op", "kernel", "line")]
@@ -55,6 +64,9 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         found,
         place=place,
         other=other,
+        lines=tuple(lines) if len(lines) > 1 and len(nodes) <= LONGEST_STRETCH else (),
+        shows=NOWHERE if deepest_line(shows) == deepest_line(place) else shows,
+        shows_input=_input_from(here, finding),
         on=site.on if len(nodes) == 1 else "",
         rank=site.rank,
         step=step if graph.updates or site.place.phase else None,
@@ -67,6 +79,16 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         position=step if found.axis == "step" else position,
         remarks=(*found.remarks, *remarks),
     )
+
+
+def _input_from(graph: Graph, finding: Finding) -> str:
+    """Names the input of the op where a change shows, if just one is made from that change."""
+    if finding.shows is None or not finding.here:
+        return ""
+    node, origin = finding.shows[0], finding.here[-1]
+    given = zip(graph.site_of(node).names, graph.inputs(node), strict=False)
+    names = {name for name, x in given if origin in graph.ancestors([x], origin.__gt__)}
+    return names.pop() if len(names) == 1 else ""
 
 
 def _distance(finding: Finding, pairing: Pairing, is_change: bool) -> float | None:
@@ -82,13 +104,9 @@ def _distance(finding: Finding, pairing: Pairing, is_change: bool) -> float | No
 
 def _is_plain(finding: Finding, here: Graph, there: Graph) -> bool:
     """Tells whether the runs differ in one line, with the same code before it and after it."""
-    sides = (here, finding.here), (there, finding.there)
-    places = [{graph.site_of(node).place for node in nodes} for graph, nodes in sides]
-    if {each.op for each in places[0]} != {each.op for each in places[1]}:
-        opened = {x.place for graph in (here, there) for x in graph.sites if x.role == "part"}
-        if not opened.isdisjoint(places[0] | places[1]):  # so it may be only a formula's first line
-            return False
-    return finding.input is None and max(map(len, lines_of(finding, here, there))) <= 1
+    if finding.is_cut or finding.is_guess or finding.input is not None:
+        return False
+    return max(map(len, lines_of(finding, here, there))) <= 1
 
 
 def is_explained(finding: Finding, pairing: Pairing) -> bool:
@@ -138,14 +156,21 @@ def _to_moved_generator(
     return Finding((last[0],), (last[1],)), (remark,)
 
 
-def place_of(graph: Graph, stretch: tuple[int, ...]) -> Place:
-    """Returns what the places of a stretch have in common. It has a line only if they share it."""
+def place_of(graph: Graph, finding: Finding, side: int) -> Place:
+    """Returns what the ops of one run's stretch have in common: a line only if they share it."""
+    stretch, others = (finding.there, finding.here) if side else (finding.here, finding.there)
     if not stretch or len(stretch) > LONGEST_STRETCH:
         return NOWHERE
     places = [graph.site_of(each).place for each in stretch]
     if len(places) == 1:
         is_given = graph.site_of(stretch[0]).role == "given" and places[0].phase is None
         return places[0]._replace(op=None) if is_given else places[0]
+    has_one_line = len(set(map(deepest_line, places))) == 1
+    if not has_one_line and not others:  # all of them are the change, which begins with the first
+        return places[0]
+    is_end_wanted = finding.is_cut or _is_in_custom_backward(graph, places[-1])
+    if not has_one_line and is_end_wanted and _is_one_function(places):
+        return places[-1]
     stack = []
     for lines in zip(*(each.stack for each in places), strict=False):
         if len(set(lines)) > 1:
@@ -155,7 +180,29 @@ def place_of(graph: Graph, stretch: tuple[int, ...]) -> Place:
     modules = {each.module or "" for each in places}
     path = (outer := min(modules, key=len)).partition(" ")[0]
     is_within = all(each == outer or each.startswith(f"{path}.") for each in modules)
-    return Place(where, tuple(stack), op, phase, outer if outer and is_within else None)
+    return Place(
+        where if has_one_line else None,
+        tuple(stack),
+        op,
+        phase,
+        outer if outer and is_within else None,
+    )
+
+
+def _is_in_custom_backward(graph: Graph, place: Place) -> bool:
+    """Such an op's stack has the user's own lines below the forward line that it belongs to."""
+    if place.phase != "backward" or (line := deepest_line(place)) in (None, place.where):
+        return False
+    own = {(each.place.where or "").rpartition(":")[0] for each in graph.sites}
+    return str(line).rpartition(":")[0] in own
+
+
+def _is_one_function(places: Sequence[Place]) -> bool:
+    def callers(place: Place) -> tuple[str, ...]:
+        line = deepest_line(place)
+        return place.stack[: place.stack.index(line)] if line else ()
+
+    return len({*map(callers, places)}) == 1
 
 
 def _common(values: list[object]) -> str | None:

@@ -1,18 +1,25 @@
-"""Say in words why two runs differ at the place where they part."""
+"""Say in words why two runs differ at the place where they diverge."""
 
 import math
 
-from pytest_gpudet._comparing.locating.frontier import Finding
+from pytest_gpudet._comparing.locating.findings import Finding
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._libraries.nodes import GENERATOR
 from pytest_gpudet._libraries.sketches import LENGTH, ODD, gap
 from pytest_gpudet._recording.graph import Graph
+
+_COMBINED = (
+    "its inputs have the same rows in both runs, and its output does not. Check the mask, the "
+    "positions and the cache that it is given"
+)
 
 
 def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> str | None:
     """Says in one clause what differs. "Was" is of the other run."""
     if unseen := _unseen(here, there, finding):
         return unseen
+    if finding.is_cut and finding.shows and not finding.ends:
+        return None  # the input that it makes says more
     if not finding.there:
         return f"only this run has {_ops(here, finding.here)}"
     if not finding.here:
@@ -23,21 +30,30 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
         if is_rounding and here.detail_of(node).dtype != (dtype := there.detail_of(other).dtype):
             return f"its input is {here.detail_of(node).dtype}, and was {dtype}"
         name = mine.on or (mine.names[0] if mine.names else "")
-        return f"{_sizes(f'its input {name}'.strip(), here, node, there, other)}, and nothing " + (
-            "that was traced made it"
-        )
+        difference = _sizes(f"its input {name}".strip(), here, node, there, other)
+        return f"{difference}, and nothing that was traced made it"
     is_alike = len(finding.here) == len(finding.there) == 1 and mine.form == theirs.form
     if not is_alike or (mine.place.op or "").rstrip("_") != (theirs.place.op or "").rstrip("_"):
         if max(len(finding.here), len(finding.there)) > LONGEST_STRETCH:
             return None
         if mine.role == theirs.role == "line":
-            does = "rounds in another way" if is_rounding else "so does its result"
+            does = "rounds differently" if is_rounding else "so does its result"
             return f"its code differs, and {does}"
+        ops = _ops(here, finding.here), _ops(there, finding.there)
         return (
-            f"this run has {_ops(here, finding.here)}, and the other {_ops(there, finding.there)}"
+            _COMBINED
+            if finding.is_cut and ops[0] == ops[1]
+            else "this run has {}, and the other {}".format(*ops)
         )
+    states = (
+        dict(x.detail_of(n).arguments).get(GENERATOR) for x, n in ((here, node), (there, other))
+    )
+    if finding.input is None and next(states) != next(states):
+        return "its generator is in another state"
     if finding.input is not None:
         return _input(here, node, there, other, finding.input)
+    if finding.is_cut:
+        return "; ".join(_arguments(here, node, there, other, numbers_only=True)[:3]) or _COMBINED
     return _same_op(here, node, there, other, is_rounding)
 
 
@@ -55,7 +71,7 @@ def _unseen(here: Graph, there: Graph, finding: Finding) -> str | None:
 def _ops(graph: Graph, stretch: tuple[int, ...]) -> str:
     sites = [graph.site_of(each) for each in stretch]
     if sites[0].role == "line":
-        return f"new numbers from {'this line' if len(sites) == 1 else 'some further lines'}"
+        return "this line's computation" if len(sites) == 1 else "the computation on these lines"
     names = list(dict.fromkeys(each.place.op or "an array" for each in sites))
     return ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
 
@@ -86,23 +102,31 @@ def _sizes(label: str, here: Graph, node: int, there: Graph, other: int) -> str:
     return f"{label} differs" + (f" by {apart:.2g}" if math.isfinite(apart) else "")
 
 
+def _arguments(
+    here: Graph, node: int, there: Graph, other: int, *, numbers_only: bool = False
+) -> list[str]:
+    """Describes each argument that differs. Sizes and axes follow from how a run is batched."""
+    clauses = []
+    pairs = zip(here.detail_of(node).arguments, there.detail_of(other).arguments, strict=False)
+    for (name, x), (its, y) in pairs:
+        if name != its or x == y or x != x or (numbers_only and float not in (type(x), type(y))):
+            continue
+        label = (
+            "a constant" if name == "constant" else f"its argument {name.removeprefix('argument ')}"
+        )
+        clauses.append(f"{label} is {_spelled(x)}, and was {_spelled(y)}")
+    return clauses
+
+
 def _same_op(here: Graph, node: int, there: Graph, other: int, is_rounding: bool) -> str:
     mine, theirs = here.detail_of(node), there.detail_of(other)
     given = (
         [graph.digest[x] for x in graph.inputs(n)] for graph, n in ((here, node), (there, other))
     )
-    inputs = "equal inputs" if next(given) == next(given) else "inputs that agree but for rounding"
-    clauses = []
-    for (name, x), (its, y) in zip(mine.arguments, theirs.arguments, strict=False):
-        if name == its == GENERATOR and x != y:
-            return "its generator is in another state"
-        if name == its and x != y and x == x:
-            label = (
-                "a constant"
-                if name == "constant"
-                else f"its argument {name}".replace("argument argument", "argument")
-            )
-            clauses.append(f"{label} is {_spelled(x)}, and was {_spelled(y)}")
+    inputs = (
+        "the inputs are equal" if next(given) == next(given) else "the inputs agree within rounding"
+    )
+    clauses = _arguments(here, node, there, other)
     if mine.dtype != theirs.dtype and (is_rounding or not clauses):
         clauses.append(f"its dtype is {mine.dtype}, and was {theirs.dtype}")
     if here.size[node] != there.size[other]:
@@ -112,10 +136,11 @@ def _same_op(here: Graph, node: int, there: Graph, other: int, is_rounding: bool
     if here.site_of(node).role == "received":
         clauses.append("what the other ranks send differs")
     if not clauses:
-        what = "something else that it reads" if here.site_of(node).role == "line" else "its kernel"
-        does = "rounds in another way" if is_rounding else "gives another result"
-        clauses.append(f"its arguments match too, so {what} {does}")
-    return "; ".join([inputs, *clauses[:3]] if here.inputs(node) else clauses[:3])
+        does = "rounds differently" if is_rounding else "gives another result"
+        is_line = here.site_of(node).role == "line"
+        check = ". Check what else this line reads, such as globals" * is_line
+        clauses.append(f"the {'line' if is_line else 'kernel'} {does}{check}")
+    return f"{inputs}, but " * bool(here.inputs(node)) + "; ".join(clauses[:3])
 
 
 def _distance(here: Graph, node: int, there: Graph, other: int) -> float:

@@ -1,124 +1,109 @@
-"""Pair nodes by the rows that they hold, where two runs batch their data differently.
+"""Match the rows of two runs by their exact values, however each run batches them.
 
-A row's exact value is the same in any batch. Each node keeps a key for some of its rows.
+A row is the last axis of an array, such as one token's hidden state. Its exact value is the same in
+any batch. A node keeps a key for each of its rows, or in a stored trace for a sample of them.
 """
 
-from collections import defaultdict
+import math
 from typing import Any
 
 import numpy as np
 
-from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.noise import Side
-from pytest_gpudet._comparing.judging.pairing import Pairing
+from pytest_gpudet._libraries.sketches import NO_KEY
 from pytest_gpudet._recording.graph import Graph
 
-
-def partners(forward: Pairing, backward: Pairing) -> tuple[list[int], list[int]]:
-    """Returns each pairing's partners, with those that only the rows show added."""
-    a, b = forward.a.graph, forward.b.graph
-    if not (a.is_exact and b.is_exact):
-        return forward.partner, backward.partner
-    mine, theirs = _Found(forward), _Found(backward)
-    return mine.partners(theirs), theirs.partners(mine)
+_MOST_HOLDERS = 16
 
 
-class _Found:
-    """Which rows of each unpaired node the other run has too, in an array of another size."""
+class Rows:
+    """Tells which rows of one run the other run has too."""
 
-    def __init__(self, pairing: Pairing) -> None:
-        self._pairing, a, b = pairing, pairing.a, pairing.b
-        self.owner = [NONE] * len(a.graph)  # the other run's first node with one of its rows
-        self.lacks = [each == NONE for each in pairing.partner]
-        """Whether it has a row that the other run lacks, and would have kept."""
-        by_op, by_any = _owners_of_rows(a, b)
-        largest, spots = _largest_keys(b.graph), {_spot(b, node) for node in b.live}
-        for node in np.flatnonzero(self.lacks).tolist():
-            part = slice(a.graph.row_starts[node], a.graph.row_starts[node + 1])
-            is_comparable = a.graph.rows[part] <= largest.get(_width(a.graph, node), 2**32)
-            self._try(node, by_op[part], is_comparable)
-            if self.lacks[node] and len(is_comparable) and _spot(a, node) not in spots:
-                self._try(node, by_any[part], is_comparable)  # as a bias added in one op or two
-                self.lacks[node] &= bool(is_comparable.any())
+    def __init__(self, side: Side, other: Side) -> None:
+        self.graph, theirs = side.graph, other.graph
+        owners = _owners(theirs)
+        is_kept = np.isin(owners, other.live) & (theirs.rows != NO_KEY)
+        is_kept &= self.graph.is_exact and theirs.is_exact
+        order = np.argsort(theirs.rows[is_kept], kind="stable")
+        self._their_keys, self._their_nodes = theirs.rows[is_kept][order], owners[is_kept][order]
+        self._is_shared = np.isin(self.graph.rows, self._their_keys)
+        self._is_missing = ~self._is_shared & (self.graph.rows < _bounds(self.graph, theirs))
+        self.shared, self.missing = self._counts(self._is_shared), self._counts(self._is_missing)
 
-    def _try(self, node: int, owners: Any, is_comparable: Any) -> None:
-        a, b, found = self._pairing.a, self._pairing.b, owners[owners != NONE]
-        if not len(found) or b.graph.size[owner := int(found[0])] == a.graph.size[node]:
-            return
-        lacks = bool((owners[is_comparable] == NONE).any())
-        is_alike = self.owner[node] == NONE and a.op[node] == b.op[owner]
-        if a.is_constant[node] == b.is_constant[owner] and (is_alike or not lacks):
-            self.owner[node], self.lacks[node] = owner, lacks
+    def _counts(self, flags: Any) -> list[int]:
+        totals = np.concatenate([[0], np.cumsum(flags)])
+        counts: list[int] = np.diff(totals[self.graph.row_starts]).tolist()
+        return counts
 
-    def partners(self, theirs: "_Found") -> list[int]:
-        """Rows that the other run lacks are padding, if it has no row there that this one lacks."""
-        graph, b, found = self._pairing.a.graph, self._pairing.b, [*self._pairing.partner]
-        lacking = {_line(b, node) for node in b.live if theirs.lacks[node]}
-        for node, owner in enumerate(self.owner):
-            if found[node] != NONE:
-                continue
-            if owner == NONE:  # none of its rows were kept, so it goes with its inputs
-                if not self.lacks[node] and all(found[x] != NONE for x in graph.inputs(node)):
-                    found[node] = max((found[x] for x in graph.inputs(node)), default=NONE)
-            elif not self.lacks[node] or (
-                _line(b, owner) not in lacking and _holds(graph, node, b.graph, owner)
-            ):
-                found[node] = owner
-        return found
+    def has_moved(self, node: int) -> bool:
+        """Tells whether all of a node's missing rows are rows of its inputs."""
+        inputs = [self.graph.rows_of(x) for x in self.graph.inputs(node) if self.missing[x]]
+        own = self.graph.rows_of(node)[self.is_missing(node)]
+        return bool(inputs) and bool(np.isin(own, np.concatenate(inputs)).all())
 
+    def is_rearranged(self, node: int) -> bool:
+        """Tells whether a node has any row of its inputs, as one that only moves rows does."""
+        return any(have_common(self.graph, node, self.graph, x) for x in self.graph.inputs(node))
 
-def _owners_of_rows(a: Side, b: Side) -> tuple[Any, Any]:
-    """Returns the other run's first node with each row: of the same op, and of any op."""
-    numbers: dict[object, int] = {}
-    own, others = _keys(a, numbers), _keys(b, numbers)
-    owners = np.repeat(np.arange(len(b.graph)), np.diff(b.graph.row_starts))
-    is_live = np.isin(owners, b.live)
-    by_op = _owners(own, others[is_live], owners[is_live])
-    sizes = np.repeat(a.graph.size, np.diff(a.graph.row_starts))
-    if not ((by_op != NONE) & (np.array(b.graph.size)[by_op] != sizes)).any():
-        return by_op, by_op  # both runs batch alike, so another op has merely moved some rows
-    return by_op, _owners(a.graph.rows, b.graph.rows[is_live], owners[is_live])
+    def _part(self, node: int) -> slice:
+        return slice(self.graph.row_starts[node], self.graph.row_starts[node + 1])
 
+    def is_missing(self, node: int) -> Any:
+        """Returns a flag for each row of a node."""
+        return self._is_missing[self._part(node)]
 
-def _line(side: Side, node: int) -> object:
-    place = side.graph.site_of(node).place
-    return side.op[node], place.module, place.phase, place.stack[-1:]
+    def is_shared(self, node: int) -> Any:
+        return self._is_shared[self._part(node)]
+
+    def lost_share(self, node: int) -> float:
+        """Returns the fraction of a node's rows that the other run does not have."""
+        return self.missing[node] / (self.missing[node] + self.shared[node] or 1)
+
+    def has_lost_at_most(self, node: int, share: float) -> bool:
+        """Allows for chance, where only a sample of the rows could be matched."""
+        lost, known = self.lost_share(node), self.missing[node] + self.shared[node]
+        error = 0.0 if is_complete(self.graph, node) else 1 / math.sqrt(known)
+        return lost <= share + 1e-9 or lost < min(share + error, 1)
+
+    def holders(self, node: int) -> list[int]:
+        """Returns the other run's nodes that have this node's first or last shared row."""
+        keys = self.graph.rows_of(node)[self.is_shared(node)]
+        found: list[int] = []
+        for key in (keys[0], keys[-1]) if len(keys) else ():
+            start, end = (np.searchsorted(self._their_keys, key, x) for x in ("left", "right"))
+            found += np.unique(self._their_nodes[start:end])[:_MOST_HOLDERS].tolist()
+        return list(dict.fromkeys(found))
 
 
-def _holds(graph: Graph, node: int, other: Graph, owner: int) -> bool:
-    """Tells whether a node has all the rows of a smaller one, as far as it has kept its own."""
-    mine, theirs = graph.rows_of(node), other.rows_of(owner)
-    kept = theirs[theirs <= mine.max()] if len(mine) >= graph.most_rows else theirs
-    return graph.size[node] > other.size[owner] and bool(np.isin(kept, mine).all())
+def count(graph: Graph, node: int) -> int:
+    return math.prod(graph.detail_of(node).shape[:-1])
 
 
-def _keys(side: Side, numbers: dict[object, int]) -> Any:
-    """Returns the key of each row, joined with a number for its op."""
-    ops = np.array([numbers.setdefault(each, len(numbers)) for each in side.op], np.uint64)
-    return np.repeat(ops << np.uint64(32), np.diff(side.graph.row_starts)) | side.graph.rows
-
-
-def _owners(wanted: Any, keys: Any, owners: Any) -> Any:
-    """Returns, for each wanted key, the first node that has it."""
-    if not len(keys):
-        return np.full(len(wanted), NONE)
-    distinct, first = np.unique(keys, return_index=True)
-    at = np.minimum(np.searchsorted(distinct, wanted), len(distinct) - 1)
-    return np.where(distinct[at] == wanted, owners[first[at]], NONE)
-
-
-def _spot(side: Side, node: int) -> object:
-    return side.op[node], side.graph.site_of(node).place.module, side.graph.detail_of(node).shape
-
-
-def _width(graph: Graph, node: int) -> tuple[int, ...]:
+def width(graph: Graph, node: int) -> tuple[int, ...]:
     return graph.detail_of(node).shape[-1:]
 
 
-def _largest_keys(graph: Graph) -> dict[tuple[int, ...], int]:
-    """Returns, for each width, the key up to which every node has kept all of its rows."""
-    found: dict[tuple[int, ...], int] = defaultdict(lambda: 2**32)
-    for node in np.flatnonzero(np.diff(graph.row_starts) >= graph.most_rows).tolist():
-        width = _width(graph, node)
-        found[width] = min(found[width], int(graph.rows_of(node).max(initial=0)))
-    return found
+def is_complete(graph: Graph, node: int) -> bool:
+    """Tells whether a node has a key for each of its rows. They are then in order."""
+    return len(graph.rows_of(node)) == count(graph, node)
+
+
+def have_common(here: Graph, node: int, there: Graph, other: int) -> bool:
+    mine = here.rows_of(node)
+    return bool(np.isin(mine[mine != NO_KEY], there.rows_of(other)).any())
+
+
+def _owners(graph: Graph) -> Any:
+    """Returns the node of each row."""
+    return np.repeat(np.arange(len(graph)), np.diff(graph.row_starts))
+
+
+def _bounds(graph: Graph, other: Graph) -> Any:
+    """Returns, for each row, the key below which the other run has kept all rows of its width."""
+    bounds: dict[tuple[int, ...], int] = {}
+    for node in np.flatnonzero(np.diff(other.row_starts) >= other.most_rows).tolist():
+        if not is_complete(other, node):
+            largest = int(other.rows_of(node).max(initial=0))
+            bounds[width(other, node)] = min(bounds.get(width(other, node), NO_KEY), largest)
+    by_detail = np.array([bounds.get(x.shape[-1:], NO_KEY) for x in graph.details], np.uint32)
+    return np.repeat(by_detail[graph.detail], np.diff(graph.row_starts))

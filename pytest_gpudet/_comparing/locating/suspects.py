@@ -1,177 +1,176 @@
-"""The nodes of one run that may be where a difference begins: those with no partner."""
+"""Find the nodes of one run at which a difference may begin: those that the other run lacks."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
-from itertools import islice
+from typing import Any
+
+import numpy as np
 
 from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.pairing import Pairing
+from pytest_gpudet._comparing.locating import padding, rows
+from pytest_gpudet._comparing.locating.flow import Flow
+from pytest_gpudet._libraries.sketches import NO_KEY, NO_ROWS
 
-LONGEST_STRETCH = 64  # ops without a partner, beyond which their place says nothing
+LONGEST_STRETCH = 64  # ops without a match, beyond which their place says nothing
 
 
-class Suspects:
-    """One run's nodes that lead to the results which differ, and have no partner."""
+class Suspects(Flow):
+    """One run's nodes that lead to the results which differ, and that have no match."""
 
-    def __init__(
-        self, pairing: Pairing, partner: list[int], results: Sequence[int], step: int
-    ) -> None:
-        """`step` is the first that the other run has too. What came before it is taken as given."""
-        self.step, self.first = step, pairing.a.graph.ends[step - 1] if step else 0
-        self.pairing, self.partner, self.side, self.graph = (
-            pairing,
-            partner,
-            pairing.a,
-            pairing.a.graph,
-        )
-        self.cone = self.graph.ancestors(results, lambda x: partner[x] != NONE or x < self.first)
+    is_matched: list[bool]  # the other run has it too: whole, or row by row apart from padding
+    is_harmless: list[bool]  # it went only into arrays that match, as the parts of a fused op do
+    cone: set[int]  # the results, and the unmatched nodes that they come from
+    depth: dict[int, int]  # of the suspects and all that follows: the longest chain of them
+
+    def __init__(self, pairing: Pairing, results: Sequence[int], step: int) -> None:
+        super().__init__(pairing.a, step)
+        self.pairing, self.partner = pairing, pairing.partner
+        self.rows = rows.Rows(pairing.a, pairing.b)
+        self._results, self._excused = results, set[int]()
+        self._match()
+
+    def excuse(self, nodes: Collection[int]) -> None:
+        """Takes the rows that these nodes alone have for padding."""
+        if nodes:
+            self._excused.update(nodes)
+            self._match()
+
+    def _match(self) -> None:
+        graph = self.graph
+        self.is_matched = padding.matched(self, self.rows, self.partner, self._excused)
+        self.cone = graph.ancestors(self._results, lambda x: self.is_matched[x] or x < self.first)
         self.is_harmless = self._harmless()
-        self.assumed: set[int] = set()
-
-    def assume(self, node: int, other: int) -> None:
-        """Pairs a node that the other run makes in the same way, but in other pieces."""
-        if self.partner[node] == NONE:
-            self.partner[node] = other
-            self.assumed.add(node)
-            vars(self).pop("starts", None)
+        self.depth = {}
+        for node in sorted(self.cone):
+            before = max([self.depth.get(each, 0) for each in graph.inputs(node)], default=0)
+            if self.is_suspect(node) or before:
+                self.depth[node] = before + (self.is_suspect(node) and not self.is_copy(node))
 
     def _harmless(self) -> list[bool]:
-        """Tells which nodes went only into arrays that agree, as the parts of a fused op do.
+        """Backward reads such nodes too, and so may a later layer, which does not count."""
+        side, graph, stage, found = self.side, self.graph, self.stage, [False] * len(self.graph)
 
-        Backward reads such nodes too, and so may a later layer, which is not held against them.
-        """
-        side, graph, found = self.side, self.graph, [False] * len(self.graph)
-
-        def has_agreed(node: int) -> bool:
+        def is_right(node: int) -> bool:
             is_data = side.unit[node] and side.norm[node] and not side.is_constant[node]
             is_count = graph.size[node] == 1 and graph.site_of(node).output > 0
-            return found[node] or bool(self.partner[node] != NONE and is_data and not is_count)
+            return found[node] or bool(self.is_matched[node] and is_data and not is_count)
 
         def use(node: int) -> object:
             return side.op[node], graph.site_of(node).place.stack[-1:]
 
-        for node in range(len(graph) - 1, -1, -1):
-            if self.partner[node] == NONE:
-                readers = [x for x in graph.readers[node] if self._stage(x) == self._stage(node)]
-                good = {use(each) for each in readers if has_agreed(each)}
-                bad = (x for x in readers if x in self.cone and not has_agreed(x))
-                found[node] = bool(good) and all(use(each) in good for each in bad)
-        for node in range(len(graph)):  # what an op saves for backward goes with its result
-            if (output := graph.site_of(node).output) and graph.site_of(
-                node
-            ).place.phase == "forward":
-                is_saved = all(self._stage(x) != self._stage(node) for x in graph.readers[node])
-                is_sound = node >= output and has_agreed(node - output)
-                found[node] |= is_saved and (is_sound or graph.size[node] == 1)
+        unmatched = [node for node in side.live if not self.is_matched[node]]
+        for node in reversed(unmatched):
+            readers = [each for each in graph.readers[node] if stage[each] == stage[node]]
+            if good := {use(each) for each in readers if is_right(each)}:
+                bad = (x for x in readers if x in self.cone and not is_right(x))
+                found[node] = all(use(x) in good and not self.rows.shared[node] for x in bad)
+        for node in unmatched:  # what an op saves for backward goes with its result
+            site = graph.site_of(node)
+            if 0 < site.output <= node and site.place.phase == "forward":
+                is_saved = all(stage[each] != stage[node] for each in graph.readers[node])
+                found[node] |= is_saved and (is_right(node - site.output) or graph.size[node] == 1)
         return found
-
-    def level(self, node: int) -> tuple[int, int]:
-        """Orders the stages of a run: by step, and then forward, backward and what follows."""
-        phase, graph = self.graph.site_of(node).place.phase, self.graph
-        is_after = any(graph.site_of(each).place.phase == "backward" for each in graph.inputs(node))
-        step = graph.step_of(node)
-        is_after = is_after and all(graph.step_of(each) == step for each in graph.inputs(node))
-        return step - self.step, 1 if phase == "backward" else 2 * (
-            is_after or phase == "optimizer"
-        )
-
-    def _stage(self, node: int) -> object:
-        place = self.graph.site_of(node).place
-        return self.graph.step_of(node), place.phase == "backward", place.phase == "optimizer"
-
-    def is_copy(self, node: int) -> bool:
-        if self.graph.site_of(node).role in ("copy", "view", "write", "number"):
-            return True
-        twins = [self.side.twin[each] for each in self.graph.inputs(node)]
-        return twins == [self.side.twin[node]] and len(self.call(node)) == 1
-
-    def source(self, node: int) -> int:
-        """Returns the node of which this is a copy, a cast or a view."""
-        while self.is_copy(node) and len(inputs := self.graph.inputs(node)) == 1:
-            node = inputs[0]
-        return node
 
     def is_suspect(self, node: int) -> bool:
         is_computed = not (self.side.is_input[node] or self.side.is_constant[node])
-        return (
-            self.partner[node] == NONE
-            and node >= self.first
-            and is_computed
-            and not self.is_harmless[node]
+        is_cleared = self.is_matched[node] or self.is_harmless[node]
+        return is_computed and not is_cleared and node >= self.first
+
+    def is_by_rows(self, node: int) -> bool:
+        return self.is_matched[node] and self.partner[node] == NONE
+
+    def has_lost_rows(self, node: int) -> bool:
+        """Tells whether a node leads to the results that differ, with rows that may be wrong."""
+        if self.is_matched[node]:
+            return bool(self.rows.missing[node])
+        return node in self.depth and not self.is_harmless[node]
+
+    def earliest(self) -> list[int]:
+        """Returns the first suspects of each site, those that follow the fewest others first."""
+        ops = (x for x in self.depth if self.is_suspect(x) and not self.is_copy(x))
+        found: dict[object, int] = {}
+        for node in sorted(ops, key=lambda each: (self.level(each), self.depth[each], each)):
+            found.setdefault((self.graph.site[node], self.depth[node]), node)
+            if len(found) == LONGEST_STRETCH:
+                break
+        return [*found.values()]
+
+    @cached_property
+    def is_cut(self) -> bool:
+        """Whether the other run applies one of its ops to the same rows, in another batch."""
+        graph, other = self.graph, self.pairing.b
+        shared = [x for x in self.side.live if self.is_by_rows(x) and self.rows.shared[x]]
+        firsts = {graph.site[node]: node for node in reversed(shared)}
+        return any(
+            other.op[each] == self.side.op[node] and other.graph.size[each] != graph.size[node]
+            for node in firsts.values()
+            if not self.is_copy(node) and not self.rows.is_rearranged(node)
+            for each in self.rows.holders(node)
         )
 
-    @cached_property
-    def depth(self) -> list[int]:
-        found: list[int] = []
-        for node in range(len(self.graph)):
-            found.append(1 + max([found[each] for each in self.graph.inputs(node)], default=0))
-        return found
+    def padded(self, other: "Suspects") -> set[int]:
+        """Returns the first nodes to lose rows, where the other run loses none of the same data.
 
-    @cached_property
-    def starts(self) -> list[int]:
-        """The suspects that no other suspect went into, by step and then deepest first."""
-        follows: set[int] = set()
-        found = []
-        for node in sorted(self.cone):
-            if not follows.isdisjoint(self.graph.inputs(node)):
-                follows.add(node)
-            elif self.is_suspect(node) and not self.is_copy(node):
-                follows.add(node)
-                found.append(node)
-        return sorted(found, key=lambda each: (self.graph.step_of(each), -self.depth[each], each))
+        That run has no use for those rows, so they are padding, or work that is thrown away.
+        """
+        graph, firsts, after_loss = self.graph, [], set[int]()
+        for node in sorted(each for each in self.cone if not self.is_matched[each]):
+            if not after_loss.isdisjoint(graph.inputs(node)):
+                after_loss.add(node)
+            elif self.rows.shared[node] and not self.side.is_constant[node]:
+                pieces = (
+                    x for x in self.rows.holders(node) if other.graph.size[x] != graph.size[node]
+                )
+                if rows.width(graph, node) in (rows.width(other.graph, each) for each in pieces):
+                    after_loss.add(node)
+                    firsts.append(node)
+        if not firsts:
+            return set()
+        lost = other._rows_given_to([*filter(other.is_suspect, other.depth)])
+        return {x for x in firsts if not np.isin(self._rows_given_to(self.stretch(x)), lost).any()}
 
-    @cached_property
-    def twins(self) -> dict[int, list[int]]:
-        found = defaultdict(list)
-        for node, twin in enumerate(self.side.twin):
-            found[twin].append(node)
-        return found
+    def _rows_given_to(self, nodes: Sequence[int]) -> Any:
+        """Returns the keys of the matched rows of data that some ops read."""
+        graph, side = self.graph, self.side
+        given = (x for x in self.given_to(nodes) if self.is_matched[x] and not side.is_constant[x])
+        own = (graph.rows_of(x) for x in given if graph.site_of(self.source(x)).role != "weight")
+        keys = np.concatenate([NO_ROWS, *own])
+        return keys[keys != NO_KEY]
 
-    @cached_property
-    def pieces(self) -> dict[int, list[int]]:
-        """The nodes of each site."""
-        found = defaultdict(list)
-        for node, site in enumerate(self.graph.site):
-            found[site].append(node)
-        return found
-
-    def users(self, node: int) -> Iterator[int]:
-        """Yields the ops that read a node or a copy of it."""
-        waiting = [node]
-        while waiting:
-            for each in self.graph.readers[waiting.pop(0)]:
-                if self.is_copy(each):
-                    waiting.append(each)
-                else:
-                    yield each
-
-    def path(self, node: int) -> list[int]:
-        """Returns a node and the ops that follow from it on the way to the results."""
-        found = [node]
-        while len(found) < LONGEST_STRETCH:
-            following = min(
-                (x for x in islice(self.users(found[-1]), LONGEST_STRETCH) if x in self.cone),
-                default=NONE,
-            )
-            if following == NONE:
-                break
-            found.append(following)
-        return found
-
-    def call(self, node: int) -> tuple[object, ...]:
-        numbers = (x for _, x in self.graph.detail_of(node).arguments if type(x) is float)
-        return self.side.op[node], *numbers
-
-    def stretch(self, node: int) -> tuple[int, ...]:
-        """Returns the ops without a partner that made a node."""
-        if self.partner[node] != NONE:
-            return ()
-        is_suspect = self.is_suspect(node)
+    def stretch(self, node: int, *, with_constants: bool = True) -> tuple[int, ...]:
+        """Returns the ops that made a node, back to the arrays that the other run has too."""
+        graph, side = self.graph, self.side
+        keeps_harmless = self.is_harmless[node] or self.is_matched[node]
 
         def is_end(each: int) -> bool:
-            return not self.is_suspect(each) if is_suspect else self.partner[each] != NONE
+            if self.is_matched[each] or each < self.first:
+                return True
+            if self.is_harmless[each] and not keeps_harmless:
+                return True
+            is_kept = side.is_constant[node] or (with_constants and graph.size[each] > 1)
+            return side.is_constant[each] and not is_kept
 
-        made = sorted(self.graph.ancestors([node], is_end))
-        ops = [x for x in made if not self.is_copy(x) and not self.side.is_input[x]]
-        return tuple(ops or made[-1:])
+        made = sorted(graph.ancestors([node], is_end))
+        return tuple([x for x in made if not self.is_copy(x) and not side.is_input[x]] or made[-1:])
+
+    def with_parts(self, stretch: Sequence[int]) -> list[int]:
+        """Adds to a stretch the unmatched values that its fused ops compute on their way."""
+        found = (x for node in stretch[:LONGEST_STRETCH] for x in (*self.parts(node), node))
+        return [x for x in dict.fromkeys(found) if x in stretch or not self.is_matched[x]]
+
+    def given_to(self, stretch: Sequence[int]) -> list[int]:
+        """Returns the arrays that a stretch of ops reads and does not make, in their order."""
+        graph, found, visited = self.graph, [], set(stretch)
+        waiting = [each for node in stretch for each in graph.inputs(node)][::-1]
+        while waiting:
+            if (node := waiting.pop()) in visited:
+                continue
+            visited.add(node)
+            if graph.site_of(node).role == "write":
+                waiting += self.written(node)
+            elif self.is_copy(node) and not (self.is_matched[node] or self.side.is_constant[node]):
+                waiting += graph.inputs(node)
+            else:
+                found.append(node)
+        return found

@@ -166,7 +166,9 @@ class Escapes:
         """Notes where the user cuts the way back, since a run then lacks a part of its backward."""
         __tracebackhide__ = True
         if tensor.requires_grad and torch.is_grad_enabled() and frame_owner(frame) is Owner.USER:
-            self.aside(self._add_detach, tensor, caller_place())
+            if (place := caller_place()).where == self._log.plan.attaches:
+                return tensor
+            self.aside(self._add_detach, tensor, place)
         return call_for_user(real, (tensor,))
 
     def _add_detach(self, tensor: Any, place: Place) -> None:

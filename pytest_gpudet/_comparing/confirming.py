@@ -1,0 +1,168 @@
+"""Put the place of a difference to the test, by calling a function again with one array changed."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from pytest_gpudet._comparing.calls import Call
+from pytest_gpudet._comparing.comparison import Comparison
+from pytest_gpudet._comparing.locating import inputs, rows
+from pytest_gpudet._comparing.locating.findings import Finding, lines_of
+from pytest_gpudet._comparing.locating.frontier import Search
+from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
+from pytest_gpudet._comparing.parting import Parting
+from pytest_gpudet._comparing.repairs import Repairs
+from pytest_gpudet._libraries.sketches import NO_KEY
+from pytest_gpudet._recording.graph import Graph
+
+_MOST_TRIED = 3  # places
+
+
+class Confirming:
+    def __init__(self, here: Call, there: Call, again: Callable[..., Call | None]) -> None:
+        self._calls, self._again = [here, there], again
+
+    def placed(self, found: Parting, comparison: Comparison) -> Parting:
+        if (search := comparison.search) is None or not comparison.findings:
+            return found
+        for side, node in islice(search.detaches(), _MOST_TRIED):
+            if self._is_cured_without(side, node):
+                finding = Finding((node,), ())
+                return comparison.placed(found, finding.swapped() if side else finding)
+        for _ in range(_MOST_TRIED):
+            if not self._is_padding(search, search.findings[0]):
+                break
+            search.excuse(search.findings[0])
+        finding = search.findings[0]
+        if inputs.is_same_code(search, finding):
+            return comparison.placed(found, self._of_input(search, finding))
+        if self._line_count(finding) > 1:
+            comparison = self._opened(finding) or comparison
+            search = comparison.search or search
+            finding = search.findings[0]
+        if self._line_count(finding) > 1:
+            if repaired := Repairs(self._calls, self._again, search).narrowed(finding):
+                return replace(
+                    comparison.placed(found, repaired),
+                    is_confirmed=repaired.input is None and not repaired.is_guess,
+                )
+            return comparison.placed(found, inputs.guessed(search, search.likeliest(finding)))
+        for finding in (x for x in search.findings[:_MOST_TRIED] if self._line_count(x) <= 1):
+            if (is_cured := self._is_cured_by(finding)) is None and finding is search.findings[0]:
+                return comparison.placed(found, inputs.guessed(search, finding))
+            if is_cured:  # which any wrong input of an op would be, wherever it came from
+                return replace(
+                    comparison.placed(found, finding), is_confirmed=finding.input is None
+                )
+        return replace(comparison.placed(found, search.findings[0]), is_confirmed=False)
+
+    def _line_count(self, finding: Finding) -> int:
+        return max(map(len, lines_of(finding, self._calls[0].graph, self._calls[1].graph)))
+
+    def _opened(self, finding: Finding) -> Comparison | None:
+        """Compares again, with the values that the stretch's fused ops compute on their way."""
+        calls = []
+        mine, theirs = (
+            {call.graph.site_of(each).place for each in nodes[:LONGEST_STRETCH]}
+            for call, nodes in zip(self._calls, finding[:2], strict=True)
+        )
+        common = {each.op for each in mine} & {each.op for each in theirs}
+        for call, own in zip(self._calls, (mine, theirs), strict=True):
+            places = {each for each in own if each.op not in common}
+            calls.append(self._again(call, opens=places.__contains__) if places else call)
+        here, there = calls
+        if (
+            here is None
+            or there is None
+            or not (found := Comparison(here.graph, there.graph)).findings
+        ):
+            return None
+        self._calls = [here, there]
+        return found
+
+    def _is_cured_by(self, finding: Finding) -> bool | None:
+        """Gives one run the other's value. They must then agree, or next differ on the same line.
+
+        Returns None if that cannot be tried.
+        """
+        if finding.ends is None or finding.is_cut:
+            return None
+        sides = list(zip(self._calls, finding.ends, strict=True))
+        (taker, node), (giver, source) = sides if finding.here else sides[::-1]
+        is_op = taker.graph.site_of(node).role in ("op", "kernel", "copy")
+        if not is_op or taker.graph.size[node] != giver.graph.size[source]:
+            return None
+        given = self._again(giver, wanted={source})
+        if given is None or source not in given.plan.values:
+            return None
+        if (taken := self._again(taker, given={node: given.plan.values[source]})) is None:
+            return None
+        graphs = (taken.graph, given.graph) if finding.here else (given.graph, taken.graph)
+        after = Comparison(*graphs)
+        if not after.findings:
+            return True
+        lines = lines_of(finding, self._calls[0].graph, self._calls[1].graph)
+        later = (each for each in after.findings[:_MOST_TRIED] if each.ends != finding.ends)
+        return any(lines_of(each, *graphs) == lines for each in later)
+
+    def _is_cured_without(self, side: int, node: int) -> bool:
+        """Tells whether the runs agree once a `detach` does nothing."""
+        call = self._calls[side]
+        if (again := self._again(call, attaches=call.graph.site_of(node).place.where)) is None:
+            return False
+        after = Comparison(again.graph, self._calls[not side].graph)
+        return after.parting is not None and after.parting.verdict in ("same", "rounding")
+
+    def _is_padding(self, search: Search, finding: Finding) -> bool:
+        """Tells whether the rows that differ after a change can be altered without any effect."""
+        ends = finding.shows or finding.ends
+        if ends is None or not finding.is_cut or search.is_certain(finding):
+            return False
+        side = min((0, 1), key=lambda each: len(self._calls[each].graph))
+        call, node, table = self._calls[side], ends[side], (search.a, search.b)[side].rows
+        if not table.shared[node] or not table.missing[node]:
+            return False
+        graph = next(self._scrambled(call, {node: table.is_missing(node)}), None)
+        results = [each.node for each in call.graph.outputs if each.node is not None]
+        return graph is not None and np.array_equal(graph.exact[results], call.graph.exact[results])
+
+    def _of_input(self, search: Search, finding: Finding) -> Finding:
+        """Blames an input that lacks rows which each wrong row needs, or else the mask.
+
+        It alters those rows in the other run, and sees which rows of the output move there.
+        """
+        if (guess := inputs.guessed(search, finding)) != finding or finding.ends is None:
+            return guess
+        here, there = (each.graph for each in self._calls)
+        (node, end), lacking = finding.ends, {}
+        pairs = inputs.data(search, finding) if here.size[node] < there.size[end] else []
+        for other, pair in {
+            x[1]: x for x in pairs if inputs.may_lack_rows(search, finding, x[0])
+        }.items():
+            own = np.concatenate([here.rows_of(x) for x, y in pairs if y == other])
+            keys = there.rows_of(other)
+            if (is_absent := ~np.isin(keys, own) & (keys != NO_KEY)).any():
+                lacking[pair] = is_absent
+        altered = self._scrambled(self._calls[1], {y: flags for (_, y), flags in lacking.items()})
+        is_wrong = search.b.rows.is_missing(end)
+        for pair in lacking:
+            if (after := next(altered, None)) is None:
+                return finding
+            if is_wrong.any() and (after.rows_of(end) != there.rows_of(end))[is_wrong].all():
+                return inputs.blamed(search, finding, pair)
+        return inputs.blamed(search, finding, inputs.selector(search, finding))
+
+    def _scrambled(self, call: Call, flags: Mapping[int, Any]) -> Iterator[Graph]:
+        """Yields the run with some rows of each node in turn replaced, for as long as it can."""
+        first = self._again(call, wanted=set(flags)) if flags else None
+        for node, is_chosen in flags.items():
+            if first is None or node not in first.plan.values:
+                return
+            value = first.plan.values[node].reshape(rows.count(call.graph, node), -1).copy()
+            value[is_chosen] *= np.random.default_rng(0).uniform(0.5, 1.5, value[is_chosen].shape)
+            if (again := self._again(call, given={node: value})) is None:
+                return
+            yield again.graph

@@ -1,0 +1,242 @@
+"""Step back from two nodes that stand for each other, to the ops at which they begin to differ."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from pytest_gpudet._comparing.judging.index import NONE
+from pytest_gpudet._comparing.judging.pairing import changed_arguments
+from pytest_gpudet._comparing.locating import rows
+from pytest_gpudet._comparing.locating.suspects import Suspects
+from pytest_gpudet._libraries.nodes import deepest_line
+from pytest_gpudet._recording.graph import Graph
+from pytest_gpudet._values.limits import FEW
+
+
+class Finding(NamedTuple):
+    """A change, as a stretch of ops in each run. Most have one op, and the last is its end."""
+
+    here: tuple[int, ...]
+    there: tuple[int, ...]
+    input: int | None = None  # the position of the input that differs, if that is the reason
+    ends: tuple[int, int] | None = None  # the nodes that stand for each other after the change
+    shows: tuple[int, int] | None = None  # where a changed mask, position or count meets the data
+    is_cut: bool = False  # the runs batch their data differently there
+    is_guess: bool = False  # its ends are merely near each other
+
+    def swapped(self) -> "Finding":
+        ends, shows = (each and each[::-1] for each in (self.ends, self.shows))
+        return self._replace(here=self.there, there=self.here, ends=ends, shows=shows)
+
+
+class Relation(Enum):
+    EQUAL = auto()
+    SAME_ROWS = auto()  # each has only rows that the other run has too
+    UNKNOWN = auto()  # they have other shapes, and no rows that could be matched
+    DIFFERS = auto()
+
+
+class _Input(NamedTuple):
+    position: int
+    node: int
+    other: int
+    relation: Relation
+
+
+def lines_of(found: Finding, here: Graph, there: Graph) -> list[set[str | None]]:
+    """Returns the source lines of each run's stretch."""
+    sides = (here, found.here), (there, found.there)
+    return [{deepest_line(graph.site_of(node).place) for node in nodes} for graph, nodes in sides]
+
+
+def relation(a: Suspects, node: int, b: Suspects, other: int) -> Relation:
+    for x, y in (node, other), (a.source(node), b.source(other)):
+        if a.pairing.agree(x, y) or b.pairing.agree(y, x):
+            return Relation.EQUAL
+    has_one_size = a.graph.size[node] == b.graph.size[other]
+    are_matched = a.is_matched[node] and b.is_matched[other] and not a.side.is_constant[node]
+    if are_matched and (not has_one_size or _are_rearranged(a, node, b, other)):
+        return Relation.SAME_ROWS
+    has_rows = a.side.unit[node] and a.graph.is_exact and not a.side.is_constant[node]
+    has_one_width = rows.width(a.graph, node) == rows.width(b.graph, other)
+    return Relation.DIFFERS if has_one_size or (has_rows and has_one_width) else Relation.UNKNOWN
+
+
+def _are_rearranged(a: Suspects, node: int, b: Suspects, other: int) -> bool:
+    """Tells rows in another order from rows that stay in their places, and of which some differ."""
+    if not a.is_by_rows(node) or not (a.rows.missing[node] or b.rows.missing[other]):
+        return a.is_by_rows(node)
+    mine, theirs = a.graph.rows_of(node), b.graph.rows_of(other)
+    if len(mine) != len(theirs) or not rows.is_complete(a.graph, node):
+        return False
+    return bool((a.rows.is_shared(node) & b.rows.is_shared(other) & (mine != theirs)).any())
+
+
+def traced_back(
+    a: Suspects, node: int, b: Suspects, other: int, visited: set[tuple[int, int]]
+) -> Finding | None:
+    """Steps back through the ops that both runs have, for as long as an input differs.
+
+    Returns None on reaching a pair that is in `visited`, to which it adds those that it passes.
+    """
+    shows, is_cut = None, False
+    while (node, other) not in visited:
+        visited.add((node, other))
+        step = _step(a, node, b, other)
+        if isinstance(step, Finding):
+            return step._replace(shows=shows, is_cut=is_cut or step.is_cut)
+        if a.side.is_constant[step[0]] and not a.side.is_constant[node]:
+            shows, is_cut = (node, other), _is_cut(a, node, b, other)
+        node, other = step
+    return None
+
+
+def _is_cut(a: Suspects, node: int, b: Suspects, other: int) -> bool:
+    """Tells whether two nodes were made from data that the runs batch differently.
+
+    A single array whose rows are merely in another order is a difference like any other.
+    """
+    if a.graph.size[node] != b.graph.size[other] and (a.is_cut or b.is_cut):
+        return True
+
+    def pieces(run: Suspects, end: int) -> int:
+        is_shallow = run.depth.get(end, 0) <= FEW
+        return sum(map(run.is_by_rows, run.given_to(run.stretch(end) if is_shallow else [end])))
+
+    return max(pieces(a, node), pieces(b, other)) > (0 if a.is_cut or b.is_cut else 1)
+
+
+def _step(a: Suspects, node: int, b: Suspects, other: int) -> Finding | tuple[int, int]:
+    """Returns what sets two nodes apart, or else the inputs of theirs that already differ."""
+    if extra := _extra(a, node, b, other):
+        return Finding(extra, (), ends=(node, other), is_cut=b.is_by_rows(other))
+    if extra := _extra(b, other, a, node):
+        return Finding((), extra, ends=(node, other), is_cut=a.is_by_rows(node))
+    if a.side.op[node] != b.side.op[other] or a.is_copy(node) != b.is_copy(other):
+        node, other = a.source(node), b.source(other)
+    inputs = _paired_inputs(a, node, b, other)
+    return _stretches(a, node, b, other) if inputs is None else _of_op(a, node, b, other, inputs)
+
+
+def _of_op(
+    a: Suspects, node: int, b: Suspects, other: int, inputs: list[_Input]
+) -> Finding | tuple[int, int]:
+    """Does the same for two calls of one op."""
+    is_cut, is_changed = _is_cut(a, node, b, other), _has_other_arguments(a, node, b, other)
+    unequal = [each for each in inputs if each.relation is not Relation.EQUAL]
+    # In pieces, or beside another argument, an input counts only if it is known to differ.
+    differing = [x for x in unequal if x.relation is Relation.DIFFERS or not (is_cut or is_changed)]
+    harmful = [x for x in differing if not (a.is_harmless[x.node] or b.is_harmless[x.other])]
+    is_same_code = a.spot(node) == b.spot(other) or a.graph.site_of(node).role == "line"
+    if len({(each.node, each.other) for each in harmful}) + is_changed > 1 and not is_same_code:
+        return _stretches(a, node, b, other)  # two formulas merely end in the same op
+    found = Finding((node,), (other,), ends=(node, other), is_cut=is_cut)
+    if causes := harmful if is_cut else differing:
+        first = min(causes, key=lambda each: _priority(a, each.node, b, each.other))
+        if _is_miscomputed(a, first.node, b, first.other):
+            return first.node, first.other
+        return found._replace(input=first.position)
+    if unequal and not is_changed:
+        return _stretches(a, node, b, other)
+    if a.graph.detail_of(node).arguments != b.graph.detail_of(other).arguments:
+        return found
+    mine, theirs = (
+        zip(x.graph.inputs(n), x.graph.views_of(n), strict=True) for x, n in ((a, node), (b, other))
+    )
+    alike = [v == w and a.pairing.agree(x, y) for (x, v), (y, w) in zip(mine, theirs, strict=True)]
+    return found._replace(input=None if all(alike) else alike.index(False))
+
+
+def _stretches(a: Suspects, node: int, b: Suspects, other: int) -> Finding:
+    is_cut = _is_cut(a, node, b, other)
+    here = a.stretch(node, with_constants=not is_cut)
+    there = b.stretch(other, with_constants=not is_cut)
+    return Finding(here, there, ends=(node, other), is_cut=is_cut)
+
+
+def _paired_inputs(a: Suspects, node: int, b: Suspects, other: int) -> list[_Input] | None:
+    """Returns None unless both nodes come from the same op, with as many inputs."""
+    mine, theirs = a.graph.inputs(node), b.graph.inputs(other)
+    if a.side.op[node] != b.side.op[other] or len(mine) != len(theirs):
+        return None
+
+    def paired(others: list[int]) -> list[_Input]:
+        pairs = enumerate(zip(mine, others, strict=True))
+        return [_Input(n, x, y, relation(a, x, b, y)) for n, (x, y) in pairs]
+
+    def agreeing(inputs: list[_Input]) -> int:
+        return sum(is_same(a, each.node, b, each.other) for each in inputs)
+
+    found = paired(theirs)
+    return max(found, paired(theirs[::-1]), key=agreeing) if len(mine) == 2 else found
+
+
+def _has_other_arguments(a: Suspects, node: int, b: Suspects, other: int) -> bool:
+    """Sizes and axes count only where the arrays have the same shapes."""
+    if changed_arguments(a.side, node, b.side, other):
+        return True
+    mine, theirs = a.graph.detail_of(node), b.graph.detail_of(other)
+    flags = zip(mine.arguments, theirs.arguments, strict=False)
+    return (
+        a.spot(node) == b.spot(other)
+        and mine.shape == theirs.shape
+        and any(x != y and type(x[1]) in (int, bool) for x, y in flags)
+    )
+
+
+def _priority(a: Suspects, node: int, b: Suspects, other: int) -> tuple[bool, bool, object]:
+    """Of several inputs that differ, prefers data that may have done harm, and did so first."""
+    sides = (a, node), (b, other)
+    levels = [(run.level(each), run.depth[each]) for run, each in sides if each in run.depth]
+    is_harmless = all(run.is_harmless[each] or run.is_matched[each] for run, each in sides)
+    is_harmless &= any(run.is_harmless[each] for run, each in sides)
+    return is_harmless, not levels, min(levels, default=None)
+
+
+def _extra(a: Suspects, node: int, b: Suspects, other: int) -> tuple[int, ...]:
+    """Returns the ops by which one run goes on from an array that the other uses as it is."""
+    if not b.is_matched[other]:
+        other = b.source(other)
+    if a.partner[node] != NONE or not b.is_matched[other]:
+        return ()
+    node = a.source(node) if a.is_by_rows(a.source(node)) else node
+    inputs = _paired_inputs(a, node, b, other) or ()
+    if any(is_same(a, each.node, b, each.other) for each in inputs):
+        return ()  # the other run has this op too, where it changes nothing
+    made = a.graph.ancestors([node], a.is_matched.__getitem__)
+    given = {x for each in made for x in a.graph.inputs(each) if a.is_matched[x]}
+    is_from_it = any(is_same(a, each, b, other) for each in given)
+    return a.stretch(node, with_constants=False) if is_from_it else ()
+
+
+def is_same(a: Suspects, node: int, b: Suspects, other: int) -> bool:
+    """Tells whether two nodes are equal, or are pieces of one array."""
+    found = relation(a, node, b, other)
+    if found is Relation.SAME_ROWS:
+        is_one_op = a.side.op[a.source(node)] == b.side.op[b.source(other)]
+        return is_one_op and rows.have_common(a.graph, node, b.graph, other)
+    return found is Relation.EQUAL
+
+
+def _is_miscomputed(a: Suspects, node: int, b: Suspects, other: int) -> bool:
+    """Tells an input that was computed wrongly from one that is given, or is the wrong array."""
+    x, y = a.source(node), b.source(other)
+    if x < a.first or y < b.first or not (_is_made(a, x) or _is_made(b, y)):
+        return False
+    if not (_is_used(a, x, b) or _is_used(b, y, a)):
+        return True
+    if _extra(a, node, b, other) or _extra(b, other, a, node):
+        return True
+    if a.side.is_constant[x] and b.side.is_constant[y]:
+        return bool(a.side.norm[x] and b.side.norm[y]) or a.side.op[x] == b.side.op[y]
+    if a.side.op[x] != b.side.op[y]:
+        return False
+    return NONE in (a.partner[x], b.partner[y]) or bool(changed_arguments(a.side, x, b.side, y))
+
+
+def _is_used(a: Suspects, node: int, b: Suspects) -> bool:
+    """Tells whether the other run has a node as an array of its own, outside any fused op."""
+    return a.partner[node] != NONE and b.graph.site_of(a.partner[node]).role != "part"
+
+
+def _is_made(run: Suspects, node: int) -> bool:
+    return run.graph.site_of(node).role not in ("given", "weight")

@@ -1,0 +1,120 @@
+"""Follow the data flow of one run: through its copies, along its stages, and by source line."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import takewhile
+
+from pytest_gpudet._comparing.judging.noise import Side
+
+FORWARD, BACKWARD, AFTERWARDS = range(3)
+_MOVES = ("copy", "view", "write", "number", "sent", "shard")
+
+
+class Flow:
+    def __init__(self, side: Side, step: int) -> None:
+        """`step` is the first that the other run has too. What came before it is taken as given."""
+        self.side, self.graph = side, side.graph
+        self._step, self.first = step, self.graph.ends[step - 1] if step else 0
+
+    @cached_property
+    def stage(self) -> list[tuple[int, str | None]]:
+        """The optimizer step of each node, and its phase unless that is the forward pass."""
+        graph = self.graph
+        phases = [x.place.phase if x.place.phase != "forward" else None for x in graph.sites]
+        return [(graph.step_of(node), phases[site]) for node, site in enumerate(graph.site)]
+
+    def level(self, node: int) -> tuple[int, int]:
+        """Orders the stages of a run: by step, and then forward, backward and what follows."""
+        step, phase = self.stage[node]
+        stages = [self.stage[each] for each in self.graph.inputs(node)]
+        is_after = (step, "backward") in stages and all(each == step for each, _ in stages)
+        if phase == "backward":
+            return step - self._step, BACKWARD
+        return step - self._step, AFTERWARDS if is_after or phase == "optimizer" else FORWARD
+
+    def is_copy(self, node: int) -> bool:
+        if self.graph.site_of(node).role in _MOVES:
+            return True
+        twins = [self.side.twin[each] for each in self.graph.inputs(node)]
+        return twins == [self.side.twin[node]] and len(self.call(node)) == 1
+
+    def source(self, node: int) -> int:
+        """Returns the node of which this is a copy, a cast or a view."""
+        while self.is_copy(node) and len(inputs := self.graph.inputs(node)) == 1:
+            node = inputs[0]
+        return node
+
+    def users(self, node: int) -> Iterator[int]:
+        """Yields the ops that read a node or a copy of it."""
+        waiting = [node]
+        for copy in waiting:
+            for each in self.graph.readers[copy]:
+                if self.is_copy(each):
+                    waiting.append(each)
+                else:
+                    yield each
+
+    def written(self, node: int) -> list[int]:
+        """Returns what an array holds after writes to its parts, without what they replaced."""
+        parts: dict[int, int] = {}
+        while self.graph.site_of(node).role == "write" and (inputs := self.graph.inputs(node)):
+            parts.setdefault(self.graph.views_of(node)[-1], inputs[-1])
+            node = inputs[0]
+        return [*parts.values()]
+
+    def parts(self, node: int) -> list[int]:
+        """Returns the values that a fused op computed on its way, if those were recorded."""
+        graph, place = self.graph, self.graph.site_of(node).place
+        own = takewhile(lambda x: graph.site_of(x).place == place, range(node + 1, len(graph)))
+        parts = (each for each in own if graph.site_of(each).role == "part")
+        return [each for each in parts if graph.inputs(each) == graph.inputs(node)]
+
+    @cached_property
+    def twins(self) -> dict[int, list[int]]:
+        """The nodes that have each exact value, by the first of them."""
+        found = defaultdict(list)
+        for node in self.side.live:
+            found[self.side.twin[node]].append(node)
+        return found
+
+    def call(self, node: int) -> tuple[object, ...]:
+        """Returns a node's op, and the floating-point numbers that it was given."""
+        numbers = (x for _, x in self.graph.detail_of(node).arguments if type(x) is float)
+        return self.side.op[node], *numbers
+
+    def spot(self, node: int) -> object:
+        """Is equal for two nodes that the same source line makes with the same op, in any run."""
+        place = self.graph.site_of(node).place
+        return self.side.op[node], place.stack[-1:], place.module, place.phase
+
+    @cached_property
+    def spots(self) -> dict[object, list[int]]:
+        """The nodes of each spot, in their order."""
+        found, by_site = defaultdict(list), dict[int, object]()
+        for node in (each for each in self.side.live if each >= self.first):
+            if (site := self.graph.site[node]) not in by_site:
+                by_site[site] = self.spot(node)
+            found[by_site[site]].append(node)
+        return dict(found)
+
+    def in_turn(self, node: int, other: "Flow") -> int | None:
+        """Returns the same execution of a node's op, if the other run executes that as often."""
+        mine, theirs = (run.spots.get(self.spot(node), []) for run in (self, other))
+        turn = bisect_left(mine, node)
+        return (
+            theirs[turn] if len(mine) == len(theirs) and mine[turn : turn + 1] == [node] else None
+        )
+
+    def detaches(self) -> dict[str | None, int]:
+        """Returns the first `detach` of each line, unless it merely serves to log a value."""
+        graph, found = self.graph, dict[str | None, int]()
+        nodes = [x for x in range(self.first, len(graph)) if graph.site_of(x).role == "detach"]
+        backward = (x for x in self.side.live if self.stage[x][1] == "backward")
+        read = graph.ancestors(backward) if nodes else set()
+        for node in nodes:
+            later = (x for each in graph.inputs(node) for x in graph.readers[each] if x > node)
+            if any(each in read and self.stage[each] == self.stage[node] for each in later):
+                found.setdefault(graph.site_of(node).place.where, node)
+        return found

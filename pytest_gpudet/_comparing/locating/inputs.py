@@ -1,0 +1,146 @@
+"""Say which input is at fault where one op gives other rows, though its inputs have the same ones.
+
+The rows are then combined in another way: by another mask, at other positions, or from a cache that
+lacks some of them. The cause is where that input was made.
+"""
+
+from pytest_gpudet._comparing.judging.index import NONE
+from pytest_gpudet._comparing.locating import rows
+from pytest_gpudet._comparing.locating.findings import Finding, Relation, lines_of, relation
+from pytest_gpudet._comparing.locating.frontier import Search
+from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
+from pytest_gpudet._libraries.nodes import deepest_line
+from pytest_gpudet._values.limits import MARGIN
+
+
+def is_same_code(search: Search, finding: Finding) -> bool:
+    """Tells whether both runs apply the same formula there, so that an input must be at fault."""
+    if not finding.is_cut or finding.ends is None or finding.shows or search.is_certain(finding):
+        return False
+    a, b, (node, other) = search.a, search.b, finding.ends
+    if a.spot(node) == b.spot(other):  # beside which a run may only join or store arrays
+        sides = (a, finding.here, b), (b, finding.there, a)
+        own = ((run, x) for run, nodes, y in sides for x in nodes if run.spot(x) not in y.spots)
+        return all(len(run.graph.inputs(x)) > 1 and len(run.call(x)) == 1 for run, x in own)
+    # Two formulas are the same if they give the same rows for much of the data.
+    run, end = max((a, node), (b, other), key=lambda each: each[0].graph.size[each[1]])
+    return MARGIN * run.rows.shared[end] > run.rows.missing[end] > 0 and len(finding.here) == 1
+
+
+def data(search: Search, finding: Finding) -> list[tuple[int, int]]:
+    """Returns the pairs of inputs that hold data and are not equal."""
+    a, b = search.a, search.b
+    mine, theirs = (
+        [x for x in run.given_to(nodes) if not run.side.is_constant[x]]
+        for run, nodes in ((a, finding.here), (b, finding.there))
+    )
+    pairs = list(zip(mine, theirs, strict=False))
+    if len(mine) != len(theirs) or max(map(len, finding[:2])) > 1:
+        pairs = [
+            (x, y)
+            for x in mine
+            for y in [y for y in theirs if rows.have_common(a.graph, x, b.graph, y)][:1]
+        ]
+    return [(x, y) for x, y in pairs if relation(a, x, b, y) is not Relation.EQUAL]
+
+
+def selector(search: Search, finding: Finding) -> tuple[int, int] | None:
+    """Returns the one input that is a mask, positions or a count. Either run may lack it."""
+    a, b = search.a, search.b
+
+    def constants(run: Suspects, nodes: tuple[int, ...], other: Suspects) -> list[int]:
+        shared = [each for each in nodes if run.spot(each) in other.spots or each == nodes[-1]]
+        return [each for each in run.given_to(shared) if run.side.is_constant[each]]
+
+    mine, theirs = constants(a, finding.here, b), constants(b, finding.there, a)
+    unequal = [x for x in mine if all(relation(a, x, b, y) is not Relation.EQUAL for y in theirs)]
+    others = [y for y in theirs if all(relation(a, x, b, y) is not Relation.EQUAL for x in mine)]
+    return (unequal[-1], others[-1] if others else NONE) if unequal else None
+
+
+def guessed(search: Search, finding: Finding) -> Finding:
+    """Blames an input of a single op where no experiment is needed to choose it."""
+    if finding.is_cut and finding.shows and finding.here:
+        origin = _in_own_code(search.a, finding.here[-1])
+        return finding if origin == finding.here[-1] else finding._replace(here=(origin,))
+    if not is_same_code(search, finding):
+        return _of_own_lines(search, finding) if finding.is_cut else finding
+    if len(finding.here) > 1:
+        return finding
+    a, b, pairs = search.a.graph, search.b.graph, data(search, finding)
+    unrelated = [(x, y) for x, y in pairs if not rows.have_common(a, x, b, y)]
+    is_comparable = all(
+        rows.width(a, x) == rows.width(b, y) and rows.is_complete(a, x) and rows.is_complete(b, y)
+        for x, y in unrelated
+    )
+    if len(unrelated) == 1 < len(pairs) and is_comparable:
+        return blamed(search, finding, unrelated[0])
+    if len(pairs) == 1:
+        return blamed(search, finding, selector(search, finding) or pairs[0])
+    return finding
+
+
+def _of_own_lines(search: Search, finding: Finding) -> Finding:
+    """Keeps the ops that only this run has, or the count that divides a total if that differs."""
+    a, b = search.a, search.b
+    if finding.ends is not None and a.graph.size[finding.ends[0]] == 1:
+        given = (x for x in a.given_to(finding.here) if a.side.is_constant[x])
+        counts = [x for x in given if a.graph.size[x] == 1 and not a.is_matched[x]]
+        if counts and not a.side.is_input[counts[0]]:
+            return blamed(search, finding, (counts[0], NONE))
+    own = tuple(each for each in finding.here if a.spot(each) not in b.spots)
+    return finding._replace(here=own or finding.here)
+
+
+def may_lack_rows(search: Search, finding: Finding, node: int) -> bool:
+    """Tells a cache or a table of positions from the rows that are being computed."""
+    a = search.a
+    if a.rows.is_rearranged(a.source(node)):
+        return a.graph.size[node] > a.graph.size[finding.here[-1]]
+    return (
+        node in a.given_to(finding.here[-1:])
+        and a.graph.size[node] < a.graph.size[finding.here[-1]]
+    )
+
+
+def blamed(search: Search, finding: Finding, given: tuple[int, int] | None) -> Finding:
+    """Moves a finding to where an input was made: the last op that the runs do not share."""
+    if given is None:
+        return finding
+    a, b, (node, other) = search.a, search.b, given
+    lines = lines_of(finding, a.graph, b.graph)[0]
+    for _ in range(LONGEST_STRETCH):
+        node, other = a.source(node), other if other == NONE else b.source(other)
+        if other != NONE and a.spot(node) == b.spot(other):
+            pairs = zip(a.graph.inputs(node), b.graph.inputs(other), strict=False)
+            unequal = [(x, y) for x, y in pairs if relation(a, x, b, y) is not Relation.EQUAL]
+        elif deepest_line(a.graph.site_of(node).place) in lines:  # the op has only prepared it
+            unequal = [(x, NONE) for x in a.graph.inputs(node)[:1]]
+        else:
+            break
+        if not unequal:
+            break
+        node, other = max(unequal, key=lambda each: a.side.is_constant[each[0]])
+    node = _in_own_code(a, node)
+    if a.side.is_input[node] and not _is_made_there(a, node):
+        return finding
+    there = () if other == NONE else (_in_own_code(b, other),)
+    return Finding((node,), there, shows=finding.ends, is_cut=True)
+
+
+def _is_made_there(run: Suspects, node: int) -> bool:
+    """Any other input's place is only that of the first op to read it."""
+    site = run.graph.site_of(node)
+    return site.role == "op" or site.place.op == "torch.tensor"
+
+
+def _in_own_code(run: Suspects, node: int) -> int:
+    """A library often reworks a mask or positions that it is given. Returns the one given."""
+    if not run.side.is_constant[node]:
+        return node
+
+    def is_own(each: int) -> bool:
+        place = run.graph.site_of(each).place
+        return _is_made_there(run, each) and place.stack[-1:] == (place.where,)
+
+    return max(filter(is_own, run.graph.ancestors([node])), default=node)

@@ -1,0 +1,55 @@
+"""Tell the nodes whose rows the other run has too, apart from padding, from those that lose rows.
+
+Padding enters with the data, and keeps its share of the rows from op to op. So a node has lost rows
+only if a larger share of them is missing from the other run than was of its inputs.
+"""
+
+from collections.abc import Container, Sequence
+
+from pytest_gpudet._comparing.judging.index import NONE
+from pytest_gpudet._comparing.locating import rows
+from pytest_gpudet._comparing.locating.flow import Flow
+from pytest_gpudet._comparing.locating.rows import Rows
+
+
+def matched(run: Flow, table: Rows, partner: Sequence[int], excused: Container[int]) -> list[bool]:
+    """Returns a flag for each node. All the missing rows of the `excused` ones are padding."""
+    graph, side = run.graph, run.side
+    found, padding = [each != NONE for each in partner], [0.0] * len(graph)
+    for node in (each for each in side.live if not (found[each] or side.is_constant[each])):
+        inputs = [each for each in graph.inputs(node) if not side.is_constant[each]]
+        has_right_inputs = all(found[each] for each in inputs)
+        if any(padding[each] for each in inputs):
+            padding[node] = max(padding[each] for each in _alike(run, node, inputs))
+        if not table.shared[node] and not table.missing[node]:  # so it goes with its inputs
+            is_piece = any(partner[each] == NONE for each in inputs)
+            found[node] = has_right_inputs and is_piece and not _is_total(run, node)
+        elif (
+            not table.missing[node]
+            or node in excused
+            or (table.shared[node] and _is_entry(run, node, inputs))
+            or (padding[node] and table.has_lost_at_most(node, padding[node]))
+            or (has_right_inputs and table.has_moved(node))
+        ):
+            found[node], padding[node] = True, table.lost_share(node)
+    return found
+
+
+def _alike(run: Flow, node: int, inputs: list[int]) -> list[int]:
+    """Returns the inputs that have a row for each of a node's, or all of them if none has."""
+    graph = run.graph
+    size, count = graph.size[node], rows.count(graph, node)
+    return [x for x in inputs if graph.size[x] == size or rows.count(graph, x) == count] or inputs
+
+
+def _is_total(run: Flow, node: int) -> bool:
+    is_number = run.side.unit[node] > 0 and run.graph.size[node] == 1
+    return is_number and run.graph.site_of(node).role != "write"
+
+
+def _is_entry(run: Flow, node: int, inputs: list[int]) -> bool:
+    """Tells whether rows begin at a node, as at an embedding. Any of them may be padding."""
+    if not inputs:
+        return run.graph.site_of(node).role == "given"
+    is_lookup = any(not run.side.unit[each] for each in run.graph.inputs(node))
+    return is_lookup and all(run.side.is_input[run.source(each)] for each in inputs)
