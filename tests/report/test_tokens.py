@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from pytest_gpudet._comparing.parting import LayerRows, Parting
 from pytest_gpudet._report.html import _parting
 from tests.report.test_html import Page
@@ -54,3 +56,23 @@ def test_the_names_of_modules_stay_text():
 def test_modules_without_rows_are_left_out():
     assert "figure" not in Page(drawn(("idle_expert", (0,), ""))).tags
     assert "not compared" in Page(drawn(("padding", (2,), ".."))).text
+
+
+def test_a_failed_comparison_draws_the_document_that_saw_another(project):
+    pytest.importorskip("torch")
+    project.write("""
+        import torch
+        from pytest_gpudet import assert_equivalent
+
+        class RunningSum(torch.nn.Module):
+            def forward(self, x): return x.cumsum(0)
+
+        def test_packing(gpudet):
+            net = torch.nn.Sequential(torch.nn.Linear(8, 8), RunningSum(), torch.nn.Linear(8, 8))
+            x = torch.randn(10, 8)
+            assert_equivalent(lambda: torch.cat([net(x[:6]), net(x[6:])]), lambda: net(x))
+    """)
+    project.run("--gpudet-html=page.html", report=False).expect(1)
+    text = Page(project.read("page.html")).text
+    assert "10 agree" in text
+    assert "4 of 10 differ, first [6]" in text

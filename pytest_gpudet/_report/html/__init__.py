@@ -185,7 +185,7 @@ def _parting(parting: Parting, verdict: str | None = None) -> _Markup:
 
 def _tokens(layers: Sequence[LayerRows]) -> Iterator[str]:
     """Draw which tokens differ after each module. Consecutive modules that match share a strip."""
-    alike = groupby((x for x in layers if x.states), key=lambda each: (each.shape, each.states))
+    alike = groupby((x for x in layers if x.states), key=lambda each: each.states)
     groups = [list(group) for _, group in alike]
     if not groups:
         return
