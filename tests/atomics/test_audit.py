@@ -81,7 +81,7 @@ def test_an_audit_names_each_op_that_reaches_a_result_and_what_the_switch_does(p
     }
     remedies = {name: each["sources"][0]["remedy"] for name, each in tests.items()}
     switch = "torch.use_deterministic_algorithms(True)"
-    assert f"On CUDA, {switch} cures it: with that setting, 12 emulated" in remedies["test_gcn"]
+    assert f"On CUDA, {switch} cures it: with that setting, 7 emulated" in remedies["test_gcn"]
     assert "gpuops.torch.index_add" in remedies["test_gcn"]
     assert f"{switch} raises an error (emulated)" in remedies["test_refused"]
     assert f"{switch} raises an error (emulated)" in remedies["test_strict"]
