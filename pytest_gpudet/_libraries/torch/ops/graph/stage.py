@@ -4,7 +4,7 @@ import math
 import re
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from pytest_gpudet._libraries.nodes import (
     Role,
     Site,
 )
+from pytest_gpudet._libraries.sketches import Summary
 from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, tensors
 from pytest_gpudet._libraries.torch.ops.graph import summaries
@@ -104,6 +105,10 @@ class GraphRecorder(Stage):
         kind = call.kind
         if kind.is_empty:
             return partial(self._memories.note_unwritten, place=call.place)
+        if self._measure is not None:
+            return partial(
+                self._add_digests, call, self._measure, *self._read(call, call.written())
+            )
         if kind.name == _LIFT:
             return partial(self._memories.note_lifted, place=call.place)
         is_in_step = self._steps.stepping is not None and not torch.is_grad_enabled()
@@ -121,15 +126,19 @@ class GraphRecorder(Stage):
     def _before(self, call: Call) -> _Before:
         kind, place = call.kind, call.place
         written, digests = call.written(), {}
-        if self._measure is None:
-            self._note_model(place)
-            if kind.writes is None and not kind.idle:
-                digests = {id(x): _digest(x) or None for x in written}
+        self._note_model(place)
+        if kind.writes is None and not kind.idle:
+            digests = {id(x): _digest(x) or None for x in written}
+        parts, state = self._read(call, written)
+        return _Before(parts, self._exact.prepare(call, written), state, digests)
+
+    def _read(self, call: Call, written: list[Any]) -> tuple[list[_Part], str | None]:
+        """Returns what an op is given, and the state of any generator that it may draw from."""
+        kind = call.kind
         parts = self._parts(call, written if kind.collides else [])  # it may only scatter into them
         for each in () if kind.idle else written:
-            self._memories.prepare_write(each, place)
-        state = call.generator_state() if kind.draws or not kind.is_aten else None
-        return _Before(parts, self._exact.prepare(call, written), state, digests)
+            self._memories.prepare_write(each, call.place)
+        return parts, call.generator_state() if kind.draws or not kind.is_aten else None
 
     def _note_model(self, place: Place) -> None:
         if place.module not in self._modules:
@@ -144,7 +153,7 @@ class GraphRecorder(Stage):
         """Reads what an op is given. Of `buffers`, those that are unwritten are no inputs."""
         habits = self._habits_of(call)
         given = [x for x in call.named_arguments().items() if x[0] not in habits.unread]
-        if unwritten := {id(each) for each in buffers if self._memories.is_unwritten(each)}:
+        if buffers and (unwritten := {id(x) for x in buffers if self._memories.is_unwritten(x)}):
             given = [(name, x) for name, x in given if id(x) not in unwritten]
         if not habits.is_for_each:
             return [self._part(call, given)]
@@ -214,23 +223,16 @@ class GraphRecorder(Stage):
             has_drawn = state is not None and state != call.generator_state()
             bits = _working_bits(call) if self._habits_of(call).is_product else 0
             outcome = before.compute(ran := Ran(result, outputs, has_drawn, bits))
-            if call.may_be_unfinished and self._measure is None:
+            if call.may_be_unfinished:
                 _wait(call)
             parts = self._by_output(call, before.parts, len(outputs))
             if outcome.is_tie:
                 self._escapes.note_tie(call.place, parts[0].edges)
-            role, generator = _role(call, outputs), _generator(call) if has_drawn else ""
-            draws = ((GENERATOR, state),) if has_drawn else ()
-            for number, given in enumerate(outputs):
+            nodes = _nodes(call, outputs, parts, state if has_drawn else None, bits)
+            for number, (given, site, part) in enumerate(nodes):
                 if id(given) in before.digests and before.digests[id(given)] == _digest(given):
                     continue  # the kernel has only read it
-                output, position = divmod(number, len(parts))
-                part = parts[position]
-                if draws:
-                    others = (each for each in part.arguments if each[0] != GENERATOR)
-                    part = part._replace(arguments=(*others, *draws))
                 exact = outcome.values and outcome.values[number]
-                site = Site(call.place, role, output, part.names, part.on, bits, 0, generator)
                 self._add_output(call, site, part, given, exact, outcome.noise)
             if (opens := self._log.plan.opens) and opens(call.place):
                 for each in self._exact.parts(call, ran):
@@ -238,9 +240,27 @@ class GraphRecorder(Stage):
                     if self._log.count in self._log.plan.wanted:
                         self._log.plan.values[self._log.count] = _on_host(each)
                     self._log.add(Site(call.place, "part"), summary, parts[0].edges)
-            for each in tensors(result) if kind.scratch else ():
-                if not any(each is output for output in outputs):
-                    self._keep_scratch(call, each)
+            self._keep_scratch(call, result, outputs)
+
+    def _add_digests(
+        self,
+        call: Call,
+        measure: Callable[[Any], Summary | None],
+        parts: list[_Part],
+        state: str | None,
+        result: Any,
+    ) -> None:
+        """Does what `_add` does, for diagnosis, with no exact value and no wait for a GPU."""
+        outputs, is_finished = call.outputs(result), not call.may_be_unfinished
+        drawn_from = state if state is not None and state != call.generator_state() else None
+        parts = self._by_output(call, parts, len(outputs))
+        for given, site, part in _nodes(call, outputs, parts, drawn_from):
+            summary = measure(given) if is_finished else None
+            node = self._log.add(site, summary, part.edges, part.arguments)
+            self._memories.note_written(
+                given, node, summary, call.place, is_new=_is_new(call, given)
+            )
+        self._keep_scratch(call, result, outputs)
 
     def _by_output(self, call: Call, parts: list[_Part], count: int) -> list[_Part]:
         """Returns parts of which each output takes the next in turn."""
@@ -255,10 +275,7 @@ class GraphRecorder(Stage):
         self, call: Call, site: Site, part: _Part, given: Any, exact: Any, noise: float
     ) -> None:
         plan, node, summary = self._log.plan, self._log.count, None
-        is_new = not call.kind.writes and not any(given is each for each in call.tensors)
-        if self._measure is not None:
-            summary = None if call.may_be_unfinished else self._measure(given)
-        elif (tensor := plain(given)) is not None and summaries.is_readable(tensor):
+        if (tensor := plain(given)) is not None and summaries.is_readable(tensor):
             if node in plan.given and math.prod(plan.given[node].shape) == tensor.numel():
                 exact, noise = (
                     torch.as_tensor(plan.given[node])
@@ -273,12 +290,31 @@ class GraphRecorder(Stage):
         if part.takes_rounded_number:
             noise = noise or INEXACT
         node = self._log.add(site, summary, part.edges, part.arguments, noise)
-        self._memories.note_written(given, node, summary, call.place, is_new=is_new)
+        self._memories.note_written(given, node, summary, call.place, is_new=_is_new(call, given))
 
-    def _keep_scratch(self, call: Call, given: Any) -> None:
+    def _keep_scratch(self, call: Call, result: Any, outputs: list[Any]) -> None:
         """Scratch memory may hold garbage, so it gets a node with no value."""
-        node = self._log.add(Site(call.place, "write"), None)
-        self._memories.note_scratch(given, node)
+        for each in tensors(result) if call.kind.scratch else ():
+            if not any(each is output for output in outputs):
+                self._memories.note_scratch(each, self._log.add(Site(call.place, "write"), None))
+
+
+def _nodes(
+    call: Call, outputs: list[Any], parts: list[_Part], drawn_from: str | None, bits: int = 0
+) -> Iterator[tuple[Any, Site, _Part]]:
+    """Yields each output with its site and its inputs. `drawn_from` is a generator's state."""
+    role, generator = _role(call, outputs), "" if drawn_from is None else _generator(call)
+    for number, given in enumerate(outputs):
+        output, position = divmod(number, len(parts))
+        part = parts[position]
+        if generator:
+            others = (each for each in part.arguments if each[0] != GENERATOR)
+            part = part._replace(arguments=(*others, (GENERATOR, drawn_from)))
+        yield given, Site(call.place, role, output, part.names, part.on, bits, 0, generator), part
+
+
+def _is_new(call: Call, output: Any) -> bool:
+    return not call.kind.writes and not any(output is each for each in call.tensors)
 
 
 def _role(call: Call, outputs: list[Any]) -> Role:
