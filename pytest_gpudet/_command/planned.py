@@ -1,4 +1,4 @@
-"""Make a program's planned runs, and check that no difference among them is our own doing."""
+"""Make a program's planned runs, and check that gpudet itself caused no difference among them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,9 +16,9 @@ from pytest_gpudet._runs.repeats import repeat
 from pytest_gpudet._runs.trials import Process, Trial
 from pytest_gpudet._seeding.seeds import nth_seed
 
-_TIMES = 4  # that forked and cold runs must each repeat themselves, for us to blame the fork
+_TIMES = 4  # forked and cold runs must each repeat this often to blame the fork
 _IMPORTS = (
-    "gpudet: the program gives other results if its libraries are imported before it starts. So "
+    "gpudet: the program gives different results if its libraries are imported ahead of it. So "
     "each run did its own imports, which takes longer."
 )
 _ONLY_FIRST = (
@@ -38,8 +38,8 @@ def _audit(
 ) -> tuple[Findings, Diagnosis | None]:
     """Return the findings, and a diagnosis if the program has forgotten to seed.
 
-    Under `python`, the global generators start from another seed each time. So the runs are first
-    made that way, which a sound program passes at no further cost.
+    Under `python`, the global generators start from a different seed each time. So the runs are
+    first made that way, which a correct program passes at no extra cost.
     """
     options = case.session.options
     follows_seed = options.sweep or options.traces or options.baseline or options.pin_entropy
@@ -86,10 +86,10 @@ def _with_other_seeds(case: Case, noise: NoiseFilter) -> Findings:
 
 
 def _checked(program: ProgramRunner, noise: NoiseFilter, findings: Findings) -> Findings | None:
-    """Return the findings to diagnose, or None if a shortcut of ours was to blame and is now off.
+    """Return the findings to diagnose, or None if an optimization caused them and is now off.
 
-    The first run was cold and found empty caches. The later ones were forked, perhaps with
-    another hash seed, and did not.
+    The first run was cold and found empty caches. The later ones were forked, perhaps with another
+    hash seed, and found filled caches.
     """
     first = findings.first
 

@@ -37,7 +37,7 @@ _PHASES: tuple[Literal["setup", "call", "teardown"], ...] = ("setup", "call", "t
 
 
 class NotChecked(BaseException):
-    """Ends the audit before its planned runs are made. No handler of errors may stop it."""
+    """Ends the audit before its planned runs are made. It bypasses ordinary error handlers."""
 
 
 class ProgramRunner:
@@ -65,7 +65,7 @@ class ProgramRunner:
 
     @property
     def shown(self) -> Sequence[str]:
-        """The program's words, with those hidden that could be secrets."""
+        """The program's command line, with possible secrets hidden."""
         known = self._runs.first and self._runs.first.shown
         return known or secrets.hide_arguments(self._words)
 

@@ -1,7 +1,7 @@
-"""Make each run of a program in a process of its own, with its files guarded.
+"""Make each run of a program in its own process, with its files guarded.
 
-The first run starts cold, as under `python`, and notes the libraries that it imports. The later
-ones are forked from a parent that has imported those.
+The first run starts a new interpreter ("cold"), as under `python`, and records the libraries that
+it imports. Later runs are forked from a parent that has imported those.
 """
 
 import functools
@@ -31,7 +31,7 @@ from pytest_gpudet._values import channel
 
 _ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 SIGNALS = [getattr(signal, name) for name in _ENDING if hasattr(signal, name)]
-"""Those by which a user or a scheduler ends the audit."""
+"""The signals with which a user or a scheduler ends the audit."""
 _NOT_HANDED_DOWN = ("PYTEST_VERSION", "PYTEST_CURRENT_TEST", channel.VARIABLE)
 _KILLED = -9
 _QUIET_WAIT = 2.0  # seconds for which we wait for a run's children without saying so
@@ -52,7 +52,7 @@ class Runs:
         self.borrowed: dict[int, Parent] = {}  # by its hash seed
 
     def learn(self, first: Outcome) -> None:
-        """Take note of the first run, which may be that of the audit that has started this one."""
+        """Learn from the first run, which may belong to the audit that started this one."""
         self.first, self.imports = first, first.imports
 
     def borrow(self, parent: Parent, descriptors: Sequence[int]) -> None:
@@ -94,7 +94,7 @@ class Runs:
         self._supervisor.close_all()
 
     def make(self, parent: Parent, order: Order, patience: float) -> Outcome:
-        """Raises `CannotRun`, or `TooSlow` after so many seconds."""
+        """Make one run. Raises `CannotRun`, or `TooSlow` after the given time."""
         supervisor, outcome = self._supervisor, None
         with signals_held_back(supervisor.signals):
             if not self._has_begun:
@@ -131,8 +131,8 @@ class Runs:
     def drop_stale_imports(self, parent: Parent, outcome: Outcome) -> bool:
         """Return True if the run must be made again.
 
-        That is so if it gave a variable another value than a library was imported with. From now
-        on, each run imports that library itself.
+        That happens if it changed an environment variable that a library had read when the parent
+        imported it. From then on, each run imports that library itself.
         """
         usual = self.first.variables if self.first else {}
         varying = {name for name, value in outcome.variables.items() if usual.get(name) != value}
@@ -201,7 +201,7 @@ class Runs:
 
 @functools.cache
 def _nowhere() -> int:
-    """Return the output of later runs. It is a terminal if ours is, so that they act alike."""
+    """Return a sink for later runs' output. It is a terminal if ours is, so runs act alike."""
     if not (CAN_FORK and sys.stdout.isatty()):
         return subprocess.DEVNULL
     import termios
@@ -219,7 +219,7 @@ def _nowhere() -> int:
 
 @contextmanager
 def signals_held_back(heard: list[int]) -> Iterator[None]:
-    """Put Ctrl-C and its kin in `heard`, and raise only as the block ends."""
+    """Collect Ctrl-C and similar signals in `heard`, and raise only when the block ends."""
     heard.clear()
     with ExitStack() as stack:
         for number in SIGNALS:

@@ -1,4 +1,4 @@
-"""The life of a test that we run ourselves: its lease, its runs, and one set of reports."""
+"""Run one test under gpudet: lock its devices, make its runs, and send one set of reports."""
 
 import os
 import time
@@ -55,12 +55,12 @@ def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, 
             refusal = _lease(case, lease)
             started = time.time()
             found = refusal or conduct(case, runner)
-            # Diagnosis will yet try the reproduce command.
+            # The reproduce command will be tried later.
             if not session.options.diagnose and compat.is_torn_down(item, nextitem):
                 lease.close()
         ending = _refused(case, found) if isinstance(found, _Refusal) else _judged(case, *found)
         (*earlier, teardown), result, interrupted = ending
-        if case.total > 1 or result.same_seed:  # so that --durations tells the truth
+        if case.total > 1 or result.same_seed:  # so that --durations is correct
             main = earlier[-1]
             main.start, main.stop = started, time.time()
             main.duration = max(main.stop - started - teardown.duration, 0)
@@ -155,7 +155,7 @@ def _was_seen_alone(case: Case, diagnosis: Diagnosis) -> bool:
 def _finish_teardown(
     case: Case, nextitem: pytest.Item | None, report: pytest.TestReport, result: Result
 ) -> Result:
-    """Tear down the wider fixtures that were kept for further runs, as part of `report`."""
+    """Tear down the shared fixtures that were kept for further runs, as part of `report`."""
     item, session = case.item, case.session
 
     def finish() -> None:

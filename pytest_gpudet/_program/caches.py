@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Mapping
 
-# Each variable that moves a cache, with the beginnings of the cache's entries in that folder.
+# Each variable that relocates a cache, with the prefixes of the cache's entries in that folder.
 _HUB = ("models--", "datasets--", ".locks/")
 _VARIABLES = {
     **dict.fromkeys(("HF_HUB_CACHE", "TRANSFORMERS_CACHE"), _HUB),
@@ -26,7 +26,7 @@ _NAMES = ("huggingface", "torch_extensions", "nv", "triton", "fontconfig", "pip"
 
 
 def prefixes(variables: Mapping[str, str], libraries: Iterable[str], start: str) -> tuple[str, ...]:
-    """Return the beginnings of the paths in caches, given a program's variables and imports.
+    """Return the path prefixes of caches, given a program's variables and imports.
 
     `start` is the folder in which it was started.
     """

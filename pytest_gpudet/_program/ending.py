@@ -23,7 +23,7 @@ class LastStep(SystemExit):
 
 
 class Ending:
-    """Is made in the main thread, and may be asked from any to end the program."""
+    """Is created in the main thread, and can end the program from any thread."""
 
     def __init__(self) -> None:
         self._is_open = True
@@ -31,7 +31,7 @@ class Ending:
         self._handler = signal.signal(_SIGNAL, self._interrupt)
 
     def soon(self) -> None:
-        """Ends it at its next line. That line may be in an `except` that has caught us before."""
+        """End it at its next line, which may be in an `except` that has caught us before."""
         if self._is_open:
             _thread.interrupt_main(_SIGNAL)
 

@@ -1,4 +1,4 @@
-"""What the audit and a program's processes tell each other."""
+"""The messages between the audit and a program's processes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager

@@ -114,7 +114,7 @@ class OneRun:
 
     def _fail(self, error: BaseException) -> None:
         self._run.hear_children()
-        if self._run.steps.have_ended:  # it only misses what it had yet to do
+        if self._run.steps.have_ended:  # the error comes from being ended early
             return
         outcome, frames = self._outcome, error.__traceback__
         while frames is not None and frame_owner(frames.tb_frame) is ownership.Owner.RUNNER:
@@ -250,7 +250,7 @@ def _measure_margins(stack: ExitStack) -> object:
 
 
 def _limit_the_ending() -> None:
-    """A thread or a child may wait forever for a program that was ended early."""
+    """Set a deadline, since a thread or a child may wait forever for a program that has ended."""
     threads_have_ended = threading.Event()
     atexit.register(threads_have_ended.set)
 

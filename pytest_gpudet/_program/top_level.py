@@ -1,8 +1,8 @@
-"""Take the variables of each function that a program calls from its top level, as that ends.
+"""Record the variables of each function that a program calls from its top level, as it returns.
 
-A frame that is kept keeps its variables, and a profile function can find it. That slows Python, and
-nothing says when to switch it on again, so the program's top level is compiled with `f(x)` as
-`after(before(f)(x, **ready()))`. No frame of ours comes between it and `f`.
+A frame that is kept keeps its variables, and a profile function can find it. Profiling slows
+Python, and nothing says when to switch it on again, so the program's top level is compiled with
+`f(x)` as `after(before(f)(x, **ready()))`. No frame of ours comes between it and `f`.
 """
 
 import ast
@@ -73,7 +73,7 @@ class TopLevel:
         return callee
 
     def ready(self, call: int, may_launch: bool) -> dict[str, object]:
-        """The arguments have been worked out, and the call is about to be made."""
+        """Called when the arguments have been evaluated, just before the call."""
         self.finish()  # the last call may have raised
         is_own = _leads_to_own_code(self._callees.pop(call))
         if is_own or may_launch:
@@ -86,12 +86,12 @@ class TopLevel:
             self._turns[statement] += 1
             if self._turns[statement] > _MOST_TURNS:
                 self.is_watched[statement] = False
-                why = f"what it holds is taken only in the first {_MOST_TURNS + 1} turns of a loop"
+                why = f"its variables are compared only in the first {_MOST_TURNS + 1} iterations"
                 self._run.left_out |= dict.fromkeys(names, why)
         return result
 
     def finish(self) -> list[str]:
-        """Takes the variables of the last call. Returns the functions that had any values."""
+        """Record the variables of the last call. Returns the functions that had any values."""
         finder, self._finder, names = self._finder, None, []
         for frame in finder.stop() if finder else ():
             assert self._run.implicit is not None
@@ -183,7 +183,7 @@ class _Rewriter(ast.NodeTransformer):
         watched = _hook(node, "after", ast.Constant(statement), node)
         if plain is None:
             return watched
-        # After a few turns, a loop goes on with the call as it was written.
+        # After a few iterations, a loop continues with the call as it was written.
         test = ast.Subscript(_attribute("is_watched"), ast.Constant(statement), ast.Load())
         return ast.copy_location(ast.IfExp(test, watched, plain), node)
 
@@ -197,7 +197,7 @@ def _hook(place: ast.AST, name: str, *arguments: ast.expr) -> ast.expr:
 
 
 def _last_statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Those with which a program may end. That is where it calls a launcher."""
+    """Find the statements with which a program may end, where it may call a launcher."""
     for last in body[-1:]:
         if isinstance(last, ast.If | ast.Try | ast.With):
             yield from _last_statements(last.body)

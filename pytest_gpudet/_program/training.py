@@ -1,4 +1,4 @@
-"""Take a program's optimizer steps and what it saves, in its own process and in its ranks."""
+"""Record a program's optimizer steps and saved files, in its own process and in its ranks."""
 
 import atexit
 import ctypes
@@ -38,7 +38,7 @@ class Training:
         self.files: dict[str, str] = {}  # what it has saved, by the name of each value
 
     def watch(self, stack: ExitStack) -> None:
-        """Until `stack` closes."""
+        """Watch the steps and saves until `stack` closes."""
         run = self._run
         if run.steps.last is not None and is_main_thread():
             self._ending = Ending()
@@ -72,7 +72,7 @@ class Training:
         at_once = is_main_thread() and not step.is_deferred
         if not (at_once or self._run.steps.alone):
             self._run.steps.alone = True
-            why = "--steps cannot end it at an exact point, as its steps run beside it"
+            why = "--steps cannot end it at an exact point, as its steps run asynchronously"
             self._run.left_out["all but the steps"] = why
         if self._ending is not None and (is_late or not at_once):
             self._ending.soon()
@@ -91,7 +91,7 @@ class Training:
         run, name, is_child = self._run, saved.name, os.getpid() != self._pid
         if run.steps.have_ended:
             return
-        # By the step, so that checkpoints which are due by the clock are not paired wrongly.
+        # Named by step, so that checkpoints that are saved on a timer are not mismatched.
         if run.steps.count and is_main_thread():
             name += f" (step {run.steps.count})"
         if is_main_thread() and not is_child:
@@ -119,7 +119,7 @@ def _leave_group() -> None:
 
 @contextmanager
 def watching(run: Run) -> Iterator[Training]:
-    """Watches this process, and each Python that it starts once that has imported PyTorch."""
+    """Watch this process, and each Python that it starts once that has imported PyTorch."""
     with ExitStack() as stack:
         (training := Training(run, os.getpid())).watch(stack)
         orders = [run.steps.last, run.steps.alone, run.implicit is not None]
@@ -130,7 +130,7 @@ def watching(run: Run) -> Iterator[Training]:
 
 
 def join() -> None:
-    """Begins to watch a child process."""
+    """Start watching a child process."""
     problems.listener = lambda problem: channel.send("problem", problem)
     last, alone, everything = json.loads(os.environ[_ORDERS])
     run = Run(0, everything=everything)

@@ -1,4 +1,4 @@
-"""End each run of a search at the first optimizer step that differed, since the rest follows."""
+"""End each run of a diagnosis at the first optimizer step that differed."""
 
 from collections.abc import Sequence
 from contextlib import suppress

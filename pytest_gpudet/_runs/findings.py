@@ -28,7 +28,7 @@ class Findings:
 
     @property
     def differed(self) -> bool:
-        """Whether the test failed by giving other values, and not by raising."""
+        """Whether the test failed by giving different values, rather than by raising."""
         return self.failed and self.last.error is None
 
     @property

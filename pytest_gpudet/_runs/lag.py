@@ -16,10 +16,10 @@ _UNITS = (60, 1, 1e-3, 1e-6, 1e-9)  # in seconds
 
 
 def run_lagging(run: Runner, conditions: Conditions, reference: Trial, *, last: bool) -> Trial:
-    """Make a run on a clock that lags. If that says nothing of the results, use the true clock.
+    """Make a run with the clock set back, and fall back to the real clock if that is uninformative.
 
-    Sound code may raise there, as it compares a server's time with ours, or it may keep waiting
-    for a time that an earlier run noted.
+    Correct code may raise there, when it compares a server's time with ours, or it may keep waiting
+    for a time that an earlier run stored.
     """
     began, patience = time.time(), 3 * reference.seconds + 2
     lagging = conditions._replace(clock_lags_for=patience)
@@ -32,7 +32,7 @@ def run_lagging(run: Runner, conditions: Conditions, reference: Trial, *, last: 
         return run(conditions, reference, last=last) if only_times else trial
     true = run(conditions, reference)
     if trial.error and not true.fails(reference) and not run(lagging, reference).error:
-        return trial  # it raised by chance, and not for the lag
+        return trial  # it raised by chance, and not because of the clock
     why = "the test behaves differently on that clock"
     reference.left_out = reference.left_out | {"the run with the clock set back": why}
     return true

@@ -1,4 +1,4 @@
-"""Of the values that nobody asked for, drop those that are no results."""
+"""Drop the unrecorded values that are not results, such as timings and scratch memory."""
 
 import re
 from collections import Counter
@@ -21,8 +21,8 @@ _UNPAIRED = "only some runs have it, as with a check in a polling loop or a cach
 class NoiseFilter:
     """Wraps a test's two runners, and drops timings and scratch memory from their trials.
 
-    It tells those by experiment, when such a value first differs. Then it takes them out of the
-    trials that it has handed out too.
+    It identifies those by experiment, when such a value first differs. It then also removes them
+    from the trials that it has already returned.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class NoiseFilter:
         fresh: FreshRunner,
         aside: Callable[[str], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        """`aside` gives a context for its experiments, which are none of the planned runs."""
+        """`aside` gives a context for its experiments, which do not count as planned runs."""
         self._run, self._fresh, self._aside = run, fresh, aside
         self.dropped: dict[Key, str] = {}  # each with the reason
         self._results: set[Key] = set()  # those that were examined and kept, at the present seed
@@ -95,9 +95,9 @@ class NoiseFilter:
 
 
 def _unpaired(a: Values, b: Values) -> Iterator[Key]:
-    """Find the checks that only one run made, as in a loop that waits or a cached function.
+    """Find the checks that only one run made, as in a polling loop or a cached function.
 
-    Those move the numbers of later checks of the same name, which go too if that is all.
+    They renumber later checks of the same name, which are dropped too if nothing else differs.
     """
     unasked = Origin.CHECKED, Origin.HELD
     extra = {key for key in a.keys() ^ b.keys() if (a.get(key) or b[key]).origin in unasked}

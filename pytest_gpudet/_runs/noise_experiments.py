@@ -1,4 +1,4 @@
-"""Tell results from times and scratch memory, by running a test with those under our control."""
+"""Distinguish results from timings and scratch memory, by running with those under control."""
 
 import math
 import os
@@ -24,7 +24,7 @@ _MOST_TIMES = 2**20  # elements in one value
 _UNITS = (1, 1e3, 1e6, 1e9)  # in a second
 _DAY = 86400
 _STEPS = (20, 40, 10)  # seconds by which the clock is set ahead
-_NUDGE = 1 + 2**-8  # a change of rate that is too small to make a loop end at another turn
+_NUDGE = 1 + 2**-8  # a change of rate too small to alter a loop's iteration count
 # Rates that move a duration even if it is rounded, or if threads make it uneven.
 _RATES = ((1, 3, 9), (8, 24, 72), (1, 8, 64))
 _PATTERNS = 5
@@ -59,7 +59,7 @@ class NoiseExperiments:
         self._pattern = 1
 
     def why_no_result(self, key: Key, other: Leaf | None = None) -> str | None:
-        """Say what a value is, if it varies and is no result. `other` is what another run gave."""
+        """Say why a varying value is not a result, or return None. `other` is another run's."""
         if (leaf := self._values.get(key)) is None:
             return None
         if leaf.dtype == "str":
@@ -112,7 +112,7 @@ class NoiseExperiments:
         return known if leaf is not None and leaf.bits == known.bits else leaf
 
     def _elements(self, key: Key, change: _Change = _Change()) -> Any:  # noqa: B008
-        """They are NaNs if that run has no value that can be compared with the first one's."""
+        """Return the elements, or NaNs if that run has no value comparable to the first run's."""
         still, leaf = self._leaf(key, _Change()), self._leaf(key, change)
         assert still is not None
         return _elements(leaf, still)
@@ -183,7 +183,7 @@ class NoiseExperiments:
         return None if left.any() else "it is a timestamp"
 
     def _real_times(self, key: Key, among: _Mask) -> _Mask:
-        """The elements with a time that we cannot simulate: a file's, or one read at import."""
+        """Find the times that cannot be simulated: a file's, or one read at import."""
         for change in _Change(), _Change(ahead=_STEPS[0]):
             if among.any():
                 x, (began, ended) = self._elements(key, change), self._after(change).real_times
@@ -209,7 +209,7 @@ class NoiseExperiments:
         return exactly | roughly
 
     def _are_durations(self, key: Key, left: _Mask, is_floats: bool) -> bool:
-        """Whether the elements go as a power of the clock's rate, which a result does not."""
+        """Return True if the elements scale as a power of the clock's rate, unlike a result."""
         x = self._elements(key)
         steady = self._elements(key, _Change(ahead=_STEPS[0])) == x
         left = left & ~self._powers(key, left & steady, (1, _NUDGE), 0)
@@ -236,7 +236,7 @@ class NoiseExperiments:
         return among
 
     def _ratios(self, key: Key, among: _Mask) -> _Mask:
-        """A ratio of durations ignores the rate. Unlike a choice, it moves with each pattern."""
+        """Find ratios of durations, which ignore the rate but change with each tick pattern."""
         x = self._elements(key)
         if among.any():
             among = among & np.isclose(self._elements(key, _Change(rate=_NUDGE)), x, 5e-4, 0)

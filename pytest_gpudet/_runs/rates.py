@@ -26,7 +26,7 @@ class SeedTally(Tally):
 
 
 def interval(failures: int, runs: int) -> tuple[float, float]:
-    """Return Wilson's 95% interval, which stays sound at 0 of n and n of n."""
+    """Return Wilson's 95% interval, which is valid at 0 of n and n of n too."""
     centre = failures + _Z**2 / 2
     spread = _Z * math.sqrt(failures * (runs - failures) / runs + _Z**2 / 4)
     low, high = (centre - spread) / (runs + _Z**2), (centre + spread) / (runs + _Z**2)
@@ -46,6 +46,6 @@ def _percent(share: float) -> str:
 
 
 def runs_to_see(failures: int, runs: int) -> int:
-    """Runs that show, 99 times in 100, a fault as rare as these counts allow."""
+    """Return the runs needed to see a fault 99 times in 100, at the lowest plausible rate."""
     rate = interval(max(failures, 1), max(runs, 1))[0]
     return math.ceil(math.log(0.01) / math.log1p(-rate))

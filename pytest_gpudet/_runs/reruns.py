@@ -17,10 +17,11 @@ _IN_A_ROW = 3  # failures of a test that varies, after which it plainly fails mo
 def rerun(
     run: Runner, schedule: Schedule, findings: Findings, limit: int, *, briefly: bool = False
 ) -> Findings:
-    """Take turns between the failing seed and others, so that a halt leaves some of each.
+    """Alternate between the failing seed and others, so that stopping early leaves some of each.
 
-    `briefly` is for reruns that experiments will follow. They stop once it is plain that the test
-    varies, and about how often. If it keeps failing alike at its own seed, only the others go on.
+    `briefly` is for reruns that experiments will follow. They stop once it is clear that the test
+    varies, and roughly how often. If it keeps failing in the same way at its own seed, only the
+    other seeds continue.
     """
     same, others = Tally(), deepcopy(findings.other_seeds) or SeedTally()
     swept_runs, swept_failures, varies = others.runs, others.failures, findings.varies

@@ -9,11 +9,11 @@ from pytest_gpudet._conditions.conditions import DATE_STEP, Conditions
 if TYPE_CHECKING:
     from pytest_gpudet._libraries.cuda.stalls import Side
 
-# 255 makes NaNs and -1, 0 is what faulty code hopes for; some faults answer alike to 85 and 170.
+# 255 makes NaNs and -1, and 0 is what faulty code assumes. Some faults treat 85 and 170 alike.
 _TELLING = (255, 0, 85, 170, 127, 1)
 FILLS = (*_TELLING, *(byte for byte in range(256) if byte not in _TELLING))
 THREADS = (2, 1, 4, 3)
-# The others first: that costs nothing in a test that has none, and tells us whether it has.
+# The other streams come first: that is free in a test that has none, and shows whether it has any.
 _STALLS: "tuple[Side | None, ...]" = (None, "others", "default")
 
 

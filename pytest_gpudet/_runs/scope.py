@@ -1,4 +1,4 @@
-"""Everything that is in force during one trial: its seed, device, conditions and recorder."""
+"""Everything that applies during one trial: its seed, device, conditions and recorder."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""To stall PyTorch's streams we must see its ops, and a few of those act otherwise when seen."""
+"""Delaying PyTorch's streams needs a dispatch mode, under which a few ops behave differently."""
 
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._runs.trials import Runner, Trial
@@ -7,7 +7,7 @@ _TURNS = 8
 
 
 class StallGuard:
-    """A runner that does not blame the test for that. It makes such a run again, unstalled."""
+    """A runner that does not blame the test for that. It repeats such a run without delays."""
 
     def __init__(self, run: Runner) -> None:
         self._run = run
@@ -28,7 +28,7 @@ class StallGuard:
         return trial
 
     def _follows_watching(self, trial: Trial) -> bool:
-        """Whether it comes whenever the ops are seen with no stall, and never when they are not."""
+        """Return True if the result appears whenever ops are watched, even with no delay."""
         for turn in range(_TURNS):
             seen = turn.bit_count() % 2 == 0
             other = self._run(trial.conditions._replace(stall="neither" if seen else None), trial)

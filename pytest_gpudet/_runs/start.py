@@ -1,4 +1,4 @@
-"""What a fresh process puts in force as it starts, before any run."""
+"""What a fresh process applies as it starts, before any run."""
 
 import itertools
 from contextlib import ExitStack

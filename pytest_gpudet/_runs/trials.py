@@ -21,7 +21,7 @@ class Process(NamedTuple):
     env: Mapping[str, str] = {}
     before: Sequence[str] = ()  # the tests that it runs first, and modules that it only imports
     start: Conditions | None = None  # the entropy and clock, from before the first conftest
-    base_seed: int | None = None  # for what wider fixtures and modules draw
+    base_seed: int | None = None  # for what shared fixtures and modules draw
     under: Sequence[str] = ()  # a command that runs it
     kernels_to: str | None = None  # a folder for its kernels' sources, if it is being sanitized
     parent: int | None = None
@@ -38,15 +38,15 @@ class Trial:
     values: Values = field(default_factory=dict)
     error: str | None = None  # what it raised
     skipped: str | None = None  # the reason
-    shortage: str | None = None  # the error, if it was for want of memory or of a device
+    shortage: str | None = None  # the error, if it was a lack of memory or of a device
     void: bool = False  # it could not be made, and so shows nothing about the test
     seconds: float = 0.0
     process: Process | None = None  # None: this one
-    skipped_values: int = 0  # assertions whose arguments were no values
+    skipped_values: int = 0  # assertions whose arguments could not be compared
     left_out: dict[str, str] = field(default_factory=dict)  # what is not among its values, and why
     clock_readings: int = 0  # of a simulated clock, by the user's own lines
     problems: Sequence[str] = ()  # the warnings of a fresh process, for its parent to show
-    stalls: int = 0  # how often a stream was held back
+    stalls: int = 0  # how often a stream was delayed
     ops_were_seen: bool = False  # for that, by means that may change what an op does
     observed: "Observed | None" = None
     sites: dict[str, dict[str, Place]] = field(default_factory=dict)  # by kind, and then by line
@@ -59,11 +59,11 @@ class Trial:
 
     @cached_property
     def result(self) -> tuple[bool, str, str]:
-        """A key that is equal for two trials that nobody could tell apart."""
+        """A key that is equal for two indistinguishable trials."""
         return self.error is not None, fingerprint(self.values), self.operands
 
     def drop(self, keys: Mapping[Key, str]) -> None:
-        """Take out values that have proved to be no results. `keys` has the reason for each."""
+        """Remove values that turned out not to be results. `keys` has the reason for each."""
         if found := {str(key): keys[key] for key in self.values if key in keys}:
             self.left_out = self.left_out | found
             self.values = {key: leaf for key, leaf in self.values.items() if key not in keys}
@@ -79,7 +79,7 @@ class Trial:
 
 
 class Halt(Exception):
-    """A runner can make no further run that means anything. The message says why."""
+    """A runner cannot make any further useful run. The message says why."""
 
 
 class Runner(Protocol):
@@ -97,4 +97,4 @@ class FreshRunner(Protocol):
     def __call__(
         self, process: Process, runs: Sequence[Conditions], reference: Trial | None = None
     ) -> list[Trial]:
-        """Make the runs. Values come as digests, but for the first that differ from `reference`."""
+        """Make the runs. Values come as digests, except the first that differ from `reference`."""

@@ -32,7 +32,7 @@ class Server:
         for request in self._requests():
             item = items.get(request.test)
             if previous is not None:
-                # The parent has reported any error in a wider fixture's teardown.
+                # The parent has reported any error in a shared fixture's teardown.
                 teardown = partial(compat.finish_teardown, previous, item)
                 pytest.CallInfo.from_call(teardown, "teardown")
             if item is not None and request.runs and request.process:
@@ -40,7 +40,7 @@ class Server:
                 with pytest.MonkeyPatch.context() as patch:
                     for name, value in request.process.env.items():
                         patch.setenv(name, value)
-                    # As its own successor, it keeps its wider fixtures until the next request.
+                    # As its own successor, it keeps its shared fixtures until the next request.
                     session.config.hook.pytest_runtest_protocol(item=item, nextitem=item)
         return True
 

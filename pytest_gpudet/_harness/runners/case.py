@@ -1,4 +1,4 @@
-"""One test that we run ourselves: what it was given, and how far along it is."""
+"""The state of one test that gpudet runs: its settings and its progress."""
 
 import math
 import time
@@ -28,7 +28,7 @@ PROGRAM = pytest.StashKey[Callable[["Case"], "Program"]]()
 
 
 class Case:
-    """A plan in progress: the seed, devices and schedule that it came to, and the time left."""
+    """A plan being carried out: its seed, devices, schedule and remaining time."""
 
     def __init__(self, session: "Session", item: pytest.Item, plan: Plan) -> None:
         options = session.options
@@ -62,7 +62,8 @@ class Case:
         self.title = item.nodeid.rpartition("::")[0] if self.is_program else item.name
         self.program: Program | None = None  # its runner
         self.fresh: FreshProcesses  # which is given along with the runner
-        self.dropped: Collection[Key] = ()  # the values that proved to be no results
+        # The values that turned out to be timings or scratch memory.
+        self.dropped: Collection[Key] = ()
         self.around_setup: Callable[[Run], AbstractContextManager[object]] | None = None
         self.around_call: Callable[[Run], AbstractContextManager[object]] | None = None
         """What records the next run's set-up and call, and only that run's."""
@@ -97,7 +98,7 @@ class Case:
 
     @contextmanager
     def aside(self, label: str) -> Iterator[None]:
-        """Count the block's runs apart from the stage's, under words of their own."""
+        """Count the block's runs separately from the stage's, under their own label."""
         before = self._label, self._count, self._of_total
         self._label, self._count, self._of_total = f"{label}, number", 0, ""
         try:
@@ -106,7 +107,7 @@ class Case:
             self._label, self._count, self._of_total = before
 
     def begin_inquiry(self) -> None:
-        """Begin to look into a failure. The time counts against the total budget too."""
+        """Start investigating a failure. The time also counts against the total budget."""
         self._searching = True
         if (total := self.session.options.total_budget) is not None:
             self.budget = max(min(self.budget, total - self.session.inquiries.seconds()), 0)
@@ -125,7 +126,7 @@ class Case:
         self.deadline = self._inquiry_began + share * self.budget
 
     def time_left(self) -> float:
-        """Raises `Halt` if there is none."""
+        """Return the seconds left in the budget. Raises `Halt` if there are none."""
         if (left := self.deadline - time.monotonic()) <= 0:
             raise self.out_of_time()
         return left
@@ -137,7 +138,7 @@ class Case:
         return Halt(f"The time budget ran out (--gpudet-{flag}).")
 
     def announce(self, seed: int) -> None:
-        """Before each run: check the budget, show progress, and leave word in case of a crash."""
+        """Before each run, check the budget, show progress, and update the crash note."""
         self.time_left()
         self._count += 1
         self.tell(f"{self._label} {self._count:,}{self._of_total}", seed)

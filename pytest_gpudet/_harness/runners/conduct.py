@@ -133,14 +133,14 @@ def _has_passed(findings: Findings) -> bool:
 
 
 def _differs_from_baseline(case: Case, findings: Findings) -> bool:
-    """Whether the values differ from the stored ones, perhaps only in what is no result."""
+    """Return True if any value differs from the baseline, even if it is only a timing."""
     from pytest_gpudet._harness.runners import baselines
 
     return baselines.check(case, findings.first).state == "changed"
 
 
 def _expected(case: Case, findings: Findings) -> bool:
-    """Whether a failure needs no search."""
+    """Return True if a failure needs no diagnosis."""
     if case.is_program and findings.first.error and not case.session.options.rerun:
         return True  # most likely a wrong argument or a plain bug, which its traceback shows
     if findings.differed and case.is_known:
@@ -151,7 +151,7 @@ def _expected(case: Case, findings: Findings) -> bool:
 
 
 def _compare_sides(case: Case, run: Runner, failure: Trial) -> "Parting | None":
-    """Makes a failing run again under a trace, and finds where the two sides of its check part."""
+    """Trace a failing run, and find where the two sides of its check diverge."""
     from pytest_gpudet._comparing.sides import Sides
 
     if failure.parting is not None or failure.error != "AssertionError" or failure.process:

@@ -45,7 +45,7 @@ class Fresh:
 
     @property
     def hash_seed(self) -> int:
-        """This process's own if it is known, so that a control differs from it in nothing."""
+        """This process's hash seed if it is known, so that a control run differs in nothing."""
         given = self._session.start.environ.get("PYTHONHASHSEED", "")
         return int(given) if given.isdecimal() else hash_seed(self._case.seed, -1)
 
@@ -183,7 +183,7 @@ class Fresh:
 
 
 def _key(process: Process | None) -> object:
-    """Return what tells one parent from another."""
+    """Return the key that distinguishes one parent process from another."""
     return process and (process.hash_seed, process.parent, *process.env.items())
 
 
@@ -196,7 +196,7 @@ def read_trials(folder: Path, process: Process, reference: Trial | None) -> list
 
 
 def check_trials(trials: list[Trial], reference: Trial | None) -> list[Trial]:
-    """Return another process's trials, or raise `Halt` if they say nothing of the test."""
+    """Return another process's trials, or raise `Halt` if they are not informative."""
     if shortage := next(filter(None, (trial.shortage for trial in trials)), None):
         raise Halt(f"{_SHORTAGE}\n{shortage}")
     if trials and reference and _fell_back_to_cpu(reference, trials[0]):

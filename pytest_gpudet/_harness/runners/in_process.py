@@ -74,7 +74,7 @@ class InProcess:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Put in force what lasts for all of a test's runs."""
+        """Apply what lasts for all of a test's runs."""
         hooks, interact = self._hooks, self._hooks.pytest_exception_interact
 
         def interact_once(**arguments: Any) -> None:
@@ -174,14 +174,15 @@ class InProcess:
 
         def teardown() -> None:
             __tracebackhide__ = True
-            # With the real next item, wider fixtures would go, and with them any further run.
+            # With the real next item, pytest would tear down the shared fixtures that further runs
+            # need.
             final = last and not trial.fails(reference)
             nextitem = self._nextitem if final else item.parent
             try:
                 hooks.pytest_runtest_teardown(item=item, nextitem=nextitem)
                 synchronize(run.devices)
             except RuntimeError:
-                if not session.devices.broken:  # which was told once, and fails all that follows
+                if not session.devices.broken:  # which was reported once, and fails all later tests
                     raise
             finally:
                 neighbourly.close()
@@ -216,7 +217,7 @@ class InProcess:
         finally:
             if unwrap:
                 unwrap()
-        if not case.session.devices.broken:  # else an earlier test did it, and has been told
+        if not case.session.devices.broken:  # otherwise an earlier test broke it, and reported that
             synchronize(run.devices)
 
     def _wrapped(self, test: Callable[..., Any]) -> Callable[..., Any]:
@@ -231,7 +232,7 @@ class InProcess:
     def _phase(
         self, when: Literal["setup", "call", "teardown"], action: Callable[[], None]
     ) -> bool:
-        """Whether it passed."""
+        """Run one phase, and return whether it passed."""
         item = self._item
         call = pytest.CallInfo.from_call(action, when, self._reraise)
         if self._reports_can_wait and call.excinfo is None and compat.passes_plainly(item):

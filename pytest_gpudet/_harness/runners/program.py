@@ -18,7 +18,7 @@ class SessionRunner(Runner, Protocol):
     halted: str | None
 
     def session(self) -> AbstractContextManager[None]:
-        """Put in force what lasts for all of the runs."""
+        """Apply what lasts for all of the runs."""
 
     def wider_fixtures(self) -> dict[str, object]:
         """Return the values that the runs share, by name."""
@@ -29,7 +29,7 @@ class FreshProcesses(FreshRunner, Protocol):
 
     @property
     def hash_seed(self) -> int:
-        """The one that a control gets."""
+        """The hash seed of a control run."""
 
     def expect(self, processes: Sequence[Process]) -> None:
         """Prepare for the processes that will come next."""

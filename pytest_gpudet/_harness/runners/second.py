@@ -1,4 +1,4 @@
-"""The audit's second interpreter: one process, with another hash seed, that reruns every test.
+"""The audit's second process, which reruns every test with another hash seed.
 
 It shares the machine with this process, whose fixtures may hold the port or the file that it needs.
 So an error there fails a test only if fresh processes confirm it.
@@ -29,7 +29,7 @@ from pytest_gpudet._seeding.seeds import hash_seed
 
 _KEY = pytest.StashKey["SecondInterpreter"]()
 _MOST_STARTS = 3
-_MOST_FALSE_LEADS = 3  # errors that fresh processes did not pin on the hash seed
+_MOST_FALSE_LEADS = 3  # errors that fresh processes did not attribute to the hash seed
 _OTHER_HASH_SEEDS = 3
 _TIME_TO_END = 5.0  # seconds
 
@@ -50,7 +50,7 @@ def with_second_run(case: Case, noise: NoiseFilter, findings: Findings) -> Findi
 
 
 def follow_teardown(session: Session, item: pytest.Item, nextitem: pytest.Item | None) -> None:
-    """Have it tear down the wider fixtures that this process has just torn down.
+    """Have it tear down the shared fixtures that this process has just torn down.
 
     It goes second, since the two may share a folder, and its errors harm no test.
     """
@@ -137,7 +137,7 @@ class SecondInterpreter:
         return trials[0]
 
     def _confirm(self, case: Case, noise: NoiseFilter, trial: Trial, reference: Trial) -> Trial:
-        """Bring the error back in a process of the test's own. Raises `Halt` if that fails."""
+        """Reproduce the error in a process for that test alone. Raises `Halt` if that fails."""
         case.begin_stage("run")
 
         def run_alone(process: Process) -> Trial:
@@ -214,6 +214,6 @@ class SecondInterpreter:
 
 
 def _last_line(text: str | None) -> str:
-    """The line of a traceback that tells most: pytest's first marked one, or else the last."""
+    """Return a traceback's most useful line: pytest's first marked one, or else the last."""
     lines = (text or "").strip().split(os.linesep)
     return next((each[1:].strip() for each in lines if each.startswith("E ")), lines[-1])
