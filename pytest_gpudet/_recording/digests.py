@@ -21,7 +21,7 @@ from pytest_gpudet._values.flatten import flatten
 from pytest_gpudet._values.recorder import Leaf
 
 NO_TURN = -1  # of a node that no recorded statement made
-_MOST_NODES = 1_000_000
+_MOST_NODES, _MOST_QUEUED = 1_000_000, 2048
 _KEPT_BYTES = 16 * 2**20  # of arrays, by which to judge the size of a difference
 
 
@@ -46,6 +46,7 @@ class DigestRecording(Recording):
         self.is_full = False
         self.kept: dict[int, Any] = {}
         self._kept_bytes = 0
+        self._queued: list[tuple[Site, Summary | None, Sequence[Edge], tuple[Argument, ...]]] = []
         self._turns: list[int] = []  # for each node
         self._unfetched: dict[int, Callable[[], object]] = {}  # the digests that are on a device
         self._libraries: dict[type, Library] = {}  # the one that digests each type of array
@@ -72,15 +73,24 @@ class DigestRecording(Recording):
         *,
         turn: int | None = None,
     ) -> int:
+        """Only queue the node. Storing many at once is quicker than storing one between ops."""
         with self._lock:
             if self.is_full:
                 return 0
+            self._queued.append((site, summary, edges, arguments))
+            self._turns.append(self.turn if turn is None else turn)
+            self.is_full = len(self._turns) >= _MOST_NODES
+            if len(self._queued) >= _MOST_QUEUED:
+                self._store_queued()
+            return len(self._turns) - 1
+
+    def _store_queued(self) -> None:
+        queued, self._queued = self._queued, []
+        for site, summary, edges, arguments in queued:
             if summary is not None and callable(summary.digest):
                 self._unfetched[self.count] = summary.digest
                 summary = summary._replace(digest=NO_DIGEST)
-            self._turns.append(self.turn if turn is None else turn)
-            self.is_full = len(self._turns) >= _MOST_NODES
-            return super().add(site, summary, edges, arguments)
+            super().add(site, summary, edges, arguments)
 
     def measure(self, array: Any) -> Summary | None:
         """Summarize an array. Its digest may be a function that fetches it from a device."""
@@ -108,6 +118,7 @@ class DigestRecording(Recording):
     def trace(self) -> Trace:
         """Return the trace once the run is over. This waits for the digests on the devices."""
         with self._lock:
+            self._store_queued()
             graph = self.graph()
         for node, fetch in self._unfetched.items():
             graph.digest[node] = digest(fetch())

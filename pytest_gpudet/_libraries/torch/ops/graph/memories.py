@@ -284,9 +284,11 @@ class Memories:
         if (tensor := plain(given)) is not None:
             memory = self.of(tensor)
             memory.node, memory.layout, memory.dtype = _UNWRITTEN, layout_of(tensor), tensor.dtype
-            memory.place, memory.made_after, memory.shadow = place, self._log.count - 1, None
-            is_small = tensor.untyped_storage().nbytes() <= _LARGEST_TABLE
-            memory.seal = _seal(tensor, tensor.dtype) if is_small and not self._measure else None
+            memory.place, memory.shadow = place, None
+            if self._measure is None:
+                is_small = tensor.untyped_storage().nbytes() <= _LARGEST_TABLE
+                memory.made_after = self._log.count - 1
+                memory.seal = _seal(tensor, tensor.dtype) if is_small else None
 
     def copies_bytes(self, target: Any, source: Any) -> bool:
         """Follows a copy of a whole storage as bytes, which is how `deepcopy` copies a tensor."""

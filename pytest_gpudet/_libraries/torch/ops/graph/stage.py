@@ -60,6 +60,7 @@ class _Habits(NamedTuple):
     is_for_each: bool
     is_product: bool
     unread: frozenset[str]  # the arguments whose elements it does not read
+    reads_all: bool  # each output comes from all of its tensors
 
 
 class _Before(NamedTuple):
@@ -152,6 +153,10 @@ class GraphRecorder(Stage):
     def _parts(self, call: Call, buffers: list[Any]) -> list[_Part]:
         """Reads what an op is given. Of `buffers`, those that are unwritten are no inputs."""
         habits = self._habits_of(call)
+        if self._measure is not None and habits.reads_all and not buffers:
+            # Diagnosis pairs an op with itself, so it is spared the names of the arguments.
+            edges = [self._memories.read(each, call.place)[0] for each in call.tensors]
+            return [_Part(edges, (), "", (("numbers", repr(call.numbers)),))]
         given = [x for x in call.named_arguments().items() if x[0] not in habits.unread]
         if buffers and (unwritten := {id(x) for x in buffers if self._memories.is_unwritten(x)}):
             given = [(name, x) for name, x in given if id(x) not in unwritten]
@@ -171,9 +176,10 @@ class GraphRecorder(Stage):
             unread |= {name for n, name in kind.writes or () if n and name in call.kwargs}
             if kind.parameters and (kind.overwrites or _ONLY_SHAPE.match(kind.name)):
                 unread.add(kind.parameters[0][0])
-            unread.add("non_blocking")
             is_for_each, is_product = _FOR_EACH.match(kind.name), _PRODUCT.match(kind.name)
-            habits = _Habits(bool(is_for_each), bool(is_product), frozenset(unread))
+            reads_all = not (unread or is_for_each)
+            unread.add("non_blocking")
+            habits = _Habits(bool(is_for_each), bool(is_product), frozenset(unread), reads_all)
             self._habits[key] = habits
         return habits
 
