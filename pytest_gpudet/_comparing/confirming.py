@@ -44,10 +44,12 @@ class Confirming:
             search = comparison.search or search
             finding = search.findings[0]
         if self._line_count(finding) > 1:
-            if repaired := Repairs(self._calls, self._again, search).narrowed(finding):
+            with np.errstate(all="ignore"):
+                repaired = Repairs(self._calls, self._again, search).narrowed(finding)
+            if repaired:
                 return replace(
                     comparison.placed(found, repaired),
-                    is_confirmed=repaired.input is None and not repaired.is_guess,
+                    is_confirmed=repaired.input is None and not finding.is_cut,
                 )
             return comparison.placed(found, inputs.guessed(search, search.likeliest(finding)))
         for finding in (x for x in search.findings[:_MOST_TRIED] if self._line_count(x) <= 1):

@@ -14,7 +14,6 @@ from pytest_gpudet._comparing.locating.findings import Finding, lines_of
 from pytest_gpudet._comparing.locating.frontier import Search
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._libraries.nodes import deepest_line
-from pytest_gpudet._libraries.sketches import FIRST_SUM, gaps
 from pytest_gpudet._recording.graph import Graph
 
 _FEWEST_CALLS, _MOST_CALLS = 4, 64
@@ -22,6 +21,7 @@ _BUDGET = 40_000  # ops in all the calls together
 _ELEMENTS_PER_OP = 2_000  # that take as long as recording one op does
 _LEFT = 1e-3  # of the difference, at most, after a repair
 _FITTING_STEPS = 5
+_MOST_ROWS = 64  # of a piece, that are sought in the whole
 
 
 class Repairs:
@@ -34,6 +34,8 @@ class Repairs:
         self._calls_left = min(max(_BUDGET // work, _FEWEST_CALLS), _MOST_CALLS)
         self._values: list[dict[int, Any]] = []
         self._ends = 0, 0
+        self._rows: list[Any] = [slice(None), slice(None)]  # of each end, that are compared
+        self._first: list[Any] = []  # the elements of those rows, before any repair
 
     def narrowed(self, finding: Finding) -> Finding | None:
         """Returns a change within a stretch that has just one line, if an experiment finds one."""
@@ -43,11 +45,13 @@ class Repairs:
         if self._calls[0].graph.size[finding.ends[0]] < 2:  # too many changes could repair that
             return None
         nodes = self._search.parts(finding)
-        for call, own in zip(self._calls, nodes, strict=True):
-            wanted = {*own, *(x for node in own for x in call.graph.inputs(node))}
+        for call, own, end in zip(self._calls, nodes, self._ends, strict=True):
+            wanted = {*own, end, *(x for node in own for x in call.graph.inputs(node))}
             if (again := self._again(call, wanted=wanted)) is None:
                 return None
             self._values.append(again.plan.values)
+        if not self._align():
+            return None
         is_one_line = len(lines_of(finding, self._calls[0].graph, self._calls[1].graph)[0]) <= 1
         pairs = [] if is_one_line else self._pairs(*nodes)
         near = [each for apart, each in pairs if apart < 1 / 4]
@@ -58,6 +62,32 @@ class Repairs:
             self._exchanged(finding, [each for _, each in pairs if each not in near]),
         )
         return next((found for attempt in attempts for found in attempt), None)
+
+    def _align(self) -> bool:
+        """Chooses the elements of the two ends that are compared.
+
+        Where one end is a piece of the other, each of its rows goes with the nearest row of that.
+        """
+        ends = [values.get(end) for values, end in zip(self._values, self._ends, strict=True)]
+        if ends[0] is None or ends[1] is None:
+            return False
+        if ends[0].size != ends[1].size:
+            if ends[0].shape[-1:] != ends[1].shape[-1:]:
+                return False
+            side = int(ends[0].size > ends[1].size)
+            piece, whole = (np.reshape(ends[n], (-1, ends[0].shape[-1])) for n in (side, 1 - side))
+            chosen = np.arange(len(piece))[:: -(-len(piece) // _MOST_ROWS)]
+            apart = np.square(whole).sum(1) - 2 * piece[chosen] @ whole.T
+            self._rows[side], self._rows[1 - side] = chosen, apart.argmin(1)
+        self._first = [self._compared(side, each) for side, each in enumerate(ends)]
+        return bool(np.isfinite(self._first).all())
+
+    def _compared(self, side: int, end: Any) -> Any:
+        return (
+            end.reshape(-1, end.shape[-1])[self._rows[side]]
+            .astype(np.result_type(end, float))
+            .ravel()
+        )
 
     def _pairs(self, here: list[int], there: list[int]) -> list[tuple[float, tuple[int, int]]]:
         """Returns the pairs of one size with their distances, in this run's order."""
@@ -94,9 +124,7 @@ class Repairs:
 
     def _rescaled(self, finding: Finding) -> Iterator[Finding]:
         """Fits a factor or an offset to the ops that take numbers. Just one line must allow it."""
-        graph, other = self._calls[0].graph, self._calls[1].graph
-        if graph.size[self._ends[0]] != other.size[self._ends[1]]:
-            return
+        graph = self._calls[0].graph
         found: dict[str | None, int] = {}
         for node in (x for x in finding.here if _takes_number(graph, x) and x in self._values[0]):
             value, line = self._values[0][node], deepest_line(graph.site_of(node).place)
@@ -108,53 +136,50 @@ class Repairs:
 
     def _fits(self, node: int, direction: Any) -> bool:
         """Tells whether some multiple of an array, added to a node, repairs the end."""
-        value, (end, other) = self._values[0][node], self._ends
-        target = self._calls[1].graph.exact[other, FIRST_SUM:]
-        last, amount = 0.0, 1e-4
-        residual = self._calls[0].graph.exact[end, FIRST_SUM:] - target
+        value, last, amount = self._values[0][node], 0.0, 1e-4
+        residual = self._first[0] - self._first[1]
         for step in range(_FITTING_STEPS):  # the secant method, in the least squares
-            if (graph := self._with(0, node, value + amount * direction)) is None:
+            if (end := self._with(0, node, value + amount * direction)) is None:
                 return False
-            if self._is_repaired(0, graph):
+            if self._is_repaired(0, end):
                 return True
-            before, residual = residual, graph.exact[end, FIRST_SUM:] - target
+            before, residual = residual, end - self._first[1]
             slope = (residual - before) / (amount - last)
-            if not slope @ slope > 0:
+            if not 0 < (length := np.vdot(slope, slope).real) < np.inf:
                 return False
-            change = -(slope @ residual) / (slope @ slope)
-            if (
-                np.linalg.norm(residual + change * slope) > np.linalg.norm(residual) / 2
-                and not step
-            ):
+            change = -np.vdot(slope, residual).real / length
+            is_promising = np.linalg.norm(residual + change * slope) < np.linalg.norm(residual) / 2
+            if not (step or is_promising):
                 return False
             last, amount = amount, amount + change
         return False
 
-    def _with(self, side: int, node: int, value: Any) -> Graph | None:
-        call = self._calls[side]
+    def _with(self, side: int, node: int, value: Any) -> Any:
+        """Returns the end of one run's stretch, when a node has another value. None if untried."""
+        call, end = self._calls[side], self._ends[side]
         is_op = call.graph.site_of(node).role in ("op", "kernel")
         if value is None or not is_op or not self._calls_left:
             return None
-        is_whole = not self._runs[side].side.unit[node]
-        if is_whole != (value.dtype.kind in "biu"):
+        if (self._runs[side].side.unit[node] == 0) != (value.dtype.kind in "biu"):
             return None
         self._calls_left -= 1
-        again = self._again(call, given={node: value})
-        return again.graph if again and len(again.graph) == len(call.graph) else None
+        again = self._again(call, given={node: value}, wanted={end})
+        if again is None or len(again.graph) != len(call.graph) or end not in again.plan.values:
+            return None
+        return self._compared(side, again.plan.values[end])
 
-    def _is_repaired(self, side: int, graph: Graph | None) -> bool:
-        first, other = self._calls[side].graph, self._calls[not side].graph
-        end, target = self._ends[side], self._ends[not side]
-        if graph is None:
+    def _is_repaired(self, side: int, end: Any) -> bool:
+        if end is None:
             return False
-        if first.size[end] != other.size[target]:
-            smaller, larger = sorted((graph.rows_of(end), other.rows_of(target)), key=len)
-            return len(smaller) > 1 and bool(np.isin(smaller, larger).all())
-        before, after = (gaps(x.exact[end], other.exact[target]) for x in (first, graph))
-        return bool(after < _LEFT * min(before, self._runs[side].side.norm[end]))
+        before, after = (
+            np.linalg.norm(x - self._first[1 - side]) for x in (self._first[side], end)
+        )
+        return bool(after < _LEFT * before)
 
 
 def _takes_number(graph: Graph, node: int) -> bool:
     """Tells whether an op is given a number beside its arrays, other than a default of 0 or 1."""
     numbers = (x for name, x in graph.detail_of(node).arguments if name not in ("dim", "dim0"))
-    return any(type(each) in (int, float) and each not in (0, 1) for each in numbers)
+    return any(
+        isinstance(each, int | float) and abs(each) not in (0, 1, np.inf) for each in numbers
+    )

@@ -65,10 +65,7 @@ def _are_rearranged(a: Suspects, node: int, b: Suspects, other: int) -> bool:
     """Tells rows in another order from rows that stay in their places, and of which some differ."""
     if not a.is_by_rows(node) or not (a.rows.missing[node] or b.rows.missing[other]):
         return a.is_by_rows(node)
-    mine, theirs = a.graph.rows_of(node), b.graph.rows_of(other)
-    if len(mine) != len(theirs) or not rows.is_complete(a.graph, node):
-        return False
-    return bool((a.rows.is_shared(node) & b.rows.is_shared(other) & (mine != theirs)).any())
+    return a.rows.has_displaced(node, b.graph.rows_of(other))
 
 
 def traced_back(
@@ -91,18 +88,15 @@ def traced_back(
 
 
 def _is_cut(a: Suspects, node: int, b: Suspects, other: int) -> bool:
-    """Tells whether two nodes were made from data that the runs batch differently.
+    """Tells whether two nodes were made from data that the runs batch differently."""
+    if not a.is_cut or a.graph.size[node] != b.graph.size[other]:
+        return a.is_cut
 
-    A single array whose rows are merely in another order is a difference like any other.
-    """
-    if a.graph.size[node] != b.graph.size[other] and (a.is_cut or b.is_cut):
-        return True
-
-    def pieces(run: Suspects, end: int) -> int:
+    def has_pieces(run: Suspects, end: int) -> bool:
         is_shallow = run.depth.get(end, 0) <= FEW
-        return sum(map(run.is_by_rows, run.given_to(run.stretch(end) if is_shallow else [end])))
+        return any(map(run.is_by_rows, run.given_to(run.stretch(end) if is_shallow else [end])))
 
-    return max(pieces(a, node), pieces(b, other)) > (0 if a.is_cut or b.is_cut else 1)
+    return has_pieces(a, node) or has_pieces(b, other)
 
 
 def _step(a: Suspects, node: int, b: Suspects, other: int) -> Finding | tuple[int, int]:

@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import takewhile
 
+import numpy as np
+
 from pytest_gpudet._comparing.judging.noise import Side
+from pytest_gpudet._libraries.sketches import LENGTH, TOTAL
 
 FORWARD, BACKWARD, AFTERWARDS = range(3)
 _MOVES = ("copy", "view", "write", "number", "sent", "shard")
@@ -55,6 +58,23 @@ class Flow:
                     waiting.append(each)
                 else:
                     yield each
+
+    def weights(self, node: int) -> set[object]:
+        """Identifies the weights that an op reads, each with the part of it that is read.
+
+        Weights that are equal, as those of new norms are, are told apart by their names.
+        """
+        graph, on, found = self.graph, self.graph.site_of(node).on, set[object]()
+        for each, view in zip(graph.inputs(node), graph.views_of(node), strict=True):
+            role = graph.site_of(weight := self.source(each)).role
+            if role == "weight" or (role == "given" and on):
+                is_flat = np.isclose(
+                    graph.exact[weight, TOTAL] ** 2,
+                    graph.size[weight] * graph.exact[weight, LENGTH] ** 2,
+                    atol=0,
+                )
+                found.add((self.side.keys[weight], view, on if is_flat else ""))
+        return found
 
     def written(self, node: int) -> list[int]:
         """Returns what an array holds after writes to its parts, without what they replaced."""

@@ -44,6 +44,9 @@ class Search:
         self.a = Suspects(_without(forward, results), [x for x, _ in results], steps[0])
         swapped = [each[::-1] for each in results]
         self.b = Suspects(_without(backward, swapped), [y for _, y in results], steps[1])
+        self.a.is_cut = self.b.is_cut = self.a.is_cut or self.b.is_cut
+        self.a.match()
+        self.b.match()
         self.findings = self._findings()
         """The changes that may have made the results differ, the likeliest first."""
 
@@ -56,12 +59,9 @@ class Search:
 
     def _findings(self) -> list[Finding]:
         a, b = self.a, self.b
-        for _ in range(_MOST_PADDINGS):
-            mine, theirs = a.padded(b), b.padded(a)
-            if not (mine or theirs):
+        for _ in range(_MOST_PADDINGS * a.is_cut):
+            if not self._excuse_padding():
                 break
-            a.excuse(mine)
-            b.excuse(theirs)
         pairs = [each for each in self.pairs(a.earliest(), b.earliest()) if self._correspond(*each)]
         visited: set[tuple[int, int]] = set()
         found = [
@@ -69,6 +69,18 @@ class Search:
         ]
         ranked = sorted(set(filter(None, found)), key=self._rank)
         return [self._narrowed(ranked[0]), *ranked[1:]]
+
+    def _excuse_padding(self) -> bool:
+        """What follows a loss in the other run is evidence only while that may yet be excused."""
+        a, b = self.a, self.b
+        (mine, after_mine), (theirs, after_theirs) = a.losses(b), b.losses(a)
+        for left_out in ((), ()), (after_mine, after_theirs):
+            padded = a.padded(mine, b, left_out[1]), b.padded(theirs, a, left_out[0])
+            if any(padded):
+                a.excuse(padded[0])
+                b.excuse(padded[1])
+                return True
+        return False
 
     def _level(self, finding: Finding) -> tuple[int, int]:
         sides = list(zip((self.a, self.b), finding.shows or finding.ends or (), strict=True))
@@ -79,7 +91,11 @@ class Search:
         """Whatever follows a change may be its consequence, so the earliest comes first."""
         (step, phase), (node, other) = self._level(finding), finding.shows or finding.ends or (0, 0)
         is_total = finding.is_cut and self.a.graph.size[node] == 1  # of pieces, which tells little
-        return step, is_total, phase, node + other, finding[:2], finding.ends
+        sides = (self.a, node), (self.b, other)
+        is_one_right = all(finding[:2]) and any(
+            x.is_by_rows(n) and not x.rows.missing[n] for x, n in sides
+        )
+        return is_one_right, step, is_total, phase, node + other, finding[:2], finding.ends
 
     def is_certain(self, finding: Finding) -> bool:
         """Tells whether the same op, on inputs that agree, is given another number."""
@@ -149,7 +165,7 @@ class Search:
         inputs = zip(a.graph.inputs(node), b.graph.inputs(other), strict=False)
         is_given_alike = all(relation(a, x, b, y) is Relation.EQUAL for x, y in inputs)
         return bool(changed_arguments(a.side, node, b.side, other)) or (
-            is_given_alike and not (a.side.is_constant[node] or a.is_cut or b.is_cut)
+            is_given_alike and not (a.side.is_constant[node] or a.is_cut)
         )
 
     def _near(self, here: Sequence[int], there: Sequence[int]) -> list[tuple[int, int]]:
@@ -177,13 +193,13 @@ class Search:
         """Tells whether there is evidence that two nodes would be equal in two correct runs."""
         a, b = self.a, self.b
         if a.spot(node) == b.spot(other) and a.graph.site_of(node).place.stack:
-            if a.in_turn(node, b) not in (None, other) and not (a.is_cut or b.is_cut):
+            if a.in_turn(node, b) not in (None, other) and not a.is_cut:
                 return False
             inputs = zip(a.graph.inputs(node), b.graph.inputs(other), strict=False)
             differs = any(relation(a, x, b, y) is Relation.DIFFERS for x, y in inputs)
             # Another number may make up for another input.
             return not (differs and changed_arguments(a.side, node, b.side, other))
-        if a.side.op[node] == b.side.op[other] and _weights(a, node) & _weights(b, other):
+        if a.side.op[node] == b.side.op[other] and a.weights(node) & b.weights(other):
             return True
         mine, theirs = [*_following(a, node)], [*_following(b, other)]
         return mine == theirs and len(mine) == _IN_STEP
@@ -195,13 +211,6 @@ def _without(pairing: Pairing, results: Sequence[tuple[int, int]]) -> Pairing:
         if pairing.agree(node, other):
             pairing.partner[node] = NONE
     return pairing
-
-
-def _weights(run: Suspects, node: int) -> set[object]:
-    """Identifies the weights that an op reads, each with the part of it that is read."""
-    graph = run.graph
-    given = zip(map(run.source, graph.inputs(node)), graph.views_of(node), strict=True)
-    return {(run.side.keys[x], view) for x, view in given if graph.site_of(x).role == "weight"}
 
 
 def _following(run: Suspects, node: int) -> Iterator[object]:

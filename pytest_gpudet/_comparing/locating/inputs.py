@@ -75,7 +75,7 @@ def guessed(search: Search, finding: Finding) -> Finding:
     )
     if len(unrelated) == 1 < len(pairs) and is_comparable:
         return blamed(search, finding, unrelated[0])
-    if len(pairs) == 1:
+    if len(pairs) == 1 and a.detail_of(finding.here[0])[2] == b.detail_of(finding.there[-1])[2]:
         return blamed(search, finding, selector(search, finding) or pairs[0])
     return finding
 
@@ -94,13 +94,10 @@ def _of_own_lines(search: Search, finding: Finding) -> Finding:
 
 def may_lack_rows(search: Search, finding: Finding, node: int) -> bool:
     """Tells a cache or a table of positions from the rows that are being computed."""
-    a = search.a
-    if a.rows.is_rearranged(a.source(node)):
-        return a.graph.size[node] > a.graph.size[finding.here[-1]]
-    return (
-        node in a.given_to(finding.here[-1:])
-        and a.graph.size[node] < a.graph.size[finding.here[-1]]
-    )
+    a, size = search.a, search.a.graph.size[finding.here[-1]]
+    if a.graph.size[node] > size:
+        return a.rows.is_rearranged(a.source(node))
+    return a.graph.size[node] < size and node in a.given_to(finding.here[-1:])
 
 
 def blamed(search: Search, finding: Finding, given: tuple[int, int] | None) -> Finding:

@@ -7,9 +7,27 @@ only if a larger share of them is missing from the other run than was of its inp
 from collections.abc import Container, Sequence
 
 from pytest_gpudet._comparing.judging.index import NONE
+from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.locating import rows
 from pytest_gpudet._comparing.locating.flow import Flow
 from pytest_gpudet._comparing.locating.rows import Rows
+
+
+def is_cut(run: Flow, table: Rows, pairing: Pairing) -> bool:
+    """Tells whether the other run computes some of the same rows, in another batch or order."""
+    graph, other = run.graph, pairing.b
+    partial = [x for x in run.side.live if pairing.partner[x] == NONE and table.shared[x]]
+    for node in {graph.site[each]: each for each in reversed(partial)}.values():
+        if run.side.is_constant[node] or run.is_copy(node) or table.is_rearranged(node):
+            continue
+        for each in table.holders(node):
+            if other.op[each] != run.side.op[node]:
+                continue
+            if other.graph.size[each] != graph.size[node]:
+                return True
+            if run.weights(node) and table.has_displaced(node, other.graph.rows_of(each)):
+                return True
+    return False
 
 
 def matched(run: Flow, table: Rows, partner: Sequence[int], excused: Container[int]) -> list[bool]:
@@ -21,6 +39,9 @@ def matched(run: Flow, table: Rows, partner: Sequence[int], excused: Container[i
         has_right_inputs = all(found[each] for each in inputs)
         if any(padding[each] for each in inputs):
             padding[node] = max(padding[each] for each in _alike(run, node, inputs))
+        masks = (x for x in graph.inputs(node) if side.is_constant[x] and graph.size[x] > 1)
+        if any(side.unit[x] and rows.have_common(graph, node, graph, x) for x in masks):
+            continue  # the mask is so large that its rows' keys are the node's
         if not table.shared[node] and not table.missing[node]:  # so it goes with its inputs
             is_piece = any(partner[each] == NONE for each in inputs)
             found[node] = has_right_inputs and is_piece and not _is_total(run, node)

@@ -53,7 +53,12 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
     if finding.input is not None:
         return _input(here, node, there, other, finding.input)
     if finding.is_cut:
-        return "; ".join(_arguments(here, node, there, other, numbers_only=True)[:3]) or _COMBINED
+        return (
+            "; ".join(
+                _arguments(here, node, there, other, numbers_only=len(here.inputs(node)) > 1)[:3]
+            )
+            or _COMBINED
+        )
     return _same_op(here, node, there, other, is_rounding)
 
 

@@ -45,6 +45,14 @@ class Rows:
         """Tells whether a node has any row of its inputs, as one that only moves rows does."""
         return any(have_common(self.graph, node, self.graph, x) for x in self.graph.inputs(node))
 
+    def has_displaced(self, node: int, others: Any) -> bool:
+        """Tells whether any row that a node shares with another array is in another place."""
+        own = self.graph.rows_of(node)
+        if len(own) != len(others) or not is_complete(self.graph, node):
+            return False
+        is_common = np.isin(own, others) & (own != NO_KEY)
+        return bool((is_common & (own != others)).any())
+
     def _part(self, node: int) -> slice:
         return slice(self.graph.row_starts[node], self.graph.row_starts[node + 1])
 

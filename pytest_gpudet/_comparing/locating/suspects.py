@@ -1,7 +1,6 @@
 """Find the nodes of one run at which a difference may begin: those that the other run lacks."""
 
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Collection, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.locating import padding, rows
 from pytest_gpudet._comparing.locating.flow import Flow
-from pytest_gpudet._libraries.sketches import NO_KEY, NO_ROWS
+from pytest_gpudet._libraries.sketches import NO_ROWS
 
 LONGEST_STRETCH = 64  # ops without a match, beyond which their place says nothing
 
@@ -27,18 +26,21 @@ class Suspects(Flow):
         super().__init__(pairing.a, step)
         self.pairing, self.partner = pairing, pairing.partner
         self.rows = rows.Rows(pairing.a, pairing.b)
+        self.is_cut = padding.is_cut(self, self.rows, pairing)
+        """Whether the runs batch their data differently, so that nodes are matched by rows too."""
         self._results, self._excused = results, set[int]()
-        self._match()
 
     def excuse(self, nodes: Collection[int]) -> None:
         """Takes the rows that these nodes alone have for padding."""
         if nodes:
             self._excused.update(nodes)
-            self._match()
+            self.match()
 
-    def _match(self) -> None:
+    def match(self) -> None:
         graph = self.graph
-        self.is_matched = padding.matched(self, self.rows, self.partner, self._excused)
+        self.is_matched = [each != NONE for each in self.partner]
+        if self.is_cut:
+            self.is_matched = padding.matched(self, self.rows, self.partner, self._excused)
         self.cone = graph.ancestors(self._results, lambda x: self.is_matched[x] or x < self.first)
         self.is_harmless = self._harmless()
         self.depth = {}
@@ -96,47 +98,47 @@ class Suspects(Flow):
                 break
         return [*found.values()]
 
-    @cached_property
-    def is_cut(self) -> bool:
-        """Whether the other run applies one of its ops to the same rows, in another batch."""
-        graph, other = self.graph, self.pairing.b
-        shared = [x for x in self.side.live if self.is_by_rows(x) and self.rows.shared[x]]
-        firsts = {graph.site[node]: node for node in reversed(shared)}
-        return any(
-            other.op[each] == self.side.op[node] and other.graph.size[each] != graph.size[node]
-            for node in firsts.values()
-            if not self.is_copy(node) and not self.rows.is_rearranged(node)
-            for each in self.rows.holders(node)
-        )
+    def losses(self, other: "Suspects") -> tuple[list[int], set[int]]:
+        """Returns the first nodes that share only some rows with pieces of the other run.
 
-    def padded(self, other: "Suspects") -> set[int]:
-        """Returns the first nodes to lose rows, where the other run loses none of the same data.
-
-        That run has no use for those rows, so they are padding, or work that is thrown away.
+        Also returns all that follow from those.
         """
-        graph, firsts, after_loss = self.graph, [], set[int]()
+        graph, firsts, later = self.graph, [], set[int]()
+        lost: set[int] = set()
         for node in sorted(each for each in self.cone if not self.is_matched[each]):
-            if not after_loss.isdisjoint(graph.inputs(node)):
-                after_loss.add(node)
+            if not lost.isdisjoint(graph.inputs(node)):
+                lost.add(node)
+                later.add(node)
             elif self.rows.shared[node] and not self.side.is_constant[node]:
                 pieces = (
                     x for x in self.rows.holders(node) if other.graph.size[x] != graph.size[node]
                 )
-                if rows.width(graph, node) in (rows.width(other.graph, each) for each in pieces):
-                    after_loss.add(node)
+                if self._kind(node) in map(other._kind, pieces):
+                    lost.add(node)
                     firsts.append(node)
-        if not firsts:
-            return set()
-        lost = other._rows_given_to([*filter(other.is_suspect, other.depth)])
+        return firsts, later
+
+    def _kind(self, node: int) -> object:
+        return self.side.op[node], rows.width(self.graph, node), self.graph.site_of(node).role
+
+    def padded(self, firsts: list[int], other: "Suspects", left_out: Container[int]) -> set[int]:
+        """Returns those of some nodes for whose data the other run has no suspect.
+
+        That run has no use for their missing rows, which are padding or work that is thrown away.
+        """
+        suspects = [x for x in other.depth if other.is_suspect(x) and x not in left_out]
+        lost = other._rows_given_to(suspects) if firsts else NO_ROWS
         return {x for x in firsts if not np.isin(self._rows_given_to(self.stretch(x)), lost).any()}
 
     def _rows_given_to(self, nodes: Sequence[int]) -> Any:
-        """Returns the keys of the matched rows of data that some ops read."""
-        graph, side = self.graph, self.side
-        given = (x for x in self.given_to(nodes) if self.is_matched[x] and not side.is_constant[x])
-        own = (graph.rows_of(x) for x in given if graph.site_of(self.source(x)).role != "weight")
-        keys = np.concatenate([NO_ROWS, *own])
-        return keys[keys != NO_KEY]
+        """Returns the keys of the rows of data that some ops read. Masked scores have none."""
+        graph, found = self.graph, [NO_ROWS]
+        given = self.given_to(nodes)
+        keyless = [x for x in given if not self.rows.shared[x] and not self.rows.missing[x]]
+        for node in (*nodes[:-1], *given, *self.given_to(keyless)):
+            if self.partner[node] == NONE and not self.side.is_constant[node]:
+                found.append(graph.rows_of(node)[self.rows.is_shared(node)])
+        return np.concatenate(found)
 
     def stretch(self, node: int, *, with_constants: bool = True) -> tuple[int, ...]:
         """Returns the ops that made a node, back to the arrays that the other run has too."""

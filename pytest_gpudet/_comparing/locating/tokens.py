@@ -25,41 +25,58 @@ def first_row(first: Judged, here: Graph, there: Graph) -> tuple[int, ...] | Non
     if first.arrays is not None:
         flags = elements.differing_rows(*first.arrays, math.prod(shape), first.limit)
     else:
-        nodes = (each.node for each in first.pair)
-        keys = [
-            graph.rows_of(x) for graph, x in zip((here, there), nodes, strict=True) if x is not None
-        ]
+        nodes = zip((here, there), (each.node for each in first.pair), strict=True)
+        keys = [graph.rows_of(node) for graph, node in nodes if node is not None]
         is_known = first.has_exact_values and [len(each) for each in keys] == [math.prod(shape)] * 2
         flags = keys[0] != keys[1] if is_known else np.zeros(0, bool)
-    return tuple(map(int, np.unravel_index(flags.argmax(), shape))) if flags.any() else None
+    if not flags.any():
+        return None
+    index = tuple(map(int, np.unravel_index(flags.argmax(), shape)))
+    if first.arrays is None or len(first.pair.here.shape) != 2:
+        return index
+    # A table may have one number for each token, as log-probabilities do.
+    x, y = (each.reshape(shape[0], -1)[index] for each in first.arrays)
+    flags = elements.differing_rows(x, y, len(x), first.limit)
+    node = first.pair.here.node
+    is_of_tokens = not flags.all() or (node is not None and _is_from_columns(here, node))
+    return (*index, int(flags.argmax())) if is_of_tokens else index
+
+
+def _is_from_columns(graph: Graph, node: int) -> bool:
+    """Tells whether a node was only put together from arrays with one element in each row."""
+    inputs = graph.inputs(node)
+    if rows.width(graph, node) == (1,):
+        return True
+    is_joined = sum(graph.size[each] for each in inputs) == graph.size[node]
+    return is_joined and all(rows.width(graph, each) == (1,) for each in inputs)
 
 
 def by_module(search: Search) -> tuple[LayerRows, ...]:
-    """Describes the run that calls each module less often, and so has more rows in one array."""
-    run, outputs = min(((x, _outputs(x)) for x in (search.a, search.b)), key=lambda x: x[1][1])
+    """Describes the run with the fewer ops, which has more rows in each array."""
+    side = min((0, 1), key=lambda each: len((search.a, search.b)[each].side.live))
+    run, finding = (search.a, search.b)[side], search.findings[0]
+    end = (finding.shows or finding.ends or (0, 0))[side]
     found, cells = [], 0
-    for module, node in outputs[0].items():
+    for module, node in _outputs(run, end).items():
         if (cells := cells + rows.count(run.graph, node)) > _MOST_CELLS:
             break
         states = np.where(run.rows.is_shared(node), "=", "." if run.is_matched[node] else "x")
         states[run.graph.rows_of(node) == NO_KEY] = "."
         found.append(LayerRows(module, run.graph.detail_of(node).shape[:-1], "".join(states)))
-    return tuple(found) if any("=" in each.states for each in found) else ()
+    states = {state for each in found for state in each.states}
+    return tuple(found) if states >= {"=", "x"} else ()
 
 
-def _outputs(run: Suspects) -> tuple[dict[str, int], int]:
-    """Returns the last array of each module's first forward call, and the number of their ops."""
-    graph, found, count = run.graph, dict[str, int](), 0
-    seen: set[int] = set()
-    for node in run.side.live:
+def _outputs(run: Suspects, end: int) -> dict[str, int]:
+    """Returns each module's last array, in the call of the model that has a given node."""
+    graph, found = run.graph, dict[str, int]()
+    turn = sum(each < end for each in run.spots.get(run.spot(end), ()))
+    for node in sorted(nodes[min(turn, len(nodes) - 1)] for nodes in run.spots.values()):
         site = graph.site_of(node)
         is_data = site.role == "op" and not site.output and not run.side.is_constant[node]
-        if not (is_data and site.place.module and site.place.phase == "forward"):
-            continue
-        count += 1
         has_rows = len(graph.detail_of(node).shape) > 1 and rows.is_complete(graph, node)
-        if has_rows and graph.site[node] not in seen and not run.is_harmless[node]:
+        is_forward = site.place.phase == "forward" and not run.is_harmless[node]
+        if site.place.module and is_data and has_rows and is_forward:
             found.pop(site.place.module, None)
             found[site.place.module] = node
-        seen.add(graph.site[node])
-    return found, count
+    return found
