@@ -101,6 +101,8 @@ def assert_equivalent(
     fails = parting.fails(exact=exact, tolerance=tolerance)
     if active.run is not None and (fails or active.run.parting is None):
         active.run.parting = parting
+    elif active.run is None and fails:
+        active.parting = parting
     parting = parting.shortened(lambda site: shorten(site, os.getcwd()))
     if fails:
         raise AssertionError(describe(parting, tolerance))

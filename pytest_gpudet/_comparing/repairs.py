@@ -68,8 +68,8 @@ class Repairs:
 
         Where one end is a piece of the other, each of its rows goes with the nearest row of that.
         """
-        ends = [values.get(end) for values, end in zip(self._values, self._ends, strict=True)]
-        if ends[0] is None or ends[1] is None:
+        ends = [x[end] for x, end in zip(self._values, self._ends, strict=True) if end in x]
+        if len(ends) < 2:
             return False
         if ends[0].size != ends[1].size:
             if ends[0].shape[-1:] != ends[1].shape[-1:]:

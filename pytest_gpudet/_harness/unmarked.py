@@ -8,6 +8,7 @@ import pytest
 from pytest_gpudet._harness import neighbours
 from pytest_gpudet._harness.session.state import Session
 from pytest_gpudet._libraries.problems import contained
+from pytest_gpudet._values import active
 
 if TYPE_CHECKING:
     from pytest_gpudet._report.result import Result
@@ -38,6 +39,7 @@ class UnmarkedTests:
     def begin(self, item: pytest.Item) -> None:
         seed, note = self._prepared.get(item) or self._seed_and_note(item)
         self._item, self._seed, self._result = item, None, None
+        active.parting = None
         if self._session.isolation.begin(item, seed, self._overrides_suite):
             self._seed = seed
             self._session.note.leave(note)
@@ -87,6 +89,7 @@ class UnmarkedTests:
             broken = session.devices.broken
         return replace(
             result,
+            parting=active.parting and active.parting.shortened(session.names.shorten),
             suite_seeded=tuple(SuiteSeeded(*each) for each in inheritance.described()),
             remarks=(broken,) if broken else (),
             reproduce=result.reproduce or str(session.commands.for_test(scope, env=env)),

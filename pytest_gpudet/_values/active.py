@@ -1,12 +1,15 @@
 """The run in progress, as `record`, the assertions and the fixture find it."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_gpudet._values.run import Run
 
 run: "Run | None" = None
 """None outside our runs."""
+
+parting: Any = None
+"""The comparison that has failed in a test that pytest runs as usual, for that test's report."""
 
 
 class As:

@@ -37,6 +37,15 @@ class Flow:
             return step - self._step, BACKWARD
         return step - self._step, AFTERWARDS if is_after or phase == "optimizer" else FORWARD
 
+    @cached_property
+    def height(self) -> list[int]:
+        """The longest chain of ops on floating-point data that leads to each node."""
+        found = [0] * len(self.graph)
+        for node in (each for each in self.side.live if self.side.unit[each]):
+            before = max([found[each] for each in self.graph.inputs(node)], default=0)
+            found[node] = before + (not self.is_copy(node))
+        return found
+
     def is_copy(self, node: int) -> bool:
         if self.graph.site_of(node).role in _MOVES:
             return True

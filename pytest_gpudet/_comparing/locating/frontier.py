@@ -71,16 +71,21 @@ class Search:
         return [self._narrowed(ranked[0]), *ranked[1:]]
 
     def _excuse_padding(self) -> bool:
-        """What follows a loss in the other run is evidence only while that may yet be excused."""
+        """Passes over the rows that only one run loses. Returns False if there are none.
+
+        What follows a loss in the other run may lose rows too, unless that loss is the deeper one.
+        """
         a, b = self.a, self.b
         (mine, after_mine), (theirs, after_theirs) = a.losses(b), b.losses(a)
-        for left_out in ((), ()), (after_mine, after_theirs):
-            padded = a.padded(mine, b, left_out[1]), b.padded(theirs, a, left_out[0])
-            if any(padded):
-                a.excuse(padded[0])
-                b.excuse(padded[1])
-                return True
-        return False
+        padded = a.padded(mine, b, ()), b.padded(theirs, a, ())
+        if not any(padded) and (mine or theirs):
+            least = min([a.height[each] for each in mine] + [b.height[each] for each in theirs])
+            mine = [each for each in mine if a.height[each] == least]
+            theirs = [each for each in theirs if b.height[each] == least]
+            padded = a.padded(mine, b, after_theirs), b.padded(theirs, a, after_mine)
+        a.excuse(padded[0])
+        b.excuse(padded[1])
+        return any(padded)
 
     def _level(self, finding: Finding) -> tuple[int, int]:
         sides = list(zip((self.a, self.b), finding.shows or finding.ends or (), strict=True))

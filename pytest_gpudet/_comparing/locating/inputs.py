@@ -77,7 +77,18 @@ def guessed(search: Search, finding: Finding) -> Finding:
         return blamed(search, finding, unrelated[0])
     if len(pairs) == 1 and a.detail_of(finding.here[0])[2] == b.detail_of(finding.there[-1])[2]:
         return blamed(search, finding, selector(search, finding) or pairs[0])
+    positions = [each for each in pairs if _is_of_positions(search.a, each[0], finding.here[0])]
+    if len(pairs) == 2 == len(a.inputs(finding.here[0])) and len(positions) == 1:
+        return blamed(search, finding, positions[0])
     return finding
+
+
+def _is_of_positions(run: Suspects, node: int, reader: int) -> bool:
+    """Tells whether an array is shared between samples or heads, or owes nothing to the tokens."""
+    graph = run.graph
+    if graph.size[node] < graph.size[reader]:
+        return not run.weights(reader)
+    return all(graph.site_of(each).role != "given" for each in graph.ancestors([node]))
 
 
 def _of_own_lines(search: Search, finding: Finding) -> Finding:

@@ -168,8 +168,9 @@ def place_of(graph: Graph, finding: Finding, side: int) -> Place:
     has_one_line = len(set(map(deepest_line, places))) == 1
     if not has_one_line and not others:  # all of them are the change, which begins with the first
         return places[0]
-    is_end_wanted = finding.is_cut or _is_in_custom_backward(graph, places[-1])
-    if not has_one_line and is_end_wanted and _is_one_function(places):
+    if not has_one_line and (
+        _is_in_custom_backward(graph, places[-1]) or (finding.is_cut and _is_one_function(places))
+    ):
         return places[-1]
     stack = []
     for lines in zip(*(each.stack for each in places), strict=False):

@@ -38,7 +38,7 @@ def first_row(first: Judged, here: Graph, there: Graph) -> tuple[int, ...] | Non
     x, y = (each.reshape(shape[0], -1)[index] for each in first.arrays)
     flags = elements.differing_rows(x, y, len(x), first.limit)
     node = first.pair.here.node
-    is_of_tokens = not flags.all() or (node is not None and _is_from_columns(here, node))
+    is_of_tokens = not flags[0] or (node is not None and _is_from_columns(here, node))
     return (*index, int(flags.argmax())) if is_of_tokens else index
 
 
@@ -63,8 +63,7 @@ def by_module(search: Search) -> tuple[LayerRows, ...]:
         states = np.where(run.rows.is_shared(node), "=", "." if run.is_matched[node] else "x")
         states[run.graph.rows_of(node) == NO_KEY] = "."
         found.append(LayerRows(module, run.graph.detail_of(node).shape[:-1], "".join(states)))
-    states = {state for each in found for state in each.states}
-    return tuple(found) if states >= {"=", "x"} else ()
+    return tuple(found) if all(any(x in each.states for each in found) for x in "=x") else ()
 
 
 def _outputs(run: Suspects, end: int) -> dict[str, int]:
