@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from itertools import count, islice, pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -120,7 +120,6 @@ class Lab:
         self._fresh = fresh
         self._no_fresh: Halt | None = None
         self.forks = True  # its fresh processes share a parent, which has imported the libraries
-        self._parents = count(1)
         self._first_trials: dict[str, Trial] = {}
         self.processes_differ: tuple[Trial, Trial] | None = None
         """Two fresh processes that were given the same, and whose first runs differed."""
@@ -214,6 +213,8 @@ class Lab:
         pinned = self.base()._replace(host_fill=byte, gpu_fill=byte, fill_ops=True, listing=0)
         pinned = pinned._replace(entropy=0, clock_start=self.now, children=True)
         sample = self.sample(pinned, 1 + control.always_varies)
+        if sample.changes and any(sample.first.sites.get(kind) for kind in ("clock", "entropy")):
+            sample = self.sample(pinned, 2)  # the first may have made further readings, to set up
         errors = {each.error for each in (sample.first, sample.other) if each}
         return sample if errors <= {None, control.first.error} else None
 
@@ -263,9 +264,9 @@ class Lab:
         """Describe a fresh process that is like this one, but for `changes`."""
         return Process(self.subject.hash_seed, parent=0 if self.forks else None)._replace(**changes)
 
-    def apart(self, **changes: Any) -> Process:
-        """Describe such a process that shares its interpreter with no other."""
-        return self.process(**changes, parent=next(self._parents) if self.forks else None)
+    def apart(self, number: int = 1, **changes: Any) -> Process:
+        """Describe one with an interpreter of its own. Those expected together need numbers."""
+        return self.process(**changes, parent=number if self.forks else None)
 
     def expect(self, processes: Sequence[Process]) -> None:
         """Announce the processes that will come next, so that their imports can begin now."""

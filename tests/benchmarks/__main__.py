@@ -23,6 +23,7 @@ from tests.benchmarks.row import Row
 _SUITES = {
     **plugin.GROUPS,
     "diagnosis": diagnosis.of_tests,
+    "passing": diagnosis.of_passing_tests,
     "command": diagnosis.of_scripts,
     "suites": diagnosis.of_suites,
     "locating": locating.rows,

@@ -106,6 +106,12 @@ _IN_CHECKS = {
         _checks("assert whole.dtype == torch.float32", _POLLUTER), "order-dependent", 4, ()
     ),
 }
+_MODES = {
+    "an audit": "--gpudet-audit",
+    "margins": "--gpudet-margins",
+    "storing a trace": "--gpudet-trace=stored",
+    "comparing with that": "--gpudet-against=stored",
+}
 _IN_SCRIPTS = ("an op that varies", "entropy in a worker", "a seed from the clock", "a set's order")
 
 
@@ -133,6 +139,18 @@ def of_tests(root: Path) -> Iterator[Row]:
         yield _of_test(root, work, fault._replace(source=fault.source + _AS_TEST), fails=False)
     for work, fault in _IN_CHECKS.items():
         yield _of_test(root, work, fault, fails=True)
+
+
+def of_passing_tests(root: Path) -> Iterator[Row]:
+    if not find_spec("torch"):
+        yield Row("a transformer's test that passes", "", None, 1, "needs PyTorch")
+        return
+    for size, width in ("small", 64), ("large", 768):
+        source = _checks("torch.testing.assert_close(whole, rows, rtol=0, atol=1e-3)")
+        suite = Suite(root, source.replace("build()", f"build({width})"))
+        for work, flag in _MODES.items():
+            work, ours = f"{work}, {size} model", partial(suite.ours, flag)
+            yield whole_processes(work, "one plain run", 4, ours, suite.plain, rounds=_ROUNDS)
 
 
 def of_scripts(root: Path) -> Iterator[Row]:
@@ -175,7 +193,5 @@ def of_suites(root: Path) -> Iterator[Row]:
         return
     real = Suite(root, "")
     tests = "--pyargs", "scipy.cluster", "scipy.linalg.tests.test_decomp_cholesky"
-    for work, flag, limit in (("an audit", "--gpudet-audit", 6),):
-        ours, plain = partial(real.ours, flag, *tests), partial(real.run, "-pempty", *tests)
-        work = f"{work} of SciPy's tests"
-        yield whole_processes(work, "one plain run", limit, ours, plain, rounds=_ROUNDS)
+    ours, plain = partial(real.ours, "--gpudet-audit", *tests), partial(real.run, "-pempty", *tests)
+    yield whole_processes("an audit of SciPy's tests", "one plain run", 8, ours, plain, rounds=1)

@@ -71,15 +71,15 @@ def _unmarked(root: Path) -> Iterator[Row]:
         suite.ours, suite.plain, partial(suite.run, "-prandomly"), rounds=ROUNDS
     )
     detail = f"{_seconds(ours, plain)}; pytest-randomly {peer / plain:.2f}x"
-    yield Row("5,000 unmarked tests", "plain pytest", ours / plain, 1.1, detail)
+    yield Row("5,000 unmarked tests", "plain pytest", ours / plain, 1.06, detail)
 
     work = "the same, PyTorch imported"
     if not find_spec("torch"):
-        yield Row(work, "plain pytest", None, 1.1, "needs PyTorch")
+        yield Row(work, "plain pytest", None, 1.06, "needs PyTorch")
         return
     suite = Suite(root, trivial(5000, "import random, numpy.random, torch"))
     ours, plain = interleaved(suite.ours, suite.plain, rounds=ROUNDS)
-    yield Row(work, "plain pytest", ours / plain, 1.1, _seconds(ours, plain))
+    yield Row(work, "plain pytest", ours / plain, 1.06, _seconds(ours, plain))
 
 
 def _start_up(root: Path) -> Iterator[Row]:
@@ -96,7 +96,7 @@ def _repeats(root: Path) -> Iterator[Row]:
     suite = Suite(root, trivial(20, "import numpy.random"))
     for work, others in ("20 tests x 1,000 repeats", []), ("the same, with xdist and anyio", USUAL):
         if not all(map(find_spec, others)):
-            yield Row(work, "pytest-repeat", None, 0.6, "needs anyio")
+            yield Row(work, "pytest-repeat", None, 0.55, "needs anyio")
             continue
         loaded = [f"-p{name}" for name in others]
         ours, peer = interleaved(
@@ -104,7 +104,7 @@ def _repeats(root: Path) -> Iterator[Row]:
             partial(suite.run, *loaded, "-prepeat", "--count=1000"),
             rounds=5,
         )
-        yield Row(work, "pytest-repeat", ours / peer, 0.6, _seconds(ours, peer))
+        yield Row(work, "pytest-repeat", ours / peer, 0.55, _seconds(ours, peer))
 
 
 def _memory(root: Path) -> Iterator[Row]:

@@ -28,7 +28,8 @@ def if_likely(lab: Lab) -> Conclusion | None:
     # A reproduce command will need the result at this seed, so it serves as the other one.
     if (seed := hash_seed(lab.findings.seed, 0)) == _seed(last):
         seed = lab.subject.hash_seed
-    lab.expect([process := lab.process(hash_seed=seed), _again(lab, last)])
+    process = lab.process(hash_seed=seed)
+    lab.expect([process, _again(lab, last), lab.apart(hash_seed=seed)])
     [other] = lab.fresh(process, [last.conditions])
     return _confirm(lab, other, last) if other.result != last.result else None
 
@@ -69,7 +70,7 @@ def _confirm(lab: Lab, a: Trial, b: Trial) -> Conclusion | None:
     made = {(_seed(each), conditions): each for each in (a, b)}
     most = processes_to_trust([lab.findings.first, a, b])
     processes = [_again(lab, a), _again(lab, b)]
-    processes += [lab.apart(hash_seed=each) for each in pair * (most - 2)]
+    processes += [lab.apart(n, hash_seed=each) for n in range(2, most) for each in pair]
     lab.expect(processes)
 
     def run(process: Process, *runs: Conditions) -> Trial:

@@ -69,7 +69,7 @@ def main(usual_path: list[str]) -> None:
     if order.is_typed:
         sys.path[:] = usual_path
     inherited, status = set(sys.modules), pytest.main()
-    if gc.get_freeze_count():  # the parent has imported libraries
+    if socket:  # under compute-sanitizer, CUDA must end as usual
         last.append(partial(_exit_early, status, inherited))
     sys.exit(status)
 
@@ -82,7 +82,7 @@ def _warm_up() -> None:
 
 
 def _exit_early(status: int, inherited: Container[str]) -> None:
-    """Finalize only the modules that this run has imported, since the libraries take far longer."""
+    """Finalize only the user's own modules, since the libraries take far longer."""
     for name, module in reversed(list(sys.modules.items())):
         if name not in inherited and type(module) is ModuleType and is_own(name):
             vars(module).clear()

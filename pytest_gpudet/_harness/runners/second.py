@@ -103,9 +103,9 @@ class SecondInterpreter:
         case.begin_stage("run")
         runs = [reference.conditions]
         with closing(Fresh(case, self._parent.imports)) as fresh, suppress(Halt):
-            # Imports cannot explain a third result. Diagnosis will need these two parents anyway.
+            # Imports cannot explain a third result. Diagnosis will need these parents anyway.
             third = Process(hash_seed(case.seed, 0), parent=0)
-            case.fresh.expect([third, self._process._replace(parent=0)])
+            case.fresh.expect([third, self._process._replace(parent=0), third._replace(parent=1)])
             [other] = noise.fresh(third, runs, reference)
             if other.result not in (reference.result, trial.result):
                 return False
