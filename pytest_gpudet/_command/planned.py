@@ -15,6 +15,7 @@ from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.repeats import repeat
 from pytest_gpudet._runs.trials import Process, Trial
 from pytest_gpudet._seeding.seeds import nth_seed
+from pytest_gpudet._values.training.steps import first_difference
 
 _TIMES = 4  # forked and cold runs must each repeat this often to blame the fork
 _IMPORTS = (
@@ -91,7 +92,7 @@ def _checked(program: ProgramRunner, noise: NoiseFilter, findings: Findings) -> 
     The first run was cold and found empty caches. The later ones were forked, perhaps with another
     hash seed, and found filled caches.
     """
-    first = findings.first
+    first, last = findings.first, findings.last
 
     def forked() -> Trial:
         return noise.run(first.conditions, first)
@@ -99,7 +100,12 @@ def _checked(program: ProgramRunner, noise: NoiseFilter, findings: Findings) -> 
     def cold() -> Trial:
         return noise.filtered(program.run_cold(first.conditions, first), first)
 
-    if not (warm := forked()).fails(first) or forked().result != warm.result:
+    # If two forks differ, the fault is the program's. A run up to the step may show that.
+    if (step := first_difference(first.values, last.values)) and program.files.guard:
+        cut = noise.run(first.conditions._replace(last_step=step))
+        if first_difference(cut.values, last.values):
+            return findings
+    if (warm := forked()).result != last.result:
         return findings
     if program.use_first_hash_seed():
         return None
@@ -112,8 +118,8 @@ def _checked(program: ProgramRunner, noise: NoiseFilter, findings: Findings) -> 
     if other.fails(first):  # forks agree and processes do not, as with the runs of a test
         if warm.error is not None:
             return findings
-        last = program.as_fresh(other, Process(program.fresh.hash_seed))
-        return replace(findings, first=warm, last=last)
+        other = program.as_fresh(other, Process(program.fresh.hash_seed))
+        return replace(findings, first=warm, last=other)
     if any(cold().fails(first) or forked().result != warm.result for _ in range(_TIMES - 1)):
         return findings
     program.stop_importing_ahead()
