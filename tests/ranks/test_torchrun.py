@@ -20,20 +20,23 @@ PROGRAM = """
         x, weight = torch.randn(8, 16), torch.randn(16, 16)
         if "RANK" not in os.environ:
             return (x @ weight).sin().sum(0)
-        dist.init_process_group("gloo")
+        dist.is_initialized() or dist.init_process_group("gloo")
         hidden = x.chunk(2)[dist.get_rank()] @ weight
         if scale and dist.get_rank() == 1:
             hidden = hidden * float(scale)
         found = hidden.sin().sum(0)
         dist.all_reduce(found)
-        dist.destroy_process_group()
         return found
 
     def test_total():
-        return total(os.environ.get("SCALE"))
+        return total(None)
+
+    def test_scaled():
+        return total(1.5)
 
     if __name__ == "__main__":
-        y = test_total()
+        y = total(os.environ.get("SCALE"))
+        dist.is_initialized() and dist.destroy_process_group()
         if os.environ.get("CRASH", "none") == os.environ.get("RANK"):
             raise OSError
 """
@@ -44,11 +47,11 @@ def test_a_program_on_two_ranks_against_one_process(project):
     project.shell("gpudet --trace=one train.py").expect(0)
     flags = "--against=one --trace=two --report=report.json"
     result = project.shell(f"SCALE=1.5 {TORCHRUN} -m pytest_gpudet {flags} train.py")
-    result.expect(1, ", on rank ", "--nproc-per-node=2 -m pytest_gpudet --seed=0")
+    result.expect(1, "at train.py:11, on rank 1", "--nproc-per-node=2 -m pytest_gpudet --seed=0")
     assert result.output.count("Reproduce: ") == 1
     assert re.findall(r"exitcode +: (\S+)", result.output) == ["1", "1"]
-    assert json.loads(project.read("report.json"))["tests"][0]["parting"]["rank"] in (0, 1)
-    project.shell("gpudet --diff one two").expect(1, ", on rank ")
+    assert json.loads(project.read("report.json"))["tests"][0]["parting"]["rank"] == 1
+    project.shell("gpudet --diff one two").expect(1, "at train.py:11, on rank 1")
 
     stored = {each: each.read_bytes() for each in (project.path / "two").iterdir()}
     project.shell(f"CRASH=1 {TORCHRUN} -m pytest_gpudet --trace=two train.py").expect(1, "OSError")
@@ -66,5 +69,6 @@ def test_a_suite_on_two_ranks_against_one_process(project):
     project.write(PROGRAM)
     project.run("--gpudet-trace=one").expect(0)
     result = project.shell(f"{TORCHRUN} -m pytest --gpudet-against=one")
-    result.expect(0)
-    assert re.search("only rounding in 1|the same bits in 1", result.output)
+    result.expect(1, "-m pytest test_it.py::test_scaled --gpudet-seed=", "1 failed, 1 passed")
+    assert "--nproc-per-node=2 -m pytest " in result.output
+    assert re.findall(r"exitcode +: (\S+)", result.output) == ["1", "1"]

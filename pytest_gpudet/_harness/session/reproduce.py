@@ -16,6 +16,7 @@ from pytest_gpudet._harness.config.startup import Startup
 from pytest_gpudet._harness.names import Names
 from pytest_gpudet._harness.session.builds import Builds
 from pytest_gpudet._harness.session.flags import Flags, kept_flags
+from pytest_gpudet._harness.session.ranks import hide_launcher, launcher
 from pytest_gpudet._values.secrets import hidden_values
 
 # The flags that affect a run, as opposed to those that only investigate it.
@@ -58,8 +59,8 @@ class Commands:
         if (template := self._templates.get(item.parent)) is None:
             # The test has yet to run, so any of its fixtures may draw.
             command = self.for_test(item, env=self._builds.worker_variable(always=True))
-            head = str(command._replace(shown=["pytest"]))
-            template = self._templates[item.parent] = head, shlex.join(command.shown[2:])
+            head, rest = command._replace(shown=self._head), command.shown[len(self._head) + 1 :]
+            template = self._templates[item.parent] = str(head), shlex.join(rest)
         return f"{template[0]} {shlex.quote(argument)} {template[1]}"
 
     def refresh(self) -> None:
@@ -107,7 +108,7 @@ class Commands:
         return Command(
             {**self._env(), **(env or {})},
             [*arguments, *kept.given, *last],
-            ["pytest", *arguments, *kept.shown, *last],
+            [*self._head, *arguments, *kept.shown, *last],
         )
 
     def _order_flags(self, *, is_list: bool) -> list[str]:
@@ -141,6 +142,12 @@ class Commands:
                 value = spell_shakes(value, audit=audit) if name == "shake" else ",".join(value)
             if value is not None:
                 yield flag(name) if value is True else f"{flag(name)}={value}"
+
+    @cached_property
+    def _head(self) -> list[str]:
+        """The traces of several ranks can be compared again only under their launcher."""
+        first, *rest = (self._options.traces and launcher("pytest")) or ["pytest"]
+        return [first, *hide_launcher(rest)]
 
     @cached_property
     def _kept_flags(self) -> Flags:

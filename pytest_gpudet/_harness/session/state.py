@@ -65,7 +65,11 @@ class Session:
         self.baseline = self._read_baseline()
         seed = self.orders.base_seed if self.orders else self._given_seed()
         has_runs = child is not None and child.has_runs
-        self.traces = TraceFolders() if has_runs else open_folders(config, options, seed)
+        self.traces = (
+            TraceFolders()
+            if has_runs
+            else open_folders(config, options, seed, is_child=child is not None)
+        )
         seed = self.traces.base_seed if seed is None else seed
         self.base_seed = self.start.fresh_seed if seed is None else seed
         self.run_id = self.orders.run_id if self.orders else os.urandom(6).hex()

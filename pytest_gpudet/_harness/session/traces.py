@@ -24,7 +24,9 @@ class TraceFolders(NamedTuple):
         return folder.base_seed if folder else None
 
 
-def open_folders(config: pytest.Config, options: Options, seed: int | None) -> TraceFolders:
+def open_folders(
+    config: pytest.Config, options: Options, seed: int | None, *, is_child: bool
+) -> TraceFolders:
     """`seed` is the base seed, if something else has settled it."""
     if not options.traces:
         return TraceFolders()
@@ -45,6 +47,6 @@ def open_folders(config: pytest.Config, options: Options, seed: int | None) -> T
         to_write = Folder.claim(options.trace, seed) if options.trace else None
     except TraceError as error:
         raise pytest.UsageError(f"{flag}: {error}") from None
-    if (ranks := Ranks()).can_meet:
+    if (ranks := Ranks(is_child=is_child)).can_meet:
         config.add_cleanup(ranks.leave)
     return TraceFolders(to_write, against, ranks=ranks)

@@ -38,17 +38,27 @@ class Collectives:
         self._turns: Counter[str] = Counter()  # by channel
 
     def watch(self) -> Undo:
-        """Hides the ops with which a backend copies a result from a buffer of its own."""
         if not dist.is_available():
             return together()
-        real = dist.Work.wait
+        real, real_future = dist.Work.wait, dist.Work.get_future
 
         def wait(*args: Any, **kwargs: Any) -> Any:
+            """Hides the ops with which a backend copies a result from a buffer of its own."""
             __tracebackhide__ = True
             with torch._C._DisableTorchDispatch():
                 return real(*args, **kwargs)
 
-        return replace(dist.Work, "wait", wait)
+        def get_future(work: Any) -> Any:
+            """Completes it first, so that its callbacks run on this thread, as under NCCL."""
+            __tracebackhide__ = True
+            future = real_future(work)
+            if any(self._agreed.values()):  # the ranks have just met to exchange exact values
+                future.wait()
+            return future
+
+        return together(
+            replace(dist.Work, "wait", wait), replace(dist.Work, "get_future", get_future)
+        )
 
     def enter(self, call: Call) -> Finish | None:
         name, named = call.kind.name, call.named_arguments()
