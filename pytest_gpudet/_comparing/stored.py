@@ -11,8 +11,15 @@ from pytest_gpudet._comparing.ranks.aligning import aligned
 from pytest_gpudet._comparing.ranks.joining import joined
 from pytest_gpudet._libraries.ops import COMPILED
 from pytest_gpudet._recording import store
+from pytest_gpudet._recording.tracer import UNTRACED_RANKS
 
-_HIDDEN = {COMPILED: "Compiled functions ran eagerly, so their kernels were not compared."}
+_HIDDEN = {
+    COMPILED: "Compiled functions ran eagerly, so their kernels were not compared.",
+    UNTRACED_RANKS: (
+        "Ranks that a program starts itself are not traced. Start gpudet under the launcher "
+        "instead: torchrun --nproc-per-node=N -m pytest_gpudet ..."
+    ),
+}
 
 
 def compare_files(

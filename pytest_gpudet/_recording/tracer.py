@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.nodes import Plan
+from pytest_gpudet._libraries.ops import UNFOLLOWED
 from pytest_gpudet._patching.ownership import Owner, owner, shorten
 from pytest_gpudet._recording import store
 from pytest_gpudet._recording.graph import Chunk, Ending
 from pytest_gpudet._recording.recording import Recording
 from pytest_gpudet._values.run import Run
+
+UNTRACED_RANKS = "ranks that the program started"
 
 
 class Tracer(NamedTuple):
@@ -55,6 +58,10 @@ class Tracer(NamedTuple):
 
     def _end(self, writer: store.Writer, recording: Recording, run: Run, ending: Ending) -> None:
         outputs = recording.outputs.of(run.values()) + recording.outputs.of_models()
+        if run.steps.most > run.steps.count:
+            recording.hidden_by.add(UNTRACED_RANKS)
+            if all(each.standing in ("held", "returned") for each in outputs):
+                recording.hidden_by.add(UNFOLLOWED)  # so the launcher's variables give no pass
         recording.flush()
         writer.end(outputs, sorted(recording.hidden_by), ending, _versions(recording.files()))
         if ending != "crashed" and self.draft.exists() and not self.has_peers:

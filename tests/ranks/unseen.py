@@ -23,7 +23,9 @@ def convolutional(rank, world, fault=None):
             x = x - x.mean()  # local statistics
         smoothing = 0.1 if fault == "smoothing on the last rank" and rank == world - 1 else 0.0
         optimizer.zero_grad()
-        F.cross_entropy(net(x), y, label_smoothing=smoothing).backward()  # smoothing on the last rank
+        F.cross_entropy(
+            net(x), y, label_smoothing=smoothing
+        ).backward()  # smoothing on the last rank
         if world > 1:
             flat = torch.cat([each.grad.flatten() for each in net.parameters()])
             op = dist.ReduceOp.MAX if fault == "maximum" else dist.ReduceOp.SUM

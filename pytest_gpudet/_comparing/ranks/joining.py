@@ -110,10 +110,11 @@ class _Join:
         is_placed = [False] * len(self._all)
 
         def advance(rank: int, end: int, *, is_forced: bool = False) -> bool:
+            """Goes on to the next collective, so that the ranks take turns from the lowest."""
             start = node = positions[rank]
-            while node < end:
+            while node < end and (node == start or node not in self._edges):
                 if not all(is_placed[x] for x, _ in self._edges.get(node, ())):
-                    if not is_forced or node > start:
+                    if not is_forced:
                         break
                     self._edges[node] = [x for x in self._edges[node] if is_placed[x[0]]]
                 if self._whole.get(node, node) == node:
