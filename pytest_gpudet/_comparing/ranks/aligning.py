@@ -24,7 +24,7 @@ from pytest_gpudet._comparing.results import is_made_after, on_rank, output_at
 from pytest_gpudet._libraries.nodes import Site, Update
 from pytest_gpudet._libraries.sketches import LENGTH, ODD, SUMS, TOTAL, significand_bits
 from pytest_gpudet._patching.callers import Place
-from pytest_gpudet._recording.graph import Detail, Graph, Output
+from pytest_gpudet._recording.graph import NO_DIGEST, Detail, Graph, Output
 
 _Held: TypeAlias = list[tuple[int, Output]]  # what each rank has of one result
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_\w+_wrapped_module)\.")
@@ -134,13 +134,9 @@ class _Results:
         if theirs and (size := _size_of_whole(mine, theirs, is_padded)):
             self._pools.append((nodes := [x.node or 0 for _, x in mine], size))
             self.split |= {} if " of " in name else {name: None}
-            node, digest = (
-                len(self._graph) + len(self._pools) - 1,
-                _digest(self._graph, nodes, size),
-            )
-            return [
-                Output(name, mine[0][1].dtype, (size,), digest, None, mine[0][1].standing, node)
-            ]
+            node, first = len(self._graph) + len(self._pools) - 1, mine[0][1]
+            digest = _digest(self._graph, nodes, size)
+            return [Output(name, first.dtype, (size,), digest, None, first.standing, node)]
         ranks = [rank for rank, _ in max(mine, theirs, key=len)]
         return [
             mine[n % len(mine)][1]._replace(name=on_rank(name, n and rank))
@@ -193,8 +189,8 @@ def _size_of_whole(mine: _Held, theirs: _Held, is_padded: bool) -> int:
         return 0
     size = min(map(sum, sizes))
     fits = max(map(max, sizes)) <= size and not max(map(sum, sizes)) % (size or 1)
-    has_nodes = all(each.node is not None for _, each in (*mine, *theirs))
-    return size if has_nodes and (fits or is_padded) else 0
+    are_known = all(x.node is not None and x.digest != NO_DIGEST for _, x in (*mine, *theirs))
+    return size if are_known and (fits or is_padded) else 0
 
 
 def _pooled(graph: Graph, sketches: Any, nodes: list[int], size: int) -> list[float]:
