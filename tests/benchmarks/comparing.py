@@ -21,6 +21,7 @@ STORES = """
     from pytest_gpudet._recording.recording import STORED_ROWS, Recording
 
     def test_it():
+        torch.set_num_threads(1)  # or idle threads spin, which counts as CPU time
         model, batch = build({width}, {depth}), torch.randint(99, (8, 64))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         header = store.Header("", 0, 0, None, {{}}, STORED_ROWS * {is_exact})
@@ -41,6 +42,37 @@ STORES = """
         sites = map(graph.site_of, range(len(graph)))
         ops = sum(each.role == "op" and not each.output for each in sites)
         Path("size").write_text(f"{{os.path.getsize('trace')}} {{ops}}")
+"""
+JAX = """
+    import time, jax, jax.numpy as jnp
+    from pytest_gpudet._libraries.nodes import Plan
+    from pytest_gpudet._recording.recording import Recording
+
+    def loss(layers, x):
+        for up, down in layers:
+            normed = (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5)
+            x = x + jax.nn.gelu(normed @ up) @ down
+        return jnp.square(x).mean()
+
+    @jax.jit
+    def step(layers, x):
+        return jax.tree.map(lambda a, b: a - 0.1 * b, layers, jax.grad(loss)(layers, x))
+
+    def test_it():
+        def normal(n, *shape): return jax.random.normal(jax.random.key(n), shape) / 16
+        layers = [(normal(n, 256, 1024), normal(-n, 1024, 256)) for n in range(1, 4)]
+        x = normal(0, 512, 256)
+        def seconds():
+            start = time.process_time()
+            jax.block_until_ready(step(layers, x))
+            return time.process_time() - start
+        recording = Recording(Plan({is_exact}), lambda chunk: None)
+        with open("times", "w") as file:
+            for _ in range(6):
+                with recording.watching(lambda: False):
+                    seconds()  # it compiles each primitive
+                    traced = seconds()
+                print(traced, min(seconds(), seconds()), file=file)
 """
 GOES_ON = """
     def test_it():
@@ -75,6 +107,12 @@ def rows(root: Path) -> Iterator[Row]:
         yield Row(work, "an untraced one", ratio, 5 if is_exact else 2, detail)
     [size], [ops] = suite.numbers("size")
     yield Row("a stored op", "1 KB", size / ops / 1000, 1, f"{size / ops:.0f} bytes")
+    for is_exact in (False, True) if find_spec("jax") else ():
+        (suite := Suite(root, JAX.format(is_exact=is_exact))).ours()
+        ours, plain = suite.numbers("times")
+        work = f"recording a jitted JAX step, with{'' if is_exact else 'out'} exact values"
+        ratio, detail = median(map(truediv, ours, plain)), f"{1000 * median(plain):.0f} ms"
+        yield Row(work, "an untraced one", ratio, 5 if is_exact else 2, detail)
     runs = (Suite(root, MODEL.format(fault=None) + GOES_ON.format(steps=n)) for n in (5000, 500))
     many, few = (each.ours("--gpudet-trace=traces") for each in runs)
     detail = f"{many:.0f} MB, {few:.0f} MB"

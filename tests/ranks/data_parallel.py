@@ -49,6 +49,8 @@ def ddp(rank, world, fault=None, dtype=torch.float32, **options):
         loss = losses(model, batch[rank::world]).mean()
         if fault == "divided twice":
             loss = loss / world  # divided twice
+        if fault == "loss of one rank" and rank == 1:
+            loss = loss * 1.5  # loss of one rank
         loss.backward()
         for each in model.parameters() if fault == "reduced twice" else ():
             dist.all_reduce(each.grad)  # reduced twice
@@ -150,7 +152,7 @@ def zero(rank, world):
 
 SOUND = [ddp, ddp_in_bfloat16, accumulated, by_hand, uneven, fsdp, fsdp_in_bfloat16, zero]
 FAULTS = {
-    ddp: ["divided twice", "reduced twice", "rate", "one rank"],
+    ddp: ["divided twice", "reduced twice", "rate", "one rank", "loss of one rank"],
     accumulated: ["never synced", "count"],
     by_hand: ["summed", "one not reduced", "same data"],
     uneven: ["mean of means"],

@@ -80,7 +80,10 @@ def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | N
             continue
         if graph.exact[node, LENGTH] < limits.CLOSE * side.norm[node]:  # it is zero, and all noise
             continue
-        is_part = any(graph.size[each] > graph.size[node] for each in graph.inputs(node))
+        is_part = any(
+            graph.size[each] > graph.size[node] or graph.site_of(each).role == "write"
+            for each in graph.inputs(node)
+        )
         if is_part and graph.site_of(node).place.phase == "optimizer":
             continue  # it reads one gradient out of a buffer, whose error says nothing of that part
         # Any sum may cancel by chance. A finer run then loses as many digits, but has more.

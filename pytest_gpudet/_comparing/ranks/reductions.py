@@ -48,6 +48,45 @@ def of_match(run: Pieces, node: int, match: Match, user: int = NONE) -> Cause | 
     return found and found._replace(here=run.peers[found.here][0])
 
 
+def of_other_kind(run: Pieces, received: list[int]) -> Cause | None:
+    """Blames a collective that is given partial sums, and gives neither their sum nor the mean."""
+    graph = run.graph
+    for node in received:
+        sent = _sent(run, node)
+        sources = graph.ancestors(sent, lambda each: run.match(each) is not None)
+        given = (run.match(x) for each in sources for x in (each, *graph.inputs(each)))
+        is_reduction = len(run.distinct(sent)) > 1 and len(run.distinct(run.peers[node])) == 1
+        if is_reduction and all(graph.size[each] == graph.size[node] for each in sent):
+            are_terms = all(each.kind != "slices" for each in given if each)
+            if are_terms and not factor_between(run.sums([node]), run.sums(sent)):
+                why = "the ranks send the terms of a sum, and get neither their sum nor their mean"
+                return Cause(run.peers[node][0], NONE, why, is_certain=True)
+    return None
+
+
+def of_one_rank(run: Pieces, nodes: list[int], ranks: int) -> Cause | None:
+    """Blames an op by which only some of the ranks scale an array."""
+    scalings = dict(_factors(run, nodes))
+    for node, factor in scalings.items():
+        if sum(each in scalings for each in run.peers[node]) < ranks:
+            return Cause(node, NONE, f"it scales by {factor:.6g}, and not on every rank", True)
+    return None
+
+
+def is_reduced(run: Pieces, node: int) -> bool:
+    """Tells whether a node, or a copy of it, is one of the terms of a reduction."""
+    graph, copies = run.graph, [node]
+    for each in copies:
+        copies += (x for x in graph.readers[each] if graph.site_of(x).role in ("copy", "view"))
+    readers = [x for each in copies for x in graph.readers[each]]
+    return any(not each.has_copies for each in _reductions(run, readers))
+
+
+def _sent(run: Pieces, node: int) -> list[int]:
+    place = run.graph.site_of(node).place
+    return [each for each in run.graph.inputs(node) if run.graph.site_of(each).place == place]
+
+
 def _misscaled(run: Pieces, node: int, match: Match) -> Cause | None:
     made, factor = _linear_steps(run, node), match.factor
     times = f"so the result is {factor:.6g} times what the other run has"
@@ -115,8 +154,7 @@ def _linear_steps(run: Pieces, node: int) -> list[int]:
 def _reductions(run: Pieces, nodes: list[int]) -> Iterator[_Reduction]:
     graph = run.graph
     for node in (each for each in nodes if graph.site_of(each).role == "received"):
-        place = graph.site_of(node).place
-        sent = [each for each in graph.inputs(node) if graph.site_of(each).place == place]
+        sent = _sent(run, node)
         count, sizes = len({graph.site_of(x).rank for x in sent}), {graph.size[x] for x in sent}
         weight = None
         if sizes == {graph.size[node]}:

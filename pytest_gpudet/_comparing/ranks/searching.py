@@ -4,8 +4,7 @@ The search goes back from the results, through the arrays that the other run has
 first of those is the cause, unless it is given an array that still needs a reduction or a factor.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,14 +12,13 @@ from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.noise import Side
 from pytest_gpudet._comparing.judging.pairing import changed_arguments
 from pytest_gpudet._comparing.ranks import reductions
+from pytest_gpudet._comparing.ranks.cones import Cone
 from pytest_gpudet._comparing.ranks.pieces import Match, Pieces, factor_between, is_equal
 from pytest_gpudet._comparing.ranks.reductions import Cause
 from pytest_gpudet._comparing.results import is_made_after
-from pytest_gpudet._libraries.sketches import LENGTH
-from pytest_gpudet._recording.graph import NOISE
 
-_MOVES = ("copy", "view", "write", "number", "received")
-_LONGEST_FORMULA = 8  # ops that one run may have for one of the other's
+_SOON = 6  # nodes, within which a collective follows an op that prepares its input
+_UNMATCHED = "what the ranks compute does not make up any array of the other run"
 
 
 def cause(a: Side, b: Side, results: Sequence[tuple[int, int]]) -> Cause | None:
@@ -32,7 +30,7 @@ def cause(a: Side, b: Side, results: Sequence[tuple[int, int]]) -> Cause | None:
         return found and found.swapped()
     mine, theirs = Pieces(a), Pieces(b)
     mine.other, theirs.other = theirs, mine
-    here, there = _Cone(mine, [x for x, _ in results]), _Cone(theirs, [y for _, y in results])
+    here, there = Cone(mine, [x for x, _ in results]), Cone(theirs, [y for _, y in results])
     for node, other in sorted(results):
         if not is_made_after(a.graph, node, here.first_wrong) and (
             match := _of_result(mine, node, other)
@@ -63,145 +61,84 @@ def _of_result(run: Pieces, node: int, other: int) -> Match | None:
     return Match("partial" if len(nodes) > 1 else "copy", factor, other) if factor else None
 
 
-class _Cone:
-    """The nodes of one run that lead to the results which differ, and that have no match."""
-
-    def __init__(self, run: Pieces, results: Sequence[int]) -> None:
-        self.run, self.side, self.graph = run, run.side, run.graph
-        self.matches = [run.match(node) for node in range(len(self.graph))]
-        unmatched = (each for each in results if self.matches[each] is None)
-        self.nodes = self.graph.ancestors(unmatched, lambda x: self.matches[x])
-        self._buffers = self._find_buffers()
-        self._harmless = self._find_harmless()
-        follows: set[int] = set()
-        firsts = []
-        for node in sorted(self.nodes):
-            if not follows.isdisjoint(self.graph.inputs(node)):
-                follows.add(node)
-            elif self._is_suspect(node):
-                follows.add(node)
-                firsts.append(node)
-        later = follows.difference(firsts)
-        self.starts = [run.peers[x][0] for x in firsts if later.isdisjoint(run.peers[x])]
-        """The first suspects, which follow no other on any rank."""
-        self.first_wrong = min(self.starts, default=len(self.graph))
-
-    def is_move(self, node: int) -> bool:
-        is_unread = not self.side.norm[node]
-        return self.graph.site_of(node).role in _MOVES or is_unread or node in self._buffers
-
-    def _find_buffers(self) -> set[int]:
-        """Finds the flat buffers that hold several arrays for one collective, scaled or not."""
-        graph, sent, found = self.graph, set[int](), set[int]()
-
-        def passes_on(node: int) -> bool:
-            return graph.site_of(node).role in _MOVES or self.run.scale_of(node) is not None
-
-        for node in sorted(self.nodes, reverse=True):
-            if graph.site_of(node).role == "received" or (node in sent and passes_on(node)):
-                sent.update(graph.inputs(node))
-        for node in sorted(self.nodes):
-            inputs = graph.inputs(node)
-            norm = math.hypot(*graph.exact[inputs, LENGTH])
-            is_packed = len(inputs) > 1 and is_equal(graph.exact[node, LENGTH], norm)
-            is_packed |= graph.site_of(node).role == "write"
-            if (node in sent and is_packed) or (not found.isdisjoint(inputs) and passes_on(node)):
-                found.add(node)
-        return found
-
-    def _is_suspect(self, node: int) -> bool:
-        return not (self.is_move(node) or self.side.is_constant[node] or node in self._harmless)
-
-    def _find_harmless(self) -> set[int]:
-        """Finds the nodes that went only into arrays that match, though backward reads them too."""
-        graph, found = self.graph, set[int]()
-
-        def is_backward(node: int) -> bool:
-            return graph.site_of(node).place.phase == "backward"
-
-        def is_right(node: int) -> bool:
-            is_data = (
-                self.side.unit[node] and self.side.norm[node] and not self.side.is_constant[node]
-            )
-            is_count = graph.size[node] == 1 and graph.site_of(node).output > 0
-            return node in found or bool(self.matches[node] and is_data and not is_count)
-
-        for node in (x for x in reversed(range(len(graph))) if self.matches[x] is None):
-            readers = [x for x in graph.readers[node] if is_backward(x) <= is_backward(node)]
-            if any(map(is_right, readers)) and all(is_right(x) for x in readers if x in self.nodes):
-                found.add(node)
-        return found
-
-    @property
-    def has_noise(self) -> bool:
-        """Whether rounding is left in the first suspect, which may be why it has no match."""
-        graph = self.graph
-        made = graph.ancestors(self.starts[:1], lambda x: self.matches[x])
-        return any(graph.measures[each, NOISE] and self.side.unit[each] for each in made)
-
-    def given(self, node: int) -> Iterator[int]:
-        """Yields the arrays that an op reads, looking through copies as far as a collective."""
-        waiting = [*self.graph.inputs(node)]
-        for each in waiting:
-            is_copy = self.is_move(each) and self.graph.site_of(each).role != "received"
-            if self.matches[each] is None and is_copy and self.graph.inputs(each):
-                waiting += (x for x in self.graph.inputs(each) if x not in waiting)
-            else:
-                yield each
-
-    def formula(self, node: int) -> list[int]:
-        """Returns a node and those that follow it on its rank, on the way to the results."""
-        found, rank = [node], self.graph.site_of(node).rank
-        while sum(not self.is_move(each) for each in found) < _LONGEST_FORMULA:
-            readers = (x for x in self.graph.readers[found[-1]] if x in self.nodes)
-            following = min(
-                (x for x in readers if self.graph.site_of(x).rank == rank), default=NONE
-            )
-            if following == NONE:
-                break
-            found.append(following)
-        return found
-
-    def ops(self, node: int) -> list[object]:
-        return [self.side.op[each] for each in self.formula(node) if not self.is_move(each)]
-
-
-def _at_start(here: _Cone, there: _Cone) -> Cause | None:
-    node = here.starts[0]
-    step = here.graph.step_of(node)
-    others = [x for x in there.starts if there.graph.step_of(x) == step]
+def _at_start(here: Cone, there: Cone) -> Cause | None:
+    graph, run, first = here.graph, here.run, here.graph.site_of(here.starts[0]).place
+    on_its_line = (x for x in here.starts if graph.site_of(x).place.stack == first.stack)
+    node = min(on_its_line, key=lambda each: len(run.peers[each]))  # an op of one rank alone
+    others = [x for x in there.starts if there.graph.step_of(x) == graph.step_of(node)]
     other = next((x for x in others if there.side.op[x] == here.side.op[node]), [*others, NONE][0])
     given = [(x, match) for x in here.given(node) if (match := here.matches[x])]
     given = [each for each in given if not here.side.is_constant[each[0]]]
-    if found := _of_inputs(here, node, given):
+    received = [x for x in here.given(node) if graph.site_of(x).role == "received"]
+    received = [each for each in received if here.matches[each] is None]
+    found = reductions.of_other_kind(run, received) or _of_inputs(here, node, given)
+    if found or (other != NONE and (found := _of_formula(here, node, there, other))):
         return found
-    if other != NONE and (found := _of_formula(here, node, there, other)):
-        return found
-    is_whole = all(x.kind == "copy" and is_equal(x.factor, 1) for _, x in given)
-    is_whole &= all(
-        here.graph.site_of(x).role != "received" or here.matches[x] for x in here.given(node)
-    )
+    is_whole = not received and all(x.kind == "copy" and is_equal(x.factor, 1) for _, x in given)
     is_whole &= here.side.keys[node] not in there.side.first
-    if is_whole and (other == NONE or here.graph.size[node] == there.graph.size[other]):
+    is_alike = _spread(here.side) == _spread(there.side) and _spread(here.side)[0]
+    if (
+        is_whole
+        and is_alike
+        and len(here.sizes(node)) > 1
+        and (found := _of_constant(here, node, is_alike=True))
+    ):
+        return found
+    if is_whole and (is_alike or other == NONE or here.sizes(node) == there.sizes(other)):
         return None  # both runs have these arrays in one piece, as any two runs may
-    if other == NONE or here.ops(node)[1:3] == there.ops(other)[:2]:
-        return Cause(node, NONE, is_certain=other != NONE)
-    if here.ops(node)[:2] == there.ops(other)[1:3]:
+    if other != NONE and here.ops(node)[1:3] == there.ops(other)[:2]:
+        return Cause(node, NONE, is_certain=True)
+    if other != NONE and here.ops(node)[:2] == there.ops(other)[1:3]:
         return Cause(NONE, other, is_certain=True)
-    if here.side.op[node] != there.side.op[other]:
-        return Cause(_wrong_peer(here, node, other), other)
-    for peer in here.run.peers[node]:
+    if other == NONE or here.side.op[node] != there.side.op[other]:
+        return _of_detach(here, node, there) or Cause(node, NONE, _UNMATCHED)
+    for peer in run.peers[node]:
         if changes := changed_arguments(here.side, peer, there.side, other):
             (name, mine), (_, theirs) = changes[0]
             return Cause(peer, other, f"its argument {name} is {mine!r}, and was {theirs!r}", True)
     return _of_same_op(here, _wrong_peer(here, node, other), there, other)
 
 
-def _of_inputs(here: _Cone, node: int, given: Sequence[tuple[int, Match]]) -> Cause | None:
+def _of_constant(here: Cone, node: int, *, is_alike: bool) -> Cause | None:
+    """Blames a mask, positions or a count that an op is given, and that the other run lacks.
+
+    Unless the runs are split alike, its first ops differ for good reason, and the last is named.
+    """
+    graph, side, peers = here.graph, here.side, here.run.peers[node]
+    given = [x for peer in peers for x in graph.inputs(peer) if side.is_constant[x]]
+    if found := reductions.of_one_rank(here.run, sorted(graph.ancestors(given)), len(peers)):
+        return found
+    made = sorted(graph.ancestors(given, lambda each: here.matches[each]))
+    ops = [x for x in made if not (here.matches[x] or here.is_move(x) or side.is_input[x])]
+    if not ops:
+        return None
+    why = f"it gives {graph.site_of(node).place.op} another mask, position or count"
+    return Cause(ops[0] if is_alike else here.run.peers[ops[-1]][0], NONE, why)
+
+
+def _of_detach(here: Cone, node: int, there: Cone) -> Cause | None:
+    """Where backward takes another way, blames a line at which only this run detaches an array."""
+    graph, theirs = here.graph, {x.place.where for x in there.graph.sites if x.role == "detach"}
+    for each in reversed(range(node)) if graph.site_of(node).place.phase == "backward" else ():
+        site = graph.site_of(each)
+        if site.role == "detach" and site.place.where not in theirs:
+            readers = graph.readers[graph.inputs(each)[0]]
+            if any(graph.site_of(x).place.phase == "backward" for x in readers):
+                return Cause(here.run.peers[each][0], NONE)
+    return None
+
+
+def _of_inputs(here: Cone, node: int, given: Sequence[tuple[int, Match]]) -> Cause | None:
     """Blames an input that is right but for a reduction or a factor, if the op needs it whole."""
     run, graph = here.run, here.graph
     for each, match in given:
+        if match.other != NONE and reductions.is_reduced(run.other, match.other):
+            match = match if reductions.is_reduced(run, each) else match._replace(kind="partial")
         if match.kind == "partial" and len(run.peers[node]) >= len(run.peers[each]) > 1:
+            if any(graph.site_of(x).role == "received" for x in here.formula(node)[:_SOON]):
+                return Cause(
+                    node, NONE, "it is applied to each rank's partial sum, before the reduction"
+                )
             return reductions.of_match(run, each, match, user=node)
     factors = [(each, match) for each, match in given if not is_equal(match.factor, 1)]
     if graph.site_of(node).place.phase == "backward":  # which any common factor passes through
@@ -213,7 +150,7 @@ def _of_inputs(here: _Cone, node: int, given: Sequence[tuple[int, Match]]) -> Ca
     return reductions.of_match(run, *factors[0]) if factors else None
 
 
-def _of_formula(here: _Cone, node: int, there: _Cone, other: int) -> Cause | None:
+def _of_formula(here: Cone, node: int, there: Cone, other: int) -> Cause | None:
     """Tries whether a reduction or a factor in a sum of terms would give the other run's array.
 
     That array may have no node for the one term, as when a bias is added within a product.
@@ -233,27 +170,19 @@ def _of_formula(here: _Cone, node: int, there: _Cone, other: int) -> Cause | Non
     return None
 
 
-def _of_same_op(here: _Cone, node: int, there: _Cone, other: int) -> Cause:
+def _of_same_op(here: Cone, node: int, there: Cone, other: int) -> Cause:
     """Explains two calls of one op with the same arguments, on data that matches."""
     side, graph, peers = here.side, here.graph, here.run.peers[node]
-    size = sum(there.graph.size[each] for each in there.run.distinct(there.run.peers[other]))
-    if len(here.run.distinct(peers)) == 1 < len(peers) and graph.size[node] < size:
+    if len(here.sizes(node)) == 1 < len(peers) and graph.size[node] < sum(there.sizes(other)):
         return Cause(node, other, "every rank computes the same part of this array")
-    for each in here.given(node):
-        is_made = side.is_constant[each] and graph.inputs(each) and not side.is_input[each]
-        if is_made and here.matches[each] is None:
-            where = graph.site_of(node).place
-            return Cause(
-                here.run.peers[each][0],
-                NONE,
-                f"it gives {where.op} another mask, position or count",
-            )
+    if found := _of_constant(here, node, is_alike=False):
+        return found
     if side.is_input[node]:
         return Cause(node, other, "its numbers are not those of the other run, in any order")
-    return Cause(node, other, "what the ranks compute does not make up the other run's array")
+    return Cause(node, other, _UNMATCHED)
 
 
-def _wrong_peer(here: _Cone, node: int, other: int) -> int:
+def _wrong_peer(here: Cone, node: int, other: int) -> int:
     """Returns the first rank's node that has none of the rows of the other run's."""
     theirs = here.run.other.graph.rows_of(other)
     peers = (x for x in here.run.peers[node] if not np.isin(here.graph.rows_of(x), theirs).any())

@@ -158,15 +158,13 @@ class Places:
         return _Route(_place(own, below), _place(own, []).stack, bool(recomputing))
 
     def _path(self, modules: list[Any]) -> str | None:
-        if not modules:
-            return None
-        inner, kind = id(modules[0]), type(modules[0]).__name__
-        for root in reversed(modules):
-            if (paths := self._paths.get(root)) is None:
-                paths = self._paths[root] = {id(each): name for name, each in root.named_modules()}
-            if path := paths.get(inner):
-                return f"{path} ({kind})"
-        return kind
+        for inner in modules:  # one that no model holds, such as a wrapper, goes by its caller
+            for root in reversed(modules):
+                if (paths := self._paths.get(root)) is None:
+                    paths = self._paths[root] = {id(x): name for name, x in root.named_modules()}
+                if path := paths.get(id(inner)):
+                    return f"{path} ({type(inner).__name__})"
+        return type(modules[0]).__name__ if modules else None
 
 
 def module_of(frame: FrameType) -> Any:

@@ -1,4 +1,4 @@
-"""Cases that were written after the search was, in other spellings. It was not tuned to them."""
+"""Further set-ups and faults, in other spellings than those of the other modules."""
 
 import torch
 import torch.distributed as dist
@@ -21,11 +21,9 @@ def convolutional(rank, world, fault=None):
         x, y = x.chunk(world)[rank], y.chunk(world)[rank]
         if fault == "local statistics":
             x = x - x.mean()  # local statistics
-        smoothing = 0.1 if fault == "smoothing on the last rank" and rank == world - 1 else 0.0
+        smoothing = 0.1 if fault == "smoothing" and rank == world - 1 else 0.0
         optimizer.zero_grad()
-        F.cross_entropy(
-            net(x), y, label_smoothing=smoothing
-        ).backward()  # smoothing on the last rank
+        F.cross_entropy(net(x), y, label_smoothing=smoothing).backward()  # smoothing
         if world > 1:
             flat = torch.cat([each.grad.flatten() for each in net.parameters()])
             op = dist.ReduceOp.MAX if fault == "maximum" else dist.ReduceOp.SUM
@@ -81,7 +79,7 @@ def masked_tokens(rank, world, fault=None):
 def sharded_vocabulary(rank, world, fault=None):
     """An embedding and a softmax, each split by hand along the vocabulary."""
     torch.manual_seed(0)
-    table, head, tokens = torch.randn(24, 8), torch.randn(24, 8), torch.randint(24, (5, 7))
+    table, head, tokens = torch.randn(24, 8), torch.randn(24, 8), torch.randperm(48).view(6, 8) % 24
     if world == 1:
         return (F.embedding(tokens, table).tanh() @ head.T).softmax(-1) @ table
     size = 24 // world
@@ -122,7 +120,7 @@ def sequence_parallel(rank, world, fault=None):
 
 SOUND = [convolutional, contrastive, masked_tokens, sharded_vocabulary, sequence_parallel]
 FAULTS = {
-    convolutional: ["local statistics", "smoothing on the last rank", "maximum", "wrong size"],
+    convolutional: ["local statistics", "smoothing", "maximum", "wrong size"],
     contrastive: ["no way back", "labels", "scaled up"],
     masked_tokens: ["local count", "decay"],
     sharded_vocabulary: ["off by one", "local softmax", "result not reduced"],

@@ -1,0 +1,119 @@
+"""Find the first ops of a run whose arrays the other run has in no form: whole, or in pieces."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from pytest_gpudet._comparing.judging.index import NONE
+from pytest_gpudet._comparing.ranks.pieces import Pieces, is_equal
+from pytest_gpudet._libraries.sketches import LENGTH
+from pytest_gpudet._recording.graph import NOISE
+
+_MOVES = ("copy", "view", "write", "number", "received")
+_LONGEST_FORMULA = 8  # ops that one run may have for one of the other's
+
+
+class Cone:
+    """The nodes of one run that lead to the results which differ, and that have no match."""
+
+    def __init__(self, run: Pieces, results: Sequence[int]) -> None:
+        self.run, self.side, self.graph = run, run.side, run.graph
+        self.matches = [run.match(node) for node in range(len(self.graph))]
+        unmatched = (each for each in results if self.matches[each] is None)
+        self.nodes = self.graph.ancestors(unmatched, lambda x: self.matches[x])
+        self._buffers = self._find_buffers()
+        self._harmless = self._find_harmless()
+        follows: set[int] = set()
+        firsts = []
+        for node in sorted(self.nodes):
+            if not follows.isdisjoint(self.graph.inputs(node)):
+                follows.add(node)
+            elif self._is_suspect(node):
+                follows.add(node)
+                firsts.append(node)
+        later = follows.difference(firsts)
+        self.starts = [run.peers[x][0] for x in firsts if later.isdisjoint(run.peers[x])]
+        """The first suspects, which follow no other on any rank."""
+        self.first_wrong = min(self.starts, default=len(self.graph))
+
+    def is_move(self, node: int) -> bool:
+        is_unread = not self.side.norm[node]
+        return self.graph.site_of(node).role in _MOVES or is_unread or node in self._buffers
+
+    def _find_buffers(self) -> set[int]:
+        """Finds the flat buffers that hold several arrays for one collective, scaled or not."""
+        graph, sent, found = self.graph, set[int](), set[int]()
+
+        def passes_on(node: int) -> bool:
+            return graph.site_of(node).role in _MOVES or self.run.scale_of(node) is not None
+
+        for node in sorted(self.nodes, reverse=True):
+            if graph.site_of(node).role == "received" or (node in sent and passes_on(node)):
+                sent.update(graph.inputs(node))
+        for node in sorted(self.nodes):
+            inputs = graph.inputs(node)
+            norm = math.hypot(*graph.exact[inputs, LENGTH])
+            is_packed = len(inputs) > 1 and is_equal(graph.exact[node, LENGTH], norm)
+            is_packed |= graph.site_of(node).role == "write"
+            if (node in sent and is_packed) or (not found.isdisjoint(inputs) and passes_on(node)):
+                found.add(node)
+        return found
+
+    def _is_suspect(self, node: int) -> bool:
+        return not (self.is_move(node) or self.side.is_constant[node] or node in self._harmless)
+
+    def _find_harmless(self) -> set[int]:
+        """Finds the nodes that went only into arrays that match, though backward reads them too."""
+        graph, found = self.graph, set[int]()
+
+        def is_backward(node: int) -> bool:
+            return graph.site_of(node).place.phase == "backward"
+
+        def is_right(node: int) -> bool:
+            is_data = (
+                self.side.unit[node] and self.side.norm[node] and not self.side.is_constant[node]
+            )
+            is_count = graph.size[node] == 1 and graph.site_of(node).output > 0
+            return node in found or bool(self.matches[node] and is_data and not is_count)
+
+        for node in (x for x in reversed(range(len(graph))) if self.matches[x] is None):
+            readers = [x for x in graph.readers[node] if is_backward(x) <= is_backward(node)]
+            if any(map(is_right, readers)) and all(is_right(x) for x in readers if x in self.nodes):
+                found.add(node)
+        return found
+
+    @property
+    def has_noise(self) -> bool:
+        """Whether rounding is left in the first suspect, which may be why it has no match."""
+        graph = self.graph
+        made = graph.ancestors(self.starts[:1], lambda x: self.matches[x])
+        return any(graph.measures[each, NOISE] and self.side.unit[each] for each in made)
+
+    def given(self, node: int) -> Iterator[int]:
+        """Yields the arrays that an op reads, looking through copies as far as a collective."""
+        waiting = [*self.graph.inputs(node)]
+        for each in waiting:
+            is_copy = self.is_move(each) and self.graph.site_of(each).role != "received"
+            if self.matches[each] is None and is_copy and self.graph.inputs(each):
+                waiting += (x for x in self.graph.inputs(each) if x not in waiting)
+            else:
+                yield each
+
+    def formula(self, node: int) -> list[int]:
+        """Returns a node and those that follow it on its rank, on the way to the results."""
+        found, rank = [node], self.graph.site_of(node).rank
+        while sum(not self.is_move(each) for each in found) < _LONGEST_FORMULA:
+            readers = (x for x in self.graph.readers[found[-1]] if x in self.nodes)
+            following = min(
+                (x for x in readers if self.graph.site_of(x).rank == rank), default=NONE
+            )
+            if following == NONE:
+                break
+            found.append(following)
+        return found
+
+    def sizes(self, node: int) -> list[int]:
+        """Returns the size of each distinct array that one call gives on the ranks."""
+        return [self.graph.size[each] for each in self.run.distinct(self.run.peers[node])]
+
+    def ops(self, node: int) -> list[object]:
+        return [self.side.op[each] for each in self.formula(node) if not self.is_move(each)]
