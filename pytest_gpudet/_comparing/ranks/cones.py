@@ -31,7 +31,8 @@ class Cone:
                 follows.add(node)
                 firsts.append(node)
         later = follows.difference(firsts)
-        self.starts = [run.peers[x][0] for x in firsts if later.isdisjoint(run.peers[x])]
+        calls = (run.peers[each] for each in firsts if later.isdisjoint(run.peers[each]))
+        self.starts = [next(x for x in peers if self.matches[x] is None) for peers in calls]
         """The first suspects, which follow no other on any rank."""
         self.first_wrong = min(self.starts, default=len(self.graph))
 
@@ -97,6 +98,11 @@ class Cone:
                 waiting += (x for x in self.graph.inputs(each) if x not in waiting)
             else:
                 yield each
+
+    def received(self, node: int) -> list[int]:
+        """Returns the results of collectives that an op reads, and that the other run lacks."""
+        given = (each for each in self.given(node) if self.matches[each] is None)
+        return [each for each in given if self.graph.site_of(each).role == "received"]
 
     def formula(self, node: int) -> list[int]:
         """Returns a node and those that follow it on its rank, on the way to the results."""

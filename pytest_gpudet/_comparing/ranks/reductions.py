@@ -201,4 +201,5 @@ def _of_scalings(run: Pieces, scalings: list[_Scaling], factor: float, times: st
     why = f"it scales by {own:.6g}" + (f", where the other run has {theirs:.6g}" if theirs else "")
     if not theirs and is_equal(own, factor) and is_equal(factor, 1 / len(run.peers[node])):
         why = "a reduction is doubled: it divides by the number of ranks once too often"
-    return Cause(node, NONE, f"{why}, {times}", is_certain=len(lines) == 1)
+    why += "" if theirs and not is_equal(own / theirs, factor) else f", {times}"
+    return Cause(node, NONE, why, is_certain=len(lines) == 1)

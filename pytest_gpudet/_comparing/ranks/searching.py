@@ -31,13 +31,17 @@ def cause(a: Side, b: Side, results: Sequence[tuple[int, int]]) -> Cause | None:
     mine, theirs = Pieces(a), Pieces(b)
     mine.other, theirs.other = theirs, mine
     here, there = Cone(mine, [x for x, _ in results]), Cone(theirs, [y for _, y in results])
-    for node, other in sorted(results):
-        if not is_made_after(a.graph, node, here.first_wrong) and (
-            match := _of_result(mine, node, other)
-        ):
+    early = [x for x in sorted(results) if not is_made_after(a.graph, x[0], here.first_wrong)]
+    for node, other in early:
+        if match := _of_result(mine, node, other):
             return reductions.of_match(mine, node, match)
     if not here.starts or here.has_noise:
         return None
+    if found := reductions.of_other_kind(mine, here.received(here.starts[0])):
+        return found
+    if early and a.graph.site_of(here.starts[0]).place.phase == "optimizer":
+        why = "each piece of the gradient matches, but one is left out of it or is counted twice"
+        return Cause(early[0][0], NONE, why)
     return _at_start(here, there)
 
 
@@ -69,23 +73,19 @@ def _at_start(here: Cone, there: Cone) -> Cause | None:
     other = next((x for x in others if there.side.op[x] == here.side.op[node]), [*others, NONE][0])
     given = [(x, match) for x in here.given(node) if (match := here.matches[x])]
     given = [each for each in given if not here.side.is_constant[each[0]]]
-    received = [x for x in here.given(node) if graph.site_of(x).role == "received"]
-    received = [each for each in received if here.matches[each] is None]
-    found = reductions.of_other_kind(run, received) or _of_inputs(here, node, given)
+    found = _of_inputs(here, node, given)
     if found or (other != NONE and (found := _of_formula(here, node, there, other))):
         return found
-    is_whole = not received and all(x.kind == "copy" and is_equal(x.factor, 1) for _, x in given)
-    is_whole &= here.side.keys[node] not in there.side.first
+    is_whole = all(x.kind == "copy" and is_equal(x.factor, 1) for _, x in given)
+    is_whole &= not here.received(node) and here.side.keys[node] not in there.side.first
     is_alike = _spread(here.side) == _spread(there.side) and _spread(here.side)[0]
-    if (
-        is_whole
-        and is_alike
-        and len(here.sizes(node)) > 1
-        and (found := _of_constant(here, node, is_alike=True))
-    ):
-        return found
+    if is_whole and is_alike and len(here.sizes(node)) > 1:
+        return _of_constant(here, node, is_alike=True)
     if is_whole and (is_alike or other == NONE or here.sizes(node) == there.sizes(other)):
         return None  # both runs have these arrays in one piece, as any two runs may
+    if here.side.is_input[node]:
+        why = "its numbers are not those of the other run, in any order"
+        return Cause(_wrong_peer(here, node, other), NONE, why)
     if other != NONE and here.ops(node)[1:3] == there.ops(other)[:2]:
         return Cause(node, NONE, is_certain=True)
     if other != NONE and here.ops(node)[:2] == there.ops(other)[1:3]:
@@ -147,7 +147,7 @@ def _of_inputs(here: Cone, node: int, given: Sequence[tuple[int, Match]]) -> Cau
             return None
         (_, usual), *_, (last, match) = sorted(gradients)
         factors = [(last, match._replace(factor=match.factor / usual.factor))]
-    return reductions.of_match(run, *factors[0]) if factors else None
+    return next(filter(None, (reductions.of_match(run, *each) for each in factors)), None)
 
 
 def _of_formula(here: Cone, node: int, there: Cone, other: int) -> Cause | None:
@@ -172,18 +172,16 @@ def _of_formula(here: Cone, node: int, there: Cone, other: int) -> Cause | None:
 
 def _of_same_op(here: Cone, node: int, there: Cone, other: int) -> Cause:
     """Explains two calls of one op with the same arguments, on data that matches."""
-    side, graph, peers = here.side, here.graph, here.run.peers[node]
+    graph, peers = here.graph, here.run.peers[node]
     if len(here.sizes(node)) == 1 < len(peers) and graph.size[node] < sum(there.sizes(other)):
         return Cause(node, other, "every rank computes the same part of this array")
     if found := _of_constant(here, node, is_alike=False):
         return found
-    if side.is_input[node]:
-        return Cause(node, other, "its numbers are not those of the other run, in any order")
     return Cause(node, other, _UNMATCHED)
 
 
 def _wrong_peer(here: Cone, node: int, other: int) -> int:
     """Returns the first rank's node that has none of the rows of the other run's."""
-    theirs = here.run.other.graph.rows_of(other)
+    theirs = [] if other == NONE else here.run.other.graph.rows_of(other)
     peers = (x for x in here.run.peers[node] if not np.isin(here.graph.rows_of(x), theirs).any())
     return next(peers, node)
