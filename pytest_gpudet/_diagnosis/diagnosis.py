@@ -1,4 +1,4 @@
-"""What is concluded about a failure, and what the runs alone allow one to conclude."""
+"""The diagnosis of a failure, and the part of it that follows from reruns alone."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ _MOST_REPEATS = 10_000  # in a reproduce command
 
 
 class Recipe(NamedTuple):
-    """What it takes to bring a failure back, beyond the test's own schedule and seed."""
+    """What it takes to reproduce a failure, beyond the test's own schedule and seed."""
 
     repeats: int = 0
     processes: int = 0
@@ -28,10 +28,10 @@ IN_PROCESSES = Recipe(processes=4)  # for a failure that comes only in some proc
 
 
 class Source(NamedTuple):
-    """An op or a line that gives other bits from equal inputs."""
+    """An op or a line that gives different bits from identical inputs."""
 
     place: Place
-    alike: int = 0  # further modules in which the same op and line do
+    alike: int = 0  # further modules in which the same op and line vary
     evidence: tuple[Evidence, ...] = ()
     remedy: tuple[Evidence, ...] = ()  # if there is a better one than the cause's
     library: str = ""  # of the array that first differs
@@ -68,7 +68,7 @@ class Diagnosis:
 
 
 def from_runs(findings: Findings) -> Diagnosis:
-    """Return the diagnosis that takes no experiment."""
+    """Return the diagnosis that needs no experiment."""
     same, others = findings.same_seed, findings.other_seeds
     if findings.varies:
         repeats = 0

@@ -50,7 +50,7 @@ def _with_script(source: Source, folder: Path, reproducer: Reproducer) -> Source
 
 
 def _write(folder: Path, op: str, reproducer: Reproducer) -> Path:
-    """Write the files to a new folder, unless an earlier one has just the same."""
+    """Write the files to a new folder, unless an existing one has the same contents."""
     files = {"reproduce.py": reproducer.script.encode(), "inputs.bin": reproducer.inputs}
     folder.mkdir(parents=True, exist_ok=True)
     for own in (folder / f"{op}-{number}" for number in itertools.count(1)):

@@ -23,7 +23,7 @@ _FOR_RERUNS, _FOR_EXPERIMENTS, _FOR_LOCATING = 0.3, 0.6, 0.85
 
 @dataclass(frozen=True)
 class Inquiry:
-    """What is asked about one failure. The runners keep the time, and raise `Halt` at its end."""
+    """The investigation of one failure. The runners raise `Halt` when its time is up."""
 
     subject: Subject
     reruns: int = 0  # 0 leaves the number to us
@@ -34,10 +34,12 @@ class Inquiry:
     compare_sides: Callable[[Runner, Trial], Parting | None] = lambda run, failure: None
     allow: Callable[[float], object] = lambda share: None  # a share of the budget, in all
     begin_stage: Callable[[str, int | None], object] = lambda name, runs: None
-    can_run: Callable[[], bool] = lambda: True  # False once the device or a wider fixture is broken
+    can_run: Callable[[], bool] = lambda: (
+        True
+    )  # False once the device or a shared fixture is broken
 
     def __call__(self, noise: NoiseFilter, findings: Findings) -> tuple[Findings, Diagnosis]:
-        """Returns the findings with the reruns added, and the diagnosis."""
+        """Return the findings with the reruns added, and the diagnosis."""
         self.allow(_FOR_RERUNS if self.diagnose else 1)
         try:
             if self.last_step is None:
@@ -52,7 +54,8 @@ class Inquiry:
     def _look_into(self, noise: NoiseFilter, findings: Findings) -> tuple[Findings, Diagnosis]:
         if self.diagnose:
             try:
-                noise.examine_all(findings.first)  # no experiment may take a time for the result
+                # So that no experiment mistakes a timing for a result.
+                noise.examine_all(findings.first)
                 findings.last.drop(noise.dropped)
             except Halt as halt:
                 findings = replace(findings, halted=str(halt))
@@ -66,7 +69,7 @@ class Inquiry:
             return findings, self._experiment(noise, findings)
         diagnosis = from_runs(findings)
         if diagnosis.cause == Cause.INCONCLUSIVE and has_ended:
-            return findings, Diagnosis()  # it was not for want of time
+            return findings, Diagnosis()  # the time did not run out
         return findings, diagnosis
 
     def _like_an_earlier(self, noise: NoiseFilter, findings: Findings) -> Diagnosis | None:

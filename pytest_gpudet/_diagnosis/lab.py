@@ -23,7 +23,7 @@ _Option = TypeVar("_Option")
 _Result = TypeVar("_Result")
 _FEW, _SOME, _MANY, _MOST = 12, 60, 1000, 5000  # runs
 _PLAIN = 6  # runs that settle a sample, if all of them differ or all give the expected result
-_EVENTS = 3  # enough to put a floor under a rate
+_EVENTS = 3  # enough for a lower bound on a rate
 
 
 class Subject(NamedTuple):
@@ -35,7 +35,7 @@ class Subject(NamedTuple):
     budget: float
     modules: Sequence[str] = ()  # the other test modules that this process imported
     base_seed_consumers: Sequence[str] = ()  # what drew numbers for the test from the base seed
-    fixtures: Mapping[str, object] = {}  # the values of its wider fixtures
+    fixtures: Mapping[str, object] = {}  # the values of its shared fixtures
     has_ops: bool = False  # a library is loaded that shows us its ops
     crash: str = ""  # the line at which it raised, and the message
     is_plain_bug: bool = False  # the two sides of its check differ by what their code does
@@ -54,7 +54,7 @@ class Conclusion(NamedTuple):
     locate: Callable[[], Sequence[Source]] = list  # takes further runs, if the budget allows
     recipe: Recipe | None = None
     earlier_test: str | None = None
-    steady: Conditions | None = None  # under which it does not show
+    steady: Conditions | None = None  # the conditions under which it does not show
     probe: Probe | None = None
 
 
@@ -73,12 +73,12 @@ class Sample:
 
     @property
     def events(self) -> int:
-        """Return the fewest odd runs that explain it. One makes two changes, and one new result."""
+        """Return the fewest deviating runs that explain it. Each makes two changes."""
         return max(math.ceil(self.changes / 2), self.results - 1)
 
     @property
     def always_varies(self) -> bool:
-        """Whether each of several runs gave a result of its own."""
+        """Whether each of several runs gave a different result."""
         return self.results == self.runs >= _PLAIN
 
     @property
@@ -111,7 +111,7 @@ class Lab:
     def __init__(self, run: Runner, fresh: FreshRunner, subject: Subject, findings: Findings):
         self._run, self.subject, self.findings = run, subject, findings
         self.now = time.time()  # at which its simulated clocks start
-        self.hidden_by: set[str] = set()  # what has run ops out of our sight
+        self.hidden_by: set[str] = set()  # what has run ops that we could not see
         self.varies = findings.varies  # two runs at one seed have differed
         self.halted: str | None = None  # why some experiment could not be made
         self.remarks: list[Evidence] = []  # from the experiments that showed no cause
@@ -150,7 +150,7 @@ class Lab:
             self.halted = self.halted or str(halt)
 
     def afford(self, runs: int, least: int = 6) -> int:
-        """Cut down a number of runs for a slow test, so that no step takes much of the budget."""
+        """Reduce a number of runs for a slow test, so that no step uses much of the budget."""
         return max(least, min(runs, int(self.subject.budget / 20 / self.findings.seconds)))
 
     def sample(
@@ -177,7 +177,7 @@ class Lab:
 
     @once
     def control(self) -> Sample:
-        """In this process with nothing changed: as the failing run was, or else the first."""
+        """Run in this process with nothing changed from the failing run, or else the first."""
         findings, same = self.findings, self.findings.same_seed
         rare = findings.last.process is None and same is not None and same.failures < same.runs / 4
         samples, expected = [], self._expected_results()
@@ -237,25 +237,25 @@ class Lab:
         return self.control().first.conditions
 
     def simulated_clock(self) -> Conditions:
-        """For a whole fresh process. It may go to false dates only if the test's own runs do."""
+        """Return a whole process's clock. It shifts dates only if the test's own runs do."""
         shift = None if self.findings.first.conditions.clock_shift is None else 0.0
         return Conditions(0, clock_shift=shift, clock_start=self.now)
 
     def runs_to_trust(self) -> int:
-        """Return how many steady runs it takes to call the control's variation cured."""
+        """Return how many equal runs it takes to call the control's variation cured."""
         if (control := self.control()).always_varies:  # at each of its chances to change
             return runs_to_see(control.events, control.runs - 1) + 1
         return min(max(runs_to_see(control.events, control.runs), _FEW), _MOST)
 
     def runs_to_show(self) -> int:
-        """Runs in a fresh process that will show the failure again, if it is there."""
+        """Return the runs that a fresh process needs to show the failure again."""
         control = self.control()
         typical = math.ceil(7 * control.runs / control.events) if control.events else _FEW
         typical = _PLAIN if control.always_varies else typical
         return max(self.afford(min(typical, _MOST)), self.findings.runs + 2)
 
     def view(self, trials: Sequence[Trial]) -> object:
-        """What an experiment must change. A test that only ever raised must come to pass."""
+        """Return what an experiment must change. A test that always raised must start to pass."""
         if self.varies:
             return results(trials)
         return [trial.error is None for trial in trials]
@@ -281,7 +281,7 @@ class Lab:
             self.known.pop(inspect.unwrap(method), None)
 
     def fresh(self, process: Process, runs: Sequence[Conditions]) -> list[Trial]:
-        """Make runs in one fresh process. Once one could not be had, none is tried again."""
+        """Make runs in one fresh process. After one fails to start, no more are tried."""
         if self._no_fresh is not None:
             raise self._no_fresh
         try:
@@ -328,21 +328,21 @@ def varies(trials: Sequence[Trial]) -> bool:
 
 
 def processes_to_trust(seen: Sequence[Trial]) -> int:
-    """Return how many processes each choice needs for chance to mislead under once in 300."""
+    """Return the processes per option that make a chance result rarer than 1 in 300."""
     return 3 if len(set(results(seen))) > 2 else 6
 
 
 def follows(
     observe: Callable[[_Option], object], options: Sequence[_Option], times: int
 ) -> tuple[_Option, _Option] | None:
-    """Return two options that give different results, each the same one `times` over."""
+    """Return two options that give different results, each repeated `times` times."""
     first, expected = options[0], observe(options[0])
     for other in options[1:]:
         if (seen := observe(other)) != expected:
             break
     else:
         return None
-    # In Thue-Morse order, which no state that merely alternates or cycles can keep step with.
+    # Use Thue-Morse order, which no alternating or cycling state can match.
     for turn in range(2, 2 * times):
         option, result = (other, seen) if turn.bit_count() % 2 else (first, expected)
         if observe(option) != result:

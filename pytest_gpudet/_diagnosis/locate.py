@@ -36,7 +36,7 @@ def filled(conditions: Conditions) -> Conditions:
 
 
 def traced(conditions: Conditions, now: float | None = None) -> Conditions:
-    """Add tracing to the conditions, and pin all that could make two traces differ to no effect."""
+    """Add tracing to the conditions, and pin whatever could make two traces differ harmlessly."""
     entropy = 0 if conditions.entropy is None else conditions.entropy
     start = None if conditions.clock_shift else conditions.clock_start or now or time.time()
     malloc = UNFILLED if conditions.host_fill is None else conditions.malloc_fill  # it is slow
@@ -57,7 +57,7 @@ def compared(a: Trial, b: Trial) -> Divergence | None:
 
 
 def sources(lab: Lab, comparison: Divergence | None) -> list[Source]:
-    """Return where two traced runs part. If that cannot be seen, the lab gets a remark on why."""
+    """Return where two traced runs diverge. If that cannot be seen, add a remark to the lab."""
     partings = comparison.suspects() if comparison else []
     if comparison and not partings and (unpaired := comparison.unpaired()):
         lab.remarks.append(Fact.UNPAIRED(steps=len(unpaired)))
@@ -142,9 +142,9 @@ def readers(
     run: Callable[[int, frozenset[str]], list[Trial]],
     tries: int,
 ) -> list[Source]:
-    """Find the lines whose reading of entropy, a clock or a listing reaches the result.
+    """Find the lines whose reading of entropy, a clock or a listing affects the result.
 
-    `run(attempt, odd)` gives the lines in `odd` another reading than they have otherwise.
+    `run(attempt, odd)` gives the lines in `odd` a different reading from their usual one.
     """
     for attempt in range(tries if len(places) > 1 else 0):
         usual = lab.view(run(attempt, frozenset()))
@@ -173,7 +173,7 @@ def readers_here(lab: Lab, pinned: Conditions, kind: str) -> list[Source]:
 
 
 def allocations(lab: Lab, usual: Conditions, other: Conditions) -> list[Source]:
-    """Find the lines whose new memory is read unwritten, by giving only theirs another byte."""
+    """Find the lines whose new memory is read uninitialized, by changing only their fill byte."""
     by_site = usual.using(perturbed_fill=other.host_fill)
     first = lab.run(by_site.using(describe_sites=True))
     places, expected = first.sites.get("memory", {}), lab.view([first])

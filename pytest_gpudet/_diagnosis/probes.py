@@ -33,7 +33,7 @@ def _base(lab: Lab) -> Conditions:
 
 @dataclass(frozen=True)
 class Reading:
-    """Pinned, the test is steady. It moves with the suspect lines' readings, and with no others."""
+    """Probe: the test repeats when pinned, and changes only with the suspect lines' readings."""
 
     kind: str
 
@@ -59,7 +59,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Replay:
-    """Ops vary on replay, and with those frozen the test is steady."""
+    """Probe: ops vary on replay, and the test repeats with those frozen."""
 
     def __call__(self, lab: Lab, suspects: Collection[object]) -> list[Source] | None:
         if not (lab.varies and lab.subject.has_ops):
@@ -75,9 +75,9 @@ class Replay:
 
 @dataclass(frozen=True)
 class Parting:
-    """Two traced runs, with entropy, the clock and new memory pinned, part at the suspect line."""
+    """Probe: two traced runs, with all else pinned, diverge at the suspect line."""
 
-    changes: tuple[Change, Change] = ((), ())  # if these differ, each must be steady
+    changes: tuple[Change, Change] = ((), ())  # if these differ, the test must repeat under each
     others: frozenset[object] = frozenset()  # the diagnosed test's `other_suspects`
     exactly: bool = False  # those were never cleared, so a test with fewer may have a plainer cause
 
@@ -110,7 +110,7 @@ def other_suspects(lab: Lab) -> frozenset[object]:
 
 @dataclass(frozen=True)
 class Hashing:
-    """Two fresh processes, each steady, part at the suspect line when their hash seeds differ."""
+    """Probe: two fresh processes with different hash seeds diverge at the suspect line."""
 
     seeds: tuple[int, int]
 
@@ -126,7 +126,7 @@ class Hashing:
 
 @dataclass(frozen=True)
 class After:
-    """In fresh processes it raises after these tests, and passes alone."""
+    """Probe: in fresh processes, it raises after these tests and passes alone."""
 
     before: tuple[str, ...]
 
@@ -139,7 +139,7 @@ class After:
 
 @dataclass(frozen=True)
 class Always:
-    """It raises the same error from the same line, at other seeds and in a fresh process too."""
+    """Probe: it raises the same error from the same line, at other seeds and in a fresh process."""
 
     crash: str
 

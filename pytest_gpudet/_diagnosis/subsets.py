@@ -18,7 +18,7 @@ def each_alone(items: Sequence[_Item], shows: Callable[[Sequence[_Item]], bool])
 
 
 def smallest(items: Numbers, shows: Callable[[Numbers], bool]) -> Numbers:
-    """Return a subset that still shows the fault, and has no item to spare."""
+    """Return a minimal subset that still shows the fault."""
     # Mostly one is enough. If it is not in the later half, the earlier needs no try.
     suspects = items
     while half := len(suspects) // 2:

@@ -1,9 +1,9 @@
 """The experiments, in the order in which they are made. A new cause is a new row.
 
-Direct evidence comes first: two hash seeds that disagree, an op that varies on replay, or a stall
-that changes the result. Then earlier tests, because what they leave behind can pass for any other
-cause. Then the cheap experiments, in this process; then those that need fresh processes; then what
-is left.
+Direct evidence comes first: two hash seeds that disagree, an op that varies on replay, or a stream
+delay that changes the result. Earlier tests come next, because their side effects can look like any
+other cause. Then come the cheap experiments in this process, those that need fresh processes, and
+the rest.
 """
 
 from collections.abc import Sequence

@@ -20,7 +20,7 @@ _RUNS = 6
 
 
 def emulated_ops(lab: Lab) -> Conclusion | None:
-    """Blame emulated ops, if the test is steady and passes in the CPU's own order."""
+    """Blame emulated ops, if the test repeats and passes without the emulation."""
     shaken = lab.findings.last.conditions
     if shaken.atomics is None or not lab.subject.has_ops:
         return None
@@ -51,7 +51,7 @@ def emulated_ops(lab: Lab) -> Conclusion | None:
 
 
 def _reaching(lab: Lab, shaken: Conditions, every: Sequence[VaryingOp]) -> list[VaryingOp]:
-    """Return the ops whose order, with all others frozen, makes the test raise or differ."""
+    """Return the ops whose order makes the test raise or differ, with all others frozen."""
     keys, most = list(dict.fromkeys(each.place.key for each in every)), lab.afford(4 * _RUNS)
 
     def shows(reordered: Sequence[object], runs: int = most) -> bool:

@@ -19,9 +19,9 @@ _BASE_SEEDS = 6
 
 
 def begin_imports(lab: Lab) -> None:
-    """Have the parent of the fresh processes import beside the experiments in this one.
+    """Start the imports of the fresh processes' parent, beside the experiments in this process.
 
-    That is not done for a fault that comes by chance, since its rate may move with the load.
+    That is not done for an intermittent fault, since its rate may change with the load.
     """
     if not lab.control().is_by_chance:
         lab.expect([lab.process()])
@@ -114,7 +114,7 @@ class ReadOnce:
 
 
 def process_dependent(lab: Lab) -> Conclusion | None:
-    """Test whether the result is steady within a process, and differs between two like ones."""
+    """Test whether the result repeats within a process, but differs between two identical ones."""
     if lab.control().changes or any(map(varies, lab.fresh_controls())):
         return None
 

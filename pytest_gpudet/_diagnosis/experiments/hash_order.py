@@ -1,7 +1,7 @@
-"""Test whether the result follows PYTHONHASHSEED.
+"""Test whether the result depends on PYTHONHASHSEED.
 
-Each process here has an interpreter of its own. Forks of one parent share its addresses as well as
-its hash seed, so their agreement would not tell the two apart.
+Each process here has its own interpreter. Forks of one parent share its addresses as well as its
+hash seed, so their agreement would not distinguish the two.
 """
 
 import functools
@@ -35,7 +35,7 @@ def if_likely(lab: Lab) -> Conclusion | None:
 
 
 def by_search(lab: Lab) -> Conclusion | None:
-    """Look for a hash seed that gives another result than the control's."""
+    """Look for a hash seed whose result differs from the control's."""
     findings = lab.findings
     if lab.control().changes or lab.processes_differ or (lab.varies and not findings.last.process):
         return None
@@ -89,7 +89,7 @@ def _confirm(lab: Lab, a: Trial, b: Trial) -> Conclusion | None:
         return locate.between(lab, lambda which, change: at(pair[which], change(conditions)))
 
     is_confirmed = agree(processes[:2], locate.traced(conditions, lab.now))
-    # Where the trace shows a set in two orders, the cause has been seen, and chance is no rival.
+    # If the trace shows a set in two orders, that is direct evidence, and chance is ruled out.
     is_seen = is_confirmed and any(x.fact in _OF_SETS for y in sources()[:1] for x in y.evidence)
     is_confirmed = is_seen or (is_confirmed and agree(processes[2:]))
     lab.expect([])

@@ -18,7 +18,7 @@ Change = dict[str, Any]
 
 @dataclass(frozen=True)
 class Follows:
-    """The result is steady under each option, and differs between two."""
+    """An experiment in which the result repeats under each option, but differs between two."""
 
     cause: Cause
     what: str
@@ -57,7 +57,7 @@ class Follows:
 
         recipe = Recipe(repeats=len(options), shake=(self.shake,)) if self.shake else Recipe()
         if self.shake == "clock" and control.always_varies:
-            recipe = Recipe(repeats=len(options))  # every run differs without any false date
+            recipe = Recipe(repeats=len(options))  # every run differs without any date shift
         evidence = [Fact.FOLLOWS(what=self.what, times=times)]
         probe = probes.Reading(self.reads) if self.reads else probes.Parting((one, other))
         return Conclusion(self.cause, evidence, sources, recipe, steady=pair[0], probe=probe)
@@ -65,7 +65,7 @@ class Follows:
 
 @dataclass(frozen=True)
 class Cures:
-    """The result varies, and stops varying under one change."""
+    """An experiment in which the result varies, and stops varying under one change."""
 
     cause: Cause | None  # None: a race, or an unordered sum, by the size of the difference
     what: str
@@ -101,7 +101,7 @@ def cured_runs(lab: Lab, changed: Conditions, unchanged: Conditions) -> int | No
     raised_before = any(each and each.error for each in (control.first, control.other))
     if cured.changes or (cured.first.error and not raised_before):
         return None
-    # The control again: a state may have settled meanwhile, and a race's rate moves with load.
+    # Repeat the control, since a state may have settled, and a race's rate changes with load.
     return cured.runs if lab.sample(unchanged, 2 * lab.runs_to_trust()).changes else None
 
 
@@ -116,7 +116,7 @@ def _by_size_and_chance(lab: Lab, evidence: Sequence[Evidence]) -> Conclusion:
 
 
 def comes_with_contention(lab: Lab) -> Conclusion | None:
-    """Test whether the result is steady on a quiet device, and varies beside other work."""
+    """Test whether the result repeats on an idle device, and varies beside other work."""
     if lab.control().changes or lab.base().contention:
         return None
     if lab.control().first.error and not lab.varies:  # it fails without any

@@ -1,4 +1,4 @@
-"""Ops that give other bits from equal inputs. That is direct evidence, and takes one run."""
+"""Find ops that give different bits from identical inputs, which takes only one run."""
 
 import re
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def freezing(lab: Lab, ops: Sequence[VaryingOp]) -> Conditions:
 
 @once
 def _varying(lab: Lab) -> tuple[list[VaryingOp], Sample | None]:
-    """Returns the ops that vary on replay, and the runs in which those were frozen."""
+    """Return the ops that vary on replay, and the runs in which those were frozen."""
     ops: dict[object, VaryingOp] = {}
     sample = None
     if lab.subject.has_ops and lab.varies and lab.control().changes:
@@ -46,7 +46,7 @@ def _varying(lab: Lab) -> tuple[list[VaryingOp], Sample | None]:
 
 
 def plain_ops(lab: Lab) -> Conclusion | None:
-    """Concludes as `any_ops` does, if no other cause could lie behind those ops."""
+    """Conclude as `any_ops` does, if no other cause could be behind those ops."""
 
     def is_plain(op: VaryingOp) -> bool:
         name = op.place.op or ""
@@ -61,7 +61,7 @@ def plain_ops(lab: Lab) -> Conclusion | None:
 
 
 def any_ops(lab: Lab) -> Conclusion | None:
-    """Blames the ops that vary on replay, if the test is steady with those frozen."""
+    """Blame the ops that vary on replay, if the test repeats with those frozen."""
     ops, sample = _varying(lab)
     if sample is None or sample.changes:
         return None
@@ -79,7 +79,7 @@ def cause_of(ops: Sequence[VaryingOp]) -> Cause:
 
 
 def _reaching(lab: Lab, ops: list[VaryingOp]) -> list[VaryingOp]:
-    """Drops the ops whose variation never gets as far as the result."""
+    """Drop the ops whose variation does not affect the result."""
     keys = list(dict.fromkeys(each.place.key for each in ops))
     if not 1 < len(keys) <= _MOST_CHECKED:
         return ops
@@ -114,7 +114,7 @@ def sources(
 
 @dataclass(frozen=True)
 class OpsAndMore:
-    """Looks for a second cause, where some ops vary and so does the test with those frozen."""
+    """Looks for a second cause, if the test still varies with its varying ops frozen."""
 
     rows: Sequence[Experiment]  # to look for that one with
 
@@ -143,7 +143,7 @@ class OpsAndMore:
 
 
 def _by_trace(lab: Lab) -> Conclusion | None:
-    """Concludes what a trace can tell, since frozen ops do not carry over to a fresh process."""
+    """Conclude from a trace, since frozen ops do not carry over to a fresh process."""
     if not (found := locate.by_chance(lab)):
         return None
     cause = Cause.HIDDEN_STATE if re.search(_DRAWS, found[0].place.op or "") else None

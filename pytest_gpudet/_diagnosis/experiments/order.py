@@ -38,7 +38,7 @@ def order_dependent(lab: Lab) -> Conclusion | None:
         return None
     groups = everything[len(modules) :], everything[: len(modules)], everything
     if (suspects := next(filter(remembered, groups), None)) is None:
-        # A polluter may act on the import of a library, which a fork has behind it.
+        # A polluting test may depend on importing a library, which a fork has already done.
         started = lab.process(before=history, parent=None)
         if not (lab.forks and is_as_here(lab.fresh(started, runs))):
             return None
@@ -63,7 +63,7 @@ def order_dependent(lab: Lab) -> Conclusion | None:
 
 
 def only_here(lab: Lab) -> Conclusion | None:
-    """Test whether a steady failure shows only in this process, and so is not `always-fails`."""
+    """Test whether a consistent failure shows only in this process, unlike `always-fails`."""
     if lab.varies or any(each.error for trials in lab.fresh_controls() for each in trials):
         return None
     return Conclusion(Cause.NONDETERMINISTIC, [Fact.ONLY_HERE()])

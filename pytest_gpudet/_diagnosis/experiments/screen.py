@@ -18,7 +18,7 @@ _ENV = {**NO_SMALL_BLOCK_CACHE, **WORKSPACE, **BLOCKING}  # all that the rows ch
 
 
 class Screened:
-    """Rows that are tried only if all of their changes, made at once, change something."""
+    """Experiments that run only if all of their changes together affect the result."""
 
     def __init__(self, *rows: Experiment, then: Sequence[Experiment]) -> None:
         """`then` follow those, unless the test fails alike in every process."""
@@ -59,7 +59,7 @@ def _shows_in_forks(lab: Lab) -> bool:
 
 @once
 def passing_elsewhere(lab: Lab) -> Trial | None:
-    """Return a run in some other process that passes, of a test that always fails in this one."""
+    """For a test that always fails in this process, return a passing run from another."""
     here, findings = lab.control().first, lab.findings
 
     def passing(trials: list[Trial]) -> Trial | None:

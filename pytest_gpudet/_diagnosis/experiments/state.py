@@ -1,4 +1,4 @@
-"""State that outlives a run: a generator, a cache, a wider fixture's value."""
+"""State that outlives a run: a generator, a cache, a shared fixture's value."""
 
 from pytest_gpudet._diagnosis import locate, probes
 from pytest_gpudet._diagnosis.causes import Cause
@@ -8,7 +8,7 @@ from pytest_gpudet._diagnosis.lab import Conclusion, Lab, results, varies
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._tracing.state import state_of
 
-_TELLING = 4  # results, all different, that no chance would give twice
+_TELLING = 4  # distinct results, enough to rule out a match by chance
 
 
 def long_sequence(lab: Lab) -> Conclusion | None:
@@ -32,7 +32,7 @@ def long_sequence(lab: Lab) -> Conclusion | None:
 
 
 def same_sequence(lab: Lab) -> Conclusion | None:
-    """Runs differ within a process, and yet each process gives the same runs."""
+    """Test whether runs differ within a process, but each process gives the same sequence."""
     a, b = lab.fresh_controls()
     if not (varies(a) and varies(b)) or results(a[1:]) != results(b[1:]):
         return None
@@ -57,7 +57,7 @@ def _hidden_state(lab: Lab, sequence: list[Trial], fact: Fact) -> Conclusion:
 
 
 def changed_fixtures(lab: Lab) -> list[str]:
-    """Return the wider fixtures whose values one more run changes."""
+    """Return the shared fixtures whose values one more run changes."""
     if not (shared := lab.subject.fixtures):
         return []
     before = {name: state_of(value) for name, value in shared.items()}

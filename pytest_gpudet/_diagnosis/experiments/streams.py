@@ -1,4 +1,4 @@
-"""Hold streams back, so that a missing wait shows in every run, and find the line that lacks it."""
+"""Delay streams so that a missing wait shows in every run, and find the line that lacks it."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _MOST_TURNS = 2**20
 
 
 def if_likely(lab: Lab) -> Conclusion | None:
-    """Holds streams back, unless the test is steady: its race would not be why it failed."""
+    """Delay streams, unless the test repeats, in which case a race is not why it failed."""
     if not _uses_gpu(lab):
         return None
     return held_back(lab) if lab.findings.last.conditions.stall or lab.control().changes else None
@@ -54,7 +54,7 @@ def _try(lab: Lab, late: Conditions) -> Conclusion | None:
     def is_sound(conditions: Conditions) -> bool:
         return lab.run(conditions, trial).result == trial.result
 
-    # A stall also changes which memory can be filled, so the fill must play no part.
+    # A delay also changes which memory can be filled, so check that the fill plays no part.
     refilled = sound._replace(gpu_fill=_FILLS[late.gpu_fill == _FILLS[0]])
     for turn in range(2, 2 * _TIMES):
         is_late = turn.bit_count() % 2 == 0
@@ -74,7 +74,7 @@ def _reads_clock(lab: Lab, conditions: Conditions) -> bool:
 
 
 def _sources(lab: Lab, late: Conditions, is_sound: Callable[[Conditions], bool]) -> list[Source]:
-    """Finds the line that does the harm: the last from which guarding the rest cures the test."""
+    """Find the faulty line: the last one from which guarding the rest cures the test."""
     frees = is_sound(late.using(keep_from=0))
 
     def guarded(turn: int) -> Conditions:
