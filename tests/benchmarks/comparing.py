@@ -134,11 +134,11 @@ def _compare(root: Path, count: int) -> float:
     from pytest_gpudet._comparing.stored import compare_files
 
     files = [_stored(root / f"{count}-{noise}.trace", count, noise) for noise in (0, 1e-7)]
-    start = time.perf_counter()
+    start = time.process_time()
     found = compare_files(files[:1], files[1:])
     if found is None or found.verdict != "rounding":
         raise RuntimeError("the long runs were misjudged")
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def _stored(path: Path, count: int, noise: float) -> Path:
