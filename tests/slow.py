@@ -45,6 +45,7 @@ _SLOW = (
     "harness/test_second_interpreter.py",
     "libraries/test_failures.py",
     "ranks/test_torchrun.py",
+    "ranks/test_traces.py",
     "ranks/test_training.py",
     "ranks/test_within.py",
     "report/test_known.py::test_known_offenders_are_green",

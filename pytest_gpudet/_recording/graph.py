@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pytest_gpudet._libraries.nodes import INEXACT, Argument, Site, Update
+from pytest_gpudet._libraries.nodes import INEXACT, Argument, Edge, Site, Update
 from pytest_gpudet._libraries.sketches import COLUMNS, LENGTH
 
 NO_DIGEST = 0  # of a node whose elements could not be read
@@ -104,6 +104,9 @@ class Graph:
     def views_of(self, node: int) -> list[int]:
         return self.views[self.starts[node] : self.starts[node + 1]]
 
+    def edges_of(self, node: int) -> list[Edge]:
+        return list(zip(self.inputs(node), self.views_of(node), strict=True))
+
     def rows_of(self, node: int) -> Any:
         return self.rows[self.row_starts[node] : self.row_starts[node + 1]]
 
@@ -196,22 +199,28 @@ class Graph:
             for x in self.updates
             if any(node in wanted for name, node in x.after.items() if node != x.before.get(name))
         ]
-        rows = [self.rows_of(n) for n in kept]
+        edges = [[(before[x], view) for x, view in self.edges_of(n)] for n in kept]
         return replace(
-            self,
-            site=[self.site[n] for n in kept],
-            detail=[self.detail[n] for n in kept],
-            digest=[self.digest[n] for n in kept],
-            sketch=self.sketch[kept],
-            exact=self.exact[kept],
-            measures=self.measures[kept],
-            starts=[0, *accumulate(self.starts[n + 1] - self.starts[n] for n in kept)],
-            edges=[before[each] for n in kept for each in self.inputs(n)],
-            views=[each for n in kept for each in self.views_of(n)],
-            row_starts=[0, *accumulate(map(len, rows))],
-            rows=np.concatenate([self.rows[:0], *rows]),
+            self.rebuilt(kept, edges, [self.rows_of(n) for n in kept]),
             updates=updates,
             outputs=[x if x.node is None else x._replace(node=before[x.node]) for x in outputs],
+        )
+
+    def rebuilt(self, nodes: list[int], edges: list[list[Edge]], rows: list[Any]) -> "Graph":
+        """Returns a graph of some nodes in a new order, each with the given edges and rows."""
+        return replace(
+            self,
+            site=[self.site[n] for n in nodes],
+            detail=[self.detail[n] for n in nodes],
+            digest=[self.digest[n] for n in nodes],
+            sketch=self.sketch[nodes],
+            exact=self.exact[nodes],
+            measures=self.measures[nodes],
+            starts=[0, *accumulate(map(len, edges))],
+            edges=[node for each in edges for node, _ in each],
+            views=[view for each in edges for _, view in each],
+            row_starts=[0, *accumulate(map(len, rows))],
+            rows=np.concatenate([self.rows[:0], *rows]),
         )
 
 

@@ -61,9 +61,7 @@ class _Join:
         self._merge_shards()
 
     def _edges_of(self, node: int) -> list[Edge]:
-        if node in self._edges:
-            return self._edges[node]
-        return list(zip(self._all.inputs(node), self._all.views_of(node), strict=True))
+        return self._edges[node] if node in self._edges else self._all.edges_of(node)
 
     def _having(self, role: str) -> list[int]:
         has_role = np.array([site.role == role for site in self._all.sites], bool)
@@ -146,24 +144,9 @@ class _Join:
         new = places.tolist()
         edges = [[(new[x], view) for x, view in self._edges_of(n) if new[x] >= 0] for n in order]
         rows = [graph.rows[:0] if n in self._whole else graph.rows_of(n) for n in order]
-        graph = replace(
-            graph,
-            sites=[
-                x._replace(role="view") if x.role in ("sent", "shard") else x for x in graph.sites
-            ],
-            details=list(map(_without_keys, graph.details)),
-            site=[graph.site[n] for n in order],
-            detail=[graph.detail[n] for n in order],
-            digest=[graph.digest[n] for n in order],
-            sketch=graph.sketch[order],
-            exact=graph.exact[order],
-            measures=graph.measures[order],
-            starts=[0, *accumulate(map(len, edges))],
-            edges=[node for each in edges for node, _ in each],
-            views=[view for each in edges for _, view in each],
-            row_starts=[0, *accumulate(map(len, rows))],
-            rows=np.concatenate([graph.rows[:0], *rows]),
-        )
+        sites = [x._replace(role="view") if x.role in ("sent", "shard") else x for x in graph.sites]
+        details = list(map(_without_keys, graph.details))
+        graph = replace(graph.rebuilt(order, edges, rows), sites=sites, details=details)
         found = Joined(graph, [], [], [])
         for first, own in zip(self._firsts, self._graphs, strict=False):
             found.numbers.append(numbers := new[first : first + len(own)])

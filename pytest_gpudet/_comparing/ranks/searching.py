@@ -19,6 +19,7 @@ from pytest_gpudet._comparing.results import is_made_after
 
 _SOON = 6  # nodes, within which a collective follows an op that prepares its input
 _UNMATCHED = "what the ranks compute does not make up any array of the other run"
+_TOO_EARLY = "it is applied to each rank's partial sum, before the reduction"
 
 
 def cause(a: Side, b: Side, results: Sequence[tuple[int, int]]) -> Cause | None:
@@ -30,6 +31,9 @@ def cause(a: Side, b: Side, results: Sequence[tuple[int, int]]) -> Cause | None:
         return found and found.swapped()
     mine, theirs = Pieces(a), Pieces(b)
     mine.other, theirs.other = theirs, mine
+    copies = [(mine.distinct(mine.peers[x]), theirs.distinct(theirs.peers[y])) for x, y in results]
+    if not _spread(a)[0] and all(len(x) == len(y) == 1 for x, y in copies):
+        return None  # each rank does the same on its own
     here, there = Cone(mine, [x for x, _ in results]), Cone(theirs, [y for _, y in results])
     early = [x for x in sorted(results) if not is_made_after(a.graph, x[0], here.first_wrong)]
     for node, other in early:
@@ -136,9 +140,7 @@ def _of_inputs(here: Cone, node: int, given: Sequence[tuple[int, Match]]) -> Cau
             match = match if reductions.is_reduced(run, each) else match._replace(kind="partial")
         if match.kind == "partial" and len(run.peers[node]) >= len(run.peers[each]) > 1:
             if any(graph.site_of(x).role == "received" for x in here.formula(node)[:_SOON]):
-                return Cause(
-                    node, NONE, "it is applied to each rank's partial sum, before the reduction"
-                )
+                return Cause(node, NONE, _TOO_EARLY)
             return reductions.of_match(run, each, match, user=node)
     factors = [(each, match) for each, match in given if not is_equal(match.factor, 1)]
     if graph.site_of(node).place.phase == "backward":  # which any common factor passes through

@@ -6,8 +6,6 @@ not join in time compares its own calls.
 
 import os
 import sys
-import weakref
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,9 +19,6 @@ from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._patching.callers import own_stack
 from pytest_gpudet._recording.graph import Output
 
-_calls: weakref.WeakKeyDictionary[Any, Counter[str]] = weakref.WeakKeyDictionary()
-"""By process group, the number of comparisons that each line has made."""
-
 
 class Team:
     def __init__(self) -> None:
@@ -36,11 +31,12 @@ class Team:
     def _enter(self, distributed: Any) -> None:
         if distributed.get_world_size() == 1 or distributed.get_backend() == "fake":
             return
-        self._line = os.path.basename("".join(own_stack(sys._getframe())[-1:]))
-        self._counts = _calls.setdefault(group := distributed.group.WORLD, Counter())
-        self._counts[self._line] += 1
-        self._key = f"gpudet/{self._line}/{self._counts[self._line]}"
-        self._group, self._store = group, group.get_group_store()
+        self._line = "gpudet/" + os.path.basename("".join(own_stack(sys._getframe())[-1:]))
+        self._group = distributed.group.WORLD
+        self._store = self._group.get_group_store()
+        # The store keeps the count, since it may outlive the group and then still has our keys.
+        calls = self._store.add(f"{self._line}/calls of {self._group.rank()}", 1)
+        self._key = f"{self._line}/{calls}"
         self._store.add(f"{self._key}/entered", 1)
 
     def _gather(self, value: object) -> list[Any]:
@@ -49,19 +45,19 @@ class Team:
             return [value]
         from pytest_gpudet._libraries.torch import ranks
 
-        count, was_alone = self._group.size(), f"alone at {self._line}"
+        count, was_alone = self._group.size(), f"{self._line}/{self._group.rank()} was alone"
 
         def patience() -> float:
             if self._store.add(f"{self._key}/entered", 0) == count:
                 return ranks.AT_MOST
-            return 0.0 if self._counts[was_alone] else ranks.BRIEFLY
+            return 0.0 if self._store.add(was_alone, 0) else ranks.BRIEFLY
 
         key, self._turn = f"{self._key}/{self._turn}", self._turn + 1
         if ranks.meet(self._store, key, count, patience):
             self._size = count
             return ranks.gather(self._store, key, self._group.rank(), count, value)
         self._group = None
-        self._counts[was_alone] += 1
+        self._store.add(was_alone, 1)
         return [value]
 
     def traced(self, function: Callable[[], object], plan: Plan) -> Call:

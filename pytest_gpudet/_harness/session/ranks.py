@@ -12,7 +12,7 @@ from typing import Any
 from pytest_gpudet._values import secrets
 
 _AFTER_A_FAILURE = 60.0  # seconds to wait for a rank that may be stuck in a collective
-_GONE = "gpudet/gone"
+_GONE = "gone"
 
 
 class Ranks:
@@ -45,7 +45,7 @@ class Ranks:
                 return 0.0
             return _AFTER_A_FAILURE if has_failed else ranks.AT_MOST
 
-        key, self._turn = f"gpudet/{self._turn}", self._turn + 1
+        key, self._turn = str(self._turn), self._turn + 1
         if not ranks.meet(self._store, key, self.count, patience):
             return None
         return ranks.gather(self._store, key, self.rank or 0, self.count, value, to_all=to_all)
@@ -54,7 +54,7 @@ class Ranks:
         """Tells the others that this rank has nothing for their next exchange."""
         from pytest_gpudet._libraries.torch import ranks
 
-        ranks.call_off(self._store, f"gpudet/{self._turn}")
+        ranks.call_off(self._store, str(self._turn))
         self._turn += 1
 
     def leave(self) -> None:

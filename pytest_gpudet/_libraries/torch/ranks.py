@@ -19,7 +19,11 @@ _LARGEST_VALUE = 2**22  # bytes. A `TCPStore` refuses twice that
 def launchers_store() -> Any:
     """Connects to the store that torchrun keeps for as long as its ranks live."""
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    return dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    attempt = f"gpudet/{os.environ['TORCHELASTIC_RESTART_COUNT']}"
+    session = store.add(
+        f"{attempt}/sessions of {os.environ['RANK']}", 1
+    )  # a script may run several
+    return dist.PrefixStore(f"{attempt}/{session}", store)
 
 
 def meet(store: Any, key: str, count: int, patience: Callable[[], float]) -> bool:

@@ -5,7 +5,6 @@ keys of all that went into it, so the graphs of the ranks can be joined later.
 """
 
 import re
-import weakref
 from collections import Counter
 from typing import Any
 
@@ -28,7 +27,6 @@ _MOVES_NOTHING = re.compile(r"barrier|wait_tensor|wrap_tensor|check_for_nan|mesh
 _BETWEEN_TWO = re.compile(r"send|recv|p2p")
 _GATHERS = ("c10d.allgather_", "c10d.gather_")  # they give a list, with a tensor from each rank
 _SCATTERS = ("c10d.reduce_scatter_", "c10d.scatter_", "c10d.alltoall_")  # a tensor for each rank
-_recordings: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by group
 
 
 class Collectives:
@@ -123,10 +121,11 @@ class Collectives:
         if not all(x.is_cpu or is_readable(x) for x in call.tensors):
             return False
         if group.group_name not in self._agreed:
-            count = _recordings[group] = _recordings.get(group, 0) + 1
+            store = group.get_group_store()
+            count = store.add(f"gpudet/recordings of {group.rank()}", 1)
             patience = ranks.AT_MOST if plan.expects_ranks else ranks.BRIEFLY
             self._agreed[group.group_name] = ranks.meet(
-                group.get_group_store(), f"gpudet/{count}", group.size(), lambda: patience
+                store, f"gpudet/{count}", group.size(), lambda: patience
             )
         return self._agreed[group.group_name]
 
