@@ -44,5 +44,6 @@ def test_ranks_that_a_program_starts_itself_give_no_pass(project):
         """,
         "train.py",
     )
+    project.may_warn = True
     project.shell("gpudet --trace=a train.py").expect(0)
     project.shell("gpudet --diff a a").expect(3, "undecided", "torchrun --nproc-per-node=N")

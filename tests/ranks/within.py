@@ -5,6 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -143,6 +144,8 @@ def work(folder, rank):
     if rank == 0:
         found["alone"] = {"verdict": assert_equivalent(forward, forward).verdict}
     ranks.BRIEFLY = 60
+    with pytest.raises(ZeroDivisionError if rank else RuntimeError):
+        assert_equivalent(forward, lambda: 1 / (1 - rank))
     for name, pair in PAIRS.items():
         parting = compared(*pair)[0]
         keys = "verdict", "exact_distance", "rank", "why", "is_confirmed"

@@ -40,7 +40,7 @@ class Team:
         self._store.add(f"{self._key}/entered", 1)
 
     def _gather(self, value: object) -> list[Any]:
-        """Returns the value of each rank, or only this one's if not all have come."""
+        """Returns the value of each rank, or only this one's if they have never all come."""
         if self._group is None:
             return [value]
         from pytest_gpudet._libraries.torch import ranks
@@ -57,6 +57,8 @@ class Team:
             self._size = count
             return ranks.gather(self._store, key, self._group.rank(), count, value)
         self._group = None
+        if self._size > 1:  # the calls so far are those of all the ranks
+            raise RuntimeError("assert_equivalent cannot go on: a call raised on another rank")
         self._store.add(was_alone, 1)
         return [value]
 

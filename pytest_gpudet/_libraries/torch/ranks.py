@@ -20,9 +20,7 @@ def launchers_store() -> Any:
     """Connects to the store that torchrun keeps for as long as its ranks live."""
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     attempt = f"gpudet/{os.environ['TORCHELASTIC_RESTART_COUNT']}"
-    session = store.add(
-        f"{attempt}/sessions of {os.environ['RANK']}", 1
-    )  # a script may run several
+    session = store.add(f"{attempt}/sessions of {os.environ['RANK']}", 1)  # there may be several
     return dist.PrefixStore(f"{attempt}/{session}", store)
 
 
