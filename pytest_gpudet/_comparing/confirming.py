@@ -38,7 +38,7 @@ class Confirming:
             search.excuse(search.findings[0])
         finding = search.findings[0]
         if inputs.is_same_code(search, finding):
-            return comparison.placed(found, self._of_input(search, finding))
+            return comparison.placed(found, self._of_either_input(search))
         if self._line_count(finding) > 1:
             comparison = self._opened(finding) or comparison
             search = comparison.search or search
@@ -131,14 +131,24 @@ class Confirming:
         results = [each.node for each in call.graph.outputs if each.node is not None]
         return graph is not None and np.array_equal(graph.exact[results], call.graph.exact[results])
 
-    def _of_input(self, search: Search, finding: Finding) -> Finding:
+    def _of_either_input(self, search: Search) -> Finding:
+        """Prefers an input that the user's own code makes, in whichever run that is."""
+        found = self._of_input(search, self._calls[1])
+        if not (found.shows and inputs.is_own(search.a, found.here[-1])):
+            other = self._of_input(search.swapped(), self._calls[0])
+            if other.shows and inputs.is_own(search.b, other.here[-1]):
+                return other.swapped()._replace(here=())
+        return found
+
+    def _of_input(self, search: Search, other_call: Call) -> Finding:
         """Blames an input that lacks rows which each wrong row needs, or else the mask.
 
         It alters those rows in the other run, and sees which rows of the output move there.
         """
+        finding = search.findings[0]
         if (guess := inputs.guessed(search, finding)) != finding or finding.ends is None:
             return guess
-        here, there = (each.graph for each in self._calls)
+        here, there = search.a.graph, search.b.graph
         (node, end), lacking = finding.ends, {}
         pairs = inputs.data(search, finding) if here.size[node] < there.size[end] else []
         for other, pair in {
@@ -148,7 +158,7 @@ class Confirming:
             keys = there.rows_of(other)
             if (is_absent := ~np.isin(keys, own) & (keys != NO_KEY)).any():
                 lacking[pair] = is_absent
-        altered = self._scrambled(self._calls[1], {y: flags for (_, y), flags in lacking.items()})
+        altered = self._scrambled(other_call, {y: flags for (_, y), flags in lacking.items()})
         is_wrong = search.b.rows.is_missing(end)
         for pair in lacking:
             if (after := next(altered, None)) is None:

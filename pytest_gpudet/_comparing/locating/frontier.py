@@ -5,6 +5,7 @@ are two calls of one op on the same weight or at the same line. It steps back fr
 and the change that follows the fewest unmatched ops is the first one.
 """
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
@@ -50,6 +51,11 @@ class Search:
         self.findings = self._findings()
         """The changes that may have made the results differ, the likeliest first."""
 
+    def swapped(self) -> "Search":
+        found = copy.copy(self)
+        found.a, found.b, found.findings = self.b, self.a, [x.swapped() for x in self.findings]
+        return found
+
     def excuse(self, finding: Finding) -> None:
         """Searches again, since the rows that differ after a change do not reach the results."""
         node, other = finding.shows or finding.ends or (NONE, NONE)
@@ -85,6 +91,10 @@ class Search:
             padded = a.padded(mine, b, after_theirs), b.padded(theirs, a, after_mine)
         a.excuse(padded[0])
         b.excuse(padded[1])
+        if any(padded) and not (a.has_suspects or b.has_suspects):  # so they reach the results
+            a.excuse(padded[0], undo=True)
+            b.excuse(padded[1], undo=True)
+            return False
         return any(padded)
 
     def _level(self, finding: Finding) -> tuple[int, int]:

@@ -142,13 +142,13 @@ def _is_made_there(run: Suspects, node: int) -> bool:
     return site.role == "op" or site.place.op == "torch.tensor"
 
 
+def is_own(run: Suspects, node: int) -> bool:
+    """Tells whether one of the user's own lines made a node."""
+    place = run.graph.site_of(node).place
+    return _is_made_there(run, node) and place.stack[-1:] == (place.where,)
+
+
 def _in_own_code(run: Suspects, node: int) -> int:
     """A library often reworks a mask or positions that it is given. Returns the one given."""
-    if not run.side.is_constant[node]:
-        return node
-
-    def is_own(each: int) -> bool:
-        place = run.graph.site_of(each).place
-        return _is_made_there(run, each) and place.stack[-1:] == (place.where,)
-
-    return max(filter(is_own, run.graph.ancestors([node])), default=node)
+    made_from = run.graph.ancestors([node]) if run.side.is_constant[node] else ()
+    return max((each for each in made_from if is_own(run, each)), default=node)

@@ -52,7 +52,8 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         place = place._replace(module=_module_that_holds(graph, nodes[-1]))
     if _is_in_custom_backward(here, place):
         place = place._replace(where=deepest_line(place))
-    shows = NOWHERE if finding.shows is None else here.site_of(finding.shows[0]).place
+    reader = finding.shows and finding.shows[graph is not here]
+    shows = NOWHERE if reader is None else graph.site_of(reader).place
     place = place._replace(module=place.module or shows.module)
     lines = dict.fromkeys(filter(None, (deepest_line(graph.site_of(x).place) for x in nodes)))
     position = finding.here[0] if finding.here else finding.ends[0] if finding.ends else 0
@@ -66,7 +67,7 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         other=other,
         lines=tuple(lines) if len(lines) > 1 and len(nodes) <= LONGEST_STRETCH else (),
         shows=NOWHERE if deepest_line(shows) == deepest_line(place) else shows,
-        shows_input=_input_from(here, finding),
+        shows_input="" if reader is None else _input_from(graph, reader, nodes[-1]),
         on=site.on if len(nodes) == 1 else "",
         rank=site.rank,
         step=step if graph.updates or site.place.phase else None,
@@ -81,11 +82,8 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
     )
 
 
-def _input_from(graph: Graph, finding: Finding) -> str:
-    """Names the input of the op where a change shows, if just one is made from that change."""
-    if finding.shows is None or not finding.here:
-        return ""
-    node, origin = finding.shows[0], finding.here[-1]
+def _input_from(graph: Graph, node: int, origin: int) -> str:
+    """Names the input of an op that comes from a given node, if just one does."""
     given = zip(graph.site_of(node).names, graph.inputs(node), strict=False)
     names = {name for name, x in given if origin in graph.ancestors([x], origin.__gt__)}
     return names.pop() if len(names) == 1 else ""

@@ -30,10 +30,10 @@ class Suspects(Flow):
         """Whether the runs batch their data differently, so that nodes are matched by rows too."""
         self._results, self._excused = results, set[int]()
 
-    def excuse(self, nodes: Collection[int]) -> None:
+    def excuse(self, nodes: Collection[int], *, undo: bool = False) -> None:
         """Takes the rows that these nodes alone have for padding."""
         if nodes:
-            self._excused.update(nodes)
+            self._excused = self._excused - {*nodes} if undo else self._excused | {*nodes}
             self.match()
 
     def match(self) -> None:
@@ -78,6 +78,10 @@ class Suspects(Flow):
         is_computed = not (self.side.is_input[node] or self.side.is_constant[node])
         is_cleared = self.is_matched[node] or self.is_harmless[node]
         return is_computed and not is_cleared and node >= self.first
+
+    @property
+    def has_suspects(self) -> bool:
+        return any(self.is_suspect(node) and self.rows.missing[node] for node in self.depth)
 
     def is_by_rows(self, node: int) -> bool:
         return self.is_matched[node] and self.partner[node] == NONE

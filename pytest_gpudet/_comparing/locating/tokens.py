@@ -12,6 +12,7 @@ from pytest_gpudet._comparing.locating.suspects import Suspects
 from pytest_gpudet._comparing.parting import LayerRows
 from pytest_gpudet._libraries.sketches import NO_KEY
 from pytest_gpudet._recording.graph import Graph
+from pytest_gpudet._values.limits import CLOSE
 
 _MOST_CELLS = 2**20  # of the whole picture
 
@@ -32,11 +33,11 @@ def first_row(first: Judged, here: Graph, there: Graph) -> tuple[int, ...] | Non
     if not flags.any():
         return None
     index = tuple(map(int, np.unravel_index(flags.argmax(), shape)))
-    if first.arrays is None or len(first.pair.here.shape) != 2:
+    if first.arrays is None or len(first.pair.here.shape) != 2 or not all(first.errors):
         return index
     # A table may have one number for each token, as log-probabilities do.
     x, y = (each.reshape(shape[0], -1)[index] for each in first.arrays)
-    flags = elements.differing_rows(x, y, len(x), first.limit)
+    flags = np.abs(x - y) > CLOSE * np.abs(x)
     node = first.pair.here.node
     is_of_tokens = not flags[0] or (node is not None and _is_from_columns(here, node))
     return (*index, int(flags.argmax())) if is_of_tokens else index
