@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -172,7 +172,7 @@ class Comparison:
             return None
         used = nodes + placing.nodes_of(self._chosen.pairs, self._pairing)
         # Work that a run throws away proves nothing, so only the results' ancestors are paired.
-        live = _live(self.here, (x for x, _ in used)), _live(self.there, (y for _, y in used))
+        live = self.here.ancestors(x for x, _ in used), self.there.ancestors(y for _, y in used)
         a, b = sides_of(self.here, self.there, live)
 
         def search(floor: float) -> tuple[Search, float]:
@@ -185,6 +185,10 @@ class Comparison:
             later, apart = search(CLOSE)
             if apart > GROWTH * CLOSE and placing.is_explained(later.findings[0], self._pairing):
                 return later
+        # Where a formula stands for a fused op, it may agree with the values inside that.
+        if any(parts := first.fused_parts(first.findings[0])):
+            a, b = sides_of(self.here, self.there, (live[0] | parts[0], live[1] | parts[1]))
+            return search(0.0)[0]
         return first
 
     def _of_rounding(self, found: Parting) -> Parting:
@@ -242,11 +246,6 @@ def _no_collection() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
-
-
-def _live(graph: Graph, results: Iterable[int]) -> set[int]:
-    parts = {site for site, each in enumerate(graph.sites) if each.role == "part"}
-    return graph.ancestors(results) | {n for n, site in enumerate(graph.site) if site in parts}
 
 
 def _known(number: float) -> float | None:

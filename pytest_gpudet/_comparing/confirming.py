@@ -12,7 +12,6 @@ from pytest_gpudet._comparing.comparison import Comparison
 from pytest_gpudet._comparing.locating import inputs, rows
 from pytest_gpudet._comparing.locating.findings import Finding, lines_of
 from pytest_gpudet._comparing.locating.frontier import Search
-from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.repairs import Repairs
 from pytest_gpudet._libraries.sketches import NO_KEY
@@ -40,7 +39,7 @@ class Confirming:
         if inputs.is_same_code(search, finding):
             return comparison.placed(found, self._of_either_input(search))
         if self._line_count(finding) > 1:
-            comparison = self._opened(finding) or comparison
+            comparison = self._opened(search) or comparison
             search = comparison.search or search
             finding = search.findings[0]
         if self._line_count(finding) > 1:
@@ -55,25 +54,18 @@ class Confirming:
         for finding in (x for x in search.findings[:_MOST_TRIED] if self._line_count(x) <= 1):
             if (is_cured := self._is_cured_by(finding)) is None and finding is search.findings[0]:
                 return comparison.placed(found, inputs.guessed(search, finding))
-            if is_cured:  # which any wrong input of an op would be, wherever it came from
-                return replace(
-                    comparison.placed(found, finding), is_confirmed=finding.input is None
-                )
+            if is_cured:
+                return comparison.placed(found, finding)
         return replace(comparison.placed(found, search.findings[0]), is_confirmed=False)
 
     def _line_count(self, finding: Finding) -> int:
         return max(map(len, lines_of(finding, self._calls[0].graph, self._calls[1].graph)))
 
-    def _opened(self, finding: Finding) -> Comparison | None:
+    def _opened(self, search: Search) -> Comparison | None:
         """Compares again, with the values that the stretch's fused ops compute on their way."""
         calls = []
-        mine, theirs = (
-            {call.graph.site_of(each).place for each in nodes[:LONGEST_STRETCH]}
-            for call, nodes in zip(self._calls, finding[:2], strict=True)
-        )
-        common = {each.op for each in mine} & {each.op for each in theirs}
-        for call, own in zip(self._calls, (mine, theirs), strict=True):
-            places = {each for each in own if each.op not in common}
+        for call, nodes in zip(self._calls, search.fused(search.findings[0]), strict=True):
+            places = {call.graph.site_of(each).place for each in nodes}
             calls.append(self._again(call, opens=places.__contains__) if places else call)
         here, there = calls
         if (
@@ -134,7 +126,7 @@ class Confirming:
     def _of_either_input(self, search: Search) -> Finding:
         """Prefers an input that the user's own code makes, in whichever run that is."""
         found = self._of_input(search, self._calls[1])
-        if not (found.shows and inputs.is_own(search.a, found.here[-1])):
+        if found.input is None and not (found.shows and inputs.is_own(search.a, found.here[-1])):
             other = self._of_input(search.swapped(), self._calls[0])
             if other.shows and inputs.is_own(search.b, other.here[-1]):
                 return other.swapped()._replace(here=())

@@ -17,7 +17,7 @@ from pytest_gpudet._libraries.nodes import deepest_line
 from pytest_gpudet._recording.graph import Graph
 
 _FEWEST_CALLS, _MOST_CALLS = 4, 64
-_BUDGET = 40_000  # ops in all the calls together
+_BUDGET = 100_000  # ops in all the calls together
 _ELEMENTS_PER_OP = 2_000  # that take as long as recording one op does
 _LEFT = 1e-3  # of the difference, at most, after a repair
 _FITTING_STEPS = 5
@@ -126,13 +126,26 @@ class Repairs:
         """Fits a factor or an offset to the ops that take numbers. Just one line must allow it."""
         graph = self._calls[0].graph
         found: dict[str | None, int] = {}
-        for node in (x for x in finding.here if _takes_number(graph, x) and x in self._values[0]):
+        for node in (x for x in finding.here if _takes_number(graph, x) and self._is_affine(x)):
             value, line = self._values[0][node], deepest_line(graph.site_of(node).place)
             offset = np.sqrt(np.square(value).mean())
             if line not in found and (self._fits(node, value) or self._fits(node, offset)):
                 found[line] = node
         if len(found) == 1 and self._calls_left:
             yield finding._replace(here=(*found.values(),))
+
+    def _is_affine(self, node: int) -> bool:
+        """Tells whether an op merely scales or shifts an input."""
+        values = self._values[0]
+        if node not in values:
+            return False
+        given = [values[x] for x in self._calls[0].graph.inputs(node) if x in values]
+        alike = [each.ravel() for each in given if each.shape == values[node].shape]
+        # An input that is a view, or has just one number, cannot be checked.
+        lines = (
+            abs(np.corrcoef(each, values[node].ravel())[0, 1]) for each in alike if len(each) > 1
+        )
+        return all(not each < 1 - 1e-9 for each in lines)
 
     def _fits(self, node: int, direction: Any) -> bool:
         """Tells whether some multiple of an array, added to a node, repairs the end."""

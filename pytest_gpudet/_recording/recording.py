@@ -21,7 +21,7 @@ from pytest_gpudet._recording.arrays import ArrayRecorder
 from pytest_gpudet._recording.graph import NO_DIGEST, Chunk, Detail, Graph, Output, joined
 from pytest_gpudet._recording.outputs import Outputs
 
-STORED_ROWS, _ROWS_AT_HAND = 32, 2**31  # keys that are kept of one array's rows
+STORED_ROWS, _ROWS_AT_HAND = 64, 2**31  # keys that are kept of one array's rows
 _CHUNK = 2048  # nodes
 _RECENT = 2**15  # digests are remembered for at least this many nodes
 _RECENT_NUMBERS = 64

@@ -100,7 +100,9 @@ def details(parting: Parting) -> Iterator[str]:
         yield f"The cause is on one of these lines: {_listed(parting.lines)}."
     if other.stack and other.stack[-1:] != place.stack[-1:]:
         how = "at" if other.where else "within the call at"
-        caller = f", called from {other.where}" * (other.where not in (None, other.stack[-1], place.where))
+        caller = f", called from {other.where}" * (
+            other.where not in (None, other.stack[-1], place.where)
+        )
         yield f"In the other run, that is {how} {other.stack[-1]}{caller}."
     if parting.distance:
         yield f"The relative L2 error there is {_figure(parting.distance)}."

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.pairing import changed_arguments
 from pytest_gpudet._comparing.locating import rows
+from pytest_gpudet._comparing.locating.padding import is_reshaped
 from pytest_gpudet._comparing.locating.suspects import Suspects
 from pytest_gpudet._libraries.nodes import deepest_line
 from pytest_gpudet._recording.graph import Graph
@@ -20,6 +21,7 @@ class Finding(NamedTuple):
     input: int | None = None  # the position of the input that differs, if that is the reason
     ends: tuple[int, int] | None = None  # the nodes that stand for each other after the change
     shows: tuple[int, int] | None = None  # where a changed mask, position or count meets the data
+    through: str = ""  # the name of that op's input
     is_cut: bool = False  # the runs batch their data differently there
     is_guess: bool = False  # its ends are merely near each other
 
@@ -58,7 +60,10 @@ def relation(a: Suspects, node: int, b: Suspects, other: int) -> Relation:
         return Relation.SAME_ROWS
     has_rows = a.side.unit[node] and a.graph.is_exact and not a.side.is_constant[node]
     has_one_width = rows.width(a.graph, node) == rows.width(b.graph, other)
-    return Relation.DIFFERS if has_one_size or (has_rows and has_one_width) else Relation.UNKNOWN
+    if has_one_width:
+        return Relation.DIFFERS if has_one_size or has_rows else Relation.UNKNOWN
+    is_comparable = has_one_size and (not a.is_cut or a.graph.size[node] == 1)
+    return Relation.DIFFERS if is_comparable else Relation.UNKNOWN
 
 
 def _are_rearranged(a: Suspects, node: int, b: Suspects, other: int) -> bool:
@@ -75,14 +80,15 @@ def traced_back(
 
     Returns None on reaching a pair that is in `visited`, to which it adds those that it passes.
     """
-    shows, is_cut = None, False
+    shows, through, is_cut = None, "", False
     while (node, other) not in visited:
         visited.add((node, other))
         step = _step(a, node, b, other)
         if isinstance(step, Finding):
-            return step._replace(shows=shows, is_cut=is_cut or step.is_cut)
+            return step._replace(shows=shows, through=through, is_cut=is_cut or step.is_cut)
         if a.side.is_constant[step[0]] and not a.side.is_constant[node]:
             shows, is_cut = (node, other), _is_cut(a, node, b, other)
+            through = a.input_name(node, step[0])
         node, other = step
     return None
 
@@ -94,7 +100,8 @@ def _is_cut(a: Suspects, node: int, b: Suspects, other: int) -> bool:
 
     def has_pieces(run: Suspects, end: int) -> bool:
         is_shallow = run.depth.get(end, 0) <= FEW
-        return any(map(run.is_by_rows, run.given_to(run.stretch(end) if is_shallow else [end])))
+        given = run.given_to(run.stretch(end) if is_shallow else [end])
+        return any(run.is_by_rows(x) or is_reshaped(run, run.pairing, x) for x in given)
 
     return has_pieces(a, node) or has_pieces(b, other)
 

@@ -65,8 +65,12 @@ class Flow:
             for each in self.graph.readers[copy]:
                 if self.is_copy(each):
                     waiting.append(each)
-                else:
+                elif self.graph.site_of(each).role != "part":
                     yield each
+
+    def input_name(self, node: int, given: int) -> str:
+        names = zip(self.graph.inputs(node), self.graph.site_of(node).names, strict=False)
+        return next((name for each, name in names if each == given), "")
 
     def weights(self, node: int) -> set[object]:
         """Identifies the weights that an op reads, each with the part of it that is read.
@@ -120,9 +124,11 @@ class Flow:
 
     @cached_property
     def spots(self) -> dict[object, list[int]]:
-        """The nodes of each spot, in their order."""
+        """The ops of each spot, in their order. An input has the place of its first reader."""
         found, by_site = defaultdict(list), dict[int, object]()
         for node in (each for each in self.side.live if each >= self.first):
+            if self.graph.site_of(node).role in ("given", "weight"):
+                continue
             if (site := self.graph.site[node]) not in by_site:
                 by_site[site] = self.spot(node)
             found[by_site[site]].append(node)

@@ -70,10 +70,14 @@ class Search:
                 break
         pairs = [each for each in self.pairs(a.earliest(), b.earliest()) if self._correspond(*each)]
         visited: set[tuple[int, int]] = set()
-        found = [
-            traced_back(a, x, b, y, visited) for x, y in [*sorted(pairs), *self._results[:FEW]]
-        ]
-        ranked = sorted(set(filter(None, found)), key=self._rank)
+        early = filter(None, [traced_back(a, x, b, y, visited) for x, y in sorted(pairs)])
+        # The results are whole totals, and an earlier pair may have only one piece's share.
+        found = {each for each in early if not self.is_total(each)}
+        visited = visited if found else set()
+        found.update(
+            filter(None, (traced_back(a, x, b, y, visited) for x, y in self._results[:FEW]))
+        )
+        ranked = sorted(found, key=self._rank)
         return [self._narrowed(ranked[0]), *ranked[1:]]
 
     def _excuse_padding(self) -> bool:
@@ -104,13 +108,30 @@ class Search:
 
     def _rank(self, finding: Finding) -> tuple[object, ...]:
         """Whatever follows a change may be its consequence, so the earliest comes first."""
-        (step, phase), (node, other) = self._level(finding), finding.shows or finding.ends or (0, 0)
-        is_total = finding.is_cut and self.a.graph.size[node] == 1  # of pieces, which tells little
-        sides = (self.a, node), (self.b, other)
-        is_one_right = all(finding[:2]) and any(
-            x.is_by_rows(n) and not x.rows.missing[n] for x, n in sides
+        (step, phase), ends = self._level(finding), finding.shows or finding.ends or (0, 0)
+        doubts = self._is_misaligned(finding), step, self.is_total(finding)
+        return *doubts, phase, sum(ends), finding[:2], finding.ends
+
+    def _is_misaligned(self, finding: Finding) -> bool:
+        """Tells whether one run's end is a piece that has no wrong row."""
+        sides = zip((self.a, self.b), finding.shows or finding.ends or (), strict=True)
+        is_right = any(run.is_by_rows(x) and not run.rows.missing[x] for run, x in sides)
+        return is_right and all(finding[:2])
+
+    def is_total(self, finding: Finding) -> bool:
+        """Tells whether a change is in a sum over pieces. One piece's sum is never the whole's."""
+        if not finding.is_cut or finding.shows or finding.ends is None or self.is_certain(finding):
+            return False
+        a, b, (node, other) = self.a, self.b, finding.ends
+        if a.graph.size[node] != b.graph.size[other]:
+            return False
+        if a.graph.size[node] == 1:
+            return True
+        mine, theirs = (
+            max((run.graph.size[x] for x in run.given_to(nodes) if run.is_by_rows(x)), default=0)
+            for run, nodes in ((a, finding.here), (b, finding.there))
         )
-        return is_one_right, step, is_total, phase, node + other, finding[:2], finding.ends
+        return min(mine, theirs) > 0 and mine != theirs and self._level(finding)[1] != FORWARD
 
     def is_certain(self, finding: Finding) -> bool:
         """Tells whether the same op, on inputs that agree, is given another number."""
@@ -129,7 +150,10 @@ class Search:
             is_within = node in here and other in there and (node, other) != finding.ends
             if is_within and self._correspond(node, other):
                 found = self.within(finding, node, other)
-                return found._replace(shows=finding.shows, is_cut=finding.is_cut)
+                if not self.is_total(found) and not self._is_misaligned(found):
+                    return found._replace(
+                        shows=finding.shows, through=finding.through, is_cut=finding.is_cut
+                    )
         return finding
 
     def detaches(self) -> Iterator[tuple[int, int]]:
@@ -142,6 +166,23 @@ class Search:
         mine, theirs = self.a.detaches(), self.b.detaches()
         yield from ((0, node) for line, node in mine.items() if line not in theirs)
         yield from ((1, node) for line, node in theirs.items() if line not in mine)
+
+    def fused(self, finding: Finding) -> tuple[list[int], list[int]]:
+        """Returns the ops of a stretch of several lines that the other run's stretch lacks."""
+        a, b = self.a, self.b
+        if max(map(len, lines_of(finding, a.graph, b.graph))) <= 1:
+            return [], []
+        here, there = finding.here[:LONGEST_STRETCH], finding.there[:LONGEST_STRETCH]
+        common = {a.side.op[each] for each in here} & {b.side.op[each] for each in there}
+        return [x for x in here if a.side.op[x] not in common], [
+            x for x in there if b.side.op[x] not in common
+        ]
+
+    def fused_parts(self, finding: Finding) -> tuple[set[int], set[int]]:
+        mine, theirs = self.fused(finding)
+        return {x for each in mine for x in self.a.parts(each)}, {
+            x for each in theirs for x in self.b.parts(each)
+        }
 
     def parts(self, finding: Finding) -> tuple[list[int], list[int]]:
         """Returns each run's stretch, with the unmatched values inside its fused ops."""

@@ -17,6 +17,8 @@ def is_same_code(search: Search, finding: Finding) -> bool:
     """Tells whether both runs apply the same formula there, so that an input must be at fault."""
     if not finding.is_cut or finding.ends is None or finding.shows or search.is_certain(finding):
         return False
+    if search.is_total(finding):
+        return False
     a, b, (node, other) = search.a, search.b, finding.ends
     if a.spot(node) == b.spot(other):  # beside which a run may only join or store arrays
         sides = (a, finding.here, b), (b, finding.there, a)
@@ -130,22 +132,27 @@ def blamed(search: Search, finding: Finding, given: tuple[int, int] | None) -> F
             break
         node, other = max(unequal, key=lambda each: a.side.is_constant[each[0]])
     node = _in_own_code(a, node)
-    if a.side.is_input[node] and not _is_made_there(a, node):
-        return finding
+    if (a.side.is_constant[node] or a.side.is_input[node]) and not is_own(a, node):
+        return _of_given(a, finding, given[0])
+    name = a.input_name(finding.here[-1], given[0])
     there = () if other == NONE else (_in_own_code(b, other),)
-    return Finding((node,), there, shows=finding.ends, is_cut=True)
+    return Finding((node,), there, shows=finding.ends, through=name, is_cut=True)
 
 
-def _is_made_there(run: Suspects, node: int) -> bool:
-    """Any other input's place is only that of the first op to read it."""
-    site = run.graph.site_of(node)
-    return site.role == "op" or site.place.op == "torch.tensor"
+def _of_given(run: Suspects, finding: Finding, node: int) -> Finding:
+    """Names an input that no line of the run has made, if it comes from an array that was given."""
+    graph, inputs = run.graph, run.graph.inputs(finding.here[-1])
+    is_given = any(graph.site_of(each).role == "given" for each in graph.ancestors([node]))
+    if is_given and len(finding.here) == 1 and node in inputs:
+        return finding._replace(input=inputs.index(node))
+    return finding
 
 
 def is_own(run: Suspects, node: int) -> bool:
-    """Tells whether one of the user's own lines made a node."""
-    place = run.graph.site_of(node).place
-    return _is_made_there(run, node) and place.stack[-1:] == (place.where,)
+    """Tells whether one of the user's own lines made a node, and did not merely read it first."""
+    site = run.graph.site_of(node)
+    is_made = site.role == "op" or site.place.op == "torch.tensor"
+    return is_made and site.place.stack[-1:] == (site.place.where,)
 
 
 def _in_own_code(run: Suspects, node: int) -> int:

@@ -11,14 +11,21 @@ from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.locating import rows
 from pytest_gpudet._comparing.locating.flow import Flow
 from pytest_gpudet._comparing.locating.rows import Rows
+from pytest_gpudet._libraries.sketches import ODD
 
 
 def is_cut(run: Flow, table: Rows, pairing: Pairing) -> bool:
     """Tells whether the other run computes some of the same rows, in another batch or order."""
     graph, other = run.graph, pairing.b
+    if any(
+        is_reshaped(run, pairing, each)
+        for each in {graph.site[x]: x for x in run.side.live}.values()
+    ):
+        return True
     partial = [x for x in run.side.live if pairing.partner[x] == NONE and table.shared[x]]
     for node in {graph.site[each]: each for each in reversed(partial)}.values():
-        if run.side.is_constant[node] or run.is_copy(node) or table.is_rearranged(node):
+        is_data = not run.side.is_constant[node] and graph.site_of(node).role != "part"
+        if not is_data or run.is_copy(node) or table.is_rearranged(node):
             continue
         for each in table.holders(node):
             if other.op[each] != run.side.op[node]:
@@ -28,6 +35,16 @@ def is_cut(run: Flow, table: Rows, pairing: Pairing) -> bool:
             if run.weights(node) and table.has_displaced(node, other.graph.rows_of(each)):
                 return True
     return False
+
+
+def is_reshaped(run: Flow, pairing: Pairing, node: int) -> bool:
+    """Tells whether the same op gives the other run the same rows, in samples of other lengths."""
+    if (other := pairing.partner[node]) == NONE or run.side.is_constant[node]:
+        return False
+    mine, theirs = run.graph.detail_of(node).shape, pairing.b.graph.detail_of(other).shape
+    places = run.graph.site_of(node).place, pairing.b.graph.site_of(other).place
+    is_one_op = places[0].origin == places[1].origin and run.graph.site_of(node).role == "op"
+    return is_one_op and mine != theirs and mine[-1:] == theirs[-1:] and len(mine) == len(theirs)
 
 
 def matched(run: Flow, table: Rows, partner: Sequence[int], excused: Container[int]) -> list[bool]:
@@ -40,8 +57,8 @@ def matched(run: Flow, table: Rows, partner: Sequence[int], excused: Container[i
         if any(padding[each] for each in inputs):
             padding[node] = max(padding[each] for each in _alike(run, node, inputs))
         masks = (x for x in graph.inputs(node) if side.is_constant[x] and graph.size[x] > 1)
-        if any(side.unit[x] and rows.have_common(graph, node, graph, x) for x in masks):
-            continue  # the mask is so large that its rows' keys are the node's
+        if graph.exact[node, ODD] or any(rows.have_common(graph, node, graph, x) for x in masks):
+            continue  # a mask has taken over the keys of its rows
         if not table.shared[node] and not table.missing[node]:  # so it goes with its inputs
             is_piece = any(partner[each] == NONE for each in inputs)
             found[node] = has_right_inputs and is_piece and not _is_total(run, node)

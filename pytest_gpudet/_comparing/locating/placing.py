@@ -46,7 +46,7 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         if finding.ends and _is_in_custom_backward(
             here, end := here.site_of(finding.ends[0]).place
         ):
-            place = end  # which has left something out
+            place, finding = end, finding._replace(is_guess=True)  # it has left something out
     site = graph.site_of(nodes[-1])
     if place.module is None and place.phase == "forward" and len(nodes) <= 2:
         place = place._replace(module=_module_that_holds(graph, nodes[-1]))
@@ -67,7 +67,7 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         other=other,
         lines=tuple(lines) if len(lines) > 1 and len(nodes) <= LONGEST_STRETCH else (),
         shows=NOWHERE if deepest_line(shows) == deepest_line(place) else shows,
-        shows_input="" if reader is None else _input_from(graph, reader, nodes[-1]),
+        shows_input=finding.through,
         on=site.on if len(nodes) == 1 else "",
         rank=site.rank,
         step=step if graph.updates or site.place.phase else None,
@@ -80,13 +80,6 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         position=step if found.axis == "step" else position,
         remarks=(*found.remarks, *remarks),
     )
-
-
-def _input_from(graph: Graph, node: int, origin: int) -> str:
-    """Names the input of an op that comes from a given node, if just one does."""
-    given = zip(graph.site_of(node).names, graph.inputs(node), strict=False)
-    names = {name for name, x in given if origin in graph.ancestors([x], origin.__gt__)}
-    return names.pop() if len(names) == 1 else ""
 
 
 def _distance(finding: Finding, pairing: Pairing, is_change: bool) -> float | None:
@@ -236,6 +229,11 @@ def first_bit(pairing: Pairing, unequal: Sequence[Pair]) -> Finding | None:
     if node is None:
         return None
     other = pairing.partner[node]
+    source = node
+    while here.site_of(source).role in ("copy", "view") and here.inputs(source):
+        source = here.inputs(source)[0]
+    if here.site_of(source).role == "received":  # a sum over ranks has another order
+        return Finding((source,), (other,), ends=(node, other))
     is_cast = here.site_of(node).role == "copy" and there.site_of(other).role != "copy"
     return Finding((node,), () if is_cast else (other,), ends=(node, other))
 

@@ -20,6 +20,8 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
         return unseen
     if finding.is_cut and finding.shows and not finding.ends:
         return None  # the input that it makes says more
+    if finding.is_cut and finding.input is not None:
+        return f"the likeliest cause is {_label(here, finding.here[-1], finding.input)}"
     if not finding.there:
         return f"only this run has {_ops(here, finding.here)}"
     if not finding.here:
@@ -42,7 +44,7 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
         ops = _ops(here, finding.here), _ops(there, finding.there)
         return (
             _COMBINED
-            if finding.is_cut and ops[0] == ops[1]
+            if finding.is_cut and mine.place.origin == theirs.place.origin and ops[0] == ops[1]
             else "this run has {}, and the other {}".format(*ops)
         )
     states = (
@@ -81,9 +83,13 @@ def _ops(graph: Graph, stretch: tuple[int, ...]) -> str:
     return ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
 
 
+def _label(graph: Graph, node: int, position: int) -> str:
+    names = graph.site_of(node).names
+    return f"its input {names[position] if position < len(names) else position}"
+
+
 def _input(here: Graph, node: int, there: Graph, other: int, position: int) -> str:
-    names = here.site_of(node).names
-    label = f"its input {names[position] if position < len(names) else position}"
+    label = _label(here, node, position)
     x, y = here.inputs(node)[position], there.inputs(other)[position]
     views = here.views_of(node)[position], there.views_of(other)[position]
     if views[0] != views[1] and _distance(here, x, there, y) < 0.01:

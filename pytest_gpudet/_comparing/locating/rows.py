@@ -27,7 +27,7 @@ class Rows:
         order = np.argsort(theirs.rows[is_kept], kind="stable")
         self._their_keys, self._their_nodes = theirs.rows[is_kept][order], owners[is_kept][order]
         self._is_shared = np.isin(self.graph.rows, self._their_keys)
-        self._is_missing = ~self._is_shared & (self.graph.rows < _bounds(self.graph, theirs))
+        self._is_missing = ~self._is_shared & (self.graph.rows < _bounds(side, other))
         self.shared, self.missing = self._counts(self._is_shared), self._counts(self._is_missing)
 
     def _counts(self, flags: Any) -> list[int]:
@@ -106,12 +106,22 @@ def _owners(graph: Graph) -> Any:
     return np.repeat(np.arange(len(graph)), np.diff(graph.row_starts))
 
 
-def _bounds(graph: Graph, other: Graph) -> Any:
-    """Returns, for each row, the key below which the other run has kept all rows of its width."""
-    bounds: dict[tuple[int, ...], int] = {}
-    for node in np.flatnonzero(np.diff(other.row_starts) >= other.most_rows).tolist():
-        if not is_complete(other, node):
-            largest = int(other.rows_of(node).max(initial=0))
-            bounds[width(other, node)] = min(bounds.get(width(other, node), NO_KEY), largest)
-    by_detail = np.array([bounds.get(x.shape[-1:], NO_KEY) for x in graph.details], np.uint32)
-    return np.repeat(by_detail[graph.detail], np.diff(graph.row_starts))
+def _bounds(side: Side, other: Side) -> Any:
+    """Returns, for each row, the key below which the other run has kept all rows like it.
+
+    Those are the rows of its width that the same op makes, or else that any op makes.
+    """
+    graph, theirs = side.graph, other.graph
+    sampled = np.flatnonzero(np.diff(theirs.row_starts) >= theirs.most_rows).tolist()
+    bounds: dict[object, int] = {}
+    for node in (x for x in sampled if not (is_complete(theirs, x) or other.is_input[x])):
+        largest = int(theirs.rows_of(node).max(initial=0))
+        for kind in width(theirs, node), (width(theirs, node), other.op[node]):
+            bounds[kind] = min(bounds.get(kind, NO_KEY), largest)
+    if not bounds:
+        return NO_KEY
+    ops = set(other.op)
+    kinds = (
+        (width(graph, n), op) if op in ops else width(graph, n) for n, op in enumerate(side.op)
+    )
+    return np.repeat([bounds.get(each, NO_KEY) for each in kinds], np.diff(graph.row_starts))

@@ -63,7 +63,11 @@ class Suspects(Flow):
 
         unmatched = [node for node in side.live if not self.is_matched[node]]
         for node in reversed(unmatched):
-            readers = [each for each in graph.readers[node] if stage[each] == stage[node]]
+            readers = [
+                x
+                for x in graph.readers[node]
+                if stage[x] == stage[node] and graph.site_of(x).role != "part"
+            ]
             if good := {use(each) for each in readers if is_right(each)}:
                 bad = (x for x in readers if x in self.cone and not is_right(x))
                 found[node] = all(use(x) in good and not self.rows.shared[node] for x in bad)
@@ -158,7 +162,9 @@ class Suspects(Flow):
             return side.is_constant[each] and not is_kept
 
         made = sorted(graph.ancestors([node], is_end))
-        return tuple([x for x in made if not self.is_copy(x) and not side.is_input[x]] or made[-1:])
+        ops = [x for x in made if not self.is_copy(x) and not side.is_input[x]]
+        local = [each for each in ops if graph.site_of(each).role != "received"]
+        return tuple(local or ops or made[-1:])
 
     def with_parts(self, stretch: Sequence[int]) -> list[int]:
         """Adds to a stretch the unmatched values that its fused ops compute on their way."""

@@ -1,0 +1,51 @@
+"""A fault within a rewritten formula gets its line only if a change to that line repairs it."""
+
+import pytest
+
+from tests.comparing.support import mark, parting
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+_own = torch.Generator().manual_seed(0)
+X, W = torch.randn(2, 16, 16, generator=_own)
+
+
+def distances(fault=None):
+    squares = (X[:, None] - W).square().sum(-1)
+    if fault == "extra":
+        squares = squares + 1e-3  # extra
+    half = (squares * (0.251 if fault == "factor" else 0.25)).sqrt()  # factor
+    return half + half
+
+
+@pytest.mark.parametrize("fault", ["extra", "factor"])
+def test_leaving_out_or_rescaling_one_op_repairs_it(fault):
+    found = parting(lambda: torch.cdist(X, W), lambda: distances(fault))
+    assert (found.verdict, mark(found), found.is_confirmed) == ("differs", fault, True)
+
+
+def test_no_line_is_named_if_none_repairs_it():
+    def formula():
+        centred = X - X.mean(0)
+        spread = centred.abs().amax(0)
+        return centred / spread
+
+    found = parting(lambda: F.batch_norm(X, None, None, training=True), formula)
+    assert (found.verdict, found.where, len(found.lines)) == ("differs", None, 2)
+
+
+def test_a_detach_that_cuts_the_gradient_is_named():
+    def gradient(fault=None):
+        w = W.clone().requires_grad_()
+        state = X @ w
+        for _ in range(2):
+            shift = state.amax(1, keepdim=True)
+            if fault:
+                shift = shift.detach()
+                state = state.detach()  # detached
+            state = (state - shift).softmax(1) @ w
+        state.square().sum().backward()
+        return w.grad
+
+    found = parting(gradient, lambda: gradient("detached"))
+    assert (found.op, mark(found), found.is_confirmed) == ("aten.detach", "detached", True)
