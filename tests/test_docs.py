@@ -61,8 +61,9 @@ def test_the_examples_of_a_section(project, blocks):
     under = ()
     project.env["OMP_NUM_THREADS"] = "2"  # some faults take two threads
     for language, text in blocks:
-        if "import torch" in text and not importlib.util.find_spec("torch"):
-            pytest.skip("needs PyTorch")
+        for name in re.findall(r"^(?:import|from) (torch|transformers)\b", text, re.M):
+            if not importlib.util.find_spec(name):
+                pytest.skip(f"needs {name}")
         if language == "console":
             for transcript in text.removeprefix("$ ").split("\n$ "):
                 command, *expected = transcript.splitlines()

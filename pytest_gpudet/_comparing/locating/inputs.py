@@ -24,9 +24,13 @@ def is_same_code(search: Search, finding: Finding) -> bool:
         sides = (a, finding.here, b), (b, finding.there, a)
         own = ((run, x) for run, nodes, y in sides for x in nodes if run.spot(x) not in y.spots)
         return all(len(run.graph.inputs(x)) > 1 and len(run.call(x)) == 1 for run, x in own)
-    # Two formulas are the same if they give the same rows for much of the data.
-    run, end = max((a, node), (b, other), key=lambda each: each[0].graph.size[each[1]])
-    return MARGIN * run.rows.shared[end] > run.rows.missing[end] > 0 and len(finding.here) == 1
+    return _is_often_right(search, finding.ends) and len(finding.here) == 1
+
+
+def _is_often_right(search: Search, ends: tuple[int, int]) -> bool:
+    """Two formulas are the same if they give the same rows for much of the data."""
+    run, end = max(zip((search.a, search.b), ends, strict=True), key=lambda x: x[0].graph.size[x[1]])
+    return MARGIN * run.rows.shared[end] > run.rows.missing[end] > 0
 
 
 def data(search: Search, finding: Finding) -> list[tuple[int, int]]:
@@ -101,8 +105,12 @@ def _of_own_lines(search: Search, finding: Finding) -> Finding:
         counts = [x for x in given if a.graph.size[x] == 1 and not a.is_matched[x]]
         if counts and not a.side.is_input[counts[0]]:
             return blamed(search, finding, (counts[0], NONE))
-    own = tuple(each for each in finding.here if a.spot(each) not in b.spots)
-    return finding._replace(here=own or finding.here)
+    own = tuple(each for each in finding.here if a.spot(each) not in b.spots) or finding.here
+    if (ends := finding.ends) is None or _is_often_right(search, ends):
+        return finding._replace(here=own)
+    # A formula that is wrong for all its rows is a change like any other, however they are batched.
+    is_joined = a.graph.size[ends[0]] == b.graph.size[ends[1]]
+    return finding._replace(here=own, is_cut=is_joined or len(own) == 1, is_guess=True)
 
 
 def may_lack_rows(search: Search, finding: Finding, node: int) -> bool:
