@@ -114,9 +114,9 @@ class Search:
 
     def _is_misaligned(self, finding: Finding) -> bool:
         """Tells whether one run's end is a piece that has no wrong row."""
-        sides = zip((self.a, self.b), finding.shows or finding.ends or (), strict=True)
+        sides = list(zip((self.a, self.b), finding.shows or finding.ends or (), strict=True))
         is_right = any(run.is_by_rows(x) and not run.rows.missing[x] for run, x in sides)
-        return is_right and all(finding[:2])
+        return is_right and all(finding[:2]) and len({run.graph.size[x] for run, x in sides}) > 1
 
     def is_total(self, finding: Finding) -> bool:
         """Tells whether a change is in a sum over pieces. One piece's sum is never the whole's."""

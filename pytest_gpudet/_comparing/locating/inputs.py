@@ -29,7 +29,9 @@ def is_same_code(search: Search, finding: Finding) -> bool:
 
 def _is_often_right(search: Search, ends: tuple[int, int]) -> bool:
     """Two formulas are the same if they give the same rows for much of the data."""
-    run, end = max(zip((search.a, search.b), ends, strict=True), key=lambda x: x[0].graph.size[x[1]])
+    run, end = max(
+        zip((search.a, search.b), ends, strict=True), key=lambda x: x[0].graph.size[x[1]]
+    )
     return MARGIN * run.rows.shared[end] > run.rows.missing[end] > 0
 
 
