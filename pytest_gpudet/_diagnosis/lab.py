@@ -191,7 +191,6 @@ class Lab:
                 self.varies = True
                 return sample
             samples.append(sample)
-            self.expect([self.process()])
         return samples[0]
 
     def _expected_results(self) -> dict[Conditions, object]:
