@@ -37,7 +37,8 @@ class Launcher:
         self.imports: list[Import] = []
         self._imports_before: dict[object, int] = {}  # by a module's path, or a test's node id
         self._recording = ExitStack()
-        self._early: dict[int, Parent] = {}  # for the second interpreter, by its hash seed
+        self._early: tuple[int, Parent] | None = None  # with its hash seed
+        self._is_for_one_module = False
         config.add_cleanup(self.supervisor.close_all)
         config.add_cleanup(self._recording.close)
 
@@ -50,6 +51,8 @@ class Launcher:
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if isinstance(collector, pytest.Module):
             self._imports_before.setdefault(collector.path, len(self.imports))
+        if self._is_for_one_module and len(self._imports_before) > 1:
+            self._drop_early()
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._imports_before.setdefault(nodeid, len(self.imports))
@@ -65,26 +68,33 @@ class Launcher:
         others = (count for key, count in self._imports_before.items() if key not in own)
         return self.imports[: next(others, None)]
 
+    def control_process(self, base_seed: int) -> Process:
+        """Describe a process with this one's hash seed if that is known, to serve as a control."""
+        given = self._environ.get("PYTHONHASHSEED", "")
+        return Process(int(given) if given.isdecimal() else hash_seed(base_seed, -1), parent=0)
+
     def second_process(self, base_seed: int) -> Process:
         """Describe the audit's second interpreter."""
         given = self._environ.get("PYTHONHASHSEED")
         seeds = (hash_seed(base_seed, n) for n in (-2, -3))
         return Process(next(each for each in seeds if str(each) != given))
 
-    def start_second_early(self, base_seed: int) -> None:
-        """Start the second interpreter's parent, which imports each library just after we do."""
-        process = self.second_process(base_seed)
-        self._early[process.hash_seed] = parent = self.start(process)
-        self._recorder.listener = parent.import_ahead
+    def start_early(self, process: Process, *, for_one_module: bool) -> None:
+        """Start a parent that imports each library just after we do, while a core is spare."""
+        self._early = process.hash_seed, (parent := self.start(process))
+        self._recorder.listener, self._is_for_one_module = parent.import_ahead, for_one_module
 
     def take_early(self, process: Process) -> Parent | None:
-        """Return that parent, if it was started and has this hash seed."""
-        found = self._early.pop(process.hash_seed, None)
-        while self._early:
-            self.supervisor.close(self._early.popitem()[1])
-        if found is not None:
-            found.import_ahead(self.imports)
-        return found
+        """Return that parent, if it was started with this hash seed and is still unused."""
+        if self._early is None or self._early[0] != process.hash_seed:
+            return None
+        (_, parent), self._early = self._early, None
+        return parent
+
+    def _drop_early(self) -> None:
+        if self._early is not None:
+            self.supervisor.close(self._early[1])
+        self._early = self._recorder.listener = None
 
     def start(self, process: Process | None) -> Parent:
         """Start a parent. With no `process`, its environment is the one that the user gave us."""

@@ -68,11 +68,15 @@ class Startup:
         self.launcher.record_imports()
         given = vars(self._config.known_args_namespace)
         has_workers = given.get("numprocesses") or given.get("tx") or _WORKER in os.environ
-        has_second = options.audit and options.processes is None and not given.get("collectonly")
-        if has_second and not has_workers:  # which would leave it no spare core
-            seed = options.seed if isinstance(options.seed, int) else self.fresh_seed
-            with problems.contained("start the second interpreter"):
-                self.launcher.start_second_early(seed)
+        if has_workers or given.get("collectonly"):  # workers would leave no core spare
+            return
+        seed = options.seed if isinstance(options.seed, int) else self.fresh_seed
+        launcher = self.launcher
+        with problems.contained("start a process ahead of time"):
+            if not options.audit:
+                launcher.start_early(launcher.control_process(seed), for_one_module=True)
+            elif options.processes is None:
+                launcher.start_early(launcher.second_process(seed), for_one_module=False)
 
     def _note(self, problem: str) -> None:
         if problem not in self.problems:

@@ -21,7 +21,6 @@ from pytest_gpudet._runs import serialize
 from pytest_gpudet._runs.rates import Tally
 from pytest_gpudet._runs.serialize import Request
 from pytest_gpudet._runs.trials import Halt, Process, Trial
-from pytest_gpudet._seeding.seeds import hash_seed
 
 LEAST_PATIENCE = 60.0  # seconds for a planned run, however small the budget for reruns
 _TRIES = 3  # of a command, since its failure may come by chance
@@ -46,8 +45,7 @@ class Fresh:
     @property
     def hash_seed(self) -> int:
         """This process's hash seed if it is known, so that a control run differs in nothing."""
-        given = self._session.start.environ.get("PYTHONHASHSEED", "")
-        return int(given) if given.isdecimal() else hash_seed(self._case.seed, -1)
+        return self._session.start.launcher.control_process(self._session.base_seed).hash_seed
 
     def __call__(
         self, process: Process, runs: Sequence[Conditions], reference: Trial | None = None
@@ -144,7 +142,9 @@ class Fresh:
 
     def _parent(self, process: Process | None) -> Parent:
         if (key := _key(process)) not in self._parents:
-            self._parents[key] = self._session.start.launcher.start(process)
+            launcher, is_control = self._session.start.launcher, key == (self.hash_seed, 0)
+            early = launcher.take_early(process) if process and is_control else None
+            self._parents[key] = early or launcher.start(process)
         if process and process.parent is not None:
             self._parents[key].import_ahead(self._known_imports())
         return self._parents[key]

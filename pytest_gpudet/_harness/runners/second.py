@@ -168,7 +168,9 @@ class SecondInterpreter:
         session, launcher = self._session, self._launcher
         patience = max(session.options.budget, LEAST_PATIENCE)
         with ExitStack() as stack:
-            parent = launcher.take_early(self._process) or launcher.start(self._process)
+            if parent := launcher.take_early(self._process):
+                parent.import_ahead(launcher.imports)
+            parent = parent or launcher.start(self._process)
             stack.callback(launcher.supervisor.close, parent)
             self._imports_ahead = bool(parent.imports)
             if not launcher.supervisor.make_ready(parent, patience):
