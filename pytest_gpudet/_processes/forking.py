@@ -33,7 +33,7 @@ class Forker:
         self._listener, error = None, 0
         self._descriptors: list[int] = []  # that came with the latest word
         self._imported, self._is_spoiled = 0, False
-        self._has_ended = False
+        self._has_ended = self._is_orphaned = False
         # Signals to the process group are meant for the run.
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         if sys.platform == "linux":
@@ -43,7 +43,8 @@ class Forker:
         except OSError as refusal:
             error = refusal.errno or 0
         descriptors = [] if self._listener is None else [self._listener]
-        socket.send_fds(self._socket, [PACKET.pack(Word.HELLO, error)], descriptors)
+        with suppress(OSError):  # `serve` will find that nobody listens, and clean up
+            socket.send_fds(self._socket, [PACKET.pack(Word.HELLO, error)], descriptors)
 
     def serve(self, warm_up: Callable[[], object] = lambda: None) -> list[int]:
         """Fork for each run. This returns only in the child, with the descriptors sent for it."""
@@ -67,6 +68,9 @@ class Forker:
                     gc.freeze()  # or each run would go through these objects, and copy their pages
                 self._say(Word.READY, self._imported)
         self._outlast(0, Word.KILL)  # an import may have started a process
+        # Under the filter, our own calls would wait for an answer that nobody is left to give.
+        if self._is_orphaned and self._listener is None:
+            shutil.rmtree(self._folder, ignore_errors=True)
         if os.getpgrp() == os.getpid():  # only Linux lets us adopt a run's descendants
             os.killpg(0, signal.SIGKILL)
         os._exit(0)
@@ -123,8 +127,7 @@ class Forker:
         packet = b""
         with suppress(OSError):
             packet, self._descriptors, _, _ = socket.recv_fds(self._socket, PACKET.size, 2)
-        if not (packet or self._has_ended):  # the process that would have removed it has died
-            shutil.rmtree(self._folder, ignore_errors=True)
+        self._is_orphaned |= not (packet or self._has_ended)
         word = Word(PACKET.unpack(packet)[0]) if packet else Word.END
         self._has_ended |= word is Word.END
         return word

@@ -1,11 +1,13 @@
 """The `gpudet` command, on programs that read and write files."""
 
+import contextlib
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -243,6 +245,20 @@ def test_a_signal_leaves_the_first_runs_files(project, cache, number, how):
     assert project.read("model.txt") == "run 1"
     trackers = [(cache / str(run)).read_text() for run in range(1, number)]
     assert trackers == ["on", "disabled"][: number - 1]
+
+
+def test_a_run_and_its_parent_end_with_an_audit_that_is_killed(project, cache):
+    end_in_run(project, cache, 2, signal.SIGKILL)
+    deadline = time.monotonic() + 60
+    while project.path.resolve() in working_folders():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def working_folders():
+    for link in Path("/proc").glob("[0-9]*/cwd"):
+        with contextlib.suppress(OSError):
+            yield link.readlink()
 
 
 def test_after_a_kill_the_next_invocation_says_where_the_originals_are(project, cache):
