@@ -50,7 +50,9 @@ def test_another_checkout(project, capsys):
     project.run("--gpudet-trace=../a", "-n2", cwd="old", seed=5).expect(0, "stored 5 traces")
     flags = "--gpudet-against=../a", "--gpudet-trace=../b", "--gpudet-html=../page.html"
     result = project.run(*flags, cwd="new", seed=None)
-    result.expect(1, "The runs diverge at test_it.py:5", "1 with no stored trace", "1 with no values")
+    result.expect(
+        1, "The runs diverge at test_it.py:5", "1 with no stored trace", "1 with no values"
+    )
     verdicts = {name: x["parting"] and x["parting"]["verdict"] for name, x in result.tests.items()}
     assert verdicts == {
         "test_same": "same",
