@@ -28,6 +28,7 @@ _START = (
     "import json, sys; usual = sys.path[not sys.flags.safe_path :]; "
     "sys.path[:] = json.loads(sys.argv.pop(1)); from {} import main; main(usual)"
 )
+_WATCHDOG = 'read nothing; kill -9 "-$1"'  # its input closes when we die, however that happens
 _TAIL = 2000  # characters of a process's last output
 
 
@@ -61,6 +62,7 @@ class Parent:
         self.listener: int | None = None
         self.socket: socket.socket | None = None
         self.process: subprocess.Popen[bytes] | None = None
+        self._watchdog: subprocess.Popen[bytes] | None = None
         self._is_left = False
         self._start()
 
@@ -88,6 +90,17 @@ class Parent:
                 pass_fds=() if given.is_shown else descriptors,
                 start_new_session=True,  # so that it gets each signal once, from us
             )
+
+    def _watch(self, process: subprocess.Popen[bytes] | None) -> None:
+        """A process that has no socket cannot notice that we have died, so another ends it then."""
+        if self._watchdog:
+            self._watchdog.kill()
+            self._watchdog.communicate()
+            self._watchdog = None
+        if process and CAN_FORK:
+            command = ["/bin/sh", "-c", _WATCHDOG, "gpudet", str(process.pid)]
+            self._watchdog = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
+            close_in_forks(self._watchdog.stdin)
 
     def lend(self) -> tuple["Parent", list[int]]:
         """Return a copy for another process of ours, and the descriptors for its `take_over`."""
@@ -121,6 +134,7 @@ class Parent:
         (self.folder / "errors").write_bytes(b"")
         if not self._forks:
             self._spawn()
+            self._watch(self.process)
         if self.socket is not None or not self._forks:
             self.heard = {word: self.heard[word] for word in (Word.HELLO, Word.READY)}
         self.say(Word.RUN, descriptors)
@@ -187,6 +201,7 @@ class Parent:
         if self.listener is not None:
             os.close(self.listener)
         self.socket = self.listener = None
+        self._watch(None)
         if self.process and not self._is_left:
             if Word.READY not in self.heard:  # it is importing, and does not listen
                 self.process.kill()

@@ -1,8 +1,12 @@
 """Fresh processes are forked after the libraries' imports, except where those matter."""
 
+import subprocess
 import sys
 
+import filelock
 import pytest
+
+from tests.project import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux imports ahead")
 
@@ -110,3 +114,25 @@ def test_a_programs_command_is_tried_with_the_audits_own_parent(project, library
 def test_a_programs_hash_order_is_verified(project):
     project.write("import numpy as np\nw = np.array([ord(x) for x in set('abcdefgh')])", "train.py")
     project.shell("gpudet --seed=1 train.py").expect(1, "Cause: hash-order", "Verified")
+
+
+def test_a_process_that_is_not_forked_ends_when_its_starter_is_killed(tmp_path):
+    (tmp_path / "sleeper.py").write_text(
+        "import fcntl, time\n"
+        "def main(usual):\n"
+        "    fcntl.flock(held := open('held', 'w'), fcntl.LOCK_EX)\n"
+        "    open('started', 'w').close()\n"
+        "    time.sleep(600)\n"
+    )
+    script = (
+        "import os, pathlib, sys, time\n"
+        "from pytest_gpudet._processes.parents import Interpreter, Parent\n"
+        "how = Interpreter([sys.executable], 'sleeper', sys.path, os.environ, forks=False)\n"
+        "(parent := Parent(pathlib.Path.cwd(), how)).begin_run(None)\n"
+        "time.sleep(600)\n"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as starter:
+        wait_for(tmp_path / "started")
+        starter.kill()
+    with filelock.FileLock(tmp_path / "held", timeout=60) as lock:  # which the sleeper held
+        assert lock.is_locked
