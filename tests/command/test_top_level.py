@@ -59,7 +59,7 @@ def test_main_is_found_however_it_is_called(execute, text):
 def test_a_loop_takes_its_first_calls_and_says_so(execute):
     run = execute(f"{MAIN}for _ in range(100): main()")
     assert len(run.values()) == 9
-    assert "first 9 turns" in run.left_out["main"]
+    assert "first 9 iterations" in run.left_out["main"]
 
 
 def test_calls_see_the_top_level_as_their_caller(execute):

@@ -49,3 +49,11 @@ def test_a_detach_that_cuts_the_gradient_is_named():
 
     found = parting(gradient, lambda: gradient("detached"))
     assert (found.op, mark(found), found.is_confirmed) == ("aten.detach", "detached", True)
+
+
+def test_a_number_that_makes_an_op_do_nothing_is_still_its_argument():
+    def softened(temperature):
+        return (X.float() / temperature).softmax(1)  # temperature
+
+    found = parting(lambda: softened(2), lambda: softened(1))
+    assert (mark(found), found.op) == ("temperature", "aten.div")

@@ -13,6 +13,7 @@ F = torch.nn.functional
 _own = torch.Generator().manual_seed(0)
 X, W = torch.randn(2, 64, 64, generator=_own)
 H, V, FAR = X.bfloat16(), (W / 8).bfloat16(), X + 300
+NEAR = (X / 10 - 3).bfloat16()
 
 
 def test_the_figures_are_returned():
@@ -105,7 +106,25 @@ def overflow(dtype):
     return (x * scale).float()
 
 
-@pytest.mark.parametrize("case", [running_sum, variance, overflow], ids=lambda x: x.__name__)
+def large_total(dtype):
+    total = torch.full((8,), 2.0**15, dtype=dtype)
+    for row in (X.view(-1, 8)[:100] > -1).bfloat16() * 33:
+        total = total + row  # large_total
+    return (total - 2**15).float()
+
+
+def few_differences(dtype):
+    x, y = NEAR.view(2, 8, -1)
+    if dtype == torch.float32:
+        return (x.float() - y.float()).sum(1)
+    return (x.sum(1) - y.sum(1)).float()  # few_differences
+
+
+@pytest.mark.parametrize(
+    "case",
+    [running_sum, variance, overflow, large_total, few_differences],
+    ids=lambda x: x.__name__,
+)
 def test_lost_digits_are_a_fault_and_the_cure_is_tried(case):
     found = parting(lambda: case(torch.float32), lambda: case(torch.bfloat16))
     assert (found.verdict, found.loses_digits, mark(found)) == ("differs", True, case.__name__)

@@ -76,7 +76,9 @@ def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | N
     end = min(graph.ends[:1] or [len(graph)])
     for node in sorted(each for each in graph.ancestors(results) if each < end):
         error = 2.0 if side.error[node] >= 2 else errors[node]
-        if error <= faulty or not side.unit[node] or side.is_swamped(node):
+        if error <= faulty or not side.unit[node]:
+            continue
+        if side.is_swamped(node) and not _has_accumulated(side, node, error):
             continue
         if graph.exact[node, LENGTH] < limits.CLOSE * side.norm[node]:  # it is zero, and all noise
             continue
@@ -86,8 +88,11 @@ def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | N
         )
         if is_part and graph.site_of(node).place.phase == "optimizer":
             continue  # it reads one gradient out of a buffer, whose error says nothing of that part
-        # Any sum may cancel by chance. A finer run then loses as many digits, but has more.
-        is_chance = graph.size[node] < FEW or graph.site_of(node).place.phase == "backward"
+        # Any sum may cancel by chance. A finer run of that sum loses as many digits, but has more.
+        is_shared = all(pairing.partner[each] != NONE for each in graph.inputs(node))
+        is_chance = (graph.size[node] < FEW and is_shared) or graph.site_of(
+            node
+        ).place.phase == "backward"
         if (partner := pairing.partner[node]) != NONE and MARGIN * other.error[
             partner
         ] > side.error[node]:

@@ -113,9 +113,16 @@ def _step(a: Suspects, node: int, b: Suspects, other: int) -> Finding | tuple[in
     if extra := _extra(b, other, a, node):
         return Finding((), extra, ends=(node, other), is_cut=a.is_by_rows(node))
     if a.side.op[node] != b.side.op[other] or a.is_copy(node) != b.is_copy(other):
-        node, other = a.source(node), b.source(other)
+        node, other = _sources(a, node, b, other)
     inputs = _paired_inputs(a, node, b, other)
     return _stretches(a, node, b, other) if inputs is None else _of_op(a, node, b, other, inputs)
+
+
+def _sources(a: Suspects, node: int, b: Suspects, other: int) -> tuple[int, int]:
+    """Passes over copies. An op that changes nothing in one run only, as `x / 1`, is no copy."""
+    if a.spot(node) == b.spot(other) and a.is_copy(node) != b.is_copy(other):
+        return node, other
+    return a.source(node), b.source(other)
 
 
 def _of_op(
@@ -220,7 +227,7 @@ def is_same(a: Suspects, node: int, b: Suspects, other: int) -> bool:
 
 def _is_miscomputed(a: Suspects, node: int, b: Suspects, other: int) -> bool:
     """Tells an input that was computed wrongly from one that is given, or is the wrong array."""
-    x, y = a.source(node), b.source(other)
+    x, y = _sources(a, node, b, other)
     if x < a.first or y < b.first or not (_is_made(a, x) or _is_made(b, y)):
         return False
     if not (_is_used(a, x, b) or _is_used(b, y, a)):
@@ -231,7 +238,8 @@ def _is_miscomputed(a: Suspects, node: int, b: Suspects, other: int) -> bool:
         return bool(a.side.norm[x] and b.side.norm[y]) or a.side.op[x] == b.side.op[y]
     if a.side.op[x] != b.side.op[y]:
         return False
-    return NONE in (a.partner[x], b.partner[y]) or bool(changed_arguments(a.side, x, b.side, y))
+    is_changed = a.spot(x) == b.spot(y) and bool(changed_arguments(a.side, x, b.side, y))
+    return is_changed or NONE in (a.partner[x], b.partner[y])
 
 
 def _is_used(a: Suspects, node: int, b: Suspects) -> bool:

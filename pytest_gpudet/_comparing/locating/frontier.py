@@ -255,6 +255,12 @@ class Search:
             differs = any(relation(a, x, b, y) is Relation.DIFFERS for x, y in inputs)
             # Another number may make up for another input.
             return not (differs and changed_arguments(a.side, node, b.side, other))
+        if (
+            a.spot(node) in b.spots
+            and b.spot(other) in a.spots
+            and a.graph.site_of(node).place.stack
+        ):
+            return False  # each run has both lines, so these are two different calls
         if a.side.op[node] == b.side.op[other] and a.weights(node) & b.weights(other):
             return True
         mine, theirs = [*_following(a, node)], [*_following(b, other)]
