@@ -38,11 +38,11 @@ class Confirming:
         finding = search.findings[0]
         if inputs.is_same_code(search, finding):
             return comparison.placed(found, self._of_either_input(search))
-        if self._line_count(finding) > 1:
+        if search.has_several_lines(finding):
             comparison = self._opened(search) or comparison
             search = comparison.search or search
             finding = search.findings[0]
-        if self._line_count(finding) > 1:
+        if search.has_several_lines(finding):
             with np.errstate(all="ignore"):
                 repaired = Repairs(self._calls, self._again, search).narrowed(finding)
             if repaired:
@@ -51,15 +51,14 @@ class Confirming:
                     is_confirmed=repaired.input is None and not finding.is_cut,
                 )
             return comparison.placed(found, inputs.guessed(search, search.likeliest(finding)))
-        for finding in (x for x in search.findings[:_MOST_TRIED] if self._line_count(x) <= 1):
+        for finding in (
+            x for x in search.findings[:_MOST_TRIED] if not search.has_several_lines(x)
+        ):
             if (is_cured := self._is_cured_by(finding)) is None and finding is search.findings[0]:
                 return comparison.placed(found, inputs.guessed(search, finding))
             if is_cured:
                 return comparison.placed(found, finding)
         return replace(comparison.placed(found, search.findings[0]), is_confirmed=False)
-
-    def _line_count(self, finding: Finding) -> int:
-        return max(map(len, lines_of(finding, self._calls[0].graph, self._calls[1].graph)))
 
     def _opened(self, search: Search) -> Comparison | None:
         """Compares again, with the values that the stretch's fused ops compute on their way."""
@@ -68,11 +67,9 @@ class Confirming:
             places = {call.graph.site_of(each).place for each in nodes}
             calls.append(self._again(call, opens=places.__contains__) if places else call)
         here, there = calls
-        if (
-            here is None
-            or there is None
-            or not (found := Comparison(here.graph, there.graph)).findings
-        ):
+        if here is None or there is None:
+            return None
+        if not (found := Comparison(here.graph, there.graph)).findings:
             return None
         self._calls = [here, there]
         return found
@@ -143,9 +140,8 @@ class Confirming:
         here, there = search.a.graph, search.b.graph
         (node, end), lacking = finding.ends, {}
         pairs = inputs.data(search, finding) if here.size[node] < there.size[end] else []
-        for other, pair in {
-            x[1]: x for x in pairs if inputs.may_lack_rows(search, finding, x[0])
-        }.items():
+        tried = {x[1]: x for x in pairs if inputs.may_lack_rows(search, finding, x[0])}
+        for other, pair in tried.items():
             own = np.concatenate([here.rows_of(x) for x, y in pairs if y == other])
             keys = there.rows_of(other)
             if (is_absent := ~np.isin(keys, own) & (keys != NO_KEY)).any():
@@ -163,7 +159,11 @@ class Confirming:
         """Yields the run with some rows of each node in turn replaced, for as long as it can."""
         first = self._again(call, wanted=set(flags)) if flags else None
         for node, is_chosen in flags.items():
-            if first is None or node not in first.plan.values:
+            if (
+                first is None
+                or node not in first.plan.values
+                or not rows.is_complete(call.graph, node)
+            ):
                 return
             value = first.plan.values[node].reshape(rows.count(call.graph, node), -1).copy()
             value[is_chosen] *= np.random.default_rng(0).uniform(0.5, 1.5, value[is_chosen].shape)

@@ -16,6 +16,7 @@ from pytest_gpudet._comparing.locating import placing
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.ranks.team import Team
 from pytest_gpudet._libraries.nodes import deepest_line
+from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._patching.callers import Place, call_for_user
 from pytest_gpudet._values.limits import CLOSE, MARGIN
 
@@ -44,11 +45,10 @@ class Experiments:
             return found
         if found.loses_digits or found.verdict == "rounding":
             return self._cured(found, comparison)
-        return (
-            Confirming(self._here, self._there, self._again).placed(found, comparison)
-            if found.verdict == "differs"
-            else found
-        )
+        if found.verdict == "differs":
+            with contained("confirm the place of the difference"):
+                return Confirming(self._here, self._there, self._again).placed(found, comparison)
+        return found
 
     def _steered(self, first: Parting) -> tuple[Comparison, Parting] | None:
         """Lets the exact values make every choice and every Python number, in both functions."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pytest_gpudet._comparing.calls import Call
+from pytest_gpudet._comparing.locating import candidates
 from pytest_gpudet._comparing.locating.findings import Finding, lines_of
 from pytest_gpudet._comparing.locating.frontier import Search
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
@@ -54,7 +55,7 @@ class Repairs:
             return None
         is_one_line = len(lines_of(finding, self._calls[0].graph, self._calls[1].graph)[0]) <= 1
         pairs = [] if is_one_line else self._pairs(*nodes)
-        near = [each for apart, each in pairs if apart < 1 / 4]
+        near = [each for apart, each in pairs if apart < candidates.NEAR]
         attempts = (
             self._exchanged(finding, near),
             self._skipped(finding),
@@ -69,7 +70,7 @@ class Repairs:
         Where one end is a piece of the other, each of its rows goes with the nearest row of that.
         """
         ends = [x[end] for x, end in zip(self._values, self._ends, strict=True) if end in x]
-        if len(ends) < 2:
+        if len(ends) < 2 or not ends[1].size:
             return False
         if ends[0].size != ends[1].size:
             if ends[0].shape[-1:] != ends[1].shape[-1:]:
@@ -91,7 +92,7 @@ class Repairs:
 
     def _pairs(self, here: list[int], there: list[int]) -> list[tuple[float, tuple[int, int]]]:
         """Returns the pairs of one size with their distances, in this run's order."""
-        apart = self._search.distances(here, there)
+        apart = candidates.distances(*self._runs, here, there)
         return [
             (float(apart[n, m]), (node, there[m]))
             for n, node in enumerate(here)

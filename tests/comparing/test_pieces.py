@@ -167,3 +167,15 @@ def test_a_plain_test_has_its_comparison_in_the_report(project):
     )
     tests = project.run().tests.values()
     assert [each["parting"] and each["parting"]["index"] for each in tests] == [[2], None]
+
+
+def test_complex_rows_are_compared_too():
+    x = torch.view_as_complex(torch.randn(6, 4, 2))
+
+    def in_halves():
+        first, second = (each.exp() for each in x.chunk(2))
+        second[1:] *= 1.01  # halves
+        return torch.cat([first, second]).sin()
+
+    found = parting(lambda: x.exp().sin(), in_halves)
+    assert (found.verdict, found.index) == ("differs", (4,))

@@ -2,33 +2,25 @@
 
 The search needs two nodes that stand for each other and differ. The results are such a pair, and so
 are two calls of one op on the same weight or at the same line. It steps back from each such pair,
-and the change that follows the fewest unmatched ops is the first one.
+and takes the earliest change that it reaches.
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-
-import numpy as np
+from collections.abc import Iterator, Sequence
 
 from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.pairing import Pairing, changed_arguments
+from pytest_gpudet._comparing.locating import candidates
 from pytest_gpudet._comparing.locating.findings import (
     Finding,
-    Relation,
     lines_of,
-    relation,
     traced_back,
 )
 from pytest_gpudet._comparing.locating.flow import FORWARD
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
-from pytest_gpudet._libraries.sketches import gaps
 from pytest_gpudet._values.limits import FEW
 
 _MOST_PADDINGS = 8  # places at which only one run loses rows, and which are passed over
-_MOST_USERS = 4
-_IN_STEP = 3  # ops that two runs must apply alike, to count as the same code again
-_NEAR = 0.25  # within which two arrays are worth trying as a pair
 _RELATED = 0.01  # two unrelated arrays are hardly ever this near
 
 
@@ -68,7 +60,11 @@ class Search:
         for _ in range(_MOST_PADDINGS * a.is_cut):
             if not self._excuse_padding():
                 break
-        pairs = [each for each in self.pairs(a.earliest(), b.earliest()) if self._correspond(*each)]
+        pairs = [
+            each
+            for each in candidates.pairs(a, b, a.earliest(), b.earliest())
+            if candidates.correspond(a, b, *each)
+        ]
         visited: set[tuple[int, int]] = set()
         early = filter(None, [traced_back(a, x, b, y, visited) for x, y in sorted(pairs)])
         # The results are whole totals, and an earlier pair may have only one piece's share.
@@ -133,6 +129,9 @@ class Search:
         )
         return min(mine, theirs) > 0 and mine != theirs and self._level(finding)[1] != FORWARD
 
+    def has_several_lines(self, finding: Finding) -> bool:
+        return max(map(len, lines_of(finding, self.a.graph, self.b.graph))) > 1
+
     def is_certain(self, finding: Finding) -> bool:
         """Tells whether the same op, on inputs that agree, is given another number."""
         if len(finding.here) != 1 or len(finding.there) != 1 or finding.input is not None:
@@ -143,12 +142,12 @@ class Search:
     def _narrowed(self, finding: Finding) -> Finding:
         """Looks within a stretch of several lines, among its masks and constants too."""
         a, b = self.a, self.b
-        if finding.ends is None or max(map(len, lines_of(finding, a.graph, b.graph))) <= 1:
+        if finding.ends is None or not self.has_several_lines(finding):
             return finding
         here, there = finding.here[:LONGEST_STRETCH], finding.there[:LONGEST_STRETCH]
-        for node, other in sorted(self.pairs(here, there)):
+        for node, other in sorted(candidates.pairs(a, b, here, there)):
             is_within = node in here and other in there and (node, other) != finding.ends
-            if is_within and self._correspond(node, other):
+            if is_within and candidates.correspond(a, b, node, other):
                 found = self.within(finding, node, other)
                 if not self.is_total(found) and not self._is_misaligned(found):
                     return found._replace(
@@ -170,19 +169,17 @@ class Search:
     def fused(self, finding: Finding) -> tuple[list[int], list[int]]:
         """Returns the ops of a stretch of several lines that the other run's stretch lacks."""
         a, b = self.a, self.b
-        if max(map(len, lines_of(finding, a.graph, b.graph))) <= 1:
+        if not self.has_several_lines(finding):
             return [], []
         here, there = finding.here[:LONGEST_STRETCH], finding.there[:LONGEST_STRETCH]
         common = {a.side.op[each] for each in here} & {b.side.op[each] for each in there}
-        return [x for x in here if a.side.op[x] not in common], [
-            x for x in there if b.side.op[x] not in common
-        ]
+        mine = [each for each in here if a.side.op[each] not in common]
+        return mine, [each for each in there if b.side.op[each] not in common]
 
     def fused_parts(self, finding: Finding) -> tuple[set[int], set[int]]:
         mine, theirs = self.fused(finding)
-        return {x for each in mine for x in self.a.parts(each)}, {
-            x for each in theirs for x in self.b.parts(each)
-        }
+        found = {x for each in mine for x in self.a.parts(each)}
+        return found, {x for each in theirs for x in self.b.parts(each)}
 
     def parts(self, finding: Finding) -> tuple[list[int], list[int]]:
         """Returns each run's stretch, with the unmatched values inside its fused ops."""
@@ -197,74 +194,13 @@ class Search:
 
     def likeliest(self, finding: Finding) -> Finding:
         """Guesses where two formulas diverge: at their first arrays that are near each other."""
-        if max(map(len, lines_of(finding, self.a.graph, self.b.graph))) > 1:
-            for node, other in self._near(*self.parts(finding))[:1]:
-                roles = self.a.graph.site_of(node).role, self.b.graph.site_of(other).role
-                if "part" in roles or self.distances([node], [other]) < _RELATED:
+        a, b = self.a, self.b
+        if self.has_several_lines(finding):
+            for node, other in candidates.near(a, b, *self.parts(finding))[:1]:
+                roles = a.graph.site_of(node).role, b.graph.site_of(other).role
+                if "part" in roles or candidates.distances(a, b, [node], [other]) < _RELATED:
                     return self.within(finding, node, other)._replace(is_guess=True)
         return finding
-
-    def pairs(self, here: Sequence[int], there: Sequence[int]) -> list[tuple[int, int]]:
-        """Returns pairs that differ and may stand for each other, with a node from either list."""
-        a, b = self.a, self.b
-        found = [(x, y) for x in here for y in _counterparts(a, x, here, b, there)]
-        found += [(x, y) for y in there for x in _counterparts(b, y, there, a, here)]
-        found += self._near(here, there)
-        return [each for each in dict.fromkeys(found) if self._differ(*each)]
-
-    def _differ(self, node: int, other: int) -> bool:
-        a, b = self.a, self.b
-        if (found := relation(a, node, b, other)) is not Relation.UNKNOWN:
-            return found is Relation.DIFFERS
-        if a.spot(node) != b.spot(other):
-            return False
-        inputs = zip(a.graph.inputs(node), b.graph.inputs(other), strict=False)
-        is_given_alike = all(relation(a, x, b, y) is Relation.EQUAL for x, y in inputs)
-        return bool(changed_arguments(a.side, node, b.side, other)) or (
-            is_given_alike and not (a.side.is_constant[node] or a.is_cut)
-        )
-
-    def _near(self, here: Sequence[int], there: Sequence[int]) -> list[tuple[int, int]]:
-        """Pairs each node with the one nearest to it, if that is no chance."""
-        apart = self.distances(here, there)
-        if not apart.size:
-            return []
-        nearest, nearest_back = apart.argmin(1), apart.argmin(0)
-        return [
-            (here[n], there[m])
-            for n, m in enumerate(nearest.tolist())
-            if nearest_back[m] == n and apart[n, m] < _NEAR
-        ]
-
-    def distances(self, here: Sequence[int], there: Sequence[int]) -> np.ndarray:
-        """Returns the relative distance of each pair, which is infinite if their sizes differ."""
-        a, b = self.a, self.b
-        apart = gaps(a.graph.exact[[*here]][:, None], b.graph.exact[[*there]][None])
-        norms = np.maximum.outer([a.side.norm[x] for x in here], [b.side.norm[y] for y in there])
-        is_alike = np.equal.outer([a.graph.size[x] for x in here], [b.graph.size[y] for y in there])
-        is_alike &= np.isfinite(apart) & (norms > 0)
-        return np.where(is_alike, apart / np.where(is_alike, norms, 1), np.inf)
-
-    def _correspond(self, node: int, other: int) -> bool:
-        """Tells whether there is evidence that two nodes would be equal in two correct runs."""
-        a, b = self.a, self.b
-        if a.spot(node) == b.spot(other) and a.graph.site_of(node).place.stack:
-            if a.in_turn(node, b) not in (None, other) and not a.is_cut:
-                return False
-            inputs = zip(a.graph.inputs(node), b.graph.inputs(other), strict=False)
-            differs = any(relation(a, x, b, y) is Relation.DIFFERS for x, y in inputs)
-            # Another number may make up for another input.
-            return not (differs and changed_arguments(a.side, node, b.side, other))
-        if (
-            a.spot(node) in b.spots
-            and b.spot(other) in a.spots
-            and a.graph.site_of(node).place.stack
-        ):
-            return False  # each run has both lines, so these are two different calls
-        if a.side.op[node] == b.side.op[other] and a.weights(node) & b.weights(other):
-            return True
-        mine, theirs = [*_following(a, node)], [*_following(b, other)]
-        return mine == theirs and len(mine) == _IN_STEP
 
 
 def _without(pairing: Pairing, results: Sequence[tuple[int, int]]) -> Pairing:
@@ -273,47 +209,3 @@ def _without(pairing: Pairing, results: Sequence[tuple[int, int]]) -> Pairing:
         if pairing.agree(node, other):
             pairing.partner[node] = NONE
     return pairing
-
-
-def _following(run: Suspects, node: int) -> Iterator[object]:
-    """Yields the first calls on the way from a node to the results."""
-    for _ in range(_IN_STEP):
-        users = (x for x in islice(run.users(node), LONGEST_STRETCH) if x in run.cone)
-        if (node := min(users, default=NONE)) == NONE:
-            return
-        yield run.call(node), run.graph.detail_of(node).shape[-1:]
-
-
-def _counterparts(
-    a: Suspects, node: int, own: Sequence[int], b: Suspects, others: Sequence[int]
-) -> Iterator[int]:
-    """Yields the other run's calls of the same op: at the same line, or on the same input.
-
-    Where there are several, as in a loop, the first goes with the first, and so on.
-    """
-    op, level = a.side.op[node], a.level(node)
-
-    def in_its_turn(mine: Iterable[int], theirs: Iterable[int]) -> list[int]:
-        turn = sum(each < node for each in mine)
-        return sorted(theirs)[turn : turn + 1]
-
-    def users(run: Suspects, arrays: Iterable[int]) -> set[int]:
-        found = {x for each in arrays for x in run.users(run.source(each)) if run.side.op[x] == op}
-        return {each for each in found if run.level(each) == level}
-
-    spot = a.spot(node)
-    if (other := a.in_turn(node, b)) is not None:
-        yield other
-    yield from in_its_turn(
-        (x for x in own if a.spot(x) == spot), (x for x in others if b.spot(x) == spot)
-    )
-    for given in {x for each in a.graph.inputs(node) for x in (each, a.source(each))}:
-        if a.partner[given] != NONE:
-            theirs = b.twins[b.side.twin[a.partner[given]]][-LONGEST_STRETCH:]
-            mine = a.twins[a.side.twin[given]][-LONGEST_STRETCH:]
-            yield from in_its_turn(
-                users(a, mine) & a.depth.keys(), users(b, theirs) & b.depth.keys()
-            )
-        elif a.is_matched[given]:
-            lacking = (x for x in users(b, a.rows.holders(given)) if b.has_lost_rows(x))
-            yield from sorted(lacking)[:_MOST_USERS]

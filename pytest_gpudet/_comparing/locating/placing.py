@@ -78,7 +78,7 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         same_ops=same,
         rounded_ops=len(agreeing) - same,
         position=step if found.axis == "step" else position,
-        remarks=(*found.remarks, *remarks),
+        remarks=tuple(dict.fromkeys((*found.remarks, *remarks))),
     )
 
 

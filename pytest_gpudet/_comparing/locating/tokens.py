@@ -37,7 +37,7 @@ def first_row(first: Judged, here: Graph, there: Graph) -> tuple[int, ...] | Non
         return index
     # A table may have one number for each token, as log-probabilities do.
     x, y = (each.reshape(shape[0], -1)[index] for each in first.arrays)
-    flags = np.abs(x - y) > CLOSE * np.abs(x)
+    flags = (np.abs(x - y) > CLOSE * np.abs(x)).reshape(first.pair.here.shape[1], -1).any(1)
     node = first.pair.here.node
     is_of_tokens = not flags[0] or (node is not None and _is_from_columns(here, node))
     return (*index, int(flags.argmax())) if is_of_tokens else index
