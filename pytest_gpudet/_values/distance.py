@@ -155,7 +155,9 @@ class _Errors:
             return error == 0  # sums of whole numbers are exact in any order
         scale = max(np.abs(x).max(where=np.isfinite(x), initial=0) for x in numbers(whole))
         scale = max(float(scale), self._largest)
-        allowed = limits.tolerance(unit, self._noise[unit] / scale, limits.FEW)
+        # A sum of half-precision numbers is accumulated in float32, and then rounded once.
+        inside = min(unit, limits.unit("float32"))
+        allowed = max(unit, limits.tolerance(inside, self._noise[unit] / scale, limits.FEW))
         return error / scale <= min(allowed, float(unit**limits.FAULTY_LOSS))
 
 

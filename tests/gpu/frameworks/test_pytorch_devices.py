@@ -55,8 +55,9 @@ def test_a_trace_takes_the_gpus_generator_for_an_input_of_its_draws(torch_projec
                 torch.manual_seed(on_cpu)
                 torch.cuda.manual_seed(on_gpu)
                 x.normal_()
-            [step] = [x for x in trial.observed.trace.steps if x.place.op == "aten.normal_"]
-            return step.inputs
+            graph = trial.observed.trace.graph
+            [draw] = [x for x in range(len(graph)) if graph.site_of(x).generator]
+            return graph.detail_of(draw).arguments
         def test_default(): assert inputs(1, 1) == inputs(2, 1) != inputs(2, 2)
         def test_in_a_variable(monkeypatch):
             generator = torch.cuda.default_generators[0].manual_seed(3).set_offset(8)
