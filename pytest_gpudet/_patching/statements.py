@@ -40,6 +40,7 @@ class Statement(NamedTuple):
     checks_form: bool  # it asserts only on shapes, types and the like
     hides: bool  # what it is given may act other than through its variables and its result
     displays_set: bool  # it has a set in braces
+    loops_within: bool  # from Python 3.12 on, a comprehension's line comes again for each item
     stores: bool  # it assigns to an item, or gives a call an `out`
     form: int  # a digest of its syntax and names, but not of its constants
     constants: tuple[float, ...]  # the numbers that it spells out
@@ -137,6 +138,7 @@ def _statement(group: list[Any]) -> Statement:
         checks_form=all(_is_form(each) for each, _ in group),
         hides=any(_hides(each) for each, _ in group),
         displays_set=any(isinstance(node, ast.Set | ast.SetComp) for node in nodes),
+        loops_within=bool(bound) and not any(isinstance(x, ast.For | ast.While) for x, _ in group),
         stores=any(map(_stores, nodes)),
         form=zlib.crc32(" ".join(type(x).__name__ + last_name(x) for x in syntax).encode()),
         constants=tuple(x for x in constants if isinstance(x, int | float)),

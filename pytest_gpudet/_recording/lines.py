@@ -68,7 +68,8 @@ class LineRecorder(ABC, Generic[T]):
                 return on_event
             following = None if event == "return" else table.get(frame.f_lineno)
             # The lines of one statement come in any order, and a loop's single line comes again.
-            if following is not current or frame.f_lineno == line or event == "return":
+            is_again = frame.f_lineno == line and not (current and current.loops_within)
+            if following is not current or is_again or event == "return":
                 try:
                     if turn is not None:
                         while self._turns and self._turns.pop() is not turn:

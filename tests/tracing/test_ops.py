@@ -257,6 +257,7 @@ def test_equal_nans_and_a_slice_of_empty_are_no_difference():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_a_function_that_torchscript_traces_shows_no_difference():
     def double(x):
         y = x * 2
