@@ -174,7 +174,7 @@ class _Audit:
             return
         words = [
             f"\ngpudet: run 1 took {_duration(seconds)}. Expect {counted(more, 'more run')}, or "
-            f"up to {_duration(more * seconds)}. A program that stores timings needs a few more."
+            f"up to {_duration(more * seconds)}. It takes a few more if the program saves timings."
         ]
         if options.diagnose and options.budget:
             words.append(f"If they differ, diagnosis takes up to {_duration(options.budget)}.")

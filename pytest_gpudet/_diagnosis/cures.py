@@ -178,4 +178,5 @@ class _Search:
         while len(pairs) < _TIMED_PAIRS and sum(map(sum, pairs)) < seconds:
             pairs.append((lab.run(cured).seconds, lab.run(plain).seconds))
         if pairs:
-            self._cure.append(Fact.COST(cured=min(pairs)[0], plain=min(x for _, x in pairs)))
+            fact = Fact.COST_ON_CPU if self._is_emulated else Fact.COST
+            self._cure.append(fact(cured=min(pairs)[0], plain=min(x for _, x in pairs)))

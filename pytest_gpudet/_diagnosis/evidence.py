@@ -154,6 +154,7 @@ class Fact(enum.Enum):
     UNTRIED = "{setting} makes this op deterministic, but could not be tried on a whole run."
     LINES = "To turn it on, {lines}."
     COST = "A run took {cured:.3g} s with it, and {plain:.3g} s without."
+    COST_ON_CPU = "On the CPU, a run took {cured:.3g} s with it, and {plain:.3g} s without."
     CURES_PROCESSES = "{setting} cures it: with that setting, {processes} fresh processes agree."
     IGNORED = "{setting} does not cure it: the result still varies."
     REFUSED = "PyTorch has no deterministic implementation of this op."

@@ -27,7 +27,7 @@ def summary(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
     if ops := sorted({op for each in shaken for op in each.reordered}):
         yield f"gpudet: emulated CUDA's varying order for {some(ops, None if verbose else _SHOWN)}"
     else:
-        yield "gpudet: --gpudet-shake=atomics found no op whose order would vary on CUDA"
+        yield "gpudet: with these settings, the emulation found no op that would vary on CUDA"
     if any(each.has_compiled for each in shaken):
         yield "gpudet: torch.compile code was not checked; set TORCHDYNAMO_DISABLE=1 to check it"
     if places := list(dict.fromkeys(x for each in shaken for x in each.left_to_libraries)):

@@ -115,7 +115,9 @@ def sentences(margin: Margin) -> Iterator[str]:
     if margin.at_risk:
         outcome = "It failed" if margin.worst > 1 else "It has not failed, but may. It came closest"
         yield f"{outcome} at seed {margin.seed}, the worst of {margin.seeds:,}."
-    if margin.advice:
+    if margin.advice and "bound" in margin.advice:
+        yield f"Use {margin.advice['bound']:g} as the bound."
+    elif margin.advice:
         yield f"Use {', '.join(f'{name}={value:g}' for name, value in margin.advice.items())}."
     yield from _notes(margin)
 

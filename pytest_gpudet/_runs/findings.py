@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pytest_gpudet._runs.rates import SeedTally, Tally
 from pytest_gpudet._runs.trials import Trial
 
-CTRL_C = "Ctrl-C ended the search."
+CTRL_C = "The search was interrupted, so run it again to finish it."
 
 
 @dataclass(frozen=True)

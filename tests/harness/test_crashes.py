@@ -124,7 +124,9 @@ def test_ctrl_c_during_a_search_keeps_the_failure(project, flags):
             return n
         def test_later(): pass
     """)
-    result = project.run(*flags.split()).expect(2, "Run 2 of 3 differs", "Ctrl-C", "Reproduce: ")
+    result = project.run(*flags.split()).expect(
+        2, "Run 2 of 3 differs", "was interrupted", "Reproduce: "
+    )
     assert (result.test["outcome"], result.test["cause"]) == ("failed", "nondeterministic")
     assert (project.path / "torn down").exists()
 

@@ -51,7 +51,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     r".*(conv|cudnn).*": {"uses_cudnn": True},
     r"aten\.(_cudnn_rnn.*|.*mm)": {"uses_cublas": True},
     r"aten\.(index_add|scatter_add|put|bincount)_?": {
-        "replacement": "gpuops.torch.index_add(x, index, values)"
+        "replacement": "gpuops.torch.index_add(x, index, values), given a 1-D index of rows,"
     },
     r"aten\.cumsum_?": {"replacement": "gpuops.torch.cumsum"},
     r"aten\._cudnn_rnn": {"replacement": "gpuops.torch's RNN, LSTM or GRU"},
