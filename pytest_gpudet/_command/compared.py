@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_gpudet._report.words import counted, some
+from pytest_gpudet._values.phrases import counted, some
 from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
 
 _SHOWN = 5

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pytest_gpudet._files.kernel import Change
 from pytest_gpudet._files.states import is_within
 from pytest_gpudet._program.messages import Outcome
-from pytest_gpudet._report.words import some
+from pytest_gpudet._values.phrases import some
 
 if TYPE_CHECKING:
     from pytest_gpudet._files.guard import Guard

@@ -26,8 +26,9 @@ from pytest_gpudet._processes.parents import Parent
 from pytest_gpudet._program.messages import Outcome
 from pytest_gpudet._report import atomics, margins, parting, summary
 from pytest_gpudet._report.result import Result, TraceCheck
-from pytest_gpudet._report.words import ON_HIDDEN, counted, printable
+from pytest_gpudet._report.words import ON_HIDDEN, printable
 from pytest_gpudet._values import secrets
+from pytest_gpudet._values.phrases import counted
 from pytest_gpudet._values.recorder import Key
 
 _NO_VALUES = (

@@ -35,10 +35,8 @@ class ProgramCommands(Commands):
             flags.append("--keep-files")
         if (steps := overrides.get("steps") or option.steps) and not program.files.unwatched:
             flags.append(f"--steps={steps}")
-        ours, head = (
-            [each.replace("gpudet-", "", 1) for each in flags],
-            launcher("pytest_gpudet") or ["gpudet"],
-        )
+        ours = [each.replace("gpudet-", "", 1) for each in flags]
+        head = launcher("pytest_gpudet") or ["gpudet"]
         shown = [head[0], *hide_launcher(head[1:]), *ours, *program.shown]
         command = Command({**self._env(), **(env or {})}, [*pytest_arguments(words), *flags], shown)
         program.typed[str(command)] = str(command._replace(shown=[*head, *ours, *words]))

@@ -34,9 +34,8 @@ class Inquiry:
     compare_sides: Callable[[Runner, Trial], Parting | None] = lambda run, failure: None
     allow: Callable[[float], object] = lambda share: None  # a share of the budget, in all
     begin_stage: Callable[[str, int | None], object] = lambda name, runs: None
-    can_run: Callable[[], bool] = lambda: (
-        True
-    )  # False once the device or a shared fixture is broken
+    # False once the device or a shared fixture is broken.
+    can_run: Callable[[], bool] = lambda: True
 
     def __call__(self, noise: NoiseFilter, findings: Findings) -> tuple[Findings, Diagnosis]:
         """Return the findings with the reruns added, and the diagnosis."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytest_gpudet._report.result import Result
-from pytest_gpudet._report.words import counted, some
+from pytest_gpudet._values.phrases import counted, some
 
 _SHOWN = 6
 

@@ -4,8 +4,8 @@ import math
 import textwrap
 from collections.abc import Sequence
 
-from pytest_gpudet._report.words import counted, some
 from pytest_gpudet._values.difference import Comparison, Difference, Kind
+from pytest_gpudet._values.phrases import counted, some
 
 _MOST_ULPS = 10**6  # a larger count tells a reader nothing
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pytest_gpudet._margins.margin import BEYOND, Margin, Margins
 from pytest_gpudet._report.result import Result
-from pytest_gpudet._report.words import counted, some
+from pytest_gpudet._values.phrases import counted, some
 
 _AT_RISK_SHOWN, _FEWEST_SHOWN, _NAMES_SHOWN = 10, 3, 10
 _FULL_SWEEP = 1000  # seeds

@@ -6,7 +6,7 @@ from typing import Any
 
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._libraries.nodes import deepest_line
-from pytest_gpudet._report.words import counted
+from pytest_gpudet._values.phrases import counted
 
 _KEYS = (
     *("verdict", "op", "phase", "module", "where", "stack", "other_stack", "step", "distance"),

@@ -8,7 +8,8 @@ from typing import Any
 from pytest_gpudet._report.groups import Group
 from pytest_gpudet._report.parting import heading
 from pytest_gpudet._report.result import Result
-from pytest_gpudet._report.words import counted, footer, reproduce, some
+from pytest_gpudet._report.words import footer, reproduce
+from pytest_gpudet._values.phrases import counted, some
 
 _NEW_SHOWN, _GROUPS_SHOWN, _NAMES_SHOWN = 10, 6, 2
 _VERDICTS = {

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from pytest_gpudet._report import atomics, parting
 from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result, TraceCheck
-from pytest_gpudet._report.words import counted, footer
+from pytest_gpudet._report.words import footer
+from pytest_gpudet._values.phrases import counted
 
 if TYPE_CHECKING:
     from pytest_gpudet._diagnosis.causes import Cause

@@ -7,10 +7,6 @@ ON_HIDDEN = (
 )
 
 
-def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"
-
-
 def printable(text: str) -> str:
     """Escape lone surrogates, which stand for bad bytes and cannot be sent or stored."""
     return text.encode("utf-8", "backslashreplace").decode()
@@ -29,9 +25,3 @@ def reproduce(command: object) -> str:
 
 def header(base_seed: int) -> str:
     return f"gpudet: --gpudet-seed={base_seed}"
-
-
-def some(names: list[str], most: int | None) -> str:
-    shown = names[:most]
-    more = len(names) - len(shown)
-    return ", ".join(shown) + (f" and {more:,} more" if more else "")

@@ -25,6 +25,7 @@ from pytest_gpudet._libraries.nodes import Site, Update
 from pytest_gpudet._libraries.sketches import LENGTH, ODD, SUMS, TOTAL, significand_bits
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._recording.graph import NO_DIGEST, Detail, Graph, Output
+from pytest_gpudet._values.phrases import some
 
 _Held: TypeAlias = list[tuple[int, Output]]  # what each rank has of one result
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_\w+_wrapped_module)\.")
@@ -38,9 +39,11 @@ def aligned(here: Joined, there: Joined) -> tuple[Graph, Graph, list[str]]:
     a, b = _Results(here), _Results(there)
     graphs, remarks = (a.against(b), b.against(a)), []
     if a.split:
-        remarks.append(f"Split among the ranks, and compared by norm and sum: {_some(a.split)}.")
+        names = some(list(a.split), _SHOWN)
+        remarks.append(f"Split among the ranks, and compared by norm and sum: {names}.")
     if left_out := a.left_out | b.left_out:
-        remarks.append(f"Different on each rank, and not compared: {_some(left_out)}.")
+        names = some(list(left_out), _SHOWN)
+        remarks.append(f"Different on each rank, and not compared: {names}.")
     return *graphs, remarks
 
 
@@ -232,8 +235,3 @@ def _with_pools(graph: Graph, pools: Sequence[tuple[list[int], int]]) -> Graph:
         views=graph.views + [0] * len(edges),
         row_starts=graph.row_starts + graph.row_starts[-1:] * len(pools),
     )
-
-
-def _some(names: dict[str, None]) -> str:
-    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
-    return ", ".join(list(names)[:_SHOWN]) + more

@@ -8,10 +8,10 @@ from pytest_gpudet._devices import environment
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.session.state import Session
 from pytest_gpudet._report.result import BaselineCheck
-from pytest_gpudet._report.words import some
 from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._values.baselines.baseline import Baseline, entry_for, is_empty, with_numbers
 from pytest_gpudet._values.files import updating
+from pytest_gpudet._values.phrases import some
 
 
 def check(case: Case, trial: Trial) -> BaselineCheck:

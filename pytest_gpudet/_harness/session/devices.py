@@ -10,7 +10,7 @@ from pytest_gpudet._devices.device import Device, lock_key, release_memory, sync
 from pytest_gpudet._devices.discovery import Discovery, discover
 from pytest_gpudet._harness.config.home import home_is_first, worker_number
 from pytest_gpudet._harness.config.options import Options
-from pytest_gpudet._report.words import counted
+from pytest_gpudet._values.phrases import counted
 
 if TYPE_CHECKING:
     from pytest_gpudet._devices.leases import Leases

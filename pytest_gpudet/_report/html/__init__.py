@@ -18,7 +18,8 @@ from pytest_gpudet._report.groups import Group, grouped
 from pytest_gpudet._report.html.curves import distance_chart
 from pytest_gpudet._report.html.pictures import heat_map, margin_bars, rate_bar, token_strip
 from pytest_gpudet._report.result import Result
-from pytest_gpudet._report.words import HIDDEN, ON_HIDDEN, counted, printable
+from pytest_gpudet._report.words import HIDDEN, ON_HIDDEN, printable
+from pytest_gpudet._values.phrases import counted
 
 _FEW_GROUPS = 3  # more are folded, so that they can all be seen at once
 _MARGINS_DRAWN = 30  # or as many as are at risk
