@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 
 from tests.corpus import pairs, scoring
 
+_HALVES = "seen", "retired", "studied", "unseen", "pieces", "unseen_pieces"
 _GRADES = "false pass", "false alarm", "undecided", "crash"
 _LINES = "right line", "missing line", "nearby line", "wrong line"
 
@@ -43,7 +44,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.corpus", description=__doc__)
     add = parser.add_argument
     add("patterns", nargs="*", help="ids or kinds, such as seen-41, 'decoder.*' or '*.sound'")
-    add("--half", choices=["seen", "retired", "unseen", "pieces", "unseen_pieces"], default="seen")
+    add("--half", choices=_HALVES, default="seen")
     add("--first", type=int, metavar="N", help="only the first N pairs of those chosen")
     add("--shard", default="0/1", metavar="K/N", help="only the Kth of N shares, from 0")
     add("--list", action="store_true", help="list the pairs, and run nothing")
