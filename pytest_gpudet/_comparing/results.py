@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from pytest_gpudet._libraries.nodes import UNTOUCHED
+from pytest_gpudet._libraries.nodes import UNTOUCHED, deepest_line
 from pytest_gpudet._libraries.sketches import LENGTH, element_type
 from pytest_gpudet._recording.graph import NO_DIGEST, Graph, Output
 from pytest_gpudet._values.limits import CLOSE
@@ -156,8 +156,8 @@ def _gradients(here: Graph, there: Graph, step: int) -> list[Pair]:
 def _named(here: Graph, there: Graph, *, has_parameters: bool) -> tuple[list[Pair], list[str]]:
     """Pairs results by name, and also returns the names of those that only one run gave.
 
-    What a variable merely held may be a setting, a time or a step on the way. So it counts only if
-    it was computed from an array, and if there is no better result or it comes after the training.
+    What a variable merely held may be a setting, a time or an intermediate value. So it counts only
+    if it was computed from an array, and if no other result stands for it.
     """
     theirs = {each.name: each for each in there.outputs}
     pairs = [Pair(each, theirs[each.name]) for each in here.outputs if each.name in theirs]
@@ -176,7 +176,63 @@ def _named(here: Graph, there: Graph, *, has_parameters: bool) -> tuple[list[Pai
     if has_parameters:
         late = [x for x in held if is_made_after(here, x.here.node, here.ends[-1])]
         return asked + [each for each in late if each.has_one_shape], alone
-    return (asked or held) + list(_discarded(found["returned"], here, there)), alone
+    further = [*_summarized(found["checked"], held, here, there)]
+    if not found["given"]:
+        further += _unchecked(held, asked, here, there) if asked else held
+    return asked + further + list(_discarded(found["returned"], here, there)), alone
+
+
+def _summarized(
+    checked: Sequence[Pair], held: Sequence[Pair], here: Graph, there: Graph
+) -> Iterator[Pair]:
+    """Yields the arrays of which a test checks only a part or a statistic, as in `y.max() < 1`."""
+    mine, theirs = ({x[side].node: x for x in held if x[side].shape} for side in (0, 1))
+    for pair in checked:
+        sources = _sources(here, pair.here.node, mine), _sources(there, pair.there.node, theirs)
+        yield from (mine[node] for node in sources[0] if node in mine)
+        unnamed = (
+            [x for x in sources[0] if x not in mine],
+            [x for x in sources[1] if x not in theirs],
+        )
+        if [here.size[x] for x in unnamed[0]] == [there.size[x] for x in unnamed[1]]:
+            for node, other in zip(*unnamed, strict=True):
+                yield of_nodes(here, node, there, other, f"the array behind {pair.name}")
+
+
+def _sources(graph: Graph, checked: int | None, variables: Container[int | None]) -> list[int]:
+    """Returns the larger arrays from which the test's own lines computed a value."""
+
+    def is_source(node: int) -> bool:
+        site = graph.site_of(node)
+        is_own = site.role in ("view", "number") or site.place.stack[:1] == (
+            deepest_line(site.place),
+        )
+        return node in variables or not is_own
+
+    if checked is None or is_source(checked):
+        return []
+    given = {x for node in graph.ancestors([checked], is_source) for x in graph.inputs(node)}
+    larger = (x for x in sorted(given) if is_source(x) and graph.size[x] > graph.size[checked])
+    return [each for each in larger if graph.digest[each] != NO_DIGEST]
+
+
+def _unchecked(
+    held: Sequence[Pair], asked: Sequence[Pair], here: Graph, there: Graph
+) -> Iterator[Pair]:
+    """Yields the arrays that a test computed and then did not use, except to check a shape.
+
+    An array of times is left out, since it does not come from data that both runs have.
+    """
+    checked = here.ancestors(x.here.node for x in asked if x.here.node is not None)
+    arrays = {x.here.node: x for x in held if x.here.node is not None and x.here.shape}
+    used = here.ancestors(x for node in arrays for x in here.inputs(node))
+    is_from_data: list[bool] = []
+    for node in range(max(arrays, default=-1) + 1):
+        is_shared = here.size[node] > 1 and here.digest[node] in there.latest
+        is_from_data.append(is_shared or any(is_from_data[x] for x in here.inputs(node)))
+    for node, pair in arrays.items():
+        if is_from_data[node] and node not in checked and node not in used:
+            yield pair
 
 
 def is_made_after(graph: Graph, node: int | None, end: int) -> bool:

@@ -25,3 +25,59 @@ def test_an_unchanged_suite(project):
     project.run("--gpudet-trace=traces").expect(0)
     result = project.run("--gpudet-against=traces").expect(0)
     assert [each["parting"]["verdict"] for each in result.tests.values()] == ["same", "same"]
+
+
+LIBRARY = """
+    def hidden(x):
+        return x * 2
+    def output(h):
+        return (h / 2).clip(-1, 1)
+    def f(x):
+        return output(hidden(x))
+"""
+CHECKS = """
+    import time
+    import numpy as np, pytest, torch
+    from library import f, hidden, output
+    @pytest.fixture(params=["numpy", "torch"])
+    def x(request):
+        x = np.random.randn(4, 8)
+        return x if request.param == "numpy" else torch.from_numpy(x).float()
+    def test_statistic(x):
+        y = f(x)
+        assert y.max() <= 1
+    def test_statistic_in_a_variable(x):
+        h = hidden(x)
+        y = output(h)
+        largest = abs(y).max()
+        assert largest <= 1
+    def test_no_variable():
+        assert f(torch.randn(4, 8)).max() <= 1
+    def test_shape_beside_another_check(x):
+        times = np.array([time.perf_counter() for _ in range(3)])
+        y = f(x)
+        assert y.shape == (4, 8)
+        assert x.max() > 0
+"""
+
+
+@pytest.mark.parametrize(
+    ("edits", "verdicts"),
+    [
+        ({"(-1, 1)": "(-1, 1)[[3, 2, 1, 0]]"}, {"differs"}),
+        ({"x * 2": "x * 4", "h / 2": "h / 4"}, {"same"}),
+    ],
+    ids=["a change that no check sees", "another intermediate value"],
+)
+def test_an_array_counts_though_only_its_maximum_or_its_shape_is_checked(project, edits, verdicts):
+    project.write(CHECKS)
+    project.write(library := LIBRARY, "library.py")
+    project.run("--gpudet-trace=traces").expect(0)
+    for old, new in edits.items():
+        library = library.replace(old, new)
+    project.write(
+        library + "\n    # Another size keeps Python from using the cached code.", "library.py"
+    )
+    result = project.run("--gpudet-against=traces")
+    found = {name: each["parting"]["verdict"] for name, each in result.tests.items()}
+    assert set(found.values()) == verdicts, found
