@@ -148,3 +148,45 @@ def test_a_stored_value_that_is_gone_is_a_change(project):
     project.run(*CHECK, everything).expect(0, "1 same")
     project.write("import numpy as np\ndef test_it(): weights = np.ones(4) / 2")
     project.run(*CHECK, everything).expect(1, "w  was float64[4]", "is absent")
+
+
+RENAMED = """
+    import numpy as np
+    def test_it():
+        {0}, {1} = np.arange(3.0){2}, np.ones(3){3}
+        {4} = [np.zeros(2), np.ones(2)]{5}
+        assert np.abs({0} - {1}).max() < 9
+"""
+
+
+@pytest.mark.parametrize(
+    ("names", "status", "status_without_order"),
+    [
+        (("out", "b", "", "", "pair", ""), 0, 0),
+        (("y", "x", "", "", "pair", ""), 0, 1),
+        (("a", "b", "", "", "both", ""), 0, 1),
+        (("out", "b", " + 1e-9", "", "pair", ""), 1, 1),
+        (("b", "a", "", "", "pair", ""), 1, 1),
+        (("b", "c", "", "", "pair", ""), 1, 1),
+        (("x", "y", " * 0 + 1", ".cumsum() - 1", "pair", ""), 1, 1),
+        (("a", "b", "", "", "both", "[::-1]"), 1, 1),
+    ],
+    ids=["one", "two", "list", "changed", "swap", "shift", "swap of new names", "swap in a list"],
+)
+def test_a_rename_is_no_change(project, names, status, status_without_order):
+    everything = "--gpudet-values=all"
+    project.write(RENAMED.format("a", "b", "", "", "pair", ""))
+    project.run(*UPDATE, everything).expect(0)
+    project.write(RENAMED.format(*names))
+    project.run(*CHECK, everything).expect(status, "1 changed" if status else "1 same")
+    stored = json.loads(project.read("base.json"))
+    del stored["tests"]["test_it.py::test_it"]["order"]  # as an older release stored it
+    project.write(json.dumps(stored), "base.json")
+    project.run(*CHECK, everything).expect(status_without_order)
+
+
+def test_one_new_name_does_not_excuse_two_stored_values(project):
+    project.write("import numpy as np\ndef test_it(): out, ref = np.ones(4), np.ones(4)")
+    project.run(*UPDATE, "--gpudet-values=all").expect(0)
+    project.write("import numpy as np\ndef test_it(): got, want = np.ones(4) / 2, np.ones(4)")
+    project.run(*CHECK, "--gpudet-values=all").expect(1, "is absent", "want has those bits now")

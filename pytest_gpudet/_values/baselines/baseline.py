@@ -9,7 +9,8 @@ from typing import Any
 
 from pytest_gpudet._seeding.seeds import MAX_SEED
 from pytest_gpudet._values import secrets
-from pytest_gpudet._values.baselines.migration import by_name, migrated
+from pytest_gpudet._values.baselines.migration import by_name, migrated, name_of
+from pytest_gpudet._values.baselines.renaming import renamed, why_absent
 from pytest_gpudet._values.files import write_json
 from pytest_gpudet._values.recorder import Leaf, Origin, Values
 
@@ -26,12 +27,15 @@ def entry_for(seed: int, values: Values, *, everything: bool = False) -> dict[st
     """Make a test's entry, with a line for each value, so that a diff shows which changed.
 
     "values" has what the test gives, "more" the second operands of its assertions, and "all" what
-    --gpudet-values=all adds. Only the parts that both entries have are compared.
+    --gpudet-values=all adds. Only the parts that both entries have are compared. "order" lists the
+    names in "all" as the run gave them, which distinguishes a rename from a swap.
     """
     entry: dict[str, Any] = {"seed": seed, **{part: {} for part in _PARTS[: 2 + everything]}}
     for key, leaf in values.items():
         part = (leaf.origin > Origin.GIVEN) + (leaf.origin >= Origin.CHECKED)
         entry[_PARTS[part]][str(key)] = f"{leaf.type} {leaf.digest}"
+    if entry.get("all"):
+        entry["order"] = list(dict.fromkeys(map(name_of, entry["all"])))
     return entry
 
 
@@ -109,6 +113,7 @@ class Baseline:
         # A name that is hidden now may have been stored whole.
         old = {k if k in new else secrets.redact(k, secrets.hidden()): v for k, v in old.items()}
         excused = {*dropped, *_moved_checks(stored.get("all", {}), entry.get("all", {}))}
+        excused.update(renamed(stored, entry))
         names = [*new, *sorted(old.keys() - new.keys(), key=_in_order_of_numbers)]
         names = [x for x in names if old.get(x) != new.get(x) and x not in excused]
         names.sort(key=lambda name: name in stored.get("all", ()))  # what it records comes first
@@ -116,7 +121,9 @@ class Baseline:
         for name in names[:_SHOWN]:
             was, now = old.get(name, "absent"), new.get(name, "absent")
             lines.append(f"{name}  was {was}, is {now}")
-            if name in leaves and was.rpartition(" ")[0] == leaves[name].type:
+            if name not in new and name in stored.get("all", ()) and "all" in entry:
+                lines.append(f"  {why_absent(name, old, new)}")
+            elif name in leaves and was.rpartition(" ")[0] == leaves[name].type:
                 lines += _movement(stored.get("numbers"), name, leaves[name])
         return [*lines, f"and {len(names) - _SHOWN:,} more"] if len(names) > _SHOWN else lines
 

@@ -48,5 +48,9 @@ def by_name(keys: Iterable[str]) -> dict[str, list[str]]:
     """Return the keys of each name, in the order of their occurrence."""
     groups: dict[str, list[str]] = {}
     for key in sorted(keys, key=lambda key: (len(key), key)):
-        groups.setdefault(re.sub(r" #\d+$", "", key), []).append(key)
+        groups.setdefault(name_of(key), []).append(key)
     return groups
+
+
+def name_of(key: str) -> str:
+    return re.sub(r" #\d+$", "", key)
