@@ -1,5 +1,6 @@
 """The functions that tests call. They work outside pytest too."""
 
+import dataclasses
 import math
 import operator
 import os
@@ -99,6 +100,7 @@ def assert_equivalent(
     parting, first, second = compared(a, b, lambda x: x.fails(exact=exact, tolerance=tolerance))
     _offer("assert_equivalent", a=first, b=second)
     fails = parting.fails(exact=exact, tolerance=tolerance)
+    parting = dataclasses.replace(parting, was_raised=fails)
     if active.run is not None and (fails or active.run.parting is None):
         active.run.parting = parting
     elif active.run is None and fails:

@@ -55,7 +55,7 @@ def _audit(
         start_over()
         findings = make_runs()
     if findings.varies and not findings.last.process and findings.seed == case.seed:
-        with case.aside("run to check that the difference is the program's own"):
+        with case.aside("to check that the difference is the program's own"):
             checked = _checked(program, noise, findings)
         if checked is None:
             start_over()

@@ -24,6 +24,7 @@ from pytest_gpudet._harness.session.state import SESSION
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._processes.parents import Parent
 from pytest_gpudet._program.messages import Outcome
+from pytest_gpudet._program.script import MissingModule
 from pytest_gpudet._report import atomics, margins, parting, summary
 from pytest_gpudet._report.result import Result, TraceCheck
 from pytest_gpudet._report.words import ON_HIDDEN, printable
@@ -186,6 +187,11 @@ class _Audit:
         print(*words, flush=True)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        first = self._program and self._program.first
+        if first and first.trial.error == MissingModule.__name__:
+            self._status = pytest.ExitCode.USAGE_ERROR
+            self._lines = [f"gpudet: error: {first.traceback}"]
+            return
         if report.failed:
             self._lines += ["", *_without_rules(report.longreprtext)]
         if packed := getattr(report, "gpudet", None):

@@ -28,9 +28,16 @@ _SEEDERS = {
 def note(generators: Sequence[str]) -> str:
     """Return the note for a user who has asked gpudet to do the seeding."""
     return (
-        f"gpudet: the program draws from {' and '.join(generators)}, which it does not seed. "
-        "gpudet seeded it here, but under `python` the results may differ from run to run. To "
-        "check that, run gpudet with no options."
+        f"gpudet: the program draws from {_described(generators)}, which it does not seed. "
+        "gpudet did the seeding here, but under `python` the results may differ from run to run. "
+        "To check that, run gpudet with no options."
+    )
+
+
+def _described(generators: Sequence[str]) -> str:
+    return " and ".join(
+        "Python's `random` module" if name == "random" else f"the global generator of {name}"
+        for name in generators
     )
 
 
@@ -51,7 +58,7 @@ def explain(
         trial = run(generators)
         return bool(first_difference(first.values, trial.values) if step else trial.fails(first))
 
-    with case.aside("run to find the generator that is not seeded"):
+    with case.aside("to find the generator that is not seeded"):
         again = noise.run(other.conditions._replace(last_step=step), None if step else first)
         if first_difference(again.values, other.values) if step else again.result != other.result:
             return reseeded, None  # the seed does not decide it, so it is a rare fault
@@ -72,8 +79,8 @@ def explain(
     names = [name for group in groups for name in group]
     case.last_step = step
     evidence = (
-        f"The program draws from {' and '.join(names)} without seeding it first. When gpudet "
-        f"seeds it, {agreed.runs} runs agree, and another seed changes the results."
+        f"The program draws from {_described(names)} without seeding first. When gpudet does the "
+        f"seeding, {agreed.runs} runs agree, and another seed changes the results."
     )
     facts = [Fact.ADVICE(text=text) for text in (evidence, *([] if sources else [_advice(names)]))]
     return reseeded, Diagnosis(Cause.UNSEEDED_ENTROPY, tuple(sources), evidence=tuple(facts))

@@ -52,6 +52,7 @@ class Parting:
     is_explained: bool = False  # the code shows why, so nothing hidden need be looked for
     loses_digits: bool = False  # the exact values agree, and that is why it differs
     is_incomplete: bool = False  # so it never passes
+    was_raised: bool = False  # `assert_equivalent` failed with it, and has described it
     doubt: str = ""  # why it is undecided
     cure: str = ""  # what a wider dtype in the costly lines does to the error
     allowance: float | None = None  # the distance that rounding explains, in the worst result

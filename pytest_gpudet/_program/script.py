@@ -16,6 +16,10 @@ class ProgramError(Exception):
     """The program could not be started, or it chose to exit with an error."""
 
 
+class MissingModule(ProgramError):
+    """The module after `-m` does not exist, which is a usage error."""
+
+
 def prepare(program: Sequence[str]) -> None:
     """Set the arguments and the path. `program` is the words that would follow `python`."""
     is_module = program[0] == "-m"
@@ -48,10 +52,12 @@ def _load_module(main: ModuleType, name: str, top: TopLevel) -> CodeType:
         spec: Any = importlib.util.find_spec(name)
         if spec is not None and spec.submodule_search_locations is not None:
             spec = importlib.util.find_spec(name := f"{name}.__main__")
-    except ModuleNotFoundError as error:  # its package, or something that this imports
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # its package exists, and failed to import
+            raise
         spec, name = None, error.name or name
     if spec is None or (code := spec.loader.get_code(spec.name)) is None:
-        raise ProgramError(f"There is no module named {name}.")
+        raise MissingModule(f"there is no module named {name}")
     main.__spec__, main.__loader__, main.__package__ = spec, spec.loader, spec.parent
     main.__file__ = sys.argv[0] = spec.origin
     assert isinstance(code, CodeType)

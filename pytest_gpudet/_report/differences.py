@@ -10,12 +10,20 @@ from pytest_gpudet._values.phrases import counted, some
 _MOST_ULPS = 10**6  # a larger count tells a reader nothing
 
 
-def describe(comparison: Comparison) -> str:
-    """Describe the first few differences and the largest, indented."""
+def describe(comparison: Comparison, *, brief: bool = False) -> str:
+    """Describe the first few differences and the largest, indented.
+
+    With `brief`, the others are only named, since the cause that follows matters more.
+    """
+    first, *others = comparison.first
+    if brief and others:
+        more = f" and {comparison.more:,} more" if comparison.more else ""
+        names = ", ".join(str(each.key) for each in others)
+        return f"{_paragraph(first)}\n  Other values that differ: {names}{more}"
     paragraphs = [_paragraph(each) for each in comparison.first]
     if comparison.more:
         paragraphs.append(f"  and {comparison.more:,} more")
-    if (largest := comparison.largest) and largest != comparison.first[0]:
+    if (largest := comparison.largest) and largest != first:
         if largest in comparison.first:
             paragraphs.append(f"  The largest difference is in {largest.key}.")
         else:

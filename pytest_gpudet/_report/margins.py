@@ -44,6 +44,8 @@ def summary(results: Sequence[Result], *, asked: bool, verbose: bool) -> Iterato
         yield f"{indent}in {result.nodeid}"
         text = " ".join(sentences(margin))
         yield from textwrap.wrap(text, 100, initial_indent=indent, subsequent_indent=indent)
+        if margin.at_risk:
+            yield f"{indent}{worst_run(result, margin)}"
     if at_risk > count:
         yield f"  and {at_risk - count:,} more at risk; -v shows them"
     for what, names in remarks(results) if asked else ():
@@ -111,10 +113,15 @@ def place(margin: Margin) -> str:
     return f"{margin.where} (from {margin.via})" if margin.via else margin.where
 
 
+def worst_run(result: Result, margin: Margin) -> str:
+    flags = f"--gpudet-seed={result.base_seed} --gpudet-test-seed={margin.seed}"
+    return f"To run the worst seed, pass {flags}"
+
+
 def sentences(margin: Margin) -> Iterator[str]:
     if margin.at_risk:
-        outcome = "It failed" if margin.worst > 1 else "It has not failed, but may. It came closest"
-        yield f"{outcome} at seed {margin.seed}, the worst of {margin.seeds:,}."
+        outcome = "It failed" if margin.worst > 1 else "It has not failed, but may"
+        yield f"{outcome}. That margin is the worst of {counted(margin.seeds, 'seed')}."
     if margin.advice and "bound" in margin.advice:
         yield f"Use {margin.advice['bound']:g} as the bound."
     elif margin.advice:

@@ -67,7 +67,8 @@ def heading(parting: Parting) -> str | None:
         is_backward = place.phase == "backward" and "backward" not in place.op
         words.append(f"in {place.op}{' in backward' if is_backward else ''}")
     if place.where:
-        words.append(f"{'at' if place.stack[-1:] == (place.where,) else 'for'} {place.where}")
+        link = "at" if place.stack[-1:] == (place.where,) or not words else "called from"
+        words.append(f"{link} {place.where}")
     elif place.stack:
         words.append(f"within the call at {place.stack[-1]}")
     elif not words and place.module:
@@ -87,9 +88,11 @@ def details(parting: Parting) -> Iterator[str]:
     if parting.text:
         yield f"| {parting.text}"
     frames = [deepest_line(place), *place.stack[-1:]] if place.where else []
-    words = [f"in {x}" for x in dict.fromkeys([place.module, *frames]) if x and x != place.where]
+    words = [f"in {place.module}"] if place.module else []
     if parting.on:
         words.append(f"on {parting.on}")
+    if inner := [x for x in dict.fromkeys(frames) if x and x != place.where]:
+        words.append(f"within a library at {' > '.join(inner)}")
     if words:
         yield ", ".join(words)
     if parting.shows.op:
@@ -99,11 +102,7 @@ def details(parting: Parting) -> Iterator[str]:
     if parting.lines:
         yield f"The cause is on one of these lines: {_listed(parting.lines)}."
     if other.stack and other.stack[-1:] != place.stack[-1:]:
-        how = "at" if other.where else "within the call at"
-        caller = f", called from {other.where}" * (
-            other.where not in (None, other.stack[-1], place.where)
-        )
-        yield f"In the other run, that is {how} {other.stack[-1]}{caller}."
+        yield f"In the other run, that is {_line(other.where, other.stack[-1])}."
     if parting.distance:
         yield f"The relative L2 error there is {_figure(parting.distance)}."
     if parting.same_ops or parting.rounded_ops:
@@ -113,12 +112,21 @@ def details(parting: Parting) -> Iterator[str]:
         yield f"Up to there, {counted(parting.same_ops, 'op')} gave the same bits{rounded}."
 
 
+def _line(own: str | None, innermost: str | None) -> str:
+    """Name the user's line first, and then the library's line that it leads to."""
+    if own is None:
+        return f"within the call at {innermost}"
+    return (
+        f"at {own}" if innermost in (None, own) else f"at {own} (within a library at {innermost})"
+    )
+
+
 def _shown(parting: Parting) -> str:
-    """Says where a mask, positions or a cache first have an effect."""
+    """Say where a mask, positions or a cache first have an effect."""
     place = parting.shows
-    what = f"the input {parting.shows_input}" if parting.shows_input else "an input"
-    line = f" at {deepest_line(place)}" if place.stack else ""
-    return f"That makes {what} of {place.op}{line}, where the difference first shows."
+    what = f"the input `{parting.shows_input}`" if parting.shows_input else "an input"
+    line = f" {_line(place.where, deepest_line(place))}" if place.stack else ""
+    return f"The difference first shows in {what} of {place.op}{line}."
 
 
 def _listed(lines: Sequence[str]) -> str:

@@ -35,7 +35,7 @@ class Progress:
             self._logged_at = now
             with contextlib.suppress(OSError, ValueError):
                 if not _is_terminal():
-                    print(f"\ngpudet: {text}, after {now - started:.0f} s", flush=True)
+                    print(f"\ngpudet: {text} ({now - started:.0f} s so far)", flush=True)
 
     def say(self, text: str) -> None:
         """Print a line that stays, without waiting for the test's report."""

@@ -135,6 +135,7 @@ class Result:
     halted: str | None = None  # why reruns or experiments ended early
     remarks: tuple[str, ...] = ()  # on a broken GPU, a dead process, or an error of our own
     reproduce: str | None = None
+    forgot_to_seed: bool = False  # a program that fails only when gpudet does not seed it
     verified: "Tally | None" = None  # the tries of that command
 
     @property

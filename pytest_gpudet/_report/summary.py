@@ -18,6 +18,10 @@ _VERDICTS = {
     "differs": "beyond rounding",
     "undecided": "undecided",
 }
+_UNGUARDED = {
+    "no values": "Return or record results, under the stored names.",
+    "no stored trace": "Store a trace with --gpudet-trace.",
+}
 
 
 def coverage(results: Sequence[Result]) -> Iterator[str]:
@@ -74,6 +78,13 @@ def traces(results: Sequence[Result]) -> Iterator[str]:
     if found:
         verdicts = ", ".join(f"{count:,} {words}" for words, count in found.items())
         yield f"gpudet: compared with the stored traces: {verdicts}"
+    for lack, remedy in _UNGUARDED.items():
+        names = [
+            x.nodeid for x in results if x.trace and x.trace.lacks == lack and not x.trace.fails
+        ]
+        if names:
+            yield f"  Not guarded, with {lack}: {some(names, _NEW_SHOWN)}"
+            yield f"    Nothing was compared there, so any change passes. {remedy}"
     passed = (each.parting for each in checks if each.parting and not each.fails)
     notes = Counter(remark for each in passed for remark in each.remarks)
     yield from (f"  {remark} ({_tests(n)})" for remark, n in notes.most_common(_GROUPS_SHOWN))
@@ -106,6 +117,8 @@ def baseline(results: Sequence[Result], *, updating: bool, written: bool) -> Ite
         f"gpudet: {'baseline updated' if written else 'baseline'}: {count['same']:,} same, "
         f"{count['changed']:,} changed, {count['new']:,} new, {count['empty']:,} without values"
     )
+    if count["empty"]:
+        yield "  A test without values is not guarded. Return or record what it computes."
     if not updating:
         new = [each.nodeid for each in results if each.baseline and each.baseline.state == "new"]
         yield from (f"  new: {nodeid}" for nodeid in new[:_NEW_SHOWN])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from pytest_gpudet._report import atomics, parting
 from pytest_gpudet._report.result import BaselineCheck, FailedRun, Result, TraceCheck
-from pytest_gpudet._report.words import footer
+from pytest_gpudet._report.words import footer, reproduce
 from pytest_gpudet._values.phrases import counted
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def objection(result: Result) -> str | None:
     """Return why a test fails although none of its runs in this process raised."""
     run = result.failed_run
     if run is not None and (run.comparison or run.error is not None):
-        return _failed_run(run)
+        return _failed_run(run, brief=result.culprit is not None)
     if (trace := result.trace) is not None and trace.fails and not trace.has_raised:
         return _against(trace)
     if result.baseline is not None and result.baseline.mismatches:
@@ -36,7 +36,7 @@ def objection(result: Result) -> str | None:
     return None
 
 
-def _failed_run(run: FailedRun) -> str:
+def _failed_run(run: FailedRun, *, brief: bool) -> str:
     subject = f"Run {run.number:,} of {run.total:,}"
     if run.reseeded:
         subject += ", with other seeds for the global generators,"
@@ -52,7 +52,7 @@ def _failed_run(run: FailedRun) -> str:
     )
     seed = "" if run.reseeded else " at the same seed"
     headline = f"{subject} differs from run 1{seed}{f' ({where})' if where else ''}."
-    return f"{headline}\n\n{describe(run.comparison)}"
+    return f"{headline}\n\n{describe(run.comparison, brief=brief)}"
 
 
 def _baseline(check: BaselineCheck) -> str:
@@ -99,7 +99,9 @@ def _explanation(result: Result) -> Iterator[str]:
     if result.cause == "always-fails" and is_bare:
         for consumer in result.base_seed_consumers:
             yield f"Reruns do not change what {consumer} drew. Try another --gpudet-seed."
-    if result.reproduce is not None:
+    if result.reproduce is not None and result.forgot_to_seed:
+        yield reproduce(result.reproduce)
+    elif result.reproduce is not None:
         yield footer(result.seed, result.base_seed, result.reproduce)
     elif result.same_seed:
         yield "There is no reproduce command, since --gpudet-isolate=marked left the test unseeded."
@@ -124,9 +126,11 @@ def _cause(result: Result) -> list[str]:
     places = [line for each in sources for line in _source(each, alone=len(sources) == 1)]
     fixes = _fixes(cause, diagnosis)
     if diagnosis.parting and result.parting:
-        places, fixes = [parting.of_sides(result.parting), *parting.place_lines(result.parting)], []
+        places, fixes = [parting.of_sides(result.parting)], []
+        if not result.parting.was_raised:  # otherwise the assertion's message has these lines
+            places += parting.place_lines(result.parting)
     body = [
-        cause.meaning,
+        meaning(cause, diagnosis),
         *(["", *places, ""] if places else [""]),
         *_titled("Evidence:", [*evidence(result, brief=True), *halted]),
         *_titled("What to do:", fixes),
@@ -178,7 +182,24 @@ def remedy(source: "Source", result: Result) -> str:
     return " ".join(map(str, source.remedy)) or (cause.remedy if cause else "")
 
 
+def _is_provisional(cause: "Cause", diagnosis: "Diagnosis") -> bool:
+    """Return True if the search ended before experiments could replace what reruns had shown."""
+    return bool(diagnosis.halted) and cause in _FROM_RERUNS and not diagnosis.parting
+
+
+def meaning(cause: "Cause", diagnosis: "Diagnosis") -> str:
+    if cause == "always-fails" and _is_provisional(cause, diagnosis):
+        return "It failed in every run that was made before the search ended."
+    return cause.meaning
+
+
 def general_remedy(cause: "Cause", diagnosis: "Diagnosis") -> str:
+    if diagnosis.interrupted and _is_provisional(cause, diagnosis):
+        return "Let the search finish before you debug this, since it may find another cause."
+    if cause == "always-fails" and _is_provisional(cause, diagnosis):
+        return (
+            "Look for an ordinary bug first. The search ended early, so it may have missed a cause."
+        )
     is_unexamined = cause == "nondeterministic" and not (diagnosis.evidence or diagnosis.halted)
     return "Add --gpudet-diagnose to find the cause." if is_unexamined else cause.remedy
 

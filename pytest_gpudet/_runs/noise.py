@@ -82,7 +82,7 @@ class NoiseFilter:
             self._experiments = trial.conditions.seed, NoiseExperiments(self._run, trial)
             self._results = self._results if self._has_failed else set()
         try:
-            with self._aside("run to identify timings and scratch memory"):
+            with self._aside("to identify timings and scratch memory"):
                 for key in (each for each in doubtful if each not in self._results):
                     if why := self._experiments[1].why_no_result(key, others[key]):
                         self.dropped[key] = why

@@ -141,13 +141,15 @@ def test_unwritten_memory_counts_once_something_is_computed_from_it(project, gpu
     gpudet("faulty.py").expect(1, "uninitialized-memory, from faulty.py:2")
 
 
-def test_bad_arguments(gpudet):
+def test_bad_arguments(project, gpudet):
     gpudet().expect(2, "name a script")
     gpudet("missing.py").expect(2, "there is no file 'missing.py'")
     gpudet("--repeat=x", "my code/train.py").expect(2, "--repeat takes a whole number")
     gpudet("--nonsense", "my code/train.py").expect(2, "unrecognized arguments")
-    gpudet("-m", "missing").expect(1, "no module named missing")
-    gpudet("-m", "missing.part").expect(1, "no module named missing")
+    gpudet("-m", "missing").expect(2, "no module named missing")
+    gpudet("-m", "missing.part").expect(2, "no module named missing")
+    project.write("import missing", "broken/__init__.py")
+    gpudet("-m", "broken.part").expect(1, "ModuleNotFoundError", "__init__.py")
 
 
 def test_the_help_is_worded_for_programs(gpudet):

@@ -17,13 +17,22 @@ HEAD = "import random\nimport numpy as np\n"
 )
 def test_it_fails_with_the_generator_and_the_line(project, text, generator, line):
     project.write(HEAD + text, "train.py")
-    project.shell("gpudet train.py").expect(
+    source = f"the global generator of {generator}"
+    source = "Python's `random` module" if generator == "random" else source
+    result = project.shell("gpudet train.py").expect(
         1,
         f"Cause: unseeded-entropy, from train.py:{line}\n",
-        f"draws from {generator} without seeding",
+        f"draws from {source} without seeding",
         f"Call {generator}.seed(...)",
         "Reproduce: gpudet train.py\n  Verified",
     )
+    assert "base seed" not in result.output
+
+
+def test_only_the_first_value_comes_before_the_cause_in_full(project):
+    project.write(HEAD + "a = np.random.rand(3)\nb, c = a * 2, a * 3", "train.py")
+    result = project.shell("gpudet train.py").expect(1, "Other values that differ: b, c\n")
+    assert result.output.count("elements differ") == 1
 
 
 def test_a_model_that_is_made_before_the_seed(project):

@@ -112,9 +112,8 @@ def test_a_long_search_shows_in_a_log(project):
         "conftest.py",
     )
     project.write("def test_it(): assert False")
-    output = (
-        project.run("--gpudet-rerun=20").expect(1, "\ngpudet: test_it: rerun 1 of 20, after").output
-    )
+    result = project.run("--gpudet-rerun=20")
+    output = result.expect(1, "\ngpudet: test_it: rerun 1 of 20 (", " s so far)\n").output
     assert output.count("gpudet: test_it: ") == 1
     assert "\x1b" not in output
 

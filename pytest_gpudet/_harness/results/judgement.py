@@ -143,10 +143,14 @@ class Judgement:
         )
         if not self._failed:
             return result
+        halted = findings.halted or self._diagnosis.halted
+        interrupted = findings.interrupted or self._diagnosis.interrupted
+        diagnosis = replace(self._diagnosis, halted=halted, interrupted=interrupted)
         return replace(
             result,
-            diagnosis=self._shortened(self._diagnosis),
-            halted=findings.halted or self._diagnosis.halted,
+            diagnosis=self._shortened(diagnosis),
+            halted=halted,
+            forgot_to_seed=bool(case.program and case.program.diagnosis),
             remarks=(*filter(None, [session.devices.broken]), *session.start.problems),
             reproduce=self.command and str(self.command),
         )

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 PROGRAM = pytest.StashKey[Callable[["Case"], "Program"]]()
 """On the item of the `gpudet` command: makes the runner of its program."""
+_EXTRA = "extra run {:,}, "
+_PURPOSES = {"experiment": "to find the cause", "verification": "to try the reproduce command"}
 
 
 class Case:
@@ -93,18 +95,20 @@ class Case:
         return seed if seed != self.seed or (taken_over and self.plan.pinned_seed is None) else None
 
     def begin_stage(self, stage: str, total: int | None = None, done: int = 0) -> None:
-        self.stage = self._label = stage
-        self._count, self._of_total = done, f" of {total:,}" if total else ""
+        self.stage, self._count = stage, done
+        self._label = f"{stage} {{:,}}" + (f" of {total:,}" if total else "")
+        if stage in _PURPOSES:
+            self._label = _EXTRA + _PURPOSES[stage]
 
     @contextmanager
-    def aside(self, label: str) -> Iterator[None]:
-        """Count the block's runs separately from the stage's, under their own label."""
-        before = self._label, self._count, self._of_total
-        self._label, self._count, self._of_total = f"{label}, number", 0, ""
+    def aside(self, purpose: str) -> Iterator[None]:
+        """Count the block's runs separately from the stage's, and show their purpose."""
+        before = self._label, self._count
+        self._label, self._count = _EXTRA + purpose, 0
         try:
             yield
         finally:
-            self._label, self._count, self._of_total = before
+            self._label, self._count = before
 
     def begin_inquiry(self) -> None:
         """Start investigating a failure. The time also counts against the total budget."""
@@ -141,7 +145,7 @@ class Case:
         """Before each run, check the budget, show progress, and update the crash note."""
         self.time_left()
         self._count += 1
-        self.tell(f"{self._label} {self._count:,}{self._of_total}", seed)
+        self.tell(self._label.format(self._count), seed)
 
     def tell(self, status: str, seed: int | None = None) -> None:
         """Put what the test is doing on the progress line and in the crash note."""

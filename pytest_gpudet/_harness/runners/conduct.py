@@ -155,7 +155,7 @@ def _compare_sides(case: Case, run: Runner, failure: Trial) -> "Parting | None":
     from pytest_gpudet._comparing.sides import Sides
 
     if failure.parting is not None or failure.error != "AssertionError" or failure.process:
-        return failure.parting if failure.parting and failure.parting.verdict != "same" else None
+        return failure.parting if failure.parting and failure.parting.was_raised else None
     if case.is_program:
         from pytest_gpudet._program.run import comparing_sides
 

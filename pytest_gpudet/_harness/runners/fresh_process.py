@@ -102,7 +102,7 @@ class Fresh:
         request, typed = Request(self._case.name.stable), command.arguments
         self._case.allow(1)
         self.expect([])
-        self._case.begin_stage("run of the reproduce command")
+        self._case.begin_stage("verification")
         with contextlib.suppress(Halt):
             while not tally.failures and tally.runs < _TRIES:
                 self._case.announce(seed)

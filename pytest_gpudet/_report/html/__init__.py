@@ -92,7 +92,8 @@ def _margins(results: Sequence[Result]) -> Iterator[str]:
         figure = _tag("figure", _Markup(margin_bars(margin.histogram)), _tag("figcaption", caption))
         parts.append(_tag("h3", f"{margins.place(margin)}, {margin.check}"))
         parts += [_tag("p.quiet", result.nodeid), figure]
-        parts.append(_tag("p", " ".join(margins.sentences(margin))))
+        worst = [margins.worst_run(result, margin)] if margin.at_risk else []
+        parts.append(_tag("p", " ".join([*margins.sentences(margin), *worst])))
     if pairs:
         title = _tag("summary", margins.totals(results).capitalize())
         yield _tag("details.card", title, *parts, **{"open": ""} if at_risk else {})
@@ -115,7 +116,7 @@ def _group(group: Group, *, is_open: bool) -> _Markup:
     others = [each for each in group.results if each is not example]
     parts: list[str] = [_tag("summary", _tag("span.count bad", f"{count:,}"), group.title)]
     if example.diagnosis and example.diagnosis.cause:
-        parts.append(_tag("p", example.diagnosis.cause.meaning))
+        parts.append(_tag("p", text.meaning(example.diagnosis.cause, example.diagnosis)))
     if group.remedy:
         parts.append(_tag("p.remedy", group.remedy))
     parts += [_tag("h3", example.nodeid), *_failure(example)]
