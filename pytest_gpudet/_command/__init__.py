@@ -1,4 +1,4 @@
-"""The `gpudet` command. It gives pytest the program as one test, to share the plugin's code."""
+"""The `gpudet` command. It runs the program as a single pytest test, to reuse the plugin."""
 
 import argparse
 import json
@@ -69,13 +69,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if name in options.KINDS and value is not None
     ]
     if (given.trace or given.against) and given.repeat is None and given.processes is None:
-        flags += ["-o", "gpudet_audit=false"]  # one run is enough
+        flags += ["-o", "gpudet_audit=false"]  # A trace needs only one run.
     if given.keep_files:
         flags.append("--keep-files")
     if given.steps is not None:
         flags.append(f"--steps={given.steps}")
     if not sys.flags.safe_path:
-        del sys.path[0]  # our own folder, or the current one; the program's takes its place
+        del sys.path[0]  # Python put gpudet's folder here, where the program's folder belongs.
     os.environ[SAVED] = json.dumps({name: os.environ.get(name) for name in _FOR_PYTEST})
     os.environ.update(_FOR_PYTEST)
     status = pytest.main([*pytest_arguments(given.program), *flags])

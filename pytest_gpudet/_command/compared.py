@@ -1,4 +1,4 @@
-"""Say what a program's runs were compared in, so that a person can judge what a pass proves."""
+"""List what was compared between a program's runs, so the user can judge what a pass proves."""
 
 import math
 import re
@@ -12,7 +12,7 @@ _SHOWN = 5
 
 
 def describe(values: Values, files: Mapping[str, str]) -> str:
-    """The steps, the files and the variables. `files` has the file for a saved value's name."""
+    """List the steps, files and variables. `files` maps a saved value's name to its file."""
     steps = {key: leaf for key, leaf in values.items() if leaf.origin is Origin.STEPPED}
     saved: dict[str, None] = {}
     variables: dict[str, list[Leaf]] = {}
@@ -28,7 +28,10 @@ def describe(values: Values, files: Mapping[str, str]) -> str:
 
 
 def _names(variables: Mapping[str, Sequence[Leaf]]) -> list[str]:
-    """Without their functions. Of many, those that were recorded come first, then the largest."""
+    """Return the variables' names without their functions' names.
+
+    If there are too many to show, recorded values come first, and then the largest.
+    """
 
     def importance(name: str) -> tuple[object, ...]:
         leaves = variables[name]
@@ -41,7 +44,10 @@ def _names(variables: Mapping[str, Sequence[Leaf]]) -> list[str]:
 
 
 def _file(name: str, files: Mapping[str, str]) -> str | None:
-    """Of a child process's files, only the names of their values are known."""
+    """Return the file that a value was saved in.
+
+    For a child process, the file is not in `files`, and is read from the value's name.
+    """
     ends = (each.start() for each in re.finditer(r"[.\[{ ]|$", name))
     found = [files[name[:end]] for end in ends if name[:end] in files]
     if found:
@@ -50,7 +56,7 @@ def _file(name: str, files: Mapping[str, str]) -> str | None:
 
 
 def _steps(steps: Mapping[Key, Leaf]) -> Iterator[str]:
-    """A phrase for each optimizer, or for the first few."""
+    """Yield a phrase for each of the first few optimizers."""
     counts: dict[tuple[str, int], Counter[str]] = {}
     model = ""
     for key, leaf in steps.items():

@@ -25,7 +25,7 @@ def main(
     html: str | None,
     tolerance: float | None = None,
 ) -> int:
-    """Returns 0 if all agree, 1 if not, 2 if a file cannot be used, and 3 if it cannot tell."""
+    """Return 0 if all traces agree, 1 if not, 2 if a file is unusable, and 3 if undecided."""
     asked = TraceCheck(against=old, is_exact=exact, tolerance=tolerance)
     try:
         there, here = Folder.open(Path(old)), Folder.open(Path(new))
@@ -73,7 +73,7 @@ def _compare(here: Path, there: Path, check: TraceCheck) -> Result:
 
 
 def _numbered(results: list[Result]) -> list[Result]:
-    """Tells apart the tests of one function, whose parameters are not stored."""
+    """Number the cases of a parametrized test, since traces do not store parameters."""
     counts: Counter[str] = Counter()
     for result in results:
         counts[result.nodeid] += 1

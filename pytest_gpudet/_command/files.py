@@ -22,7 +22,7 @@ class CannotRun(Exception):
 
 
 class Files:
-    """The files of one audit."""
+    """Guards the program's files during one audit."""
 
     def __init__(self, outputs: Iterable[str], *, keep: bool, undo_all: bool) -> None:
         """`outputs` are gpudet's own files. With `undo_all`, the first run is undone too."""
@@ -46,9 +46,9 @@ class Files:
                     )
 
     def watch(self, refusal: str | None) -> None:
-        """Start watching, before the first run.
+        """Start watching for changes, before the first run.
 
-        `refusal` is why the kernel cannot report changes.
+        If the kernel cannot report changes, `refusal` gives the reason.
         """
         if self.keep:
             return
@@ -151,7 +151,7 @@ class Files:
         return "\n".join(f"  {self._list(alike)}: {why}." for why, alike in by_reason.items())
 
     def _list(self, paths: list[str]) -> str:
-        """Name the paths as the user would. A folder stands for what is in it."""
+        """List the paths relative to the working folder, omitting what listed folders contain."""
         everything = set(paths)
         folders = {os.path.dirname(each) for each in paths}
         names = [

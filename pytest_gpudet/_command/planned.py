@@ -17,7 +17,7 @@ from pytest_gpudet._runs.trials import Process, Trial
 from pytest_gpudet._seeding.seeds import nth_seed
 from pytest_gpudet._values.training.steps import first_difference
 
-_TIMES = 4  # forked and cold runs must each repeat this often to blame the fork
+_TIMES = 4  # Forked and unforked runs must each repeat this often before forking is blamed.
 _IMPORTS = (
     "gpudet: the program gives different results if its libraries are imported ahead of it. So "
     "each run did its own imports, which takes longer."
@@ -87,10 +87,11 @@ def _with_other_seeds(case: Case, noise: NoiseFilter) -> Findings:
 
 
 def _checked(program: ProgramRunner, noise: NoiseFilter, findings: Findings) -> Findings | None:
-    """Return the findings to diagnose, or None if an optimization caused them and is now off.
+    """Check that gpudet's own optimizations did not cause the difference.
 
-    The first run was cold and found empty caches. The later ones were forked, perhaps with another
-    hash seed, and found filled caches.
+    The first run started a new interpreter and found empty caches. The later runs were forked,
+    perhaps with another hash seed, and found filled caches. If one of those differences is
+    responsible, remove it and return None. Otherwise return the findings to diagnose.
     """
     first, last = findings.first, findings.last
 
@@ -100,7 +101,7 @@ def _checked(program: ProgramRunner, noise: NoiseFilter, findings: Findings) -> 
     def cold() -> Trial:
         return noise.filtered(program.run_cold(first.conditions, first), first)
 
-    # If two forks differ, the fault is the program's. A run up to the step may show that.
+    # If two forked runs differ, the program is at fault. Stopping at the step shows that sooner.
     if (step := first_difference(first.values, last.values)) and program.files.guard:
         cut = noise.run(first.conditions._replace(last_step=step))
         if first_difference(cut.values, last.values):
@@ -115,7 +116,7 @@ def _checked(program: ProgramRunner, noise: NoiseFilter, findings: Findings) -> 
         if cold().result == warm.result:
             problems.listener(_ONLY_FIRST)
         return findings
-    if other.fails(first):  # forks agree and processes do not, as with the runs of a test
+    if other.fails(first):  # Forked runs agree, but separate interpreters do not.
         if warm.error is not None:
             return findings
         other = program.as_fresh(other, Process(program.fresh.hash_seed))

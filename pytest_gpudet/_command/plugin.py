@@ -42,7 +42,7 @@ _NO_STEPS = (
     "program updates its parameters by hand, shorten it with its own options."
 )
 _LONG = 20  # seconds; an audit that will take longer prints an estimate
-_LEAST_LINGER = 10.0  # seconds for which the children of a run may outlive it
+_LEAST_LINGER = 10.0  # A run's children may outlive it by at least this many seconds.
 
 
 class _File(pytest.File):
@@ -104,7 +104,7 @@ class _Audit:
         self._session, self._config = session, session.config
         self._ours = session.config.stash[SESSION]
         self._program: Program | None = None
-        self._status: int | None = None  # in place of pytest's
+        self._status: int | None = None  # If set, this replaces pytest's exit status.
         self._lines: list[str] = []
 
     @pytest.hookimpl(wrapper=True)
@@ -160,7 +160,7 @@ class _Audit:
         self._session.items[0].stash[PROGRAM] = make_runner
 
     def _say(self, *lines: str) -> None:
-        """Add lines that may name the program's files, and so hold its arguments."""
+        """Add lines to the output, with secrets hidden, since file names may contain arguments."""
         hidden = () if sys.stdout.isatty() else secrets.hidden()
         self._lines += [secrets.redact(line, hidden) for line in lines]
 
@@ -198,12 +198,12 @@ class _Audit:
             self._lines += self._verdict(Result.unpack(packed))
 
     def pytest_warning_recorded(self, warning_message: Any) -> None:
-        if (text := str(warning_message.message)) not in self._lines:  # as a failure's remark
+        if (text := str(warning_message.message)) not in self._lines:  # A failure may show it.
             self._lines.append(text)
 
     def _verdict(self, result: Result) -> Iterator[str]:
         if not (result.reproduce or (self._program and self._program.first)):
-            self._status = NOT_CHECKED  # it never started, as when no device could be locked
+            self._status = NOT_CHECKED  # The program never started, perhaps for lack of a device.
             return
         if result.failed_run and result.failed_run.void:
             self._status = NOT_CHECKED
@@ -272,12 +272,14 @@ class _Audit:
             session.exitstatus = self._status
 
     def pytest_unconfigure(self) -> None:
-        # Our flags have shorter names here. The command has the user's own words.
+        # The command's flags lack the prefix. Skip reproduce lines, which quote the user.
         text = "\n".join(
             line if line.startswith("Reproduce: ") else line.replace("--gpudet-", "--")
             for line in self._lines
         )
-        if self._program and sys.stdout.isatty():  # the user has typed what a log must not have
+        if (
+            self._program and sys.stdout.isatty()
+        ):  # Secrets are hidden in logs, but not on a terminal.
             text = text.replace(f"\n  {ON_HIDDEN}", "")
             for safe in sorted(self._program.typed, key=len, reverse=True):
                 text = text.replace(safe, self._program.typed[safe])

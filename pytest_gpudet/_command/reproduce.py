@@ -1,4 +1,4 @@
-"""The command that brings a program's failure back."""
+"""Build the command that reproduces a program's failure."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ class ProgramCommands(Commands):
     program: ProgramRunner | None = None
 
     def quick(self, item: pytest.Item, argument: str) -> str:
-        return ""  # for a crash note, but a program's crash is not ours
+        return ""  # Only crash notes use this, and a program's crash does not kill gpudet.
 
     def for_test(
         self,
@@ -29,7 +29,7 @@ class ProgramCommands(Commands):
         option, program = self._config.option, self.program
         assert program is not None
         flags, words = self.our_flags(overrides), option.program
-        if program.diagnosis:  # it does not seed, and with --seed we would do that for it
+        if program.diagnosis:  # The program forgot to seed, and --seed would hide that.
             flags = [each for each in flags if not each.startswith("--gpudet-seed=")]
         if option.keep_files:
             flags.append("--keep-files")

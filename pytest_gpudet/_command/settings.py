@@ -15,8 +15,8 @@ from pytest_gpudet._values.flatten import LIST_OF
 from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
 
 _NUMBER = r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_MOST_WRITTEN, _MOST_SET = 4096, 16  # elements: in an array literal, and in one setting
-_DIGITS = 6  # more digits than a person types for a setting
+_MOST_WRITTEN, _MOST_SET = 4096, 16  # the most elements in an array literal, and in one setting
+_DIGITS = 6  # A number with more significant digits was computed, and not typed.
 
 
 def settings(values: Values, files: Iterable[str], arguments: Sequence[str]) -> set[Key]:
@@ -42,7 +42,7 @@ def _is_small(leaf: Leaf) -> bool:
 
 
 def _is_configured(key: Key, leaf: Leaf, found: Any) -> bool:
-    """Return True for a few short Python numbers in a mapping or record, as a config gives."""
+    """Return True for a few short Python numbers in a mapping or object, as in a config file."""
     is_pythons = leaf.dtype.startswith(LIST_OF) or (leaf.dtype == "float64" and not leaf.shape)
     is_within = re.search(r"[.\[]", key.name) is not None
     is_short = len(found) <= _MOST_SET and all(float(f"{x:.{_DIGITS}g}") == x for x in found)

@@ -61,10 +61,10 @@ def explain(
     with case.aside("to find the generator that is not seeded"):
         again = noise.run(other.conditions._replace(last_step=step), None if step else first)
         if first_difference(again.values, other.values) if step else again.result != other.result:
-            return reseeded, None  # the seed does not decide it, so it is a rare fault
+            return reseeded, None  # One seed gave two results, so seeding is not the cause.
         groups = [[name] for name in loaded if matter([name])]
         if not (groups := groups or ([loaded] if loaded[1:] and matter(loaded) else [])):
-            return agreed, None  # it uses our seed on purpose, through one of our functions
+            return agreed, None  # The program reads gpudet's seed on purpose.
     lab = Lab(noise.run, noise.fresh, Subject(case.schedule, (), 0, case.budget), reseeded)
 
     def traced(group: list[str], which: int, change: Callable[[Conditions], Conditions]) -> Trial:
@@ -87,7 +87,7 @@ def explain(
 
 
 def _source(found: Source, generators: Sequence[str]) -> Source:
-    """Add the remedy. A line may call several libraries, so name only a call of the generator's."""
+    """Add the remedy to a source. Keep its op only if that belongs to the unseeded library."""
     place = found.place
     if not (place.phase or (place.op or "").startswith(tuple(generators))):
         place = place._replace(op=None)

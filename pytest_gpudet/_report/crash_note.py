@@ -1,4 +1,4 @@
-"""What each process is running, in a file that outlives a segfault, `os._exit` or `kill -9`."""
+"""Record what each process is running, in a file that survives a segfault or `kill -9`."""
 
 import contextlib
 import mmap
@@ -32,7 +32,7 @@ class Note(NamedTuple):
 
 
 class NoteFile:
-    """Mapped into memory, so that leaving a note costs no system call."""
+    """A memory-mapped file, so that writing a note costs no system call."""
 
     def __init__(self, folder: Path | None, name: str, base_seed: int) -> None:
         self._base_seed = str(base_seed)
@@ -41,7 +41,7 @@ class NoteFile:
         if self._path is not None:
             # Without the file, only the message after a crash is lost.
             with contextlib.suppress(OSError), self._path.open("xb+") as file:
-                file.write(bytes(_SIZE))  # in full, since a full disk would be a SIGBUS later
+                file.write(bytes(_SIZE))  # A sparse file could raise SIGBUS on a full disk.
                 file.flush()
                 self._map = mmap.mmap(file.fileno(), _SIZE)
 
@@ -103,7 +103,7 @@ def _host() -> str:
 
 
 def _alive(pid: int) -> bool:
-    if sys.platform == "win32":  # there, `os.kill` would kill it
+    if sys.platform == "win32":  # On Windows, `os.kill(pid, 0)` would kill the process.
         return False
     try:
         os.kill(pid, 0)

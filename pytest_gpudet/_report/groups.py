@@ -1,4 +1,4 @@
-"""Group the failures that share a cause and a source, and so a fix."""
+"""Group the failures that have the same cause and source line, since one fix cures them all."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -47,7 +47,7 @@ class Group(NamedTuple):
 
 
 def grouped(results: Iterable[Result]) -> list[Group]:
-    """Return the failures among these, the largest group first."""
+    """Group the failed results, with the largest group first."""
     groups: dict[object, Group] = {}
     for each in sorted(results, key=lambda each: each.nodeid):
         if each.outcome in ("failed", "error"):
@@ -59,6 +59,6 @@ def grouped(results: Iterable[Result]) -> list[Group]:
 
 
 def _raised(result: Result) -> str:
-    """Say where a test raised. Without a culprit, failures are grouped by that."""
+    """Say where a test raised. Failures without a culprit are grouped by this text."""
     is_its_own = result.raised_at and not (result.culprit or text.objection(result))
     return f", raised at {result.raised_at}" if is_its_own else ""

@@ -1,4 +1,4 @@
-"""The JSON report. Keys may be added to it, and none may change."""
+"""Build the JSON report. Keys may be added, but existing keys must not change."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict

@@ -93,7 +93,7 @@ def _may_have_missed(results: Sequence[Result]) -> Iterator[tuple[str, list[str]
     }
     if names := [name for name, count in seeds.items() if count < _FULL_SWEEP]:
         fewest = min(seeds.values())
-        rate = 1 - 0.05 ** (1 / fewest)  # the highest that so many passes allow, at 95% confidence
+        rate = 1 - 0.05 ** (1 / fewest)  # This is the upper bound at 95% confidence.
         what = (
             f"{counted(len(names), 'test')} passed after as few as {counted(fewest, 'seed')}. That "
             "can miss a sudden failure, such as a rare exception, that occurs at up to "

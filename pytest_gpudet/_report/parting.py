@@ -1,4 +1,4 @@
-"""How two different runs compare, in words and as JSON."""
+"""Describe how two different runs compare, as text and as JSON."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -15,12 +15,12 @@ _KEYS = (
 
 
 def _figure(number: float, digits: int = 1) -> str:
-    """Spells 0.003 as 3.0e-3."""
+    """Format 0.003 as 3.0e-3."""
     return re.sub(r"e(-?)\+?0*(\d)", r"e\1\2", f"{number:.{digits}e}").removesuffix("e0")
 
 
 def verdict(parting: Parting) -> str:
-    """Says how the results compare."""
+    """Say how the results compare."""
     apart, exact, allowance = parting.result_distance, parting.exact_distance, parting.allowance
     name = f" ({parting.result})" if parting.compared > 1 and parting.result else ""
     if parting.verdict == "same":
@@ -48,7 +48,7 @@ def verdict(parting: Parting) -> str:
 
 
 def of_sides(parting: Parting) -> str:
-    """Says how the two sides of a failed check compare."""
+    """Say how the two sides of a failed check compare."""
     if parting.verdict == "differs":
         return "The two sides of its check differ by more than rounding."
     if parting.verdict == "undecided":
@@ -59,7 +59,7 @@ def of_sides(parting: Parting) -> str:
 
 
 def heading(parting: Parting) -> str | None:
-    """Names the step, the op and the line, as far as those are known."""
+    """Name the step, the op and the line, as far as they are known."""
     place, words = parting.place, []
     if parting.step:
         words.append(f"at optimizer step {parting.step:,}")
@@ -83,7 +83,7 @@ def heading(parting: Parting) -> str | None:
 
 
 def details(parting: Parting) -> Iterator[str]:
-    """Yields the lines under the heading."""
+    """Yield the lines that follow the heading."""
     place, other = parting.place, parting.other
     if parting.text:
         yield f"| {parting.text}"
@@ -130,7 +130,7 @@ def _shown(parting: Parting) -> str:
 
 
 def _listed(lines: Sequence[str]) -> str:
-    """Gives each file's name once."""
+    """List source lines, naming each file only once."""
     numbers: dict[str, list[str]] = {}
     for file, _, number in (each.rpartition(":") for each in lines):
         numbers.setdefault(file, []).append(number)
@@ -138,7 +138,7 @@ def _listed(lines: Sequence[str]) -> str:
 
 
 def _first_row(parting: Parting) -> list[str]:
-    """Says nothing where the very first row differs, since then all of them usually do."""
+    """Name the first row that differs, unless it is row 0, when usually all rows differ."""
     if not parting.index or not any(parting.index):
         return []
     name = parting.first_result or "the result"
@@ -146,7 +146,7 @@ def _first_row(parting: Parting) -> list[str]:
 
 
 def _errors(parting: Parting) -> Iterator[str]:
-    """Says how accurate each run is, where rounding is what set them apart."""
+    """Report each run's error against float64, if rounding explains the difference."""
     if parting.errors is None or (parting.verdict == "differs" and not parting.loses_digits):
         return
     mine, theirs = ("not known" if x is None else _figure(x) for x in parting.errors)
@@ -168,7 +168,7 @@ def place_lines(parting: Parting) -> list[str]:
 
 
 def beyond(parting: Parting, tolerance: float | None) -> list[str]:
-    """Says that the results are further apart than the user allows, if they are."""
+    """Return a sentence if the results differ by more than the user's tolerance."""
     apart = parting.largest_distance
     if tolerance is None or apart is None or apart <= tolerance:
         return []

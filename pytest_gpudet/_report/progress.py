@@ -30,7 +30,7 @@ class Progress:
             return
         text = "".join(filter(str.isprintable, text))
         self._draw(f" {text}", now)
-        is_ours = not text.endswith(": run 1 of 1")  # else the test itself is slow
+        is_ours = not text.endswith(": run 1 of 1")  # A single slow run is not gpudet's doing.
         if is_ours and now - started >= _LOG_QUIET and now - self._logged_at >= _LOG_PERIOD:
             self._logged_at = now
             with contextlib.suppress(OSError, ValueError):
@@ -56,7 +56,7 @@ class Progress:
                 sys.stdout.flush()
 
     def follow(self, folder: Path, pattern: str) -> Callable[[], None]:
-        """Show the longest-running work of xdist's workers, until the result is called."""
+        """Show the xdist worker whose test has run longest. Return a function that stops this."""
         stop = threading.Event()
 
         def watch() -> None:

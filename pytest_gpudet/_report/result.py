@@ -29,18 +29,18 @@ class FailedRun(NamedTuple):
     total: int
     device: str | None = None
     first_device: str | None = None
-    hash_seed: int | None = None  # if it was in a fresh process
-    error: str | None = None  # what it raised there, or why it could not be made
+    hash_seed: int | None = None  # This is set if the run was in a fresh process.
+    error: str | None = None  # what the fresh process raised, or why it could not run
     void: bool = False  # the run could not be made
-    comparison: "Comparison | None" = None  # with the first run
+    comparison: "Comparison | None" = None  # how its values differ from the first run's
     reseeded: bool = False  # its global generators had other seeds, as they would under `python`
 
 
 class BaselineCheck(NamedTuple):
     state: Literal["same", "changed", "new", "empty"]
     file: str = ""
-    mismatches: tuple[str, ...] = ()  # if they fail the test
-    changes: tuple[str, ...] = ()  # in the environment, since the file was written
+    mismatches: tuple[str, ...] = ()  # These are listed only if they fail the test.
+    changes: tuple[str, ...] = ()  # how the environment has changed since the file was written
     entry: tuple[str, dict[str, Any]] | None = None  # the name and digests, for an update
 
 
@@ -48,7 +48,7 @@ class TraceCheck(NamedTuple):
     """The outcome of storing a test's trace, and of comparing it with a stored one."""
 
     is_stored: bool = False
-    against: str = ""  # the folder
+    against: str = ""  # the folder of the stored traces
     parting: "Parting | None" = None
     problem: str | None = None  # why it could not be stored, or not compared
     is_exact: bool = False
@@ -94,15 +94,15 @@ class SuiteSeeded(NamedTuple):
 class Result:
     nodeid: str
     base_seed: int
-    seed: int | None  # None: we did not seed it
+    seed: int | None  # None if gpudet did not seed the test
     outcome: str = "passed"
     name: str = ""  # stable across test selections and checkouts
     known: bool = False  # the file of known offenders lists it
 
     # How it ran
     devices: tuple[str, ...] = ()
-    machine: str | None = None  # what those devices are
-    runs: int | None = 1  # None: its process died
+    machine: str | None = None  # a description of those devices
+    runs: int | None = 1  # None if its process died
     repeated: bool = False
     swept: bool = False
     sanitized: bool = False
@@ -113,8 +113,8 @@ class Result:
     base_seed_consumers: tuple[str, ...] = ()
 
     # What it computed
-    compared: bool = False  # it had values
-    lacks_values: bool = False  # and fails for that
+    compared: bool = False  # It had values to compare.
+    lacks_values: bool = False  # It fails because values were required, and it had none.
     values: tuple[Value, ...] = ()  # listed only for the JSON report and the command
     skipped_values: int = 0
     left_out: dict[str, str] = field(default_factory=dict)  # what was not compared, and why
@@ -126,17 +126,17 @@ class Result:
 
     # How it failed
     failed_run: FailedRun | None = None
-    message: str = ""  # as in pytest's short summary
-    raised_at: str = ""  # the file and line that it gives
+    message: str = ""  # the error message, as pytest's short summary shows it
+    raised_at: str = ""  # the file and line where that error was raised
     sanitizer_found_fault: bool = False
     same_seed: "Tally | None" = None
     other_seeds: "SeedTally | None" = None
     diagnosis: "Diagnosis | None" = None
     halted: str | None = None  # why reruns or experiments ended early
-    remarks: tuple[str, ...] = ()  # on a broken GPU, a dead process, or an error of our own
+    remarks: tuple[str, ...] = ()  # notes on a broken GPU, a dead process or an internal error
     reproduce: str | None = None
     forgot_to_seed: bool = False  # a program that fails only when gpudet does not seed it
-    verified: "Tally | None" = None  # the tries of that command
+    verified: "Tally | None" = None  # how often that command failed when gpudet ran it
 
     @property
     def cause(self) -> str | None:

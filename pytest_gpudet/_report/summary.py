@@ -100,7 +100,7 @@ def _left_out(results: Sequence[Result], *, verbose: bool) -> Iterator[str]:
 
 
 def left_out(result: Result) -> Iterator[str]:
-    """Return a line for each reason, with the names of the values."""
+    """Return a line for each reason that values were left out, with their names."""
     names: dict[str, list[str]] = {}
     for name, why in result.left_out.items():
         names.setdefault(why, []).append(name)
@@ -173,7 +173,7 @@ def environment(described: Mapping[str, Any]) -> Iterator[str]:
     machine = dict(described)
     groups = {name: machine.pop(name) for name in ("packages", "settings")}
     for title, group in {"environment": machine, **groups}.items():
-        # Bound with no-break spaces, so that a line never ends within an entry.
+        # No-break spaces keep an entry from being split across lines.
         entries = (f"{name}={value}".replace(" ", "\xa0") for name, value in flat(group).items())
         text = f"gpudet {title}: {', '.join(entries)}"
         lines = textwrap.wrap(text, 100, subsequent_indent="  ", break_on_hyphens=False)

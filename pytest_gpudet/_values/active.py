@@ -1,4 +1,4 @@
-"""The run in progress, as `record`, the assertions and the fixture find it."""
+"""The current run, which `record`, the assertions and the fixture look up here."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,10 +6,10 @@ if TYPE_CHECKING:
     from pytest_gpudet._values.run import Run
 
 run: "Run | None" = None
-"""None outside our runs."""
+"""This is None unless gpudet is running a test."""
 
 parting: Any = None
-"""The comparison that has failed in a test that pytest runs as usual, for that test's report."""
+"""A failed `assert_equivalent` in a test that gpudet only seeds, kept for that test's report."""
 
 
 class As:

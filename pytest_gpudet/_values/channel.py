@@ -1,4 +1,4 @@
-"""A file through which the child processes of a test send things back to it."""
+"""A file through which a test's child processes send messages to it."""
 
 import atexit
 import os
@@ -26,7 +26,7 @@ _listener: _Listener | None = None
 
 
 def listen(folder: Path | None = None) -> Undo:
-    """Until undone, what children that start from now on send is kept for `receive`."""
+    """Collect the messages of children that start from now on. Return a function that stops."""
     global _listener
     with lock:
         if _listener is not None and _listener.pid == os.getpid():
@@ -47,7 +47,7 @@ def _stop() -> None:
 
 
 def in_child() -> bool:
-    """Whether some other process is listening to this one."""
+    """Return True if an ancestor process is listening for this one's messages."""
     return os.environ.get(VARIABLE, "").partition(" ")[0] not in ("", str(os.getpid()))
 
 
@@ -66,7 +66,7 @@ def send(topic: str, message: object) -> None:
 
 
 def receive() -> Iterator[tuple[str, Any]]:
-    """Yield what has been sent since the last call. A message cut short comes as "lost"."""
+    """Yield the messages sent since the last call. A truncated one has the topic "lost"."""
     if _listener is None or not os.lseek(_listener.descriptor, 0, os.SEEK_END):
         return
     from filelock import lock_descriptor

@@ -15,8 +15,9 @@ from pytest_gpudet._patching.code_swap import observe_all
 from pytest_gpudet._values import active
 
 Kind = Literal["assertion", "function", "builtin", "statement", "comparison"]
-"""In order: one of a library's `assertions`, `checks` or `watch_checks`; one operand of an
-`assert`; and what only a sweep sees, such as `error < bound` or `pytest.approx`."""
+"""The first three kinds come from a library's `assertions`, `checks` and `watch_checks`.
+A statement is one operand of an `assert`. Only a sweep sees a comparison, such as `error < bound`.
+"""
 _UNITTEST = ("Equal", "NotEqual", "AlmostEqual", "NotAlmostEqual", "Less", "LessEqual", "Greater")
 _UNITTEST_MORE = ("GreaterEqual", "ListEqual", "TupleEqual", "SequenceEqual", "DictEqual")
 
@@ -26,7 +27,7 @@ class Check(NamedTuple):
 
     kind: Kind
     function: str  # such as "numpy.testing.assert_allclose"
-    arguments: dict[str, Any]  # by parameter, in order and with defaults: the two sides come first
+    arguments: dict[str, Any]  # These include defaults, and start with the two compared values.
     caller: FrameType
 
 
@@ -46,7 +47,7 @@ def announce(kind: Kind, function: str, arguments: dict[str, Any], caller: Frame
 
 
 def is_being_compiled() -> bool:
-    """Tell whether torch.compile is reading the caller's code, and would refuse `announce`."""
+    """Return True if torch.compile is tracing the caller, since it cannot trace `announce`."""
     return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
@@ -96,7 +97,7 @@ def _function(frame: FrameType) -> None:
     caller = frame.f_back or frame
     while caller.f_back and caller.f_code.co_name == "wrapper":  # a decorator of the check
         caller = caller.f_back
-    if caller.f_code.co_filename != frame.f_code.co_filename:  # else it is a part of another check
+    if caller.f_code.co_filename != frame.f_code.co_filename:  # Skip a check's inner calls.
         announce("function", *_call(frame), caller)
 
 

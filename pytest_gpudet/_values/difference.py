@@ -13,7 +13,7 @@ _SHOWN = 5
 
 
 class Kind(enum.Enum):
-    """What differs, and so what a difference's `pair` holds."""
+    """The kind of a difference. The comments say what its `pair` holds."""
 
     ONLY_IN_FIRST = enum.auto()
     ONLY_IN_SECOND = enum.auto()
@@ -38,12 +38,12 @@ class Difference:
     first_index: tuple[int, ...] | None = None
     max_ulps: int | None = None
     max_abs: float | None = None
-    max_rel: float | None = None  # against the larger of the two elements
-    is_named: bool = False  # we named it after a variable or an operand, so show its line
+    max_rel: float | None = None  # relative to the larger of the two elements
+    is_named: bool = False  # Its name comes from the source, so its line is shown too.
     rounding: bool = False  # small enough for the order of a sum to explain
-    cells: tuple[str, ...] = ()  # a picture of where: rows of digits, from 0 (none) to 4 (all)
-    model: str = ""  # for a step, whose parameters they are
-    parameters: tuple[str, ...] = ()  # and those that differ, if that is known
+    cells: tuple[str, ...] = ()  # a heat map in rows of digits, from 0 (none differ) to 4 (all do)
+    model: str = ""  # for an optimizer step, the model that was updated
+    parameters: tuple[str, ...] = ()  # the parameters that differ, if they are known
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Comparison:
 
     first: tuple[Difference, ...]
     more: int = 0
-    largest: Difference | None = None  # if there are several
+    largest: Difference | None = None  # This is set only if several arrays differ.
 
 
 def differences(a: Values, b: Values) -> Iterator[Difference]:
@@ -76,7 +76,7 @@ def _may_be_time(leaf: Leaf) -> bool:
 
 
 def compare(a: Values, b: Values) -> Comparison:
-    """Compare two runs. An array that was taken in several ways is shown once, by name."""
+    """Compare two runs. An array that was collected more than once is shown only once."""
     distinct: dict[object, Difference] = {}
     for each in differences(a, b):
         x, y = a.get(each.key), b.get(each.key)

@@ -1,4 +1,4 @@
-"""How far apart two arrays are. They are read in chunks, so that this takes little memory."""
+"""Measure how two arrays differ. They are read in chunks, so that this takes little memory."""
 
 import math
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class Distance(NamedTuple):
 
 
 def measure(a: Leaf, b: Leaf) -> Distance:
-    """Measure how far apart two leaves are. They have one type, and their data, and differ."""
+    """Measure how two leaves differ. They must have the same type, and have kept their data."""
     dtype = a.dtype.removeprefix(LIST_OF)
     count, first, errors = 0, 0, _Errors(dtype)
     grid = _Grid(a.shape)
@@ -77,7 +77,7 @@ def _chunks(leaf: Leaf) -> Iterator[tuple[int, Any]]:
 
 
 def _unequal(a: Leaf, b: Leaf) -> Iterator[tuple[Any, Any, Any]]:
-    """For each chunk with differences: their flat indices, and their bytes on each side."""
+    """For each chunk, yield the flat indices of the unequal elements, and both sides' bytes."""
     for (start, x), (_, y) in zip(_chunks(a), _chunks(b), strict=True):
         word = f"u{math.gcd(x.shape[1], 8)}"
         if len(places := np.flatnonzero((x.view(word) != y.view(word)).any(axis=1))):
@@ -97,7 +97,7 @@ class _Grid:
         self._counts += np.bincount(cells, minlength=high * wide).reshape(high, wide)
 
     def levels(self) -> tuple[str, ...]:
-        """A digit for each cell: the quarters of its elements that differ, rounded up."""
+        """Return a digit for each cell: the share that differs, in quarters and rounded up."""
         pairs = zip(self._size, self._counts.shape, strict=True)
         sides = [np.diff(-(-np.arange(cells + 1) * size // cells)) for size, cells in pairs]
         quarters = -(-4 * self._counts // np.outer(*sides))
@@ -114,7 +114,7 @@ class _Errors:
         self.relative: list[float] = []
         self._finite = self._whole = self._single = True
         self._largest = 0.0
-        # By the unit of rounding: the largest error among the elements that nearly agree.
+        # For each unit roundoff, this has the largest error among elements that nearly agree.
         self._noise = dict.fromkeys((limits.unit(dtype), limits.unit("float32")), 0.0)
 
     def add(self, x: Any, y: Any) -> None:
@@ -140,16 +140,16 @@ class _Errors:
                 self._noise[unit] = float(error.max(where=agree, initial=noise))
 
     def are_rounding(self, whole: Leaf) -> bool:
-        """Whether the order of a sum could explain the differences.
+        """Return True if a different order of summation could explain the differences.
 
-        Elements that agree in half their digits show how much noise there is. Any other must be a
-        sum that nearly cancels, which rounding alone moves by millions of ULPs. Its error must be
-        near that noise, or tiny beside the largest element.
+        Elements that agree in half of their digits give the level of rounding noise. Any other
+        element must be a sum that nearly cancels, which rounding alone can move by millions of
+        ULPs. Its error must be close to that noise, or tiny compared with the largest element.
         """
         if self._dtype not in _FLOATS or not self._finite:
             return False
         unit, error = limits.unit(self._dtype), max(self.absolute)
-        if self._single:  # as after float(x) or x.item()
+        if self._single:  # The numbers fit in float32, as they do after x.item().
             unit = max(self._noise)
         if self._whole and self._largest < 1 / unit:
             return error == 0  # sums of whole numbers are exact in any order

@@ -12,13 +12,13 @@ from pytest_gpudet._libraries.problems import is_cuda_error
 
 MAX_DEPTH = 100
 LIST_OF = "list of "
-TEXT = ("int", "number", "str", "bytes")  # the leaves whose size their type does not fix
+TEXT = ("int", "number", "str", "bytes")  # the types of leaves that vary in size
 
 
 class Piece(NamedTuple):
-    path: str  # the value's name, and the way into it: params['w'][0]
+    path: str  # the value's name with its subscripts, as in params['w'][0]
     raw: Raw
-    place: tuple[int | str, ...]  # sorts the pieces, whatever the order of a mapping
+    place: tuple[int | str, ...]  # a sort key that does not depend on a mapping's order
 
 
 def flatten(
@@ -71,7 +71,7 @@ def _unpack(value: object, libraries: Sequence[Library]) -> Raw | Parts | None:
         try:
             if unpacked := library.unpack(value):
                 return unpacked
-        except Exception as error:  # the value may yet be another library's
+        except Exception as error:  # Another library may still be able to read the value.
             if isinstance(error, Unreadable) or is_cuda_error(error):
                 raise
             failure = failure or error

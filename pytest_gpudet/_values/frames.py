@@ -22,12 +22,12 @@ def digest_of_operands(error: BaseException) -> str:
     """Digest the operands of the statement that raised, to distinguish failing runs."""
     recorder, only_sizes = Recorder(copy=False), _is_about_form(error)
 
-    def counts(value: object) -> bool:  # not strings, which are as likely to be temporary paths
+    def counts(value: object) -> bool:  # Strings are skipped, as they may be temporary paths.
         is_number = isinstance(value, float) or hasattr(type(value), "dtype")
         return isinstance(value, int) or (is_number and not only_sizes)
 
     for name, value in _operands(error).items():
-        is_data = only_sizes and isinstance(value, list)  # where a tuple may be a shape
+        is_data = only_sizes and isinstance(value, list)  # A tuple is kept, as it may be a shape.
         parts = value if isinstance(value, list | tuple) else [value]
         if not is_data and all(map(counts, parts)):
             recorder.offer(name, value, registry.loaded(), "")
@@ -35,7 +35,7 @@ def digest_of_operands(error: BaseException) -> str:
 
 
 def _is_about_form(error: BaseException) -> bool:
-    """Return True if it failed over a shape, a type or a name, regardless of the data."""
+    """Return True if the error concerns a shape, a type or a name, and not the data."""
     entries = list(traceback.walk_tb(error.__traceback__))
     own = [(frame, line) for frame, line in entries if frame_owner(frame) is Owner.USER]
     statement = statements(own[-1][0].f_code.co_filename).get(own[-1][1]) if own else None
@@ -61,7 +61,7 @@ def _operands(error: BaseException) -> dict[str, object]:
 
 
 def release_frames(error: BaseException) -> None:
-    """Clear an error's frames. They hold arrays, in cycles that only a slow collection frees."""
+    """Clear an error's frames, whose reference cycles would keep arrays alive until a full GC."""
     errors: list[object] = [error]
     seen = set()
     while errors:
@@ -76,4 +76,4 @@ def release_frames(error: BaseException) -> None:
             with suppress(RuntimeError):  # it is still running
                 frame.clear()
                 if sys.version_info < (3, 13):
-                    frame.f_locals  # noqa: B018 (empties the dict that an earlier look left)
+                    frame.f_locals  # noqa: B018 (this clears the cached copy of the variables)

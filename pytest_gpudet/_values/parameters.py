@@ -1,4 +1,4 @@
-"""Undo what a run did to its parametrize values, which all runs share."""
+"""Restore a test's `parametrize` values after each run, since all runs share them."""
 
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -43,7 +43,7 @@ def has_iterator(values: Iterable[object], depth: int = 0) -> bool:
 def _keep(value: Any, seen: dict[int, object], depth: int) -> Iterator[Undo]:
     if isinstance(value, int | float | str) or id(value) in seen or depth > _DEEPEST:
         return
-    seen[id(value)] = value  # held, so that no other object gets its id
+    seen[id(value)] = value  # Keeping the object prevents its id from being reused.
     if type(value) in (list, bytearray, deque):
         yield _refill(value, type(value).extend)
     elif type(value) in (dict, set, OrderedDict, defaultdict, Counter):

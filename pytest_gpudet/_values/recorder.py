@@ -11,7 +11,8 @@ from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library, Raw, Unreadable
 from pytest_gpudet._values.flatten import Piece, flatten
 
-_IMPLICIT_BYTES = 256 * 2**20  # of values that nobody asked for; past that, only digests are kept
+# Values that the user did not record are copied up to this size. Later ones keep only a digest.
+_IMPLICIT_BYTES = 256 * 2**20
 _NUMERIC = re.compile(r"(list of )?(bool|(u?int|b?float|complex)\d)")
 
 
@@ -40,11 +41,11 @@ class Leaf(NamedTuple):
     shape: tuple[int, ...]
     digest: str
     data: Any = None  # as in `Raw`; None if only the digest was kept
-    where: str = ""  # file:line of the call that gave it
+    where: str = ""  # the file and line of the call that recorded it
     from_gpu: bool = False
     origin: Origin = Origin.GIVEN
-    rank: int = 0  # its place among the run's leaves, with each mapping in its own order
-    unordered: bool = False  # from another thread or process, and so numbered by its contents
+    rank: int = 0  # its position among the run's leaves, with mappings in insertion order
+    unordered: bool = False  # It came from another thread or process, and is sorted by contents.
     unasked: bool = False  # an assertion's first operand, under --gpudet-values=all
 
     @property
@@ -75,14 +76,14 @@ def fingerprint(values: Values) -> str:
 
 
 def comparable(value: object) -> object:
-    """Return its digest if it is a value, and otherwise itself."""
+    """Return the object's digest if it is a supported value, and otherwise the object itself."""
     recorder = Recorder(copy=False)
     is_value = recorder.offer("", value, registry.loaded(), "")
     return fingerprint(recorder.values) if is_value else value
 
 
 class _Copies:
-    """The data that a run keeps. An array that it gives twice is kept once."""
+    """The array data that a run keeps. Identical arrays share one copy."""
 
     def __init__(self) -> None:
         self.by_digest: dict[str, Any] = {}
@@ -90,7 +91,7 @@ class _Copies:
 
 
 class Recorder:
-    """Collects one run's values. What equals the reference's is hashed but never copied."""
+    """Collects one run's values. A value that equals the reference run's is hashed, not copied."""
 
     def __init__(
         self, reference: Values | None = None, *, copy: bool = True, copies: _Copies | None = None

@@ -1,4 +1,4 @@
-"""Gather one run's values from wherever they come: its thread, other threads, child processes."""
+"""Gather one run's values from its own thread, other threads and child processes."""
 
 import os
 import threading
@@ -14,11 +14,11 @@ from pytest_gpudet._values.training import loaders, steps
 
 
 class Stray(NamedTuple):
-    """What one call of `record` gave in another thread or process."""
+    """The leaves from one call of `record` in another thread or process."""
 
     name: str
     leaves: Values
-    rank: int | None = None  # in a distributed job, whose ranks each keep their own order
+    rank: int | None = None  # In a distributed job, each rank's values keep their order.
 
     @property
     def order(self) -> tuple[Any, ...]:
@@ -41,20 +41,20 @@ class Run:
         self.devices = devices  # the current one first
         self.recorder = Recorder(reference, copy=copy)  # what it records and returns
         self.asserted = self.recorder.sibling()  # what it gives to the libraries' assertions
-        self.implicit = self.recorder.sibling() if everything else None  # all else that it has
+        self.implicit = self.recorder.sibling() if everything else None  # its other values
         self.shared: list[Values] = []  # what its shared fixtures recorded
-        self.sites: list[tuple[str, Place]] = []  # what its child processes read
+        self.sites: list[tuple[str, Place]] = []  # where its children read entropy and the like
         self.left_out: dict[str, str] = {}  # what could not be taken as a value, and why
-        self.real_names: dict[str, str] = {}  # of the values whose names have a hidden part
-        self.steps = steps.Steps(reference, self.left_out)  # of a program's optimizers
-        self.draws: list[loaders.Draws] = []  # of the workers that load its batches
-        self.count_clock_readings: Callable[[], int] = int  # by the user's own lines
-        self.memo: dict[object, Any] = {}  # shared by a test's runs, as for frozen ops' outputs
-        self.parting: Any = None  # how two different runs within it compare
+        self.real_names: dict[str, str] = {}  # the full names of values whose names were redacted
+        self.steps = steps.Steps(reference, self.left_out)  # a program's optimizer steps
+        self.draws: list[loaders.Draws] = []  # what its DataLoader workers drew
+        self.count_clock_readings: Callable[[], int] = int  # counts only the user's own lines
+        self.memo: dict[object, Any] = {}  # state that a test's runs share, such as frozen outputs
+        self.parting: Any = None  # the comparison from its `assert_equivalent`, if any
         self.imports_anew = False  # each run imports the user's modules again
-        self.is_fixture = False  # it stands for a shared fixture's set-up
+        self.is_fixture = False  # This is a shared fixture's setup, and not a test.
         self.thread = threading.get_ident()
-        self.asserting = False  # within an assertion, whose inner ones are not the test's
+        self.asserting = False  # This is set inside an assertion, so that nested ones are ignored.
         self._pid = os.getpid()
         self._from_threads: list[Stray] = []
         self._from_children: list[Stray] = []
@@ -64,7 +64,7 @@ class Run:
         return bool(self.recorder.values or self._from_threads)
 
     def is_paused(self) -> bool:
-        """Whether an import or a shared fixture is running, which happens only in a first run."""
+        """Return True during an import or a shared fixture, since only a first run has those."""
         return active.run is not self or (registry.import_depth > 0 and not self.imports_anew)
 
     def record(self, name: str, value: object, where: str) -> None:

@@ -16,7 +16,7 @@ HIDDEN = "<hidden>"
 hidden: Callable[[], Collection[str]] = tuple
 """Returns the words that must not appear in the names of values. Each invocation sets its own."""
 
-_LONG = 8  # characters of a value that is unlikely to be part of a name by chance
+_LONG = 8  # A value of this many characters is unlikely to occur inside a name by chance.
 _NUMBER = r"[-+]?(\d{1,7}(\.\d{0,8})?|\.\d{1,8})(e[-+]?\d{1,3})?"
 _WORDS = (
     r"true|false|yes|no|on|off|none|null|auto|all|default"
@@ -27,7 +27,7 @@ _WORDS = (
 _PLAIN = re.compile(rf"(?i){_NUMBER}|{_WORDS}")
 _OPTION = re.compile(r"--[A-Za-z][\w.-]{0,60}|-[A-Za-z]|--?")
 _SETTING = re.compile(r"(--|[+~]{0,2})[A-Za-z_][\w./@-]{0,60}=(?=[^=])")
-# An option's name can only hide more: even a short number is a secret after --pin.
+# After an option with such a name, as with --pin, even a short number is hidden.
 _SECRET = re.compile(r"(?i)pass(?!es)|pwd|secret|token(?!s|iz)|key|auth|cred|otp|(?<![a-z])pin\W*$")
 
 
@@ -90,7 +90,7 @@ def _is_plain(value: str, sources: Sequence[str]) -> bool:
 def _has_literal(file: str, word: str) -> bool:
     with suppress(OSError, SyntaxError, ValueError, RecursionError):
         if os.fsencode(word) in (source := Path(file).read_bytes()):
-            with warnings.catch_warnings(action="ignore"):  # its import has given them
+            with warnings.catch_warnings(action="ignore"):  # The import has already shown them.
                 nodes = ast.walk(ast.parse(source))
             return any(isinstance(x, ast.Constant) and str(x.value) == word for x in nodes)
     return False
@@ -108,7 +108,7 @@ def hidden_values(given: Sequence[str], shown: Sequence[str]) -> list[str]:
 
 
 def redact(text: str, values: Collection[str]) -> str:
-    """Hide each of the values. A short one must stand as a word, and not as an attribute."""
+    """Hide each value in the text. A short value is hidden only where it is a whole word."""
     forms = sorted({x for value in values for x in (value, repr(value)[1:-1])}, key=len)[::-1]
     for form in forms:
         word = re.escape(form)

@@ -1,6 +1,6 @@
 """Walk through what an object holds, without running any of its code.
 
-All goes by types, since even `isinstance` runs the code of a proxy object.
+The checks use `type`, since even `isinstance` can run the code of a proxy object.
 """
 
 from collections import deque
@@ -21,7 +21,7 @@ _ARRAY_PACKAGES = ("numpy", "scipy", "cupyx", "pandas")
 class Found(NamedTuple):
     path: str
     value: Any
-    in_object: bool  # the way to it goes through an attribute
+    in_object: bool  # Its path includes an attribute.
 
 
 def package_of(kind: type) -> str:
@@ -38,7 +38,7 @@ def is_array(value: object) -> bool:
 
 
 def ends(items: Any, most: int) -> Iterable[Any]:
-    """Return the two ends of a long container, so that appending in a loop stays linear."""
+    """Return only the two ends of a long container, so that appending in a loop stays linear."""
     if len(items) <= most:
         return list(items)
     return list(chain(islice(items, most // 2), islice(reversed(items), most // 2)))

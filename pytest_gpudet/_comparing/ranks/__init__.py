@@ -1,1 +1,1 @@
-"""Runs of several ranks: one graph for them all, their results, and their reductions."""
+"""Compare distributed runs: join the ranks' graphs, pair their results, and check reductions."""

@@ -1,7 +1,7 @@
-"""Give two runs the same names for their results, however each divides those among its ranks.
+"""Pair the results of two runs by name, however each run shards them among its ranks.
 
-Each rank's copy of a result is a result of its own. An array that the ranks split by hand is one
-result, of which only the norm and the sum are known, since nothing says where each piece belongs.
+Each rank's replica of a result is compared separately. An array that is sharded by hand counts as
+one result. Only its norm and sum are compared, since the position of each shard is unknown.
 """
 
 import math
@@ -27,13 +27,13 @@ from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._recording.graph import NO_DIGEST, Detail, Graph, Output
 from pytest_gpudet._values.phrases import some
 
-_Held: TypeAlias = list[tuple[int, Output]]  # what each rank has of one result
+_Held: TypeAlias = list[tuple[int, Output]]  # each rank's replica or shard of one result
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_\w+_wrapped_module)\.")
 _SHOWN = 3
 
 
 def aligned(here: Joined, there: Joined) -> tuple[Graph, Graph, list[str]]:
-    """Returns the two graphs with their results, and remarks on what is not compared in full."""
+    """Return both graphs with paired results, and remarks on what is not fully compared."""
     if len(here.outputs) == len(there.outputs) == 1:
         return rank_by_rank(here), rank_by_rank(there), []
     a, b = _Results(here), _Results(there)
@@ -48,7 +48,7 @@ def aligned(here: Joined, there: Joined) -> tuple[Graph, Graph, list[str]]:
 
 
 def rank_by_rank(run: Joined) -> Graph:
-    """Returns the graph with the results of every rank, for another run on the same ranks."""
+    """Return the graph with each rank's results, to compare with a run on the same ranks."""
     outputs = [
         x._replace(name=on_rank(x.name, n)) for n, own in enumerate(run.outputs) for x in own
     ]
@@ -64,12 +64,12 @@ def rank_by_rank(run: Joined) -> Graph:
 
 
 class _Results:
-    """Chooses one run's results. The other run's choice mirrors it, and so gives the same names."""
+    """Selects one run's results. Both runs select symmetrically, so their names agree."""
 
     def __init__(self, run: Joined) -> None:
         self._run, self._graph = run, run.graph
         self._steps = max(map(len, run.updates))
-        self._pools: list[tuple[list[int], int]] = []  # the pieces of an array, and its size
+        self._pools: list[tuple[list[int], int]] = []  # an array's shards, and its full size
         self.split: dict[str, None] = {}
         self.left_out: dict[str, None] = {}
         self._outputs: dict[str, _Held] = defaultdict(list)
@@ -101,10 +101,11 @@ class _Results:
         return replace(_with_pools(self._graph, self._pools), outputs=outputs, updates=updates)
 
     def _is_local(self, mine: _Held, theirs: _Held, other: "_Results") -> bool:
-        """Tells a value that nobody asked for, and that is only one rank's step on the way."""
+        """Return True for an unrecorded value that is only one rank's intermediate result."""
         if not theirs or mine[0][1].standing == "given" or _correspond(mine, theirs):
             return False
-        if self._steps and other._steps:  # as a rank's loss. The parameters are the result
+        # In training, the parameters are the result, and a value such as one rank's loss is not.
+        if self._steps and other._steps:
             end, node = self._run.updates[0][-1].end, mine[0][1].node
             if mine[0][1].standing == "checked" or is_made_after(self._graph, node, end):
                 self.left_out[mine[0][1].name] = None
@@ -114,7 +115,7 @@ class _Results:
 
     @cached_property
     def _sent(self) -> set[int]:
-        """The nodes that went into a collective."""
+        """The nodes that contributed to the input of a collective."""
         graph = self._graph
         received = (n for n in range(len(graph)) if graph.site_of(n).role == "received")
         return graph.ancestors(each for node in received for each in graph.inputs(node))
@@ -122,7 +123,7 @@ class _Results:
     def _tables(
         self, taken: list[tuple[int, Update]], others: list[tuple[int, Update]]
     ) -> dict[str, dict[str, _Held]]:
-        """Returns what the ranks hold in one step, by table and by a name that both runs use."""
+        """Return the ranks' tensors in one step, by table and by a name that both runs use."""
         tables: dict[str, dict[str, _Held]] = {table: defaultdict(list) for table in TABLES}
         for rank, update in taken:
             rename = _naming(update, [x for _, x in taken], [x for _, x in others])
@@ -152,7 +153,11 @@ def _taken(run: Joined, step: int) -> list[tuple[int, Update]]:
 
 
 def _naming(own: Update, mine: Sequence[Update], theirs: Sequence[Update]) -> Callable[[str], str]:
-    """Pairs parameters by their names, or else by their order, or else takes them all as one."""
+    """Return a function that gives each parameter a name that both runs share.
+
+    Parameters are paired by name if possible, and otherwise by order. If their counts differ, they
+    are all treated as one array.
+    """
     names = [list(dict.fromkeys(_bare(n) for x in run for n in x.after)) for run in (mine, theirs)]
     if not theirs or set(names[0]) == set(names[1]):
         return _bare
@@ -177,14 +182,14 @@ def _shapes(held: _Held) -> list[tuple[int, ...]]:
 
 
 def _correspond(mine: _Held, theirs: _Held) -> bool:
-    """Tells whether both runs have copies of one array, or both divide it alike."""
+    """Return True if both runs replicate an array, or both shard it in the same way."""
     if _varies(mine) or _varies(theirs):
         return _varies(mine) and _varies(theirs) and _shapes(mine) == _shapes(theirs)
     return mine[0][1].shape == theirs[0][1].shape
 
 
 def _size_of_whole(mine: _Held, theirs: _Held, is_padded: bool) -> int:
-    """Returns the size of the array of which the ranks hold pieces, or 0 if they hold copies."""
+    """Return the size of the array that the ranks hold shards of, or 0 if they hold replicas."""
     sizes = [list(map(math.prod, _shapes(held))) for held in (mine, theirs)]
     has_pieces = len({*sizes[0], *sizes[1]}) > 1 or (_varies(mine) and _varies(theirs))
     has_several = any(len({rank for rank, _ in held}) < len(held) for held in (mine, theirs))
@@ -197,16 +202,21 @@ def _size_of_whole(mine: _Held, theirs: _Held, is_padded: bool) -> int:
 
 
 def _pooled(graph: Graph, sketches: Any, nodes: list[int], size: int) -> list[float]:
-    """Returns a sketch of some pieces that does not depend on the order of their elements."""
+    """Return a sketch of several shards that does not depend on the order of their elements."""
     copies = round(sum(graph.size[each] for each in nodes) / size)
     norm = math.hypot(*sketches[nodes, LENGTH]) / math.sqrt(copies)
     total = float(sketches[nodes, TOTAL].sum()) / copies
-    bounded = norm * math.asinh(total / (norm or 1.0))  # so that it moves no more than the norm
+    # The asinh keeps a large sum from being more sensitive to rounding than the norm is.
+    bounded = norm * math.asinh(total / (norm or 1.0))
     return [norm, float(sketches[nodes, ODD].any()), total, *[norm, bounded] * (SUMS // 2)]
 
 
 def _digest(graph: Graph, nodes: list[int], size: int) -> int:
-    """Integers must be equal and not only close, so theirs comes from their norm and their sum."""
+    """Return a digest for a sharded array.
+
+    Integers are compared by digest, so theirs uses the norm and the sum, which do not depend on how
+    the array is sharded.
+    """
     if significand_bits(graph.detail_of(nodes[0]).dtype):
         return combined_digest([graph.digest[each] for each in nodes])
     norm, _, total, *_ = _pooled(graph, graph.sketch, nodes, size)
@@ -214,7 +224,7 @@ def _digest(graph: Graph, nodes: list[int], size: int) -> int:
 
 
 def _with_pools(graph: Graph, pools: Sequence[tuple[list[int], int]]) -> Graph:
-    """Returns a graph with a further node for each array of which some nodes are the pieces."""
+    """Return the graph with an extra node for each sharded array, whose inputs are the shards."""
     if not pools:
         return graph
     details = [Detail(graph.detail_of(nodes[0]).dtype, (size,), ()) for nodes, size in pools]

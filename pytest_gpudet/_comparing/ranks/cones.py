@@ -1,4 +1,4 @@
-"""Find the first ops of a run whose arrays the other run has in no form: whole, or in pieces."""
+"""Find the first ops of a run whose outputs match no array of the other run, whole or sharded."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,11 +9,11 @@ from pytest_gpudet._libraries.sketches import LENGTH
 from pytest_gpudet._recording.graph import NOISE
 
 _MOVES = ("copy", "view", "write", "number", "received")
-_LONGEST_FORMULA = 8  # ops that one run may have for one of the other's
+_LONGEST_FORMULA = 8  # the most ops that may correspond to a single op of the other run
 
 
 class Cone:
-    """The nodes of one run that lead to the results which differ, and that have no match."""
+    """The unmatched nodes of one run from which its differing results were computed."""
 
     def __init__(self, run: Pieces, results: Sequence[int]) -> None:
         self.run, self.side, self.graph = run, run.side, run.graph
@@ -33,7 +33,7 @@ class Cone:
         later = follows.difference(firsts)
         calls = (run.peers[each] for each in firsts if later.isdisjoint(run.peers[each]))
         self.starts = [next(x for x in peers if self.matches[x] is None) for peers in calls]
-        """The first suspects, which follow no other on any rank."""
+        """The earliest suspects: those that depend on no other suspect, on any rank."""
         self.first_wrong = min(self.starts, default=len(self.graph))
 
     def is_move(self, node: int) -> bool:
@@ -41,7 +41,7 @@ class Cone:
         return self.graph.site_of(node).role in _MOVES or is_unread or node in self._buffers
 
     def _find_buffers(self) -> set[int]:
-        """Finds the flat buffers that hold several arrays for one collective, scaled or not."""
+        """Find the flat buffers that pack several arrays for one collective, and scaled copies."""
         graph, sent, found = self.graph, set[int](), set[int]()
 
         def passes_on(node: int) -> bool:
@@ -63,7 +63,10 @@ class Cone:
         return not (self.is_move(node) or self.side.is_constant[node] or node in self._harmless)
 
     def _find_harmless(self) -> set[int]:
-        """Finds the nodes that went only into arrays that match, though backward reads them too."""
+        """Find the unmatched nodes whose readers all give arrays that match.
+
+        The backward ops that read a forward node are ignored.
+        """
         graph, found = self.graph, set[int]()
 
         def is_backward(node: int) -> bool:
@@ -84,13 +87,13 @@ class Cone:
 
     @property
     def has_noise(self) -> bool:
-        """Whether rounding is left in the first suspect, which may be why it has no match."""
+        """Whether the first suspect's exact value contains rounding, which may prevent a match."""
         graph = self.graph
         made = graph.ancestors(self.starts[:1], lambda x: self.matches[x])
         return any(graph.measures[each, NOISE] and self.side.unit[each] for each in made)
 
     def given(self, node: int) -> Iterator[int]:
-        """Yields the arrays that an op reads, looking through copies as far as a collective."""
+        """Yield the arrays that an op reads, following copies back as far as a collective."""
         waiting = [*self.graph.inputs(node)]
         for each in waiting:
             is_copy = self.is_move(each) and self.graph.site_of(each).role != "received"
@@ -100,12 +103,12 @@ class Cone:
                 yield each
 
     def received(self, node: int) -> list[int]:
-        """Returns the results of collectives that an op reads, and that the other run lacks."""
+        """Return the outputs of collectives that an op reads and that have no match."""
         given = (each for each in self.given(node) if self.matches[each] is None)
         return [each for each in given if self.graph.site_of(each).role == "received"]
 
     def formula(self, node: int) -> list[int]:
-        """Returns a node and those that follow it on its rank, on the way to the results."""
+        """Return a node and the next few on its rank that lead to the differing results."""
         found, rank = [node], self.graph.site_of(node).rank
         while sum(not self.is_move(each) for each in found) < _LONGEST_FORMULA:
             readers = (x for x in self.graph.readers[found[-1]] if x in self.nodes)
@@ -118,7 +121,7 @@ class Cone:
         return found
 
     def sizes(self, node: int) -> list[int]:
-        """Returns the size of each distinct array that one call gives on the ranks."""
+        """Return the size of each distinct array that the ranks get from one call."""
         return [self.graph.size[each] for each in self.run.distinct(self.run.peers[node])]
 
     def ops(self, node: int) -> list[object]:

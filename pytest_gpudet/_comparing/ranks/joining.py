@@ -1,6 +1,7 @@
 """Join the graphs of a run's ranks into one, in which data flows through the collectives.
 
-The ranks then look like the micro-batches of one process, and a DTensor's shards like one array.
+The ranks can then be treated like the micro-batches of one process, and a DTensor's shards like a
+single array.
 """
 
 import math
@@ -20,14 +21,14 @@ from pytest_gpudet._libraries.sketches import LENGTH, ODD, digest_of
 from pytest_gpudet._recording.graph import ERROR, Detail, Ending, Graph, Output
 
 TABLES = ("before", "state", "after", "gradients")  # the fields of `Update` that name nodes
-LEFT_OUT = -1  # in place of a node's number
+LEFT_OUT = -1  # the number of a node that the joined graph omits
 
 
 class Joined(NamedTuple):
-    graph: Graph  # of all the ranks. Its results are not chosen yet
-    outputs: list[list[Output]]  # these three are by rank
+    graph: Graph  # It has the nodes of all ranks, but its results are not selected yet.
+    outputs: list[list[Output]]  # This list and the next two are indexed by rank.
     updates: list[list[Update]]
-    numbers: list[Sequence[int]]  # in `graph`, of the rank's own nodes
+    numbers: list[Sequence[int]]  # These map a rank's own node numbers to those in `graph`.
 
 
 def joined(graphs: Sequence[Graph]) -> Joined:
@@ -42,21 +43,21 @@ def combined_digest(digests: Sequence[int]) -> int:
 
 
 def combined_measures(graph: Graph, nodes: Sequence[int]) -> Any:
-    """Returns the errors of an array of which some nodes are the parts."""
+    """Return the rounding errors of a whole array, given the nodes of its shards."""
     found, norms = graph.measures[nodes].max(0), np.nan_to_num(graph.sketch[nodes, LENGTH])
     found[ERROR] = math.hypot(*graph.measures[nodes, ERROR] * norms) / (math.hypot(*norms) or 1.0)
     return found
 
 
 class _Join:
-    """Numbers the nodes of one rank after another, until `result` puts them in order."""
+    """Concatenates the ranks' graphs. `result` then sorts the nodes topologically."""
 
     def __init__(self, graphs: Sequence[Graph]) -> None:
         self._graphs, self._firsts = graphs, [0, *accumulate(map(len, graphs))]
         self._all = _side_by_side(graphs, self._firsts)
-        self._edges: dict[int, list[Edge]] = {}  # that replace a node's own
-        self._whole: dict[int, int] = {}  # the node that takes the place of each shard
-        self._elements: dict[int, Output] = {}  # of the wholes that are results
+        self._edges: dict[int, list[Edge]] = {}  # These replace a node's recorded inputs.
+        self._whole: dict[int, int] = {}  # This maps each shard to the node of its whole array.
+        self._elements: dict[int, Output] = {}  # These are the merged arrays that are results.
         self._connect()
         self._merge_shards()
 
@@ -78,7 +79,7 @@ class _Join:
                 self._edges[node] = [*kept, *chain.from_iterable(sent[key] for key in keys)]
 
     def _merge_shards(self) -> None:
-        """Makes the first of an array's shards the whole, if all of them are there."""
+        """Merge each array's shards into the first of them, provided that none is missing."""
         graph, groups = self._all, defaultdict[object, dict[int, Output | None]](dict)
         for first, own in zip(self._firsts, self._graphs, strict=False):
             for name, node, output in _named_nodes(own):
@@ -103,12 +104,12 @@ class _Join:
                 graph.digest[whole] = self._elements[whole].digest
 
     def _order(self) -> tuple[list[int], list[int]]:
-        """Returns the nodes, each after its inputs and within its step, and where the steps end."""
+        """Return the nodes sorted by step and then topologically, and where each step ends."""
         positions, placed, ends = self._firsts[:-1], list[int](), []
         is_placed = [False] * len(self._all)
 
         def advance(rank: int, end: int, *, is_forced: bool = False) -> bool:
-            """Goes on to the next collective, so that the ranks take turns from the lowest."""
+            """Place a rank's nodes up to its next collective, so that the ranks alternate."""
             start = node = positions[rank]
             while node < end and (node == start or node not in self._edges):
                 if not all(is_placed[x] for x, _ in self._edges.get(node, ())):
@@ -131,7 +132,7 @@ class _Join:
             due = [n for n, own in enumerate(self._graphs) if step < len(own.ends) or step == steps]
             while late := [rank for rank in due if positions[rank] < limits[rank]]:
                 if not sum(advance(rank, end) for rank, end in limits.items()):
-                    advance(late[0], limits[late[0]], is_forced=True)  # they would wait forever
+                    advance(late[0], limits[late[0]], is_forced=True)  # break a deadlock
             ends.append(len(placed))
         return placed, ends[:-1]
 
@@ -205,7 +206,7 @@ def _side_by_side(graphs: Sequence[Graph], firsts: Sequence[int]) -> Graph:
 
 
 def _named_nodes(graph: Graph) -> Iterator[tuple[object, int, Output | None]]:
-    """Yields the nodes that may be results, each with a name that it has on every rank."""
+    """Yield the nodes that may be results, each with a name that is the same on every rank."""
     yield from ((x.name, x.node, x) for x in graph.outputs if x.node is not None)
     for step, update in enumerate(graph.updates):
         for table in TABLES:

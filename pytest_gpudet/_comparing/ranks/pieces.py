@@ -1,8 +1,9 @@
-"""Find the other run's copy of an array that the ranks, or their micro-batches, divide among them.
+"""Match an array that is divided among ranks or micro-batches with the other run's array.
 
-What one op gives on all the ranks is one array. Sketches are linear, so those of partial sums add
-up to that of the whole. So do the sum and the squared norm of slices, along whichever axis. Either
-may match up to a factor, as a gradient does until it is averaged.
+The outputs of one op on all ranks are treated as one array. If they are partial sums, their
+sketches add up to the sketch of the whole, since sketches are linear. If they are slices along any
+axis, their sums and squared norms add up. A match may be off by a constant factor, as a gradient is
+until it has been averaged.
 """
 
 import math
@@ -20,18 +21,19 @@ from pytest_gpudet._libraries.sketches import FIRST_SUM, LENGTH, TOTAL
 from pytest_gpudet._values.limits import CLOSE
 
 Kind: TypeAlias = Literal["copy", "slices", "partial"]
-AGREE = CLOSE**1.5  # far over float64's noise, and far under what two arrays share by chance
+# This tolerance is far above float64's rounding, and too tight for two arrays to meet by chance.
+AGREE = CLOSE**1.5
 _MOST_CANDIDATES = 64
 
 
 class Match(NamedTuple):
     kind: Kind
-    factor: float  # by which this run's array is larger
-    other: int  # a node of the other run's
+    factor: float  # this run's array divided by the other run's
+    other: int  # the matching node in the other run
 
 
 class _Whole(NamedTuple):
-    """One way in which some nodes may make up an array."""
+    """One way to combine some nodes into an array: as replicas, slices or partial sums."""
 
     kind: Kind
     node: int
@@ -42,7 +44,7 @@ class _Whole(NamedTuple):
 
     @property
     def keys(self) -> Iterator[tuple[bool, float]]:
-        """Numbers that no positive factor changes: one of the sums, and one that ignores order."""
+        """Scale-invariant lookup keys. Only the first depends on the order of the elements."""
         if self.sums is not None and self.sums.any():
             yield True, float(self.sums[0] / np.linalg.norm(self.sums))
         if self.norm > 0:
@@ -54,14 +56,14 @@ def is_equal(x: float, y: float) -> bool:
 
 
 def factor_between(sums: Any, others: Any) -> float | None:
-    """Returns the number by which one sketch's sums are larger than another's, if there is one."""
+    """Return the factor that scales `others` to `sums`, or None if they are not proportional."""
     factor = float(sums @ others) / (float(others @ others) or math.nan)
     is_parallel = np.linalg.norm(sums - factor * others) <= AGREE * np.linalg.norm(sums)
     return factor if factor and is_parallel else None
 
 
 class Pieces:
-    """The arrays of one run. `other` must be set before any is matched."""
+    """The arrays of one run. Set `other` to the other run's before calling `match`."""
 
     other: "Pieces"
 
@@ -72,8 +74,9 @@ class Pieces:
         turns = Counter[object]()
         calls, loops = (defaultdict[object, list[int]](list) for _ in range(2))
         self.peers: list[list[int]] = []
-        """For each node, those that the same call gives on all the ranks."""
-        self._loops: list[list[int]] = []  # and all the calls at its site within its step
+        """For each node, the outputs of the same call on all ranks."""
+        self._loops: list[list[int]] = []
+        """For each node, the outputs of all calls from the same place during its step."""
         for node, site in enumerate(self.graph.site):
             step = self.graph.step_of(node)
             turns[step, site] += 1
@@ -90,11 +93,11 @@ class Pieces:
         return self.graph.exact[[*nodes], FIRST_SUM:].sum(0)
 
     def distinct(self, nodes: Sequence[int]) -> list[int]:
-        """Leaves out the copies that other ranks have of a node."""
+        """Return the nodes without the replicas that other ranks hold."""
         return list({self.side.twin[each]: each for each in reversed(nodes)}.values())[::-1]
 
     def scale_of(self, node: int) -> float | None:
-        """Returns the number by which an op multiplies its one array, if that is all it does."""
+        """Return an op's factor if it only multiplies one array by a number."""
         graph, side, inputs = self.graph, self.side, self.graph.inputs(node)
         arrays = [x for x in inputs if graph.size[x] > 1 or not side.is_constant[x]] or inputs[:1]
         if graph.site_of(node).role != "op" or len(arrays) != 1 or not side.norm[arrays[0]]:
@@ -137,7 +140,7 @@ class Pieces:
         return self.graph.exact[:, LENGTH] <= CLOSE * self.graph.sketch[:, LENGTH]
 
     def match(self, node: int) -> Match | None:
-        """Returns how the other run has the array of which a node is a copy or a piece."""
+        """Find the other run's array of which this node is a replica, a slice or a partial sum."""
         twin = self.other.side.first.get(self.side.keys[node], NONE)
         if twin != NONE and not self._repeats_one_piece(node, twin):
             return Match("copy", 1.0, twin)
@@ -149,7 +152,7 @@ class Pieces:
         return Match("copy", 1.0, NONE) if self._is_noise[node] and self.side.norm[node] else None
 
     def _repeats_one_piece(self, node: int, twin: int) -> bool:
-        """Tells whether all ranks compute the one piece of an array that a single rank should."""
+        """Return True if every rank computes the same shard, while the other run's ranks differ."""
         if len(self.peers[node]) == 1 or self.side.is_constant[node]:
             return False
         return (
@@ -179,7 +182,11 @@ class Pieces:
         return min(found, key=rank, default=None)
 
     def _factor(self, whole: _Whole, other: _Whole, has_order: bool) -> float | None:
-        """Any factor will do, unless too little is known of the arrays to rule out chance."""
+        """Return the factor between two arrays, or None if they do not match.
+
+        Scalars and constants can be proportional by chance. They match only at a factor that their
+        inputs or the number of ranks explain.
+        """
         if has_order:
             factor, is_telling = factor_between(whole.sums, other.sums), whole.size > 1
         elif "slices" in (whole.kind, other.kind) and not self._is_gathered(whole.node):
@@ -195,11 +202,11 @@ class Pieces:
         return factor if any(math.isclose(factor, x, rel_tol=AGREE) for x in expected) else None
 
     def _is_gathered(self, node: int) -> bool:
-        """An array that is put together from the ranks' slices must have them in order."""
+        """Return True for an array that was gathered from all ranks, where order must match."""
         roles = [self.graph.site_of(each).role for each in self.graph.inputs(node)]
         return "received" in roles and len(self.distinct(self.peers[node])) == 1
 
     def _known(self, node: int) -> Match | None:
-        """Returns a node's match if that has been looked for, so that no search goes deep."""
+        """Return a node's match if it is already cached, which avoids a deep recursion."""
         groups = self.peers[node], self._loops[node]
         return next(filter(None, (self._matches.get((x[0], len(x))) for x in groups)), None)

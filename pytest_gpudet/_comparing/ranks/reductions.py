@@ -1,4 +1,4 @@
-"""Name the reduction that is missing or doubled, where an array is right but for that."""
+"""Explain a difference that is only a missing or doubled reduction, or a constant factor."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from pytest_gpudet._libraries.sketches import TOTAL
 
 
 class Cause(NamedTuple):
-    here: int  # the node at which the runs diverge, in each of them. One may be `NONE`
+    here: int  # `here` and `there` are where each run diverges. Either may be `NONE`.
     there: int
     why: str = ""
     is_certain: bool = False
@@ -35,13 +35,13 @@ class _Reduction(NamedTuple):
     node: int
     ranks: int
     has_copies: bool  # every rank has sent the same array
-    weight: float  # of each rank's array, which is 1 in a sum
+    weight: float  # the coefficient of each rank's array, which is 1 for a sum
 
 
 def of_match(run: Pieces, node: int, match: Match, user: int = NONE) -> Cause | None:
-    """Explains an array that matches only in the sum over the ranks, or only up to a factor.
+    """Explain an array that matches only when summed over the ranks, or only up to a factor.
 
-    `user` is the op that needed the whole.
+    `user` is the op that needed the reduced array.
     """
     is_partial = match.kind == "partial"
     found = _missing(run, node, match, user) if is_partial else _misscaled(run, node, match)
@@ -49,7 +49,7 @@ def of_match(run: Pieces, node: int, match: Match, user: int = NONE) -> Cause | 
 
 
 def of_other_kind(run: Pieces, received: list[int]) -> Cause | None:
-    """Blames a collective that is given partial sums, and gives neither their sum nor the mean."""
+    """Find a collective that takes partial sums, but returns neither their sum nor their mean."""
     graph = run.graph
     for node in received:
         sent = _sent(run, node)
@@ -65,7 +65,7 @@ def of_other_kind(run: Pieces, received: list[int]) -> Cause | None:
 
 
 def of_one_rank(run: Pieces, nodes: list[int], ranks: int) -> Cause | None:
-    """Blames an op by which only some of the ranks scale an array."""
+    """Find an op that scales an array on some ranks, but not on all."""
     scalings = dict(_factors(run, nodes))
     for node, factor in scalings.items():
         if sum(each in scalings for each in run.peers[node]) < ranks:
@@ -74,7 +74,7 @@ def of_one_rank(run: Pieces, nodes: list[int], ranks: int) -> Cause | None:
 
 
 def is_reduced(run: Pieces, node: int) -> bool:
-    """Tells whether a node, or a copy of it, is one of the terms of a reduction."""
+    """Return True if a node, or a copy of it, is one of the terms of a reduction."""
     graph, copies = run.graph, [node]
     for each in copies:
         copies += (x for x in graph.readers[each] if graph.site_of(x).role in ("copy", "view"))
@@ -111,7 +111,7 @@ def _misscaled(run: Pieces, node: int, match: Match) -> Cause | None:
 
 
 def _missing(run: Pieces, node: int, match: Match, user: int) -> Cause:
-    """Goes back to the op whose result is the first to be a partial sum."""
+    """Report a missing reduction at the first op that produced a partial sum."""
     graph, count = run.graph, len(run.peers[node])
 
     def is_copy(each: int) -> bool:
@@ -135,7 +135,7 @@ def _missing(run: Pieces, node: int, match: Match, user: int) -> Cause:
 
 
 def _linear_steps(run: Pieces, node: int) -> list[int]:
-    """Returns the nodes through which a factor may have reached a node, within its step."""
+    """Return a node's ancestors in the same step that could have introduced a factor."""
     graph, step = run.graph, run.graph.step_of(node)
 
     def is_right(each: int) -> bool:
@@ -159,7 +159,7 @@ def _reductions(run: Pieces, nodes: list[int]) -> Iterator[_Reduction]:
         weight = None
         if sizes == {graph.size[node]}:
             weight = factor_between(run.sums([node]), run.sums(sent))
-        elif sizes == {count * graph.size[node]}:  # it scatters too
+        elif sizes == {count * graph.size[node]}:  # This is a reduce-scatter.
             total = graph.exact[run.peers[node], TOTAL].sum()
             weight = float(total / (graph.exact[sent, TOTAL].sum() or math.nan))
         if weight and count > 1:
@@ -167,7 +167,7 @@ def _reductions(run: Pieces, nodes: list[int]) -> Iterator[_Reduction]:
 
 
 def _factors(run: Pieces, nodes: list[int]) -> Iterator[tuple[int, float]]:
-    """Yields the ops that multiply an array by a number, but for the backward of a mean."""
+    """Yield the ops that multiply an array by a number, except for the backward of a mean."""
     for node in nodes:
         factor, size = run.scale_of(node), run.graph.size[node]
         if factor and not is_equal(factor, 1) and not is_equal(factor, 1 / size):
@@ -175,7 +175,7 @@ def _factors(run: Pieces, nodes: list[int]) -> Iterator[tuple[int, float]]:
 
 
 def _scalings(run: Pieces, made: list[int], other: int) -> list[_Scaling]:
-    """Returns the user's scalings on the way to a node that the other run does not have alike."""
+    """Return the user's scaling ops among `made` that the other run lacks or does differently."""
 
     def spot(pieces: Pieces, node: int) -> object:
         place = pieces.graph.site_of(node).place
@@ -194,7 +194,10 @@ def _scalings(run: Pieces, made: list[int], other: int) -> list[_Scaling]:
 
 
 def _of_scalings(run: Pieces, scalings: list[_Scaling], factor: float, times: str) -> Cause:
-    """Blames a factor of the loss before one of a gradient. It is certain if it has no rival."""
+    """Report one of the scaling ops, preferring one on the loss to one on a gradient.
+
+    The cause is certain if all the candidates are on one line.
+    """
     scalings = [each for each in scalings if run.side.is_constant[each.node]] or scalings
     lines = {deepest_line(run.graph.site_of(each.node).place) for each in scalings}
     node, own, theirs = scalings[0]

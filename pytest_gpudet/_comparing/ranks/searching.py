@@ -1,7 +1,7 @@
-"""Find where two runs diverge that divide their arrays among ranks in different ways.
+"""Find where two runs diverge when they shard their arrays among ranks in different ways.
 
-The search goes back from the results, through the arrays that the other run has in no form. The
-first of those is the cause, unless it is given an array that still needs a reduction or a factor.
+The search walks back from the results, through the arrays that have no match in the other run. The
+earliest of those is the cause, unless one of its inputs lacks a reduction or has a wrong factor.
 """
 
 from collections.abc import Sequence
@@ -17,13 +17,13 @@ from pytest_gpudet._comparing.ranks.pieces import Match, Pieces, factor_between,
 from pytest_gpudet._comparing.ranks.reductions import Cause
 from pytest_gpudet._comparing.results import is_made_after
 
-_SOON = 6  # nodes, within which a collective follows an op that prepares its input
+_SOON = 6  # An op is taken to prepare a collective's input if that follows within so many nodes.
 _UNMATCHED = "what the ranks compute does not make up any array of the other run"
 _TOO_EARLY = "it is applied to each rank's partial sum, before the reduction"
 
 
 def cause(a: Side, b: Side, results: Sequence[tuple[int, int]]) -> Cause | None:
-    """Returns None if the ranks play no part in the difference, or if it cannot be followed."""
+    """Return the cause, or None if the ranks play no part in it or it cannot be found."""
     if not (a.graph.is_exact and results) or not (_spread(a) or _spread(b)):
         return None
     if _spread(b) > _spread(a):
@@ -33,7 +33,7 @@ def cause(a: Side, b: Side, results: Sequence[tuple[int, int]]) -> Cause | None:
     mine.other, theirs.other = theirs, mine
     copies = [(mine.distinct(mine.peers[x]), theirs.distinct(theirs.peers[y])) for x, y in results]
     if not _spread(a)[0] and all(len(x) == len(y) == 1 for x, y in copies):
-        return None  # each rank does the same on its own
+        return None  # The ranks do not communicate, and all compute the same results.
     here, there = Cone(mine, [x for x, _ in results]), Cone(theirs, [y for _, y in results])
     early = [x for x in sorted(results) if not is_made_after(a.graph, x[0], here.first_wrong)]
     for node, other in early:
@@ -50,13 +50,13 @@ def cause(a: Side, b: Side, results: Sequence[tuple[int, int]]) -> Cause | None:
 
 
 def _spread(side: Side) -> tuple[int, ...]:
-    """Orders runs by how far they are distributed. It is empty for one process."""
+    """Return a key that sorts runs by how distributed they are. It is empty for one process."""
     ranks = {site.rank for site in side.graph.sites} - {None}
     return (any(x.role == "received" for x in side.graph.sites), len(ranks)) if ranks else ()
 
 
 def _of_result(run: Pieces, node: int, other: int) -> Match | None:
-    """Tells whether a result is right but for a reduction or a factor."""
+    """Return a match if a result is correct except for a reduction or a factor."""
     nodes, theirs = run.distinct(run.peers[node]), run.other.sums([other])
     if len({run.graph.size[x] for x in nodes}) > 1:
         return None
@@ -72,7 +72,9 @@ def _of_result(run: Pieces, node: int, other: int) -> Match | None:
 def _at_start(here: Cone, there: Cone) -> Cause | None:
     graph, run, first = here.graph, here.run, here.graph.site_of(here.starts[0]).place
     on_its_line = (x for x in here.starts if graph.site_of(x).place.stack == first.stack)
-    node = min(on_its_line, key=lambda each: len(run.peers[each]))  # an op of one rank alone
+    node = min(
+        on_its_line, key=lambda each: len(run.peers[each])
+    )  # Prefer an op that few ranks run.
     others = [x for x in there.starts if there.graph.step_of(x) == graph.step_of(node)]
     other = next((x for x in others if there.side.op[x] == here.side.op[node]), [*others, NONE][0])
     given = [(x, match) for x in here.given(node) if (match := here.matches[x])]
@@ -86,7 +88,7 @@ def _at_start(here: Cone, there: Cone) -> Cause | None:
     if is_whole and is_alike and len(here.sizes(node)) > 1:
         return _of_constant(here, node, is_alike=True)
     if is_whole and (is_alike or other == NONE or here.sizes(node) == there.sizes(other)):
-        return None  # both runs have these arrays in one piece, as any two runs may
+        return None  # Sharding plays no part here, so the ordinary search applies.
     if here.side.is_input[node]:
         why = "its numbers are not those of the other run, in any order"
         return Cause(_wrong_peer(here, node, other), NONE, why)
@@ -104,9 +106,10 @@ def _at_start(here: Cone, there: Cone) -> Cause | None:
 
 
 def _of_constant(here: Cone, node: int, *, is_alike: bool) -> Cause | None:
-    """Blames a mask, positions or a count that an op is given, and that the other run lacks.
+    """Find a constant input, such as a mask, positions or a count, that has no match.
 
-    Unless the runs are split alike, its first ops differ for good reason, and the last is named.
+    If the runs are sharded differently, the first ops that build the constant are expected to
+    differ, so the last one is reported.
     """
     graph, side, peers = here.graph, here.side, here.run.peers[node]
     given = [x for peer in peers for x in graph.inputs(peer) if side.is_constant[x]]
@@ -121,7 +124,7 @@ def _of_constant(here: Cone, node: int, *, is_alike: bool) -> Cause | None:
 
 
 def _of_detach(here: Cone, node: int, there: Cone) -> Cause | None:
-    """Where backward takes another way, blames a line at which only this run detaches an array."""
+    """If the backward passes differ, find a line where only this run detaches a tensor."""
     graph, theirs = here.graph, {x.place.where for x in there.graph.sites if x.role == "detach"}
     for each in reversed(range(node)) if graph.site_of(node).place.phase == "backward" else ():
         site = graph.site_of(each)
@@ -133,7 +136,7 @@ def _of_detach(here: Cone, node: int, there: Cone) -> Cause | None:
 
 
 def _of_inputs(here: Cone, node: int, given: Sequence[tuple[int, Match]]) -> Cause | None:
-    """Blames an input that is right but for a reduction or a factor, if the op needs it whole."""
+    """Find an input that is correct except for a reduction or a factor that the op needs."""
     run, graph = here.run, here.graph
     for each, match in given:
         if match.other != NONE and reductions.is_reduced(run.other, match.other):
@@ -143,7 +146,8 @@ def _of_inputs(here: Cone, node: int, given: Sequence[tuple[int, Match]]) -> Cau
                 return Cause(node, NONE, _TOO_EARLY)
             return reductions.of_match(run, each, match, user=node)
     factors = [(each, match) for each, match in given if not is_equal(match.factor, 1)]
-    if graph.site_of(node).place.phase == "backward":  # which any common factor passes through
+    # A backward op is linear, so a factor that all its gradients share passes through it.
+    if graph.site_of(node).place.phase == "backward":
         gradients = [x for x in given if graph.site_of(x[0]).place.phase == "backward"]
         if len(gradients) < 2 or is_equal(gradients[0][1].factor, gradients[-1][1].factor):
             return None
@@ -153,9 +157,9 @@ def _of_inputs(here: Cone, node: int, given: Sequence[tuple[int, Match]]) -> Cau
 
 
 def _of_formula(here: Cone, node: int, there: Cone, other: int) -> Cause | None:
-    """Tries whether a reduction or a factor in a sum of terms would give the other run's array.
+    """Test whether reducing or rescaling one term of a sum would give the other run's array.
 
-    That array may have no node for the one term, as when a bias is added within a product.
+    The other run may have no node for that term, as when a bias is fused into a matrix product.
     """
     run, size = here.run, here.graph.size[node]
     mine = [each for each in here.formula(node) if here.graph.size[each] == size > 1]
@@ -173,7 +177,7 @@ def _of_formula(here: Cone, node: int, there: Cone, other: int) -> Cause | None:
 
 
 def _of_same_op(here: Cone, node: int, there: Cone, other: int) -> Cause:
-    """Explains two calls of one op with the same arguments, on data that matches."""
+    """Explain why one op gave different outputs from the same arguments and matching data."""
     graph, peers = here.graph, here.run.peers[node]
     if len(here.sizes(node)) == 1 < len(peers) and graph.size[node] < sum(there.sizes(other)):
         return Cause(node, other, "every rank computes the same part of this array")
@@ -183,7 +187,7 @@ def _of_same_op(here: Cone, node: int, there: Cone, other: int) -> Cause:
 
 
 def _wrong_peer(here: Cone, node: int, other: int) -> int:
-    """Returns the first rank's node that has none of the rows of the other run's."""
+    """Return the node of the first rank whose array shares no row with the other run's."""
     theirs = [] if other == NONE else here.run.other.graph.rows_of(other)
     peers = (x for x in here.run.peers[node] if not np.isin(here.graph.rows_of(x), theirs).any())
     return next(peers, node)

@@ -1,7 +1,7 @@
-"""Let the ranks that call `assert_equivalent` together reach one verdict, from all their graphs.
+"""Coordinate the ranks that call `assert_equivalent` together, so that they reach one verdict.
 
-Every rank joins the same graphs, and so asks for the same experiments. A rank that the others do
-not join in time compares its own calls.
+Every rank joins the graphs of all ranks, and so asks for the same experiments. If the other ranks
+do not arrive in time, a rank compares only its own calls.
 """
 
 import os
@@ -23,8 +23,9 @@ from pytest_gpudet._recording.graph import Output
 class Team:
     def __init__(self) -> None:
         self._group: Any = None  # None while this process is alone
-        self._turn, self._size = 0, 1  # the exchanges so far, and the ranks in the first
-        self._numbers: dict[int, Sequence[int]] = {}  # of this rank's nodes, by a graph's id
+        # These count the exchanges so far, and the ranks that took part in the first one.
+        self._turn, self._size = 0, 1
+        self._numbers: dict[int, Sequence[int]] = {}  # `Joined.numbers`, by the graph's id
         if any(library.rank() is not None for library in registry.loaded()):
             self._enter(sys.modules["torch.distributed"])
 
@@ -40,7 +41,7 @@ class Team:
         self._store.add(f"{self._key}/entered", 1)
 
     def _gather(self, value: object) -> list[Any]:
-        """Returns the value of each rank, or only this one's if they have never all come."""
+        """Return every rank's value, or only this rank's if the others never arrived."""
         if self._group is None:
             return [value]
         from pytest_gpudet._libraries.torch import ranks
@@ -57,13 +58,13 @@ class Team:
             self._size = count
             return ranks.gather(self._store, key, self._group.rank(), count, value)
         self._group = None
-        if self._size > 1:  # the calls so far are those of all the ranks
+        if self._size > 1:  # The earlier graphs cover all ranks, so one cannot go on alone.
             raise RuntimeError("assert_equivalent cannot go on: a call raised on another rank")
         self._store.add(was_alone, 1)
         return [value]
 
     def traced(self, function: Callable[[], object], plan: Plan) -> Call:
-        """Records a call, and gives it the graph of all the ranks' calls."""
+        """Record a call, and return it with the joined graph of all ranks."""
         __tracebackhide__ = True
         plan.expects_ranks = self._group is not None and self._turn > 0
         try:
@@ -93,7 +94,7 @@ class Team:
             self._group = None
 
     def again(self, call: Call, plan: Plan) -> Call:
-        """Repeats a call for an experiment. Raises unless every rank is about to do the same."""
+        """Repeat a call for an experiment. Raise unless all ranks are making the same one."""
         own = {new: old for old, new in enumerate(self._numbers[id(call.graph)])}
         experiment = len(call.graph), plan.steers, plan.nudges, [*plan.wanted], [*plan.given]
         if self._gather(experiment) != [experiment] * self._size:
@@ -103,13 +104,13 @@ class Team:
         return self.traced(call.function, replace(plan, wanted=wanted, given=given))
 
     def outputs_of(self, result: object) -> Sequence[Output]:
-        """Returns the results of a call that was not recorded."""
+        """Return the results of a call that was not recorded."""
         if self._group is None:
             return outputs_of(result)
         return self.traced(lambda: result, Plan(is_at_hand=True)).graph.outputs
 
     def agreed(self, own: Parting) -> Parting:
-        """Returns rank 0's verdict, once no rank asks for another experiment."""
+        """Return rank 0's verdict, once no rank asks for another experiment."""
         found = self._gather(own)
         while not all(isinstance(each, Parting) for each in found):
             found = self._gather(own)

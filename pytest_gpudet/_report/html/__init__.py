@@ -21,10 +21,10 @@ from pytest_gpudet._report.result import Result
 from pytest_gpudet._report.words import HIDDEN, ON_HIDDEN, printable
 from pytest_gpudet._values.phrases import counted
 
-_FEW_GROUPS = 3  # more are folded, so that they can all be seen at once
-_MARGINS_DRAWN = 30  # or as many as are at risk
-_STRIPS_SHOWN = 24  # The others are folded.
-_STRIPS_BEFORE = 4  # of those, before the first in which a token differs
+_FEW_GROUPS = 3  # With more groups, each starts collapsed, so that all headings fit on a screen.
+_MARGINS_DRAWN = 30  # Checks at risk are all drawn, even beyond this number.
+_STRIPS_SHOWN = 24  # Further token strips start collapsed.
+_STRIPS_BEFORE = 4  # This many are shown before the first strip in which a token differs.
 
 
 class _Markup(str):

@@ -10,7 +10,10 @@ _GAP = 22  # between the lowest power of ten and the row for equal bits
 
 
 def distance_chart(parting: Parting) -> str:
-    """Draw on a logarithmic scale, above a row for equal bits. No user's text goes into this."""
+    """Draw the distances on a logarithmic scale, with a separate row for equal bits.
+
+    The chart contains no text from the user, so nothing needs escaping.
+    """
     points = parting.curve
     sizes = [x for point in points for x in (point.distance, point.limit) if x > 0] or [1.0]
     low = max(math.floor(math.log10(min(sizes))), -17)

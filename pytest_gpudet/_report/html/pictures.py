@@ -13,7 +13,7 @@ _MOST_SAMPLES = 32  # More lines between samples would hide the tokens.
 
 
 def _strokes(lines: Sequence[str], mark: str, style: str) -> str:
-    """Draw the cells that hold a mark. Neighbours share a stroke, to keep the page small."""
+    """Draw the cells that contain `mark`. Adjacent cells share a stroke, to keep the page small."""
     strokes = "".join(
         f"M{run.start()} {row}.5h{len(run[0])}"
         for row, line in enumerate(lines)
@@ -65,7 +65,7 @@ def margin_bars(histogram: Sequence[int]) -> str:
     limit = _WIDTH * -low / (high - low)
     bars = []
     for number, count in enumerate(histogram):
-        if count:  # by its root, so that a lone seed shows beside hundreds
+        if count:  # The height is a square root, so that one seed is visible beside hundreds.
             x, height = (number + 0.5) * step, max(40 * math.sqrt(count / most), 3)
             style = "beyond" if x > limit else "within"
             bars.append(f'<path class="{style}" d="M{x:.1f} 44v-{height:.0f}"/>')

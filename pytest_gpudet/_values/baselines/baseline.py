@@ -15,7 +15,7 @@ from pytest_gpudet._values.files import write_json
 from pytest_gpudet._values.recorder import Leaf, Origin, Values
 
 FORMAT = 1
-_PARTS = ("values", "more", "all")  # of an entry
+_PARTS = ("values", "more", "all")  # the keys of an entry that hold digests
 _SHOWN = 5
 
 
@@ -110,13 +110,13 @@ class Baseline:
             {k: v for part in parts for k, v in each.get(part, {}).items()}
             for each in (stored, entry)
         )
-        # A name that is hidden now may have been stored whole.
+        # A name that is redacted now may have been stored in full.
         old = {k if k in new else secrets.redact(k, secrets.hidden()): v for k, v in old.items()}
         excused = {*dropped, *_moved_checks(stored.get("all", {}), entry.get("all", {}))}
         excused.update(renamed(stored, entry))
         names = [*new, *sorted(old.keys() - new.keys(), key=_in_order_of_numbers)]
         names = [x for x in names if old.get(x) != new.get(x) and x not in excused]
-        names.sort(key=lambda name: name in stored.get("all", ()))  # what it records comes first
+        names.sort(key=lambda name: name in stored.get("all", ()))  # Show recorded values first.
         lines = []
         for name in names[:_SHOWN]:
             was, now = old.get(name, "absent"), new.get(name, "absent")
@@ -129,7 +129,7 @@ class Baseline:
 
 
 def _in_order_of_numbers(key: str) -> str:
-    """Sorts "loss #401" before "loss #1000", which the file does not."""
+    """Return a sort key that puts "loss #401" before "loss #1000"."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), key)
 
 

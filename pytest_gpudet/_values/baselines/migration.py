@@ -28,7 +28,7 @@ def migrated(
     for name in new_keys.keys() | old_keys.keys():
         before, now = old_keys.get(name, []), new_keys.get(name, [])
         lines, present = Counter(map(old.get, before)), Counter(map(new.get, now))
-        if is_oldest:  # a value that it did not take has not changed
+        if is_oldest:  # A value that the first release did not collect is not a change.
             has_gained = not before or (name.startswith("assert") and len(now) > len(before))
             holds = (has_gained or name in unordered) and lines <= present
         else:  # two names have become one, and their order is not known

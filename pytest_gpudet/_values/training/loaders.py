@@ -17,10 +17,10 @@ from pytest_gpudet._patching.statements import attributes
 from pytest_gpudet._values import channel
 
 TOPIC = "draws"
-_MOST_OBJECTS, _MOST_ITEMS = 5000, 200  # to search for generators: in all, and in one container
-_BATCHES = 8  # after which a worker is no longer watched
-_MARK = 32  # bytes of a stream that stand for a place in it
-_SEARCH = 2**22  # bytes within which a batch's draws are looked for
+_MOST_OBJECTS, _MOST_ITEMS = 5000, 200  # search limits, in total and for one container
+_BATCHES = 8  # A worker is watched for this many batches.
+_MARK = 32  # This many upcoming random bytes identify a generator's position.
+_SEARCH = 2**22  # how many bytes of a random stream are searched for a later position
 _PLAIN = (bool, int, float, str, bytes, type(None))
 
 
@@ -28,10 +28,10 @@ class Draws(NamedTuple):
     """What a worker drew from one generator, for the first batch that drew from it."""
 
     generator: str
-    worker: Worker  # without what it holds
+    worker: Worker  # Its `holds` is emptied, so that it can be pickled.
     start: bytes
     end: bytes
-    went_on: bool  # from where it started, and so was not seeded anew for an item
+    went_on: bool  # The generator advanced from `start`, and was not reseeded for an item.
 
 
 def watch_worker(worker: Worker) -> Callable[[], object]:
@@ -52,7 +52,7 @@ class _Stream:
         self._copy = partial(library.upcoming, generator)
         self._from_start = self._upcoming()
         self._start = self._last = self._from_start(_MARK)
-        # Workers that choose their own shares must all shuffle them alike, before the first batch.
+        # Workers that shard the data themselves must shuffle it alike, so skip their first draw.
         self._moves_to_go = 1 if worker.has_indices else 2
 
     def _upcoming(self) -> Callable[[int], bytes]:
@@ -146,7 +146,10 @@ def warnings(heard: Iterable[Draws]) -> Iterator[str]:
 
 
 def _in_several_workers(group: list[Draws]) -> bool:
-    """Workers load different items, so those that end in one state were not seeded per item."""
+    """Return True if several workers drew the same numbers.
+
+    Workers load different items, so two that end in the same state were not seeded per item.
+    """
     alike: dict[object, set[int]] = {}
     for each in group:
         key = each.worker.start, each.went_on or each.end

@@ -21,7 +21,7 @@ class Replicas:
     def __init__(self) -> None:
         self.drift: Drift | None = None
         self._turns: Counter[object] = Counter()
-        self._waiting: dict[object, dict[int, list[bytes]]] = {}  # by turn, and then by rank
+        self._waiting: dict[object, dict[int, list[bytes]]] = {}  # keyed by step and by rank
 
     def check(self, rank: int, step: int, parameters: Parameters, digests: Sequence[bytes]) -> None:
         """Compare one rank's step with those that other ranks have reported.

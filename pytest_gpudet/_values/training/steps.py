@@ -15,8 +15,8 @@ TOPIC = "step"
 _Shared = TypeVar("_Shared")
 _WIDTH = 8  # bytes of one parameter's digest
 _UNREAD = bytes(_WIDTH)
-_MOST_BYTES = 16 * 2**20  # of those. Later steps keep only the digest of all their parameters
-_LAG = 32  # steps whose digests may stay on a device, so that few steps wait for it
+_MOST_BYTES = 16 * 2**20  # Beyond this total, a step keeps one digest for all its parameters.
+_LAG = 32  # Digests stay on the device for up to this many steps, to avoid frequent waits.
 
 
 class Digests(NamedTuple):
@@ -52,17 +52,17 @@ class _Fetched(NamedTuple):
 
 class Steps:
     def __init__(self, reference: Values | None, left_out: dict[str, str]) -> None:
-        self.count = 0  # that this process has taken so far
+        self.count = 0  # the steps that this process has taken so far
         self.last: int | None = None  # the run is to end after this one
         self.alone = False  # the steps are the run's only values
-        self.most = 0  # that any rank has been heard to take
+        self.most = 0  # the highest step that any rank has reported
         self.replicas = Replicas()
         self._reference, self._left_out = reference or {}, left_out
         self._values: Values = {}
         self._pending: list[tuple[OptimizerStep, int, int | None]] = []
-        self._shared: dict[object, object] = {}  # one copy of what many steps have alike
-        self._sent: dict[Parameters, int] = {}  # in a rank, which numbers them
-        self._heard: dict[tuple[int | None, int], Parameters] = {}  # by the rank and that number
+        self._shared: dict[object, object] = {}  # interns the objects that many steps share
+        self._sent: dict[Parameters, int] = {}  # In a rank, this numbers the sets that it has sent.
+        self._heard: dict[tuple[int | None, int], Parameters] = {}  # keyed by rank and number
         self._bytes = 0
         self._lock = threading.RLock()
 
@@ -73,7 +73,7 @@ class Steps:
 
     @property
     def need_names(self) -> bool:
-        """Whether no earlier run has the parameters' names, for a failure to show."""
+        """Whether this run must collect the parameters' names, since no earlier run has."""
         return not (self._reference or self.alone)
 
     def add(self, step: OptimizerStep, rank: int | None) -> None:

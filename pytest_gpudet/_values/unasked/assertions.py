@@ -56,7 +56,7 @@ def wrapped(
     return functools.wraps(test)(call_async if inspect.iscoroutinefunction(test) else call)
 
 
-_recording_function = functools.lru_cache(maxsize=1)(_recording)  # a method is new in each run
+_recording_function = functools.lru_cache(maxsize=1)(_recording)  # methods are not cached
 
 
 def _last_line(test: Callable[..., Any]) -> str:

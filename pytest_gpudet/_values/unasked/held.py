@@ -1,4 +1,4 @@
-"""Under --gpudet-values=all: the arrays and models that a test function holds when it ends."""
+"""Collect the arrays and models that a test holds when it ends, for --gpudet-values=all."""
 
 import dis
 import functools
@@ -15,7 +15,7 @@ from pytest_gpudet._values import active
 from pytest_gpudet._values.recorder import Origin
 from pytest_gpudet._values.unasked.assertions import wrapped
 
-_MOST_EVENTS = 5000  # to wait for the test's own function, behind its decorators
+_MOST_EVENTS = 5000  # the most calls that decorators may make before the test's own function
 
 
 def holding(
@@ -27,7 +27,7 @@ def holding(
 
 
 class _TestFinder(FrameFinder):
-    """Finds the function that has the test's name, or else the innermost that it wraps."""
+    """Finds the frame with the test's name, or failing that, the innermost wrapped function's."""
 
     def __init__(self, code: CodeType | None, name: str) -> None:
         self._code, self._name = code, name

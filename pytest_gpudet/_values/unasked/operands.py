@@ -1,4 +1,4 @@
-"""Under --gpudet-values=all: the operands of a test's numeric checks, whatever they look like."""
+"""Collect the operands of a test's numeric checks, for --gpudet-values=all."""
 
 import ast
 import re
@@ -68,7 +68,7 @@ def named_sides(check: Check, name: str, sides: dict[str, object]) -> Iterator[t
 
 
 def _calls_function(call: ast.Call | None, frame: FrameType) -> bool:
-    """The frame may be calling something else that led here, or the method of the same name."""
+    """Return True if the source calls the function itself, and not a method of that name."""
     if call is None or not isinstance(call.func, ast.Attribute):
         return call is not None
     holder = resolve(call.func.value, frame)[0]

@@ -22,8 +22,8 @@ _ENDING = re.compile(r"\.(pth?|np[yz]|safetensors|ckpt|bin|txt|csv|pkl)(\.\w{2,4
 
 
 class Saved(NamedTuple):
-    file: str  # as a person would know it
-    name: str  # which is the same in every run
+    file: str  # the name to show to the user
+    name: str  # the value's name, which is the same in every run
     contents: object
     where: str
 
@@ -46,7 +46,7 @@ def _saved(function: str, saver: Saver, frame: FrameType) -> Saved:
         parts = [{**{f"arr_{n}": each for n, each in enumerate(parts[0])}, **parts[1]}]
     where, target = "".join(own_stack(frame)[-1:]), given.get(saver.file or "")
     path = target if isinstance(target, str | bytes | os.PathLike) else getattr(target, "name", 0)
-    if not isinstance(path, str | bytes | os.PathLike):  # a buffer, as Lightning's checkpoints are
+    if not isinstance(path, str | bytes | os.PathLike):  # Lightning, for one, saves to a buffer.
         return Saved(f"what {function} was given", function, parts[0], where)
     file = os.path.basename(os.fsdecode(path))
     return Saved(file, _steady_name(file, frame), parts[0], where)

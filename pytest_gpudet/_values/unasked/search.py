@@ -17,7 +17,7 @@ from pytest_gpudet._values.walk import CODE, TOOLS, is_array, package_of, parts
 _NEAR_VISITS, _NEAR_DEPTH = 2000, 6
 _MOST_VISITS, _DEEPEST = 200_000, 40
 _MOST_ELEMENTS = 2**28
-# One Python integer is as likely a count, a port or an address, unless it comes from such code.
+# A lone Python integer may be a count, a port or an address. It is kept only if its code matches.
 _FROM_ARRAY = re.compile(r"\.item\(|\.tolist\(|\bint\(.*\b(sum|argmax|argmin|max|min)\(")
 _NOT_RESULTS = (*TOOLS, "unittest", "torch", "hypothesis")
 _PLAIN = (bool, int, str, bytes, type(None))
@@ -29,7 +29,9 @@ class _Part(NamedTuple):
     path: str
     value: Any
     depth: int
-    numbers: bool  # Python's numbers count here, as they do not among an object's attributes
+    numbers: (
+        bool  # Python numbers count as results here. Among an object's attributes, they do not.
+    )
 
 
 def may_hold_results(value: object, code: str) -> bool:
@@ -40,14 +42,14 @@ def may_hold_results(value: object, code: str) -> bool:
 class Search:
     """Finds the arrays, models, gradients, floats and lists of integers in one variable.
 
-    It goes by types alone, since even `isinstance` runs the code of a proxy object.
+    The checks use `type`, since even `isinstance` can run the code of a proxy object.
     """
 
     def __init__(self, left_out: dict[str, str], *, is_over: bool) -> None:
         """`left_out` collects what is skipped. `is_over` says that the code using it has ended."""
         self._left_out, self._is_over = left_out, is_over
         self._visited: dict[int, object] = {}
-        self._later: list[Iterable[_Part]] | None = []  # None once the near bounds are lifted
+        self._later: list[Iterable[_Part]] | None = []  # This is None during the second pass.
         self._name = ""
         self._floats: list[float] = []
         self._integers: list[int] = []
@@ -87,7 +89,7 @@ class Search:
                 f"searching it stopped at {_MOST_VISITS:,} objects, or {_DEEPEST} levels deep"
             )
             return
-        self._visited[id(value)] = value  # held, so that no other object gets its id
+        self._visited[id(value)] = value  # Keeping the object prevents its id from being reused.
         if issubclass(kind, CODE):
             return
         if package_of(kind) == "_pytest" and kind.__name__.startswith("Approx"):
@@ -100,7 +102,7 @@ class Search:
             items = [each for each in list(dict.items(value)) if _is_spelled_alike(each[0])]
             yield from self._each(_Part(f"{path}[{k!r}]", x, depth + 1, numbers) for k, x in items)
         elif package_of(kind) not in _NOT_RESULTS and not issubclass(kind, set | frozenset):
-            # Of another object's attributes only arrays count, unless it is a mere record.
+            # Only an object's arrays count, unless it is a dataclass or a mapping.
             is_record = hasattr(kind, "__dataclass_fields__") or issubclass(kind, Mapping)
             for suffix, x in parts(value, _MOST_VISITS):
                 yield from self._within(_Part(path + suffix, x, depth + 1, numbers and is_record))
