@@ -167,6 +167,8 @@ class Lab:
             if sample.always_varies or (seen == {expected} and sample.runs >= _PLAIN):
                 break
             trial = self.run(conditions, sample.first)
+            if sample.runs == 1:  # That comparison may have dropped a timing from the first run.
+                seen = {previous := sample.first.result}
             sample.runs += 1
             if trial.result != previous:
                 sample.changes += 1

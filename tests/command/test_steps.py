@@ -211,3 +211,19 @@ def test_replicas_pair_by_their_own_steps_and_within_their_group():
     hear(3, 2, b"a", b"")
     hear(2, 2, b"b", b"")
     assert replicas.drift == Drift(2, (2, 3), "Net", ("w",), 1)
+
+
+def test_a_timestamp_does_not_make_a_cure_look_overridden(project):
+    pytest.importorskip("torch")
+    project.write("""
+        import time, torch
+        torch.manual_seed(0)
+        start, weight = time.time(), torch.randn(500, 8, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        pooled = torch.zeros(4, 8).index_add(0, torch.arange(500) % 4, weight)
+        pooled.square().sum().backward()
+        optimizer.step()
+    """, "train.py")  # fmt: skip
+    project.shell("gpudet --seed=1 --shake=atomics train.py").expect(
+        1, "torch.use_deterministic_algorithms(True) cures it"
+    )
