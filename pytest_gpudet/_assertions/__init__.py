@@ -107,7 +107,7 @@ def assert_equivalent(
         active.parting = parting
     parting = parting.shortened(lambda site: shorten(site, os.getcwd()))
     if fails:
-        raise AssertionError(describe(parting, tolerance))
+        raise AssertionError(describe(parting, tolerance, exact=exact))
     return parting
 
 
@@ -170,6 +170,8 @@ def assert_no_draws() -> Iterator[None]:
     """Fail if the block advances a global generator, and name the generator and the line."""
     __tracebackhide__ = True
     from pytest_gpudet._assertions.draws import FirstDraw
+    from pytest_gpudet._patching.ownership import shorten
+    from pytest_gpudet._values.phrases import generators
 
     before: dict[str, object] = {}
 
@@ -188,8 +190,9 @@ def assert_no_draws() -> Iterator[None]:
     if names := moved():
         line = first.why_unknown
         if first.where:
-            line = f"It first did so at {first.where}:\n    {source_line(first.where)}"
-        raise AssertionError(f"The block drew from {' and '.join(names)}, or seeded it. {line}")
+            where = shorten(first.where, os.getcwd())
+            line = f"It first did so at {where}:\n    {source_line(first.where)}"
+        raise AssertionError(f"The block drew from {generators(names)}, or seeded it. {line}")
 
 
 def _offer(name: str, /, **operands: object) -> None:

@@ -12,6 +12,7 @@ import pytest
 
 from pytest_gpudet._harness.config import options
 from pytest_gpudet._harness.config.outputs import check_output
+from pytest_gpudet._report.words import short_flags
 
 SAVED = "GPUDET_SAVED_VARIABLES"  # the user's values of the variables that we set for pytest
 _FOR_PYTEST = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
@@ -141,7 +142,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
             if name in ("report", "html") and value is not None:
                 check_output(name, Path(value).expanduser())
         except pytest.UsageError as error:
-            parser.error(str(error).replace("--gpudet-", "--"))
+            parser.error(short_flags(str(error)))
     if given.steps is not None and not (given.steps.isdecimal() and int(given.steps)):
         parser.error(f"--steps takes a whole number, 1 or more, got {given.steps!r}")
     given.program = rest = rest[1:] if rest[:1] == ["--"] else rest

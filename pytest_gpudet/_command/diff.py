@@ -13,6 +13,7 @@ from pytest_gpudet._report import json_report, text
 from pytest_gpudet._report.parting import describe
 from pytest_gpudet._report.result import Result, TraceCheck
 from pytest_gpudet._report.summary import has_compared_nothing, traces
+from pytest_gpudet._report.words import short_flags
 from pytest_gpudet._values.files import write_json, write_text
 
 
@@ -44,8 +45,8 @@ def main(
     for result in results:
         if result.outcome == "failed" or (len(results) == 1 and result.parting):
             words = text.objection(result) or (result.parting and describe(result.parting))
-            print(f"{result.nodeid}\n{words}\n")
-    print(*traces(results) if results else ["gpudet: neither folder has a trace."], sep="\n")
+            print(short_flags(f"{result.nodeid}\n{words}\n"))
+    print(short_flags("\n".join(traces(results))) or "gpudet: neither folder has a trace.")
     statuses = {each.trace.status for each in results if each.trace}
     return (
         1 if 1 in statuses else 3 if not results or has_compared_nothing(results) else max(statuses)
@@ -74,9 +75,7 @@ def _compare(here: Path, there: Path, check: TraceCheck) -> Result:
 
 def _numbered(results: list[Result]) -> list[Result]:
     """Number the cases of a parametrized test, since traces do not store parameters."""
-    counts: Counter[str] = Counter()
-    for result in results:
-        counts[result.nodeid] += 1
+    counts = Counter(each.nodeid for each in results)
     turns: Counter[str] = Counter()
     found = []
     for result in results:

@@ -27,7 +27,7 @@ from pytest_gpudet._program.messages import Outcome
 from pytest_gpudet._program.script import MissingModule
 from pytest_gpudet._report import atomics, margins, parting, summary
 from pytest_gpudet._report.result import Result, TraceCheck
-from pytest_gpudet._report.words import ON_HIDDEN, printable
+from pytest_gpudet._report.words import ON_HIDDEN, printable, short_flags
 from pytest_gpudet._values import secrets
 from pytest_gpudet._values.phrases import counted
 from pytest_gpudet._values.recorder import Key
@@ -65,6 +65,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--program", type=json.loads)
     parser.addoption("--steps", type=int)
     parser.addoption("--keep-files", action="store_true")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main() -> Generator[None, object, object]:
+    try:
+        return (yield)
+    except pytest.UsageError as error:
+        print(f"gpudet: error: {short_flags(str(error))}", file=sys.stderr)
+        return pytest.ExitCode.USAGE_ERROR
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -176,7 +185,7 @@ class _Audit:
             return
         words = [
             f"\ngpudet: run 1 took {_duration(seconds)}. Expect {counted(more, 'more run')}, or "
-            f"up to {_duration(more * seconds)}. It takes a few more if the program saves timings."
+            f"up to {_duration(more * seconds)}."
         ]
         if options.diagnose and options.budget:
             words.append(f"If they differ, diagnosis takes up to {_duration(options.budget)}.")
@@ -231,7 +240,8 @@ class _Audit:
         if check.is_stored:
             yield f"gpudet: stored its trace (--seed={seed})."
         if check.parting is not None:
-            yield f"gpudet: compared with {check.against}. {parting.describe(check.parting)}"
+            verdict = parting.describe(check.parting)
+            yield f"gpudet: compared with the folder {check.against}. {verdict}"
 
     def _pass(self, result: Result) -> str:
         """Say what was compared, or why nothing was."""
@@ -272,10 +282,9 @@ class _Audit:
             session.exitstatus = self._status
 
     def pytest_unconfigure(self) -> None:
-        # The command's flags lack the prefix. Skip reproduce lines, which quote the user.
+        # A reproduce line quotes the user's arguments, which must not be rewritten.
         text = "\n".join(
-            line if line.startswith("Reproduce: ") else line.replace("--gpudet-", "--")
-            for line in self._lines
+            line if line.startswith("Reproduce: ") else short_flags(line) for line in self._lines
         )
         if (
             self._program and sys.stdout.isatty()

@@ -16,6 +16,7 @@ from pytest_gpudet._libraries import problems
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.trials import Halt, Trial
+from pytest_gpudet._values import phrases
 from pytest_gpudet._values.training.steps import first_difference
 
 _SEEDERS = {
@@ -28,16 +29,9 @@ _SEEDERS = {
 def note(generators: Sequence[str]) -> str:
     """Return the note for a user who has asked gpudet to do the seeding."""
     return (
-        f"gpudet: the program draws from {_described(generators)}, which it does not seed. "
-        "gpudet did the seeding here, but under `python` the results may differ from run to run. "
-        "To check that, run gpudet with no options."
-    )
-
-
-def _described(generators: Sequence[str]) -> str:
-    return " and ".join(
-        "Python's `random` module" if name == "random" else f"the global generator of {name}"
-        for name in generators
+        f"gpudet: the program draws from {phrases.generators(generators)}, which it does not seed. "
+        "gpudet seeded it here, but under `python` the results may differ from run to run. To "
+        "check that, run gpudet with no options."
     )
 
 
@@ -79,8 +73,8 @@ def explain(
     names = [name for group in groups for name in group]
     case.last_step = step
     evidence = (
-        f"The program draws from {_described(names)} without seeding first. When gpudet does the "
-        f"seeding, {agreed.runs} runs agree, and another seed changes the results."
+        f"The program draws from {phrases.generators(names)} without seeding it first. When gpudet "
+        f"seeds it, {agreed.runs} runs agree, and another seed changes the results."
     )
     facts = [Fact.ADVICE(text=text) for text in (evidence, *([] if sources else [_advice(names)]))]
     return reseeded, Diagnosis(Cause.UNSEEDED_ENTROPY, tuple(sources), evidence=tuple(facts))

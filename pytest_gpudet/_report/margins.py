@@ -72,7 +72,7 @@ def remarks(results: Sequence[Result]) -> Iterator[tuple[str, list[str]]]:
     measured = {each.nodeid: each.margins for each in results if each.margins}
     kinds: dict[str, Callable[[Margins], bool]] = {
         "had the same data at every seed": lambda x: x.data == "fixed",
-        "had data that differ between runs at one seed": lambda x: x.data == "unseeded",
+        "had data that vary at one seed; --gpudet-audit finds why": lambda x: x.data == "unseeded",
         "had no check with a tolerance": lambda x: not x.checks,
         "ran out of time, with seeds still to try": lambda x: x.cut_short,
     }

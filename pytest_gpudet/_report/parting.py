@@ -126,7 +126,7 @@ def _shown(parting: Parting) -> str:
     place = parting.shows
     what = f"the input `{parting.shows_input}`" if parting.shows_input else "an input"
     line = f" {_line(place.where, deepest_line(place))}" if place.stack else ""
-    return f"The difference first shows in {what} of {place.op}{line}."
+    return f"Its effect first shows in {what} of {place.op}{line}."
 
 
 def _listed(lines: Sequence[str]) -> str:
@@ -167,8 +167,10 @@ def place_lines(parting: Parting) -> list[str]:
     return [title, *lines, *_first_row(parting), *_errors(parting), *parting.remarks]
 
 
-def beyond(parting: Parting, tolerance: float | None) -> list[str]:
-    """Return a sentence if the results differ by more than the user's tolerance."""
+def beyond(parting: Parting, tolerance: float | None, *, exact: bool) -> list[str]:
+    """Return a sentence if the results differ by more than the user allows."""
+    if exact and parting.verdict == "rounding":
+        return ["The bits differ, and you asked for an exact comparison."]
     apart = parting.largest_distance
     if tolerance is None or apart is None or apart <= tolerance:
         return []
@@ -177,8 +179,9 @@ def beyond(parting: Parting, tolerance: float | None) -> list[str]:
     ]
 
 
-def describe(parting: Parting, tolerance: float | None = None) -> str:
-    return "\n".join([*beyond(parting, tolerance), verdict(parting), *place_lines(parting)])
+def describe(parting: Parting, tolerance: float | None = None, *, exact: bool = False) -> str:
+    excess = beyond(parting, tolerance, exact=exact)
+    return "\n".join([*excess, verdict(parting), *place_lines(parting)])
 
 
 def as_json(parting: Parting) -> dict[str, Any]:

@@ -19,7 +19,7 @@ _VERDICTS = {
     "undecided": "undecided",
 }
 _UNGUARDED = {
-    "no values": "Return or record results, under the stored names.",
+    "no values": "Return or record the results, in both runs.",
     "no stored trace": "Store a trace with --gpudet-trace.",
 }
 
@@ -118,7 +118,7 @@ def baseline(results: Sequence[Result], *, updating: bool, written: bool) -> Ite
         f"{count['changed']:,} changed, {count['new']:,} new, {count['empty']:,} without values"
     )
     if count["empty"]:
-        yield "  A test without values is not guarded. Return or record what it computes."
+        yield "  Without values, nothing is guarded. Return or record the results."
     if not updating:
         new = [each.nodeid for each in results if each.baseline and each.baseline.state == "new"]
         yield from (f"  new: {nodeid}" for nodeid in new[:_NEW_SHOWN])

@@ -72,9 +72,13 @@ def _baseline(check: BaselineCheck) -> str:
 def _against(trace: TraceCheck) -> str | None:
     if trace.problem or trace.parting is None:
         return trace.problem
-    heading = f"{parting.verdict(trace.parting)} The other run is stored in {trace.against}."
-    beyond = parting.beyond(trace.parting, trace.tolerance)
-    return "\n".join([*beyond, heading, "", *parting.place_lines(trace.parting)])
+    folder = f"the folder {trace.against}"
+    heading = f"{parting.verdict(trace.parting)} The other run is stored in {folder}."
+    beyond = parting.beyond(trace.parting, trace.tolerance, exact=trace.is_exact)
+    lines = [*beyond, heading, "", *parting.place_lines(trace.parting)]
+    if trace.status == 1 and not trace.has_raised:
+        lines.append("If the change is intended, store the new run with --gpudet-trace.")
+    return "\n".join(lines)
 
 
 def explanation(result: Result) -> str:
@@ -83,10 +87,9 @@ def explanation(result: Result) -> str:
 
 
 def _explanation(result: Result) -> Iterator[str]:
-    if (run := result.failed_run) and run.total > 1 and not (run.comparison or run.error):
+    if (run := result.failed_run) and run.number > 1 and not (run.comparison or run.error):
         where = f" on {run.device}" if run.device else ""
-        is_later = run.number > 1 and not run.reseeded
-        earlier = " The runs before it passed, at the same seed." if is_later else ""
+        earlier = "" if run.reseeded else " The runs before it passed, at the same seed."
         yield f"This was run {run.number:,} of {run.total:,}{where}.{earlier}"
     for each in result.suite_seeded:
         depends = " The numbers that this test drew depend on earlier tests." * each.drew
@@ -230,4 +233,5 @@ def _rates(result: Result, *, every: bool) -> Iterator[str]:
         yield f"Of {tried}, {len(failing):,} failed ({rate})."
         if 0 < len(failing) < others.seeds:
             more = ", ..." if len(failing) > _SEEDS_SHOWN else ""
-            yield f"Failing seeds: {', '.join(map(str, failing[:_SEEDS_SHOWN]))}{more}"
+            shown = ", ".join(map(str, failing[:_SEEDS_SHOWN]))
+            yield f"Failing seeds, for --gpudet-test-seed: {shown}{more}"

@@ -12,6 +12,11 @@ def printable(text: str) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
+def short_flags(text: str) -> str:
+    """Spell the flags in a message as the `gpudet` command takes them."""
+    return text.replace("--gpudet-", "--")
+
+
 def footer(seed: object, base_seed: object, command: object) -> str:
     return f"Seed {seed}, base seed {base_seed}.\n{reproduce(command)}"
 

@@ -65,7 +65,7 @@ def test_the_message_says_which_promise_broke():
 @pytest.mark.parametrize(
     ("name", "draw"),
     [
-        ("random", random.random),
+        ("Python's `random` module", random.random),
         ("numpy.random", np.random.normal),  # takes the waiting Gaussian, and nothing else
         ("gpuops", lambda: gpuops.dropout(np.ones(2))),
     ],

@@ -146,6 +146,7 @@ def test_bad_arguments(project, gpudet):
     gpudet("missing.py").expect(2, "there is no file 'missing.py'")
     gpudet("--repeat=x", "my code/train.py").expect(2, "--repeat takes a whole number")
     gpudet("--nonsense", "my code/train.py").expect(2, "unrecognized arguments")
+    gpudet("--against=none", "my code/train.py").expect(2, "gpudet: error: --against: there is no")
     gpudet("-m", "missing").expect(2, "no module named missing")
     gpudet("-m", "missing.part").expect(2, "no module named missing")
     project.write("import missing", "broken/__init__.py")

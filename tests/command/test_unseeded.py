@@ -17,8 +17,7 @@ HEAD = "import random\nimport numpy as np\n"
 )
 def test_it_fails_with_the_generator_and_the_line(project, text, generator, line):
     project.write(HEAD + text, "train.py")
-    source = f"the global generator of {generator}"
-    source = "Python's `random` module" if generator == "random" else source
+    source = "Python's `random` module" if generator == "random" else generator
     result = project.shell("gpudet train.py").expect(
         1,
         f"Cause: unseeded-entropy, from train.py:{line}\n",

@@ -78,7 +78,12 @@ def test_the_users_line_comes_before_a_librarys():
     assert place_lines(Parting("differs", here, there, shows=shows, is_confirmed=True)) == [
         "The runs diverge in aten.add, called from new.py:3",
         "  within a library at lib/a.py:70",
-        "  The difference first shows in an input of aten.add at new.py:5 (within a library at "
+        "  Its effect first shows in an input of aten.add at new.py:5 (within a library at "
         "lib/c.py:20).",
         "  In the other run, that is at old.py:4 (within a library at lib/b.py:90).",
     ]
+
+
+def test_rounding_that_fails_says_that_it_was_asked_to(project):
+    project.write(EQUIVALENT.format(factor="0.3, exact=True"))
+    project.run().expect(1, "you asked for an exact comparison", "differ only by rounding")
