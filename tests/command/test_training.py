@@ -100,7 +100,7 @@ def test_progress_counts_the_planned_runs_apart_from_all_others(project):
     patch += "P.show = lambda self, text, started: print(text)"
     lines = patched(project, patch, "--repeat=3 --processes=0 train.py").output.splitlines()
     assert [x for x in lines if " of " in x] == [f"train.py: run {n} of 3" for n in (1, 2, 3)]
-    assert "train.py: run to identify timings and scratch memory, number 1" in lines
+    assert "train.py: extra run 1, to identify timings and scratch memory" in lines
 
 
 def test_a_later_run_may_take_as_long_as_the_first_suggests(project):
