@@ -10,13 +10,12 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._libraries.adapter import Library
-from pytest_gpudet._patching.callers import source_line
-from pytest_gpudet._seeding.generators import Seeding, positions
+from pytest_gpudet._seeding.generators import Seeding
 from pytest_gpudet._seeding.seeds import check_seed, nth_seed
 from pytest_gpudet._values import active
 
 if TYPE_CHECKING:
+    from pytest_gpudet._assertions.draws import NoDraws
     from pytest_gpudet._comparing.parting import Parting
     from pytest_gpudet._values.recorder import Values
 
@@ -165,34 +164,11 @@ def assert_batch_invariant(fn: Callable[..., object], *arrays: object, axis: int
         )
 
 
-@contextmanager
-def assert_no_draws() -> Iterator[None]:
+def assert_no_draws() -> "NoDraws":
     """Fail if the block advances a global generator, and name the generator and the line."""
-    __tracebackhide__ = True
-    from pytest_gpudet._assertions.draws import FirstDraw
-    from pytest_gpudet._patching.ownership import shorten
-    from pytest_gpudet._values.phrases import generators
+    from pytest_gpudet._assertions.draws import NoDraws
 
-    before: dict[str, object] = {}
-
-    def note(library: Library) -> None:
-        if library.source:
-            before[library.source.name] = library.source.position()
-
-    def moved() -> list[str]:
-        return [name for name, now in positions().items() if now != before.get(name, now)]
-
-    # An import's draws may still be undone, so they are checked only after it ends.
-    first = FirstDraw(lambda: registry.import_depth == depth and moved())
-    depth = registry.import_depth
-    with registry.overlay("read the state of", note), first.watching(sys._getframe(2)):
-        yield
-    if names := moved():
-        line = first.why_unknown
-        if first.where:
-            where = shorten(first.where, os.getcwd())
-            line = f"It first did so at {where}:\n    {source_line(first.where)}"
-        raise AssertionError(f"The block drew from {generators(names)}, or seeded it. {line}")
+    return NoDraws()
 
 
 def _offer(name: str, /, **operands: object) -> None:

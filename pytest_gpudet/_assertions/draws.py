@@ -1,18 +1,52 @@
-"""Find the user's line at which a block first advances a generator."""
+"""Fail a block that advances a generator, and find the user's line at which it first did."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator, ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
-from pytest_gpudet._patching.callers import frame_owner, nearest, site_of
-from pytest_gpudet._patching.ownership import Owner
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries.adapter import Library
+from pytest_gpudet._patching.callers import frame_owner, nearest, site_of, source_line
+from pytest_gpudet._patching.ownership import Owner, shorten
+from pytest_gpudet._seeding.generators import positions
+from pytest_gpudet._values.phrases import generators
 
 _MOST_LINES = 5000  # reading every generator's state takes some 50 microseconds a line
 
 
-class FirstDraw:
+class NoDraws(ContextDecorator):
+    """This is a class, since a generator's failure would show contextlib's frame."""
+
+    def __enter__(self) -> None:
+        self._before: dict[str, object] = {}
+        # An import's draws may still be undone, so they are checked only after it ends.
+        depth = registry.import_depth
+        self._first = _FirstDraw(lambda: registry.import_depth == depth and self._moved())
+        self._stack = ExitStack()
+        self._stack.enter_context(registry.overlay("read the state of", self._note))
+        self._stack.enter_context(self._first.watching(sys._getframe(1)))
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        __tracebackhide__ = True
+        self._stack.close()
+        if error_type is None and (names := self._moved()):
+            line = self._first.why_unknown
+            if site := self._first.where:
+                line = f"It first did so at {shorten(site, os.getcwd())}:\n    {source_line(site)}"
+            raise AssertionError(f"The block drew from {generators(names)}, or seeded it. {line}")
+
+    def _note(self, library: Library) -> None:
+        if library.source:
+            self._before[library.source.name] = library.source.position()
+
+    def _moved(self) -> list[str]:
+        return [name for name, now in positions().items() if now != self._before.get(name, now)]
+
+
+class _FirstDraw:
     """Calls `has_moved` after each of the user's lines, until it returns True."""
 
     def __init__(self, has_moved: Callable[[], object]) -> None:
@@ -25,7 +59,6 @@ class FirstDraw:
     @contextmanager
     def watching(self, frame: FrameType) -> Iterator[None]:
         """Trace the block, which runs in `frame`."""
-        __tracebackhide__ = True
         if sys.gettrace() is not None:
             self.why_unknown = "The line cannot be found under coverage or a debugger."
             yield

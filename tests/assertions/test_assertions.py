@@ -1,6 +1,7 @@
 """The functions that tests call."""
 
 import random
+import re
 import subprocess
 import sys
 
@@ -98,6 +99,18 @@ def test_seeded_on_several_threads_leaves_imports_and_generators_as_they_were():
         import colorsys
     """
     assert subprocess.run([sys.executable, "-W", "error", "-c", script]).returncode == 0
+
+
+def test_no_draws_shows_only_the_tests_own_frame(project):
+    project.write("""
+        import random
+        from pytest_gpudet import assert_no_draws
+        def test_it():
+            with assert_no_draws():
+                random.random()
+    """)
+    output = project.run("--tb=short").expect(1, "It first did so at test_it.py:5").output
+    assert re.findall(r"(\S+):\d+: in ", output) == ["test_it.py"]
 
 
 def test_no_draws_gives_the_line_that_drew():
