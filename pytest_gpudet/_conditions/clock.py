@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from pytest_gpudet._conditions import file_times
-from pytest_gpudet._conditions.conditions import CLOCK_LAG, DATE_STEP, Conditions
+from pytest_gpudet._conditions.conditions import DATE_STEP, Conditions
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._patching.attributes import Undo, together
@@ -40,6 +40,7 @@ _STOPWATCHES = ("monotonic", "perf_counter", "process_time", "thread_time")
 # The parts of the standard library that record the time, or are given one by the test.
 _STAMPERS = {"email.utils", "gzip", "http.cookiejar", "logging", "sched", "tarfile", "zipfile"}
 _POLLS = 50  # a line that reads the clock this often is polling
+_LONG_SLEEP = 30  # seconds; on a lagging clock, it is a wait for a time that an earlier run stored
 
 
 class _Clock:
@@ -63,7 +64,7 @@ class _Clock:
         self._sites.note(caller, frame)
         start, shift = self._conditions.clock_start, self._conditions.clock_shift
         if start is None:
-            shift = -CLOCK_LAG if time.monotonic() < self._lag_ends else shift
+            shift = -self._conditions.clock_lag if time.monotonic() < self._lag_ends else shift
             return real_time_ns() + int(shift * 1e9) if shift else None
         self.own_readings += frame is caller.frame
         if self._is_ahead(caller.site):
@@ -133,8 +134,8 @@ class _Clock:
         if self._conditions.clock_shift is not None and seconds > -DATE_STEP / 2:
             # It is waiting for a time that it stored under a later date, as a rate limiter does.
             seconds = max(seconds - round(seconds / DATE_STEP) * DATE_STEP, 0)
-        elif self._conditions.clock_lags_for and seconds > CLOCK_LAG / 2:
-            seconds = max(seconds - CLOCK_LAG, 0)
+        elif self._conditions.clock_lags_for and seconds > _LONG_SLEEP:
+            seconds = max(seconds - self._conditions.clock_lag, 0)
         real(seconds)
         if frame_owner(frame) in (Owner.USER, Owner.LIBRARY):
             self._ticks += math.ceil(seconds * 1e9 / _TICK_NS)
@@ -148,7 +149,7 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[
     """
     clock = _Clock(conditions, sites)
     lags = conditions.clock_lags_for and conditions.clock_start is None
-    shift = -CLOCK_LAG if lags else conditions.clock_shift
+    shift = -conditions.clock_lag if lags else conditions.clock_shift
     if (undo := take_over(lambda: clock.read(sys._getframe(2)))) is not None:
         stack.callback(undo)
         for name in ("asctime", "ctime"):

@@ -9,7 +9,6 @@ if TYPE_CHECKING:
 # none of the user's files or caches has expired.
 DATE_STEP = -(400 * 86400 + 7 * 3600 + 11 * 60 + 13.37)
 _NEAR_STEP = 13.0  # seconds; the step if the user has not allowed date shifts
-CLOCK_LAG = 67.0  # seconds; it changes the minute, the second and its last digit
 UNFILLED = -1
 
 
@@ -49,7 +48,8 @@ class Conditions(NamedTuple):
     listing: int | None = None  # selects an order for directory listings
     atomics: int | None = None  # selects a series of orders for ops that emulate CUDA
     clock_shift: float | None = None  # seconds added to the wall clock; None forbids date shifts
-    clock_lags_for: float = 0  # real seconds, during which the wall clock is CLOCK_LAG behind
+    clock_lags_for: float = 0  # real seconds, during which the wall clock is behind
+    clock_lag: float = 67  # by these seconds; 67 changes the minute, the second and its last digit
     clock_start: float | None = None  # all clocks are simulated, from this time
     clock_rate: float = 1  # and go this fast
     clock_pattern: int = 0  # the number of a pattern of uneven ticks; 0 makes them even

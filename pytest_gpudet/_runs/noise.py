@@ -60,6 +60,12 @@ class NoiseFilter:
         differing = {key: x for key, x in b.items() if key in a and a[key].bits != x.bits}
         if differing and first_difference(a, b) is None:  # a step that differs settles it
             self._examine(reference, differing)
+            if trial.conditions.clock_lags_for:
+                from pytest_gpudet._runs.lag import find_times
+
+                with self._aside("to identify values that tell the time"):
+                    left = (key for key in differing if key not in self.dropped)
+                    self.dropped |= find_times(self._run, reference, trial, left)
         if self.dropped:
             trial.drop(self.dropped)
             reference.drop(self.dropped)

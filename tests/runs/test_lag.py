@@ -1,5 +1,113 @@
 """One of an audit's runs has a clock that is set back."""
 
+import datetime
+import itertools
+import random
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._libraries import registry
+from pytest_gpudet._runs import lag
+from pytest_gpudet._runs.trials import Trial
+from pytest_gpudet._values.recorder import Origin, Recorder
+
+NEW_YEAR = 1_798_761_600  # in UTC, where every field of the date changes
+MOMENTS = range(NEW_YEAR - 60, NEW_YEAR + 660, 7)
+# Runs on the real clock must see one minute, or they would differ before the clock is set back.
+EARLY_IN_A_MINUTE = """
+    import time
+    def pytest_runtest_logstart():
+        if (left := -time.time() % 60) < 5: time.sleep(left)
+"""
+
+
+def date(seconds, hours=0):
+    return datetime.datetime.fromtimestamp(
+        seconds, datetime.timezone(datetime.timedelta(hours=hours))
+    )
+
+
+def verdicts(monkeypatch, make_test):
+    """Run a function of the time at many moments. Say of each difference whether it is excused."""
+    for now in MOMENTS:
+        monkeypatch.setattr(lag, "time", SimpleNamespace(time=lambda now=now: now))
+        test = make_test()
+
+        def run(conditions, reference=None, now=now, test=test):
+            value = test(now - conditions.clock_lag * bool(conditions.clock_lags_for))
+            recorder = Recorder()
+            assert recorder.offer("x", value, registry.loaded(), "", Origin.OPERAND)
+            return Trial(conditions, recorder.values)
+
+        true, lagging = run(Conditions(0)), run(Conditions(0, clock_lags_for=2))
+        if lagging.fails(true):
+            yield lag.find_times(run, true, lagging, true.values).keys() == true.values.keys()
+
+
+TIMES = {
+    "minutes": lambda t: t // 60,
+    "periods": lambda t: np.array([t // n for n in (7, 30, 100, 120, 300, 3600)]),
+    "rounded hours": lambda t: round(t / 3600, 2),
+    "age": lambda t: round((t - NEW_YEAR) / 60, 1),
+    "time left": lambda t: int(NEW_YEAR + 900 - t),
+    "has expired": lambda t: np.array([t > NEW_YEAR]),
+    "minute": lambda t: date(t).minute,
+    "hour": lambda t: date(t).hour,
+    "fields": lambda t: list(time.gmtime(t)),
+    "fields in Nepal": lambda t: list(date(t, 5.75).timetuple()),
+    "share of the day": lambda t: np.float32(t % 86400 / 86400),
+    "text": lambda t: f"{date(t):%A %d %B %Y, %I:%M:%S %p}",
+    "file names": lambda t: np.array([f"run_{date(t):%Y%m%d%H%M}.log"]),
+    "datetime64": lambda t: np.datetime64(int(t), "s").astype("M8[m]"),
+}
+SEEDED = {
+    "normal": lambda t: np.random.default_rng(int(t)).normal(),
+    "from the minute": lambda t: random.Random(date(t).minute).uniform(0, 100),
+    "integer": lambda t: np.int64(random.Random(int(t)).randrange(1000)),
+    "large integer": lambda t: random.Random(int(t)).randrange(2**31),
+    "text": lambda t: f"{random.Random(int(t)).random():.3f}",
+    "letters": lambda t: "".join(random.Random(int(t)).sample("abcdefgh", 4)),
+    "beside a time": lambda t: np.array([t // 60, random.Random(int(t)).random()]),
+}
+
+
+@pytest.mark.parametrize("name", TIMES)
+def test_a_time_is_excused_whenever_the_audit_runs(monkeypatch, name):
+    assert set(verdicts(monkeypatch, lambda: TIMES[name])) == {True}
+
+
+@pytest.mark.parametrize("name", SEEDED)
+def test_a_value_that_is_seeded_from_the_time_is_never_excused(monkeypatch, name):
+    assert set(verdicts(monkeypatch, lambda: SEEDED[name])) == {False}
+
+
+@pytest.mark.parametrize(
+    "of_turn", [lambda n: n, lambda n: n > 0, lambda n: n == 1], ids=["counts", "stays", "once"]
+)
+def test_a_value_that_changes_without_the_clock_is_not_excused(monkeypatch, of_turn):
+    def make_test():
+        turns = itertools.count()
+        return lambda t: of_turn(next(turns))
+
+    assert set(verdicts(monkeypatch, make_test)) == {False}
+
+
+def test_one_number_that_is_seeded_from_the_clock_fails(project):
+    project.write("""
+        import time, numpy as np, pytest
+        @pytest.mark.parametrize("n", range(20))
+        def test_it(n):
+            x = np.random.default_rng([n, int(time.time())]).normal()
+            assert abs(x) < 99
+    """)
+    project.run("--gpudet-audit", "--gpudet-processes=0", "--gpudet-budget=0").expect(
+        1, "20 failed"
+    )
+
 
 def test_a_seed_from_a_coarse_clock_fails(project):
     project.write("""
@@ -18,9 +126,11 @@ def test_a_seed_from_a_coarse_clock_fails(project):
 
 
 def test_a_clock_that_is_set_back_accuses_no_sound_test(project):
+    project.write(EARLY_IN_A_MINUTE, "conftest.py")
     project.write("""
         import datetime, time, numpy as np
         IMPORTED, last = time.time(), [0]
+        SERVER = lambda began=time.monotonic(): IMPORTED + time.monotonic() - began
         def test_tells_the_time():
             now = datetime.datetime.now()
             fields, seconds, rounded = (now.hour, now.minute), [int(time.time())], time.time() // 60
@@ -30,8 +140,13 @@ def test_a_clock_that_is_set_back_accuses_no_sound_test(project):
         def test_sleeps_until_its_turn():
             time.sleep(max(last[0] + 0.001 - time.time(), 0))
             last[0] = time.time()
+            minutes = last[0] // 60
+        def test_allows_a_server_some_skew():
+            assert SERVER() - time.time() < 100
+            minutes = time.time() // 60
     """)
-    result = project.run("--gpudet-audit", "-v").expect(0, "3 passed")
+    result = project.run("--gpudet-audit", "-v").expect(0, "4 passed")
+    result.expect(0, "rounded (it tells the time)", "minutes (it may tell the time, but")
     assert result.output.count("the run with the clock set back") == 1
 
 
