@@ -94,7 +94,7 @@ def _begins_alike(again: Call, first: Call) -> bool:
 
 def outputs_of(result: object) -> list[Output]:
     """Returns the results of a call that was not recorded."""
-    return Recording(Plan()).outputs.of(_values(result))
+    return Recording(Plan(is_at_hand=True)).outputs.of(_values(result))
 
 
 def _values(result: object) -> Values:

@@ -21,7 +21,7 @@ from pytest_gpudet._comparing.results import Pair
 from pytest_gpudet._libraries.ops import UNFOLLOWED
 from pytest_gpudet._libraries.sketches import LENGTH
 from pytest_gpudet._recording.graph import Graph
-from pytest_gpudet._values.limits import BLIND, CLOSE, GROWTH, MARGIN, margin
+from pytest_gpudet._values.limits import BLIND, CLOSE, FAULTY_LOSS, GROWTH, MARGIN, margin
 
 _BLURRED = "the runs magnify rounding so far that a change of 10% could not be told from it"
 _COSTLY_SHARE, _MOST_LINES = 0.9, 3  # lines are listed until they make up that much of the error
@@ -217,6 +217,7 @@ class Comparison:
         """One run's results must be far less accurate than the other's, and one op must be why."""
         a, b = self._pairing.a, self._pairing.b
         precision = max([0.0, *a.precision, *b.precision])
+        least = precision**FAULTY_LOSS / MARGIN**2  # a loss that leaves less has done no harm
         for is_here, side in (True, a), (False, b):
             nodes = [
                 node
@@ -224,7 +225,9 @@ class Comparison:
                 if (node := each.pair[not is_here].node) is not None
                 if side.graph.exact[node, LENGTH] > CLOSE * side.norm[node]
                 if each.errors[not is_here]
-                > margin(side.graph.size[node]) * max(2 * each.errors[is_here], precision)
+                > max(
+                    least, margin(side.graph.size[node]) * max(2 * each.errors[is_here], precision)
+                )
             ]
             pairing = self._pairing if is_here or not nodes else Pairing(b, a)
             loss = digits.loss(pairing, nodes, precision) if nodes else None

@@ -54,7 +54,8 @@ class Confirming:
         for finding in (
             x for x in search.findings[:_MOST_TRIED] if not search.has_several_lines(x)
         ):
-            if (is_cured := self._is_cured_by(finding)) is None and finding is search.findings[0]:
+            is_first = finding is search.findings[0]
+            if (is_cured := self._is_cured_by(finding, is_first=is_first)) is None and is_first:
                 return comparison.placed(found, inputs.guessed(search, finding))
             if is_cured:
                 return comparison.placed(found, finding)
@@ -74,7 +75,7 @@ class Confirming:
         self._calls = [here, there]
         return found
 
-    def _is_cured_by(self, finding: Finding) -> bool | None:
+    def _is_cured_by(self, finding: Finding, *, is_first: bool) -> bool | None:
         """Gives one run the other's value. They must then agree, or next differ on the same line.
 
         Returns None if that cannot be tried.
@@ -86,6 +87,8 @@ class Confirming:
         is_op = taker.graph.site_of(node).role in ("op", "kernel", "copy")
         if not is_op or taker.graph.size[node] != giver.graph.size[source]:
             return None
+        if len({"complex" in call.graph.detail_of(x).dtype for call, x in sides}) > 1:
+            return None
         given = self._again(giver, wanted={source})
         if given is None or source not in given.plan.values:
             return None
@@ -96,7 +99,8 @@ class Confirming:
         if not after.findings:
             return True
         lines = lines_of(finding, self._calls[0].graph, self._calls[1].graph)
-        later = (each for each in after.findings[:_MOST_TRIED] if each.ends != finding.ends)
+        count = _MOST_TRIED if is_first else 1  # or an earlier change on another line remains
+        later = (each for each in after.findings[:count] if each.ends != finding.ends)
         return any(lines_of(each, *graphs) == lines for each in later)
 
     def _is_cured_without(self, side: int, node: int) -> bool:

@@ -16,6 +16,7 @@ from pytest_gpudet._comparing.locating.frontier import Search
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._libraries.nodes import deepest_line
 from pytest_gpudet._recording.graph import Graph
+from pytest_gpudet._values.limits import CLOSE
 
 _FEWEST_CALLS, _MOST_CALLS = 4, 64
 _BUDGET = 100_000  # ops in all the calls together
@@ -174,8 +175,9 @@ class Repairs:
         is_op = call.graph.site_of(node).role in ("op", "kernel")
         if value is None or not is_op or not self._calls_left:
             return None
-        if (self._runs[side].side.unit[node] == 0) != (value.dtype.kind in "biu"):
-            return None
+        kind = self._values[side].get(node, value).dtype.kind
+        if {kind, value.dtype.kind} - {*"biu"} and kind != value.dtype.kind:
+            return None  # only integers and booleans can stand for each other
         self._calls_left -= 1
         again = self._again(call, given={node: value}, wanted={end})
         if again is None or len(again.graph) != len(call.graph) or end not in again.plan.values:
@@ -185,10 +187,16 @@ class Repairs:
     def _is_repaired(self, side: int, end: Any) -> bool:
         if end is None:
             return False
-        before, after = (
-            np.linalg.norm(x - self._first[1 - side]) for x in (self._first[side], end)
-        )
-        return bool(after < _LEFT * before)
+        arrays = self._first[side], end, self._first[1 - side]
+        # The runs may lay out their ends differently, and then only the sorted elements can agree.
+        for first, last, goal in arrays, map(np.sort, arrays):
+            before = np.linalg.norm(first - goal)
+            if (
+                CLOSE**2 * np.linalg.norm(goal) < before
+                and np.linalg.norm(last - goal) < _LEFT * before
+            ):
+                return True
+        return False
 
 
 def _takes_number(graph: Graph, node: int) -> bool:

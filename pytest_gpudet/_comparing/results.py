@@ -65,7 +65,7 @@ def chosen(
         mismatch = "this run took {:,} optimizer steps, and the other {:,}".format(*counts)
         pairs = []
     elif alone and not has_failed:
-        mismatch = f"only one of the runs has the result {alone[0]}"
+        mismatch = f"only one of the runs gives `{alone[0]}`"
     if has_steps:
         steps = range(max(mine, theirs), min(counts))
         for step in {here.updates[n - mine].optimizer: n for n in steps}.values():
@@ -178,7 +178,8 @@ def _named(here: Graph, there: Graph, *, has_parameters: bool) -> tuple[list[Pai
         return asked + [each for each in late if each.has_one_shape], alone
     further = [*_summarized(found["checked"], held, here, there)]
     if not found["given"]:
-        further += _unchecked(held, asked, here, there) if asked else held
+        further += _unchecked([*held, *_renamed(here, there, both)], asked, here, there)
+        further += () if asked else held
     return asked + further + list(_discarded(found["returned"], here, there)), alone
 
 
@@ -214,6 +215,20 @@ def _sources(graph: Graph, checked: int | None, variables: Container[int | None]
     given = {x for node in graph.ancestors([checked], is_source) for x in graph.inputs(node)}
     larger = (x for x in sorted(given) if is_source(x) and graph.size[x] > graph.size[checked])
     return [each for each in larger if graph.digest[each] != NO_DIGEST]
+
+
+def _renamed(here: Graph, there: Graph, known: Container[str]) -> Iterator[Pair]:
+    """Pairs the arrays in variables that only one run has, if as many of them have one shape."""
+    groups: dict[object, tuple[list[Output], list[Output]]] = {}
+    for side, graph in enumerate((here, there)):
+        held = [x for x in graph.outputs if x.standing == "held" and x.node is not None and x.shape]
+        used = graph.ancestors(x for each in held for x in graph.inputs(each.node or 0))
+        for each in held:
+            if each.name not in known and each.node not in used:
+                groups.setdefault(each.shape, ([], []))[side].append(each)
+    for mine, theirs in groups.values():
+        if len(mine) == len(theirs):
+            yield from (x for x in map(Pair, mine, theirs) if _is_computed(x, here, there))
 
 
 def _unchecked(

@@ -17,7 +17,7 @@ from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._recording.arrays import Log
 from pytest_gpudet._recording.graph import NO_DIGEST, Output
 from pytest_gpudet._values.flatten import LIST_OF
-from pytest_gpudet._values.recorder import Origin, Values
+from pytest_gpudet._values.recorder import Leaf, Origin, Values
 
 _MOST_LISTED = 4096  # numbers of a list, each of which is then a result of its own
 _MOST_TAKEN, _MOST_BYTES = 2**16, 2**28  # arrays that are remembered, and their exact values
@@ -65,7 +65,7 @@ class Outputs:
 
     def of(self, values: Values) -> list[Output]:
         """Makes results of some values."""
-        leaves = list(_outputs(values))
+        leaves = list(_outputs(values, is_at_hand=self._log.plan.is_at_hand))
         nodes, found = self._nodes([each.digest for each, _ in leaves]), []
         for (output, raw), node in zip(leaves, nodes, strict=True):
             if node is None and raw is not None and raw.dtype.startswith(LIST_OF):
@@ -112,7 +112,7 @@ def named_as_wholes(outputs: Sequence[Output]) -> list[Output]:
     return [x._replace(name=x.name.removesuffix(_LOCAL)) for x in outputs if x.name not in shapes]
 
 
-def _outputs(values: Values) -> Iterator[tuple[Output, Raw | None]]:
+def _outputs(values: Values, *, is_at_hand: bool) -> Iterator[tuple[Output, Raw | None]]:
     for key, leaf in values.items():
         if leaf.origin is Origin.STEPPED:  # a step's parameters are in the graph already
             continue
@@ -125,14 +125,26 @@ def _outputs(values: Values) -> Iterator[tuple[Output, Raw | None]]:
             output = output._replace(standing="held" if leaf.origin is Origin.HELD else "checked")
         if leaf.data is None:
             yield output, None
-        elif leaf.dtype == f"{LIST_OF}float64" and len(leaf.data) <= 8 * _MOST_LISTED:
-            for number, item in enumerate(np.frombuffer(leaf.data, np.float64)):
-                raw = Raw("float64", (), item.tobytes())
+        elif _is_split(leaf, is_at_hand=is_at_hand):
+            items = np.frombuffer(leaf.data, np.uint8).reshape(leaf.shape[0], -1)
+            for number, item in enumerate(items):
+                raw = Raw(leaf.dtype.removeprefix(LIST_OF), (), item.tobytes())
                 own = Output(f"{name}[{number}]", raw.dtype, (), sketches.digest_of(raw), None)
                 yield _with_elements(own._replace(standing=output.standing), raw), raw
         else:
             raw = Raw(leaf.dtype, leaf.shape, leaf.data)
             yield _with_elements(output, raw), raw
+
+
+def _is_split(leaf: Leaf, *, is_at_hand: bool) -> bool:
+    """Tells whether each number of a list is a result of its own.
+
+    Python's floats always are. Other floats are too, unless they go into a stored trace, so that a
+    list can be compared with one of another precision.
+    """
+    if not leaf.dtype.startswith(LIST_OF) or not 0 < leaf.shape[0] <= _MOST_LISTED:
+        return False
+    return leaf.dtype == f"{LIST_OF}float64" or (is_at_hand and "float" in leaf.dtype)
 
 
 def _with_elements(output: Output, raw: Raw) -> Output:

@@ -81,3 +81,19 @@ def test_an_array_counts_though_only_its_maximum_or_its_shape_is_checked(project
     result = project.run("--gpudet-against=traces")
     found = {name: each["parting"]["verdict"] for name, each in result.tests.items()}
     assert set(found.values()) == verdicts, found
+
+
+@pytest.mark.parametrize(("ddof", "verdict"), [(0, "same"), (1, "differs")])
+def test_a_variable_that_was_renamed_is_still_compared(project, ddof, verdict):
+    test = """
+        import numpy as np
+        def test_it():
+            x = np.random.rand(20)
+            {name} = x / x.std(ddof={ddof})
+            assert {name}.max() < 9
+    """
+    project.write(test.format(name="out", ddof=0))
+    project.run("--gpudet-trace=traces").expect(0)
+    project.write(test.format(name="y", ddof=ddof))
+    [found] = project.run("--gpudet-against=traces").tests.values()
+    assert found["parting"]["verdict"] == verdict

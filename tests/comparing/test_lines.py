@@ -119,7 +119,7 @@ def test_chaos_hides_no_change():
     found = parting(lorenz, lambda: lorenz(28.001))
     assert (found.verdict, found.why) == (
         "differs",
-        "the inputs are equal, but its argument r is 28.001, and was 28",
+        "the inputs are equal, but its argument `r` is 28.001, and was 28",
     )
 
 

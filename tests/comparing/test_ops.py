@@ -136,15 +136,15 @@ def net(variant=""):
 
 
 WHY = {
-    "approximate": "the inputs are equal, but its argument approximate is 'tanh', and was 'none'",
+    "approximate": "the inputs are equal, but its argument `approximate` is 'tanh', and was 'none'",
     "relu": "this run has aten.relu, and the other aten.gelu",
     "formula": "and the other aten.gelu",
     "extra": "only this run has aten.add",
-    "transposed": "its input mat2 is another part of the same array, or is laid out in another",
-    "eps": "its argument eps is 0.01, and was 1e-05",
+    "transposed": "its input `mat2` is another part of the same array, or is laid out in another",
+    "eps": "its argument `eps` is 0.01, and was 1e-05",
     "draw": "its generator is in another state",
-    "axis": "its argument dim is 0, and was 1",
-    "biased": "its argument correction is 0, and was 1",
+    "axis": "its argument `dim` is 0, and was 1",
+    "biased": "its argument `correction` is 0, and was 1",
     "slice": "another part of the same array",
 }
 
@@ -284,7 +284,7 @@ def test_a_gradient_that_is_all_noise_is_rounding():
 
 def test_running_statistics_are_outputs_of_their_op():
     found = parting(convolutions, lambda: convolutions(momentum=0.11))
-    assert found.why == "the inputs are equal, but its argument momentum is 0.11, and was 0.1"
+    assert found.why == "the inputs are equal, but its argument `momentum` is 0.11, and was 0.1"
 
 
 def test_an_overflow_is_no_rounding():
@@ -368,9 +368,7 @@ def test_the_assertion():
         assert_equivalent(net, lambda: net("approximate"))
     with pytest.raises(AssertionError, match=r"has the shape \[32, 16\], and had \[16, 32\]"):
         assert_equivalent(lambda: X, lambda: X.view(32, 16))
-    with pytest.raises(
-        AssertionError, match=r"(?i)only one of the runs has the result result\['b'\]"
-    ):
+    with pytest.raises(AssertionError, match=r"(?i)only one of the runs gives `result\['b'\]"):
         assert_equivalent(lambda: {"a": X}, lambda: {"a": X, "b": X})
     with pytest.raises(TypeError, match="takes two functions, got Tensor"):
         assert_equivalent(X, X)

@@ -57,3 +57,26 @@ def test_a_number_that_makes_an_op_do_nothing_is_still_its_argument():
 
     found = parting(lambda: softened(2), lambda: softened(1))
     assert (mark(found), found.op) == ("temperature", "aten.div")
+
+
+def test_a_repair_counts_though_the_two_formulas_lay_out_their_results_differently():
+    def fused():
+        padded = F.pad(X, (2, 2))  # padding
+        return torch.stft(padded, 4, 2, window=W[0, :4], center=False, return_complex=True).abs().mT
+
+    def by_hand():
+        frames = F.pad(X, (2, 2), mode="reflect").unfold(-1, 4, 2)
+        spectrum = torch.fft.rfft(frames * W[0, :4])
+        return (spectrum.real.square() + spectrum.imag.square()).sqrt()
+
+    assert mark(parting(by_hand, fused)) == "padding"
+
+
+def test_a_gradient_that_comes_out_as_zeros_is_placed_where_it_is_made():
+    def gradient(is_one_sided):
+        w = W.clone().requires_grad_()
+        lengths = (X @ w).norm(dim=1)
+        excess = (lengths - 99).relu() if is_one_sided else lengths - 99  # excess
+        return torch.autograd.grad(excess.square().mean(), w)
+
+    assert mark(parting(lambda: gradient(False), lambda: gradient(True))) == "excess"

@@ -111,7 +111,7 @@ def test_a_change_that_is_diluted_below_the_noise_still_counts(change, only):
 
 def test_it_says_which_argument_differs():
     found = parting(run(), run(change=epsilon))
-    assert found.why == "the inputs are equal, but its argument other is 1e-05, and was 1e-06"
+    assert found.why == "the inputs are equal, but its argument `other` is 1e-05, and was 1e-06"
     assert (found.place.op, found.place.phase, found.step) == ("aten.add", "forward", 0)
 
 

@@ -113,6 +113,11 @@ def large_total(dtype):
     return (total - 2**15).float()
 
 
+def one_minus_small(dtype):
+    chance = (H.to(dtype) / 2 - 7.5).sigmoid()
+    return (1 - chance).log().sum(1).float()  # one_minus_small
+
+
 def few_differences(dtype):
     x, y = NEAR.view(2, 8, -1)
     if dtype == torch.float32:
@@ -122,13 +127,60 @@ def few_differences(dtype):
 
 @pytest.mark.parametrize(
     "case",
-    [running_sum, variance, overflow, large_total, few_differences],
+    [running_sum, variance, overflow, large_total, one_minus_small, few_differences],
     ids=lambda x: x.__name__,
 )
 def test_lost_digits_are_a_fault_and_the_cure_is_tried(case):
     found = parting(lambda: case(torch.float32), lambda: case(torch.bfloat16))
     assert (found.verdict, found.loses_digits, mark(found)) == ("differs", True, case.__name__)
     assert "the error falls from" in found.cure
+
+
+def test_digits_that_no_single_op_loses():
+    rows = (X.view(-1, 8)[:100] > -1).half() * 33
+
+    def count(dtype):
+        total = torch.full((8,), 2.0**15, dtype=dtype)
+        for row in rows:
+            total = total + row  # total
+        return (total - 2**15).half()
+
+    found = parting(lambda: count(torch.float32), lambda: count(torch.float16))
+    assert (found.verdict, found.loses_digits, mark(found)) == ("differs", True, "total")
+
+
+LABELS = torch.arange(1, 7).view(2, 3)
+AGAINST_FLOAT64 = {
+    # Their backward reads scratch memory that the forward op has filled.
+    "logsigmoid": (torch.bfloat16, F.logsigmoid),
+    "ctc_loss": (torch.float32, lambda x: F.ctc_loss(x.view(-1, 2, 8), LABELS, [4, 4], [3, 3])),
+    # LAPACK may give their vectors other signs in float64.
+    "svdvals": (torch.float32, torch.linalg.svdvals),
+    "eigvalsh": (torch.float32, lambda x: torch.linalg.eigvalsh(x + x.T)),
+}
+
+
+@pytest.mark.parametrize("name", AGAINST_FLOAT64)
+def test_a_gradient_has_the_exact_value_that_float64_gives(name):
+    dtype, function = AGAINST_FLOAT64[name]
+
+    def gradient(x):
+        return torch.autograd.grad(function(x.requires_grad_()).square().sum(), x)
+
+    for x in H.view(-1, 8, 8)[:6]:
+        found = parting(lambda x=x: gradient(x.double()), lambda x=x: gradient(x.to(dtype).clone()))
+        assert found.verdict == "rounding"
+        assert found.exact_distance < 1e-10
+        assert found.errors[0] < 100 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("number", [torch.Tensor.double, torch.Tensor.item, torch.Tensor.bfloat16])
+def test_a_list_of_losses_in_another_precision(number):
+    def losses(convert, scale=1.0):
+        return [convert(row.square().mean() * scale) for row in X[:4]]
+
+    assert parting(lambda: losses(torch.clone), lambda: losses(number)).verdict == "rounding"
+    assert parting(lambda: losses(torch.clone), lambda: losses(number, 1.001)).verdict == "differs"
 
 
 @torch.library.custom_op("gpudet_tests::swish", mutates_args=())
@@ -201,3 +253,7 @@ def test_a_result_that_is_not_finite_is_never_rounding():
 
     assert not run(torch.float16).isfinite().all()
     assert parting(lambda: run(torch.float32), lambda: run(torch.float16)).verdict == "differs"
+
+
+def test_an_op_that_takes_a_number_for_a_tensor_is_given_that_number():
+    assert parting(lambda: X < 0, lambda: torch._prims.lt(X, 0.0)).verdict == "same"

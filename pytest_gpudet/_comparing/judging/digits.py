@@ -38,7 +38,7 @@ class Budget:
         for node in range(max(weights, default=-1), -1, -1):
             if not (share := self.through.get(node)) or not error[node]:
                 continue
-            squares = {each: error[each] ** 2 for each in graph.inputs(node)}
+            squares = {each: _passed_on(side, each, node) ** 2 for each in graph.inputs(node)}
             added = 1 - max(squares.values(), default=0.0) / error[node] ** 2
             most = (side.unit[node] / error[node]) ** 2 if any(squares.values()) else 1.0
             own = (
@@ -62,6 +62,14 @@ class Budget:
             (x for x in self.own if deepest_line(site_of(x).place) == line),
             key=self.own.__getitem__,
         )
+
+
+def _passed_on(side: Side, given: int, node: int) -> float:
+    """Estimates the error that an input leaves in a node, which is less if it is a small term."""
+    if side.error[given] <= side.error[node] or side.error[given] >= 2:
+        return side.error[given]
+    size, own = side.graph.root_mean_square(given), side.graph.root_mean_square(node)
+    return side.error[given] * size / own if size < own else side.error[given]
 
 
 def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | None:
@@ -97,9 +105,10 @@ def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | N
             partner
         ] > side.error[node]:
             continue
-        if _has_accumulated(side, node, error) or (
-            not (is_mixed and is_chance and error < 2) and _has_jumped(side, node, error, errors)
-        ):
+        has_jumped = _has_jumped(side, node, error, errors)
+        has_jumped &= not (is_mixed and is_chance and error < 2)
+        is_outdone = node in results and not is_mixed and _is_outdone(pairing, node, error)
+        if has_jumped or is_outdone or _has_accumulated(side, node, error):
             budget = Budget(side, {node: 1.0})
             lines = budget.lines()
             return Loss(node, budget.costliest(lines[0][0]) if lines else node)
@@ -120,6 +129,14 @@ def _has_jumped(side: Side, node: int, error: float, errors: list[float]) -> boo
     return error > MARGIN**2 * max([side.unit[node] / MARGIN, *given]) or error >= 2 > max(
         given, default=0
     )
+
+
+def _is_outdone(pairing: Pairing, node: int, error: float) -> bool:
+    """Tells whether the other run's result is far more accurate, and no flipped choice is why."""
+    side, partner = pairing.a, pairing.partner[node]
+    if partner == NONE or MARGIN**2 * pairing.b.error[partner] > error:
+        return False
+    return not any(side.error[x] and not side.unit[x] for x in side.graph.ancestors([node]))
 
 
 def _has_accumulated(side: Side, node: int, error: float) -> bool:

@@ -9,7 +9,8 @@ from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.pairing import changed_arguments
 from pytest_gpudet._comparing.locating.findings import Relation, relation
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
-from pytest_gpudet._libraries.sketches import gaps
+from pytest_gpudet._libraries.sketches import LENGTH, TOTAL, gaps
+from pytest_gpudet._values.limits import CLOSE
 
 NEAR = 0.25  # a relative distance within which two arrays are worth trying as a pair
 _MOST_USERS = 4
@@ -28,7 +29,7 @@ def pairs(
 
 def _differ(a: Suspects, b: Suspects, node: int, other: int) -> bool:
     if (found := relation(a, node, b, other)) is not Relation.UNKNOWN:
-        return found is Relation.DIFFERS
+        return found is Relation.DIFFERS and not _is_laid_out_anew(a, b, node, other)
     if a.spot(node) != b.spot(other):
         return False
     inputs = zip(a.graph.inputs(node), b.graph.inputs(other), strict=False)
@@ -36,6 +37,13 @@ def _differ(a: Suspects, b: Suspects, node: int, other: int) -> bool:
     return bool(changed_arguments(a.side, node, b.side, other)) or (
         is_given_alike and not (a.side.is_constant[node] or a.is_cut)
     )
+
+
+def _is_laid_out_anew(a: Suspects, b: Suspects, node: int, other: int) -> bool:
+    """Tells whether two different lines give the same elements, each in an order of its own."""
+    mine, theirs = a.graph.exact[node], b.graph.exact[other]
+    apart = max(abs(mine[each] - theirs[each]) for each in (LENGTH, TOTAL))
+    return a.spot(node) != b.spot(other) and bool(apart < CLOSE**2 * mine[LENGTH])
 
 
 def near(
@@ -68,6 +76,8 @@ def correspond(a: Suspects, b: Suspects, node: int, other: int) -> bool:
     if has_line and a.spot(node) == b.spot(other):
         if a.in_turn(node, b) not in (None, other) and not a.is_cut:
             return False
+        if a.is_cut and (_is_one_term(a, node, b) or _is_one_term(b, other, a)):
+            return False
         inputs = zip(a.graph.inputs(node), b.graph.inputs(other), strict=False)
         differs = any(relation(a, x, b, y) is Relation.DIFFERS for x, y in inputs)
         # Another number may make up for another input.
@@ -78,6 +88,22 @@ def correspond(a: Suspects, b: Suspects, node: int, other: int) -> bool:
         return True
     mine, theirs = [*_following(a, node)], [*_following(b, other)]
     return mine == theirs and len(mine) == _IN_STEP
+
+
+def _is_one_term(run: Suspects, node: int, other: Suspects) -> bool:
+    """Tells whether a run goes on to combine a node with more data, on a line of its own.
+
+    A chunk of a recurrence does so with the state that it carries, and until then cannot match.
+    """
+    graph = run.graph
+    for user in islice(run.users(node), LONGEST_STRETCH):
+        terms = [
+            x for x in graph.inputs(user) if graph.size[x] == graph.size[user] == graph.size[node]
+        ]
+        is_combined = sum(not run.side.is_constant[x] for x in terms) > 1
+        if is_combined and run.stage[user] == run.stage[node] and run.spot(user) not in other.spots:
+            return True
+    return False
 
 
 def _following(run: Suspects, node: int) -> Iterator[object]:

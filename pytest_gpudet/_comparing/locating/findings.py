@@ -243,8 +243,13 @@ def _is_miscomputed(a: Suspects, node: int, b: Suspects, other: int) -> bool:
 
 
 def _is_used(a: Suspects, node: int, b: Suspects) -> bool:
-    """Tells whether the other run has a node as an array of its own, outside any fused op."""
-    return a.partner[node] != NONE and b.graph.site_of(a.partner[node]).role != "part"
+    """Tells whether the other run has a node as an array of its own, outside any fused op.
+
+    Data that has come out as zeros matches any other zeros, which proves nothing.
+    """
+    if a.partner[node] == NONE or not (a.side.norm[node] or a.side.is_constant[node]):
+        return False
+    return b.graph.site_of(a.partner[node]).role != "part"
 
 
 def _is_made(run: Suspects, node: int) -> bool:

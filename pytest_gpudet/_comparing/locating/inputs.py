@@ -60,9 +60,13 @@ def selector(search: Search, finding: Finding) -> tuple[int, int] | None:
         shared = [each for each in nodes if run.spot(each) in other.spots or each == nodes[-1]]
         return [each for each in run.given_to(shared) if run.side.is_constant[each]]
 
+    def is_alike(node: int, other: int) -> bool:
+        are_zeros = not (a.graph.exact[node].any() or b.graph.exact[other].any())  # of any size
+        return are_zeros or relation(a, node, b, other) is Relation.EQUAL
+
     mine, theirs = constants(a, finding.here, b), constants(b, finding.there, a)
-    unequal = [x for x in mine if all(relation(a, x, b, y) is not Relation.EQUAL for y in theirs)]
-    others = [y for y in theirs if all(relation(a, x, b, y) is not Relation.EQUAL for x in mine)]
+    unequal = [x for x in mine if not any(is_alike(x, y) for y in theirs)]
+    others = [y for y in theirs if not any(is_alike(x, y) for x in mine)]
     return (unequal[-1], others[-1] if others else NONE) if unequal else None
 
 
@@ -141,6 +145,8 @@ def blamed(search: Search, finding: Finding, given: tuple[int, int] | None) -> F
         if not unequal:
             break
         node, other = max(unequal, key=lambda each: a.side.is_constant[each[0]])
+    if not a.side.is_constant[node] and a.is_matched[node] and not a.rows.is_rearranged(node):
+        return finding  # its rows are right, so the op has been given the wrong ones
     node = _in_own_code(a, node)
     if (a.side.is_constant[node] or a.side.is_input[node]) and not is_own(a, node):
         return _of_given(a, finding, given[0])

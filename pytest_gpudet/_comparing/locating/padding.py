@@ -28,13 +28,22 @@ def is_cut(run: Flow, table: Rows, pairing: Pairing) -> bool:
         if not is_data or run.is_copy(node) or table.is_rearranged(node):
             continue
         for each in table.holders(node):
-            if other.op[each] != run.side.op[node]:
+            if other.op[each] != run.side.op[node] or _reads_alike(pairing, node, each):
                 continue
             if other.graph.size[each] != graph.size[node]:
                 return True
             if run.weights(node) and table.has_displaced(node, other.graph.rows_of(each)):
                 return True
     return False
+
+
+def _reads_alike(pairing: Pairing, node: int, other: int) -> bool:
+    """Tells whether two ops are given the same arrays, so that only their arguments can differ."""
+    mine, theirs = pairing.a.graph.edges_of(node), pairing.b.graph.edges_of(other)
+    pairs = zip(mine, theirs, strict=False)
+    return len(mine) == len(theirs) and all(
+        v == w and pairing.agree(x, y) for (x, v), (y, w) in pairs
+    )
 
 
 def is_reshaped(run: Flow, pairing: Pairing, node: int) -> bool:

@@ -183,7 +183,8 @@ def place_of(graph: Graph, finding: Finding, side: int) -> Place:
 
 def _is_in_custom_backward(graph: Graph, place: Place) -> bool:
     """Such an op's stack has the user's own lines below the forward line that it belongs to."""
-    if place.phase != "backward" or (line := deepest_line(place)) in (None, place.where):
+    line = deepest_line(place)
+    if place.phase != "backward" or place.where is None or line in (None, place.where):
         return False
     own = {(each.place.where or "").rpartition(":")[0] for each in graph.sites}
     return str(line).rpartition(":")[0] in own

@@ -85,7 +85,7 @@ def _ops(graph: Graph, stretch: tuple[int, ...]) -> str:
 
 def _label(graph: Graph, node: int, position: int) -> str:
     names = graph.site_of(node).names
-    return f"its input {names[position] if position < len(names) else position}"
+    return f"its input `{names[position]}`" if position < len(names) else f"its input {position}"
 
 
 def _input(here: Graph, node: int, there: Graph, other: int, position: int) -> str:
@@ -123,7 +123,9 @@ def _arguments(
         if name != its or x == y or x != x or (numbers_only and float not in (type(x), type(y))):
             continue
         label = (
-            "a constant" if name == "constant" else f"its argument {name.removeprefix('argument ')}"
+            "a constant"
+            if name == "constant"
+            else f"its argument `{name.removeprefix('argument ')}`"
         )
         clauses.append(f"{label} is {_spelled(x)}, and was {_spelled(y)}")
     return clauses

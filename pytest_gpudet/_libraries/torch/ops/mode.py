@@ -142,7 +142,8 @@ def _learn(op: Any) -> _Known:
 
 def _tensor_positions(op: Any) -> tuple[int, ...]:
     """Return the positions of the arguments that must be tensors, and cannot be numbers."""
-    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+    name = op.overloadpacket.__name__
+    if op.namespace == "prims" or torch._C._should_allow_numbers_as_tensors(name):
         return ()
     required = (x for x in op._schema.arguments if not (x.kwarg_only or x.has_default_value()))
     return tuple(n for n, each in enumerate(required) if each.type.kind() == "TensorType")

@@ -130,6 +130,20 @@ def _unscale(given: dict[str, Any], real: Real) -> None:
         gradient.mul_(given["inv_scale"].double())
 
 
+def signed_alike(name: str, exact: Any, real: Any) -> Any:
+    """Gives eigenvectors and singular vectors the real op's signs, which LAPACK may choose."""
+    if (position := _VECTORS.get(name)) is None or not exact[position].numel():
+        return exact
+    vectors = exact[position]
+    signs = (vectors.conj() * real[position]).sum(-2, keepdim=True).sgn()
+    vectors *= (signs := signs + (signs == 0))
+    if name == "aten._linalg_svd":
+        count = exact[1].shape[-1]
+        exact[2][..., :count, :] *= signs[..., :count].mH
+    return exact
+
+
+_VECTORS = {"aten._linalg_svd": 0, "aten._linalg_eigh": 1, "aten.linalg_eig": 1}
 _ATTENTIONS = [f"aten._scaled_dot_product_{x}_attention" for x in ("flash", "efficient", "cudnn")]
 _TABLE: dict[str, Callable[[dict[str, Any], Real], Any]] = {
     **dict.fromkeys(_ATTENTIONS, _attention),

@@ -122,12 +122,24 @@ class Exact:
         if (key := (kind.name, *(x.dtype for x in call.tensors))) not in self._lack_float64:
             try:
                 wide = self._widened(call, named, ran)
-                return Outcome(wide.outputs(wide.run()))
+                result = wide.run()
+                if kind.scratch:
+                    self._keep_scratch(call, ran.result, result)
+                return Outcome(
+                    wide.outputs(equivalents.signed_alike(kind.name, result, ran.result))
+                )
             except RuntimeError as error:
                 if problems.is_shortage(error):
                     raise
                 self._lack_float64.add(key)
         return self._of_kernel(call, self._kernels.copies(call), ran)
+
+    def _keep_scratch(self, call: Call, real: Any, exact: Any) -> None:
+        """Backward may read what its forward op left in scratch memory, as `ctc_loss` does."""
+        for number in call.kind.scratch if isinstance(real, tuple) else ():
+            given, wide = real[number], exact[number]
+            if given is not None and is_float(given.dtype) and given.shape == wide.shape:
+                self._memories.set_exact(given, wide)
 
     def parts(self, call: Call, ran: Ran) -> list[Any]:
         """Returns the exact values within an op, as far as those can be had."""
