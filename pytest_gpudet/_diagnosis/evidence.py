@@ -72,6 +72,7 @@ class Fact(enum.Enum):
     UNPAIRED = "The two traced runs took different paths, so {steps:,} steps could not be compared."
     REORDERS = "This line gives the same items in a different order."
     GOES_THROUGH_SET = "This line uses a set, and gives a different result from the same inputs."
+    CALLS_HASH = "This line calls hash(), and gives a different result from the same inputs."
     SET_OF_OBJECTS = "This line iterates over a set of objects, which is ordered by memory address."
     FIRST_SHOWS = "The difference first shows here. Check what this line reads and calls."
 

@@ -27,7 +27,7 @@ _EVENTS = 3  # enough for a lower bound on a rate
 
 
 class Subject(NamedTuple):
-    """What the experiments know of the test, beyond its findings."""
+    """What the experiments know of the test, apart from the results of its runs."""
 
     schedule: Schedule
     history: Sequence[str]  # the tests that this process ran before
@@ -38,23 +38,23 @@ class Subject(NamedTuple):
     fixtures: Mapping[str, object] = {}  # the values of its shared fixtures
     has_ops: bool = False  # a library is loaded that shows us its ops
     crash: str = ""  # the line at which it raised, and the message
-    is_plain_bug: bool = False  # the two sides of its check differ by what their code does
-    is_rounding: bool = False  # or by rounding alone
-    has_more_tests: bool = True  # whose failures may be like this one
+    is_plain_bug: bool = False  # the two sides of its check compute different things
+    is_rounding: bool = False  # the two sides differ only by rounding
+    has_more_tests: bool = True  # the session has other tests, which may fail alike
     extract: Path | None = None  # the folder for a script that reproduces each op that varies
-    extend_time: Callable[[], object] = lambda: None  # to what is kept for locating
+    extend_time: Callable[[], object] = lambda: None  # frees the time reserved for locating
     expect: Callable[[Sequence[Process]], object] = lambda processes: None  # see `Lab.expect`
 
 
 class Conclusion(NamedTuple):
-    """What an experiment gives when it has shown its cause."""
+    """What an experiment returns when it has shown its cause."""
 
     cause: Cause
     evidence: Sequence[Evidence]
     locate: Callable[[], Sequence[Source]] = list  # takes further runs, if the budget allows
     recipe: Recipe | None = None
     earlier_test: str | None = None
-    steady: Conditions | None = None  # the conditions under which it does not show
+    steady: Conditions | None = None  # conditions under which the fault does not show
     probe: Probe | None = None
 
 
@@ -67,13 +67,13 @@ class Sample:
 
     first: Trial
     runs: int = 1
-    changes: int = 0  # between one run and the next
-    other: Trial | None = None  # the first that was unlike `first`
+    changes: int = 0  # how often a result differed from the one before
+    other: Trial | None = None  # the first run that differed from `first`
     results: int = 1  # how many different ones there were
 
     @property
     def events(self) -> int:
-        """Return the fewest deviating runs that explain it. Each makes two changes."""
+        """Return the fewest odd runs that would explain the sample. One makes two changes."""
         return max(math.ceil(self.changes / 2), self.results - 1)
 
     @property
@@ -88,7 +88,7 @@ class Sample:
 
     @property
     def counts(self) -> dict[str, int]:
-        """The numbers that evidence gives of a control."""
+        """The counts with which the evidence describes a control."""
         return {"changes": self.changes, "control": self.runs}
 
 
@@ -110,22 +110,22 @@ class Lab:
 
     def __init__(self, run: Runner, fresh: FreshRunner, subject: Subject, findings: Findings):
         self._run, self.subject, self.findings = run, subject, findings
-        self.now = time.time()  # at which its simulated clocks start
+        self.now = time.time()  # the time at which simulated clocks start
         self.hidden_by: set[str] = set()  # what has run ops that we could not see
         self.varies = findings.varies  # two runs at one seed have differed
         self.halted: str | None = None  # why some experiment could not be made
-        self.remarks: list[Evidence] = []  # from the experiments that showed no cause
-        self.cleared: list[Cause | None] = []  # for each such experiment in this process
+        self.remarks: list[Evidence] = []  # evidence from experiments that found no cause
+        self.cleared: list[Cause | None] = []  # causes that such experiments tested here
         self.known: dict[object, Any] = {}
         self._fresh = fresh
         self._no_fresh: Halt | None = None
         self.forks = True  # its fresh processes share a parent, which has imported the libraries
         self._first_trials: dict[str, Trial] = {}
         self.processes_differ: tuple[Trial, Trial] | None = None
-        """Two fresh processes that were given the same, and whose first runs differed."""
+        """The first runs of two identical fresh processes, if those have differed."""
 
     def run(self, conditions: Conditions, reference: Trial | None = None, **_: bool) -> Trial:
-        """Make one run in this process. It is never the last."""
+        """Make one run in this process, and keep the shared fixtures for further runs."""
         trial = self._run(conditions, reference)
         self.hidden_by |= trial.observed.hidden_by if trial.observed else set()
         return trial
@@ -154,17 +154,23 @@ class Lab:
         return max(least, min(runs, int(self.subject.budget / 20 / self.findings.seconds)))
 
     def sample(
-        self, conditions: Conditions, most: int, *, events: int = 1, expected: object = None
+        self,
+        conditions: Conditions,
+        most: int,
+        *,
+        events: int = 1,
+        is_expected: Callable[[Trial], bool] = lambda trial: False,
     ) -> Sample:
         """Run until the result has changed on `events` occasions, or `most` times.
 
-        A few runs are enough if they all differ, or if they all give the `expected` result.
+        A few runs are enough if they all differ, or if they all give one expected result.
         """
         sample = Sample(self.run(conditions))
         seen = {previous := sample.first.result}
         fewest = _FEW if events > 1 else 0
         while sample.runs < most and (sample.events < events or sample.runs < fewest):
-            if sample.always_varies or (seen == {expected} and sample.runs >= _PLAIN):
+            is_steady = len(seen) == 1 and sample.runs == _PLAIN
+            if sample.always_varies or (is_steady and is_expected(sample.first)):
                 break
             trial = self.run(conditions, sample.first)
             if sample.runs == 1:  # That comparison may have dropped a timing from the first run.
@@ -182,10 +188,10 @@ class Lab:
         """Run in this process with nothing changed from the failing run, or else the first."""
         findings, same = self.findings, self.findings.same_seed
         rare = findings.last.process is None and same is not None and same.failures < same.runs / 4
-        samples, expected = [], self._expected_results()
+        samples = []
         for conditions in dict.fromkeys([findings.last.conditions, findings.first.conditions]):
-            most, result = self.afford(_MANY if rare else _SOME), expected.get(conditions)
-            sample = self.sample(conditions, most, events=_EVENTS, expected=result)
+            most = self.afford(_MANY if rare else _SOME)
+            sample = self.sample(conditions, most, events=_EVENTS, is_expected=self._is_expected)
             if 0 < sample.events < _EVENTS and not rare:
                 longer = self.sample(conditions, self.afford(_MANY), events=_EVENTS)
                 sample = longer if longer.changes else sample
@@ -195,13 +201,27 @@ class Lab:
             samples.append(sample)
         return samples[0]
 
-    def _expected_results(self) -> dict[Conditions, object]:
-        """Return the results that would show the failure to follow from its conditions alone."""
+    def _is_expected(self, trial: Trial) -> bool:
+        """Return True if a control's result shows that the failure did not come by chance."""
         first, last = self.findings.first, self.findings.last
         is_shaken = self.findings.differed and first.conditions != last.conditions
-        if is_shaken or from_runs(self.findings).cause == Cause.ALWAYS_FAILS:
-            return {first.conditions: first.result, last.conditions: last.result}
-        return {}
+        may_follow = is_shaken or from_runs(self.findings).cause == Cause.ALWAYS_FAILS
+        earlier = last if trial.conditions == last.conditions else first
+        if may_follow and trial.result == earlier.result:
+            return True
+        return trial.result == last.result and self.first_run_is_odd()
+
+    @once
+    def first_run_is_odd(self) -> bool:
+        """Return True if our first two runs differed, and a fresh process repeats both results."""
+        ours = [self.findings.first, self.findings.last]
+        if self.findings.runs != 2 or self.findings.last.process or not varies(ours):
+            return False
+        try:
+            theirs = self.fresh(self.process(), [each.conditions for each in ours])
+        except Halt:  # the experiments that need fresh processes will report that
+            return False
+        return results(theirs) == results(ours)
 
     @once
     def survey(self) -> Sample | None:
@@ -215,7 +235,7 @@ class Lab:
         pinned = pinned._replace(entropy=0, clock_start=self.now, children=True)
         sample = self.sample(pinned, 1 + control.always_varies)
         if sample.changes and any(sample.first.sites.get(kind) for kind in ("clock", "entropy")):
-            sample = self.sample(pinned, 2)  # the first may have made further readings, to set up
+            sample = self.sample(pinned, 2)  # a first run may take extra readings as it sets up
         errors = {each.error for each in (sample.first, sample.other) if each}
         return sample if errors <= {None, control.first.error} else None
 
@@ -229,22 +249,22 @@ class Lab:
     def starts_threads(self) -> bool:
         return bool(self.run(self.base()._replace(serial=True)).sites["threads"])
 
-    def control_so_far(self) -> Sample | None:
-        """Return the control, if there was time to make it."""
-        return self.known.get(inspect.unwrap(Lab.control))
+    def so_far(self, method: Callable[["Lab"], _Result]) -> _Result | None:
+        """Return the result of a cached method if it has been called, and make no runs."""
+        return self.known.get(inspect.unwrap(method))
 
     def base(self) -> Conditions:
         """Return the control's conditions, from which each experiment departs."""
         return self.control().first.conditions
 
     def simulated_clock(self) -> Conditions:
-        """Return a whole process's clock. It shifts dates only if the test's own runs do."""
+        """Return a simulated clock for a process. It shifts dates only if the test's runs do."""
         shift = None if self.findings.first.conditions.clock_shift is None else 0.0
         return Conditions(0, clock_shift=shift, clock_start=self.now)
 
     def runs_to_trust(self) -> int:
         """Return how many equal runs it takes to call the control's variation cured."""
-        if (control := self.control()).always_varies:  # at each of its chances to change
+        if (control := self.control()).always_varies:  # every run after the first changed
             return runs_to_see(control.events, control.runs - 1) + 1
         return min(max(runs_to_see(control.events, control.runs), _FEW), _MOST)
 
@@ -266,7 +286,7 @@ class Lab:
         return Process(self.subject.hash_seed, parent=0 if self.forks else None)._replace(**changes)
 
     def apart(self, number: int = 1, **changes: Any) -> Process:
-        """Describe one with an interpreter of its own. Those expected together need numbers."""
+        """Describe a process with its own interpreter. `number` tells several such apart."""
         return self.process(**changes, parent=number if self.forks else None)
 
     def expect(self, processes: Sequence[Process]) -> None:
@@ -275,7 +295,7 @@ class Lab:
             self.subject.expect(processes)
 
     def stop_forking(self) -> None:
-        """Give each further process a real start, since the cause may lie in what starting does."""
+        """Start a new interpreter for each further process, since the cause may be in start-up."""
         self.expect([])
         self.forks = False
         for method in Lab.alone, Lab.fresh_controls:
@@ -312,7 +332,7 @@ class Lab:
 
     @once
     def fresh_controls(self) -> tuple[list[Trial], list[Trial]]:
-        """Two fresh processes with nothing changed, which note who reads entropy or the clock."""
+        """Run two unchanged fresh processes, and note the lines that read entropy or the clock."""
         process = self.process(start=Conditions(0).using(describe_sites=True))
         runs = [self.base()] * self.runs_to_show()
         controls = self.fresh(process, runs), self.fresh(process, runs)

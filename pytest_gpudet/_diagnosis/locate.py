@@ -24,6 +24,7 @@ _KNOWN = {
     "address": (Fact.SET_OF_OBJECTS(),),
     "order": (Fact.REORDERS(),),
     "set": (Fact.GOES_THROUGH_SET(),),
+    "hash": (Fact.CALLS_HASH(),),
     "line": (Fact.FIRST_SHOWS(),),
 }
 _REMEDIES = {"address": (Fact.KEEP_ORDER(),), "order": (Fact.FIX_ORDER(),)}
@@ -39,7 +40,7 @@ def traced(conditions: Conditions, now: float | None = None) -> Conditions:
     """Add tracing to the conditions, and pin whatever could make two traces differ harmlessly."""
     entropy = 0 if conditions.entropy is None else conditions.entropy
     start = None if conditions.clock_shift else conditions.clock_start or now or time.time()
-    malloc = UNFILLED if conditions.host_fill is None else conditions.malloc_fill  # it is slow
+    malloc = UNFILLED if conditions.host_fill is None else conditions.malloc_fill  # to save time
     pinned = filled(conditions)._replace(entropy=entropy, clock_start=start, malloc_fill=malloc)
     return pinned.using(trace=True)
 
@@ -116,7 +117,7 @@ def by_chance(lab: Lab) -> list[Source]:
 
 
 def within_workers(lab: Lab, found: list[Source]) -> list[Source]:
-    """Look within a pool's threads, since the line that only collects results is not to blame."""
+    """Trace a pool's threads, since the line that only collects results is not to blame."""
     if found and not POOLS.match(found[0].place.op or ""):
         return found
     conditions = traced(lab.base(), lab.now)._replace(serial=True)

@@ -41,14 +41,14 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
                 break
             if isinstance(experiment, Follows | Cures):
                 lab.cleared.append(experiment.cause)
-        except Halt as halt:  # where fresh processes fail, the other experiments may yet tell
+        except Halt as halt:  # if fresh processes fail, other experiments may still find it
             lab.halted = lab.halted or str(halt)
     if conclusion is None and lab.halted:
         known = _so_far(lab, known)
         yield known
         if known.cause != Cause.NONDETERMINISTIC:
             return
-        lab.remarks.clear()  # the evidence has them
+        lab.remarks.clear()  # they are in the evidence already
         conclusion = Conclusion(known.cause, known.evidence, by_chance)
     if conclusion is None and lab.varies:
         conclusion = Conclusion(Cause.NONDETERMINISTIC, [Fact.UNEXPLAINED()], by_chance)
@@ -72,7 +72,7 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
     probe = conclusion.probe if (sources or known.earlier_test) and not lab.halted else None
     known = replace(known, sources=sources, evidence=evidence, halted=lab.halted)
     yield known
-    with suppress(Halt):  # the diagnosis is whole without a probe
+    with suppress(Halt):  # the diagnosis is complete without a probe
         if isinstance(probe, probes.Parting) and lab.subject.has_more_tests:
             probe = replace(probe, others=probes.other_suspects(lab))
         yield replace(known, probe=probe)
@@ -80,7 +80,7 @@ def _ever_better(lab: Lab, known: Diagnosis) -> Iterator[Diagnosis]:
 
 def _so_far(lab: Lab, known: Diagnosis) -> Diagnosis:
     """Add what the experiments had established to a diagnosis that ended early."""
-    findings, control, evidence = lab.findings, lab.control_so_far(), []
+    findings, control, evidence = lab.findings, lab.so_far(Lab.control), []
     cause = Cause.NONDETERMINISTIC if lab.varies else known.cause
     if control is not None and control.changes:
         evidence.append(Fact.VARIES_HERE(changes=control.changes, runs=control.runs))
@@ -91,6 +91,6 @@ def _so_far(lab: Lab, known: Diagnosis) -> Diagnosis:
     # Some causes have several experiments, and are cleared only by all of them.
     tried = Counter(each.cause for each in IN_PROCESS if isinstance(each, Follows | Cures))
     cleared = [x for x, count in Counter(lab.cleared).items() if x and count == tried[x]]
-    if cleared and cause != Cause.INCONCLUSIVE:  # no fresh process has been cleared of them
+    if cleared and cause != Cause.INCONCLUSIVE:  # they were not tested in a fresh process
         evidence.append(Fact.CLEARED(what=", ".join(cleared)))
     return replace(known, cause=cause, evidence=(*evidence, *lab.remarks), halted=lab.halted)

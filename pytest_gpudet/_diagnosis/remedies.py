@@ -7,8 +7,8 @@ from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Source
 from pytest_gpudet._diagnosis.evidence import Evidence, Fact
 from pytest_gpudet._diagnosis.lab import Lab, varies
-from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.ops import Advice
+from pytest_gpudet._libraries.torch.ops import advice as torch_advice
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.trials import Halt
 
@@ -22,9 +22,8 @@ _REPLACEMENTS = {
 
 
 def advice(place: Place) -> Advice:
-    """Return the libraries' suggestions for making the op at a place deterministic."""
-    found = (library.advice(place.op or "") for library in registry.loaded())
-    return next(filter(None, found), Advice())
+    """Return what may make the op at a place deterministic. Only PyTorch shows us its ops."""
+    return torch_advice.advice(place.op or "")
 
 
 def with_cause(source: Source, cause: Cause) -> Source:
@@ -70,11 +69,10 @@ def _try_xla(lab: Lab) -> list[Evidence]:
 
 def for_processes(lab: Lab, sources: list[Source]) -> list[Source]:
     """Test whether processes differ because a library autotunes its kernels."""
-    if not sources:
+    if not (sources and lab.subject.has_ops):
         return sources
     op, settings = sources[0].place.op or "", lab.fresh_controls()[0][0].settings
-    found = (library.switch_against_timing(op, settings) for library in registry.loaded())
-    if (setting := next(filter(None, found), None)) is None:
+    if (setting := torch_advice.against_timing(op, settings)) is None:
         return sources
     runs = [lab.base().using(switch=setting, whole=True)]
     try:

@@ -1,6 +1,6 @@
 """What the plugin needs from a numerical library. An adapter overrides what applies to it."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,7 +11,7 @@ from pytest_gpudet._patching.attributes import Undo
 
 if TYPE_CHECKING:
     from pytest_gpudet._libraries.cuda.stalls import Stalls
-    from pytest_gpudet._libraries.ops import Advice, OpTask
+    from pytest_gpudet._libraries.ops import OpTask
     from pytest_gpudet._libraries.training import OptimizerStep, Saver, WorkerWatcher
 
 
@@ -199,12 +199,6 @@ class Library:
 
     def watch_ops(self, task: "OpTask") -> Undo | None:
         """See each op that the library runs, and do with it what `task` asks."""
-
-    def advice(self, op: str) -> "Advice | None":
-        """Return what may make an op deterministic, if the library shows its ops."""
-
-    def switch_against_timing(self, op: str, settings: Mapping[str, str]) -> str | None:
-        """Return the setting that stops it from choosing this op's kernel by timing, if any."""
 
     def kernel_name(self, value: object) -> str | None:
         """Return the name of one of this library's kernels or compiled functions."""

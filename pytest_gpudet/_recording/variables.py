@@ -29,7 +29,8 @@ from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve
 from pytest_gpudet._recording import contents
 from pytest_gpudet._recording.digests import NO_TURN, DigestRecording, summary
 from pytest_gpudet._recording.lines import LineRecorder, Turn, arguments_of
-from pytest_gpudet._values.recorder import Origin
+from pytest_gpudet._seeding.generators import positions
+from pytest_gpudet._values.recorder import Origin, comparable
 from pytest_gpudet._values.run import Run
 from pytest_gpudet._values.walk import is_array, package_of
 
@@ -122,6 +123,10 @@ class VariableRecorder(LineRecorder[_Turn]):
         for name, value in list(frame.f_locals.items()) if statement.asserts else ():
             if name.startswith("@py_assert") and value is not None:  # a part of a failed assert
                 self._assign(turn, name, value)
+        if (calls_hash := any(each is hash for each in values)) and statement.seeds:
+            # No variable may hold the seed, and the next draw is not to blame.
+            seeded = summary("generator", (), contents.digest(comparable(positions())))
+            self._add(turn, "line", _Item("seed", None, seeded))
         for item in self._new_results():
             self._add(turn, "result", item)
         traits = {
@@ -129,6 +134,7 @@ class VariableRecorder(LineRecorder[_Turn]):
             "hides": statement.hides,
             "seeds": statement.seeds,
             "set": has_set,
+            "hash": calls_hash,
             "address": has_set and contents.is_ordered_by_address(values),
         }
         site = Site(turn.place, "statement", names=tuple(filter(traits.get, traits)))

@@ -17,7 +17,7 @@ from pytest_gpudet._values.recorder import Key
 class Suspect(NamedTuple):
     place: Place
     library: str = ""  # of the array that first differs
-    kind: Literal["op", "branch", "address", "order", "set", "line"] = "line"
+    kind: Literal["op", "branch", "address", "order", "set", "hash", "line"] = "line"
     """What is known. Of a mere line, it is only that the difference first shows there."""
 
 
@@ -50,6 +50,8 @@ class Divergence(Pairing):
             return []
         if self.is_source(node):
             return [Suspect(place, library, "op")]
+        if "hash" in self.traits(node) and not (self.same_hash_seed or flow.inputs(node)):
+            return [Suspect(place._replace(op=None), library, "hash")]
         if role == "statement" and not flow.inputs(node):
             return [Suspect(place._replace(op=None), library, "branch")]
         is_line = role == "statement" or role in OF_LINES

@@ -84,6 +84,26 @@ def test_a_sample_counts_the_fewest_odd_runs_that_explain_it(results, events):
     assert lab.sample(schedule.conditions(0, 0), 4, events=9).events == events
 
 
+def test_an_odd_first_run_that_a_fresh_process_repeats_needs_no_long_control():
+    here = []
+
+    def result(conditions, process, run):
+        here.extend([run] * (process == 0))
+        return run == 0
+
+    assert cause_of(result) == "first-run"
+    assert len(here) < 60 + 50  # the reruns, and then the experiments
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_rare_fault_that_hits_the_first_run_still_gets_its_cause(seed):
+    def result(conditions, process, run):
+        is_odd = (process, run) == (0, 0) or run % 17 == 9 + seed
+        return conditions.entropy is None and is_odd
+
+    assert cause_of(result) == "unseeded-entropy"
+
+
 def test_a_state_that_settles_is_not_taken_for_a_cure():
     assert cause_of(lambda conditions, process, run: min(run, 120)) == "hidden-state"
 

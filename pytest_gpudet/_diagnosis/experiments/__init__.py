@@ -23,7 +23,7 @@ from pytest_gpudet._diagnosis.experiments import (
 )
 from pytest_gpudet._diagnosis.experiments.fresh_process import CuredBy, ReadOnce
 from pytest_gpudet._diagnosis.experiments.in_process import Cures, Follows
-from pytest_gpudet._diagnosis.experiments.screen import Screened
+from pytest_gpudet._diagnosis.experiments.screen import Screened, begin_imports
 from pytest_gpudet._diagnosis.lab import Experiment
 from pytest_gpudet._runs.schedule import FILLS, THREADS
 
@@ -103,7 +103,7 @@ EXPERIMENTS: Sequence[Experiment] = (
     atomics.emulated_ops,
     ops.plain_ops,
     streams.if_likely,
-    fresh_process.begin_imports,
+    begin_imports,
     order.order_dependent,
     *IN_PROCESS,
     state.long_sequence,

@@ -18,15 +18,6 @@ BLOCKING = {"CUDA_LAUNCH_BLOCKING": "1"}
 _BASE_SEEDS = 6
 
 
-def begin_imports(lab: Lab) -> None:
-    """Start the imports of the fresh processes' parent, beside the experiments in this process.
-
-    That is not done for an intermittent fault, since its rate may change with the load.
-    """
-    if not lab.control().is_by_chance:
-        lab.expect([lab.process()])
-
-
 def _times(lab: Lab) -> int:
     seen = [lab.findings.first, *(trials[0] for trials in lab.fresh_controls())]
     return processes_to_trust([*seen, lab.findings.last] if lab.findings.last.process else seen)
@@ -78,7 +69,7 @@ class CuredBy:
         def passes(cured: bool) -> bool:
             return lab.fresh(changed if cured else lab.process(), [lab.base()])[0].error is None
 
-        # With the controls and the first try, that is as many as `_times` asks for.
+        # With the controls and the first try, that makes 5 passing and 6 failing processes.
         if not passes(True) or not follows(passes, [False, True], 4):
             return None
         return Conclusion(self.cause, [Fact.PASSES_WITH(setting=setting)])

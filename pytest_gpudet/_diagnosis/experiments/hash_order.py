@@ -17,15 +17,15 @@ from pytest_gpudet._runs.trials import Process, Trial
 from pytest_gpudet._seeding.seeds import hash_seed
 
 _MOST_SEEDS = 16
-_OF_SETS = Fact.GOES_THROUGH_SET, Fact.REORDERS
+_DIRECT = Fact.GOES_THROUGH_SET, Fact.REORDERS, Fact.CALLS_HASH
 
 
 def if_likely(lab: Lab) -> Conclusion | None:
-    """Test for hash order first, if two fresh processes with other hash seeds disagree."""
+    """Test for hash order before all else, if only a process with another hash seed failed."""
     last, same = lab.findings.last, lab.findings.same_seed
     if last.process is None or (same and same.failures):
         return None
-    # A reproduce command will need the result at this seed, so it serves as the other one.
+    # Compare with the hash seed that the reproduce command will use, whose result we need anyway.
     if (seed := hash_seed(lab.findings.seed, 0)) == _seed(last):
         seed = lab.subject.hash_seed
     process = lab.process(hash_seed=seed)
@@ -44,7 +44,7 @@ def by_search(lab: Lab) -> Conclusion | None:
         if (other := passing_elsewhere(lab)) is None:
             return None
         if (seed := _seed(other)) != lab.subject.hash_seed:
-            seeds = [seed]  # more than the hash seed was changed there
+            seeds = [seed]  # other things differed there too, so test this seed alone
     control = lab.alone()[0]
     lab.expect(processes := [lab.apart(hash_seed=each) for each in seeds])
     trials = (lab.fresh(each, [control.conditions])[0] for each in processes)
@@ -58,7 +58,7 @@ def _seed(trial: Trial) -> int:
 
 
 def _again(lab: Lab, trial: Trial) -> Process:
-    """Describe a process with a trial's hash seed, and another interpreter than it had."""
+    """Describe a process that has a trial's hash seed, but does not share its interpreter."""
     assert trial.process is not None
     return (lab.apart if trial.process.parent == 0 else lab.process)(hash_seed=_seed(trial))
 
@@ -69,9 +69,7 @@ def _confirm(lab: Lab, a: Trial, b: Trial) -> Conclusion | None:
     first = dict(zip(pair, (a, b), strict=True))
     made = {(_seed(each), conditions): each for each in (a, b)}
     most = processes_to_trust([lab.findings.first, a, b])
-    processes = [_again(lab, a), _again(lab, b)]
-    processes += [lab.apart(n, hash_seed=each) for n in range(2, most) for each in pair]
-    lab.expect(processes)
+    further = [lab.apart(n, hash_seed=each) for n in range(2, most) for each in pair]
 
     def run(process: Process, *runs: Conditions) -> Trial:
         trials = lab.fresh(process, runs)
@@ -79,6 +77,7 @@ def _confirm(lab: Lab, a: Trial, b: Trial) -> Conclusion | None:
         return trials[0]
 
     def agree(some: list[Process], *more: Conditions) -> bool:
+        lab.expect(some)
         return all(run(x, conditions, *more).result == first[x.hash_seed].result for x in some)
 
     def at(seed: int, given: Conditions) -> Trial:
@@ -88,16 +87,16 @@ def _confirm(lab: Lab, a: Trial, b: Trial) -> Conclusion | None:
     def sources() -> list[Source]:
         return locate.between(lab, lambda which, change: at(pair[which], change(conditions)))
 
-    is_confirmed = agree(processes[:2], locate.traced(conditions, lab.now))
-    # If the trace shows a set in two orders, that is direct evidence, and chance is ruled out.
-    is_seen = is_confirmed and any(x.fact in _OF_SETS for y in sources()[:1] for x in y.evidence)
-    is_confirmed = is_seen or (is_confirmed and agree(processes[2:]))
+    is_confirmed = agree([_again(lab, a), _again(lab, b)], locate.traced(conditions, lab.now))
+    # Chance is ruled out if the traces first differ at a line that uses a set or calls hash().
+    is_seen = is_confirmed and any(x.fact in _DIRECT for y in sources()[:1] for x in y.evidence)
+    is_confirmed = is_seen or (is_confirmed and agree(further))
     lab.expect([])
     if not is_confirmed:
         return None
     if raising := next((trial for trial in (a, b) if trial.error), None):
         recipe = Recipe(process=lab.process(hash_seed=_seed(raising)))
-    else:  # the command's first fresh process must disagree with its parent
+    else:  # the reproduce command needs a hash seed that disagrees with its fresh process
         result = at(hash_seed(lab.findings.seed, 0), conditions).result
         recipe = Recipe(processes=1, process=lab.process(hash_seed=pair[a.result == result]))
     evidence = [Fact.FOLLOWS_HASH(one=pair[0], other=pair[1], times=2 if is_seen else most)]

@@ -13,21 +13,32 @@ from pytest_gpudet._runs.schedule import FILLS
 from pytest_gpudet._runs.trials import Process, Trial
 from pytest_gpudet._seeding.seeds import hash_seed
 
-_PROCESSES = 4  # that must agree with this one
-_ENV = {**NO_SMALL_BLOCK_CACHE, **WORKSPACE, **BLOCKING}  # all that the rows change
+_PROCESSES = 4  # further ones, which must fail as this one does
+_ENV = {**NO_SMALL_BLOCK_CACHE, **WORKSPACE, **BLOCKING}  # what the screened experiments set
+
+
+def begin_imports(lab: Lab) -> None:
+    """Start the imports of the fresh processes' parents, beside the experiments in this process.
+
+    That is not done for an intermittent fault, since its rate may change with the load.
+    """
+    if lab.control().is_by_chance:
+        return
+    will_screen = lab.so_far(Lab.first_run_is_odd)
+    lab.expect([lab.process(), lab.process(env=_ENV)] if will_screen else [lab.process()])
 
 
 class Screened:
     """Experiments that run only if all of their changes together affect the result."""
 
     def __init__(self, *rows: Experiment, then: Sequence[Experiment]) -> None:
-        """`then` follow those, unless the test fails alike in every process."""
+        """`then` are tried after `rows`. None is tried if every process fails alike."""
         self._rows, self._then = rows, then
 
     def __call__(self, lab: Lab) -> Conclusion | None:
         if not (lab.varies or passing_elsewhere(lab)):
             return None
-        if lab.varies and not lab.findings.last.process:
+        if lab.varies and not (lab.findings.last.process or lab.so_far(Lab.fresh_controls)):
             lab.expect([lab.process(), lab.process(env=_ENV)])
         if lab.forks and not _shows_in_forks(lab):
             lab.stop_forking()
@@ -36,7 +47,7 @@ class Screened:
 
     def _rows_to_try(self, lab: Lab) -> Iterator[Experiment]:
         is_steady = not any(map(varies, lab.fresh_controls()))
-        # What was read once does not stop a variation. It shifts the whole sequence.
+        # Entropy or a time that is read once would make two processes' sequences differ.
         a, b = map(results, lab.fresh_controls())
         if is_steady or a != b:
             yield from (row for row in self._rows if isinstance(row, ReadOnce))
@@ -69,7 +80,7 @@ def passing_elsewhere(lab: Lab) -> Trial | None:
         start = moved(lab.simulated_clock()._replace(entropy=0), n)
         return lab.apart(hash_seed=hash_seed(findings.seed, n), env=_ENV, start=start)
 
-    # Where the failure has been explained, it is enough that another interpreter gives its bits.
+    # If rounding or the seed explains the failure, one other interpreter that repeats it is enough.
     is_explained = lab.subject.is_rounding or from_runs(findings).cause == Cause.SEED_DEPENDENT
     if is_explained and lab.alone()[-1].result == here.result:
         return None

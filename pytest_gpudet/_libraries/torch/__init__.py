@@ -1,6 +1,6 @@
 """PyTorch's tensors, devices, generators and assertions."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from functools import cached_property, partial
 from operator import attrgetter
@@ -12,7 +12,7 @@ from pytest_gpudet._libraries.training import OptimizerStep, Saver, WorkerWatche
 from pytest_gpudet._patching.attributes import Undo, together
 
 if TYPE_CHECKING:
-    from pytest_gpudet._libraries.ops import Advice, OpTask
+    from pytest_gpudet._libraries.ops import OpTask
     from pytest_gpudet._libraries.torch.support import Support
 
 ENFORCE = "gpuops.torch.enforce()"
@@ -95,11 +95,6 @@ class Torch(Library):
 
         return watch(task, self._support)
 
-    def advice(self, op: str) -> "Advice | None":
-        from pytest_gpudet._libraries.torch.ops import switches
-
-        return switches.advice(op)
-
     def apply_setting(self, setting: str) -> Undo:
         """Apply one of the settings that `advice` names, until the result is called."""
         from pytest_gpudet._libraries.torch.ops import switches
@@ -107,11 +102,6 @@ class Torch(Library):
         with ExitStack() as stack:
             switches.apply(stack, setting)
             return stack.pop_all().close
-
-    def switch_against_timing(self, op: str, settings: Mapping[str, str]) -> str | None:
-        from pytest_gpudet._libraries.torch.ops import switches
-
-        return switches.against_timing(op, settings)
 
     def keep(self, value: Any) -> Undo | None:
         torch = self.module

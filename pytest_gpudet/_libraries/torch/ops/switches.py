@@ -1,37 +1,21 @@
 """PyTorch's settings that make ops deterministic, and the stage that tries one."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 
-from pytest_gpudet._libraries.ops import Advice, OpTask
+from pytest_gpudet._libraries.ops import OpTask
 from pytest_gpudet._libraries.torch import ENFORCE
+from pytest_gpudet._libraries.torch.ops.advice import ALGORITHMS, CUDNN, NO_BENCHMARK, WARN_ONLY
 from pytest_gpudet._libraries.torch.ops.calls import Call, Stage
-from pytest_gpudet._libraries.torch.ops.table import Kind, named
+from pytest_gpudet._libraries.torch.ops.table import Kind
 from pytest_gpudet._patching.callers import Place
 
-ALGORITHMS = "torch.use_deterministic_algorithms(True)"
-WARN_ONLY = "torch.use_deterministic_algorithms(True, warn_only=True)"
-CUDNN = "torch.backends.cudnn.deterministic = True"
-NO_BENCHMARK = "torch.backends.cudnn.benchmark = False"
-_ONE_THREAD = "torch.set_num_threads(1)"
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"  # up to 2.9, matrix products on a GPU are refused without it
-
-
-def advice(op: str) -> Advice:
-    kind = named(op)
-    switches = (CUDNN, ALGORITHMS, ENFORCE) if kind.uses_cudnn else (ALGORITHMS, ENFORCE)
-    lines = ((ENFORCE, f"pass --gpudet-enforce, or start with `import gpuops.torch; {ENFORCE}`"),)
-    return Advice(switches, _ONE_THREAD, WARN_ONLY, lines, kind.replacement, kind.uses_cublas)
-
-
-def against_timing(op: str, settings: Mapping[str, str]) -> str | None:
-    is_on = settings.get("torch.backends.cudnn.benchmark") == "True"
-    return NO_BENCHMARK if is_on or "conv" in op else None
 
 
 def apply(stack: ExitStack, setting: str) -> None:

@@ -3,8 +3,6 @@
 import re
 from typing import Any, NamedTuple
 
-import torch
-
 
 class Kind(NamedTuple):
     """What is the same for every call of one op."""
@@ -61,7 +59,6 @@ _TABLE: dict[str, dict[str, Any]] = {
     r"aten\._embedding_bag(_forward_only)?": {"scratch": {1, 2, 3}},
     r"aten\.(_ctc_loss|log_sigmoid_forward)": {"scratch": {1}},
 }
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # The names of outputs that are scratch memory, and those under which a backward op takes them back.
 _SCRATCH = re.compile(r"philox|rng_state|unused|debug_attn_mask")
 _SCRATCH_ARGUMENT = re.compile(
@@ -78,6 +75,9 @@ def named(name: str) -> Kind:
 
 def kind_of(op: Any) -> Kind:
     """Return what the table and the op's schema say of it."""
+    import torch  # here, since `named` is also used in processes that do not load PyTorch
+
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
     if (schema := getattr(op, "_schema", None)) is None:  # a higher-order op, such as `cond`
         return Kind(str(op), idle=True)
     kind, arguments = named(schema.name.replace("::", ".")), list(enumerate(schema.arguments))
@@ -86,7 +86,7 @@ def kind_of(op: Any) -> Kind:
     return kind._replace(
         idle=kind.idle or op.is_view or torch.Tag.inplace_view in op.tags,
         is_view=op.is_view,
-        is_wrapper=kind.is_wrapper and op.has_kernel_for_dispatch_key(_COMPOSITE),
+        is_wrapper=kind.is_wrapper and op.has_kernel_for_dispatch_key(composite),
         elementwise=torch.Tag.pointwise in op.tags and kind.is_aten,
         draws=torch.Tag.nondeterministic_seeded in op.tags,
         writes=tuple((n, x.name) for n, x in arguments if x.alias_info and x.alias_info.is_write),
