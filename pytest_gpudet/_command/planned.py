@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
 
-from pytest_gpudet._command import unseeded
 from pytest_gpudet._command.runner import ProgramRunner
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis
@@ -63,6 +62,8 @@ def _audit(
         findings = checked
     if findings.failed:
         return findings, None
+    from pytest_gpudet._command import unseeded  # it loads NumPy, which the runs need not wait for
+
     if reseeded.varies:
         return unseeded.explain(case, program, noise, reseeded, findings)
     if not reseeds and program.first and program.first.unseeded:

@@ -22,7 +22,6 @@ from pytest_gpudet._command.runs import SIGNALS, Runs, signals_held_back
 from pytest_gpudet._harness.runners.case import PROGRAM, Case
 from pytest_gpudet._harness.session.state import SESSION
 from pytest_gpudet._libraries import problems
-from pytest_gpudet._processes.parents import Parent
 from pytest_gpudet._program.messages import Outcome
 from pytest_gpudet._program.script import MissingModule
 from pytest_gpudet._report import atomics, margins, parting, summary
@@ -151,8 +150,9 @@ class _Audit:
                 print(printable(line), flush=True)
         elif isinstance(child.request.first_run, Outcome):
             runs.learn(child.request.first_run)
-            if isinstance(child.request.loan, Parent):
-                runs.borrow(child.request.loan, child.request.descriptors)
+            descriptors = iter(child.request.descriptors)
+            for parent in child.request.loans:
+                runs.borrow(parent, descriptors)
 
         def finish() -> None:
             with signals_held_back([]):

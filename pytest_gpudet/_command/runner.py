@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
@@ -19,7 +18,7 @@ from pytest_gpudet._diagnosis.diagnosis import Diagnosis
 from pytest_gpudet._files.states import State, look
 from pytest_gpudet._harness.results.annotate import failure_text
 from pytest_gpudet._harness.runners.case import Case
-from pytest_gpudet._harness.runners.fresh_process import Fresh, check_trials
+from pytest_gpudet._harness.runners.fresh_process import MOST_AHEAD, Fresh, check_trials
 from pytest_gpudet._harness.runners.in_process import Details
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._margins import hooks
@@ -57,6 +56,7 @@ class ProgramRunner:
         self.replays_first = False  # the next run is the first, which has been made already
         self._parents: dict[int, Parent] = dict(runs.borrowed)  # by their hash seeds
         self._hash_seed: int | None = next(iter(runs.borrowed), None)  # the one that we fork from
+        self._ahead: list[tuple[Process, Parent]] = []  # each serves one expected process
         self._sources: dict[str, State] = {}
 
     @property
@@ -90,11 +90,14 @@ class ProgramRunner:
         self._case.announce(conditions.seed)
         if self._runs.first is None:
             return self.run_cold(conditions, None)
+        return self.run_in(self._usual_parent(), conditions, reference, seeds)
+
+    def _usual_parent(self) -> Parent:
         if self._hash_seed is None:
             # The planned fresh process serves for all later runs, unless they come to differ.
             is_planned = self._case.plan.processes and self._case.stage == "run"
             self._hash_seed = hash_seed(self._case.seed, 0) if is_planned else self.fresh.hash_seed
-        return self.run_in(self._parent(self._hash_seed), conditions, reference, seeds)
+        return self._parent(self._hash_seed)
 
     def _parent(self, seed: int) -> Parent:
         if seed not in self._parents:
@@ -105,10 +108,10 @@ class ProgramRunner:
         """Return True if further runs will be forked from this parent."""
         return parent in self._parents.values()
 
-    def give_up_parent(self) -> Parent | None:
-        """Return the parent that we have forked from so far, if it is still alive."""
-        parent = None if self._hash_seed is None else self._parents.pop(self._hash_seed, None)
-        return parent if parent and parent.socket else None
+    def give_up_parents(self) -> list[Parent]:
+        """Return the shared parents that are still alive, with the one that we fork from first."""
+        seeds = sorted(self._parents, key=lambda seed: seed != self._hash_seed)
+        return [parent for seed in seeds if (parent := self._parents.pop(seed)).socket]
 
     def use_first_hash_seed(self) -> bool:
         """Fork from a parent with the first run's hash seed. Return False if we already do."""
@@ -116,9 +119,22 @@ class ProgramRunner:
         return previous != self._hash_seed
 
     def stop_importing_ahead(self) -> None:
+        self._close_parents()
+        self._runs.imports = []
+
+    def _close_parents(self) -> None:
         while self._parents:
             self._runs.close(self._parents.popitem()[1])
-        self._runs.imports = []
+
+    def start_ahead(self, processes: Sequence[Process]) -> None:
+        """Start a parent for each of these processes, and close those started for any others."""
+        for process, parent in self._ahead:
+            if process not in processes:
+                self._runs.close(parent)
+        self._ahead = [each for each in self._ahead if each[0] in processes]
+        for process in processes:
+            if all(process != each for each, _ in self._ahead):
+                self._ahead.append((process, self._runs.start(process, self._runs.imports)))
 
     @contextmanager
     def new_parent(self, process: Process, *, is_cold: bool) -> Iterator[Parent]:
@@ -128,7 +144,9 @@ class ProgramRunner:
         if (is_planned or is_shared) and not is_cold:
             yield self._parent(process.hash_seed)
             return
-        parent = self._runs.start(process, () if is_cold else self._runs.imports)
+        ahead = next((parent for each, parent in self._ahead if each == process), None)
+        self._ahead = [each for each in self._ahead if each[1] is not ahead]
+        parent = ahead or self._runs.start(process, () if is_cold else self._runs.imports)
         try:
             yield parent
         finally:
@@ -163,6 +181,7 @@ class ProgramRunner:
             around,
             hooks.is_enabled(),
             self.shown if known else None,
+            self._usual_parent().folder if known is None and case.total > 1 else None,
         )
         patience = self.fresh.patience(1) if self.first else math.inf
         with self.stopping():
@@ -196,10 +215,6 @@ class ProgramRunner:
         trial, item = outcome.trial, self._case.item
         for problem in trial.problems:
             problems.listener(problem)
-        looks = trial.conditions.instruments
-        if self.has_ops and (looks.replay or (looks.trace and trial.used_gpu)):
-            with problems.contained("load PyTorch"):  # whose adapter has the remedies for its ops
-                import_module("torch")
         for key, leaf in reference.values.items() if reference else ():
             if (own := trial.values.get(key)) and own.bits == leaf.bits and own.data is None:
                 trial.values[key] = own._replace(data=leaf.data)
@@ -219,6 +234,11 @@ class ProgramRunner:
         self._case.first_seconds = outcome.trial.seconds
         if self._runs.first is None:
             self._runs.learn(outcome)
+            # A parent was started beside that run, before its environment and imports were known.
+            if outcome.registers_models or not outcome.imports:
+                self._close_parents()
+            for parent in self._parents.values():
+                parent.import_ahead(outcome.imports)
         secrets.hidden = secrets.hidden_values(self._words, self.shown).copy
         given = session.start.environ.get("PYTHONHASHSEED", environment.UNSET)
         session.program_settings = outcome.trial.settings | {"PYTHONHASHSEED": given}
@@ -248,11 +268,16 @@ class _FreshRunner(Fresh):
         self._case.announce(runs[0].seed)
         with self._program.new_parent(process, is_cold=bool(process.under)) as parent:
             trials = [self._program.run_in(parent, each, reference) for each in runs]
-            process = process._replace(parent=0) if self._program.keeps(parent) else process
-        return check_trials([self._program.as_fresh(each, process) for each in trials], reference)
+            made = process._replace(parent=0) if self._program.keeps(parent) else process
+        self.expect([each for each in self._expected if each != process])
+        return check_trials([self._program.as_fresh(each, made) for each in trials], reference)
 
     def expect(self, processes: Sequence[Process]) -> None:
-        """Do nothing, since an import beside a run could write files that the run then sees."""
+        """Start their parents only if an import can be kept from changing files during a run."""
+        if self._program.files.guard is not None:
+            self._expected = [each for each in processes if each.parent]
+            with self._program.stopping():
+                self._program.start_ahead(self._expected[:MOST_AHEAD])
 
     @contextmanager
     def _finished(
@@ -267,10 +292,11 @@ class _FreshRunner(Fresh):
             self._program.files.begin_run()
         request = request._replace(first_run=self._runs.known())
         with ExitStack() as stack:
-            if process and not process.env and (parent := self._program.give_up_parent()):
+            for parent in self._program.give_up_parents() if process and not process.env else ():
                 stack.callback(self._runs.close, parent)
-                loan, descriptors = parent.lend()
-                request = request._replace(loan=loan, descriptors=descriptors)
+                loan, more = parent.lend()
+                loans, descriptors = [*request.loans, loan], [*request.descriptors, *more]
+                request = request._replace(loans=loans, descriptors=descriptors)
             yield stack.enter_context(super()._finished(process, request, env, typed))
 
 

@@ -1,7 +1,7 @@
 """Make each run of a program in its own process, with its files guarded.
 
 The first run starts a new interpreter ("cold"), as under `python`, and records the libraries that
-it imports. Later runs are forked from a parent that has imported those.
+it imports. Later runs are forked from a parent, which imports each of those just after it.
 """
 
 import functools
@@ -53,11 +53,11 @@ class Runs:
 
     def learn(self, first: Outcome) -> None:
         """Learn from the first run, which may belong to the audit that started this one."""
-        self.first, self.imports = first, first.imports
+        self.first, self.imports = first, list(first.imports)
 
-    def borrow(self, parent: Parent, descriptors: Sequence[int]) -> None:
+    def borrow(self, parent: Parent, descriptors: Iterator[int]) -> None:
         """Take over a parent from the audit that has started this one."""
-        parent.take_over(*descriptors)
+        parent.take_over(descriptors)
         (parent.folder / "memo").unlink(missing_ok=True)  # which counts the emulated orders
         launch: Launch = protocol.read(parent.folder / "launch")
         self.borrowed[launch.process.hash_seed] = self._supervisor.adopt(parent)
@@ -69,17 +69,19 @@ class Runs:
     def start(self, process: Process, imports: Sequence[Import]) -> Parent:
         """Start a parent, which makes these imports before it forks."""
         env = {name: x for name, x in os.environ.items() if name not in _NOT_HANDED_DOWN}
-        if self.first is not None:
-            scratch, registers = self._folder / "mlruns", self.first.registers_models
+        number = next(self._numbers)
+        if not (is_first := self.first is None and number == 0):
+            scratch = self._folder / "mlruns"
+            registers = self.first is not None and self.first.registers_models
             env = trackers.switched_off(env, scratch, registers_models=registers)
         env |= {"PYTHONHASHSEED": str(process.hash_seed), **process.env}
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         python = [*process.under, sys.executable, *flags]
         interpreter = Interpreter(python, "pytest_gpudet._program.start", sys.path, env)
-        interpreter = interpreter._replace(stdout=_nowhere(), is_shown=self.first is None)
+        interpreter = interpreter._replace(stdout=_nowhere(), is_shown=is_first)
         launch = Launch(self._program, process, not (self._files.keep or self._files.unwatched))
         try:
-            (folder := self._folder / str(next(self._numbers))).mkdir()
+            (folder := self._folder / str(number)).mkdir()
             protocol.write(folder / "launch", launch)
             parent = self._supervisor.adopt(Parent(folder, interpreter))
             parent.import_ahead(imports)
@@ -120,11 +122,8 @@ class Runs:
 
     def _make_ready(self, parent: Parent, patience: float) -> None:
         """Wait for its imports. What those write is undone with this run."""
-        wanted = len(parent.imports)
-        if not self._supervisor.make_ready(parent, patience):
+        if not self._supervisor.make_ready(parent, patience, self.imports):
             raise TooSlow
-        if len(parent.imports) < wanted:
-            self.imports = list(parent.imports)
         if parent.socket and self._files.guard and parent.listener is None:
             raise CannotRun("the system has stopped reporting changes to files.")
 
@@ -150,6 +149,8 @@ class Runs:
             return None
         is_unwatched = bool(self._files.unwatched and not self.first)
         is_discarded = bool(self._files.guard and self.first)
+        if self._files.guard is None:  # nothing could keep the follower from changing files
+            order = order._replace(follower=None)
         parent.begin_run(order._replace(is_unwatched=is_unwatched, is_discarded=is_discarded))
         try:
             has_exited = wait(lambda: Word.EXITED in parent.heard, patience)

@@ -121,21 +121,38 @@ def install() -> int:
     raise OSError(ctypes.get_errno(), f"seccomp was refused: {os.strerror(ctypes.get_errno())}")
 
 
-def answer(listener: int, allows: Callable[[Change], bool]) -> None:
-    """Wait for a paused call. Let it continue if `allows` says so, or else fail it with EPERM."""
+def receive(listener: int) -> bytes | None:
+    """Wait for a paused call, and return the kernel's notice of it."""
     import fcntl
 
     with contextlib.suppress(FileNotFoundError, InterruptedError):  # it was killed or interrupted
         fcntl.ioctl(listener, 0xC0502100, notice := bytearray(80))
-        key, thread, _, number, arch, _, *arguments = struct.unpack("QIIiIQ6Q", notice)
-        try:
-            change = (
-                _read(_NAMES[number], thread, arguments) if arch == _ARCH else Change("unknown")
-            )
-        except PermissionError:
-            change = Change("unknown")
-        except (OSError, OverflowError):  # the call has a bad address or descriptor, and will fail
-            change = None
+        return bytes(notice)
+    return None
+
+
+def change_of(notice: bytes) -> Change | None:
+    """Return what a paused call would do now, or None if it can change nothing."""
+    _, thread, _, number, arch, _, *arguments = struct.unpack("QIIiIQ6Q", notice)
+    try:
+        return _read(_NAMES[number], thread, arguments) if arch == _ARCH else Change("unknown")
+    except PermissionError:
+        return Change("unknown")
+    except (OSError, OverflowError):  # the call has a bad address or descriptor, and will fail
+        return None
+
+
+def answer(listener: int, allows: Callable[[Change], bool], notice: bytes | None = None) -> None:
+    """Let a paused call continue if `allows` says so, or else fail it with EPERM.
+
+    Without a `notice`, this waits for the next call.
+    """
+    import fcntl
+
+    if (notice := notice or receive(listener)) is None:
+        return
+    with contextlib.suppress(FileNotFoundError, InterruptedError):
+        change, [key] = change_of(notice), struct.unpack_from("Q", notice)
         reply = (0, 1) if change is None or allows(change) else (-errno.EPERM, 0)
         fcntl.ioctl(listener, 0xC0182101, struct.pack("QqiI", key, 0, *reply))
 

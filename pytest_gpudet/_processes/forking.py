@@ -22,6 +22,7 @@ from pytest_gpudet._processes import imports, protocol
 from pytest_gpudet._processes.protocol import PACKET, Word
 
 _PR_SET_CHILD_SUBREAPER = 36
+_MOST_FDS = 64  # in one message
 _POLL, _IDLE_POLL, _SLOWEST_POLL = 0.002, 0.02, 0.1  # seconds
 
 
@@ -31,7 +32,7 @@ class Forker:
         self._folder, self._socket = folder, socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._listener, error = None, 0
-        self._descriptors: list[int] = []  # that came with the latest word
+        self._descriptors: list[int] = []  # those that came with the latest message
         self._imported, self._is_spoiled = 0, False
         self._has_ended = self._is_orphaned = False
         # Signals to the process group are meant for the run.
@@ -68,7 +69,7 @@ class Forker:
                     gc.freeze()  # or each run would go through these objects, and copy their pages
                 self._say(Word.READY, self._imported)
         self._outlast(0, Word.KILL)  # an import may have started a process
-        # Under the filter, our own calls would wait for an answer that nobody is left to give.
+        # Under the seccomp filter, removing files would wait for an answer that never comes.
         if self._is_orphaned and self._listener is None:
             shutil.rmtree(self._folder, ignore_errors=True)
         if os.getpgrp() == os.getpid():  # only Linux lets us adopt a run's descendants
@@ -109,7 +110,7 @@ class Forker:
                 order = self._hear(_POLL + pause) or order
 
     def _let_calls_through(self) -> None:
-        """The filter cannot be removed, and with nobody to answer, its calls would fail."""
+        """Allow every file change until the run ends. Its seccomp filter needs an answer."""
         listeners = [] if self._listener is None else [self._listener]
         for descriptor in {*range(10)} - {*listeners, self._socket.fileno()}:  # the user's pipes
             os.dup2(os.open(os.devnull, os.O_RDONLY), descriptor)  # writing would wait for us
@@ -121,12 +122,12 @@ class Forker:
         os._exit(0)
 
     def _hear(self, timeout: float) -> Word | None:
-        """Return the next word, or None if there is none in so many seconds."""
+        """Return the next message, or None if none comes within `timeout` seconds."""
         if not select.select([self._socket], [], [], timeout)[0]:
             return None
         packet = b""
         with suppress(OSError):
-            packet, self._descriptors, _, _ = socket.recv_fds(self._socket, PACKET.size, 2)
+            packet, self._descriptors, _, _ = socket.recv_fds(self._socket, PACKET.size, _MOST_FDS)
         self._is_orphaned |= not (packet or self._has_ended)
         word = Word(PACKET.unpack(packet)[0]) if packet else Word.END
         self._has_ended |= word is Word.END

@@ -1,5 +1,6 @@
 """Note the libraries that a test or a program imports, so that a parent can import them ahead."""
 
+import gc
 import importlib
 import os
 import stat
@@ -7,11 +8,14 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from os import getpid
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.cuda import driver
+from pytest_gpudet._libraries.ops import OpTask
 from pytest_gpudet._patching.functions import search_modules
 from pytest_gpudet._patching.importlib_bootstrap import hook_imports
 from pytest_gpudet._patching.ownership import Owner, file_of, is_installed, is_own, owner
@@ -19,6 +23,7 @@ from pytest_gpudet._patching.ownership import Owner, file_of, is_installed, is_o
 _Variables = Mapping[str, str | None]  # None stands for a variable that was removed
 # Arrow's allocator would start a thread as pandas imports it.
 _NO_THREADS = {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
+_SELDOM = 100_001  # new objects between two garbage collections
 
 
 class Import(NamedTuple):
@@ -34,7 +39,7 @@ class Recorder:
         """Record the outermost imports of libraries in this thread, until `stack` closes."""
         self.imports: list[Import] = []
         self.listener: Callable[[Sequence[Import]], object] | None = None
-        self._thread, self._environ = threading.get_ident(), dict(os.environ)
+        self._thread, self._environ = _this_thread(), dict(os.environ)
         self._within: list[str] = []
         self._is_over = False
         stack.callback(hook_imports(self._importing))
@@ -42,14 +47,15 @@ class Recorder:
     @contextmanager
     def _importing(self, name: str) -> Iterator[None]:
         __tracebackhide__ = True
-        if self._is_over or threading.get_ident() != self._thread:
+        if self._is_over or _this_thread() != self._thread:
             yield
             return
         is_inner = any(map(_is_library, self._within[-1:]))
         environ, path = ({}, []) if is_inner else (dict(os.environ), list(sys.path))
         self._within.append(name)
         try:
-            yield
+            with collecting_seldom() if is_inner else nullcontext():
+                yield
         finally:
             self._within.pop()
         if is_own(name):
@@ -59,7 +65,24 @@ class Recorder:
             self.imports.append(Import(name, changes(self._environ, environ), path))
             set_variables(changes(environ, os.environ), self._environ)
             if self.listener is not None:
-                self.listener(self.imports)
+                with suppress(OSError):  # the parent is told of them again before its first run
+                    self.listener(self.imports)
+
+
+def _this_thread() -> tuple[int, int]:
+    return getpid(), threading.get_ident()
+
+
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Look for garbage seldom, since that takes a quarter of the time to import PyTorch."""
+    usual = gc.get_threshold()[0]
+    gc.set_threshold(usual and _SELDOM)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == _SELDOM:  # or a module has set its own
+            gc.set_threshold(usual)
 
 
 def _is_library(module: str) -> bool:
@@ -91,7 +114,7 @@ def replay(wanted: Import) -> bool:
         importlib.import_module(wanted.name)
     except BaseException:
         return False
-    # What the import has set stays. The user's code will set the rest again.
+    # Keep only the variables that the import has set. The user's code will set its own again.
     set_variables(changes(given, os.environ), environ)
     set_variables(changes(os.environ, environ), os.environ)
     sys.path[:] = [*path, *(each for each in sys.path if each not in wanted.path)]
@@ -99,7 +122,10 @@ def replay(wanted: Import) -> bool:
 
 
 def spare_forks() -> None:
-    """Do once, or not at all, what each fork would otherwise do for the libraries."""
+    """Save each fork some work on the libraries, by doing it here or turning it off."""
+    with suppress(Exception):  # a run that needs the adapter will report the error
+        for library in registry.loaded():
+            library.watch_ops(OpTask(lambda: True))  # an empty task only loads the adapter's code
     search_modules()
     # At exit, PyTorch unregisters its ops one by one, which is a third of a short run.
     for finalizer, entry in list(getattr(weakref.finalize, "_registry", {}).items()):

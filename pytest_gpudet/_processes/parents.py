@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -49,7 +49,7 @@ class Watcher(Protocol):
     def allows(self, change: kernel.Change) -> bool: ...
 
     def keep_up(self) -> None:
-        """Is called many times a second during a run."""
+        """Read pending file events. This is called many times a second during a run."""
 
 
 class Parent:
@@ -58,16 +58,18 @@ class Parent:
     def __init__(self, folder: Path, interpreter: Interpreter) -> None:
         self.folder, self._interpreter = folder, interpreter
         self._forks = interpreter.forks
-        self.imports: list[Import] = []  # that it makes before it forks
+        self.imports: list[Import] = []  # those that it makes before it forks
         self.listener: int | None = None
         self.socket: socket.socket | None = None
         self.process: subprocess.Popen[bytes] | None = None
         self._watchdog: subprocess.Popen[bytes] | None = None
         self._is_left = False
+        self.is_running = False  # it has a run, or what is left of one
         self._start()
 
     def _start(self) -> None:
         self.heard: dict[Word, int] = {} if self._forks else {Word.HELLO: 0, Word.READY: 0}
+        self.paused: list[bytes] = []  # the kernel's notices of calls that wait for our answer
         if self._forks:
             self.socket, theirs = socket.socketpair()
             close_in_forks(self.socket)
@@ -92,7 +94,7 @@ class Parent:
             )
 
     def _watch(self, process: subprocess.Popen[bytes] | None) -> None:
-        """A process that has no socket cannot notice that we have died, so another ends it then."""
+        """Have a shell kill the process if we die, since it has no socket to notice that by."""
         if self._watchdog:
             self._watchdog.kill()
             self._watchdog.communicate()
@@ -106,22 +108,23 @@ class Parent:
         """Return a copy for another process of ours, and the descriptors for its `take_over`."""
         assert self.socket is not None
         loan, listeners = copy.copy(self), [] if self.listener is None else [self.listener]
-        loan.socket = loan.listener = loan.process = None
+        loan.socket = loan.process = None
         loan._interpreter = self._interpreter._replace(stdout=None)  # the descriptor is ours
         return loan, [self.socket.fileno(), *listeners]
 
-    def take_over(self, descriptor: int, listener: int | None = None) -> None:
-        self.socket, self.listener = socket.socket(fileno=descriptor), listener
+    def take_over(self, descriptors: Iterator[int]) -> None:
+        self.socket = socket.socket(fileno=next(descriptors))
+        self.listener = None if self.listener is None else next(descriptors)
 
     def import_ahead(self, imports: Sequence[Import]) -> None:
-        """Have it begin on those of the imports that come after the ones that it was given."""
+        """Have it start importing. `imports` begins with those that it was given before."""
         for each in imports[len(self.imports) :] if sys.platform == "linux" else ():
             protocol.write(protocol.import_file(self.folder, len(self.imports)), each)
             self.imports.append(each)
             self.heard.pop(Word.READY, None)
 
     def restart(self, imports: int) -> None:
-        """Start it again, with only so many of its imports."""
+        """Start it again, with only the first `imports` of its imports."""
         self.close()
         for number in range(imports, len(self.imports)):
             protocol.import_file(self.folder, number).unlink()
@@ -129,6 +132,7 @@ class Parent:
         self._start()
 
     def begin_run(self, order: object, descriptors: Sequence[int] = ()) -> None:
+        self.is_running = True
         protocol.write(self.folder / "order", order)
         (self.folder / "outcome").unlink(missing_ok=True)
         (self.folder / "errors").write_bytes(b"")
@@ -164,7 +168,7 @@ class Parent:
                 os.killpg(self.process.pid, number)
 
     def hear(self) -> None:
-        """Take what it has said, or note that it has died."""
+        """Read one message from it, or close it if it has died."""
         assert self.socket is not None
         with suppress(ConnectionError):
             packet, descriptors, _, _ = socket.recv_fds(self.socket, PACKET.size, 1)
@@ -176,7 +180,7 @@ class Parent:
         self.close()
 
     def check(self) -> None:
-        """With no socket, there is only the process's own end to hear of."""
+        """If it has no socket and has exited, fill in the messages that it cannot send."""
         if self.socket is not None or not (self.process or self._forks):
             return
         if (status := self.process.poll() if self.process else -signal.SIGKILL) is not None:
@@ -209,13 +213,13 @@ class Parent:
 
 
 class Supervisor:
-    """Has all the parents that are alive."""
+    """Keeps the live parents, reads their messages, and answers for their changes to files."""
 
     def __init__(self, watcher: Watcher | None = None) -> None:
         """`watcher` is told of the changes to files that the kernel reports."""
         self._watcher = watcher
         self._parents: list[Parent] = []
-        self.signals: list[int] = []  # that have come since they were held back
+        self.signals: list[int] = []  # those received while signals were being held back
 
     def adopt(self, parent: Parent) -> Parent:
         """Take charge of a parent. Its folder is removed when it is closed."""
@@ -223,7 +227,7 @@ class Supervisor:
         return parent
 
     def wait(self, is_done: Callable[[], object], seconds: float = math.inf) -> bool:
-        """Return False if the time runs out first, or a further signal comes."""
+        """Wait until `is_done()`. Return False if the time runs out, or a signal comes."""
         deadline, signals = time.monotonic() + seconds, len(self.signals)
         while not is_done():
             if time.monotonic() > deadline or len(self.signals) > signals:
@@ -236,14 +240,16 @@ class Supervisor:
                 parent.check()
         return True
 
-    def make_ready(self, parent: Parent, seconds: float) -> bool:
-        """Wait for its imports. If one fails or makes a fork unsafe, start it again without that.
+    def make_ready(self, parent: Parent, seconds: float, known: list[Import] | None = None) -> bool:
+        """Wait for a parent's imports. Return False, with the parent closed, if time runs out.
 
-        Return False, with the parent closed, if the wait ends first.
+        If an import fails or makes a fork unsafe, the parent starts again with only the earlier
+        ones. `known`, the imports for further parents, is then cut short in the same way.
         """
         while parent.heard.get(Word.READY) != len(parent.imports):
             if Word.READY in parent.heard:
-                parent.restart(parent.heard[Word.READY])
+                parent.restart(safe := parent.heard[Word.READY])
+                del (known or [])[safe:]
             parent.say(Word.IMPORT)
             if not self.wait(lambda: Word.READY in parent.heard, seconds):
                 parent.close()
@@ -256,20 +262,32 @@ class Supervisor:
             parent.say(Word.KILL)
         while parent.socket and not self.wait(lambda: Word.IDLE in parent.heard):
             pass
+        parent.is_running = False
 
     def _serve(self) -> None:
         sockets = {x.socket.fileno(): x for x in self._parents if x.socket is not None}
-        listeners = [x.listener for x in self._parents if x.listener is not None]
+        listeners = {x.listener: x for x in self._parents if x.listener is not None}
         poll = select.poll()
         for descriptor in (*listeners, *sockets):
             poll.register(descriptor, select.POLLIN)
         for descriptor, events in poll.poll(5):
             if descriptor in sockets:
                 sockets[descriptor].hear()
-            elif self._watcher and events & select.POLLIN:
-                kernel.answer(descriptor, self._watcher.allows)
+            elif events & select.POLLIN and (notice := kernel.receive(descriptor)):
+                listeners[descriptor].paused.append(notice)
         if self._watcher:
+            for parent in self._parents:
+                self._answer(parent, self._watcher)
             self._watcher.keep_up()
+
+    def _answer(self, parent: Parent, watcher: Watcher) -> None:
+        """Answer its paused calls. An import waits to change a file until no run could see that."""
+        must_wait = not parent.is_running and any(each.is_running for each in self._parents)
+        while parent.paused and parent.listener is not None:
+            change = kernel.change_of(parent.paused[0]) if must_wait else None
+            if change and change.paths != (os.devnull,):
+                return
+            kernel.answer(parent.listener, watcher.allows, parent.paused.pop(0))
 
     def close(self, parent: Parent) -> None:
         parent.close()

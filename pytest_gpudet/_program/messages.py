@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpudet._conditions.conditions import Conditions
@@ -33,6 +34,7 @@ class Order(NamedTuple):
     around: Callable[[Run], AbstractContextManager[object]] | None
     measures_margins: bool
     shown: Sequence[str] | None  # the program's words with secrets hidden. None in the first run
+    follower: Path | None = None  # the folder of a parent that is to be told of each import
     is_unwatched: bool = False  # the run itself must tell whether it wrote files
     is_discarded: bool = False  # its files will be restored, so they need not be complete
 

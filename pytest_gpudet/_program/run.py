@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -100,7 +101,10 @@ class OneRun:
         stack.callback(patch(os, "_exit", self._exit_now))
         if self._is_first:
             stack.enter_context(loaders.warning_of_shared_draws(run.draws))
-            self._outcome.imports = imports.Recorder(stack).imports
+            recorder = imports.Recorder(stack)
+            self._outcome.imports = recorder.imports
+            if order.follower is not None:
+                recorder.listener = partial(_announce_latest, order.follower)
             self._registry = trackers.ModelRegistry()
         if order.around is not None:
             self._around.enter_context(order.around(run))
@@ -209,6 +213,10 @@ class OneRun:
 
     def _hidden_values(self) -> list[str]:
         return secrets.hidden_values(self._program, self._shown())
+
+
+def _announce_latest(folder: Path, made: Sequence[imports.Import]) -> None:
+    protocol.write(protocol.import_file(folder, len(made) - 1), made[-1])
 
 
 class _Memo(dict[object, Any]):

@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._runs.trials import Process, Trial
@@ -25,9 +25,9 @@ class Request(NamedTuple):
     base_seed: int = 0
     digests: Mapping[Key, str] | None = None  # the first values unlike these are sent whole
     first_run: object = None  # what is known of a program, for a try of its reproduce command
-    loan: object = None  # and a parent that its runs may be forked from
+    loans: Sequence[Any] = ()  # and the parents that its runs may be forked from
     descriptors: Sequence[int] = ()
-    """Those of that parent. With a `process`, a pipe: it is to stay, and take further requests."""
+    """Those of the loans. With a `process`, it is a pipe on which further requests will come."""
 
 
 def append_trial(folder: Path, trial: Trial, with_data: Container[Key]) -> None:

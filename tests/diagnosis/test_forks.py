@@ -111,9 +111,66 @@ def test_a_programs_command_is_tried_with_the_audits_own_parent(project, library
     assert imports() == 2
 
 
-def test_a_programs_hash_order_is_verified(project):
-    project.write("import numpy as np\nw = np.array([ord(x) for x in set('abcdefgh')])", "train.py")
-    project.shell("gpudet --seed=1 train.py").expect(1, "Cause: hash-order", "Verified")
+@pytest.mark.parametrize(
+    "line", ["names = list(set(names))", "np.random.seed(hash('layer') % 2**32)"]
+)
+def test_a_programs_hash_order_takes_two_interpreters_for_each_seed(project, library, line):
+    imports = library()
+    project.write(
+        f"""
+        import lib, numpy as np
+        names = "abcdefgh"
+        {line}
+        w = np.random.random(8) * [ord(x) for x in names]
+        """,
+        "train.py",
+    )
+    result = project.shell("gpudet --seed=1 train.py")
+    result.expect(1, "Cause: hash-order, from train.py:3", "in 2 processes", "Verified")
+    assert imports() == 5  # with the first run's
+
+
+def test_a_parent_imports_beside_the_first_run_but_changes_no_file_during_it(project):
+    project.env["PYTHONPATH"] = str(project.path.parent / "site-packages")
+    project.env["PYTHONDONTWRITEBYTECODE"] = "1"  # which the parent would wait for instead
+    project.write(
+        """
+        import os, signal
+        if (script := int(open("pid").read())) != os.getpid():
+            os.kill(script, signal.SIGWINCH)
+        open("log", "a").write("imported ")
+        """,
+        "../site-packages/lib.py",
+    )
+    project.write(
+        """
+        import os, signal, time
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])
+        print(os.getpid(), file=open("pid", "w"), flush=True)
+        import lib
+        if "WANDB_MODE" not in os.environ:  # in the first run
+            assert signal.sigtimedwait([signal.SIGWINCH], 60)
+            time.sleep(0.2)
+        import numpy as np
+        w = np.ones(3)
+        """,
+        "train.py",
+    )
+    project.shell("gpudet --repeat=2 --processes=0 train.py").expect(0, "2 runs gave the same")
+    assert project.read("log") == "imported "
+
+
+def test_a_tests_mocks_do_not_see_a_parent_being_told_of_its_imports(project, library):
+    library()
+    project.write("""
+        from unittest import mock
+        def test_it():
+            with mock.patch("os.replace") as move, mock.patch("io.open") as opened:
+                import lib
+            assert not (move.called or opened.called)
+            return 1.0
+    """)
+    assert project.run("--gpudet-audit").expect(0).test["runs"] == 6
 
 
 def test_a_process_that_is_not_forked_ends_when_its_starter_is_killed(tmp_path):

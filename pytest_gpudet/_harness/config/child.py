@@ -38,7 +38,6 @@ _OVERRIDES: dict[str, object] = {
     "tx": [],
     "color": "no",
 }
-_SELDOM = 100_001  # new objects between two collections
 
 
 class Order(NamedTuple):
@@ -183,14 +182,8 @@ class Child:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
-        """Look for garbage seldom, since that takes a quarter of the time to import PyTorch."""
-        usual = gc.get_threshold()
-        gc.set_threshold(usual[0] and _SELDOM)
-        try:
+        with imports.collecting_seldom():
             return (yield)
-        finally:
-            if gc.get_threshold()[0] == _SELDOM:  # or a module has set its own
-                gc.set_threshold(usual[0])
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.skipped:  # perhaps the test's own module

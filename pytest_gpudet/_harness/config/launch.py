@@ -54,9 +54,12 @@ class Launcher:
         if self._is_for_one_module and len(self._imports_before) > 1:
             self._drop_early()
 
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if self._is_for_one_module and len(session.items) > 1:
+            self._recorder.listener = None  # the first test's imports may pollute a later test
+
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._imports_before.setdefault(nodeid, len(self.imports))
-        self._recorder.listener = None  # a test may replace the functions that write files
 
     def pytest_runtest_logfinish(self) -> None:
         self._recording.close()

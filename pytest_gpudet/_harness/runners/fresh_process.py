@@ -4,6 +4,7 @@ import contextlib
 import math
 import signal
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from pytest_gpudet._runs.trials import Halt, Process, Trial
 
 LEAST_PATIENCE = 60.0  # seconds for a planned run, however small the budget for reruns
 _TRIES = 3  # of a command, since its failure may come by chance
-_MOST_AHEAD = 3  # parents that import at once
+MOST_AHEAD = 3  # parents that import at once
 _KILLED = -9
 _SHORTAGE = (
     "A fresh process ran out of memory or could not get the device, beside this one. That says "
@@ -38,7 +39,9 @@ class Fresh:
     def __init__(self, case: Case, imports: Sequence[Import] | None = None) -> None:
         """`imports` are what its parents import ahead. By default, those that the test needs."""
         self._case, self._session = case, case.session
-        self._imports, self._has_learned = imports, imports is not None
+        self._has_learned = imports is not None
+        if imports is not None:
+            self._imports = list(imports)
         self._parents: dict[object, Parent] = {}
         self._expected: list[Process] = []
 
@@ -68,7 +71,7 @@ class Fresh:
             builds |= session.isolation.builds.variables(self._case.item)
         with self._finished(process, request, builds) as (parent, folder):
             if not (self._has_learned or process.before) and (folder / serialize.IMPORTS).exists():
-                self._imports = [*self._known_imports(), *protocol.read(folder / serialize.IMPORTS)]
+                self._imports = [*self._imports, *protocol.read(folder / serialize.IMPORTS)]
                 self._has_learned = True
             trials = read_trials(folder, process, reference)
             if len(trials) == len(runs):
@@ -89,7 +92,7 @@ class Fresh:
         for process in dropped:
             if process.parent and process not in processes:
                 self._close(process)
-        for process in self._expected[:_MOST_AHEAD]:
+        for process in self._expected[:MOST_AHEAD]:
             self._parent(process)
 
     def verify(self, command: Command, diagnosis: Diagnosis, seed: int) -> Tally:
@@ -135,10 +138,9 @@ class Fresh:
         if parent := self._parents.pop(_key(process), None):
             self._session.start.launcher.supervisor.close(parent)
 
-    def _known_imports(self) -> Sequence[Import]:
-        if self._imports is None:
-            self._imports = self._session.start.launcher.imports_of(self._case.item)
-        return self._imports
+    @cached_property
+    def _imports(self) -> list[Import]:
+        return self._session.start.launcher.imports_of(self._case.item)
 
     def _parent(self, process: Process | None) -> Parent:
         if (key := _key(process)) not in self._parents:
@@ -146,7 +148,7 @@ class Fresh:
             early = launcher.take_early(process) if process and is_control else None
             self._parents[key] = early or launcher.start(process)
         if process and process.parent is not None:
-            self._parents[key].import_ahead(self._known_imports())
+            self._parents[key].import_ahead(self._imports)
         return self._parents[key]
 
     @contextlib.contextmanager
@@ -162,11 +164,9 @@ class Fresh:
         if not self._session.devices.broken:
             release_memory(self._case.devices)
         try:
-            wanted = len(parent.imports)
-            if not launcher.supervisor.make_ready(parent, patience := self.patience(len(runs))):
+            patience = self.patience(len(runs))
+            if not launcher.supervisor.make_ready(parent, patience, self._imports):
                 raise self.too_slow(patience)
-            if len(parent.imports) < wanted:
-                self._imports = list(parent.imports)
             with launcher.launch(parent, request, env, typed) as folder:
                 try:
                     if not launcher.wait_for_exit(parent, patience := self.patience(len(runs))):
