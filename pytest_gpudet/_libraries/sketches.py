@@ -8,6 +8,8 @@ import functools
 import math
 import re
 import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,8 @@ WIDTH = 1021  # a prime, so that no array's own rows line up with ours
 # So many rows at a time stay in the cache, and BLAS keeps to one thread and float32 to its digits.
 _ROWS = 129  # just over 2**17 elements, so that a power of two leaves no small block at its end
 _PERIOD = 1024  # of the rows' weights, in blocks of rows
+_LARGEST_COPY = 2**13  # elements of an array that is copied, to be sketched later in a batch
+_MOST_KNOWN, _MOST_KNOWN_ROWS = 2**10, 2**13  # which bounds `_known` at 32 MB
 _BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _BITS |= {"complex32": 11, "complex64": 24, "complex128": 53}
 _LARGEST = {"float16": 65000.0, "float64": 1e150, "complex128": 1e150}  # more stands for infinity
@@ -42,40 +46,92 @@ class Summary(NamedTuple):
     exact: Any  # the sketch of its exact value
     mean_error: float = 0.0  # in L1, which a few flipped elements hardly move
     rows: Any = NO_ROWS  # a key for each row of its exact value, whatever batch that is in
+    copies: tuple[bytes, bytes | None, bool] | None = None
+    """The arguments of `summarize` for a small array. It has no sketches until `completed`."""
+
+
+# The summaries of large arrays that no op rounded. Each run of a model reads the same weights.
+_known: dict[tuple[str, tuple[int, ...], int], Summary] = {}
 
 
 def summarize(raw: Raw | None, exact: Any = None, *, is_wide: bool = True) -> Summary | None:
-    """Summarizes an array on the host. `exact` is its exact value, as a flat NumPy array.
+    """Summarize an array on the host. `exact` is its exact value, as a flat buffer of float64.
 
     Without one the real value stands in, and with `is_wide` is sketched in float64 too.
     """
-    if raw is None:
-        return None
-    dtype, shape, digest, elements = raw.dtype, raw.shape, digest_of(raw), elements_of(raw)
-    if elements is None:
+    return raw and summarize_bytes(raw.dtype, raw.shape, raw.data, exact, is_wide)
+
+
+def summarize_bytes(
+    dtype: str, shape: tuple[int, ...], data: Any, exact: Any, is_wide: bool
+) -> Summary:
+    digest = digest_of_bytes(dtype, data)
+    if _storage_type(dtype) is None:
         return Summary(dtype, shape, digest, UNKNOWN, UNKNOWN)
-    kind, limit, error, rows = element_type(dtype), largest(dtype), 0.0, NO_ROWS
+    if math.prod(shape) <= _LARGEST_COPY:
+        copies = bytes(data), None if exact is None else bytes(exact), is_wide
+        return Summary(dtype, shape, digest, None, None, 0.0, NO_ROWS, copies)
+    is_input = exact is None and is_wide
+    if is_input and (known := _known.get((dtype, shape, digest))):
+        return known
+    [measured] = _measure(dtype, shape, 1, data, exact, is_wide)
+    found = Summary(dtype, shape, digest, *measured)
+    if is_input and len(found.rows) <= _MOST_KNOWN_ROWS:
+        if len(_known) >= _MOST_KNOWN:
+            _known.clear()
+        _known[dtype, shape, digest] = found
+    return found
+
+
+def completed(summaries: Sequence[Summary]) -> list[Summary]:
+    """Sketch the small arrays in batches, since a NumPy call takes longer than their arithmetic."""
+    found, batches = list(summaries), defaultdict(list)
+    for index, each in enumerate(summaries):
+        if each.copies is not None:
+            real, exact, is_wide = each.copies
+            key = each.dtype, each.shape, len(real), exact is not None, is_wide
+            batches[key].append((index, real, exact))
+    for (dtype, shape, _, has_exact, is_wide), batch in batches.items():
+        indices, reals, exacts = zip(*batch, strict=True)
+        joined = b"".join(reals), b"".join(exacts) if has_exact else None
+        measures = _measure(dtype, shape, len(indices), *joined, is_wide)
+        for index, measured in zip(indices, measures, strict=True):
+            found[index] = Summary(dtype, shape, found[index].digest, *measured)
+    return found
+
+
+def _measure(
+    dtype: str, shape: tuple[int, ...], count: int, data: Any, exact: Any, is_wide: bool
+) -> Iterable[tuple[Any, Any, float, Any]]:
+    """Return both sketches, the mean error and the row keys of `count` consecutive arrays.
+
+    Every product has a vector on one side. An array then gets the same bits in any batch, and BLAS
+    starts no threads.
+    """
+    elements = np.frombuffer(data, _storage_type(dtype)).reshape(count, -1)
+    kind, limit, size = element_type(dtype), largest(dtype), elements.shape[1]
+    errors, rows = [0.0] * count, [NO_ROWS] * count
     with np.errstate(all="ignore"):  # unwritten memory may hold signalling NaNs
-        if len(elements) <= WIDTH:
+        if size <= WIDTH:
             elements, kind = floats(elements, kind).astype(np.float64, copy=False), ""
-        real = wide = _sketch(elements, kind, limit)
+        real = wide = _sketches(elements, kind, limit)
         if exact is not None:
-            step = len(exact) // SAMPLES | 1
-            error = mean_error(floats(elements[::step], kind), exact[::step])
+            exact, step = np.frombuffer(exact, np.float64).reshape(count, -1), size // SAMPLES | 1
+            errors = mean_error(floats(elements[:, ::step], kind), exact[:, ::step]).tolist()
         elif is_wide:
             exact = floats(elements, kind).astype(np.float64, copy=False)
         if exact is not None and exact is not elements:
-            wide = _sketch(exact, "", limit)
-        if exact is not None and len(exact) and shape and significand_bits(dtype):
-            # A row at a time, since BLAS would start its threads for a matrix.
-            rows = row_keys((exact.reshape(-1, 1, shape[-1]) @ row_weights(shape[-1])).ravel())
-    return Summary(dtype, shape, digest, real, wide, error, rows)
+            wide = _sketches(exact, "", limit)
+        if exact is not None and size and shape and significand_bits(dtype):
+            sums = exact.reshape(-1, 1, shape[-1]) @ row_weights(shape[-1])
+            rows = row_keys(sums.reshape(count, -1))
+    return zip(real, wide, errors, rows, strict=True)
 
 
-def mean_error(real: Any, exact: Any) -> float:
-    """The caller silences NumPy's warnings."""
-    error = float(np.add.reduce(np.abs(real - exact)) / np.add.reduce(np.abs(exact)))
-    return error if error == error else 0.0
+def mean_error(real: Any, exact: Any) -> Any:
+    """Return the relative L1 error along the last axis. The caller silences NumPy's warnings."""
+    error = np.add.reduce(np.abs(real - exact), -1) / np.add.reduce(np.abs(exact), -1)
+    return np.where(error == error, error, 0.0)
 
 
 def row_keys(projections: Any) -> Any:
@@ -108,7 +164,11 @@ def significand_bits(dtype: str) -> int:
 
 def digest_of(raw: Raw) -> int:
     """Digests the dtype and the elements in their logical order, on any device and in any shape."""
-    return xxhash.xxh3_128_intdigest(raw.data) % 2**64 ^ _salt(raw.dtype)
+    return digest_of_bytes(raw.dtype, raw.data)
+
+
+def digest_of_bytes(dtype: str, data: Any) -> int:
+    return xxhash.xxh3_128_intdigest(data) % 2**64 ^ _salt(dtype)
 
 
 def digest_from(dtype: str, value_digest: str) -> int:
@@ -166,14 +226,14 @@ def _for_short() -> Any:
 
 @functools.cache
 def _storage_type(dtype: str) -> Any:
-    if dtype == "bfloat16":
+    if (kind := element_type(dtype)) == "bfloat16":
         return np.uint16
-    return np.zeros(0, dtype).real.dtype if _PLAIN.fullmatch(dtype) else None
+    return np.zeros(0, kind).real.dtype if _PLAIN.fullmatch(kind) else None
 
 
 def elements_of(raw: Raw) -> Any:
     """Returns a flat NumPy view, with bfloat16 as its bits. None if they are not numbers."""
-    kind = _storage_type(element_type(raw.dtype))
+    kind = _storage_type(raw.dtype)
     return None if kind is None else np.frombuffer(raw.data, kind)
 
 
@@ -182,18 +242,20 @@ def sketch(raw: Raw) -> Any:
     if (elements := elements_of(raw)) is None:
         return UNKNOWN
     with np.errstate(all="ignore"):
-        return _sketch(elements, element_type(raw.dtype), largest(raw.dtype))
+        return _sketches(elements[None], element_type(raw.dtype), largest(raw.dtype))[0]
 
 
-def _sketch(elements: Any, dtype: str, largest: float) -> Any:
-    if len(elements) <= WIDTH:
-        numbers = floats(elements, dtype).astype(np.float64, copy=False)
-        squares = float(numbers.dot(numbers))
-        if squares < largest * largest:
-            out = _for_short()[:, : len(numbers)] @ numbers
-            out[LENGTH] = math.sqrt(squares)
-            return out
-    return _sketch_long(elements, dtype, largest)
+def _sketches(arrays: Any, dtype: str, largest: float) -> Any:
+    """Return a sketch for each row of a matrix."""
+    if arrays.shape[1] > WIDTH:
+        return [_sketch_long(each, dtype, largest) for each in arrays]
+    numbers = floats(arrays, dtype).astype(np.float64, copy=False)[:, :, None]
+    squares = (numbers.swapaxes(1, 2) @ numbers).ravel()
+    found = (_for_short()[:, : arrays.shape[1]] @ numbers)[:, :, 0]
+    found[:, LENGTH] = np.sqrt(squares)
+    for index in np.flatnonzero(~(squares < largest * largest)):
+        found[index] = _sketch_long(arrays[index], dtype, largest)
+    return found
 
 
 def floats(elements: Any, dtype: str) -> Any:

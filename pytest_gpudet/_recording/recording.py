@@ -13,7 +13,7 @@ from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._libraries.nodes import INEXACT, Argument, Edge, Plan, Site, Update
 from pytest_gpudet._libraries.ops import UNFOLLOWED, OpTask
-from pytest_gpudet._libraries.sketches import LENGTH, NO_ROWS, UNKNOWN, Summary, gaps
+from pytest_gpudet._libraries.sketches import LENGTH, NO_ROWS, UNKNOWN, Summary, completed, gaps
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._patching.following import follow
@@ -23,6 +23,7 @@ from pytest_gpudet._recording.outputs import Outputs
 
 STORED_ROWS, _ROWS_AT_HAND = 64, 2**31  # keys that are kept of one array's rows
 _CHUNK = 2048  # nodes
+_BATCH = 256  # nodes whose small arrays are sketched together
 _RECENT = 2**15  # digests are remembered for at least this many nodes
 _RECENT_NUMBERS = 64
 _UNREAD = Summary("", (), NO_DIGEST, UNKNOWN, UNKNOWN)
@@ -41,9 +42,9 @@ class Recording:
         self._sink = sink or self._chunks.append
         self._most_rows = _ROWS_AT_HAND if plan.is_at_hand else STORED_ROWS
         self._sites: dict[Site, int] = {}
-        # By digest: the node, and whether its exact value is another than its real one.
-        self._recent: dict[int, tuple[int, bool]] = {}
-        self._older: dict[int, tuple[int, bool]] = {}
+        self._recent: dict[int, int] = {}  # nodes by digest
+        self._older: dict[int, int] = {}
+        self._rounded: set[int] = set()  # the digests whose node has another exact value
         self._numbers: dict[float, int] = {}
         self._last_site = Site(Place(None))
         self._pid, self._thread = os.getpid(), threading.get_ident()
@@ -53,9 +54,13 @@ class Recording:
         self._new_sites: list[Site] = []
         self._details: dict[Detail, int] = {}
         self._updates: list[Update] = []
-        self._numbered: list[tuple[int, int, int, int]] = []
-        self._edges: list[Edge] = []
-        self._summaries: list[Summary] = []
+        # Flat lists of numbers, since lasting tuples would set off the garbage collector.
+        self._numbered: list[int] = []  # each node's site, detail, digest and count of edges
+        self._edges: list[int] = []
+        self._waiting: list[Summary] = []  # of the latest nodes, which may still lack sketches
+        self._sketches: list[Any] = []  # each node's real one, and then its exact one
+        self._rows: list[Any] = []
+        self._mean_errors: list[float] = []
         self._noises: list[float] = []
 
     @contextmanager
@@ -87,15 +92,16 @@ class Recording:
 
     def find(self, digest: int) -> int | None:
         """Returns the latest node with a digest, if that was made recently."""
-        found = self._recent.get(digest) or self._older.get(digest)
-        return found and found[0]
+        return self._recent.get(digest, self._older.get(digest))
 
     def add_input(self, site: Site, summary: Summary | None, edges: Sequence[Edge] = ()) -> int:
-        found = summary and (self._recent.get(summary.digest) or self._older.get(summary.digest))
-        if not summary or not found or summary.mean_error:
+        if summary is None or (node := self.find(summary.digest)) is None:
             return self.add(site, summary, edges)
-        node, was_rounded = found
-        if not was_rounded:
+        [summary] = completed([summary])
+        if summary.mean_error:
+            return self.add(site, summary, edges)
+        self._complete_summaries()
+        if summary.digest not in self._rounded:
             return node
         if not any(size > 1 for size in summary.shape):  # single numbers are equal by chance
             return self.add(site, summary, edges)
@@ -115,23 +121,33 @@ class Recording:
         if summary is None:
             summary = _UNREAD
         else:
-            self._recent[summary.digest] = node, summary.mean_error > 0
-        if len(summary.rows) > self._most_rows:  # both runs then keep the same rows
-            smallest = np.partition(summary.rows, self._most_rows)[: self._most_rows]
-            summary = summary._replace(rows=smallest.copy())
+            self._recent[summary.digest] = node
         if (number := self._sites.get(site)) is None:
             number = self._sites[site] = len(self._sites)
             self._new_sites.append(site)
         detail = details.setdefault(Detail(summary.dtype, summary.shape, arguments), len(details))
-        self._numbered.append((number, detail, summary.digest, len(edges)))
-        self._edges += edges
-        self._summaries.append(summary)
+        self._numbered += number, detail, summary.digest, len(edges)
+        for edge in edges:
+            self._edges += edge
+        self._waiting.append(summary)
         self._noises.append(noise)
         self._last_site = site
         self.count += 1
-        if len(self._numbered) == _CHUNK:
+        if len(self._noises) == _CHUNK:
             self.flush()
+        elif len(self._waiting) == _BATCH or len(summary.rows) > self._most_rows:
+            self._complete_summaries()
         return node
+
+    def _complete_summaries(self) -> None:
+        for summary in completed(self._waiting):
+            (self._rounded.add if summary.mean_error else self._rounded.discard)(summary.digest)
+            if len(rows := summary.rows) > self._most_rows:  # both runs then keep the same rows
+                rows = np.partition(rows, self._most_rows)[: self._most_rows].copy()
+            self._sketches += summary.sketch, summary.exact
+            self._rows.append(rows)
+            self._mean_errors.append(summary.mean_error)
+        self._waiting.clear()
 
     def add_update(self, update: Update) -> None:
         if self.is_ours():
@@ -167,13 +183,13 @@ class Recording:
     def flush(self) -> None:
         if not (self._numbered or self._updates) or not self.is_ours():
             return
+        self._complete_summaries()
         site, detail, digest, counts = np.array(self._numbered, np.uint64).reshape(-1, 4).T
         inputs, views = np.array(self._edges, np.int64).reshape(-1, 2).T
-        counts, summaries = counts.astype(np.uint32), self._summaries
+        counts = counts.astype(np.uint32)
         back = np.repeat(np.arange(self.count - len(site), self.count), counts) - inputs
-        real = np.array([x.sketch for x in summaries]).reshape(-1, len(UNKNOWN))
-        exact = np.array([x.exact for x in summaries]).reshape(real.shape)
-        measures = _measures(real, exact, [x.mean_error for x in summaries], self._noises)
+        real, exact = (np.array(self._sketches[n::2]).reshape(-1, len(UNKNOWN)) for n in (0, 1))
+        measures = _measures(real, exact, self._mean_errors, self._noises)
         # A sketch is no better than its elements, and the digits that it lacks take no room.
         is_wide = np.array([not x.dtype.endswith(("t16", "t32")) for x in self._details], bool)
         real.view(np.uint64)[~is_wide[detail]] &= np.uint64(2**64 - 2**24)
@@ -190,12 +206,13 @@ class Recording:
             views.astype(np.uint32),
             exact,
             measures,
-            np.array([len(x.rows) for x in summaries], np.uint32),
-            np.concatenate([NO_ROWS, *(x.rows for x in summaries)]),
+            np.array([len(each) for each in self._rows], np.uint32),
+            np.concatenate([NO_ROWS, *self._rows]),
         )
         self._begin_chunk()
         if len(self._recent) > _RECENT:
             self._older, self._recent = self._recent, {}
+            self._rounded.intersection_update(self._older)
         self._sink(chunk)
 
     def files(self) -> set[str]:

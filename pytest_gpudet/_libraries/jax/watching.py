@@ -162,7 +162,7 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
             assert summary is not None
             node = log.add(site, summary, edges)
             log.note_taken(node, summary, own.copy)
-            if summary.mean_error:
+            if sketches.completed([summary])[0].mean_error:
                 log.note_number(number, node)
         return differs
 

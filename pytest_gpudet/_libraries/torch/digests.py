@@ -45,6 +45,11 @@ def is_plain(tensor: Any) -> bool:
     return _form(tensor).plain
 
 
+def is_on_host(tensor: Any) -> bool:
+    """Whether it is plain and on the CPU, with no conjugation or negation pending."""
+    return _form(tensor).readable
+
+
 def digest(tensor: Any) -> object:
     """On a GPU, a function that gives the digest later. "" for a tensor that cannot be read."""
     plain, readable = _form(tensor)

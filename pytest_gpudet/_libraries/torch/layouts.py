@@ -9,6 +9,7 @@ import torch
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Raw
+from pytest_gpudet._libraries.sketches import digest_of_bytes
 from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES, is_plain
 from pytest_gpudet._libraries.torch.values import has_memory
 
@@ -45,24 +46,24 @@ def raw_of(tensor: Any) -> Raw | None:
             return None
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             tensor = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
-    memory = _bytes(tensor.nbytes).from_address(tensor.data_ptr())
+    memory = byte_array(tensor.nbytes).from_address(tensor.data_ptr())
     memory.owner = tensor
     return Raw(dtype_name(tensor.dtype), tuple(tensor.shape), memory, borrowed=True)
 
 
-def raw_storage(tensor: Any, dtype: Any) -> Raw | None:
-    """Returns all of a tensor's storage, if that is PyTorch's own memory on the host."""
+def storage_digest(tensor: Any, dtype: Any) -> int | None:
+    """Digest all of a tensor's storage, if that is PyTorch's own memory on the host."""
     storage = tensor.untyped_storage()
     if not (tensor.is_cpu and storage.resizable()):
         return None
-    memory = _bytes(storage.nbytes()).from_address(storage.data_ptr())
-    memory.owner = storage
-    return Raw(dtype_name(dtype), (), memory, True)
+    memory = byte_array(storage.nbytes()).from_address(storage.data_ptr())
+    return digest_of_bytes(dtype_name(dtype), memory)
 
 
 @functools.lru_cache(maxsize=1024)
-def _bytes(count: int) -> Any:
-    return type("Bytes", (ctypes.c_char * count,), {})  # a subclass, which can hold the tensor
+def byte_array(count: int) -> Any:
+    """Return a ctypes type for so many bytes. Its `owner` keeps their memory alive."""
+    return type("Bytes", (ctypes.c_char * count,), {"__slots__": ("owner",)})
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from pytest_gpudet._patching.callers import Place
 
 _TENSOR, _NUMBERS, _NESTS = torch._C.TensorBase, (int, float, complex), (list, tuple)
 _NOWHERE = Place(None)
-_BATCH_NORMS = frozenset(f"aten.{each}_batch_norm" for each in ("native", "cudnn", "miopen"))
+BATCH_NORMS = frozenset(f"aten.{each}_batch_norm" for each in ("native", "cudnn", "miopen"))
 _ITSELF = ((0, "self"),)
 
 Finish: TypeAlias = Callable[[Any], object]
@@ -95,7 +95,7 @@ class Call:
         """Return the tensors that the op may change."""
         if self.kind.writes is None:
             return self.tensors
-        if self.kind.name in _BATCH_NORMS and self.args[5]:  # its schema hides that it writes these
+        if self.kind.name in BATCH_NORMS and self.args[5]:  # its schema hides that it writes these
             return tensors(self.args[3:5])
         return tensors(self.given(self.kind.writes)) if self.kind.writes else []
 

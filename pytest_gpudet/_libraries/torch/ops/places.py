@@ -76,9 +76,9 @@ class Places:
         return end
 
     def _note_function(self, context: Any, frame: FrameType) -> None:
-        route, modules = self._walk(frame)
+        route, forwards = self._walk(frame)
         if route is not None:
-            place = Place(route.place.where, route.own, module=self._path(modules))
+            place = Place(route.place.where, route.own, module=self._path(forwards))
             self._applied[context] = place
 
     def of(self, name: str, frame: FrameType | None, makes_node: bool) -> Place | None:
@@ -87,7 +87,7 @@ class Places:
         made = None if node is None else self._made(node)
         if made and not makes_node and frame and _is_engine(frame.f_code):  # most of a backward
             return Place(made.where, made.stack, name, "backward", made.module)
-        route, modules = self._walk(frame)
+        route, forwards = self._walk(frame)
         if route is None:
             return None
         if made and not route.recomputing:
@@ -96,7 +96,7 @@ class Places:
             place = Place(made.where, stack, name, "backward", made.module)
         else:
             phase = "forward" if node is None or route.recomputing else "backward"
-            place = Place(route.place.where, route.place.stack, name, phase, self._path(modules))
+            place = Place(route.place.where, route.place.stack, name, phase, self._path(forwards))
         if makes_node:
             self._note_node(place)
         return place
@@ -116,19 +116,18 @@ class Places:
         index = bisect.bisect_right(self._numbers, number := node._sequence_nr()) - 1
         return self._forward[index] if index >= 0 and number != _NO_NODE else None
 
-    def _walk(self, start: FrameType | None) -> tuple[_Route | None, list[Any]]:
-        """Return a stack's route, which most ops share, and its modules, innermost first."""
+    def _walk(self, start: FrameType | None) -> tuple[_Route | None, list[FrameType]]:
+        """Return a stack's route, which most ops share, and its `forward`s, innermost first."""
         lines: list[int] = []
-        modules, frame = [], start
+        forwards, frame = [], start
         while frame is not None and not is_pytests((code := frame.f_code).co_filename):
             lines += id(code), frame.f_lasti
-            if code.co_name == "forward" and (module := module_of(frame)) is not None:
-                modules.append(module)
-                lines.append(-1)
+            if code.co_name == "forward":
+                forwards.append(frame)
             frame = frame.f_back
-        if (key := tuple(lines)) not in self._routes:
-            self._routes[key] = self._follow(start)
-        return self._routes[key], modules
+        if (route := self._routes.get(key := tuple(lines))) is None and key not in self._routes:
+            route = self._routes[key] = self._follow(start)
+        return route, forwards
 
     def _follow(self, start: FrameType | None) -> _Route | None:
         own: list[str] = []
@@ -157,14 +156,22 @@ class Places:
             return None
         return _Route(_place(own, below), _place(own, []).stack, bool(recomputing))
 
-    def _path(self, modules: list[Any]) -> str | None:
+    def _path(self, forwards: list[FrameType]) -> str | None:
+        if len(forwards) > 2:  # reading a frame's variables is slow, and two mostly suffice
+            inner, root = module_of(forwards[0]), module_of(forwards[-1])
+            if inner is not None and root is not None and (path := self._path_in(root, inner)):
+                return path
+        modules = [each for each in map(module_of, forwards) if each is not None]
         for inner in modules:  # one that no model holds, such as a wrapper, goes by its caller
             for root in reversed(modules):
-                if (paths := self._paths.get(root)) is None:
-                    paths = self._paths[root] = {id(x): name for name, x in root.named_modules()}
-                if path := paths.get(id(inner)):
-                    return f"{path} ({type(inner).__name__})"
+                if path := self._path_in(root, inner):
+                    return path
         return type(modules[0]).__name__ if modules else None
+
+    def _path_in(self, root: Any, inner: Any) -> str | None:
+        if (paths := self._paths.get(root)) is None:
+            paths = self._paths[root] = {id(x): name for name, x in root.named_modules()}
+        return (path := paths.get(id(inner))) and f"{path} ({type(inner).__name__})"
 
 
 def module_of(frame: FrameType) -> Any:

@@ -19,12 +19,12 @@ from pytest_gpudet._libraries.nodes import (
     NodeLog,
     Site,
 )
-from pytest_gpudet._libraries.sketches import Summary, digest_of
+from pytest_gpudet._libraries.sketches import Summary
 from pytest_gpudet._libraries.torch.layouts import (
     Layout,
     layout_of,
     plain,
-    raw_storage,
+    storage_digest,
     view_digest,
 )
 from pytest_gpudet._libraries.torch.ops.graph import summaries
@@ -40,7 +40,7 @@ from pytest_gpudet._patching.callers import Place, walk_stack
 
 _UNWRITTEN, _UNREAD = -1, -2  # in place of a node
 # A whole storage is hashed only if it is small, or if an op uses at least this share of it.
-_SMALL, _SHARE = 2**16, 8
+SMALL, SEALED_SHARE = 2**16, 8
 _LARGEST_TABLE = 2**26  # bytes of data. Of a larger table, only the part that is used is read
 _NOWHERE = Place(None)
 
@@ -79,25 +79,25 @@ class Memory:
 class Memories:
     def __init__(self, log: NodeLog) -> None:
         self._log, self._inputs = log, Inputs(log.plan)
-        self._known: dict[int, Memory] = {}  # by a storage's id. A weak dictionary is far slower
+        self.known: dict[int, Memory] = {}  # by a storage's id. A weak dictionary is far slower
         self._others = WeakIdKeyDictionary()  # the nodes of tensors that have no plain memory
         self._named: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_exact = log.plan.is_exact  # until memory runs out
         self._measure = log.plan.measure  # with it there are no seals, which would wait for a GPU
 
     def of(self, tensor: Any) -> Memory:
-        storage, known = tensor.untyped_storage(), self._known
+        storage, known = tensor.untyped_storage(), self.known
         if (memory := known.get(key := id(storage))) is None:
             memory = known[key] = Memory(storage, lambda _: known.pop(key, None))
         return memory
 
     def close(self) -> None:
-        self._known.clear()
+        self.known.clear()
 
     def drop_shadows(self, *, floats: bool) -> None:
         """Forgets all exact choices. With `floats`, gives up exact values for good."""
         self.is_exact &= not floats
-        for memory in list(self._known.values()):
+        for memory in list(self.known.values()):
             if memory.shadow and (floats or not is_float(memory.shadow.dtype)):
                 memory.shadow = None
                 if floats:
@@ -262,7 +262,7 @@ class Memories:
     def _is_worth_sealing(self, tensor: Any) -> bool:
         if self._measure is not None:
             return False
-        return bool(tensor.untyped_storage().nbytes() <= max(_SMALL, _SHARE * tensor.nbytes))
+        return bool(tensor.untyped_storage().nbytes() <= max(SMALL, SEALED_SHARE * tensor.nbytes))
 
     def prepare_write(self, given: Any, place: Place) -> None:
         """Reads what a write to a part of some memory will leave of it."""
@@ -354,8 +354,8 @@ def outermost_forward(frame: FrameType | None) -> FrameType | None:
 
 
 def _seal(tensor: Any, dtype: Any) -> int | None:
-    if raw := raw_storage(tensor, dtype):
-        return digest_of(raw)
+    if (digest := storage_digest(tensor, dtype)) is not None:
+        return digest
     is_plain = tensor.dtype is dtype and not tensor.is_complex() and tensor.is_contiguous()
     whole = tensor if is_plain and spans_storage(tensor) else whole_storage(tensor, dtype)
     return summaries.digest_of(whole)

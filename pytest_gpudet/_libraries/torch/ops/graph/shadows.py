@@ -5,21 +5,27 @@ booleans have one only while rounding has made the real run choose otherwise.
 """
 
 import copy
+import functools
 from typing import Any
 
 import torch
 
+from pytest_gpudet._libraries.torch.layouts import Layout
+
 _WIDE = (torch.float64, torch.complex128)
 
 
+@functools.cache
 def is_float(dtype: Any) -> bool:
     return bool(dtype.is_floating_point or dtype.is_complex)
 
 
+@functools.cache
 def rounds(dtype: Any) -> bool:
     return is_float(dtype) and dtype not in _WIDE
 
 
+@functools.cache
 def widened(dtype: Any, to: Any = torch.float64) -> Any:
     if dtype.is_complex:
         return to.to_complex()
@@ -52,12 +58,15 @@ def viewed_like(contents: Any, tensor: Any) -> Any:
 class Shadow:
     """The exact contents of one storage."""
 
-    __slots__ = ("contents", "dtype", "is_borrowed", "is_cured", "size")
+    __slots__ = ("contents", "dtype", "is_borrowed", "is_cured", "layout", "size")
 
-    def __init__(self, tensor: Any, contents: Any, *, is_borrowed: bool = False) -> None:
+    def __init__(
+        self, tensor: Any, contents: Any, *, is_borrowed: bool = False, layout: Layout | None = None
+    ) -> None:
         """Borrowed contents are a finer copy that the other run read, and must not be written."""
         self.contents, self.is_borrowed = contents, is_borrowed
         self.dtype, self.size = tensor.dtype.to_real(), tensor.untyped_storage().nbytes()
+        self.layout = layout  # if given, a tensor with it has the contents as they stand
         self.is_cured = False  # see `Plan.widened`
 
     @classmethod
@@ -69,6 +78,7 @@ class Shadow:
         found = copy.copy(self)
         if not self.is_borrowed:
             found.contents = whole_storage(self.contents, self.contents.dtype).clone()
+            found.layout = None
         return found
 
     def serves(self, tensor: Any) -> bool:

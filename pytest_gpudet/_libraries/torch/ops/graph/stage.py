@@ -3,7 +3,6 @@
 import math
 import re
 import sys
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -25,11 +24,13 @@ from pytest_gpudet._libraries.sketches import Summary
 from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, tensors
 from pytest_gpudet._libraries.torch.ops.graph import summaries
+from pytest_gpudet._libraries.torch.ops.graph.arguments import shown
 from pytest_gpudet._libraries.torch.ops.graph.collectives import Collectives
 from pytest_gpudet._libraries.torch.ops.graph.escapes import Escapes, Unobserved
 from pytest_gpudet._libraries.torch.ops.graph.exact import Exact, Outcome, Ran
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
 from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, widened
+from pytest_gpudet._libraries.torch.ops.graph.shortcut import Shortcut, is_pure
 from pytest_gpudet._libraries.torch.ops.graph.steps import Steps
 from pytest_gpudet._libraries.torch.ops.table import Kind
 from pytest_gpudet._patching.callers import Place
@@ -41,7 +42,6 @@ _PRODUCT = re.compile(r"aten\.(\w*mm|\w*convolution\w*|_cudnn_rnn\w*)$")
 _COPIES = frozenset({"aten._to_copy", "aten.clone", "aten.copy_", "aten._foreach_copy_"})
 _COPIES |= {"aten.split_with_sizes_copy"}  # by which FSDP takes its parameters out of a buffer
 _PRECISIONS = {"tf32": 11, "bf16": 8}
-_MOST_LISTED = 8  # items of a list that is an argument
 
 
 class _Part(NamedTuple):
@@ -61,6 +61,7 @@ class _Habits(NamedTuple):
     is_product: bool
     unread: frozenset[str]  # the arguments whose elements it does not read
     reads_all: bool  # each output comes from all of its tensors
+    is_pure: bool  # it may take the shortcut
 
 
 class _Before(NamedTuple):
@@ -78,6 +79,7 @@ class GraphRecorder(Stage):
     def __init__(self, log: NodeLog, is_paused: Callable[[], bool]) -> None:
         self._log, self._memories = log, Memories(log)
         self._exact = Exact(log, self._memories)
+        self._shortcut = Shortcut(log, self._memories)
         self._escapes = Escapes(log, self._memories, is_paused)
         self._steps = Steps(log, self._memories, self._escapes)
         self._collectives = Collectives(log, self._memories)
@@ -115,6 +117,8 @@ class GraphRecorder(Stage):
         is_in_step = self._steps.stepping is not None and not torch.is_grad_enabled()
         if is_in_step and call.place.module is None:
             call.place = call.place._replace(phase="optimizer")
+        if (habits := self._habits_of(call)).is_pure and self._shortcut.suits(call):
+            return partial(self._add_pure, call, habits)
         with Unobserved():
             if kind.name == _ITEM:
                 return self._escapes.enter_item(call)
@@ -178,9 +182,13 @@ class GraphRecorder(Stage):
                 unread.add(kind.parameters[0][0])
             is_for_each, is_product = _FOR_EACH.match(kind.name), _PRODUCT.match(kind.name)
             reads_all = not (unread or is_for_each)
-            unread.add("non_blocking")
-            habits = _Habits(bool(is_for_each), bool(is_product), frozenset(unread), reads_all)
-            self._habits[key] = habits
+            habits = self._habits[key] = _Habits(
+                is_for_each=bool(is_for_each),
+                is_product=bool(is_product),
+                unread=frozenset(unread),
+                reads_all=reads_all,
+                is_pure=reads_all and is_pure(kind),
+            )
         return habits
 
     def _part(self, call: Call, given: list[tuple[str, Any]]) -> _Part:
@@ -195,9 +203,7 @@ class GraphRecorder(Stage):
                 edges.append((node, 0))
                 names.append(name)
                 takes_number = True
-            if kind is float or kind is int or kind is bool or value is None:
-                arguments.append((name, value))
-            elif found := ((value,) if kind is torch.Tensor else tensors(value)):
+            if found := ((value,) if kind is torch.Tensor else tensors(value)):
                 for tensor in found:
                     if is_in_model and tensor.requires_grad:
                         self._name_if_new(tensor)
@@ -205,12 +211,8 @@ class GraphRecorder(Stage):
                     edges.append(edge)
                     names.append((memory and memory.name) or name)
                     on = on or (memory.owner if memory else "")
-            elif kind is str:  # another's op may be given any text, and a secret too
-                arguments.append((name, value if call.kind.is_aten else _hidden(value)))
-            elif kind in (list, tuple, complex):
-                is_short = kind is complex or len(value) <= _MOST_LISTED
-                if kind is complex or all(type(each) in (int, bool, float) for each in value):
-                    arguments.append((name, repr(value) if is_short else _hidden(repr(value))))
+            else:
+                arguments += shown(name, value, call.kind.is_aten)
         return _Part(edges, tuple(names), on, tuple(arguments), takes_number)
 
     def _name_if_new(self, tensor: Any) -> None:
@@ -220,6 +222,16 @@ class GraphRecorder(Stage):
         if is_weight and not (memory := self._memories.of(base)).is_weight:
             self._memories.name_running_model(sys._getframe())
             memory.is_weight = True
+
+    def _add_pure(self, call: Call, habits: _Habits, result: Any) -> None:
+        """A pure op leaves its inputs as they were, so they can be read after it has run."""
+        self._note_model(call.place)
+        role: Role = "copy" if call.kind.name in _COPIES else "op"
+        bits = _working_bits(call) if habits.is_product else 0
+        if not self._shortcut.add(call, result, role, bits):
+            with Unobserved():
+                before = self._before(call)
+            self._add(call, before, result)
 
     def _add(self, call: Call, before: _Before, result: Any) -> None:
         """Adds a node for each tensor that an op has written or returned."""
@@ -357,10 +369,6 @@ def _generator(call: Call) -> str:
 
 def _item(value: Any, position: int, count: int) -> Any:
     return value[position] if type(value) in (list, tuple) and len(value) == count else value
-
-
-def _hidden(text: str) -> str:
-    return f"<{zlib.crc32(text.encode('utf-8', 'replace')) % 2**16:04x}>"
 
 
 def _working_bits(call: Call) -> int:

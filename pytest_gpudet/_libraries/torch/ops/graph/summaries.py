@@ -65,7 +65,7 @@ def _on_device(tensor: Any, exact: Any, is_wide: bool) -> Summary:
         step, real_elements, elements = len(elements) // SAMPLES | 1, elements, _flat(exact)
         samples = (to_numpy(each[::step]) for each in (real_elements, elements))
         with np.errstate(all="ignore"):
-            error, wide = sketches.mean_error(*samples), _sketch(elements, largest)
+            error, wide = float(sketches.mean_error(*samples)), _sketch(elements, largest)
     if is_wide and sketches.significand_bits(dtype):
         weights = torch.from_numpy(sketches.row_weights(shape[-1])).to(tensor.device)
         rows = sketches.row_keys(to_numpy(elements.double().view(-1, shape[-1]) @ weights))

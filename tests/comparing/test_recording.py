@@ -1,0 +1,73 @@
+"""The quick ways to record a run must give the same graph as the general ones."""
+
+import numpy as np
+import pytest
+
+from pytest_gpudet._comparing.calls import traced
+from pytest_gpudet._libraries import sketches
+from pytest_gpudet._libraries.adapter import Raw
+from pytest_gpudet._libraries.nodes import Plan
+
+NUMBERS = "site", "detail", "digest", "starts", "edges", "views", "row_starts"
+ARRAYS = "sketch", "exact", "measures", "rows"
+
+
+def _program(torch, dtype):
+    """Return a function with ordinary ops, and with each thing that the shortcut must notice."""
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 16), layer).to(dtype)
+    ids = torch.randint(9, (2, 5))
+
+    def program():
+        model.zero_grad()
+        x = model(ids)
+        x.square().mean().backward()
+        x = x.detach()
+        scaled = x / (x.norm().item() + 1)
+        table = torch.zeros(1024, 80, dtype=dtype)
+        table[3] = scaled[0].flatten()
+        rows = table[3:5] * 2, table * 2, torch.cat([x, x[:, :2]], 1).to(torch.float32)
+        unseen = x.float() + 1
+        np.from_dlpack(unseen)[0] = 7
+        bits = (x.float() * 3).view(torch.int32)
+        turned = torch.view_as_real(torch.fft.fft(x.float())) * 2
+        chosen = x[x.argmax(0).max(), None] + x.masked_fill(x > 0, -torch.inf).exp()
+        shared = torch.from_numpy(np.ones(16, np.float32)) * x
+        return *rows, unseen * 2, bits * x, turned, chosen, shared, layer.linear1.weight.grad
+
+    return program
+
+
+@pytest.mark.parametrize("is_exact", [True, False])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_shortcut_gives_the_graph_of_the_general_way(dtype, is_exact, monkeypatch):
+    torch = pytest.importorskip("torch")
+    from pytest_gpudet._libraries.torch.ops.graph.shortcut import Shortcut
+
+    program, add, taken, graphs = _program(torch, getattr(torch, dtype)), Shortcut.add, [], []
+    for way in (lambda *args: taken.append(add(*args)) or taken[-1]), (lambda *args: False):
+        monkeypatch.setattr(Shortcut, "add", way)
+        graphs.append(traced(program, Plan(is_exact, is_at_hand=True)).graph)
+    assert taken.count(True) > 20
+    assert taken.count(False) > 5
+    quick, general = graphs
+    for name in "sites", "details", *NUMBERS:
+        assert getattr(quick, name) == getattr(general, name), name
+    for name in ARRAYS:
+        np.testing.assert_array_equal(getattr(quick, name), getattr(general, name), name)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (3, 7), (5, 1021), (2, 2000)])
+def test_an_array_is_sketched_alike_in_any_batch(shape):
+    exact = np.random.default_rng(0).normal(size=(9, int(np.prod(shape))))
+    exact[4, :1] = np.inf
+    raws = [Raw("float32", shape, each.astype(np.float32).tobytes()) for each in exact]
+    waiting = list(map(sketches.summarize, raws, exact))
+    exact[...] = 0  # the run may write its arrays before they are sketched
+    for raw, each, batched in zip(raws, waiting, sketches.completed(waiting), strict=True):
+        [alone] = sketches.completed([each])
+        for x, y in zip(alone, batched, strict=True):
+            np.testing.assert_array_equal(x, y)
+        np.testing.assert_array_equal(batched.sketch, sketches.sketch(raw))
+        np.testing.assert_allclose(batched.exact, batched.sketch, atol=1e-3)
