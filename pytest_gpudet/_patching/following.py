@@ -10,6 +10,9 @@ from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.callers import COMPREHENSIONS
 from pytest_gpudet._patching.ownership import Owner, owner
 
+TRACING_SLOWS_ALL = sys.version_info < (3, 12)
+"""Our own work is then twice as fast with no trace function. From 3.12, switching costs more."""
+
 
 def follow(
     enter: Callable[[FrameType], Any], is_paused: Callable[[], bool], *, new_threads: bool = False

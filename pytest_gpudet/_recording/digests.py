@@ -5,7 +5,6 @@ Nothing waits for a GPU, since that could hide the race that is being looked for
 
 import functools
 import itertools
-import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -53,7 +52,7 @@ class DigestRecording(Recording):
         self._lock = threading.RLock()
 
     def is_ours(self) -> bool:
-        return os.getpid() == self._pid
+        return not self.is_inherited
 
     def _store(self, chunk: Chunk) -> None:
         unused = {name: getattr(chunk, name)[:0].copy() for name in ("sketch", "exact", "measures")}

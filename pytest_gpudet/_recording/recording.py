@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -28,6 +29,17 @@ _RECENT = 2**15  # digests are remembered for at least this many nodes
 _RECENT_NUMBERS = 64
 _UNREAD = Summary("", (), NO_DIGEST, UNKNOWN, UNKNOWN)
 
+_live: "weakref.WeakSet[Recording]" = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for each in _live:
+        each.is_inherited = True
+
+
+if hasattr(os, "register_at_fork"):  # asking for the process id at each op would take longer
+    os.register_at_fork(after_in_child=_disown_all)
+
 
 class Recording:
     """Is a `NodeLog`. It gives each chunk to `sink`, or else keeps them for `graph`."""
@@ -47,7 +59,9 @@ class Recording:
         self._rounded: set[int] = set()  # the digests whose node has another exact value
         self._numbers: dict[float, int] = {}
         self._last_site = Site(Place(None))
-        self._pid, self._thread = os.getpid(), threading.get_ident()
+        self.is_inherited = False  # by a forked child, such as a loader's worker
+        self._thread = threading.get_ident()
+        _live.add(self)
         self._begin_chunk()
 
     def _begin_chunk(self) -> None:
@@ -87,8 +101,8 @@ class Recording:
             yield
 
     def is_ours(self) -> bool:
-        """A forked child, as a loader's worker is, inherits all our hooks."""
-        return os.getpid() == self._pid and threading.get_ident() == self._thread
+        """Whether this is the process and the thread that is being recorded."""
+        return not self.is_inherited and threading.get_ident() == self._thread
 
     def find(self, digest: int) -> int | None:
         """Returns the latest node with a digest, if that was made recently."""

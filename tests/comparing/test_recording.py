@@ -1,5 +1,7 @@
 """The quick ways to record a run must give the same graph as the general ones."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from pytest_gpudet._comparing.calls import traced
 from pytest_gpudet._libraries import sketches
 from pytest_gpudet._libraries.adapter import Raw
 from pytest_gpudet._libraries.nodes import Plan
+from pytest_gpudet._patching.callers import source_line
 
 NUMBERS = "site", "detail", "digest", "starts", "edges", "views", "row_starts"
 ARRAYS = "sketch", "exact", "measures", "rows"
@@ -20,6 +23,7 @@ def _program(torch, dtype):
     ids = torch.randint(9, (2, 5))
 
     def program():
+        torch.manual_seed(1)
         model.zero_grad()
         x = model(ids)
         x.square().mean().backward()
@@ -33,8 +37,23 @@ def _program(torch, dtype):
         bits = (x.float() * 3).view(torch.int32)
         turned = torch.view_as_real(torch.fft.fft(x.float())) * 2
         chosen = x[x.argmax(0).max(), None] + x.masked_fill(x > 0, -torch.inf).exp()
+        attend = torch.nn.functional.scaled_dot_product_attention
+        attended = (
+            attend(x[None], x[None], x[None]),
+            torch.rand_like(x),
+            torch.bernoulli(x.sigmoid()),
+        )
         shared = torch.from_numpy(np.ones(16, np.float32)) * x
-        return *rows, unseen * 2, bits * x, turned, chosen, shared, layer.linear1.weight.grad
+        return (
+            *rows,
+            *attended,
+            unseen * 2,
+            bits * x,
+            turned,
+            chosen,
+            shared,
+            layer.linear1.weight.grad,
+        )
 
     return program
 
@@ -71,3 +90,27 @@ def test_an_array_is_sketched_alike_in_any_batch(shape):
             np.testing.assert_array_equal(x, y)
         np.testing.assert_array_equal(batched.sketch, sketches.sketch(raw))
         np.testing.assert_allclose(batched.exact, batched.sketch, atol=1e-3)
+
+
+def test_each_call_of_a_module_has_its_own_callers():
+    torch = pytest.importorskip("torch")
+
+    class Twice(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Tanh())
+
+        def forward(self, x):
+            x = self.parts(x)  # first
+            return self.parts(x)  # second
+
+    def program():
+        model = Twice()
+        x = model(torch.tensor([1.0, 2.0]))  # outer
+        return model(x)  # again
+
+    places = [x.place for x in traced(program, Plan()).graph.sites if x.place.op == "aten.tanh"]
+    marks = [[source_line(x).partition("# ")[2] for x in place.stack] for place in places]
+    found = [(*filter(None, each), place.module) for each, place in zip(marks, places, strict=True)]
+    modules = "parts.0 (Tanh)", "parts.1 (Tanh)"
+    assert found == list(product(("outer", "again"), ("first", "second"), modules))

@@ -1,5 +1,6 @@
 """Read JAX's arrays on the host, and keep facts about them for as long as they live."""
 
+import functools
 import weakref
 from typing import Any, Generic, TypeVar
 
@@ -32,6 +33,7 @@ def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
 
 
+@functools.cache
 def is_float(dtype: Any) -> bool:
     return dtype is not None and bool(jax.dtypes.issubdtype(dtype, np.inexact))
 
@@ -40,6 +42,7 @@ def holds_floats(value: Any) -> bool:
     return is_float(getattr(value, "dtype", None))
 
 
+@functools.cache
 def widened(dtype: Any) -> Any:
     if not is_float(dtype):
         return dtype

@@ -1,6 +1,7 @@
 """See each primitive that JAX runs on this thread, and each array that leaves it."""
 
 import struct
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -21,6 +22,7 @@ from pytest_gpudet._libraries.jax.places import place_of
 from pytest_gpudet._libraries.nodes import NodeLog, Site
 from pytest_gpudet._libraries.ops import UNFOLLOWED
 from pytest_gpudet._patching.callers import Place, own_stack
+from pytest_gpudet._patching.following import TRACING_SLOWS_ALL
 from pytest_gpudet._patching.functions import patch
 
 _TO_PYTHON = "__float__", "__int__", "__index__", "__bool__", "item", "tolist"
@@ -56,7 +58,9 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
         """Does some of our own work. If that fails, the trace is incomplete."""
         if self._is_busy or self._is_paused():
             return None
-        self._is_busy = True
+        self._is_busy, tracer = True, sys.gettrace() if TRACING_SLOWS_ALL else None
+        if tracer:
+            sys.settrace(None)
         try:
             with core.set_current_trace(core.eval_trace):
                 return work(*args)
@@ -66,6 +70,8 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
             return None
         finally:
             self._is_busy = False
+            if tracer:
+                sys.settrace(tracer)
 
     def process_primitive(self, primitive: Any, args: Any, parameters: Any, /) -> Any:
         __tracebackhide__ = True

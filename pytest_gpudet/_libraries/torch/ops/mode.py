@@ -16,6 +16,7 @@ from pytest_gpudet._libraries.torch.ops.table import Kind, kind_of
 from pytest_gpudet._libraries.torch.support import COMPILED_OPS, Support
 from pytest_gpudet._patching.attributes import replace
 from pytest_gpudet._patching.callers import call_for_user
+from pytest_gpudet._patching.following import TRACING_SLOWS_ALL
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.importlib_bootstrap import hook_imports
 
@@ -37,8 +38,7 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self._run, self._opens_wrappers = pipeline.run, pipeline.opens_wrappers
         self._opens_all = pipeline.opens_all
-        # Our own work is twice as fast with no trace function. From 3.12 on, switching costs more.
-        self._untraced = beside_line_tracer and sys.version_info < (3, 12)
+        self._untraced = beside_line_tracer and TRACING_SLOWS_ALL
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

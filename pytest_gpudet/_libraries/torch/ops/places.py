@@ -6,7 +6,8 @@ import os
 import sys
 import weakref
 from array import array
-from itertools import takewhile
+from collections import defaultdict
+from itertools import count, takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ _PLUMBING = tuple(
     _TORCH + name.replace("/", os.sep)
     for name in ("nn/modules/module.py", "_ops.py", "_compile.py", "_dynamo/", "utils/_contextlib")
 )
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
 _CONTEXT = torch.autograd.function.BackwardCFunction  # a custom function's `ctx`, and its node
 DYNAMO = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
 _COMPILED = "_TorchDynamoContext.__call__.<locals>."  # the wrapper's own name has changed
@@ -44,6 +46,22 @@ class _Route(NamedTuple):
     recomputing: bool  # activation checkpointing is running the forward pass again
 
 
+class _Callers(NamedTuple):
+    """The frames above a call of a module. They stay as they are until that call returns.
+
+    It is kept as the trace function of the call's frame, the one thing that ends with a frame.
+    """
+
+    number: int  # the same for the same lines
+    modules: tuple[Any, ...]  # innermost first
+
+    def __call__(self, *event: object) -> None:
+        pass
+
+
+_NO_CALLERS, _new_number = _Callers(0, ()), count(1).__next__
+
+
 class Places:
     def __init__(self, hidden_by: set[str]) -> None:
         self._hidden_by = hidden_by
@@ -53,6 +71,7 @@ class Places:
         self._applied: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
         self._paths: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
         self._routes: dict[tuple[int, ...], _Route | None] = {}
+        self._callers: dict[tuple[int, ...], int] = defaultdict(_new_number)
         self._codes: dict[int, CodeType] = {}  # kept alive, since routes are known by their ids
 
     def follow_functions(self) -> Undo:
@@ -76,9 +95,9 @@ class Places:
         return end
 
     def _note_function(self, context: Any, frame: FrameType) -> None:
-        route, forwards = self._walk(frame)
+        route, modules = self._walk(frame)
         if route is not None:
-            place = Place(route.place.where, route.own, module=self._path(forwards))
+            place = Place(route.place.where, route.own, module=self._path(modules))
             self._applied[context] = place
 
     def of(self, name: str, frame: FrameType | None, makes_node: bool) -> Place | None:
@@ -87,7 +106,7 @@ class Places:
         made = None if node is None else self._made(node)
         if made and not makes_node and frame and _is_engine(frame.f_code):  # most of a backward
             return Place(made.where, made.stack, name, "backward", made.module)
-        route, forwards = self._walk(frame)
+        route, modules = self._walk(frame)
         if route is None:
             return None
         if made and not route.recomputing:
@@ -96,7 +115,7 @@ class Places:
             place = Place(made.where, stack, name, "backward", made.module)
         else:
             phase = "forward" if node is None or route.recomputing else "backward"
-            place = Place(route.place.where, route.place.stack, name, phase, self._path(forwards))
+            place = Place(route.place.where, route.place.stack, name, phase, self._path(modules))
         if makes_node:
             self._note_node(place)
         return place
@@ -116,18 +135,30 @@ class Places:
         index = bisect.bisect_right(self._numbers, number := node._sequence_nr()) - 1
         return self._forward[index] if index >= 0 and number != _NO_NODE else None
 
-    def _walk(self, start: FrameType | None) -> tuple[_Route | None, list[FrameType]]:
-        """Return a stack's route, which most ops share, and its `forward`s, innermost first."""
+    def _walk(self, start: FrameType | None) -> tuple[_Route | None, list[Any]]:
+        """Return a stack's route, which most ops share, and its modules, innermost first."""
         lines: list[int] = []
-        forwards, frame = [], start
+        modules: list[Any] = []
+        frame, known, calls = start, _NO_CALLERS, []
         while frame is not None and not is_pytests((code := frame.f_code).co_filename):
             lines += id(code), frame.f_lasti
-            if code.co_name == "forward":
-                forwards.append(frame)
+            if code is _MODULE_CALL:
+                if type(kept := frame.f_trace) is _Callers:
+                    known = kept
+                    break
+                calls.append((frame, len(lines), len(modules)))
+            elif code.co_name == "forward" and (module := module_of(frame)) is not None:
+                modules.append(module)
             frame = frame.f_back
-        if (route := self._routes.get(key := tuple(lines))) is None and key not in self._routes:
+        number, modules = known.number, [*modules, *known.modules]
+        for call, first_line, first_module in reversed(calls):
+            number = self._callers[number, *lines[first_line:]]
+            del lines[first_line:]
+            if call.f_trace is None:  # or else a debugger or a coverage tool is using it
+                call.f_trace = _Callers(number, tuple(modules[first_module:]))
+        if (route := self._routes.get(key := (number, *lines))) is None and key not in self._routes:
             route = self._routes[key] = self._follow(start)
-        return route, forwards
+        return route, modules
 
     def _follow(self, start: FrameType | None) -> _Route | None:
         own: list[str] = []
@@ -156,22 +187,14 @@ class Places:
             return None
         return _Route(_place(own, below), _place(own, []).stack, bool(recomputing))
 
-    def _path(self, forwards: list[FrameType]) -> str | None:
-        if len(forwards) > 2:  # reading a frame's variables is slow, and two mostly suffice
-            inner, root = module_of(forwards[0]), module_of(forwards[-1])
-            if inner is not None and root is not None and (path := self._path_in(root, inner)):
-                return path
-        modules = [each for each in map(module_of, forwards) if each is not None]
+    def _path(self, modules: list[Any]) -> str | None:
         for inner in modules:  # one that no model holds, such as a wrapper, goes by its caller
             for root in reversed(modules):
-                if path := self._path_in(root, inner):
-                    return path
+                if (paths := self._paths.get(root)) is None:
+                    paths = self._paths[root] = {id(x): name for name, x in root.named_modules()}
+                if path := paths.get(id(inner)):
+                    return f"{path} ({type(inner).__name__})"
         return type(modules[0]).__name__ if modules else None
-
-    def _path_in(self, root: Any, inner: Any) -> str | None:
-        if (paths := self._paths.get(root)) is None:
-            paths = self._paths[root] = {id(x): name for name, x in root.named_modules()}
-        return (path := paths.get(id(inner))) and f"{path} ({type(inner).__name__})"
 
 
 def module_of(frame: FrameType) -> Any:

@@ -26,9 +26,9 @@ _WIDE, _PARAMETER = torch.float64, torch.nn.Parameter
 
 
 def is_pure(kind: Kind) -> bool:
-    """Whether an op is PyTorch's own, has no side effect, and runs in float64 as it stands."""
+    """Whether an op is PyTorch's own, writes to no argument, and runs in float64 as it stands."""
     named = dict(kind.parameters)
-    has_effects = kind.writes != () or kind.draws or kind.name in BATCH_NORMS
+    has_effects = kind.writes != () or kind.name in BATCH_NORMS
     has_scratch = kind.scratch or kind.scratch_arguments
     is_special = (
         equivalents.equivalent(kind.name, named) or named.keys() & equivalents.FLOAT32_ARGUMENTS

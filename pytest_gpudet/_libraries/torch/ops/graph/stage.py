@@ -118,7 +118,8 @@ class GraphRecorder(Stage):
         if is_in_step and call.place.module is None:
             call.place = call.place._replace(phase="optimizer")
         if (habits := self._habits_of(call)).is_pure and self._shortcut.suits(call):
-            return partial(self._add_pure, call, habits)
+            state = call.generator_state() if kind.draws else None  # attention may or may not draw
+            return partial(self._add_pure, call, habits, state)
         with Unobserved():
             if kind.name == _ITEM:
                 return self._escapes.enter_item(call)
@@ -223,14 +224,15 @@ class GraphRecorder(Stage):
             self._memories.name_running_model(sys._getframe())
             memory.is_weight = True
 
-    def _add_pure(self, call: Call, habits: _Habits, result: Any) -> None:
+    def _add_pure(self, call: Call, habits: _Habits, state: str | None, result: Any) -> None:
         """A pure op leaves its inputs as they were, so they can be read after it has run."""
         self._note_model(call.place)
         role: Role = "copy" if call.kind.name in _COPIES else "op"
         bits = _working_bits(call) if habits.is_product else 0
-        if not self._shortcut.add(call, result, role, bits):
+        has_drawn = state is not None and state != call.generator_state()
+        if has_drawn or not self._shortcut.add(call, result, role, bits):
             with Unobserved():
-                before = self._before(call)
+                before = self._before(call)._replace(generator_state=state)
             self._add(call, before, result)
 
     def _add(self, call: Call, before: _Before, result: Any) -> None:
