@@ -139,7 +139,8 @@ class Places:
         """Return a stack's route, which most ops share, and its modules, innermost first."""
         lines: list[int] = []
         modules: list[Any] = []
-        frame, known, calls = start, _NO_CALLERS, []
+        calls: list[tuple[Any, int, int]] = []  # frames, with the lines and modules below each
+        frame, known = start, _NO_CALLERS
         while frame is not None and not is_pytests((code := frame.f_code).co_filename):
             lines += id(code), frame.f_lasti
             if code is _MODULE_CALL:

@@ -165,3 +165,9 @@ def equivalent(
     name: str, arguments: dict[str, Any]
 ) -> Callable[[dict[str, Any], Real], Any] | None:
     return _product if name in _PRODUCTS and "out_dtype" in arguments else _TABLE.get(name)
+
+
+def is_special(name: str, arguments: dict[str, Any]) -> bool:
+    """Whether an op's exact value takes more than running it on arguments in float64."""
+    keeps_float32 = not FLOAT32_ARGUMENTS.isdisjoint(arguments)
+    return keeps_float32 or name in _VECTORS or equivalent(name, arguments) is not None

@@ -27,13 +27,10 @@ _WIDE, _PARAMETER = torch.float64, torch.nn.Parameter
 
 def is_pure(kind: Kind) -> bool:
     """Whether an op is PyTorch's own, writes to no argument, and runs in float64 as it stands."""
-    named = dict(kind.parameters)
-    has_effects = kind.writes != () or kind.name in BATCH_NORMS
+    has_effects = kind.idle or kind.writes != () or kind.name in BATCH_NORMS
     has_scratch = kind.scratch or kind.scratch_arguments
-    is_special = (
-        equivalents.equivalent(kind.name, named) or named.keys() & equivalents.FLOAT32_ARGUMENTS
-    )
-    return kind.is_aten and not (kind.idle or has_effects or has_scratch or is_special)
+    is_special = equivalents.is_special(kind.name, dict(kind.parameters))
+    return kind.is_aten and not (has_effects or has_scratch or is_special)
 
 
 class Shortcut:
