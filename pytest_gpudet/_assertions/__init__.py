@@ -93,7 +93,10 @@ def assert_equivalent(
 
     for function in (a, b):
         if not callable(function):
-            raise TypeError(f"assert_equivalent takes two functions, got {type(function).__name__}")
+            raise TypeError(
+                f"assert_equivalent takes two functions, got {type(function).__name__}. It must "
+                "see the ops run, so write assert_equivalent(lambda: old(x), lambda: new(x))"
+            )
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be a finite number that is not negative, got {tolerance}")
     parting, first, second = compared(a, b, lambda x: x.fails(exact=exact, tolerance=tolerance))

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import shlex
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -156,7 +157,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if rest in ([], ["-m"]):
         parser.error("name a script, or a module after -m")
     if rest[0] != "-m" and not os.path.isfile(rest[0]):
-        parser.error(f"there is no file {rest[0]!r}. Put gpudet where you would put python")
+        hint = ". Put gpudet where you would put python" if shutil.which(rest[0]) else ""
+        parser.error(f"there is no file {rest[0]!r}{hint}")
     if rest[0].lower().endswith(".ipynb"):
         parser.error(
             f"{rest[0]} is a notebook. Convert it with `jupyter nbconvert --to script "

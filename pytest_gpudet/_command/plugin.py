@@ -40,6 +40,7 @@ _NO_STEPS = (
     "gpudet: --steps had no effect, since no PyTorch or Optax optimizer took a step. If the "
     "program updates its parameters by hand, shorten it with its own options."
 )
+_OPTIONS_FIRST = "gpudet: options after the script's name go to the script. Put gpudet's before it."
 _LONG = 20  # seconds; an audit that will take longer prints an estimate
 _LEAST_LINGER = 10.0  # A run's children may outlive it by at least this many seconds.
 
@@ -203,6 +204,8 @@ class _Audit:
             return
         if report.failed:
             self._lines += ["", *_without_rules(report.longreprtext)]
+            if first and "sys.exit(2)" in (first.traceback or ""):  # as argparse and click do
+                self._lines.append(_OPTIONS_FIRST)
         if packed := getattr(report, "gpudet", None):
             self._lines += self._verdict(Result.unpack(packed))
 

@@ -34,9 +34,9 @@ def verdict(parting: Parting) -> str:
         )
     if parting.verdict == "rounding":
         seen = _figure(parting.resolution or 0, 0)
-        proof = (
-            "In float64 they agree, and" if exact is not None else "There is no exact value, but"
-        )
+        proof = "In float64 they agree, and"
+        if exact is None:
+            proof = "They were not compared in float64, but"
         proof += f" a change of {seen} would have shown"
         return f"The results differ only by rounding{distance}{name}. {proof}."
     is_beyond = allowance is not None and (exact if exact is not None else apart or 0) > allowance
@@ -99,17 +99,23 @@ def details(parting: Parting) -> Iterator[str]:
         yield _shown(parting)
     if parting.why:
         yield f"{parting.why[0].upper()}{parting.why[1:]}."
-    if parting.lines:
-        yield f"The cause is on one of these lines: {_listed(parting.lines)}."
+    yield from candidates(parting)
     if other.stack and other.stack[-1:] != place.stack[-1:]:
         yield f"In the other run, that is {_line(other.where, other.stack[-1])}."
     if parting.distance:
         yield f"The relative L2 error there is {_figure(parting.distance)}."
-    if parting.same_ops or parting.rounded_ops:
+    if parting.same_ops:
         rounded = (
             f", and {parting.rounded_ops:,} differed by rounding" if parting.rounded_ops else ""
         )
         yield f"Up to there, {counted(parting.same_ops, 'op')} gave the same bits{rounded}."
+    elif parting.rounded_ops:
+        yield f"Up to there, {counted(parting.rounded_ops, 'op')} differed only by rounding."
+
+
+def candidates(parting: Parting) -> Iterator[str]:
+    if parting.lines:
+        yield f"The cause is on one of these lines: {_listed(parting.lines)}."
 
 
 def _line(own: str | None, innermost: str | None) -> str:

@@ -42,6 +42,7 @@ class BaselineCheck(NamedTuple):
     mismatches: tuple[str, ...] = ()  # These are listed only if they fail the test.
     changes: tuple[str, ...] = ()  # how the environment has changed since the file was written
     entry: tuple[str, dict[str, Any]] | None = None  # the name and digests, for an update
+    needs_all_values: bool = False  # The stored values are ones that this run did not collect.
 
 
 class TraceCheck(NamedTuple):

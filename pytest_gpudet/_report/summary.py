@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pytest_gpudet._report.groups import Group
-from pytest_gpudet._report.parting import heading
+from pytest_gpudet._report.parting import candidates, heading
 from pytest_gpudet._report.result import Result
 from pytest_gpudet._report.words import footer, reproduce
 from pytest_gpudet._values.phrases import counted, some
@@ -118,7 +118,10 @@ def baseline(results: Sequence[Result], *, updating: bool, written: bool) -> Ite
         f"{count['changed']:,} changed, {count['new']:,} new, {count['empty']:,} without values"
     )
     if count["empty"]:
-        yield "  Without values, nothing is guarded. Return or record the results."
+        yield (
+            "  A test without values is not guarded. Return or record its results, or store the "
+            "baseline with --gpudet-values=all."
+        )
     if not updating:
         new = [each.nodeid for each in results if each.baseline and each.baseline.state == "new"]
         yield from (f"  new: {nodeid}" for nodeid in new[:_NEW_SHOWN])
@@ -151,7 +154,7 @@ def failures(groups: Sequence[Group], *, verbose: bool) -> Iterator[str]:
         if group.remedy:
             yield f"    {group.remedy}"
         elif group.example.parting and (where := heading(group.example.parting)):
-            yield f"    {where}."
+            yield " ".join([f"    {where}.", *candidates(group.example.parting)])
         if group.example.reproduce:
             yield textwrap.indent(reproduce(group.example.reproduce), "    ")
     if len(groups) > len(shown):

@@ -56,6 +56,11 @@ def _failed_run(run: FailedRun, *, brief: bool) -> str:
 
 
 def _baseline(check: BaselineCheck) -> str:
+    if check.needs_all_values:
+        return (
+            f"The test gave no values to compare with {check.file}. That baseline was stored with "
+            "--gpudet-values=all, so pass that flag here too."
+        )
     changed = "changed:" if check.changes else "not changed."
     lines = [
         f"The values differ from the baseline in {check.file}.\n",
@@ -167,8 +172,11 @@ def _fixes(cause: "Cause", diagnosis: "Diagnosis") -> list[str]:
         headings.setdefault(advice, []).append(source_heading(each))
     if len(headings) < 2:
         return list(next(iter(headings), general))
-    titled = (_titled(f"For {' and '.join(y)}:", list(x)) for x, y in headings.items())
-    return [line for each in titled for line in each]
+    shared = [line for line in next(iter(headings)) if all(line in each for each in headings)]
+    lines = []
+    for advice, names in headings.items():
+        lines += _titled(f"For {' and '.join(names)}:", [x for x in advice if x not in shared])
+    return [*lines, *_titled("For all of them:", shared)]
 
 
 def source_heading(source: "Source") -> str:

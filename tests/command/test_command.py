@@ -143,7 +143,10 @@ def test_unwritten_memory_counts_once_something_is_computed_from_it(project, gpu
 
 def test_bad_arguments(project, gpudet):
     gpudet().expect(2, "name a script")
-    gpudet("missing.py").expect(2, "there is no file 'missing.py'")
+    gpudet("missing.py").expect(2, "there is no file 'missing.py'\n")
+    gpudet("env", "python", "train.py").expect(2, "Put gpudet where you would put python")
+    project.write("import argparse\nargparse.ArgumentParser().parse_args()", "strict.py")
+    gpudet("strict.py", "--steps=3").expect(1, "Put gpudet's before it")
     gpudet("--repeat=x", "my code/train.py").expect(2, "--repeat takes a whole number")
     gpudet("--nonsense", "my code/train.py").expect(2, "unrecognized arguments")
     gpudet("--against=none", "my code/train.py").expect(2, "gpudet: error: --against: there is no")

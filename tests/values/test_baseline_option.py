@@ -143,7 +143,8 @@ def test_a_stored_value_that_is_gone_is_a_change(project):
     everything = "--gpudet-values=all"
     project.write("import numpy as np\ndef test_it(): w = np.ones(4)")
     project.run(*UPDATE, everything).expect(0)
-    project.run(*CHECK).expect(1, "w  was float64[4]", "is absent")
+    output = project.run(*CHECK).expect(1, "stored with --gpudet-values=all, so pass").output
+    assert "If the new values are right" not in output
     project.write("import numpy as np\ndef test_it(): w, more = np.ones(4), [1, 2]")
     project.run(*CHECK, everything).expect(0, "1 same")
     project.write("import numpy as np\ndef test_it(): weights = np.ones(4) / 2")

@@ -33,7 +33,9 @@ def check(case: Case, trial: Trial) -> BaselineCheck:
         return BaselineCheck("changed" if lines else "same", entry=to_store)
     assert options.baseline is not None
     file = session.names.path_argument(options.baseline)
-    return BaselineCheck("changed", file, tuple(lines), _changes(session, baseline))
+    needs_all = not trial.values and "all" in baseline.tests.get(name, {}).keys() - entry.keys()
+    changes = _changes(session, baseline)
+    return BaselineCheck("changed", file, tuple(lines), changes, needs_all_values=needs_all)
 
 
 def _no_entry(baseline: Baseline, name: str) -> str:
