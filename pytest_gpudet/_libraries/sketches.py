@@ -19,21 +19,21 @@ from pytest_gpudet._libraries.adapter import Raw
 
 SUMS = 16
 LENGTH, ODD, TOTAL, FIRST_SUM, COLUMNS = 0, 1, 2, 3, 3 + SUMS
-WIDTH = 1021  # a prime, so that no array's own rows line up with ours
-# So many rows at a time stay in the cache, and BLAS keeps to one thread and float32 to its digits.
+WIDTH = 1021  # a prime, so that an array's rows never line up with the rows of a sketch
+# A block of this many rows fits the cache, keeps BLAS on one thread, and sums well in float32.
 _ROWS = 129  # just over 2**17 elements, so that a power of two leaves no small block at its end
-_PERIOD = 1024  # of the rows' weights, in blocks of rows
-_LARGEST_COPY = 2**13  # elements of an array that is copied, to be sketched later in a batch
-_MOST_KNOWN, _MOST_KNOWN_ROWS = 2**10, 2**13  # which bounds `_known` at 32 MB
+_PERIOD = 1024  # blocks, after which the weights of the rows repeat
+_LARGEST_COPY = 2**13  # elements. An array up to this size is copied, and sketched in a batch
+_MOST_KNOWN, _MOST_KNOWN_ROWS = 2**10, 2**13  # these bound `_known` at about 32 MB
 _BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _BITS |= {"complex32": 11, "complex64": 24, "complex128": 53}
-_LARGEST = {"float16": 65000.0, "float64": 1e150, "complex128": 1e150}  # more stands for infinity
+_LARGEST = {"float16": 65000.0, "float64": 1e150, "complex128": 1e150}  # see `largest`
 _PLAIN = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 ODD_PERIOD = 251  # of the weights in the checksum of the elements that are not finite
 SAMPLES = 251  # elements from which the mean error is estimated
-UNKNOWN = np.array([math.nan] + [0.0] * (COLUMNS - 1))  # the sketch of what cannot be read
+UNKNOWN = np.array([math.nan] + [0.0] * (COLUMNS - 1))  # the sketch of an unreadable array
 NO_ROWS = np.zeros(0, np.uint32)
-NO_KEY = 2**32 - 1  # of a row that is all zeros or not finite, and so could be any other such row
+NO_KEY = 2**32 - 1  # the key of a row that is all zeros or not finite, which identifies nothing
 
 
 class Summary(NamedTuple):
@@ -45,9 +45,9 @@ class Summary(NamedTuple):
     sketch: Any
     exact: Any  # the sketch of its exact value
     mean_error: float = 0.0  # in L1, which a few flipped elements hardly move
-    rows: Any = NO_ROWS  # a key for each row of its exact value, whatever batch that is in
+    rows: Any = NO_ROWS  # a key for each row of its exact value, which is the same in any batch
     copies: tuple[bytes, bytes | None, bool] | None = None
-    """The arguments of `summarize` for a small array. It has no sketches until `completed`."""
+    """A small array's real bytes, exact bytes and `is_wide`, kept until `completed` sketches it."""
 
 
 # The summaries of large arrays that no op rounded. Each run of a model reads the same weights.
@@ -57,7 +57,8 @@ _known: dict[tuple[str, tuple[int, ...], int], Summary] = {}
 def summarize(raw: Raw | None, exact: Any = None, *, is_wide: bool = True) -> Summary | None:
     """Summarize an array on the host. `exact` is its exact value, as a flat buffer of float64.
 
-    Without one the real value stands in, and with `is_wide` is sketched in float64 too.
+    If that is None, the real value is taken as exact, and with `is_wide` is also sketched in
+    float64. The summary of a small array has only its digest until it is given to `completed`.
     """
     return raw and summarize_bytes(raw.dtype, raw.shape, raw.data, exact, is_wide)
 
@@ -135,7 +136,7 @@ def mean_error(real: Any, exact: Any) -> Any:
 
 
 def row_keys(projections: Any) -> Any:
-    """Hashes each row's weighted sum, rounded so that the noise of float64 plays no part."""
+    """Hash each row's weighted sum, rounded so that the noise of float64 plays no part."""
     sums = projections.astype(np.float32)
     keys = sums.view(np.uint32) * np.uint32(0x9E3779B1)
     keys[~np.isfinite(sums) | (sums == 0)] = NO_KEY
@@ -144,26 +145,26 @@ def row_keys(projections: Any) -> Any:
 
 @functools.cache
 def element_type(dtype: str) -> str:
-    """Returns the dtype of an array, or that of the numbers in a list."""
+    """Return the dtype of an array, or that of the numbers in a list."""
     return dtype.rpartition(" ")[2]
 
 
 @functools.cache
 def largest(dtype: str) -> float:
-    """Returns the magnitude from which a number stands for infinity, as a mask's minimum does."""
+    """Return the magnitude from which a number stands for infinity, as a mask's minimum does."""
     return _LARGEST.get(element_type(dtype), 1e37)
 
 
 @functools.cache
 def significand_bits(dtype: str) -> int:
-    """Returns the precision of a floating type, and 0 for any other."""
+    """Return the precision of a floating type, and 0 for any other."""
     if small := re.match(r"float[48]_e\dm(\d)", dtype):
         return int(small[1]) + 1
     return _BITS.get(element_type(dtype), 0)
 
 
 def digest_of(raw: Raw) -> int:
-    """Digests the dtype and the elements in their logical order, on any device and in any shape."""
+    """Digest the dtype and the elements in their logical order, on any device and in any shape."""
     return digest_of_bytes(raw.dtype, raw.data)
 
 
@@ -172,7 +173,7 @@ def digest_of_bytes(dtype: str, data: Any) -> int:
 
 
 def digest_from(dtype: str, value_digest: str) -> int:
-    """Returns what `digest_of` gives for an array that was taken as a value."""
+    """Return what `digest_of` gives for an array that was taken as a value."""
     return int(value_digest[-16:], 16) ^ _salt(dtype)
 
 
@@ -182,7 +183,7 @@ def _salt(dtype: str) -> int:
 
 
 def _uniform(count: int, seed: int) -> Any:
-    """Returns numbers in [0, 1). They are part of the stored format, so no library draws them."""
+    """Return numbers in [0, 1). They are part of the stored format, so no library draws them."""
     bits = np.arange(seed << 32, (seed << 32) + count, dtype=np.uint64) + np.uint64(1)
     for mixer in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         bits = (bits ^ bits >> np.uint64(29)) * np.uint64(mixer)
@@ -190,7 +191,7 @@ def _uniform(count: int, seed: int) -> Any:
 
 
 def _weights(count: int, seed: int) -> Any:
-    """Their sizes vary around 1, so that two changes of one size do not cancel."""
+    """Return weights whose sizes vary around 1, so that two equal changes do not cancel."""
     uniform = _uniform(count, seed) - 0.5
     return np.copysign(0.75, uniform) + uniform
 
@@ -202,7 +203,7 @@ def column_weights() -> Any:
 
 @functools.cache
 def block_weights(dtype: Any) -> Any:
-    """Returns a row of weights for each block of rows."""
+    """Return a row of weights for each block of rows."""
     weights = _weights(_PERIOD * _ROWS, 2).reshape(_PERIOD, _ROWS)
     weights[0, 0] = 1
     return weights.astype(dtype)
@@ -220,7 +221,7 @@ def _ones(dtype: Any) -> Any:
 
 @functools.cache
 def _for_short() -> Any:
-    """Returns the weights of each column of a sketch, for an array of up to `WIDTH` elements."""
+    """Return the weights of each column of a sketch, for an array of up to `WIDTH` elements."""
     return np.vstack([np.zeros((2, WIDTH)), np.ones(WIDTH), column_weights()])
 
 
@@ -232,13 +233,13 @@ def _storage_type(dtype: str) -> Any:
 
 
 def elements_of(raw: Raw) -> Any:
-    """Returns a flat NumPy view, with bfloat16 as its bits. None if they are not numbers."""
+    """Return a flat NumPy view, with bfloat16 as its bits. None if they are not numbers."""
     kind = _storage_type(raw.dtype)
     return None if kind is None else np.frombuffer(raw.data, kind)
 
 
 def sketch(raw: Raw) -> Any:
-    """Returns `COLUMNS` numbers. The norm is NaN if the elements are not numbers."""
+    """Return `COLUMNS` numbers. The norm is NaN if the elements are not numbers."""
     if (elements := elements_of(raw)) is None:
         return UNKNOWN
     with np.errstate(all="ignore"):
@@ -272,7 +273,7 @@ def _sketch_long(elements: Any, dtype: str, largest: float) -> Any:
     for start in range(0, len(elements), block):
         numbers = floats(elements[start : start + block], dtype)
         part = _squares(numbers)
-        if not 1e-30 < part < largest * largest and numbers.any():  # or float32 cannot hold them
+        if not 1e-30 < part < largest * largest and numbers.any():  # float32 fails on these
             numbers = numbers.astype(np.float64)
             is_odd = ~(np.abs(numbers) < largest)
             kinds = np.nan_to_num(np.sign(numbers[is_odd]), nan=3.0) + 2
@@ -285,14 +286,14 @@ def _sketch_long(elements: Any, dtype: str, largest: float) -> Any:
 
 
 def from_folded(squares: float, odd: float, total: float, folded: Any) -> Any:
-    """Finishes a sketch from the weighted sum of an array's rows of `WIDTH` elements."""
+    """Finish a sketch from the weighted sum of an array's rows of `WIDTH` elements."""
     found = _for_short().dot(folded)
     found[:FIRST_SUM] = math.sqrt(squares), odd % 2**24, total
     return found
 
 
 def _fold(numbers: Any, block: int, folded: Any) -> float:
-    """Adds the weighted rows of a block to `folded`, and returns the plain sum of its numbers.
+    """Add the weighted rows of a block to `folded`, and return the plain sum of its numbers.
 
     Each product has a vector on one side, since BLAS first copies the operands of any other.
     """
@@ -311,7 +312,7 @@ def _fold(numbers: Any, block: int, folded: Any) -> float:
 
 
 def _squares(numbers: Any) -> float:
-    """Sums float64 a row at a time, since BLAS would start its threads for a long vector."""
+    """Sum float64 a row at a time, since BLAS would start its threads for a long vector."""
     if numbers.dtype.char == "f" or len(numbers) <= 8 * WIDTH:
         return float(numbers.dot(numbers))
     count = len(numbers) // WIDTH
@@ -320,7 +321,7 @@ def _squares(numbers: Any) -> float:
 
 
 def gaps(one: Any, other: Any) -> Any:
-    """Estimates the norm of the difference, for sketches along the last axis. NaN if unknown."""
+    """Estimate the norm of the difference, for sketches along the last axis. NaN if unknown."""
     with np.errstate(all="ignore"):
         sums = one[..., FIRST_SUM:] - other[..., FIRST_SUM:]
         found = np.sqrt(np.einsum("...i,...i", sums, sums) / SUMS)
@@ -329,7 +330,7 @@ def gaps(one: Any, other: Any) -> Any:
 
 
 def gap(one: list[float], other: list[float]) -> float:
-    """Returns what `gaps` does for one pair, far sooner."""
+    """Return what `gaps` does for one pair, without NumPy's overhead."""
     if one[ODD] != other[ODD]:
         return math.inf
     found = math.dist(one[FIRST_SUM:], other[FIRST_SUM:]) / math.sqrt(SUMS)

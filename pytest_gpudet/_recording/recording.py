@@ -22,7 +22,7 @@ from pytest_gpudet._recording.arrays import ArrayRecorder
 from pytest_gpudet._recording.graph import NO_DIGEST, Chunk, Detail, Graph, Output, joined
 from pytest_gpudet._recording.outputs import Outputs
 
-STORED_ROWS, _ROWS_AT_HAND = 64, 2**31  # keys that are kept of one array's rows
+STORED_ROWS, _ROWS_AT_HAND = 64, 2**31  # the most row keys of an array: on disk, and in memory
 _CHUNK = 2048  # nodes
 _BATCH = 256  # nodes whose small arrays are sketched together
 _RECENT = 2**15  # digests are remembered for at least this many nodes
@@ -42,7 +42,7 @@ if hasattr(os, "register_at_fork"):  # asking for the process id at each op woul
 
 
 class Recording:
-    """Is a `NodeLog`. It gives each chunk to `sink`, or else keeps them for `graph`."""
+    """A `NodeLog` that gives each chunk to `sink`, or else keeps the chunks for `graph`."""
 
     def __init__(self, plan: Plan, sink: Callable[[Chunk], object] | None = None) -> None:
         self.plan, self.count = plan, 0
@@ -56,7 +56,7 @@ class Recording:
         self._sites: dict[Site, int] = {}
         self._recent: dict[int, int] = {}  # nodes by digest
         self._older: dict[int, int] = {}
-        self._rounded: set[int] = set()  # the digests whose node has another exact value
+        self._rounded: set[int] = set()  # the digests of nodes whose exact and real values differ
         self._numbers: dict[float, int] = {}
         self._last_site = Site(Place(None))
         self.is_inherited = False  # by a forked child, such as a loader's worker
@@ -79,7 +79,7 @@ class Recording:
 
     @contextmanager
     def watching(self, is_paused: Callable[[], bool]) -> Iterator[None]:
-        """Records the ops and the lines that this thread runs within the block."""
+        """Record the ops and the lines that this thread runs within the block."""
 
         def is_idle() -> bool:
             return is_paused() or not self.is_ours()
@@ -87,7 +87,7 @@ class Recording:
         def watch(library: Library) -> Undo | None:
             try:
                 return library.watch_ops(task)
-            except Exception:  # as in a version that we do not know, whose arrays go unseen
+            except Exception:  # an unsupported version of the library, whose ops we cannot see
                 self.hidden_by.add(UNFOLLOWED)
                 raise
 
@@ -105,7 +105,7 @@ class Recording:
         return not self.is_inherited and threading.get_ident() == self._thread
 
     def find(self, digest: int) -> int | None:
-        """Returns the latest node with a digest, if that was made recently."""
+        """Return the latest node with a digest, if that was made recently."""
         return self._recent.get(digest, self._older.get(digest))
 
     def add_input(self, site: Site, summary: Summary | None, edges: Sequence[Edge] = ()) -> int:
@@ -204,7 +204,7 @@ class Recording:
         back = np.repeat(np.arange(self.count - len(site), self.count), counts) - inputs
         real, exact = (np.array(self._sketches[n::2]).reshape(-1, len(UNKNOWN)) for n in (0, 1))
         measures = _measures(real, exact, self._mean_errors, self._noises)
-        # A sketch is no better than its elements, and the digits that it lacks take no room.
+        # Zero the bits that are beyond the elements' own precision, so that they compress away.
         is_wide = np.array([not x.dtype.endswith(("t16", "t32")) for x in self._details], bool)
         real.view(np.uint64)[~is_wide[detail]] &= np.uint64(2**64 - 2**24)
         chunk = Chunk(
@@ -230,11 +230,11 @@ class Recording:
         self._sink(chunk)
 
     def files(self) -> set[str]:
-        """Returns the source files that the run's ops came through."""
+        """Return the source files that the run's ops came through."""
         return {line.rpartition(":")[0] for site in self._sites for line in site.place.stack}
 
     def graph(self, outputs: Sequence[Output] = ()) -> Graph:
-        """Returns all that was recorded, if no sink has taken it."""
+        """Return all that was recorded, if no sink has taken it."""
         self.flush()
         graph, hidden_by = joined(self._chunks), frozenset(self.hidden_by)
         return replace(graph, outputs=outputs, hidden_by=hidden_by, most_rows=self._most_rows)
@@ -243,6 +243,6 @@ class Recording:
 def _measures(real: Any, exact: Any, mean_errors: list[float], noises: list[float]) -> Any:
     with np.errstate(all="ignore"):
         errors = np.nan_to_num(gaps(real, exact) / np.maximum(real, exact)[:, LENGTH], posinf=2.0)
-        # The real sketch is summed in float32, which must not pass for an error of the array.
+        # The real sketch is summed in float32, whose rounding is no error of the array.
         errors[(np.array(mean_errors) == 0) & (errors < 2.0**-20)] = 0
         return np.array([np.minimum(errors, 2), mean_errors, noises], np.float32).T

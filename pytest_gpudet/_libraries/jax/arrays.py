@@ -50,7 +50,7 @@ def widened(dtype: Any) -> Any:
 
 
 def on_host(value: Any) -> Any:
-    """Returns a NumPy array, or None for what has no elements, such as a token or a reference."""
+    """Return a NumPy array, or None for what has no elements, such as a token or a reference."""
     if is_array(value) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     elif not (
@@ -62,7 +62,7 @@ def on_host(value: Any) -> Any:
 
 
 def flat(array: Any) -> Any:
-    """Returns the elements in the form that a sketch takes: a complex one is two numbers."""
+    """Return the elements in the form that a sketch takes: a complex one is two numbers."""
     array = np.ascontiguousarray(array, widened(array.dtype)).reshape(-1)
     return array.view(np.float64) if array.dtype.kind == "c" else array
 

@@ -48,14 +48,14 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
         self._log.lookups.append(self._look_up)
 
     def _is_clean(self, frame: FrameType, real: Any) -> bool:
-        """JAX refuses some calls within a transformation, which we are not."""
+        """Hide this trace from JAX's check for a transformation, in which it refuses some calls."""
         if core.trace_ctx.trace is not self or frame.f_code.co_name in _SHORTCUTS:
             return bool(real())
         with core.set_current_trace(core.eval_trace):
             return bool(real())
 
     def _aside(self, work: Callable[..., Any], *args: Any) -> Any:
-        """Does some of our own work. If that fails, the trace is incomplete."""
+        """Do some of our own work. If that fails, the trace is incomplete."""
         if self._is_busy or self._is_paused():
             return None
         self._is_busy, tracer = True, sys.gettrace() if TRACING_SLOWS_ALL else None
@@ -116,7 +116,7 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
         return self._opaque(run, (args[1:], kwargs), _place(frame, "jax.stages.Compiled"))
 
     def _opaque(self, run: Callable[[], Any], args: Any, place: Place) -> Any:
-        """Runs code that has no jaxpr at hand, and so no exact value."""
+        """Run code that has no jaxpr at hand, and so no exact value."""
         __tracebackhide__ = True
         inputs = self._aside(self._read, filter(is_array, jax.tree.leaves(args)), place)
         result = run()
@@ -132,7 +132,7 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
         return None if value is None else value.node
 
     def take(self, array: Any) -> None:
-        """Notes an array that is taken as a value, so that its bits lead back to its node."""
+        """Note an array that is taken as a value, so that its bits lead back to its node."""
         if value := self._graph.known(array):
             self._aside(self._take, value)
 
@@ -150,7 +150,7 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
         return getattr(value.exact, real.__name__)(*args) if self._log.plan.steers else found
 
     def _leave(self, value: Value, place: Place) -> bool:
-        """Notes that Python has read an array. Returns whether its exact value is another."""
+        """Note that Python has read an array. Return whether its exact value differs."""
         log, real, wide = self._log, on_host(value.real), _exact_elements(value)
         differs = value.exact is not None and not np.array_equal(real, wide, equal_nan=True)
         edges = [] if value.node is None else [(value.node, 0)]

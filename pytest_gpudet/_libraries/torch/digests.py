@@ -22,14 +22,14 @@ _SPARSE_PARTS = {
 
 
 class _Form(NamedTuple):
-    plain: bool = False  # just elements in memory, at some strides
-    readable: bool = False  # and those are on the host, with no conjugation or negation pending
+    plain: bool = False  # an ordinary strided tensor
+    readable: bool = False  # also on the host, with no conjugation or negation pending
 
 
 def _form(tensor: Any) -> _Form:
     if type(tensor) not in PLAIN_TYPES:
         return _Form()
-    keys = torch._C._dispatch_keys(tensor).raw_repr()  # they settle it, and are quick to get
+    keys = torch._C._dispatch_keys(tensor).raw_repr()  # they decide the form, and are quick to get
     if (form := _forms.get(keys)) is None:
         plain = (
             tensor.layout == torch.strided
@@ -51,7 +51,7 @@ def is_on_host(tensor: Any) -> bool:
 
 
 def digest(tensor: Any) -> object:
-    """On a GPU, a function that gives the digest later. "" for a tensor that cannot be read."""
+    """Return a digest, or on a GPU a function that fetches it later. "" if it is unreadable."""
     plain, readable = _form(tensor)
     if plain and not has_memory(tensor):
         return ""
@@ -90,7 +90,7 @@ def _joined(parts: list[object]) -> object:
 
 
 def _dense(tensor: Any) -> Any:
-    """Returns the elements in their logical order, with no gaps."""
+    """Return the elements in their logical order, with no gaps."""
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
@@ -110,7 +110,7 @@ def _layout(element_size: int, shape: Any) -> tuple[int, Any, int]:
 
 
 def _on_device(tensor: Any) -> Any:
-    """A sum of integers, which no order changes, of each word mixed with its position."""
+    """Mix each word with its position, and sum those integers, which is exact in any order."""
     flat = tensor.detach().as_strided((tensor.numel(),), (1,))
     words = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)

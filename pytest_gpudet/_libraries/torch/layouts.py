@@ -24,7 +24,7 @@ def layout_of(tensor: Any) -> Layout:
 
 
 def plain(tensor: Any) -> Any:
-    """Returns the tensor that holds this process's elements, or None if there is no such one."""
+    """Return the tensor that holds this process's elements, or None if there is no such one."""
     if type(tensor) not in PLAIN_TYPES:
         if hasattr(tensor, "_local_tensor"):
             return plain(tensor._local_tensor)
@@ -38,7 +38,7 @@ def plain(tensor: Any) -> Any:
 
 
 def raw_of(tensor: Any) -> Raw | None:
-    """Returns a plain tensor's bytes on the host, after a wait. None if they cannot be had."""
+    """Return a plain tensor's bytes on the host, waiting for its device. None if unreadable."""
     if tensor.numel() > _MOST_ELEMENTS or not has_memory(tensor):
         return None
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
@@ -62,7 +62,7 @@ def storage_digest(tensor: Any, dtype: Any) -> int | None:
 
 @functools.lru_cache(maxsize=1024)
 def byte_array(count: int) -> Any:
-    """Return a ctypes type for so many bytes. Its `owner` keeps their memory alive."""
+    """Return a ctypes type for `count` bytes. Its `owner` keeps their memory alive."""
     return type("Bytes", (ctypes.c_char * count,), {"__slots__": ("owner",)})
 
 
@@ -73,7 +73,7 @@ def dtype_name(dtype: object) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def view_digest(base: Layout, view: Layout) -> int:
-    """Digests which of the base's elements a view takes, and in which order.
+    """Digest which of the base's elements a view takes, and in which order.
 
     It is 0 for all of them in order. As far as can be, it is the same in any layout of the base.
     """
@@ -90,7 +90,7 @@ def view_digest(base: Layout, view: Layout) -> int:
 
 
 def _index(base: Layout, address: int) -> int:
-    """Returns the logical position, in the base, of the element at an offset in the storage."""
+    """Return the logical position, in the base, of the element at an offset in the storage."""
     offset, shape, strides = base
     rest, index = address - offset, 0
     for axis in sorted(range(len(shape)), key=strides.__getitem__, reverse=True):
@@ -101,7 +101,7 @@ def _index(base: Layout, address: int) -> int:
 
 
 def _merged(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Joins the axes that a reshape could join, so that no reshape changes the result."""
+    """Join the axes that a reshape could join, so that no reshape changes the result."""
     found: list[tuple[int, int]] = []
     for size, stride in axes:
         if found and found[-1][1] == size * stride:

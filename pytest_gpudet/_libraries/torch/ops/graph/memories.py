@@ -1,4 +1,4 @@
-"""Know which node each tensor holds, and its exact value, through views and partial writes."""
+"""Track which node each tensor holds, and its exact value, through views and partial writes."""
 
 import weakref
 from collections.abc import Sequence
@@ -41,12 +41,12 @@ from pytest_gpudet._patching.callers import Place, walk_stack
 _UNWRITTEN, _UNREAD = -1, -2  # in place of a node
 # A whole storage is hashed only if it is small, or if an op uses at least this share of it.
 SMALL, SEALED_SHARE = 2**16, 8
-_LARGEST_TABLE = 2**26  # bytes of data. Of a larger table, only the part that is used is read
+_LARGEST_TABLE = 2**26  # bytes. Of a larger input, only the part that an op uses is read
 _NOWHERE = Place(None)
 
 
 class Arrival(NamedTuple):
-    """What a collective may yet be writing to a storage."""
+    """A write to a storage by a collective that may not have finished."""
 
     place: Place
     keys: tuple[int, ...]  # of the nodes that the ranks have sent for it
@@ -58,11 +58,11 @@ class Memory:
     """What is known of one storage."""
 
     node = _UNREAD
-    layout: Layout = (0, (), ())  # in which the node's elements lie in it
+    layout: Layout = (0, (), ())  # of the node's elements within the storage
     dtype: Any = None  # of those elements
-    seal: int | None = None  # a digest of all of it, which shows a write that no op made
+    seal: int | None = None  # a digest of the whole storage, to detect a write that no op made
     shadow: Shadow | None = None
-    is_summarized = True  # not after a write to a part, until the whole is read
+    is_summarized = True  # False after a partial write, until the whole storage is read
     place = _NOWHERE  # of its allocation, or of the last write to a part
     made_after = -1  # the last node before its allocation
     name = ""  # as its module or its optimizer knows it
@@ -83,7 +83,7 @@ class Memories:
         self._others = WeakIdKeyDictionary()  # the nodes of tensors that have no plain memory
         self._named: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_exact = log.plan.is_exact  # until memory runs out
-        self._measure = log.plan.measure  # with it there are no seals, which would wait for a GPU
+        self._measure = log.plan.measure  # diagnosis, which takes no seals, as they wait for a GPU
 
     def of(self, tensor: Any) -> Memory:
         storage, known = tensor.untyped_storage(), self.known
@@ -95,7 +95,7 @@ class Memories:
         self.known.clear()
 
     def drop_shadows(self, *, floats: bool) -> None:
-        """Forgets all exact choices. With `floats`, gives up exact values for good."""
+        """Drop the exact values of integers and booleans. With `floats`, stop keeping any."""
         self.is_exact &= not floats
         for memory in list(self.known.values()):
             if memory.shadow and (floats or not is_float(memory.shadow.dtype)):
@@ -108,7 +108,7 @@ class Memories:
         return shadow if shadow is not None and shadow.serves(tensor) else None
 
     def exact(self, tensor: Any) -> Any:
-        """Returns a tensor's exact value, or None where that is its real one."""
+        """Return a tensor's exact value, or None where that is its real one."""
         shadow = self.shadow_of(tensor)
         return shadow and shadow.view(tensor)
 
@@ -119,7 +119,7 @@ class Memories:
         return shadow
 
     def set_exact(self, tensor: Any, exact: Any) -> None:
-        """Gives a tensor an exact value that nothing else holds. None stands for its real one."""
+        """Give a tensor an exact value that nothing else holds. None stands for its real one."""
         memory = self.of(tensor)
         if exact is None and (memory.shadow is None or spans_storage(tensor)):
             memory.shadow = None
@@ -148,7 +148,7 @@ class Memories:
         return self.summary(tensor, on_host=on_host)
 
     def read(self, given: Any, place: Place) -> tuple[Edge, Memory | None]:
-        """Returns the edge to what a tensor holds."""
+        """Return the edge to what a tensor holds."""
         if (tensor := plain(given)) is None:
             if given not in self._others:
                 summary = self._measure and self._measure(given)
@@ -169,7 +169,7 @@ class Memories:
                 self._hold_whole(memory, tensor, Site(memory.place, "view"), [(memory.node, 0)])
             memory.seal = memory.seal if seal is None else seal
         view = 0 if layout == memory.layout else view_digest(memory.layout, layout)
-        if memory.shadow and not memory.shadow.serves(tensor):  # as when its bits are read
+        if memory.shadow and not memory.shadow.serves(tensor):  # it is viewed as another dtype
             site, edges = Site(place, "view"), [(memory.node, view)]
             return (self._log.add(site, self.summary(tensor), edges, noise=INEXACT), 0), memory
         return (memory.node, view), memory
@@ -207,7 +207,7 @@ class Memories:
         return own, Shadow(tensor, other, is_borrowed=True)
 
     def expect(self, tensor: Any, arrival: Arrival) -> None:
-        """Notes that a collective will write a tensor, which gets its node when it is next read."""
+        """Note that a collective will write a tensor, which gets its node when it is next read."""
         memory = self.of(tensor)
         if not spans_storage(tensor):
             earlier = memory.arrival or Arrival(arrival.place, (), (memory.node,), True)
@@ -265,7 +265,7 @@ class Memories:
         return bool(tensor.untyped_storage().nbytes() <= max(SMALL, SEALED_SHARE * tensor.nbytes))
 
     def prepare_write(self, given: Any, place: Place) -> None:
-        """Reads what a write to a part of some memory will leave of it."""
+        """Before a partial write, record what the storage holds, since the rest of it remains."""
         if (tensor := plain(given)) is None:
             return
         memory = self.of(tensor)
@@ -276,7 +276,7 @@ class Memories:
             memory.as_input = None
 
     def note_lifted(self, given: Any, place: Place) -> None:
-        """Notes where a tensor was made from Python's or NumPy's numbers, which no op shows."""
+        """Note where a tensor was made from Python's or NumPy's numbers, which no op shows."""
         if (tensor := plain(given)) is not None:
             self.of(tensor).place = place._replace(op="torch.tensor")
 
@@ -291,7 +291,7 @@ class Memories:
                 memory.seal = _seal(tensor, tensor.dtype) if is_small else None
 
     def copies_bytes(self, target: Any, source: Any) -> bool:
-        """Follows a copy of a whole storage as bytes, which is how `deepcopy` copies a tensor."""
+        """Follow a copy of a whole storage as bytes, which is how `deepcopy` copies a tensor."""
         are_bytes = (
             plain(x) is x and x.dtype == torch.uint8 and x.dim() == 1 for x in (target, source)
         )
@@ -317,7 +317,7 @@ class Memories:
     def note_written(
         self, given: Any, node: int, summary: Summary | None, place: Place, *, is_new: bool
     ) -> None:
-        """Notes that a tensor now holds a node. `is_new`: the op has just allocated it."""
+        """Note that a tensor now holds a node. `is_new`: the op has just allocated it."""
         if (tensor := plain(given)) is None:
             self._others[given] = node
             return
@@ -340,7 +340,7 @@ class Memories:
             memory.named = weakref.ref(tensor)
 
     def name_running_model(self, frame: FrameType | None) -> None:
-        """Names the weights and buffers of the outermost module whose `forward` is running."""
+        """Name the weights and buffers of the outermost module whose `forward` is running."""
         root = module_of(outermost) if (outermost := outermost_forward(frame)) else None
         if root is not None and root not in self._named:
             self._named.add(root)
@@ -368,7 +368,7 @@ def _fits(layout: Layout, tensor: Any) -> bool:
 
 
 def _base(tensor: Any, memory: Memory) -> Any:
-    """Returns the tensor of which this is a view."""
+    """Return the tensor of which this is a view."""
     candidates: Any = tensor._base, None if memory.named is None else memory.named()
     for base in candidates:
         is_alike = base is not None and base.dtype == tensor.dtype and plain(base) is base

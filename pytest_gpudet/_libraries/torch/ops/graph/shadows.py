@@ -33,7 +33,7 @@ def widened(dtype: Any, to: Any = torch.float64) -> Any:
 
 
 def whole_storage(tensor: Any, dtype: Any) -> Any:
-    """Returns all of a tensor's storage as one flat tensor."""
+    """Return all of a tensor's storage as one flat tensor."""
     storage = tensor.untyped_storage()
     count = storage.nbytes() // dtype.itemsize
     return torch.empty(0, dtype=dtype, device=tensor.device).set_(storage, 0, (count,), (1,))
@@ -44,7 +44,7 @@ def spans_storage(tensor: Any) -> bool:
 
 
 def viewed_like(contents: Any, tensor: Any) -> Any:
-    """Views another storage, whose elements may be wider, as a tensor views its own."""
+    """View another storage, whose elements may be wider, as a tensor views its own."""
     if tensor.is_complex() != contents.is_complex():
         dtype = contents.dtype
         contents = whole_storage(
@@ -63,10 +63,10 @@ class Shadow:
     def __init__(
         self, tensor: Any, contents: Any, *, is_borrowed: bool = False, layout: Layout | None = None
     ) -> None:
-        """Borrowed contents are a finer copy that the other run read, and must not be written."""
+        """Borrowed contents are the other run's more precise input, and must not be written."""
         self.contents, self.is_borrowed = contents, is_borrowed
         self.dtype, self.size = tensor.dtype.to_real(), tensor.untyped_storage().nbytes()
-        self.layout = layout  # if given, a tensor with it has the contents as they stand
+        self.layout = layout  # that of `contents`, if known. A tensor that has it needs no view
         self.is_cured = False  # see `Plan.widened`
 
     @classmethod
@@ -82,7 +82,7 @@ class Shadow:
         return found
 
     def serves(self, tensor: Any) -> bool:
-        """It does not if the memory is read as another dtype, or has been resized."""
+        """Whether it still applies: not if the memory is read as another dtype, or was resized."""
         is_alike = tensor.dtype is self.dtype or tensor.dtype.to_real() is self.dtype
         return is_alike and tensor.untyped_storage().nbytes() == self.size
 

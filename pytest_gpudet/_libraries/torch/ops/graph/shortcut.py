@@ -1,9 +1,8 @@
 """Record the commonest kind of call in few steps, since a run may make millions of them.
 
-In such a call one of PyTorch's own ops, with no side effect, reads tensors on the host that are as
-we last saw them, and returns new floats. It gets the same nodes that `GraphRecorder` gives any call
-in the general way. That way is taken whenever a check here fails, so none of these checks changes
-anything.
+In such a call, one of PyTorch's own ops reads tensors on the host that have not changed since we
+last saw them, and returns new floats. It gets the same nodes that `GraphRecorder` would give it.
+If any check here fails, nothing has been recorded, and `GraphRecorder` takes the call.
 """
 
 from typing import Any
@@ -61,14 +60,14 @@ class Shortcut:
                 return False
         if (found := self._read(call)) is None:
             return False
-        edges, names, on, arguments, memories = found
+        edges, names, on, arguments, shadows = found
         is_exact, noise, values = self._memories.is_exact, INEXACT, (None,) * len(outputs)
         if is_exact:
-            noise, values = 0.0, self._in_float64(call, memories)
+            noise, values = 0.0, self._in_float64(call, shadows)
             if len(values) != len(outputs):
                 return False
         prepared = []
-        for tensor, exact in zip(outputs, values, strict=False):
+        for tensor, exact in zip(outputs, values, strict=True):
             layout, dtype, wide = layout_of(tensor), tensor.dtype, None
             if exact is not None:
                 if exact.dtype is not _WIDE or layout_of(exact) != layout:
@@ -90,11 +89,14 @@ class Shortcut:
         return True
 
     def _read(self, call: Call) -> Any:
-        """Return the edges, their names, the parameter, the other arguments, and the memories."""
+        """Return the edges, their names, the parameter, the other arguments, and the shadows.
+
+        Each shadow comes with its tensor's layout. Return None if any input needs the general way.
+        """
         edges: list[Edge] = []
         names: list[str] = []
         arguments: list[Argument] = []
-        on, known, place, memories = "", self._memories.known, call.place, {}
+        on, known, place, shadows = "", self._memories.known, call.place, {}
         for name, value in call.named_arguments().items():
             kind = type(value)
             if kind in PLAIN_TYPES:
@@ -119,21 +121,20 @@ class Shortcut:
                 edges.append((memory.node, view))
                 names.append(memory.name or name)
                 on = on or memory.owner
-                memories[id(tensor)] = memory.shadow, layout
+                shadows[id(tensor)] = memory.shadow, layout
         if len(edges) != len(call.tensors):  # as in a list that begins with None
             return None
-        return edges, tuple(names), on, tuple(arguments), memories
+        return edges, tuple(names), on, tuple(arguments), shadows
 
     def _in_float64(self, call: Call, shadows: dict[int, Any]) -> tuple[Any, ...]:
         """Run the op on exact values. Return no outputs if it fails."""
         if self._lack_float64 and (call.kind.name, call.tensors[0].dtype) in self._lack_float64:
             return ()
         try:
-            kwargs = call.kwargs and dict(
-                zip(call.kwargs, _lifted(call.kwargs.values(), shadows), strict=True)
-            )
+            if kwargs := call.kwargs:
+                kwargs = dict(zip(kwargs, _lifted(kwargs.values(), shadows), strict=True))
             result = call.function(*_lifted(call.args, shadows), **kwargs)
-        except Exception:
+        except Exception:  # the general way finds out why
             self._lack_float64.add((call.kind.name, call.tensors[0].dtype))
             return ()
         return result if type(result) is tuple else (result,)

@@ -37,10 +37,11 @@ from pytest_gpudet._patching.callers import Place
 
 _ITEM, _LIFT = "aten._local_scalar_dense", "aten.lift_fresh"
 _FOR_EACH = re.compile(r"aten\._(foreach_|fused_(adam|sgd|adagrad)|amp_foreach)")
-_ONLY_SHAPE = re.compile(r"aten\.(\w+_like|new_\w+|(_foreach_)?copy_)$")  # of its first argument
+# These ops read only the shape of their first argument.
+_ONLY_SHAPE = re.compile(r"aten\.(\w+_like|new_\w+|(_foreach_)?copy_)$")
 _PRODUCT = re.compile(r"aten\.(\w*mm|\w*convolution\w*|_cudnn_rnn\w*)$")
 _COPIES = frozenset({"aten._to_copy", "aten.clone", "aten.copy_", "aten._foreach_copy_"})
-_COPIES |= {"aten.split_with_sizes_copy"}  # by which FSDP takes its parameters out of a buffer
+_COPIES |= {"aten.split_with_sizes_copy"}  # FSDP copies its parameters out of a buffer with it
 _PRECISIONS = {"tf32": 11, "bf16": 8}
 
 
@@ -70,7 +71,7 @@ class _Before(NamedTuple):
     parts: list[_Part]
     compute: Callable[[Ran], Outcome]
     generator_state: str | None
-    digests: dict[int, int | None]  # of the tensors of a kernel that may write any, by their ids
+    digests: dict[int, int | None]  # by id, of each tensor that a custom kernel may write
 
 
 class GraphRecorder(Stage):
@@ -84,7 +85,7 @@ class GraphRecorder(Stage):
         self._steps = Steps(log, self._memories, self._escapes)
         self._collectives = Collectives(log, self._memories)
         self._habits: dict[tuple[str, int], _Habits] = {}
-        self._modules: set[str | None] = {None}  # whose weights have been named
+        self._modules: set[str | None] = {None}  # the modules whose weights have been named
         self._measure = log.plan.measure
 
     def start(self, stack: ExitStack) -> None:
@@ -139,9 +140,9 @@ class GraphRecorder(Stage):
         return _Before(parts, self._exact.prepare(call, written), state, digests)
 
     def _read(self, call: Call, written: list[Any]) -> tuple[list[_Part], str | None]:
-        """Returns what an op is given, and the state of any generator that it may draw from."""
+        """Return what an op is given, and the state of any generator that it may draw from."""
         kind = call.kind
-        parts = self._parts(call, written if kind.collides else [])  # it may only scatter into them
+        parts = self._parts(call, written if kind.collides else [])  # it may write only a part
         for each in () if kind.idle else written:
             self._memories.prepare_write(each, call.place)
         return parts, call.generator_state() if kind.draws or not kind.is_aten else None
@@ -156,10 +157,10 @@ class GraphRecorder(Stage):
             self._escapes.watch_model(sys._getframe())
 
     def _parts(self, call: Call, buffers: list[Any]) -> list[_Part]:
-        """Reads what an op is given. Of `buffers`, those that are unwritten are no inputs."""
+        """Read an op's inputs, leaving out any of `buffers` that nothing has written yet."""
         habits = self._habits_of(call)
         if self._measure is not None and habits.reads_all and not buffers:
-            # Diagnosis pairs an op with itself, so it is spared the names of the arguments.
+            # Diagnosis pairs an op with itself, so it needs no names for the arguments.
             edges = [self._memories.read(each, call.place)[0] for each in call.tensors]
             return [_Part(edges, (), "", (("numbers", repr(call.numbers)),))]
         given = [x for x in call.named_arguments().items() if x[0] not in habits.unread]
@@ -217,7 +218,7 @@ class GraphRecorder(Stage):
         return _Part(edges, tuple(names), on, tuple(arguments), takes_number)
 
     def _name_if_new(self, tensor: Any) -> None:
-        """Names the weights of a model that has the same paths as an earlier one."""
+        """Name the weights of a model that has the same paths as an earlier one."""
         base = tensor if tensor._base is None else tensor._base
         is_weight = type(base) is torch.nn.Parameter and base.layout == torch.strided
         if is_weight and not (memory := self._memories.of(base)).is_weight:
@@ -236,7 +237,7 @@ class GraphRecorder(Stage):
             self._add(call, before, result)
 
     def _add(self, call: Call, before: _Before, result: Any) -> None:
-        """Adds a node for each tensor that an op has written or returned."""
+        """Add a node for each tensor that an op has written or returned."""
         kind, state = call.kind, before.generator_state
         with Unobserved():
             outputs = tensors(result) if kind.idle else call.outputs(result)
@@ -270,7 +271,7 @@ class GraphRecorder(Stage):
         state: str | None,
         result: Any,
     ) -> None:
-        """Does what `_add` does, for diagnosis, with no exact value and no wait for a GPU."""
+        """Do what `_add` does, for diagnosis, with no exact value and no wait for a GPU."""
         outputs, is_finished = call.outputs(result), not call.may_be_unfinished
         drawn_from = state if state is not None and state != call.generator_state() else None
         parts = self._by_output(call, parts, len(outputs))
@@ -283,10 +284,10 @@ class GraphRecorder(Stage):
         self._keep_scratch(call, result, outputs)
 
     def _by_output(self, call: Call, parts: list[_Part], count: int) -> list[_Part]:
-        """Returns parts of which each output takes the next in turn."""
+        """Return the inputs for `count` outputs, which cycle through the list."""
         if len(parts) == 1 or (parts and count % len(parts) == 0):
             return parts
-        if count == len(parts) + 1:  # as the flag that unscaling gradients sets
+        if count == len(parts) + 1:  # one more output, such as the overflow flag of unscaling
             return [*parts, _Part([], (), "", ())]
         edges = [edge for part in parts for edge in part.edges]
         return [_Part(edges, ("self",) * len(edges), "", ())]
@@ -313,7 +314,7 @@ class GraphRecorder(Stage):
         self._memories.note_written(given, node, summary, call.place, is_new=_is_new(call, given))
 
     def _keep_scratch(self, call: Call, result: Any, outputs: list[Any]) -> None:
-        """Scratch memory may hold garbage, so it gets a node with no value."""
+        """Give scratch memory a node with no value, since it may hold garbage."""
         for each in tensors(result) if call.kind.scratch else ():
             if not any(each is output for output in outputs):
                 self._memories.note_scratch(each, self._log.add(Site(call.place, "write"), None))
@@ -322,7 +323,7 @@ class GraphRecorder(Stage):
 def _nodes(
     call: Call, outputs: list[Any], parts: list[_Part], drawn_from: str | None, bits: int = 0
 ) -> Iterator[tuple[Any, Site, _Part]]:
-    """Yields each output with its site and its inputs. `drawn_from` is a generator's state."""
+    """Yield each output with its site and its inputs. `drawn_from` is a generator's state."""
     role, generator = _role(call, outputs), "" if drawn_from is None else _generator(call)
     for number, given in enumerate(outputs):
         output, position = divmod(number, len(parts))
@@ -345,7 +346,7 @@ def _role(call: Call, outputs: list[Any]) -> Role:
 
 
 def _is_higher_order(kind: Kind) -> bool:
-    """Such an op, as `flex_attention`, runs out of our sight."""
+    """Whether an op takes functions, as `flex_attention` does. We cannot see the ops within it."""
     return kind.idle and kind.writes is None
 
 
@@ -374,7 +375,7 @@ def _item(value: Any, position: int, count: int) -> Any:
 
 
 def _working_bits(call: Call) -> int:
-    """Returns the precision of a product of float32 tensors, if a setting has lowered it."""
+    """Return the precision of a product of float32 tensors, if a setting has lowered it."""
     if not call.tensors or call.tensors[0].dtype != torch.float32:
         return 0
     backends, is_matmul = torch.backends, call.kind.name.endswith("mm")

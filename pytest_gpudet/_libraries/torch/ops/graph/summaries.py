@@ -13,7 +13,7 @@ from pytest_gpudet._libraries.torch import digests
 from pytest_gpudet._libraries.torch.layouts import dtype_name, raw_of
 from pytest_gpudet._libraries.torch.values import has_memory
 
-_LARGEST_COPY = 2**16  # bytes. A smaller tensor is sooner copied to the host than summarized there
+_LARGEST_COPY = 2**16  # bytes. A smaller tensor is quicker to copy to the host
 
 
 def is_readable(tensor: Any) -> bool:
@@ -33,7 +33,7 @@ def digest_of(tensor: Any) -> int | None:
 
 
 def summary_of(tensor: Any, exact: Any, *, is_wide: bool, on_host: bool = False) -> Summary | None:
-    """`exact` is its exact value, or None where that is the real one."""
+    """Summarize a tensor. `exact` is its exact value, or None if that is the real one."""
     if not on_host and stays_on_device(tensor):
         return _on_device(tensor, exact, is_wide) if is_readable(tensor) else None
     raw = raw_of(tensor)
@@ -41,7 +41,7 @@ def summary_of(tensor: Any, exact: Any, *, is_wide: bool, on_host: bool = False)
 
 
 def to_numpy(exact: Any) -> Any:
-    """Returns a flat float64 array, which may share the tensor's memory."""
+    """Return a flat float64 array, which may share the tensor's memory."""
     if not exact.is_complex() and exact.dtype != torch.float64:
         exact = exact.double()
     raw = raw_of(exact)
@@ -78,7 +78,7 @@ def _flat(tensor: Any) -> Any:
 
 
 def _sketch(elements: Any, largest: float) -> Any:
-    """Gives what `sketches.sketch` does on the host, from a block of float64 at a time."""
+    """Give what `sketches.sketch` does on the host, from a block of float64 at a time."""
     weights = _weights(elements.device)
     sums = torch.zeros(3 + WIDTH, dtype=torch.float64, device=elements.device)
     block = len(weights) // 32 * WIDTH  # the weights repeat after a whole number of blocks
