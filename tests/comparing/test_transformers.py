@@ -132,3 +132,19 @@ def test_a_cache_against_the_whole_sequence(factor, verdict):
         found = parting(lambda: whole(tokens).logits, token_by_token)
     assert found.verdict == verdict
     assert verdict == "rounding" or found.module.startswith("model.layers.1.self_attn")
+
+
+@pytest.mark.parametrize("family", ["bitnet", "camembert"])
+def test_a_small_term_that_is_all_noise_in_bfloat16_is_no_lost_digits(family):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 64}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
+    config = transformers.AutoConfig.for_model(family, **sizes, bos_token_id=1, eos_token_id=2)
+    torch.manual_seed(0)
+    half = transformers.AutoModelForCausalLM.from_config(config).bfloat16().eval()
+    full, ids = copy.deepcopy(half).float(), torch.randint(3, 64, (2, 8))
+
+    def gradients(model):
+        loss = model(ids, use_cache=False).logits.float().logsumexp(-1).mean()
+        return torch.autograd.grad(loss, [*model.parameters()])
+
+    assert parting(lambda: gradients(full), lambda: gradients(half)).verdict == "rounding"

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 from pytest_gpudet._comparing.judging.index import NONE
@@ -68,7 +69,7 @@ def _passed_on(side: Side, given: int, node: int) -> float:
     """Estimates the error that an input leaves in a node, which is less if it is a small term."""
     if side.error[given] <= side.error[node] or side.error[given] >= 2:
         return side.error[given]
-    size, own = side.graph.root_mean_square(given), side.graph.root_mean_square(node)
+    size, own = (side.norm[x] / math.sqrt(side.graph.size[x] or 1) for x in (given, node))
     return side.error[given] * size / own if size < own else side.error[given]
 
 
@@ -79,13 +80,20 @@ def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | N
     magnifies any rounding. The mean error decides, since a few flipped choices hardly move it.
     """
     side, other, graph = pairing.a, pairing.b, pairing.a.graph
-    errors, faulty = graph.measures[:, MEAN_ERROR].tolist(), precision**FAULTY_LOSS
+    means = graph.measures[:, MEAN_ERROR].tolist()
+    pairs = zip(side.error, means, strict=True)
+    errors = [2.0 if x >= 2 or math.isinf(y) else min(y, 1.0) for x, y in pairs]  # 2: an overflow
+    faulty = precision**FAULTY_LOSS
     is_mixed = max(other.precision, default=0.0) != max(side.precision, default=0.0)
-    end = min(graph.ends[:1] or [len(graph)])
+    end, shares = (
+        min(graph.ends[:1] or [len(graph)]),
+        cache(partial(_shares, side, results, faulty)),
+    )
     for node in sorted(each for each in graph.ancestors(results) if each < end):
-        error = 2.0 if side.error[node] >= 2 else errors[node]
-        if error <= faulty or not side.unit[node]:
+        if (error := errors[node]) <= faulty or not side.unit[node]:
             continue
+        if error < 2 and shares()[graph.site_of(node).place.origin] < 1 / MARGIN:
+            continue  # it is a small term, as the mean of centred data is, and explains nothing
         if side.is_swamped(node) and not _has_accumulated(side, node, error):
             continue
         if graph.exact[node, LENGTH] < limits.CLOSE * side.norm[node]:  # it is zero, and all noise
@@ -115,6 +123,21 @@ def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | N
     return None
 
 
+def _shares(side: Side, results: Sequence[int], faulty: float) -> Counter[object]:
+    """Returns the share of the error that passes the faulty calls of each op.
+
+    It is the share in all the results together, or in the worst one if that is larger.
+    """
+    found: Counter[object] = Counter()
+    for nodes in results, [max(results, key=side.error.__getitem__)]:
+        own: Counter[object] = Counter()
+        for node, share in Budget(side, {x: side.error[x] ** 2 for x in nodes}).through.items():
+            if side.graph.measures[node, MEAN_ERROR] > faulty:
+                own[side.graph.site_of(node).place.origin] += share  # type: ignore[assignment]
+        found |= own
+    return found
+
+
 def overflow(side: Side, results: Sequence[int]) -> Loss | None:
     """Finds where results stop being finite though their exact values are, whatever the op."""
     graph = side.graph
@@ -125,7 +148,7 @@ def overflow(side: Side, results: Sequence[int]) -> Loss | None:
 
 
 def _has_jumped(side: Side, node: int, error: float, errors: list[float]) -> bool:
-    given = [2.0 if side.error[x] >= 2 else errors[x] for x in side.graph.inputs(node)]
+    given = [errors[x] for x in side.graph.inputs(node)]
     return error > MARGIN**2 * max([side.unit[node] / MARGIN, *given]) or error >= 2 > max(
         given, default=0
     )
@@ -148,4 +171,4 @@ def _has_accumulated(side: Side, node: int, error: float) -> bool:
         if (graph.site_of(node).place.stack, graph.detail_of(node).shape) != (line, shape):
             return False
         count += 1
-    return count >= FEW and error <= count * side.unit[node] and not math.isinf(error)
+    return count >= FEW and error <= count * side.unit[node] and error < 2

@@ -145,7 +145,8 @@ def blamed(search: Search, finding: Finding, given: tuple[int, int] | None) -> F
         if not unequal:
             break
         node, other = max(unequal, key=lambda each: a.side.is_constant[each[0]])
-    if not a.side.is_constant[node] and a.is_matched[node] and not a.rows.is_rearranged(node):
+    is_shared = other != NONE and a.spot(node) == b.spot(other) and a.is_matched[node]
+    if is_shared and not a.side.is_constant[node] and not a.rows.is_rearranged(node):
         return finding  # its rows are right, so the op has been given the wrong ones
     node = _in_own_code(a, node)
     if (a.side.is_constant[node] or a.side.is_input[node]) and not is_own(a, node):
