@@ -140,7 +140,7 @@ def test_a_clock_that_is_set_back_accuses_no_sound_test(project):
         def test_sleeps_until_its_turn():
             time.sleep(max(last[0] + 0.001 - time.time(), 0))
             last[0] = time.time()
-            minutes = last[0] // 60
+            np.testing.assert_equal(stamp := time.strftime("%H:%M"), stamp)
         def test_allows_a_server_some_skew():
             assert SERVER() - time.time() < 100
             minutes = time.time() // 60
