@@ -66,8 +66,12 @@ class Outputs:
     def of(self, values: Values) -> list[Output]:
         """Makes results of some values."""
         leaves = list(_outputs(values, is_at_hand=self._log.plan.is_at_hand))
-        nodes, found = self._nodes([each.digest for each, _ in leaves]), []
-        for (output, raw), node in zip(leaves, nodes, strict=True):
+        # Values are sorted by key, and their arrays were taken in each mapping's own order.
+        order = sorted(range(len(leaves)), key=lambda each: leaves[each][2])
+        nodes = dict(zip(order, self._nodes([leaves[n][0].digest for n in order]), strict=True))
+        found = []
+        for number, (output, raw, _) in enumerate(leaves):
+            node = nodes[number]
             if node is None and raw is not None and raw.dtype.startswith(LIST_OF):
                 node = self._joined(raw)
             exact = None if node is None else self._exact.get(node)
@@ -112,7 +116,8 @@ def named_as_wholes(outputs: Sequence[Output]) -> list[Output]:
     return [x._replace(name=x.name.removesuffix(_LOCAL)) for x in outputs if x.name not in shapes]
 
 
-def _outputs(values: Values, *, is_at_hand: bool) -> Iterator[tuple[Output, Raw | None]]:
+def _outputs(values: Values, *, is_at_hand: bool) -> Iterator[tuple[Output, Raw | None, int]]:
+    """Yields each result with its bytes, and its position in the order of recording."""
     for key, leaf in values.items():
         if leaf.origin is Origin.STEPPED:  # a step's parameters are in the graph already
             continue
@@ -124,16 +129,16 @@ def _outputs(values: Values, *, is_at_hand: bool) -> Iterator[tuple[Output, Raw 
         if leaf.is_doubtful:
             output = output._replace(standing="held" if leaf.origin is Origin.HELD else "checked")
         if leaf.data is None:
-            yield output, None
+            yield output, None, leaf.rank
         elif _is_split(leaf, is_at_hand=is_at_hand):
             items = np.frombuffer(leaf.data, np.uint8).reshape(leaf.shape[0], -1)
             for number, item in enumerate(items):
                 raw = Raw(leaf.dtype.removeprefix(LIST_OF), (), item.tobytes())
                 own = Output(f"{name}[{number}]", raw.dtype, (), sketches.digest_of(raw), None)
-                yield _with_elements(own._replace(standing=output.standing), raw), raw
+                yield _with_elements(own._replace(standing=output.standing), raw), raw, leaf.rank
         else:
             raw = Raw(leaf.dtype, leaf.shape, leaf.data)
-            yield _with_elements(output, raw), raw
+            yield _with_elements(output, raw), raw, leaf.rank
 
 
 def _is_split(leaf: Leaf, *, is_at_hand: bool) -> bool:

@@ -257,3 +257,10 @@ def test_a_result_that_is_not_finite_is_never_rounding():
 
 def test_an_op_that_takes_a_number_for_a_tensor_is_given_that_number():
     assert parting(lambda: X < 0, lambda: torch._prims.lt(X, 0.0)).verdict == "same"
+
+
+def test_results_with_equal_bits_keep_their_own_exact_values():
+    def results(x):
+        return {"weight": x * 1.00001, "bias": x * 0.99999}
+
+    assert parting(lambda: results(H.float()), lambda: results(H)).verdict == "rounding"
