@@ -45,7 +45,7 @@ def compare_files(
     remarks += [_HIDDEN[each] for each in a.hidden_by | b.hidden_by if each in _HIDDEN]
     if found.verdict != "same":
         if not (a.is_exact and b.is_exact):
-            remarks.append("A trace has no exact values, so a very small change may be missed.")
+            remarks.append("A trace has no exact values, so a tiny change looks like rounding.")
         if (mine.seed, mine.base_seed) != (theirs.seed, theirs.base_seed):
             remarks.append("The two runs had other seeds.")
         new, old = {**a.versions, **mine.environment}, {**b.versions, **theirs.environment}

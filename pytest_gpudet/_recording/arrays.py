@@ -45,6 +45,7 @@ class _Turn(Turn):
         super().__init__(frame, statement, place)
         self.first_node = 0  # the number of nodes when it began
         self.generator = ""
+        self.global_state = ""  # of the global generator that it may draw from, as it begins
         self.is_thorough = number <= _IDLE_TURNS or number.bit_count() == 1
         self.read: list[tuple[str, Any, int | None]] = []  # each array, with its node if known
         self.arguments: list[Argument] = []
@@ -96,8 +97,7 @@ class ArrayRecorder(LineRecorder[_Turn]):
                 self._read(turn, index.id, resolve(index, frame)[0])
         op = turn.place.op
         if op and op.startswith(_GLOBAL_DRAWS) and GENERATOR not in dict(turn.arguments):
-            turn.arguments.append((GENERATOR, _global_state(op)))
-            turn.generator = f"{op.rpartition('.')[0]}'s global generator"
+            turn.global_state = _global_state(op)
         return turn
 
     def _read(self, turn: _Turn, name: str, value: Any) -> None:
@@ -259,6 +259,9 @@ class ArrayRecorder(LineRecorder[_Turn]):
                 names.append(name)
         if (taken := self._log.last_taken) >= turn.first_node and (taken, 0) not in edges:
             edges.append((taken, 0))  # as in `loss.item() / count`
+        if turn.global_state and turn.global_state != _global_state(op := str(turn.place.op)):
+            arguments.append((GENERATOR, turn.global_state))
+            turn.generator = f"{op.rpartition('.')[0]}'s global generator"
         site = Site(turn.place, "line", turn.next_output(), tuple(names[:8]))
         site = site._replace(form=turn.statement.form, generator=turn.generator)
         node = self._log.add(site, self._summary(raw), edges, tuple(arguments), INEXACT)

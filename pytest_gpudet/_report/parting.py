@@ -43,7 +43,8 @@ def verdict(parting: Parting) -> str:
     limit = f" Rounding alone would leave under {_figure(allowance or 0, 0)}." if is_beyond else ""
     if exact:
         error = f"their relative L2 error is {_figure(exact)}{name}"
-        return f"The results differ: in float64 {error}.{limit}"
+        precision = "in float64 " if any(parting.errors or ()) else ""  # or nothing was rounded
+        return f"The results differ: {precision}{error}.{limit}"
     return f"The results differ by more than rounding{distance}{name}.{limit}"
 
 
@@ -69,6 +70,8 @@ def heading(parting: Parting) -> str | None:
     if place.where:
         link = "at" if place.stack[-1:] == (place.where,) or not words else "called from"
         words.append(f"{link} {place.where}")
+    elif parting.lines and not parting.is_confirmed:
+        words.append(f"in a formula of {len(parting.lines)} lines")
     elif place.stack:
         words.append(f"within the call at {place.stack[-1]}")
     elif not words and place.module:

@@ -217,3 +217,12 @@ def test_a_port_is_followed_through_the_fused_op_of_its_original():
     assert parting(original, lambda: port(1e-12)).verdict == "rounding"
     found = parting(original, lambda: port(1e-5))
     assert (found.verdict, mark(found)) == ("differs", "eps")
+
+
+def test_a_generator_of_its_own_is_not_called_the_global_one():
+    def shuffled(seed):
+        return np.random.RandomState(seed).permutation(np.arange(9.0))
+
+    found = parting(lambda: shuffled(1), lambda: shuffled(2))
+    assert found.verdict == "differs"
+    assert "global" not in " ".join(found.remarks)

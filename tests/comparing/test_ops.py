@@ -137,8 +137,8 @@ def net(variant=""):
 
 WHY = {
     "approximate": "the inputs are equal, but its argument `approximate` is 'tanh', and was 'none'",
-    "relu": "this run has aten.relu, and the other aten.gelu",
-    "formula": "and the other aten.gelu",
+    "relu": "this run computes it with aten.relu, and the other with aten.gelu",
+    "formula": "and the other with aten.gelu",
     "extra": "only this run has aten.add",
     "transposed": "its input `mat2` is another part of the same array, or is laid out in another",
     "eps": "its argument `eps` is 0.01, and was 1e-05",
@@ -366,7 +366,7 @@ def test_the_assertion():
         AssertionError, match=r"The runs diverge in aten.gelu, at tests/.*test_ops.py"
     ):
         assert_equivalent(net, lambda: net("approximate"))
-    with pytest.raises(AssertionError, match=r"has the shape \[32, 16\], and had \[16, 32\]"):
+    with pytest.raises(AssertionError, match=r"is \[32, 16\], and was \[16, 32\]"):
         assert_equivalent(lambda: X, lambda: X.view(32, 16))
     with pytest.raises(AssertionError, match=r"(?i)only one of the runs gives `result\['b'\]"):
         assert_equivalent(lambda: {"a": X}, lambda: {"a": X, "b": X})

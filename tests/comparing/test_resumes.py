@@ -101,7 +101,9 @@ def test_what_was_not_restored_is_named(compare, thing):
 
 def test_an_empty_state_is_told_by_its_name():
     found = as_traces("the optimizer's state")
-    assert found.why.startswith("its input `exp_avg` is all zeros here, and had a size of ")
+    assert found.why.startswith(
+        "its input `exp_avg` is all zeros here, and had a root mean square of "
+    )
     assert (found.place.phase, found.on) == ("optimizer", "0.weight")
 
 

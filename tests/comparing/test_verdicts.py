@@ -39,7 +39,7 @@ def test_a_tolerance_decides_whatever_the_verdict():
         AssertionError, match=r"(?s)tolerance is 1e-05.*own error.*arises mostly at"
     ):
         assert_equivalent(lambda: X @ W, lambda: (H @ W.bfloat16()).float(), tolerance=1e-5)
-    with pytest.raises(AssertionError, match="has the shape"):
+    with pytest.raises(AssertionError, match="The shape of"):
         assert_equivalent(lambda: X[0], lambda: X[0, :, None], tolerance=1.0)
     with pytest.raises(ValueError, match="not negative"):
         assert_equivalent(lambda: X, lambda: X, tolerance=-1)
@@ -264,3 +264,11 @@ def test_results_with_equal_bits_keep_their_own_exact_values():
         return {"weight": x * 1.00001, "bias": x * 0.99999}
 
     assert parting(lambda: results(H.float()), lambda: results(H)).verdict == "rounding"
+
+
+def test_an_exponent_that_was_rounded_to_float32_is_rounding():
+    def power(exponent):
+        x = X.abs().requires_grad_()
+        return (y := x.pow(exponent) * 2).detach(), torch.autograd.grad(y.sum(), x)
+
+    assert parting(lambda: power(0.7), lambda: power(float(np.float32(0.7)))).verdict in AGREES

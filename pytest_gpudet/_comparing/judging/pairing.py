@@ -90,7 +90,8 @@ class Pairing:
             ):
                 self._pair(node, other, apart, is_swamped)
                 return True
-        if changes and inputs and min(changes) > self._floor:
+        # A call whose numbers differ only in their last digits may be this one's counterpart.
+        if inputs and len(changes) == len(alike) > 0 and min(changes) > self._floor:
             self.change[node] = min(*changes, 1.0)
         return False
 

@@ -301,7 +301,7 @@ def of_result(changed: Sequence[Judged]) -> str | None:
     for each in changed:
         if not each.pair.has_one_shape:
             shapes = (list(output.shape) for output in each.pair)
-            return "{} has the shape {}, and had {}.".format(each.pair.name, *shapes)
+            return "The shape of `{}` is {}, and was {}.".format(each.pair.name, *shapes)
         if each.outlier:
             return f"In {each.pair.name}, the element at {list(each.outlier)} stands out."
     return None

@@ -9,8 +9,8 @@ from pytest_gpudet._libraries.sketches import LENGTH, ODD, gap
 from pytest_gpudet._recording.graph import Graph
 
 _COMBINED = (
-    "its inputs have the same rows in both runs, and its output does not. Check the mask, the "
-    "positions and the cache that it is given"
+    "its inputs have the same rows in both runs, and its output does not. Check what selects or "
+    "scales those rows, such as a mask, positions, a cache or a count"
 )
 
 
@@ -39,13 +39,13 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
         if max(len(finding.here), len(finding.there)) > LONGEST_STRETCH:
             return None
         if mine.role == theirs.role == "line":
-            does = "rounds differently" if is_rounding else "so does its result"
-            return f"its code differs, and {does}"
+            does = "rounds differently" if is_rounding else "gives another value"
+            return f"the other run has another formula for this array, which {does}"
         ops = _ops(here, finding.here), _ops(there, finding.there)
         return (
             _COMBINED
             if finding.is_cut and mine.place.origin == theirs.place.origin and ops[0] == ops[1]
-            else "this run has {}, and the other {}".format(*ops)
+            else "this run computes it with {}, and the other with {}".format(*ops)
         )
     states = (
         dict(x.detail_of(n).arguments).get(GENERATOR) for x, n in ((here, node), (there, other))
@@ -78,7 +78,7 @@ def _unseen(here: Graph, there: Graph, finding: Finding) -> str | None:
 def _ops(graph: Graph, stretch: tuple[int, ...]) -> str:
     sites = [graph.site_of(each) for each in stretch]
     if sites[0].role == "line":
-        return "this line's computation" if len(sites) == 1 else "the computation on these lines"
+        return "a formula on one line" if len(sites) == 1 else "a formula on several lines"
     names = list(dict.fromkeys(each.place.op or "an array" for each in sites))
     return ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
 
@@ -105,10 +105,11 @@ def _sizes(label: str, here: Graph, node: int, there: Graph, other: int) -> str:
     if here.size[node] != there.size[other]:
         shapes = list(here.detail_of(node).shape), list(there.detail_of(other).shape)
         return "{} has the shape {}, and had {}".format(label, *shapes)
+    size = max(here.root_mean_square(node), there.root_mean_square(other))
     if mine[LENGTH] == 0 and theirs[LENGTH]:
-        return f"{label} is all zeros here, and had a size of {there.root_mean_square(other):.2g}"
+        return f"{label} is all zeros here, and had a root mean square of {size:.2g}"
     if theirs[LENGTH] == 0 and mine[LENGTH]:
-        return f"{label} has a size of {here.root_mean_square(node):.2g} here, and was all zeros"
+        return f"{label} has a root mean square of {size:.2g} here, and was all zeros"
     apart = _distance(here, node, there, other)
     return f"{label} differs" + (f" by {apart:.2g}" if math.isfinite(apart) else "")
 
