@@ -57,7 +57,7 @@ def test_a_resumed_run_that_ends_early_is_compared_as_far_as_it_goes():
 def test_an_array_that_was_not_restored_is_named(name, swaps):
     found = compared(name, swaps=swaps)
     assert (found.verdict, found.step) == ("differs", None)
-    assert found.why.startswith(f"its input {name} ")
+    assert found.why.startswith(f"its input `{name}` ")
     assert found.why.endswith("not restored")
 
 

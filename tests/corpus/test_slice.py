@@ -29,3 +29,8 @@ def test_a_slice_of_the_data_in_pieces(pytestconfig):
     output = graded(pytestconfig, "--half=pieces", "--shard=0/2")
     totals = output.partition("In all: 10 sound and 20 faulty pairs")[2]
     assert "false pass 0, false alarm 0, undecided 0, crash 0" in totals, output
+
+
+def test_faults_that_a_guess_would_place_on_another_line(pytestconfig):
+    cases = [f"studied-{each}" for each in (357, 733, 747)]
+    assert "right line 3," in graded(pytestconfig, "--half=studied", *cases)
