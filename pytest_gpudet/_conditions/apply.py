@@ -73,7 +73,8 @@ def apply(
     if given.entropy is not None:
         with contained("pin entropy"):
             entropy.control(stack, given, noting("entropy"))
-    if given.clock_shift is not None or given.clock_start is not None or given.clock_lags_for:
+    sets_clock = given.clock_shift is not None or given.clock_start is not None
+    if sets_clock or given.clock_lags_for or given.longest_sleep:
         with contained("set the clock"):
             run.count_clock_readings = clock.control(stack, given, noting("clock"))
     if stalls is not None:

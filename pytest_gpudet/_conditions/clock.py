@@ -7,8 +7,9 @@ import itertools
 import math
 import os
 import sys
+import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
@@ -41,6 +42,8 @@ _STOPWATCHES = ("monotonic", "perf_counter", "process_time", "thread_time")
 _STAMPERS = {"email.utils", "gzip", "http.cookiejar", "logging", "sched", "tarfile", "zipfile"}
 _POLLS = 50  # a line that reads the clock this often is polling
 _LONG_SLEEP = 30  # seconds; on a lagging clock, it is a wait for a time that an earlier run stored
+# The first and last time that each recent simulated clock gave. The test may have stored one.
+_spans: deque[list[float]] = deque(maxlen=64)
 
 
 class _Clock:
@@ -54,6 +57,10 @@ class _Clock:
         self._since_odd: Counter[str] | None = None
         self._caught_up = False
         self._lag_ends = time.monotonic() + conditions.clock_lags_for
+        self._thread = threading.get_ident()
+        self._earlier = list(_spans)
+        self._span: list[float] = []
+        self._has_skipped = False
 
     def read(self, frame: FrameType) -> int | None:
         """Return the time to give this caller, in nanoseconds, or None for the real time."""
@@ -70,8 +77,13 @@ class _Clock:
         if self._is_ahead(caller.site):
             start += _ODD_LEAD if shift is None else -DATE_STEP
         now = int(start) * 10**9 + round(self._ticks * self._conditions.clock_rate * _TICK_NS)
+        now = min(now + round(self._conditions.clock_phase * 1e9), real_time_ns() + _MOST_LEAD_NS)
         self._ticks += self._next_tick()
-        return min(now, real_time_ns() + _MOST_LEAD_NS)
+        if not self._span:
+            self._span = [now / 1e9] * 2
+            _spans.append(self._span)
+        self._span[1] = now / 1e9
+        return now
 
     def _next_tick(self) -> float:
         number, pattern = next(self._readings), self._conditions.clock_pattern
@@ -136,10 +148,27 @@ class _Clock:
             seconds = max(seconds - round(seconds / DATE_STEP) * DATE_STEP, 0)
         elif self._conditions.clock_lags_for and seconds > _LONG_SLEEP:
             seconds = max(seconds - self._conditions.clock_lag, 0)
-        real(seconds)
+        if not self._waits_for_another_clock(seconds):
+            real(seconds)
+        elif not self._has_skipped:  # the clock stays as it was set, unless the test insists
+            self._has_skipped = True
+            return
+        elif self._conditions.clock_start is None:
+            real(seconds)
         if frame_owner(frame) in (Owner.USER, Owner.LIBRARY):
             self._ticks += math.ceil(seconds * 1e9 / _TICK_NS)
             self._has_slept = True
+
+    def _waits_for_another_clock(self, seconds: float) -> bool:
+        """Whether a sleep is too long for this test, and ends at a time that another run saw."""
+        longest = self._conditions.longest_sleep
+        if not 0 < longest < seconds or threading.get_ident() != self._thread:
+            return False
+        real = real_time_ns() / 1e9
+        now = self._span[1] if self._span else real
+        spans = (*self._earlier, [real - longest, real])
+        later = (span for span in spans if span[1] > now + longest)
+        return any(first - 1 <= now + seconds <= last + longest for first, last in later)
 
 
 def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[[], int]:
@@ -150,14 +179,16 @@ def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[
     clock = _Clock(conditions, sites)
     lags = conditions.clock_lags_for and conditions.clock_start is None
     shift = -conditions.clock_lag if lags else conditions.clock_shift
+    if shift or conditions.clock_start is not None or conditions.longest_sleep:
+        stack.callback(patch(time, "sleep", clock.sleep))
+    if shift is None and conditions.clock_start is None:
+        return lambda: 0
     if (undo := take_over(lambda: clock.read(sys._getframe(2)))) is not None:
         stack.callback(undo)
         for name in ("asctime", "ctime"):
             stack.callback(patch(time, name, clock.as_text))
         if shift:
             file_times.shift(stack, shift)
-    if shift or conditions.clock_start is not None:
-        stack.callback(patch(time, "sleep", clock.sleep))
     # Shifting a monotonic clock would only break the timers that are already running.
     if conditions.clock_start is not None:
         for name in (*_STOPWATCHES, "clock_gettime"):

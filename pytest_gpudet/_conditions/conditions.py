@@ -51,8 +51,10 @@ class Conditions(NamedTuple):
     clock_lags_for: float = 0  # real seconds, during which the wall clock is behind
     clock_lag: float = 67  # by these seconds; 67 changes the minute, the second and its last digit
     clock_start: float | None = None  # all clocks are simulated, from this time
+    clock_phase: float = 0  # plus this fraction of a second
     clock_rate: float = 1  # and go this fast
     clock_pattern: int = 0  # the number of a pattern of uneven ticks; 0 makes them even
+    longest_sleep: float = 0  # a longer one is skipped, if it waits for another run's clock
     entropy: int | None = None  # OS entropy is derived from this
     entropy_repeats: bool = False  # and each draw from a line gets the same
     seed_methods: bool = False  # also pin what a generator's `seed()` reads in C (slower)

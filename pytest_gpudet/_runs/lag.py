@@ -21,7 +21,9 @@ from pytest_gpudet._values.recorder import Key, Leaf
 # and the minute advance evenly in every time zone, and the hour and the date stay the same.
 _PERIOD, _STEP = 300, 61
 _ORDER = (2, 0, 4, 1, 3)  # so that a count of the runs does not advance with the clock
+_PHASE = 0.111111  # a simulated clock's steps are longer by this, to move each decimal of a second
 _MOST_BYTES = 2**23  # in a value that may hold times
+_TELLS = "it tells the time"
 
 
 def run_lagging(run: Runner, conditions: Conditions, reference: Trial, *, last: bool) -> Trial:
@@ -30,7 +32,7 @@ def run_lagging(run: Runner, conditions: Conditions, reference: Trial, *, last: 
     Correct code may raise there, when it compares a server's time with ours, or it may keep waiting
     for a time that an earlier run stored.
     """
-    patience = 3 * reference.seconds + 2
+    patience = reference.patience
     lagging = conditions._replace(clock_lags_for=patience)
     trial = run(lagging, reference, last=last)
     if not (trial.error or trial.skipped or (trial.seconds >= patience and trial.fails(reference))):
@@ -43,46 +45,72 @@ def run_lagging(run: Runner, conditions: Conditions, reference: Trial, *, last: 
     return true
 
 
-def find_times(run: Runner, true: Trial, lagging: Trial, keys: Iterable[Key]) -> dict[Key, str]:
-    """Find the values that differ on the lagging clock only because they tell the time.
+def find_times(run: Runner, true: Trial, other: Trial, keys: Iterable[Key]) -> dict[Key, str]:
+    """Find the values that differ in another run only because they tell the time.
 
     The clock is set to evenly spaced times. A time then advances evenly, in any unit or format,
-    and a value that is seeded from it does not.
+    and a value that is seeded from it does not. One that differs even on the real clock may be too
+    fine for a running clock, or simply random. It gets simulated clocks, and twice as many.
     """
-    keys = [x for x in keys if true.values[x].is_doubtful and len(_elements(lagging.values[x]))]
-    if not keys or lagging.seconds >= lagging.conditions.clock_lags_for:
+    keys = [x for x in keys if len(_elements(other.values[x]))]
+    lags = other.conditions.clock_lags_for
+    if not keys or 0 < lags <= other.seconds:
         return {}
-    start = (time.time() // _PERIOD - 1) * _PERIOD + 0.1
-    made = {
-        n: run(lagging.conditions._replace(clock_lag=time.time() - start - n * _STEP), true)
-        for n in _ORDER
-    }
-    trials = [made[n] for n in sorted(made)]
-    control = cache(lambda: run(lagging.conditions._replace(clock_lags_for=0), true))
+    base = other.conditions if lags else true.conditions
+    latest = (time.time() // _PERIOD - 1) * _PERIOD
+
+    @cache
+    def at(start: float, n: int, turn: int = 0) -> Trial:
+        if lags:
+            return run(base._replace(clock_lag=time.time() - start - n * _STEP - 0.1), true)
+        return run(base._replace(clock_start=start + n * _STEP, clock_phase=(n + 1) * _PHASE), true)
+
+    control = cache(lambda turn: run(base._replace(clock_lags_for=0), true))
 
     def elements(trial: Trial, key: Key) -> Any:
         """A fresh process sends only the digest of a value that equals the first run's."""
         leaf, known = trial.values.get(key), true.values[key]
         return _elements(known if leaf and leaf.bits == known.bits else leaf)
 
-    def why(key: Key) -> str | None:
-        if any((each.error or each.skipped) and key not in each.values for each in trials):
+    def why(key: Key, start: float) -> str | None:
+        trials = [trial for _, trial in sorted({n: at(start, n) for n in _ORDER}.items())]
+        if lags and any((each.error or each.skipped) and key not in each.values for each in trials):
             return "it may tell the time, but the test fails on the clock that would show that"
-        now, before, *series = (elements(each, key) for each in (true, lagging, *trials))
-        if any(len(each) != len(before) for each in (now, *series)):
+        first, second, *rows = (elements(each, key) for each in (true, other, *trials))
+        if any(len(each) != len(second) for each in (first, *rows)):
             return None
+        series = np.array(rows)
         is_constant = (series == series[0]).all(axis=0)
-        if not (is_constant | _advance_evenly(np.array(series), start)).all():
+        is_even = _advance_evenly(series, start) | (not lags and _are_decimals(series))
+        if not (is_constant | is_even).all():
             return None
-        # The lag crossed into another hour or day, if each clock gives its own value again.
-        if (coarse := is_constant & (now != before)).any():
-            again = elements(control(), key)
-            if len(again) != len(now) or ((series[0] != before) | (again != now))[coarse].any():
-                return None
-        return "it tells the time"
+        # The runs fell in different hours or days, if each clock gives its own value again.
+        if (coarse := is_constant & (first != second)).any():
+            earlier, later = (second, first) if lags else (first, second)
+            for again in (elements(control(turn), key) for turn in _ORDER):
+                if len(again) != len(later):
+                    return None
+                if ((series[0] != earlier) | (again != later))[coarse].any():
+                    return None
+        return _TELLS
+
+    def is_fine_time(key: Key) -> bool:
+        if not (why(key, latest) and why(key, latest - _PERIOD + 7)):
+            return False
+        return np.array_equal(elements(at(latest, 0), key), elements(at(latest, 0, turn=1), key))
 
     with np.errstate(all="ignore"):
-        return {key: reason for key in keys if (reason := why(key))}
+        if lags:
+            return {key: reason for key in keys if (reason := why(key, latest))}
+        if not at(latest, _ORDER[0]).sites.get("clock"):
+            return {}
+        return {key: _TELLS for key in keys if is_fine_time(key)}
+
+
+def _are_decimals(series: Any) -> Any:
+    """Return True for each column that advances as the decimals of a second do, and wraps."""
+    whole = 10 ** np.ceil(np.log10(series.max(axis=0).clip(1) + 1))
+    return (abs(np.diff(series, axis=0) % whole - _PHASE * whole) < 1).all(axis=0)
 
 
 def _advance_evenly(series: Any, start: float) -> Any:

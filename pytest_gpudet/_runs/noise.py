@@ -30,9 +30,14 @@ class NoiseFilter:
         run: Runner,
         fresh: FreshRunner,
         aside: Callable[[str], AbstractContextManager[object]] = nullcontext,
+        *,
+        audits: bool = False,
     ) -> None:
         """`aside` gives a context for its experiments, which do not count as planned runs."""
-        self._run, self._fresh, self._aside = run, fresh, aside
+        self._runner, self._fresh, self._aside, self._audits = run, fresh, aside, audits
+        self._patience = 0.0  # by the slowest run before any simulated clock
+        self._has_simulated = False
+        self._not_times: set[Key] = set()
         self.dropped: dict[Key, str] = {}  # each with the reason
         self._results: set[Key] = set()  # those that were examined and kept, at the present seed
         self._has_failed = False  # other seeds then only give a rate, so `_results` holds for all
@@ -42,6 +47,19 @@ class NoiseFilter:
         self, conditions: Conditions, reference: Trial | None = None, *, last: bool = False
     ) -> Trial:
         return self.filtered(self._run(conditions, reference, last=last), reference)
+
+    def _run(
+        self, conditions: Conditions, reference: Trial | None = None, *, last: bool = False
+    ) -> Trial:
+        """A rate limiter may store a simulated time, and make each later run wait for it."""
+        self._has_simulated |= conditions.clock_start is not None
+        if self._has_simulated:
+            conditions = conditions._replace(longest_sleep=self._patience)
+        trial = self._runner(conditions, reference, last=last)
+        trial.conditions = trial.conditions._replace(longest_sleep=0)
+        if not self._has_simulated:
+            self._patience = max(self._patience, trial.patience)
+        return trial
 
     def fresh(
         self, process: Process, runs: Sequence[Conditions], reference: Trial | None = None
@@ -60,16 +78,24 @@ class NoiseFilter:
         differing = {key: x for key, x in b.items() if key in a and a[key].bits != x.bits}
         if differing and first_difference(a, b) is None:  # a step that differs settles it
             self._examine(reference, differing)
-            if trial.conditions.clock_lags_for:
-                from pytest_gpudet._runs.lag import find_times
-
-                with self._aside("to identify values that tell the time"):
-                    left = (key for key in differing if key not in self.dropped)
-                    self.dropped |= find_times(self._run, reference, trial, left)
+            self._find_times(reference, trial, [x for x in differing if x not in self.dropped])
         if self.dropped:
             trial.drop(self.dropped)
             reference.drop(self.dropped)
         return trial
+
+    def _find_times(self, reference: Trial, trial: Trial, keys: list[Key]) -> None:
+        """In an audit, drop the values that tell the time in any unit or format."""
+        if not trial.conditions.clock_lags_for:
+            if not self._audits or self._has_failed or trial.conditions.clock_shift is not None:
+                return
+            keys = [key for key in keys if key not in self._not_times]
+            self._not_times.update(keys)
+        if keys := [key for key in keys if reference.values[key].is_doubtful]:
+            from pytest_gpudet._runs.lag import find_times
+
+            with self._aside("to identify values that tell the time"):
+                self.dropped |= find_times(self._run, reference, trial, keys)
 
     def examine_all(self, trial: Trial) -> None:
         """Examine each of a trial's values, though no other run has differed in it."""

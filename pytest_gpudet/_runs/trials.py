@@ -62,6 +62,11 @@ class Trial:
         """A key that is equal for two indistinguishable trials."""
         return self.error is not None, fingerprint(self.values), self.operands
 
+    @property
+    def patience(self) -> float:
+        """The seconds after which another run of this test is probably waiting for the clock."""
+        return 3 * self.seconds + 2
+
     def drop(self, keys: Mapping[Key, str]) -> None:
         """Remove values that turned out not to be results. `keys` has the reason for each."""
         if found := {str(key): keys[key] for key in self.values if key in keys}:

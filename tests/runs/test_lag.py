@@ -16,8 +16,8 @@ from pytest_gpudet._runs.trials import Trial
 from pytest_gpudet._values.recorder import Origin, Recorder
 
 NEW_YEAR = 1_798_761_600  # in UTC, where every field of the date changes
-MOMENTS = range(NEW_YEAR - 60, NEW_YEAR + 660, 7)
-# Runs on the real clock must see one minute, or they would differ before the clock is set back.
+MOMENTS = (*range(NEW_YEAR - 60, NEW_YEAR + 660, 7), NEW_YEAR - 1)
+# Runs on the real clock must see one minute, for a value to differ only when it is set back.
 EARLY_IN_A_MINUTE = """
     import time
     def pytest_runtest_logstart():
@@ -31,21 +31,24 @@ def date(seconds, hours=0):
     )
 
 
-def verdicts(monkeypatch, make_test):
+def verdicts(monkeypatch, make_test, lags=True):
     """Run a function of the time at many moments. Say of each difference whether it is excused."""
     for now in MOMENTS:
         monkeypatch.setattr(lag, "time", SimpleNamespace(time=lambda now=now: now))
         test = make_test()
 
         def run(conditions, reference=None, now=now, test=test):
-            value = test(now - conditions.clock_lag * bool(conditions.clock_lags_for))
+            real = now + (1.234567 if reference else 0.012345) * (not lags)
+            simulated = conditions.clock_start and conditions.clock_start + conditions.clock_phase
+            value = test(simulated or real - conditions.clock_lag * bool(conditions.clock_lags_for))
             recorder = Recorder()
             assert recorder.offer("x", value, registry.loaded(), "", Origin.OPERAND)
-            return Trial(conditions, recorder.values)
+            return Trial(conditions, recorder.values, sites={"clock": {"a line": None}})
 
-        true, lagging = run(Conditions(0)), run(Conditions(0, clock_lags_for=2))
-        if lagging.fails(true):
-            yield lag.find_times(run, true, lagging, true.values).keys() == true.values.keys()
+        true = run(Conditions(0))
+        other = run(Conditions(0, clock_lags_for=2 * lags), true)
+        if other.fails(true):
+            yield lag.find_times(run, true, other, true.values).keys() == true.values.keys()
 
 
 TIMES = {
@@ -63,6 +66,15 @@ TIMES = {
     "text": lambda t: f"{date(t):%A %d %B %Y, %I:%M:%S %p}",
     "file names": lambda t: np.array([f"run_{date(t):%Y%m%d%H%M}.log"]),
     "datetime64": lambda t: np.datetime64(int(t), "s").astype("M8[m]"),
+}
+FINE_TIMES = {
+    "microseconds": lambda t: np.datetime64(round(t * 1e6), "us"),
+    "seconds": lambda t: f"{date(t):%A %H:%M:%S}",
+    "ISO": lambda t: date(t).isoformat(),
+    "milliseconds, read late": lambda t: date(t + 0.7).isoformat(timespec="milliseconds"),
+    "tenths, read late": lambda t: f"{t + 2.6:.1f}",
+    "minute": lambda t: date(t).minute,
+    "hour": lambda t: date(t).hour,
 }
 SEEDED = {
     "normal": lambda t: np.random.default_rng(int(t)).normal(),
@@ -85,15 +97,40 @@ def test_a_value_that_is_seeded_from_the_time_is_never_excused(monkeypatch, name
     assert set(verdicts(monkeypatch, lambda: SEEDED[name])) == {False}
 
 
+@pytest.mark.parametrize("name", FINE_TIMES)
+def test_a_time_that_differs_on_the_real_clock_is_excused(monkeypatch, name):
+    assert set(verdicts(monkeypatch, lambda: FINE_TIMES[name], lags=False)) == {True}
+
+
+FINELY_SEEDED = {
+    "a bit": lambda t: random.Random(t).randrange(2),
+    "a digit": lambda t: random.Random(t).randrange(10),
+    "from the microsecond": lambda t: random.Random(date(t).microsecond).random(),
+    "in a line of a log": lambda t: f"{date(t)} loss={random.Random(t).random():.2f}",
+}
+
+
+@pytest.mark.parametrize("name", [*SEEDED, *FINELY_SEEDED])
+def test_a_seeded_value_that_differs_on_the_real_clock_is_not_excused(monkeypatch, name):
+    test = (SEEDED | FINELY_SEEDED)[name]
+    assert set(verdicts(monkeypatch, lambda: test, lags=False)) == {False}
+
+
+def test_a_time_with_a_little_noise_is_not_excused(monkeypatch):
+    noise = random.Random(0).random
+    assert set(verdicts(monkeypatch, lambda: lambda t: t + noise() / 100, lags=False)) == {False}
+
+
+@pytest.mark.parametrize("lags", [True, False])
 @pytest.mark.parametrize(
     "of_turn", [lambda n: n, lambda n: n > 0, lambda n: n == 1], ids=["counts", "stays", "once"]
 )
-def test_a_value_that_changes_without_the_clock_is_not_excused(monkeypatch, of_turn):
+def test_a_value_that_changes_without_the_clock_is_not_excused(monkeypatch, of_turn, lags):
     def make_test():
         turns = itertools.count()
         return lambda t: of_turn(next(turns))
 
-    assert set(verdicts(monkeypatch, make_test)) == {False}
+    assert set(verdicts(monkeypatch, make_test, lags)) == {False}
 
 
 def test_one_number_that_is_seeded_from_the_clock_fails(project):
@@ -148,6 +185,55 @@ def test_a_clock_that_is_set_back_accuses_no_sound_test(project):
     result = project.run("--gpudet-audit", "-v").expect(0, "4 passed")
     result.expect(0, "rounded (it tells the time)", "minutes (it may tell the time, but")
     assert result.output.count("the run with the clock set back") == 1
+
+
+def test_a_time_that_differs_in_every_run_passes_and_a_seed_from_it_fails(project):
+    project.write("""
+        import datetime, random, time, numpy as np
+        IMPORTED = time.time()
+        def check(x): np.testing.assert_equal(x, x)
+        def test_datetime64(): check(np.datetime64(datetime.datetime.now()))
+        def test_text(): check(str(datetime.datetime.now()))
+        def test_seeded(): check(str(random.Random(time.time_ns()).random()))
+        def test_seeded_and_fails_on_an_earlier_clock():
+            assert time.time() >= IMPORTED
+            check(str(random.Random(time.time_ns()).random()))
+    """)
+    result = project.run("--gpudet-audit", "--gpudet-processes=0", "--gpudet-budget=0")
+    result.expect(1, "2 failed, 2 passed", "::test_seeded -", "::test_seeded_and_fails")
+
+
+def test_a_rate_limiter_does_not_wait_for_a_simulated_time(project):
+    project.write(
+        """
+        import time
+        sleep = time.sleep
+        def brief_sleep(seconds):
+            if seconds > 19: open("stalled", "w").close()
+            else: sleep(seconds)
+        time.sleep = brief_sleep
+        """,
+        "conftest.py",
+    )
+    project.write("""
+        import datetime, time, numpy as np
+        def limiter(clock):
+            last = [0]
+            def wait():
+                time.sleep(max(last[0] + 0.001 - clock(), 0))
+                last[0] = clock()
+                return last[0]
+            return wait
+        wall, monotonic = limiter(time.time), limiter(lambda: time.monotonic())
+        def test_minutes(): minutes = wall() // 60
+        def test_stamp(): stamp = wall()
+        def test_monotonic(): stamp = monotonic()
+        def test_text():
+            wall()
+            np.testing.assert_equal(text := str(datetime.datetime.now()), text)
+    """)
+    project.run("--gpudet-audit", "--gpudet-processes=0").expect(0, "4 passed")
+    assert not (project.path / "stalled").exists()
 
 
 def test_an_error_that_only_falls_in_that_run_is_not_excused(project):

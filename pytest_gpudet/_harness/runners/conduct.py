@@ -68,7 +68,7 @@ def _sanitizer_for(case: Case, findings: Findings, diagnosis: Diagnosis) -> str 
 def _run_and_inquire(case: Case, runner: SessionRunner) -> tuple[Findings, Diagnosis]:
     options, fresh = case.session.options, case.fresh
     seeds = 1 if case.plan.seeds == 1 or compat.will_not_run(case.item) else case.plan.seeds
-    noise = NoiseFilter(StallGuard(runner), fresh, case.aside)
+    noise = NoiseFilter(StallGuard(runner), fresh, case.aside, audits=options.audit)
     is_all = not (options.baseline or options.against or case.plan.second_interpreter)
 
     def planned_runs() -> Findings:
@@ -119,7 +119,8 @@ def _start_over_apart(
 ) -> tuple[NoiseFilter, Findings]:
     """Make the planned runs after the first again, each in a process of its own."""
     dropped = noise.dropped
-    noise = NoiseFilter(Apart(fresh, fresh.hash_seed, findings.first), fresh, case.aside)
+    apart = Apart(fresh, fresh.hash_seed, findings.first)
+    noise = NoiseFilter(apart, fresh, case.aside, audits=case.session.options.audit)
     noise.dropped |= dropped
     case.begin_stage("run", case.schedule.runs + case.schedule.processes, done=1)
     with suppress(Halt):
