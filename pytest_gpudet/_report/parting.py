@@ -118,7 +118,7 @@ def details(parting: Parting) -> Iterator[str]:
 
 def candidates(parting: Parting) -> Iterator[str]:
     if parting.lines:
-        yield f"The cause is on one of these lines: {_listed(parting.lines)}."
+        yield f"The cause is probably on one of these lines: {_listed(parting.lines)}."
 
 
 def _line(own: str | None, innermost: str | None) -> str:
