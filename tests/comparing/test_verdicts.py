@@ -272,3 +272,11 @@ def test_an_exponent_that_was_rounded_to_float32_is_rounding():
         return (y := x.pow(exponent) * 2).detach(), torch.autograd.grad(y.sum(), x)
 
     assert parting(lambda: power(0.7), lambda: power(float(np.float32(0.7)))).verdict in AGREES
+
+
+def test_zeros_of_either_sign_agree_whatever_noise_their_exact_values_hold():
+    def nothing(x, sign):
+        return sign * (x * 0.1 * 10 - x).half() / 1e4
+
+    found = parting(lambda: nothing(X, 1), lambda: nothing(X, -1))
+    assert found.verdict == "rounding"

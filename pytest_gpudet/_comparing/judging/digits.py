@@ -115,7 +115,7 @@ def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | N
             continue
         has_jumped = _has_jumped(side, node, error, errors)
         has_jumped &= not (is_mixed and is_chance and error < 2)
-        is_outdone = node in results and not is_mixed and _is_outdone(pairing, node, error)
+        is_outdone = node in results and _is_outdone(pairing, node, errors)
         if has_jumped or is_outdone or _has_accumulated(side, node, error):
             budget = Budget(side, {node: 1.0})
             lines = budget.lines()
@@ -154,12 +154,22 @@ def _has_jumped(side: Side, node: int, error: float, errors: list[float]) -> boo
     )
 
 
-def _is_outdone(pairing: Pairing, node: int, error: float) -> bool:
-    """Tells whether the other run's result is far more accurate, and no flipped choice is why."""
-    side, partner = pairing.a, pairing.partner[node]
-    if partner == NONE or MARGIN**2 * pairing.b.error[partner] > error:
+def _is_outdone(pairing: Pairing, node: int, errors: list[float]) -> bool:
+    """Tells whether a result cancels, where the other run gives it accurately in the same dtype.
+
+    A few numbers or a gradient may cancel by chance, and a flipped choice is no lost digit.
+    """
+    side, graph, partner = pairing.a, pairing.a.graph, pairing.partner[node]
+    theirs = (x.node for x in pairing.b.graph.outputs if x.node is not None)
+    units = {pairing.b.unit[each] for each in theirs if pairing.agree(node, each)}
+    if side.unit[node] not in units or graph.size[node] < MARGIN:
         return False
-    return not any(side.error[x] and not side.unit[x] for x in side.graph.ancestors([node]))
+    given = max((errors[each] for each in graph.inputs(node)), default=0.0)
+    if errors[node] < MARGIN * max(given, MARGIN * pairing.b.error[partner]):
+        return False
+    made = graph.ancestors([node])
+    is_flipped = any(side.error[each] and not side.unit[each] for each in made)
+    return not is_flipped and graph.site_of(node).place.phase != "backward"
 
 
 def _has_accumulated(side: Side, node: int, error: float) -> bool:

@@ -58,6 +58,9 @@ def judge(pair: Pair, pairing: Pairing, spread: float = 0.0) -> Judged:
     found.limit = found.resolution = max(tight, limits.margin(size) * spread, CLOSE)
     if not _rounds(pair):
         found.agrees, found.limit, found.resolution = _are_equal(found), 0.0, 0.0
+    elif all(x.sketch and not any(x.sketch) for x in pair):  # only the zeros' signs differ
+        found.agrees, found.exact_distance = True, 0.0
+        return found
     elif found.exact_distance <= found.limit:
         if arrays is not None:
             own = max(found.errors) * found.norm / math.sqrt(size or 1)
