@@ -9,7 +9,7 @@ import math
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,8 +46,17 @@ class Summary(NamedTuple):
     exact: Any  # the sketch of its exact value
     mean_error: float = 0.0  # in L1, which a few flipped elements hardly move
     rows: Any = NO_ROWS  # a key for each row of its exact value, which is the same in any batch
-    copies: tuple[bytes, bytes | None, bool] | None = None
-    """A small array's real bytes, exact bytes and `is_wide`, kept until `completed` sketches it."""
+    copies: Any = None
+    """A small array's real bytes, exact bytes and `is_wide`, kept until it is `measured`."""
+
+
+class Measures(NamedTuple):
+    """The sketches, the mean errors and the row keys of several arrays, with an entry for each."""
+
+    sketch: Any
+    exact: Any
+    mean_error: Any
+    rows: Any
 
 
 # The summaries of large arrays that no op rounded. Each run of a model reads the same weights.
@@ -58,7 +67,7 @@ def summarize(raw: Raw | None, exact: Any = None, *, is_wide: bool = True) -> Su
     """Summarize an array on the host. `exact` is its exact value, as a flat buffer of float64.
 
     If that is None, the real value is taken as exact, and with `is_wide` is also sketched in
-    float64. The summary of a small array has only its digest until it is given to `completed`.
+    float64. The summary of a small array has only its digest until it is `measured`.
     """
     return raw and summarize_bytes(raw.dtype, raw.shape, raw.data, exact, is_wide)
 
@@ -75,8 +84,8 @@ def summarize_bytes(
     is_input = exact is None and is_wide
     if is_input and (known := _known.get((dtype, shape, digest))):
         return known
-    [measured] = _measure(dtype, shape, 1, data, exact, is_wide)
-    found = Summary(dtype, shape, digest, *measured)
+    [real], [wide], [error], [rows] = _measure(dtype, shape, 1, data, exact, is_wide)
+    found = Summary(dtype, shape, digest, real, wide, error, rows)
     if is_input and len(found.rows) <= _MOST_KNOWN_ROWS:
         if len(_known) >= _MOST_KNOWN:
             _known.clear()
@@ -84,26 +93,37 @@ def summarize_bytes(
     return found
 
 
-def completed(summaries: Sequence[Summary]) -> list[Summary]:
-    """Sketch the small arrays in batches, since a NumPy call takes longer than their arithmetic."""
-    found, batches = list(summaries), defaultdict(list)
+def measured(summaries: Sequence[Summary]) -> Iterator[tuple[list[int], Measures]]:
+    """Yield the positions of the summaries that are alike, with their measures.
+
+    Small arrays are sketched in batches, since a NumPy call takes longer than their arithmetic.
+    """
+    complete, small = defaultdict(list), defaultdict(list)
     for index, each in enumerate(summaries):
-        if each.copies is not None:
+        if each.copies is None:
+            complete[len(each.rows)].append(index)
+        else:
             real, exact, is_wide = each.copies
-            key = each.dtype, each.shape, len(real), exact is not None, is_wide
-            batches[key].append((index, real, exact))
-    for (dtype, shape, _, has_exact, is_wide), batch in batches.items():
-        indices, reals, exacts = zip(*batch, strict=True)
+            small[each.dtype, each.shape, len(real), exact is not None, is_wide].append(index)
+    for indices in complete.values():
+        alike = [summaries[index] for index in indices]
+        fields = [(x.sketch, x.exact, x.mean_error, x.rows) for x in alike]
+        yield indices, Measures(*map(np.array, zip(*fields, strict=True)))
+    for (dtype, shape, _, has_exact, is_wide), indices in small.items():
+        reals, exacts, _ = zip(*[summaries[index].copies for index in indices], strict=True)
         joined = b"".join(reals), b"".join(exacts) if has_exact else None
-        measures = _measure(dtype, shape, len(indices), *joined, is_wide)
-        for index, measured in zip(indices, measures, strict=True):
-            found[index] = Summary(dtype, shape, found[index].digest, *measured)
-    return found
+        yield indices, _measure(dtype, shape, len(indices), *joined, is_wide)
+
+
+def has_error(summary: Summary) -> bool:
+    """Tell whether an array's real value differs from its exact one."""
+    [(_, measures)] = measured([summary])
+    return bool(measures.mean_error[0])
 
 
 def _measure(
     dtype: str, shape: tuple[int, ...], count: int, data: Any, exact: Any, is_wide: bool
-) -> Iterable[tuple[Any, Any, float, Any]]:
+) -> Measures:
     """Return both sketches, the mean error and the row keys of `count` consecutive arrays.
 
     Every product has a vector on one side. An array then gets the same bits in any batch, and BLAS
@@ -111,14 +131,14 @@ def _measure(
     """
     elements = np.frombuffer(data, _storage_type(dtype)).reshape(count, -1)
     kind, limit, size = element_type(dtype), largest(dtype), elements.shape[1]
-    errors, rows = [0.0] * count, [NO_ROWS] * count
+    errors, rows = np.zeros(count), np.zeros((count, 0), np.uint32)
     with np.errstate(all="ignore"):  # unwritten memory may hold signalling NaNs
         if size <= WIDTH:
             elements, kind = floats(elements, kind).astype(np.float64, copy=False), ""
         real = wide = _sketches(elements, kind, limit)
         if exact is not None:
             exact, step = np.frombuffer(exact, np.float64).reshape(count, -1), size // SAMPLES | 1
-            errors = mean_error(floats(elements[:, ::step], kind), exact[:, ::step]).tolist()
+            errors = mean_error(floats(elements[:, ::step], kind), exact[:, ::step])
         elif is_wide:
             exact = floats(elements, kind).astype(np.float64, copy=False)
         if exact is not None and exact is not elements:
@@ -126,7 +146,7 @@ def _measure(
         if exact is not None and size and shape and significand_bits(dtype):
             sums = exact.reshape(-1, 1, shape[-1]) @ row_weights(shape[-1])
             rows = row_keys(sums.reshape(count, -1))
-    return zip(real, wide, errors, rows, strict=True)
+    return Measures(real, wide, errors, rows)
 
 
 def mean_error(real: Any, exact: Any) -> Any:
@@ -249,13 +269,13 @@ def sketch(raw: Raw) -> Any:
 def _sketches(arrays: Any, dtype: str, largest: float) -> Any:
     """Return a sketch for each row of a matrix."""
     if arrays.shape[1] > WIDTH:
-        return [_sketch_long(each, dtype, largest) for each in arrays]
-    numbers = floats(arrays, dtype).astype(np.float64, copy=False)[:, :, None]
-    squares = (numbers.swapaxes(1, 2) @ numbers).ravel()
-    found = (_for_short()[:, : arrays.shape[1]] @ numbers)[:, :, 0]
+        return _sketch_long(arrays, dtype, largest)
+    numbers = floats(arrays, dtype).astype(np.float64, copy=False)
+    squares = _dot_itself(numbers)
+    found = (_for_short()[:, : arrays.shape[1]] @ numbers[:, :, None])[:, :, 0]
     found[:, LENGTH] = np.sqrt(squares)
     for index in np.flatnonzero(~(squares < largest * largest)):
-        found[index] = _sketch_long(arrays[index], dtype, largest)
+        found[index] = _sketch_long(arrays[index, None], dtype, largest)
     return found
 
 
@@ -267,57 +287,79 @@ def floats(elements: Any, dtype: str) -> Any:
     return elements.astype(np.float32 if dtype == "float16" else np.float64)
 
 
-def _sketch_long(elements: Any, dtype: str, largest: float) -> Any:
-    folded, squares, odd, total = np.zeros(WIDTH), 0.0, 0.0, 0.0
-    block = _ROWS * WIDTH
-    for start in range(0, len(elements), block):
-        numbers = floats(elements[start : start + block], dtype)
-        part = _squares(numbers)
-        if not 1e-30 < part < largest * largest and numbers.any():  # float32 fails on these
+def _sketch_long(arrays: Any, dtype: str, largest: float) -> Any:
+    """Sketch each row of a matrix, a block of its elements at a time."""
+    sums, block = np.zeros((len(arrays), FIRST_SUM + WIDTH)), _ROWS * WIDTH
+    for start in range(0, arrays.shape[1], block):
+        numbers = floats(arrays[:, start : start + block], dtype)
+        squares = _squares(numbers)
+        is_usual = (squares > 1e-30) & (squares < largest * largest)
+        if not is_usual.all() and numbers[~is_usual].any():  # float32 fails on these
+            if len(arrays) > 1:
+                return np.vstack([_sketch_long(each[None], dtype, largest) for each in arrays])
             numbers = numbers.astype(np.float64)
-            is_odd = ~(np.abs(numbers) < largest)
-            kinds = np.nan_to_num(np.sign(numbers[is_odd]), nan=3.0) + 2
-            odd += float(kinds @ (1 + (np.flatnonzero(is_odd) + start) % ODD_PERIOD))
-            numbers[is_odd] = 0
-            part = _squares(numbers)
-        squares += part
-        total += _fold(numbers, start // block % _PERIOD, folded)
-    return from_folded(squares, odd, total, folded)
+            sums[0, ODD] += _remove_odd(numbers[0], start, largest)
+            squares = _squares(numbers)
+        sums[:, LENGTH] += squares
+        sums[:, TOTAL] += _fold(numbers, start // block % _PERIOD, sums[:, FIRST_SUM:])
+    return from_folded(sums)
 
 
-def from_folded(squares: float, odd: float, total: float, folded: Any) -> Any:
-    """Finish a sketch from the weighted sum of an array's rows of `WIDTH` elements."""
-    found = _for_short().dot(folded)
-    found[:FIRST_SUM] = math.sqrt(squares), odd % 2**24, total
+def _remove_odd(numbers: Any, start: int, largest: float) -> float:
+    """Set the numbers that are not finite to zero, and return their checksum."""
+    is_odd = ~(np.abs(numbers) < largest)
+    kinds = np.nan_to_num(np.sign(numbers[is_odd]), nan=3.0) + 2
+    numbers[is_odd] = 0
+    return float(kinds @ (1 + (np.flatnonzero(is_odd) + start) % ODD_PERIOD))
+
+
+def from_folded(sums: Any) -> Any:
+    """Finish a sketch from each row of a matrix.
+
+    A row has an array's sum of squares, its checksum, its sum, and then the weighted sum of its
+    rows of `WIDTH` elements.
+    """
+    found = (_for_short() @ sums[:, FIRST_SUM:, None])[:, :, 0]
+    found[:, LENGTH] = np.sqrt(sums[:, LENGTH])
+    found[:, ODD] = sums[:, ODD] % 2**24
+    found[:, TOTAL] = sums[:, TOTAL]
     return found
 
 
-def _fold(numbers: Any, block: int, folded: Any) -> float:
-    """Add the weighted rows of a block to `folded`, and return the plain sum of its numbers.
+def _fold(numbers: Any, block: int, folded: Any) -> Any:
+    """Add the weighted rows of each array's block to `folded`, and return the plain sums.
 
     Each product has a vector on one side, since BLAS first copies the operands of any other.
     """
     weights, ones = block_weights(numbers.dtype)[block], _ones(numbers.dtype)
-    count, rest = divmod(len(numbers), WIDTH)
-    total = 0.0
-    if count:
-        rows = numbers[: count * WIDTH].reshape(count, WIDTH)
-        folded += weights[:count].dot(rows)
-        total += sum(rows.dot(ones).tolist())
-    if rest:
-        last = numbers[-rest:]
-        folded[:rest] += weights[count] * last
-        total += float(last.dot(ones[:rest]))
-    return total
+    rows, rest = _in_rows(numbers)
+    totals = np.zeros(len(numbers))
+    if count := rows.shape[1]:
+        folded += weights[:count] @ rows
+        totals += np.add.accumulate(rows @ ones, 1, np.float64)[:, -1]
+    if width := rest.shape[1]:
+        folded[:, :width] += weights[count] * rest
+        totals += (rest[:, None] @ ones[:width])[:, 0]
+    return totals
 
 
-def _squares(numbers: Any) -> float:
+def _in_rows(numbers: Any) -> tuple[Any, Any]:
+    """Cut each of several arrays into rows of `WIDTH` elements, and what is left over."""
+    count = numbers.shape[1] // WIDTH
+    rows = numbers[:, : count * WIDTH].reshape(len(numbers), count, WIDTH)
+    return rows, numbers[:, count * WIDTH :]
+
+
+def _squares(numbers: Any) -> Any:
     """Sum float64 a row at a time, since BLAS would start its threads for a long vector."""
-    if numbers.dtype.char == "f" or len(numbers) <= 8 * WIDTH:
-        return float(numbers.dot(numbers))
-    count = len(numbers) // WIDTH
-    rows, rest = numbers[: count * WIDTH].reshape(count, 1, WIDTH), numbers[count * WIDTH :]
-    return float(np.add.reduce(rows @ rows.swapaxes(1, 2), None) + rest.dot(rest))
+    if numbers.dtype.char == "f" or numbers.shape[1] <= 8 * WIDTH:
+        return _dot_itself(numbers).astype(np.float64, copy=False)
+    rows, rest = _in_rows(numbers)
+    return np.add.reduce(_dot_itself(rows), 1) + _dot_itself(rest)
+
+
+def _dot_itself(vectors: Any) -> Any:
+    return (vectors[..., None, :] @ vectors[..., None])[..., 0, 0]
 
 
 def gaps(one: Any, other: Any) -> Any:

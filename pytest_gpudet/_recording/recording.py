@@ -8,23 +8,21 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
 from pytest_gpudet._libraries.nodes import INEXACT, Argument, Edge, Plan, Site, Update
 from pytest_gpudet._libraries.ops import UNFOLLOWED, OpTask
-from pytest_gpudet._libraries.sketches import LENGTH, NO_ROWS, UNKNOWN, Summary, completed, gaps
+from pytest_gpudet._libraries.sketches import UNKNOWN, Summary, has_error
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._patching.following import follow
 from pytest_gpudet._recording.arrays import ArrayRecorder
-from pytest_gpudet._recording.graph import NO_DIGEST, Chunk, Detail, Graph, Output, joined
+from pytest_gpudet._recording.chunks import CHUNK, Draft, numbering
+from pytest_gpudet._recording.graph import NO_DIGEST, Chunk, Graph, Output, joined
 from pytest_gpudet._recording.outputs import Outputs
 
 STORED_ROWS, _ROWS_AT_HAND = 64, 2**31  # the most row keys of an array: on disk, and in memory
-_CHUNK = 2048  # nodes
-_BATCH = 256  # nodes whose small arrays are sketched together
+_MOST_HELD = 2**20  # bytes of real values and row keys that wait to be measured together
 _RECENT = 2**15  # digests are remembered for at least this many nodes
 _RECENT_NUMBERS = 64
 _UNREAD = Summary("", (), NO_DIGEST, UNKNOWN, UNKNOWN)
@@ -53,7 +51,7 @@ class Recording:
         self._chunks: list[Chunk] = []
         self._sink = sink or self._chunks.append
         self._most_rows = _ROWS_AT_HAND if plan.is_at_hand else STORED_ROWS
-        self._sites: dict[Site, int] = {}
+        self._sites: dict[Site, int] = numbering()
         self._recent: dict[int, int] = {}  # nodes by digest
         self._older: dict[int, int] = {}
         self._rounded: set[int] = set()  # the digests of nodes whose exact and real values differ
@@ -62,20 +60,9 @@ class Recording:
         self.is_inherited = False  # by a forked child, such as a loader's worker
         self._thread = threading.get_ident()
         _live.add(self)
-        self._begin_chunk()
-
-    def _begin_chunk(self) -> None:
-        self._new_sites: list[Site] = []
-        self._details: dict[Detail, int] = {}
-        self._updates: list[Update] = []
-        # Flat lists of numbers, since lasting tuples would set off the garbage collector.
-        self._numbered: list[int] = []  # each node's site, detail, digest and count of edges
-        self._edges: list[int] = []
-        self._waiting: list[Summary] = []  # of the latest nodes, which may still lack sketches
-        self._sketches: list[Any] = []  # each node's real one, and then its exact one
-        self._rows: list[Any] = []
-        self._mean_errors: list[float] = []
-        self._noises: list[float] = []
+        self._draft = Draft(self._most_rows)
+        self._waiting: list[Summary] = []  # of the latest nodes, which the draft has not measured
+        self._held = 0  # bytes in those
 
     @contextmanager
     def watching(self, is_paused: Callable[[], bool]) -> Iterator[None]:
@@ -109,12 +96,9 @@ class Recording:
         return self._recent.get(digest, self._older.get(digest))
 
     def add_input(self, site: Site, summary: Summary | None, edges: Sequence[Edge] = ()) -> int:
-        if summary is None or (node := self.find(summary.digest)) is None:
+        if summary is None or (node := self.find(summary.digest)) is None or has_error(summary):
             return self.add(site, summary, edges)
-        [summary] = completed([summary])
-        if summary.mean_error:
-            return self.add(site, summary, edges)
-        self._complete_summaries()
+        self._measure_waiting()
         if summary.digest not in self._rounded:
             return node
         if not any(size > 1 for size in summary.shape):  # single numbers are equal by chance
@@ -131,41 +115,34 @@ class Recording:
     ) -> int:
         if not self.is_ours():
             return 0
-        node, details = self.count, self._details
+        node, draft = self.count, self._draft
         if summary is None:
             summary = _UNREAD
         else:
             self._recent[summary.digest] = node
-        if (number := self._sites.get(site)) is None:
-            number = self._sites[site] = len(self._sites)
-            self._new_sites.append(site)
-        detail = details.setdefault(Detail(summary.dtype, summary.shape, arguments), len(details))
-        self._numbered += number, detail, summary.digest, len(edges)
-        for edge in edges:
-            self._edges += edge
+        draft.sites.append(site)
+        draft.arguments.append(arguments)
+        draft.noises.append(noise)
+        draft.counts.append(len(edges))
+        draft.edges += edges
         self._waiting.append(summary)
-        self._noises.append(noise)
+        self._held += len(summary.copies[0]) if summary.copies else summary.rows.nbytes
         self._last_site = site
         self.count += 1
-        if len(self._noises) == _CHUNK:
+        if len(draft.sites) == CHUNK:
             self.flush()
-        elif len(self._waiting) == _BATCH or len(summary.rows) > self._most_rows:
-            self._complete_summaries()
+        elif self._held > _MOST_HELD:
+            self._measure_waiting()
         return node
 
-    def _complete_summaries(self) -> None:
-        for summary in completed(self._waiting):
-            (self._rounded.add if summary.mean_error else self._rounded.discard)(summary.digest)
-            if len(rows := summary.rows) > self._most_rows:  # both runs then keep the same rows
-                rows = np.partition(rows, self._most_rows)[: self._most_rows].copy()
-            self._sketches += summary.sketch, summary.exact
-            self._rows.append(rows)
-            self._mean_errors.append(summary.mean_error)
-        self._waiting.clear()
+    def _measure_waiting(self) -> None:
+        for digest, mean_error in self._draft.measure(self._waiting):
+            (self._rounded.add if mean_error else self._rounded.discard)(digest)
+        self._waiting, self._held = [], 0
 
     def add_update(self, update: Update) -> None:
         if self.is_ours():
-            self._updates.append(update._replace(end=self.count))
+            self._draft.updates.append(update._replace(end=self.count))
             self.flush()  # so that a crash loses no step that has ended
 
     def note_taken(self, node: int, summary: Summary, exact: Callable[[], Any]) -> None:
@@ -195,35 +172,11 @@ class Recording:
         return node if is_on_this_line else None  # as in `x / (norm.item() + eps)`
 
     def flush(self) -> None:
-        if not (self._numbered or self._updates) or not self.is_ours():
+        if not (self._draft.sites or self._draft.updates) or not self.is_ours():
             return
-        self._complete_summaries()
-        site, detail, digest, counts = np.array(self._numbered, np.uint64).reshape(-1, 4).T
-        inputs, views = np.array(self._edges, np.int64).reshape(-1, 2).T
-        counts = counts.astype(np.uint32)
-        back = np.repeat(np.arange(self.count - len(site), self.count), counts) - inputs
-        real, exact = (np.array(self._sketches[n::2]).reshape(-1, len(UNKNOWN)) for n in (0, 1))
-        measures = _measures(real, exact, self._mean_errors, self._noises)
-        # Zero the bits that are beyond the elements' own precision, so that they compress away.
-        is_wide = np.array([not x.dtype.endswith(("t16", "t32")) for x in self._details], bool)
-        real.view(np.uint64)[~is_wide[detail]] &= np.uint64(2**64 - 2**24)
-        chunk = Chunk(
-            self._new_sites,
-            list(self._details),
-            self._updates,
-            site.astype(np.uint32),
-            detail.astype(np.uint32),
-            digest,
-            counts,
-            real,
-            back.astype(np.uint32),
-            views.astype(np.uint32),
-            exact,
-            measures,
-            np.array([len(each) for each in self._rows], np.uint32),
-            np.concatenate([NO_ROWS, *self._rows]),
-        )
-        self._begin_chunk()
+        self._measure_waiting()
+        chunk = self._draft.chunk(self._sites, self.count)
+        self._draft = Draft(self._most_rows)
         if len(self._recent) > _RECENT:
             self._older, self._recent = self._recent, {}
             self._rounded.intersection_update(self._older)
@@ -238,11 +191,3 @@ class Recording:
         self.flush()
         graph, hidden_by = joined(self._chunks), frozenset(self.hidden_by)
         return replace(graph, outputs=outputs, hidden_by=hidden_by, most_rows=self._most_rows)
-
-
-def _measures(real: Any, exact: Any, mean_errors: list[float], noises: list[float]) -> Any:
-    with np.errstate(all="ignore"):
-        errors = np.nan_to_num(gaps(real, exact) / np.maximum(real, exact)[:, LENGTH], posinf=2.0)
-        # The real sketch is summed in float32, whose rounding is no error of the array.
-        errors[(np.array(mean_errors) == 0) & (errors < 2.0**-20)] = 0
-        return np.array([np.minimum(errors, 2), mean_errors, noises], np.float32).T

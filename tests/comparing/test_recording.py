@@ -77,19 +77,21 @@ def test_the_shortcut_gives_the_graph_of_the_general_way(dtype, is_exact, monkey
         np.testing.assert_array_equal(getattr(quick, name), getattr(general, name), name)
 
 
-@pytest.mark.parametrize("shape", [(), (0, 3), (3, 7), (5, 1021), (2, 2000)])
-def test_an_array_is_sketched_alike_in_any_batch(shape):
+@pytest.mark.parametrize("shape", [(), (0, 3), (3, 7), (5, 1021), (2, 2000), (1022,), (8192,)])
+@pytest.mark.parametrize("odd", [1.0, np.inf])
+def test_an_array_is_sketched_alike_in_any_batch(shape, odd):
     exact = np.random.default_rng(0).normal(size=(9, int(np.prod(shape))))
-    exact[4, :1] = np.inf
+    exact[4, :1] = odd
     raws = [Raw("float32", shape, each.astype(np.float32).tobytes()) for each in exact]
     waiting = list(map(sketches.summarize, raws, exact))
     exact[...] = 0  # the run may write its arrays before they are sketched
-    for raw, each, batched in zip(raws, waiting, sketches.completed(waiting), strict=True):
-        [alone] = sketches.completed([each])
+    [(_, batched)] = sketches.measured(waiting)
+    for n, (raw, each) in enumerate(zip(raws, waiting, strict=True)):
+        [(_, alone)] = sketches.measured([each])
         for x, y in zip(alone, batched, strict=True):
-            np.testing.assert_array_equal(x, y)
-        np.testing.assert_array_equal(batched.sketch, sketches.sketch(raw))
-        np.testing.assert_allclose(batched.exact, batched.sketch, atol=1e-3)
+            np.testing.assert_array_equal(x[0], y[n])
+        np.testing.assert_array_equal(batched.sketch[n], sketches.sketch(raw))
+    np.testing.assert_allclose(batched.exact, batched.sketch, atol=1e-3)
 
 
 def test_each_call_of_a_module_has_its_own_callers():

@@ -168,7 +168,7 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
             assert summary is not None
             node = log.add(site, summary, edges)
             log.note_taken(node, summary, own.copy)
-            if sketches.completed([summary])[0].mean_error:
+            if sketches.has_error(summary):
                 log.note_number(number, node)
         return differs
 

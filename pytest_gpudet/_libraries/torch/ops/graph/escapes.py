@@ -234,7 +234,7 @@ class Escapes:
         assert summary is not None
         node = self._log.add(Site(place, "number", bits=_bits(tensor)), summary, [edge])
         self._log.note_taken(node, summary, lambda: wide)
-        if sketches.completed([summary])[0].mean_error:
+        if sketches.has_error(summary):
             self._log.plan.has_escapes = True
             self._log.note_number(real, node)
 

@@ -93,8 +93,7 @@ def _sketch(elements: Any, largest: float) -> Any:
         sums[2] += numbers.sum()
         rows = torch.nn.functional.pad(numbers, (0, -len(numbers) % WIDTH)).view(-1, WIDTH)
         sums[3:] += weights[start // WIDTH % len(weights) :][: len(rows)] @ rows
-    on_host = to_numpy(sums)
-    return sketches.from_folded(on_host[0], on_host[1], on_host[2], on_host[3:])
+    return sketches.from_folded(to_numpy(sums)[None])[0]
 
 
 @functools.cache
