@@ -29,6 +29,7 @@ _BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _BITS |= {"complex32": 11, "complex64": 24, "complex128": 53}
 _LARGEST = {"float16": 65000.0, "float64": 1e150, "complex128": 1e150}  # see `largest`
 _PLAIN = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
+_LOW_BITS = 2**64 - 1
 ODD_PERIOD = 251  # of the weights in the checksum of the elements that are not finite
 SAMPLES = 251  # elements from which the mean error is estimated
 UNKNOWN = np.array([math.nan] + [0.0] * (COLUMNS - 1))  # the sketch of an unreadable array
@@ -189,7 +190,7 @@ def digest_of(raw: Raw) -> int:
 
 
 def digest_of_bytes(dtype: str, data: Any) -> int:
-    return xxhash.xxh3_128_intdigest(data) % 2**64 ^ _salt(dtype)
+    return (xxhash.xxh3_128_intdigest(data) & _LOW_BITS) ^ _salt(dtype)
 
 
 def digest_from(dtype: str, value_digest: str) -> int:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -57,6 +58,7 @@ class Arrival(NamedTuple):
 class Memory:
     """What is known of one storage."""
 
+    storage: weakref.ref[Any]
     node = _UNREAD
     layout: Layout = (0, (), ())  # of the node's elements within the storage
     dtype: Any = None  # of those elements
@@ -72,9 +74,6 @@ class Memory:
     as_input: Input | None = None
     arrival: Arrival | None = None
 
-    def __init__(self, storage: Any, on_death: Any) -> None:
-        self.storage = weakref.ref(storage, on_death)
-
 
 class Memories:
     def __init__(self, log: NodeLog) -> None:
@@ -86,9 +85,13 @@ class Memories:
         self._measure = log.plan.measure  # diagnosis, which takes no seals, as they wait for a GPU
 
     def of(self, tensor: Any) -> Memory:
-        storage, known = tensor.untyped_storage(), self.known
-        if (memory := known.get(key := id(storage))) is None:
-            memory = known[key] = Memory(storage, lambda _: known.pop(key, None))
+        storage = tensor.untyped_storage()
+        return self.known.get(id(storage)) or self.of_new(storage)
+
+    def of_new(self, storage: Any) -> Memory:
+        known, key = self.known, id(storage)
+        memory = known[key] = Memory()
+        memory.storage = weakref.ref(storage, partial(known.pop, key))
         return memory
 
     def close(self) -> None:
@@ -131,7 +134,7 @@ class Memories:
             dtype = widened(tensor.dtype)
             if layout_of(exact) != layout_of(tensor) or exact.dtype != dtype or exact.is_conj():
                 exact = torch.empty_like(tensor, dtype=dtype).copy_(exact)
-            memory.shadow = Shadow(tensor, exact)
+            memory.shadow = Shadow.of(tensor, exact)
         else:
             self.writable_shadow(tensor).view(tensor).copy_(exact)
 
@@ -204,7 +207,7 @@ class Memories:
             other = torch.tensor(finer.elements())
         if (layout_of(other), other.device) != (layout_of(tensor), tensor.device):
             other = torch.empty_like(tensor, dtype=other.dtype).copy_(other.reshape(tensor.shape))
-        return own, Shadow(tensor, other, is_borrowed=True)
+        return own, Shadow.borrowed(tensor, other)
 
     def expect(self, tensor: Any, arrival: Arrival) -> None:
         """Note that a collective will write a tensor, which gets its node when it is next read."""

@@ -60,19 +60,28 @@ class Shadow:
 
     __slots__ = ("contents", "dtype", "is_borrowed", "is_cured", "layout", "size")
 
-    def __init__(
-        self, tensor: Any, contents: Any, *, is_borrowed: bool = False, layout: Layout | None = None
-    ) -> None:
-        """Borrowed contents are the other run's more precise input, and must not be written."""
-        self.contents, self.is_borrowed = contents, is_borrowed
-        self.dtype, self.size = tensor.dtype.to_real(), tensor.untyped_storage().nbytes()
+    def __init__(self, contents: Any, dtype: Any, size: int, layout: Layout | None = None) -> None:
+        """`dtype` is that of the storage's real numbers, and `size` is its length in bytes."""
+        self.contents, self.dtype, self.size = contents, dtype, size
         self.layout = layout  # that of `contents`, if known. A tensor that has it needs no view
+        self.is_borrowed = False
         self.is_cured = False  # see `Plan.widened`
+
+    @classmethod
+    def of(cls, tensor: Any, contents: Any) -> "Shadow":
+        return cls(contents, tensor.dtype.to_real(), tensor.untyped_storage().nbytes())
 
     @classmethod
     def of_real(cls, tensor: Any) -> "Shadow":
         flat = whole_storage(tensor, tensor.dtype)
-        return cls(tensor, flat.to(widened(tensor.dtype), copy=True))
+        return cls.of(tensor, flat.to(widened(tensor.dtype), copy=True))
+
+    @classmethod
+    def borrowed(cls, tensor: Any, contents: Any) -> "Shadow":
+        """The contents are the other run's more precise input, and must not be written."""
+        found = cls.of(tensor, contents)
+        found.is_borrowed = True
+        return found
 
     def copy(self) -> "Shadow":
         found = copy.copy(self)
@@ -90,7 +99,18 @@ class Shadow:
         view = viewed_like(self.contents, tensor)
         return view.to(widened(view.dtype)) if self.is_borrowed else view
 
+    def in_layout(self, layout: Layout) -> Any:
+        """Do what `view` does for a real tensor. The next op often reads the same view."""
+        if layout != self.layout:
+            offset, shape, strides = layout
+            contents = self.contents
+            if contents.is_complex():
+                contents = whole_storage(contents, contents.dtype.to_real())
+            self.contents, self.layout = contents.as_strided(shape, strides, offset), layout
+        return self.contents.double() if self.is_borrowed else self.contents
+
     def make_writable(self) -> None:
         if self.is_borrowed:
             flat = whole_storage(self.contents, self.contents.dtype)
             self.contents, self.is_borrowed = flat.to(widened(flat.dtype), copy=True), False
+            self.layout = None

@@ -5,23 +5,26 @@ last saw them, and returns new floats. It gets the same nodes that `GraphRecorde
 If any check here fails, nothing has been recorded, and `GraphRecorder` takes the call.
 """
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from pytest_gpudet._libraries.nodes import INEXACT, Argument, Edge, NodeLog, Role, Site
-from pytest_gpudet._libraries.sketches import digest_of_bytes, summarize_bytes
+from pytest_gpudet._libraries.sketches import Summary, digest_of_bytes, summarize_bytes
 from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES, is_on_host
-from pytest_gpudet._libraries.torch.layouts import byte_array, dtype_name, layout_of, view_digest
-from pytest_gpudet._libraries.torch.ops.calls import BATCH_NORMS, Call
+from pytest_gpudet._libraries.torch.layouts import Layout, byte_array, dtype_name, layout_of, view_digest
+from pytest_gpudet._libraries.torch.ops.calls import BATCH_NORMS, Call, tensors
 from pytest_gpudet._libraries.torch.ops.graph import equivalents
 from pytest_gpudet._libraries.torch.ops.graph.arguments import shown
 from pytest_gpudet._libraries.torch.ops.graph.memories import SEALED_SHARE, SMALL, Memories, Memory
 from pytest_gpudet._libraries.torch.ops.graph.shadows import Shadow, widened
 from pytest_gpudet._libraries.torch.ops.table import Kind
+from pytest_gpudet._patching.callers import Place
 
 _ROUNDED = frozenset({torch.float16, torch.bfloat16, torch.float32})
 _WIDE, _PARAMETER = torch.float64, torch.nn.Parameter
+_MOST_PATTERNS = 2**14
 
 
 def is_pure(kind: Kind) -> bool:
@@ -32,142 +35,165 @@ def is_pure(kind: Kind) -> bool:
     return kind.is_aten and not (has_effects or has_scratch or is_special)
 
 
+class _Pattern(NamedTuple):
+    """What is the same for each call of an op at one place, with the same names and numbers."""
+
+    sites: list[Site]  # of each output
+    arguments: tuple[Argument, ...]
+    floats: list[float]  # among those. Each may have come from a tensor
+
+
+class _Unsuited(Exception):
+    """The call needs the general way."""
+
+
 class Shortcut:
     def __init__(self, log: NodeLog, memories: Memories) -> None:
         self._log, self._plan, self._memories = log, log.plan, memories
+        self._patterns: dict[tuple[object, ...], _Pattern] = {}
         self._lack_float64: set[tuple[str, Any]] = set()
 
     def suits(self, call: Call) -> bool:
         """Whether a call of a pure op may be tried. No other mode may see the ops that we run."""
-        plan, tensors = self._plan, call.tensors
+        plan, given = self._plan, call.tensors
         if torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled():
             return False
         if plan.widened or (plan.opens and plan.opens(call.place)):
             return False
-        return all(map(is_on_host, tensors)) and bool(tensors) and tensors[0].dtype in _ROUNDED
+        for tensor in given:
+            if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu:
+                return False
+        return bool(given) and given[0].dtype in _ROUNDED
 
     def add(self, call: Call, result: Any, role: Role, bits: int) -> bool:
         """Add a node for each output of a call that has run, or else return False."""
-        log, plan, known = self._log, self._plan, self._memories.known
+        log, kwargs, place = self._log, call.kwargs, call.place
         outputs = result if type(result) is tuple else (result,)
-        for node, tensor in enumerate(outputs, log.count):
-            if not (is_on_host(tensor) and tensor.dtype in _ROUNDED and tensor.is_contiguous()):
-                return False
-            storage = tensor.untyped_storage()
-            if id(storage) in known or not 0 < tensor.nbytes == storage.nbytes():
-                return False
-            if node in plan.given or node in plan.wanted:
-                return False
-        if (found := self._read(call)) is None:
-            return False
-        edges, names, on, arguments, shadows = found
-        is_exact, noise, values = self._memories.is_exact, INEXACT, (None,) * len(outputs)
-        if is_exact:
-            noise, values = 0.0, self._in_float64(call, shadows)
-            if len(values) != len(outputs):
-                return False
-        prepared = []
-        for tensor, exact in zip(outputs, values, strict=True):
-            layout, dtype, wide = layout_of(tensor), tensor.dtype, None
-            if exact is not None:
-                if exact.dtype is not _WIDE or layout_of(exact) != layout:
+        edges: list[Edge] = []
+        key = [place, id(call.kind), bits, len(outputs), *kwargs]
+        try:
+            args = self._read(call.args, place, edges, key)
+            if kwargs:
+                values = self._read(kwargs.values(), place, edges, key)
+                kwargs = dict(zip(kwargs, values, strict=True))
+            if (pattern := self._patterns.get(found := tuple(key))) is None:
+                pattern = self._learn(found, call, len(outputs), role, bits)
+            for number in pattern.floats:
+                if log.number_behind(number, place) is not None:
                     return False
-                wide = byte_array(exact.nbytes).from_address(exact.data_ptr())
-            real = byte_array(tensor.nbytes).from_address(tensor.data_ptr())
-            try:
-                summary = summarize_bytes(dtype_name(dtype), tuple(layout[1]), real, wide, is_exact)
-            except MemoryError:
+            is_exact = self._memories.is_exact
+            exacts = self._in_float64(call, args, kwargs) if is_exact else (None,) * len(outputs)
+            if len(exacts) != len(outputs):
                 return False
-            prepared.append((tensor, exact, layout, dtype, summary))
-        for number, (tensor, exact, layout, dtype, summary) in enumerate(prepared):
-            site = Site(call.place, role, number, names, on, bits)
-            memory = self._memories.of(tensor)
-            memory.node = log.add(site, summary, edges, arguments, noise)
+            nodes = range(log.count, log.count + len(outputs))
+            prepared = list(map(self._prepared, nodes, outputs, exacts))
+        except (_Unsuited, MemoryError, RuntimeError):  # a sparse tensor has no storage to read
+            return False
+        noise = 0.0 if is_exact else INEXACT
+        for number, (storage, layout, dtype, summary, shadow) in enumerate(prepared):
+            memory = self._memories.of_new(storage)
+            memory.node = log.add(pattern.sites[number], summary, edges, pattern.arguments, noise)
             memory.layout, memory.dtype, memory.seal = layout, dtype, summary.digest
-            if exact is not None:
-                memory.shadow = Shadow(tensor, exact, layout=layout)
+            memory.shadow = shadow
         return True
 
-    def _read(self, call: Call) -> Any:
-        """Return the edges, their names, the parameter, the other arguments, and the shadows.
+    def _read(
+        self, values: Iterable[Any], place: Place, edges: list[Edge], key: list[Any]
+    ) -> list[Any]:
+        """Return some arguments with each tensor's exact value, and with each dtype widened.
 
-        Each shadow comes with its tensor's layout. Return None if any input needs the general way.
+        Their edges are added to `edges`, and all that decides the call's pattern to `key`.
         """
-        edges: list[Edge] = []
-        names: list[str] = []
-        arguments: list[Argument] = []
-        on, known, place, shadows = "", self._memories.known, call.place, {}
-        for name, value in call.named_arguments().items():
+        found, memories = [], self._memories
+        for value in values:
             kind = type(value)
             if kind in PLAIN_TYPES:
-                tensors = (value,)
-            elif kind is list and value and type(value[0]) in PLAIN_TYPES:
-                tensors = value
-            else:
-                if kind is float and self._log.number_behind(value, place) is not None:
-                    return None
-                arguments += shown(name, value, True)
-                continue
-            for tensor in tensors:
-                if tensor is None or (memory := known.get(id(tensor.untyped_storage()))) is None:
-                    return None
-                if not _is_unchanged(tensor, memory):
-                    return None
-                may_be_unnamed = tensor.requires_grad and not memory.is_weight and place.module
-                if may_be_unnamed and _PARAMETER in (type(tensor), type(tensor._base)):
-                    return None
-                layout = layout_of(tensor)
+                memory, layout = _unchanged(value, memories), layout_of(value)
+                if value.requires_grad and place.module and _is_unnamed_weight(value, memory):
+                    raise _Unsuited
                 view = 0 if layout == memory.layout else view_digest(memory.layout, layout)
                 edges.append((memory.node, view))
+                key += Memory, memory.name, memory.owner
+                if memory.shadow is not None:
+                    value = memory.shadow.in_layout(layout)
+                elif memories.is_exact:
+                    value = value.to(widened(value.dtype))
+            elif kind is list:
+                key += kind, len(value)
+                value = self._read(value, place, edges, key)
+            else:
+                key += kind, value
+                if kind is torch.dtype:
+                    value = widened(value)
+            found.append(value)
+        return found
+
+    def _learn(
+        self, key: tuple[object, ...], call: Call, outputs: int, role: Role, bits: int
+    ) -> _Pattern:
+        names: list[str] = []
+        arguments: list[Argument] = []
+        on = ""
+        for name, value in call.named_arguments().items():
+            for memory in (memories := list(map(self._memories.of, tensors(value)))):
                 names.append(memory.name or name)
                 on = on or memory.owner
-                shadows[id(tensor)] = memory.shadow, layout
-        if len(edges) != len(call.tensors):  # as in a list that begins with None
-            return None
-        return edges, tuple(names), on, tuple(arguments), shadows
+            arguments += () if memories else shown(name, value, True)
+        sites = [Site(call.place, role, n, tuple(names), on, bits) for n in range(outputs)]
+        floats = [value for _, value in arguments if type(value) is float]
+        if len(self._patterns) >= _MOST_PATTERNS:  # a number may change at every call
+            self._patterns.clear()
+        return self._patterns.setdefault(key, _Pattern(sites, tuple(arguments), floats))
 
-    def _in_float64(self, call: Call, shadows: dict[int, Any]) -> tuple[Any, ...]:
+    def _in_float64(self, call: Call, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Run the op on exact values. Return no outputs if it fails."""
         if self._lack_float64 and (call.kind.name, call.tensors[0].dtype) in self._lack_float64:
             return ()
         try:
-            if kwargs := call.kwargs:
-                kwargs = dict(zip(kwargs, _lifted(kwargs.values(), shadows), strict=True))
-            result = call.function(*_lifted(call.args, shadows), **kwargs)
+            result = call.function(*args, **kwargs)
         except Exception:  # the general way finds out why
             self._lack_float64.add((call.kind.name, call.tensors[0].dtype))
             return ()
         return result if type(result) is tuple else (result,)
 
+    def _prepared(
+        self, node: int, tensor: Any, exact: Any
+    ) -> tuple[Any, Layout, Any, Summary, Shadow | None]:
+        """Return an output's storage, layout, dtype, summary and shadow."""
+        if not (is_on_host(tensor) and (dtype := tensor.dtype) in _ROUNDED and tensor.is_contiguous()):
+            raise _Unsuited
+        storage, size, layout = tensor.untyped_storage(), tensor.nbytes, layout_of(tensor)
+        if id(storage) in self._memories.known or not 0 < size == storage.nbytes():
+            raise _Unsuited
+        if node in self._plan.given or node in self._plan.wanted:
+            raise _Unsuited
+        real, wide, shadow = byte_array(size).from_address(storage.data_ptr()), None, None
+        if exact is not None:
+            if exact.dtype is not _WIDE or layout_of(exact) != layout:
+                raise _Unsuited
+            wide = byte_array(exact.nbytes).from_address(exact.data_ptr())
+            shadow = Shadow(exact, dtype, size, layout)
+        summary = summarize_bytes(dtype_name(dtype), tuple(layout[1]), real, wide, exact is not None)
+        return storage, layout, dtype, summary, shadow
 
-def _is_unchanged(tensor: Any, memory: Memory) -> bool:
-    """Whether a tensor's memory still holds its node, and is read as the dtype that was written."""
-    storage, dtype, shadow = tensor.untyped_storage(), tensor.dtype, memory.shadow
-    size = storage.nbytes()
+
+def _unchanged(tensor: Any, memories: Memories) -> Memory:
+    """Return a tensor's memory, which must still hold its node, in the dtype that it is read as."""
+    storage = tensor.untyped_storage()
+    if (memory := memories.known.get(id(storage))) is None or tensor.is_neg():
+        raise _Unsuited
+    dtype, shadow, size = tensor.dtype, memory.shadow, storage.nbytes()
     if memory.node < 0 or memory.arrival or not memory.is_summarized or dtype is not memory.dtype:
-        return False
+        raise _Unsuited
     if shadow is not None and (shadow.dtype is not dtype or shadow.size != size):
-        return False
+        raise _Unsuited
     if not storage.resizable() or (size > SMALL and size > SEALED_SHARE * tensor.nbytes):
-        return False
+        raise _Unsuited
     contents = byte_array(size).from_address(storage.data_ptr())
-    return memory.seal == digest_of_bytes(dtype_name(dtype), contents)
+    if memory.seal != digest_of_bytes(dtype_name(dtype), contents):
+        raise _Unsuited
+    return memory
 
 
-def _lifted(values: Any, shadows: dict[int, Any]) -> list[Any]:
-    """Replace each tensor by its exact value, and each dtype by the wide one."""
-    found = []
-    for value in values:
-        kind = type(value)
-        if kind in PLAIN_TYPES:
-            shadow, layout = shadows[id(value)]
-            if shadow is None:
-                value = value.to(widened(value.dtype))
-            else:
-                value = shadow.contents if shadow.layout == layout else shadow.view(value)
-        elif kind is list:
-            value = _lifted(value, shadows)
-        elif kind is torch.dtype:
-            value = widened(value)
-        found.append(value)
-    return found
+def _is_unnamed_weight(tensor: Any, memory: Memory) -> bool:
+    return not memory.is_weight and _PARAMETER in (type(tensor), type(tensor._base))
