@@ -59,16 +59,12 @@ def _by_step(pairing: Pairing, offsets: tuple[int, int]) -> Iterator[Point]:
 def _by_op(pairing: Pairing) -> Iterator[Point]:
     """A node without a partner is set beside the other run's at the same place."""
     a, b = pairing.a, pairing.b
-
-    def spot(side: Side, node: int) -> object:
-        return side.op[node], side.graph.site_of(node).place.module, side.graph.size[node]
-
     waiting: dict[object, deque[int]] = defaultdict(deque)
-    for node in range(len(b.graph)):
-        waiting[spot(b, node)].append(node)
+    for node, spot in enumerate(_spots(b)):
+        waiting[spot].append(node)
     pairs = []
-    for node, partner in enumerate(pairing.partner):
-        alike = queue.popleft() if (queue := waiting[spot(a, node)]) else NONE
+    for node, (partner, spot) in enumerate(zip(pairing.partner, _spots(a), strict=True)):
+        alike = queue.popleft() if (queue := waiting.get(spot)) else NONE
         if partner == NONE or (alike != NONE and pairing.agree(node, alike)):
             partner = alike
         if (
@@ -80,6 +76,13 @@ def _by_op(pairing: Pairing) -> Iterator[Point]:
             pairs.append((node, partner))
     for (node, _), norm, apart, explained in zip(pairs, *_measured(pairing, pairs), strict=True):
         yield Point(node, apart / norm, min(explained / norm, 2))
+
+
+def _spots(side: Side) -> Iterator[object]:
+    """Returns each node's op, module and size."""
+    graph = side.graph
+    modules = graph.by_site([each.place.module for each in graph.sites], object)
+    return zip(side.op, modules.tolist(), graph.size, strict=True)
 
 
 def growth(points: tuple[Point, ...], axis: str) -> str | None:

@@ -5,12 +5,12 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pytest_gpudet._libraries.nodes import INEXACT, Argument, Edge, Site, Update
+from pytest_gpudet._libraries.nodes import INEXACT, Argument, Edge, Role, Site, Update
 from pytest_gpudet._libraries.sketches import COLUMNS, LENGTH
 
 NO_DIGEST = 0  # of a node whose elements could not be read
@@ -124,24 +124,72 @@ class Graph:
         return float(self.sketch[node, LENGTH]) / math.sqrt(max(self.size[node], 1))
 
     def ancestors(
-        self, nodes: Iterable[int], is_end: Callable[[int], object] = lambda _: False
+        self, nodes: Iterable[int], is_end: Callable[[int], object] | None = None
     ) -> set[int]:
         """Returns some nodes and all that they were made from, short of those that are ends."""
         waiting = list(reached := set(nodes))
-        while waiting:
-            for each in self.inputs(waiting.pop()):
-                if each not in reached and not is_end(each):
+        edges, starts = self.edges, self.starts
+        for node in waiting:
+            for each in edges[starts[node] : starts[node + 1]]:
+                if each not in reached and not (is_end and is_end(each)):
                     reached.add(each)
                     waiting.append(each)
         return reached
 
+    def has_role(self, *roles: Role) -> Any:
+        """Returns an array with a flag for each node."""
+        return self.by_site([each.role in roles for each in self.sites], bool)
+
+    def by_site(self, values: Sequence[Any], dtype: type) -> Any:
+        """Turns a value for each site into an array with an entry for each node."""
+        return np.array(values, dtype)[self._numbers[0]]
+
+    def by_detail(self, values: Sequence[Any], dtype: type) -> Any:
+        return np.array(values, dtype)[self._numbers[1]]
+
+    def largest_input(self, values: Any) -> Any:
+        """Returns for each node the largest of its inputs' values, or 0 if that is larger."""
+        found, (readers, inputs) = np.zeros_like(values), self.links
+        np.maximum.at(found, readers, values[inputs])
+        return found
+
+    def spread(self, values: Any, along: Any = slice(None)) -> Any:
+        """Returns for each node the largest of its own value and those of its ancestors.
+
+        `along` selects the edges that count.
+        """
+        found, (readers, inputs) = values.tolist(), self.links
+        if len(values) and values.min() < values.max():
+            for node, each in zip(readers[along].tolist(), inputs[along].tolist(), strict=True):
+                if found[each] > found[node]:
+                    found[node] = found[each]
+        return np.array(found, values.dtype)
+
+    @cached_property
+    def links(self) -> tuple[Any, Any]:
+        """Two arrays with an entry for each edge: the node that reads, and the one that is read."""
+        return np.repeat(np.arange(len(self)), self.input_counts), np.array(self.edges, int)
+
+    @cached_property
+    def input_counts(self) -> Any:
+        return np.diff(self.starts)
+
+    @cached_property
+    def all_inputs(self) -> list[list[int]]:
+        """The `inputs` of each node, for a loop over the whole run."""
+        return [self.edges[start:end] for start, end in pairwise(self.starts)]
+
     @cached_property
     def readers(self) -> list[list[int]]:
         found: list[list[int]] = [[] for _ in self.site]
-        for node in range(len(self)):
-            for each in dict.fromkeys(self.inputs(node)):
+        for node, each in zip(self.links[0].tolist(), self.edges, strict=True):
+            if not found[each] or found[each][-1] != node:
                 found[each].append(node)
         return found
+
+    @cached_property
+    def _numbers(self) -> tuple[Any, Any]:
+        return np.array(self.site, int), np.array(self.detail, int)
 
     @cached_property
     def size(self) -> list[int]:
@@ -164,8 +212,7 @@ class Graph:
     def without_exact_values(self) -> "Graph":
         """Returns the run as if only its real values had been recorded."""
         measures = np.zeros_like(self.measures)
-        is_made = np.array([x.role not in ("given", "weight") for x in self.sites], bool)
-        measures[is_made[self.site], NOISE] = INEXACT
+        measures[~self.has_role("given", "weight"), NOISE] = INEXACT
         outputs = [x._replace(exact=None, unmasked=None) for x in self.outputs]
         return replace(self, exact=self.sketch, measures=measures, outputs=outputs, is_exact=False)
 

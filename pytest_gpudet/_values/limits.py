@@ -1,5 +1,9 @@
 """Every number that the verdict depends on, and how they combine into a tolerance."""
 
+from typing import Any
+
+import numpy as np
+
 from pytest_gpudet._libraries.sketches import significand_bits
 
 CLOSE = 1e-6
@@ -49,3 +53,9 @@ def tolerance(noise: float, error: float, size: int) -> float:
     was measured to move them.
     """
     return max(float(noise ** (1 - UNSEEN_LOSS)), margin(size) * max(noise, error))
+
+
+def tolerances(noises: Any, errors: Any, sizes: Any) -> Any:
+    """Returns `tolerance` for each entry of three arrays."""
+    margins = np.where(sizes >= FEW, margin(FEW), margin(0))
+    return np.maximum(noises ** (1 - UNSEEN_LOSS), margins * np.maximum(noises, errors))

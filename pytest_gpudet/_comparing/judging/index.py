@@ -1,7 +1,7 @@
 """Find the node of a graph whose exact value is nearest to a sketch, in constant time."""
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -24,17 +24,37 @@ def value_keys(graph: Graph) -> list[object]:
     ]
 
 
+def _by_size(graph: Graph, nodes: Any) -> Iterator[tuple[int, Any]]:
+    """Yields each size, with an array of the nodes that have it."""
+    sizes = np.array(graph.size, float)[nodes]
+    order = np.argsort(sizes, kind="stable")
+    for same in np.split(nodes[order], np.flatnonzero(np.diff(sizes[order])) + 1):
+        if len(same):
+            yield graph.size[same[0]], same
+
+
 class Index:
     def __init__(self, graph: Graph, nodes: list[int]) -> None:
         self._exact = graph.exact
-        self._in_order: dict[int, list[int]] = defaultdict(list)  # by size
-        for node in np.array(nodes, int)[~np.isnan(graph.exact[nodes, LENGTH])].tolist():
-            self._in_order[graph.size[node]].append(node)
+        known = np.array(nodes, int)[~np.isnan(graph.exact[nodes, LENGTH])]
+        self._in_order: dict[int, list[int]] = {}  # by size
         self._sorted: dict[int, tuple[list[float], list[int]]] = {}
-        for size, same in self._in_order.items():
+        for size, same in _by_size(graph, known):
             sums = graph.exact[same, FIRST_SUM]
             order = np.argsort(sums, kind="stable")
-            self._sorted[size] = sums[order].tolist(), np.array(same)[order].tolist()
+            self._in_order[size] = same.tolist()
+            self._sorted[size] = sums[order].tolist(), same[order].tolist()
+
+    def least_radii(self, other: Graph) -> Any:
+        """Returns, for each node of another run, a radius under which `nearest` finds nothing."""
+        found = np.full(len(other), np.inf)
+        for size, nodes in _by_size(other, np.arange(len(other))):
+            if size in self._sorted:
+                sums = np.array([-np.inf, *self._sorted[size][0], np.inf])
+                centres = other.exact[nodes, FIRST_SUM]
+                above = np.searchsorted(sums, centres).clip(1, len(sums) - 1)
+                found[nodes] = np.minimum(sums[above] - centres, centres - sums[above - 1])
+        return found / (2 * _DEVIATIONS)  # half of it, so that rounding cannot matter
 
     def nearest(self, row: Any, size: int, radius: float, around: int) -> tuple[int, float]:
         """Returns a node of that size and its gap, or `NONE` if none can be within the radius.

@@ -5,8 +5,9 @@ through code with no exact value, or that comes from an input which was rounded 
 """
 
 import math
-from collections.abc import Container
+from collections.abc import Collection
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -23,12 +24,12 @@ _FLOAT32 = limits.unit("float32")
 class Side:
     """One run of a comparison. Its lists have an entry for each node."""
 
-    def __init__(self, graph: Graph, live: Container[int] | None = None) -> None:
+    def __init__(self, graph: Graph, live: Collection[int] | None = None) -> None:
         """Only the `live` nodes can be partners of the other run's."""
         self.graph = graph
         self.keys = value_keys(graph)
+        self.live = list(range(len(graph))) if live is None else sorted(live)
         self.first: dict[object, int] = {}  # by key
-        self.live = [node for node in range(len(graph)) if live is None or node in live]
         for node in self.live:
             self.first.setdefault(self.keys[node], node)
         self.twin = [self.first.get(key, node) for node, key in enumerate(self.keys)]
@@ -37,49 +38,51 @@ class Side:
         norms = np.fmax(graph.sketch[:, LENGTH], graph.exact[:, LENGTH])
         self.norm: list[float] = np.nan_to_num(norms).tolist()
         self.error: list[float] = graph.measures[:, ERROR].tolist()
-        pairs = list(zip(graph.site, graph.detail, strict=True))
-        units = {
-            x: limits.unit(graph.details[x[1]].dtype, graph.sites[x[0]].bits) for x in set(pairs)
-        }
-        self.unit = [units[each] for each in pairs]
+        self._units = _units(graph)
+        self.unit: list[float] = self._units.tolist()
         ops = [
             ((x.place.op or "").rstrip("_") if x.role != "line" else x.form, x.output)
             for x in graph.sites
         ]
-        self.op = [ops[site] if ops[site][0] else graph.sites[site].role for site in graph.site]
+        by_site = [op if op[0] else x.role for op, x in zip(ops, graph.sites, strict=True)]
+        self.op = [by_site[site] for site in graph.site]
         """Equal for two nodes that were computed in the same way."""
 
         # Filled in by `measure_against`:
         self.precision = [0.0] * len(graph)  # the unit of the coarsest rounding on its way
         self.noise = [FLOAT64] * len(graph)  # the same, of those that its exact value has had too
         self.dropped = [0.0] * len(graph)  # the largest own error that its exact value took over
+        self.gain = [0.0] * len(graph)  # its own error in roundings: the run's sensitivity there
         self.escaped = 0.0  # the largest own error of a number that went to Python
 
     def measure_against(self, other: "Side") -> None:
         """A node that the other run has too, to the last bit, has no noise that could matter."""
-        graph, unit, error = self.graph, self.unit, self.error
-        precision, noise, dropped = self.precision, self.noise, self.dropped
-        for node, own in enumerate(graph.measures[:, NOISE].tolist()):
-            inputs = graph.inputs(node)
-            coarsest = max([precision[each] for each in inputs], default=0.0)
-            precision[node] = max(coarsest, unit[node]) if error[node] or own else coarsest
-            if graph.site_of(node).role == "number" and inputs:
-                self.escaped = max(self.escaped, error[inputs[0]], dropped[inputs[0]])
-            if self.keys[node] in other.first:
-                continue
-            if not inputs and own != INEXACT:
-                noise[node] = max(own, self._of_input(node, other))
-                continue
-            noise[node] = max([FLOAT64, own, *(noise[each] for each in inputs)])
-            dropped[node] = max([dropped[each] for each in inputs], default=0.0)
-            if own == INEXACT:
-                noise[node] = max([noise[node], precision[node], *(unit[each] for each in inputs)])
-                # Rounding errors add up as a random walk, in a sum of so many terms.
-                terms = max([graph.size[each] for each in inputs], default=0) / max(
-                    graph.size[node], 1
-                )
-                summed = min(unit[node], _FLOAT32) * math.sqrt(terms) / limits.MARGIN
-                dropped[node] = max([dropped[node], summed, *(error[each] for each in inputs)])
+        graph, units = self.graph, self._units
+        error, own = graph.measures[:, [ERROR, NOISE]].astype(float).T
+        is_lone = np.array([key not in other.first for key in self.keys], bool)
+        is_inexact, into_lone = is_lone & (own == INEXACT), is_lone[graph.links[0]]
+        precision = graph.spread(np.where((error != 0) | (own != 0), units, 0.0))
+        dropped = np.where(is_inexact, np.maximum(self._summed(), graph.largest_input(error)), 0.0)
+        self.precision = precision.tolist()
+        self.gain = (error / np.where(precision > 0, precision, np.inf)).tolist()
+        self.dropped = graph.spread(dropped, into_lone).tolist()
+
+        own = np.where(is_inexact, np.maximum(precision, graph.largest_input(units)), own)
+        noise = np.where(is_lone, np.maximum(own, FLOAT64), FLOAT64)
+        is_source = is_lone & ~is_inexact & (graph.input_counts == 0)
+        # These are taken in their order, since an input can only come from an earlier number.
+        for node in np.flatnonzero(is_source | graph.has_role("number")).tolist():
+            if is_source[node]:
+                noise[node] = max(own[node], self._of_input(node, other))
+            for each in graph.inputs(node)[:1]:
+                self.escaped = max(self.escaped, self.error[each], self.dropped[each])
+        self.noise = graph.spread(noise, into_lone).tolist()
+
+    def _summed(self) -> Any:
+        """Rounding errors add up as a random walk, if each element of a node is a sum of terms."""
+        sizes = np.array(self.graph.size, float)
+        terms = self.graph.largest_input(sizes) / np.maximum(sizes, 1)
+        return np.minimum(self._units, _FLOAT32) * np.sqrt(terms) / limits.MARGIN
 
     def _of_input(self, node: int, other: "Side") -> float:
         """Returns the noise of an input that the other run lacks, which it may have unrounded."""
@@ -108,28 +111,18 @@ class Side:
         """Whether each node was given to the run or drawn at random, as against computed."""
         graph = self.graph
         is_drawn = [any(name == GENERATOR for name, _ in x.arguments) for x in graph.details]
-        is_given = [x.role in ("given", "weight", "unseen") for x in graph.sites]
-        return [
-            (is_drawn[graph.detail[n]] or is_given[graph.site[n]]) and not graph.inputs(n)
-            for n in range(len(graph))
-        ]
+        is_source = graph.by_detail(is_drawn, bool) | graph.has_role("given", "weight", "unseen")
+        return _flags(is_source & (graph.input_counts == 0))
 
     @cached_property
     def is_exact(self) -> list[bool]:
         """Whether each node's own error was measured all the way, in float32 at least."""
-        found: list[bool] = []
-        for node, own in enumerate(self.graph.measures[:, NOISE].tolist()):
-            noise = self.unit[node] if own == INEXACT else own
-            is_own_exact = noise <= FLOAT64 or (own != INEXACT and noise < limits.CLOSE)
-            is_shared = self.noise[node] <= FLOAT64 and self.error[node] > 0
-            found.append(
-                is_shared
-                or (
-                    is_own_exact
-                    and all(found[x] or self.noise[x] <= FLOAT64 for x in self.graph.inputs(node))
-                )
-            )
-        return found
+        graph, (readers, inputs) = self.graph, self.graph.links
+        own, is_noisy = graph.measures[:, NOISE].astype(float), np.array(self.noise) > FLOAT64
+        is_own_exact = np.where(own == INEXACT, self._units <= FLOAT64, own < limits.CLOSE)
+        is_shared = ~is_noisy & (graph.measures[:, ERROR] > 0)
+        is_lost = graph.spread(~is_own_exact & ~is_shared, ~is_shared[readers] & is_noisy[inputs])
+        return _flags(~is_lost)
 
     @cached_property
     def input_units(self) -> set[float]:
@@ -143,11 +136,9 @@ class Side:
     @cached_property
     def is_constant(self) -> list[bool]:
         """Whether each node owes nothing to floating-point data, as a mask or a count does."""
-        found: list[bool] = []
-        for node in range(len(self.graph)):
-            is_data = self.is_input[node] and self.unit[node] > 0 and self.graph.size[node] > 1
-            found.append(not is_data and all(found[each] for each in self.graph.inputs(node)))
-        return found
+        has_many = np.array(self.graph.size, float) > 1
+        is_data = np.array(self.is_input, bool) & (self._units > 0) & has_many
+        return _flags(~self.graph.spread(is_data))
 
     def is_swamped(self, node: int) -> bool:
         """Tells whether a mask has made a node so large that it hides the other elements."""
@@ -157,13 +148,21 @@ class Side:
         sizes = (graph.root_mean_square(each) for each in graph.inputs(node) if self.unit[each])
         return any(0 < MASK * each < size for each in sizes)
 
-    def gain(self, node: int) -> float:
-        """Returns its own error in units of one rounding: the run's sensitivity there."""
-        return self.error[node] / self.precision[node] if self.precision[node] else 0.0
+
+def _units(graph: Graph) -> Any:
+    """Returns `limits.unit` of each node."""
+    units = graph.by_detail([limits.unit(each.dtype) for each in graph.details], float)
+    bits = graph.by_site([each.bits for each in graph.sites], float)
+    return np.where((units > 0) & (bits > 0), 2.0**-bits, units)
+
+
+def _flags(array: Any) -> list[bool]:
+    found: list[bool] = array.tolist()
+    return found
 
 
 def sides_of(
-    here: Graph, there: Graph, live: tuple[Container[int], Container[int]] | None = None
+    here: Graph, there: Graph, live: tuple[Collection[int], Collection[int]] | None = None
 ) -> tuple[Side, Side]:
     a, b = Side(here, live and live[0]), Side(there, live and live[1])
     a.measure_against(b)
@@ -186,5 +185,5 @@ def tolerance(a: Side, node: int, b: Side, other: int) -> float:
     if not (a.unit[node] or b.unit[other]):
         return limits.tolerance(FLOAT64, 0.0, a.graph.size[node])
     noise = max(a.noise[node], b.noise[other])
-    error = max(noise * max(a.gain(node), b.gain(other)), a.dropped[node], b.dropped[other])
+    error = max(noise * max(a.gain[node], b.gain[other]), a.dropped[node], b.dropped[other])
     return limits.tolerance(noise, error, a.graph.size[node])

@@ -8,6 +8,8 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 
+import numpy as np
+
 from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.noise import Side, distance, tolerance
 from pytest_gpudet._libraries.nodes import Argument
@@ -28,35 +30,46 @@ class Pairing:
         self.distance = [0.0] * count  # from its partner, or else the largest among its inputs
         self.slack = [0.0] * count  # the largest change on its way that would have gone unseen
         self.change = [0.0] * count  # the size of a certain change on its way that is not undone
-        self._made: dict[object, list[int]] = defaultdict(list)
-        for node in b.live:
-            inputs = (b.twin[each] for each in b.graph.inputs(node))
-            self._made[b.op[node], *inputs, *b.graph.views_of(node)].append(node)
-        self._noisiest = max(b.noise, default=0.0)
+        self._made = _calls_of(b)
         self._position = 0  # in `b`, of the latest partner
-        for node in range(count):
-            self._visit(node)
+        self._widest, self._least_radius = _widest(a, b), b.index.least_radii(a.graph).tolist()
+        for node, inputs in enumerate(a.graph.all_inputs):
+            self._visit(node, inputs)
 
     def agree(self, node: int, other: int) -> bool:
         partner = self.partner[node]
         return partner != NONE and self.b.twin[partner] == self.b.twin[other]
 
-    def _visit(self, node: int) -> None:
-        a, inputs = self.a, self.a.graph.inputs(node)
+    def _visit(self, node: int, inputs: list[int]) -> None:
+        a = self.a
         if (same := self.b.first.get(a.keys[node])) is not None:
             self.partner[node] = same
             return
-        if inputs:
-            self.distance[node] = max([self.distance[each] for each in inputs])
-            self.slack[node] = max([self.slack[each] for each in inputs])
-            self.change[node] = max([self.change[each] for each in inputs])
-        is_swamped = a.is_swamped(node)
-        if all(self.partner[each] != NONE for each in inputs):
-            if self._pair_by_op(node, inputs, is_swamped):
-                return
-        elif is_swamped and not all(self.partner[x] != NONE or a.is_constant[x] for x in inputs):
+        has_partners = self._inherit(node, inputs)
+        if has_partners and self._pair_by_op(node, inputs):
             return
-        self._pair_by_contents(node, inputs, is_swamped)
+        radius = (
+            max(self._widest[node], MARGIN**2 * self.distance[node], self._floor) * a.norm[node]
+        )
+        if radius < self._least_radius[node]:
+            return
+        is_swamped = a.is_swamped(node)
+        if not is_swamped or all(self.partner[x] != NONE or a.is_constant[x] for x in inputs):
+            self._pair_by_contents(node, inputs, radius, is_swamped)
+
+    def _inherit(self, node: int, inputs: list[int]) -> bool:
+        """Gives a node the largest figures of its inputs, and tells whether all have partners."""
+        distance, slack, change, has_partners = self.distance, self.slack, self.change, True
+        for each in inputs:
+            if distance[each] > distance[node]:
+                distance[node] = distance[each]
+            if slack[each] > slack[node]:
+                slack[node] = slack[each]
+            if change[each] > change[node]:
+                change[node] = change[each]
+            if self.partner[each] == NONE:
+                has_partners = False
+        return has_partners
 
     def _limit(self, node: int, other: int) -> float:
         """Before a node is paired, its `distance` is that of its inputs."""
@@ -70,7 +83,7 @@ class Pairing:
         if apart == apart and not is_swamped:
             self.distance[node] = apart
 
-    def _pair_by_op(self, node: int, inputs: list[int], is_swamped: bool) -> bool:
+    def _pair_by_op(self, node: int, inputs: list[int]) -> bool:
         """Looks for what the other run's same op made of the partners of the inputs."""
         a, b = self.a, self.b
         partners = (b.twin[self.partner[each]] for each in inputs)
@@ -88,7 +101,7 @@ class Pairing:
             if apart <= self._limit(node, other) or (
                 is_same_call and (is_unread or self._is_magnified(node, inputs, other, apart))
             ):
-                self._pair(node, other, apart, is_swamped)
+                self._pair(node, other, apart, a.is_swamped(node))
                 return True
         # A call whose numbers differ only in their last digits may be this one's counterpart.
         if inputs and len(changes) == len(alike) > 0 and min(changes) > self._floor:
@@ -108,11 +121,10 @@ class Pairing:
             return True
         return apart * a.norm[node] <= GROWTH * max(self.distance[x] * a.norm[x] for x in inputs)
 
-    def _pair_by_contents(self, node: int, inputs: list[int], is_swamped: bool) -> None:
+    def _pair_by_contents(
+        self, node: int, inputs: list[int], radius: float, is_swamped: bool
+    ) -> None:
         a, b, size = self.a, self.b, self.a.graph.size[node]
-        noise = max(a.noise[node], self._noisiest) if a.unit[node] else FLOAT64
-        widest = limits.tolerance(noise, max(noise * a.gain(node), a.dropped[node]), size)
-        radius = max(widest, MARGIN**2 * self.distance[node], self._floor) * a.norm[node]
         other, _ = b.index.nearest(a.graph.exact[node].tolist(), size, radius, self._position)
         if other == NONE:
             return
@@ -145,6 +157,25 @@ class Pairing:
             return 0.0
         apart, limit = distance(a, x, b, y := unlike[0][1]), max(tolerance(a, x, b, y), CLOSE)
         return min(apart, 1.0) if apart > max(limit, MARGIN * self.distance[x]) else 0.0
+
+
+def _calls_of(side: Side) -> dict[object, list[int]]:
+    """Returns a run's live nodes by their op, the twins of their inputs, and the views of those."""
+    graph = side.graph
+    found: dict[object, list[int]] = defaultdict(list)
+    twins = [side.twin[each] for each in graph.edges]
+    for node in side.live:
+        start, end = graph.starts[node], graph.starts[node + 1]
+        found[side.op[node], *twins[start:end], *graph.views[start:end]].append(node)
+    return found
+
+
+def _widest(a: Side, b: Side) -> list[float]:
+    """Returns for each node of `a` the tolerance that it could have against any node of `b`."""
+    noise = np.where(a.unit, np.maximum(a.noise, max(b.noise, default=0.0)), FLOAT64)
+    error = np.maximum(noise * a.gain, a.dropped)
+    found: list[float] = limits.tolerances(noise, error, np.array(a.graph.size, float)).tolist()
+    return found
 
 
 def changed_arguments(a: Side, node: int, b: Side, other: int) -> list[tuple[Argument, Argument]]:

@@ -13,7 +13,13 @@ import torch
 from pytest_gpudet._libraries.nodes import INEXACT, Argument, Edge, NodeLog, Role, Site
 from pytest_gpudet._libraries.sketches import Summary, digest_of_bytes, summarize_bytes
 from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES, is_on_host
-from pytest_gpudet._libraries.torch.layouts import Layout, byte_array, dtype_name, layout_of, view_digest
+from pytest_gpudet._libraries.torch.layouts import (
+    Layout,
+    byte_array,
+    dtype_name,
+    layout_of,
+    view_digest,
+)
 from pytest_gpudet._libraries.torch.ops.calls import BATCH_NORMS, Call, tensors
 from pytest_gpudet._libraries.torch.ops.graph import equivalents
 from pytest_gpudet._libraries.torch.ops.graph.arguments import shown
@@ -160,7 +166,9 @@ class Shortcut:
         self, node: int, tensor: Any, exact: Any
     ) -> tuple[Any, Layout, Any, Summary, Shadow | None]:
         """Return an output's storage, layout, dtype, summary and shadow."""
-        if not (is_on_host(tensor) and (dtype := tensor.dtype) in _ROUNDED and tensor.is_contiguous()):
+        if not (
+            is_on_host(tensor) and (dtype := tensor.dtype) in _ROUNDED and tensor.is_contiguous()
+        ):
             raise _Unsuited
         storage, size, layout = tensor.untyped_storage(), tensor.nbytes, layout_of(tensor)
         if id(storage) in self._memories.known or not 0 < size == storage.nbytes():
@@ -173,7 +181,9 @@ class Shortcut:
                 raise _Unsuited
             wide = byte_array(exact.nbytes).from_address(exact.data_ptr())
             shadow = Shadow(exact, dtype, size, layout)
-        summary = summarize_bytes(dtype_name(dtype), tuple(layout[1]), real, wide, exact is not None)
+        summary = summarize_bytes(
+            dtype_name(dtype), tuple(layout[1]), real, wide, exact is not None
+        )
         return storage, layout, dtype, summary, shadow
 
 
