@@ -198,11 +198,21 @@ class Graph:
         return [sizes[each] for each in self.detail]
 
     @cached_property
+    def sizes(self) -> Any:
+        """The same as an array of floats."""
+        return self.by_detail([math.prod(each.shape) for each in self.details], float)
+
+    @cached_property
     def latest(self) -> dict[int, int]:
         """The last node that has each digest."""
         found = dict(zip(self.digest, range(len(self)), strict=True))
         found.pop(NO_DIGEST, None)
         return found
+
+    @cached_property
+    def steps(self) -> Any:
+        """An array with `step_of` each node."""
+        return np.searchsorted(self.ends, np.arange(len(self)), "right")
 
     @cached_property
     def ends(self) -> list[int]:

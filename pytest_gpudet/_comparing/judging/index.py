@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpudet._libraries.sketches import FIRST_SUM, LENGTH, gap, gaps
+from pytest_gpudet._libraries.sketches import FIRST_SUM, LENGTH, ODD, gap, gaps
 from pytest_gpudet._recording.graph import Graph
 
 NONE = -1  # in place of a node
@@ -16,17 +16,17 @@ _DEVIATIONS = 6  # one sum of a sketch moves by the norm of a difference, times 
 
 def value_keys(graph: Graph) -> list[object]:
     """Returns a key for each node, which is equal for nodes with identical exact values."""
-    columns = (graph.exact[:, each].tolist() for each in (LENGTH, 1, FIRST_SUM, -1))
-    rows = zip(graph.size, *columns, strict=True)
-    return [
-        row if row[1] == row[1] else digest or object()
-        for row, digest in zip(rows, graph.digest, strict=True)
-    ]
+    # Bytes are quicker to look up than tuples. Adding zero makes the two zeros alike.
+    rows = np.column_stack([graph.sizes, graph.exact[:, [LENGTH, ODD, FIRST_SUM, -1]]]) + 0.0
+    keys: list[object] = np.frombuffer(rows.tobytes(), f"V{rows.shape[1] * rows.itemsize}").tolist()
+    for node in np.flatnonzero(np.isnan(graph.exact[:, LENGTH])).tolist():
+        keys[node] = graph.digest[node] or object()
+    return keys
 
 
 def _by_size(graph: Graph, nodes: Any) -> Iterator[tuple[int, Any]]:
     """Yields each size, with an array of the nodes that have it."""
-    sizes = np.array(graph.size, float)[nodes]
+    sizes = graph.sizes[nodes]
     order = np.argsort(sizes, kind="stable")
     for same in np.split(nodes[order], np.flatnonzero(np.diff(sizes[order])) + 1):
         if len(same):

@@ -80,7 +80,7 @@ class Side:
 
     def _summed(self) -> Any:
         """Rounding errors add up as a random walk, if each element of a node is a sum of terms."""
-        sizes = np.array(self.graph.size, float)
+        sizes = self.graph.sizes
         terms = self.graph.largest_input(sizes) / np.maximum(sizes, 1)
         return np.minimum(self._units, _FLOAT32) * np.sqrt(terms) / limits.MARGIN
 
@@ -136,8 +136,7 @@ class Side:
     @cached_property
     def is_constant(self) -> list[bool]:
         """Whether each node owes nothing to floating-point data, as a mask or a count does."""
-        has_many = np.array(self.graph.size, float) > 1
-        is_data = np.array(self.is_input, bool) & (self._units > 0) & has_many
+        is_data = np.array(self.is_input, bool) & (self._units > 0) & (self.graph.sizes > 1)
         return _flags(~self.graph.spread(is_data))
 
     def is_swamped(self, node: int) -> bool:

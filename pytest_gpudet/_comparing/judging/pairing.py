@@ -174,7 +174,7 @@ def _widest(a: Side, b: Side) -> list[float]:
     """Returns for each node of `a` the tolerance that it could have against any node of `b`."""
     noise = np.where(a.unit, np.maximum(a.noise, max(b.noise, default=0.0)), FLOAT64)
     error = np.maximum(noise * a.gain, a.dropped)
-    found: list[float] = limits.tolerances(noise, error, np.array(a.graph.size, float)).tolist()
+    found: list[float] = limits.tolerances(noise, error, a.graph.sizes).tolist()
     return found
 
 

@@ -9,10 +9,11 @@ from itertools import takewhile
 import numpy as np
 
 from pytest_gpudet._comparing.judging.noise import Side
+from pytest_gpudet._libraries.nodes import Role
 from pytest_gpudet._libraries.sketches import LENGTH, TOTAL
 
 FORWARD, BACKWARD, AFTERWARDS = range(3)
-_MOVES = ("copy", "view", "write", "number", "sent", "shard")
+_MOVES: tuple[Role, ...] = ("copy", "view", "write", "number", "sent", "shard")
 
 
 class Flow:
@@ -26,31 +27,45 @@ class Flow:
         """The optimizer step of each node, and its phase unless that is the forward pass."""
         graph = self.graph
         phases = [x.place.phase if x.place.phase != "forward" else None for x in graph.sites]
-        return [(graph.step_of(node), phases[site]) for node, site in enumerate(graph.site)]
+        return list(zip(graph.steps.tolist(), graph.by_site(phases, object).tolist(), strict=True))
 
     def level(self, node: int) -> tuple[int, int]:
         """Orders the stages of a run: by step, and then forward, backward and what follows."""
-        step, phase = self.stage[node]
-        stages = [self.stage[each] for each in self.graph.inputs(node)]
-        is_after = (step, "backward") in stages and all(each == step for each, _ in stages)
-        if phase == "backward":
-            return step - self._step, BACKWARD
-        return step - self._step, AFTERWARDS if is_after or phase == "optimizer" else FORWARD
+        return self._levels[node]
+
+    @cached_property
+    def _levels(self) -> list[tuple[int, int]]:
+        graph, steps, (readers, inputs) = self.graph, self.graph.steps, self.graph.links
+        phases = graph.by_site([each.place.phase for each in graph.sites], object)
+        is_backward = phases == "backward"
+        is_after = np.zeros(len(graph), bool)  # it reads backward, and only its own step
+        is_after[readers[is_backward[inputs]]] = True
+        is_after[readers[steps[inputs] != steps[readers]]] = False
+        levels = np.where(is_after | (phases == "optimizer"), AFTERWARDS, FORWARD)
+        levels[is_backward] = BACKWARD
+        return list(zip((steps - self._step).tolist(), levels.tolist(), strict=True))
 
     @cached_property
     def height(self) -> list[int]:
         """The longest chain of ops on floating-point data that leads to each node."""
-        found = [0] * len(self.graph)
-        for node in (each for each in self.side.live if self.side.unit[each]):
-            before = max([found[each] for each in self.graph.inputs(node)], default=0)
-            found[node] = before + (not self.is_copy(node))
+        found, inputs, is_copy = [0] * len(self.graph), self.graph.all_inputs, self._copies
+        for node in filter(self.side.unit.__getitem__, self.side.live):
+            before = max(map(found.__getitem__, inputs[node])) if inputs[node] else 0
+            found[node] = before + (not is_copy[node])
         return found
 
     def is_copy(self, node: int) -> bool:
-        if self.graph.site_of(node).role in _MOVES:
-            return True
-        twins = [self.side.twin[each] for each in self.graph.inputs(node)]
-        return twins == [self.side.twin[node]] and len(self.call(node)) == 1
+        return self._copies[node]
+
+    @cached_property
+    def _copies(self) -> list[bool]:
+        """An op that gives its only input back is a copy too, unless a number made it do so."""
+        graph, twin, (readers, inputs) = self.graph, np.array(self.side.twin), self.graph.links
+        found: list[bool] = graph.has_role(*_MOVES).tolist()
+        repeats = readers[(graph.input_counts[readers] == 1) & (twin[readers] == twin[inputs])]
+        for node in repeats.tolist():
+            found[node] = found[node] or len(self.call(node)) == 1
+        return found
 
     def source(self, node: int) -> int:
         """Returns the node of which this is a copy, a cast or a view."""
@@ -125,13 +140,14 @@ class Flow:
     @cached_property
     def spots(self) -> dict[object, list[int]]:
         """The ops of each spot, in their order. An input has the place of its first reader."""
-        found, by_site = defaultdict(list), dict[int, object]()
-        for node in (each for each in self.side.live if each >= self.first):
-            if self.graph.site_of(node).role in ("given", "weight"):
-                continue
-            if (site := self.graph.site[node]) not in by_site:
-                by_site[site] = self.spot(node)
-            found[by_site[site]].append(node)
+        found: dict[object, list[int]] = defaultdict(list)
+        graph, by_site = self.graph, dict[int, list[int]]()
+        is_given = graph.has_role("given", "weight").tolist()
+        for node in self.side.live:
+            if node >= self.first and not is_given[node]:
+                if (site := graph.site[node]) not in by_site:
+                    by_site[site] = found[self.spot(node)]
+                by_site[site].append(node)
         return dict(found)
 
     def in_turn(self, node: int, other: "Flow") -> int | None:

@@ -6,6 +6,8 @@ only if a larger share of them is missing from the other run than was of its inp
 
 from collections.abc import Container, Sequence
 
+import numpy as np
+
 from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.locating import rows
@@ -58,15 +60,20 @@ def is_reshaped(run: Flow, pairing: Pairing, node: int) -> bool:
 
 def matched(run: Flow, table: Rows, partner: Sequence[int], excused: Container[int]) -> list[bool]:
     """Returns a flag for each node. All the missing rows of the `excused` ones are padding."""
-    graph, side = run.graph, run.side
+    graph, is_constant = run.graph, run.side.is_constant
     found, padding = [each != NONE for each in partner], [0.0] * len(graph)
-    for node in (each for each in side.live if not (found[each] or side.is_constant[each])):
-        inputs = [each for each in graph.inputs(node) if not side.is_constant[each]]
-        has_right_inputs = all(found[each] for each in inputs)
-        if any(padding[each] for each in inputs):
+    is_odd = (graph.exact[:, ODD] != 0).tolist()
+    has_masks = graph.largest_input(np.array(is_constant, bool) & (graph.sizes > 1)).tolist()
+    for node in [each for each in run.side.live if not (found[each] or is_constant[each])]:
+        inputs, has_right_inputs, has_padding = [], True, False
+        for each in graph.all_inputs[node]:
+            if not is_constant[each]:
+                inputs.append(each)
+                has_right_inputs &= found[each]
+                has_padding |= padding[each] > 0
+        if has_padding:
             padding[node] = max(padding[each] for each in _alike(run, node, inputs))
-        masks = (x for x in graph.inputs(node) if side.is_constant[x] and graph.size[x] > 1)
-        if graph.exact[node, ODD] or any(rows.have_common(graph, node, graph, x) for x in masks):
+        if is_odd[node] or (has_masks[node] and _has_rows_of_mask(run, node)):
             continue  # a mask has taken over the keys of its rows
         if not table.shared[node] and not table.missing[node]:  # so it goes with its inputs
             is_piece = any(partner[each] == NONE for each in inputs)
@@ -80,6 +87,12 @@ def matched(run: Flow, table: Rows, partner: Sequence[int], excused: Container[i
         ):
             found[node], padding[node] = True, table.lost_share(node)
     return found
+
+
+def _has_rows_of_mask(run: Flow, node: int) -> bool:
+    graph = run.graph
+    masks = (x for x in graph.inputs(node) if run.side.is_constant[x] and graph.size[x] > 1)
+    return any(rows.have_common(graph, node, graph, each) for each in masks)
 
 
 def _alike(run: Flow, node: int, inputs: list[int]) -> list[int]:

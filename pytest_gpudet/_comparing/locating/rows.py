@@ -5,12 +5,13 @@ any batch. A node keeps a key for each of its rows, or in a stored trace for a s
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from pytest_gpudet._comparing.judging.noise import Side
-from pytest_gpudet._libraries.sketches import NO_KEY
+from pytest_gpudet._libraries.sketches import NO_KEY, NO_ROWS
 from pytest_gpudet._recording.graph import Graph
 
 _MOST_HOLDERS = 16
@@ -21,12 +22,15 @@ class Rows:
 
     def __init__(self, side: Side, other: Side) -> None:
         self.graph, theirs = side.graph, other.graph
-        owners = _owners(theirs)
-        is_kept = np.isin(owners, other.live) & (theirs.rows != NO_KEY)
+        is_kept = _rows_among(theirs, other.live) & (theirs.rows != NO_KEY)
         is_kept &= self.graph.is_exact and theirs.is_exact
-        order = np.argsort(theirs.rows[is_kept], kind="stable")
-        self._their_keys, self._their_nodes = theirs.rows[is_kept][order], owners[is_kept][order]
-        self._is_shared = np.isin(self.graph.rows, self._their_keys)
+        # A key and its node are sorted as one number, which is far quicker than `argsort`.
+        packed = np.sort(theirs.rows[is_kept].astype(np.uint64) << 32 | _owners(theirs)[is_kept])
+        self._their_keys, self._their_nodes = (
+            (packed >> 32).astype(np.uint32),
+            packed.astype(np.uint32),
+        )
+        self._is_shared = are_among(self.graph.rows, self._their_keys)
         self._is_missing = ~self._is_shared & (self.graph.rows < _bounds(side, other))
         self.shared, self.missing = self._counts(self._is_shared), self._counts(self._is_missing)
 
@@ -62,6 +66,15 @@ class Rows:
 
     def is_shared(self, node: int) -> Any:
         return self._is_shared[self._part(node)]
+
+    def shared_keys(self, nodes: Iterable[int]) -> Any:
+        """Returns the keys of the rows that some nodes share with the other run, sorted."""
+        keys = (
+            self.graph.rows_of(each)[self.is_shared(each)]
+            for each in set(nodes)
+            if self.shared[each]
+        )
+        return np.sort(np.concatenate([NO_ROWS, *keys]))
 
     def lost_share(self, node: int) -> float:
         """Returns the fraction of a node's rows that the other run does not have."""
@@ -101,9 +114,23 @@ def have_common(here: Graph, node: int, there: Graph, other: int) -> bool:
     return bool(np.isin(mine[mine != NO_KEY], there.rows_of(other)).any())
 
 
+def are_among(keys: Any, ordered: Any) -> Any:
+    """Returns what `np.isin` does, which would sort the second array again."""
+    if not len(ordered):
+        return np.zeros(len(keys), bool)
+    return ordered.take(np.searchsorted(ordered, keys), mode="clip") == keys
+
+
+def _rows_among(graph: Graph, nodes: list[int]) -> Any:
+    """Returns a flag for each row, which is set if it belongs to one of some nodes."""
+    flags = np.zeros(len(graph), bool)
+    flags[nodes] = True
+    return np.repeat(flags, np.diff(graph.row_starts))
+
+
 def _owners(graph: Graph) -> Any:
     """Returns the node of each row."""
-    return np.repeat(np.arange(len(graph)), np.diff(graph.row_starts))
+    return np.repeat(np.arange(len(graph), dtype=np.uint64), np.diff(graph.row_starts))
 
 
 def _bounds(side: Side, other: Side) -> Any:

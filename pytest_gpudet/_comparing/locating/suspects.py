@@ -3,13 +3,10 @@
 from collections.abc import Collection, Container, Sequence
 from typing import Any
 
-import numpy as np
-
 from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.locating import padding, rows
 from pytest_gpudet._comparing.locating.flow import Flow
-from pytest_gpudet._libraries.sketches import NO_ROWS
 
 LONGEST_STRETCH = 64  # ops without a match, beyond which their place says nothing
 
@@ -20,6 +17,7 @@ class Suspects(Flow):
     is_matched: list[bool]  # the other run has it too: whole, or row by row apart from padding
     is_harmless: list[bool]  # it went only into arrays that match, as the parts of a fused op do
     cone: set[int]  # the results, and the unmatched nodes that they come from
+    suspects: list[int]  # those of them that are computed from data, and are not harmless
     depth: dict[int, int]  # of the suspects and all that follows: the longest chain of them
 
     def __init__(self, pairing: Pairing, results: Sequence[int], step: int) -> None:
@@ -43,11 +41,14 @@ class Suspects(Flow):
             self.is_matched = padding.matched(self, self.rows, self.partner, self._excused)
         self.cone = graph.ancestors(self._results, lambda x: self.is_matched[x] or x < self.first)
         self.is_harmless = self._harmless()
-        self.depth = {}
+        self.suspects, self.depth = [], {}
         for node in sorted(self.cone):
-            before = max([self.depth.get(each, 0) for each in graph.inputs(node)], default=0)
-            if self.is_suspect(node) or before:
-                self.depth[node] = before + (self.is_suspect(node) and not self.is_copy(node))
+            before = max([self.depth.get(each, 0) for each in graph.all_inputs[node]], default=0)
+            if self.is_suspect(node):
+                self.suspects.append(node)
+                self.depth[node] = before + (not self.is_copy(node))
+            elif before:
+                self.depth[node] = before
 
     def _harmless(self) -> list[bool]:
         """Backward reads such nodes too, and so may a later layer, which does not count."""
@@ -85,7 +86,7 @@ class Suspects(Flow):
 
     @property
     def has_suspects(self) -> bool:
-        return any(self.is_suspect(node) and self.rows.missing[node] for node in self.depth)
+        return any(self.rows.missing[node] for node in self.suspects)
 
     def is_by_rows(self, node: int) -> bool:
         return self.is_matched[node] and self.partner[node] == NONE
@@ -98,7 +99,7 @@ class Suspects(Flow):
 
     def earliest(self) -> list[int]:
         """Returns the first suspects of each site, those that follow the fewest others first."""
-        ops = (x for x in self.depth if self.is_suspect(x) and not self.is_copy(x))
+        ops = (x for x in self.suspects if not self.is_copy(x))
         found: dict[object, int] = {}
         for node in sorted(ops, key=lambda each: (self.level(each), self.depth[each], each)):
             found.setdefault((self.graph.site[node], self.depth[node]), node)
@@ -134,19 +135,23 @@ class Suspects(Flow):
 
         That run has no use for their missing rows, which are padding or work that is thrown away.
         """
-        suspects = [x for x in other.depth if other.is_suspect(x) and x not in left_out]
-        lost = other._rows_given_to(suspects) if firsts else NO_ROWS
-        return {x for x in firsts if not np.isin(self._rows_given_to(self.stretch(x)), lost).any()}
+        if not firsts:
+            return set()
+        lost = other._rows_given_to([x for x in other.suspects if x not in left_out])
+        given = {each: self._rows_given_to(self.stretch(each)) for each in firsts}
+        return {each for each, keys in given.items() if not rows.are_among(keys, lost).any()}
 
     def _rows_given_to(self, nodes: Sequence[int]) -> Any:
-        """Returns the keys of the rows of data that some ops read. Masked scores have none."""
-        graph, found = self.graph, [NO_ROWS]
+        """Returns the sorted keys of the rows of data that some ops read.
+
+        Masked scores have none.
+        """
         given = self.given_to(nodes)
         keyless = [x for x in given if not self.rows.shared[x] and not self.rows.missing[x]]
-        for node in (*nodes[:-1], *given, *self.given_to(keyless)):
-            if self.partner[node] == NONE and not self.side.is_constant[node]:
-                found.append(graph.rows_of(node)[self.rows.is_shared(node)])
-        return np.concatenate(found)
+        read = *nodes[:-1], *given, *self.given_to(keyless)
+        return self.rows.shared_keys(
+            x for x in read if self.partner[x] == NONE and not self.side.is_constant[x]
+        )
 
     def stretch(self, node: int, *, with_constants: bool = True) -> tuple[int, ...]:
         """Returns the ops that made a node, back to the arrays that the other run has too."""
