@@ -1,5 +1,6 @@
 """Put the place of a difference to the test, by calling a function again with one array changed."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
@@ -150,7 +151,7 @@ class Confirming:
             keys = there.rows_of(other)
             if (is_absent := ~np.isin(keys, own) & (keys != NO_KEY)).any():
                 lacking[pair] = is_absent
-        altered = self._scrambled(other_call, {y: flags for (_, y), flags in lacking.items()})
+        altered = self._scrambled(other_call, {y: x for (_, y), x in lacking.items()}, last=end)
         is_wrong = search.b.rows.is_missing(end)
         for pair in lacking:
             if (after := next(altered, None)) is None:
@@ -159,9 +160,11 @@ class Confirming:
                 return inputs.blamed(search, finding, pair)
         return inputs.blamed(search, finding, inputs.selector(search, finding))
 
-    def _scrambled(self, call: Call, flags: Mapping[int, Any]) -> Iterator[Graph]:
+    def _scrambled(
+        self, call: Call, flags: Mapping[int, Any], last: float = math.inf
+    ) -> Iterator[Graph]:
         """Yields the run with some rows of each node in turn replaced, for as long as it can."""
-        first = self._again(call, wanted=set(flags)) if flags else None
+        first = self._again(call, wanted=set(flags), last=max(flags)) if flags else None
         for node, is_chosen in flags.items():
             if (
                 first is None
@@ -171,6 +174,6 @@ class Confirming:
                 return
             value = first.plan.values[node].reshape(rows.count(call.graph, node), -1).copy()
             value[is_chosen] *= np.random.default_rng(0).uniform(0.5, 1.5, value[is_chosen].shape)
-            if (again := self._again(call, given={node: value})) is None:
+            if (again := self._again(call, given={node: value}, last=last)) is None:
                 return
             yield again.graph

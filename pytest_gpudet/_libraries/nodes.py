@@ -4,6 +4,7 @@ A run is a graph. Each array that an op or a line makes is a node, with edges to
 A library that can also compute the array in float64 gives that too, as the node's exact value.
 """
 
+import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -119,6 +120,7 @@ class Plan:
     attaches: str = ""  # a line at which `detach` does nothing
     wanted: Collection[int] = ()  # nodes whose exact values are put in `values`
     given: Mapping[int, Any] = field(default_factory=dict)  # exact values to put in nodes' place
+    last: float = math.inf  # the function runs on after this node, but is no longer recorded
 
     # Filled in as the run goes:
     inputs: list[Any] = field(

@@ -69,7 +69,7 @@ class Recording:
         """Record the ops and the lines that this thread runs within the block."""
 
         def is_idle() -> bool:
-            return is_paused() or not self.is_ours()
+            return is_paused() or self.count > self.plan.last or not self.is_ours()
 
         def watch(library: Library) -> Undo | None:
             try:

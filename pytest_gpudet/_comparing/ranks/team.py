@@ -4,6 +4,7 @@ Every rank joins the graphs of all ranks, and so asks for the same experiments. 
 do not arrive in time, a rank compares only its own calls.
 """
 
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -95,13 +96,17 @@ class Team:
 
     def again(self, call: Call, plan: Plan) -> Call:
         """Repeat a call for an experiment. Raise unless all ranks are making the same one."""
-        own = {new: old for old, new in enumerate(self._numbers[id(call.graph)])}
+        numbers = self._numbers[id(call.graph)]
+        own = {new: old for old, new in enumerate(numbers)}
         experiment = len(call.graph), plan.steers, plan.nudges, [*plan.wanted], [*plan.given]
         if self._gather(experiment) != [experiment] * self._size:
             raise RuntimeError("the ranks do not agree on an experiment")
         wanted = {own[node] for node in plan.wanted if node in own}
         given = {own[node]: value for node, value in plan.given.items() if node in own}
-        return self.traced(call.function, replace(plan, wanted=wanted, given=given))
+        # Ranks exchange exact values to the end, and joining their graphs renumbers the nodes.
+        is_alone = self._group is None and numbers == range(len(call.graph))
+        last = plan.last if is_alone else math.inf
+        return self.traced(call.function, replace(plan, wanted=wanted, given=given, last=last))
 
     def outputs_of(self, result: object) -> Sequence[Output]:
         """Return the results of a call that was not recorded."""
