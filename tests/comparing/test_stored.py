@@ -109,7 +109,7 @@ def test_a_program_and_one_that_crashed(project, capsys):
     project.shell("gpudet --trace=crashed train.py 0.1 crash")
     result = project.shell("gpudet --trace=a --against=crashed train.py 0.2")
     result.expect(
-        1, "The runs diverge in aten.add_, called from train.py:8", "alpha is -0.2, and was -0.1"
+        1, "The runs diverge in aten.add_, called from train.py:8", "`alpha` is -0.2, and was -0.1"
     )
     result.expect(1, "as far as both go")
     assert main(["--diff", *[str(project.path / "a")] * 2]) == 0
