@@ -214,7 +214,7 @@ class Comparison:
         return found
 
     def _with_lost_digits(self, found: Parting) -> Parting | None:
-        """One run's results must be far less accurate than the other's, and one op must be why."""
+        """One run's results must be far less accurate than the other's, through its own fault."""
         a, b = self._pairing.a, self._pairing.b
         precision = max([0.0, *a.precision, *b.precision])
         least = precision**FAULTY_LOSS / MARGIN**2  # a loss that leaves less has done no harm
@@ -231,7 +231,10 @@ class Comparison:
             ]
             pairing = self._pairing if is_here or not nodes else Pairing(b, a)
             loss = digits.loss(pairing, nodes, precision) if nodes else None
-            if loss := loss or digits.overflow(side, nodes):
+            ends = placing.nodes_of([each.pair for each in self.judged], self._pairing)
+            ends = [each if is_here else each[::-1] for each in ends if each[not is_here] in nodes]
+            loss = loss or digits.overflow(side, nodes) or digits.gradual_loss(pairing, ends)
+            if loss:
                 self.lossier = side.graph
                 lines = digits.Budget(side, {loss.shows: 1.0}).lines()
                 found = replace(found, verdict="differs", costly_lines=_costly(lines))

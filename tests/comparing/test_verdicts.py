@@ -1,6 +1,7 @@
 """What each verdict takes, on results that a norm or half precision would hide."""
 
 import ctypes
+import math
 
 import numpy as np
 import pytest
@@ -147,6 +148,34 @@ def test_digits_that_no_single_op_loses():
 
     found = parting(lambda: count(torch.float32), lambda: count(torch.float16))
     assert (found.verdict, found.loses_digits, mark(found)) == ("differs", True, "total")
+
+
+@pytest.mark.parametrize("reference", [torch.float16, torch.float32], ids=str)
+def test_digits_that_are_lost_a_few_at_a_time(reference):
+    x = (X[0].sigmoid() / 2 + 2.5).half()
+
+    def expanded():
+        total = torch.ones_like(x)
+        for power in range(1, 13):
+            total = total * x + (-1) ** power * math.comb(12, power)  # horner
+        return total
+
+    found = parting(lambda: ((x.to(reference) - 1) ** 12).half(), expanded)
+    assert (found.verdict, found.loses_digits, mark(found)) == ("differs", True, "horner")
+
+
+def test_a_formula_that_cancels_is_blamed_if_both_runs_round_its_inputs_alike():
+    x = H.abs() + 30
+
+    def gap(is_direct):
+        root = (x * x + 8).sqrt()
+        if is_direct:
+            return root - x  # cancels
+        return 8 / (root + x)
+
+    found = parting(lambda: gap(False), lambda: gap(True))
+    assert (found.loses_digits, mark(found)) == (True, "cancels")
+    assert "the error falls from" in found.cure
 
 
 LABELS = torch.arange(1, 7).view(2, 3)

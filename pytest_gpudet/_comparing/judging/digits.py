@@ -13,11 +13,11 @@ from pytest_gpudet._libraries.nodes import deepest_line
 from pytest_gpudet._libraries.sketches import LENGTH, ODD
 from pytest_gpudet._recording.graph import MEAN_ERROR
 from pytest_gpudet._values import limits
-from pytest_gpudet._values.limits import FAULTY_LOSS, FEW, MARGIN
+from pytest_gpudet._values.limits import FAULTY_LOSS, FEW, FLOAT64, MARGIN
 
 
 class Loss(NamedTuple):
-    """An op that magnifies rounding until most digits are gone, and the op that rounded."""
+    """An op that magnifies rounding until most digits are gone, and the op that is to blame."""
 
     shows: int
     arises: int
@@ -115,12 +115,54 @@ def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | N
             continue
         has_jumped = _has_jumped(side, node, error, errors)
         has_jumped &= not (is_mixed and is_chance and error < 2)
-        is_outdone = node in results and _is_outdone(pairing, node, errors)
-        if has_jumped or is_outdone or _has_accumulated(side, node, error):
-            budget = Budget(side, {node: 1.0})
-            lines = budget.lines()
-            return Loss(node, budget.costliest(lines[0][0]) if lines else node)
+        if has_jumped or _has_accumulated(side, node, error):
+            return Loss(node, _cause(pairing, node))
     return None
+
+
+def gradual_loss(pairing: Pairing, results: Sequence[tuple[int, int]]) -> Loss | None:
+    """Finds a result that has lost most of its digits over several ops, and the worst of those.
+
+    The other run must show that the problem is not to blame: in this run's precision, its error
+    would still be far smaller. A few numbers or a gradient may cancel by chance, training magnifies
+    any rounding, and a flipped choice is no lost digit.
+    """
+    side, other, graph = pairing.a, pairing.b, pairing.a.graph
+    for node, theirs in results:
+        if graph.size[node] < MARGIN or not other.is_exact[theirs]:
+            continue
+        if max(other.precision[theirs], other.unit[theirs]) <= FLOAT64:  # its error is not known
+            continue
+        if not graph.measures[node, MEAN_ERROR] > side.precision[node] ** FAULTY_LOSS:
+            continue
+        if side.gain(node) < MARGIN**2 * other.gain(theirs) or graph.step_of(node):
+            continue
+        made = graph.ancestors([node])
+        is_flipped = any(side.error[each] and not side.unit[each] for each in made)
+        if is_flipped or any(graph.site_of(each).place.phase == "backward" for each in made):
+            continue
+        shares = Budget(side, {node: 1.0}).through
+        path = (each for each, share in shares.items() if share > 1 / MARGIN**2)
+        worst = max(path, key=partial(_growth, side))
+        return Loss(worst, _cause(pairing, worst))
+    return None
+
+
+def _growth(side: Side, node: int) -> float:
+    """Returns how many times an op magnifies the rounding of its inputs, or its own."""
+    given = max([side.unit[node], *(side.error[each] for each in side.graph.inputs(node))])
+    return side.error[node] / given if given else 0.0
+
+
+def _cause(pairing: Pairing, node: int) -> int:
+    """Blames the rounding that an op magnifies, unless the other run rounds as much unharmed."""
+    side, other = pairing.a, pairing.b
+    rounded = [(x, pairing.partner[x]) for x in side.graph.inputs(node) if side.error[x]]
+    if all(y != NONE and MARGIN**2 * other.error[y] > side.error[x] for x, y in rounded):
+        return node
+    budget = Budget(side, {node: 1.0})
+    lines = budget.lines()
+    return budget.costliest(lines[0][0]) if lines else node
 
 
 def _shares(side: Side, results: Sequence[int], faulty: float) -> Counter[object]:
@@ -152,24 +194,6 @@ def _has_jumped(side: Side, node: int, error: float, errors: list[float]) -> boo
     return error > MARGIN**2 * max([side.unit[node] / MARGIN, *given]) or error >= 2 > max(
         given, default=0
     )
-
-
-def _is_outdone(pairing: Pairing, node: int, errors: list[float]) -> bool:
-    """Tells whether a result cancels, where the other run gives it accurately in the same dtype.
-
-    A few numbers or a gradient may cancel by chance, and a flipped choice is no lost digit.
-    """
-    side, graph, partner = pairing.a, pairing.a.graph, pairing.partner[node]
-    theirs = (x.node for x in pairing.b.graph.outputs if x.node is not None)
-    units = {pairing.b.unit[each] for each in theirs if pairing.agree(node, each)}
-    if side.unit[node] not in units or graph.size[node] < MARGIN:
-        return False
-    given = max((errors[each] for each in graph.inputs(node)), default=0.0)
-    if errors[node] < MARGIN * max(given, MARGIN * pairing.b.error[partner]):
-        return False
-    made = graph.ancestors([node])
-    is_flipped = any(side.error[each] and not side.unit[each] for each in made)
-    return not is_flipped and graph.site_of(node).place.phase != "backward"
 
 
 def _has_accumulated(side: Side, node: int, error: float) -> bool:

@@ -244,8 +244,11 @@ def of_loss(found: Parting, loss: Loss, side: Side, is_here: bool) -> Parting:
     site, shown = graph.site_of(loss.arises), graph.site_of(loss.shows).place
     what = "overflows" if side.error[loss.shows] >= 2 else "loses most of its digits"
     why = f"{'this' if is_here else 'the other'} run {what} in {graph.detail_of(loss.arises).dtype}"
+    is_given_errors = any(side.error[each] for each in graph.inputs(loss.shows))
     if deepest_line(shown) != deepest_line(site.place):
         why += f": {shown.op} then magnifies the rounding to {side.error[loss.shows]:.2g}"
+    elif loss.shows == loss.arises and side.error[loss.shows] < 2 and is_given_errors:
+        why += f", as this op magnifies the rounding of its inputs to {side.error[loss.shows]:.2g}"
     nowhere = site.place._replace(where=None, stack=())
     place, other = (site.place, NOWHERE) if is_here else (nowhere, site.place)
     found = replace(found, loses_digits=True, is_explained=True, is_confirmed=True)
