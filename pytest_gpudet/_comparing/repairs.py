@@ -4,7 +4,7 @@ Each attempt calls one function again with one array replaced: by an array of th
 op's own input, or by a multiple of itself.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,9 +59,10 @@ class Repairs:
         near = [each for apart, each in pairs if apart < candidates.NEAR]
         attempts = (
             self._exchanged(finding, near),
-            self._skipped(finding),
+            self._skipped(finding, self._inputs),
             self._rescaled(finding),
             self._exchanged(finding, [each for _, each in pairs if each not in near]),
+            self._skipped(finding, self._earlier),
         )
         return next((found for attempt in attempts for found in attempt), None)
 
@@ -107,22 +108,34 @@ class Repairs:
             found = self._search.within(finding, node, other)
             if len(lines_of(found, self._calls[0].graph, self._calls[1].graph)[0]) > 1:
                 continue
-            side = int(self._calls[0].graph.site_of(node).role == "part")
+            side = int(self._calls[0].graph.site_of(node).role in ("part", "line"))
             value = self._values[not side].get((node, other)[not side])
             if self._is_repaired(side, self._with(side, (node, other)[side], value)):
                 yield found
 
-    def _skipped(self, finding: Finding) -> Iterator[Finding]:
-        """Leaves out one op, whose input then takes the place of its output."""
+    def _skipped(
+        self, finding: Finding, sources: Callable[[int, int, Sequence[int]], Iterable[int]]
+    ) -> Iterator[Finding]:
+        """Leaves out the ops that lead to a node from one of its `sources`."""
         for side, stretch in enumerate(finding[:2]):
             graph = self._calls[side].graph
             for node in stretch:
-                for given in dict.fromkeys(graph.inputs(node)):
+                for given in sources(side, node, stretch):
                     is_alike = graph.detail_of(given).shape == graph.detail_of(node).shape
                     value = self._values[side].get(given) if is_alike else None
                     if self._is_repaired(side, self._with(side, node, value)):
-                        found = Finding((node,), (), ends=self._ends, is_cut=finding.is_cut)
-                        yield found._replace(here=(), there=(node,)) if side else found
+                        found = Finding(_between(graph, given, node, stretch), ())
+                        found = found.swapped() if side else found
+                        yield found._replace(ends=self._ends, is_cut=finding.is_cut)
+
+    def _inputs(self, side: int, node: int, stretch: Sequence[int]) -> Iterable[int]:
+        return dict.fromkeys(self._calls[side].graph.inputs(node))
+
+    def _earlier(self, side: int, node: int, stretch: Sequence[int]) -> Iterable[int]:
+        """Returns the arrays that both runs have, and that reach a node by several ops."""
+        run = self._runs[side]
+        made = sorted(run.graph.ancestors([node], run.is_matched.__getitem__))
+        return [x for x in run.given_to(made) if x not in run.graph.inputs(node)]
 
     def _rescaled(self, finding: Finding) -> Iterator[Finding]:
         """Fits a factor or an offset to the ops that take numbers. Just one line must allow it."""
@@ -197,6 +210,14 @@ class Repairs:
             ):
                 return True
         return False
+
+
+def _between(graph: Graph, first: int, last: int, stretch: Sequence[int]) -> tuple[int, ...]:
+    """Returns the ops of a stretch that are left out if one node takes the place of a later one."""
+    if first in graph.inputs(last):
+        return (last,)
+    made = graph.ancestors([last], lambda each: each <= first)
+    return tuple(each for each in stretch if each in made)
 
 
 def _takes_number(graph: Graph, node: int) -> bool:

@@ -61,6 +61,11 @@ class _Turn(Turn):
         own = {each for name, _, each in self.read if [name] == targets}
         return bool(own) and node not in own and any(each == node for _, _, each in self.read)
 
+    def recomputes(self, node: int) -> bool:
+        """Tells whether it has made a node's bits of other arrays, and so has not copied them."""
+        given = {each for _, value, each in self.read if type(value) is not float}
+        return self.is_thorough and bool(given) and given.isdisjoint((node, None))
+
 
 class ArrayRecorder(LineRecorder[_Turn]):
     """Adds a node for each array with new bits, so that different code can be paired by them."""
@@ -232,9 +237,14 @@ class ArrayRecorder(LineRecorder[_Turn]):
             node = self._log.find(digest)
             is_new = not known and bool(type(array).__weakrefoffset__)  # a number has no identity
             if node is None or (
-                is_new and ((site, node) in self._early or turn.updates_from(node))
+                is_new
+                and (
+                    (site, node) in self._early or turn.updates_from(node) or turn.recomputes(node)
+                )
             ):
                 node = self._add(turn, raw, array if type(array) is float else None)
+                if node in self._log.plan.wanted and type(array) is np.ndarray:
+                    self._log.plan.values[node] = _widened(array)
                 digest = self._nudge(array) or digest
                 if turn.is_thorough:
                     self._early.add((site, node))
@@ -302,6 +312,10 @@ def _size(array: Any) -> int:
         return int(getattr(array, "nbytes", 0))
     except Exception:  # a tracer of JAX, or a sparse tensor
         return 0
+
+
+def _widened(array: Any) -> Any:
+    return array.astype(np.result_type(array, float) if array.dtype.kind in "fc" else array.dtype)
 
 
 def _raw(array: Any) -> Raw | None:

@@ -7,10 +7,9 @@ import numpy as np
 
 from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.pairing import changed_arguments
-from pytest_gpudet._comparing.locating.findings import Relation, relation
+from pytest_gpudet._comparing.locating.findings import Relation, is_reordered, relation
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
-from pytest_gpudet._libraries.sketches import LENGTH, TOTAL, gaps
-from pytest_gpudet._values.limits import CLOSE
+from pytest_gpudet._libraries.sketches import gaps
 
 NEAR = 0.25  # a relative distance within which two arrays are worth trying as a pair
 _MOST_USERS = 4
@@ -41,9 +40,7 @@ def _differ(a: Suspects, b: Suspects, node: int, other: int) -> bool:
 
 def _is_laid_out_anew(a: Suspects, b: Suspects, node: int, other: int) -> bool:
     """Tells whether two different lines give the same elements, each in an order of its own."""
-    mine, theirs = a.graph.exact[node], b.graph.exact[other]
-    apart = max(abs(mine[each] - theirs[each]) for each in (LENGTH, TOTAL))
-    return a.spot(node) != b.spot(other) and bool(apart < CLOSE**2 * mine[LENGTH])
+    return a.spot(node) != b.spot(other) and is_reordered(a.graph, node, b.graph, other)
 
 
 def near(

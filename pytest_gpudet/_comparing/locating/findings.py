@@ -9,8 +9,9 @@ from pytest_gpudet._comparing.locating import rows
 from pytest_gpudet._comparing.locating.padding import is_reshaped
 from pytest_gpudet._comparing.locating.suspects import Suspects
 from pytest_gpudet._libraries.nodes import deepest_line
+from pytest_gpudet._libraries.sketches import LENGTH, TOTAL, gap
 from pytest_gpudet._recording.graph import Graph
-from pytest_gpudet._values.limits import FEW
+from pytest_gpudet._values.limits import CLOSE, FEW
 
 
 class Finding(NamedTuple):
@@ -48,6 +49,14 @@ def lines_of(found: Finding, here: Graph, there: Graph) -> list[set[str | None]]
     """Returns the source lines of each run's stretch."""
     sides = (here, found.here), (there, found.there)
     return [{deepest_line(graph.site_of(node).place) for node in nodes} for graph, nodes in sides]
+
+
+def is_reordered(here: Graph, node: int, there: Graph, other: int) -> bool:
+    """Tells whether two nodes have the same elements in different orders."""
+    mine, theirs = here.exact[node].tolist(), there.exact[other].tolist()
+    apart = max(abs(mine[each] - theirs[each]) for each in (LENGTH, TOTAL))
+    has_one_size = here.size[node] == there.size[other]
+    return has_one_size and bool(apart < CLOSE**2 * mine[LENGTH] < CLOSE * gap(mine, theirs))
 
 
 def relation(a: Suspects, node: int, b: Suspects, other: int) -> Relation:
@@ -109,9 +118,11 @@ def _is_cut(a: Suspects, node: int, b: Suspects, other: int) -> bool:
 def _step(a: Suspects, node: int, b: Suspects, other: int) -> Finding | tuple[int, int]:
     """Returns what sets two nodes apart, or else the inputs of theirs that already differ."""
     if extra := _extra(a, node, b, other):
-        return Finding(extra, (), ends=(node, other), is_cut=b.is_by_rows(other))
+        moves = _reordering(b, other, a, node)
+        return Finding(extra, moves, ends=(node, other), is_cut=b.is_by_rows(other))
     if extra := _extra(b, other, a, node):
-        return Finding((), extra, ends=(node, other), is_cut=a.is_by_rows(node))
+        moves = _reordering(a, node, b, other)
+        return Finding(moves, extra, ends=(node, other), is_cut=a.is_by_rows(node))
     if a.side.op[node] != b.side.op[other] or a.is_copy(node) != b.is_copy(other):
         node, other = _sources(a, node, b, other)
     inputs = _paired_inputs(a, node, b, other)
@@ -147,11 +158,25 @@ def _of_op(
         return _stretches(a, node, b, other)
     if a.graph.detail_of(node).arguments != b.graph.detail_of(other).arguments:
         return found
-    mine, theirs = (
-        zip(x.graph.inputs(n), x.graph.views_of(n), strict=True) for x, n in ((a, node), (b, other))
-    )
-    alike = [v == w and a.pairing.agree(x, y) for (x, v), (y, w) in zip(mine, theirs, strict=True)]
-    return found._replace(input=None if all(alike) else alike.index(False))
+    edges = zip(a.graph.edges_of(node), b.graph.edges_of(other), strict=True)
+    for position, ((x, view), (y, other_view)) in enumerate(edges):
+        if view != other_view:
+            return found._replace(input=position)
+        if not a.pairing.agree(x, y):
+            moves = _reordering(a, x, b, y), _reordering(b, y, a, x)
+            return Finding(*moves, ends=(x, y)) if any(moves) else found._replace(input=position)
+    return found
+
+
+def _reordering(a: Suspects, node: int, b: Suspects, other: int) -> tuple[int, ...]:
+    """Returns the copy by which a node has the elements of another, and not their order."""
+    if a.is_cut or not is_reordered(a.graph, node, b.graph, other):
+        return ()
+    while a.is_copy(node) and len(inputs := a.graph.inputs(node)) == 1:
+        if a.side.twin[node] != a.side.twin[inputs[0]] and a.graph.site_of(node).place.stack:
+            return (node,)
+        node = inputs[0]
+    return ()
 
 
 def _stretches(a: Suspects, node: int, b: Suspects, other: int) -> Finding:

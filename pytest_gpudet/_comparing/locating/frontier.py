@@ -38,6 +38,9 @@ class Search:
         swapped = [each[::-1] for each in results]
         self.b = Suspects(_without(backward, swapped), [y for _, y in results], steps[1])
         self.a.is_cut = self.b.is_cut = self.a.is_cut or self.b.is_cut
+        if not self.a.is_cut:
+            self.a.unpair_coincidences(self.b)
+            self.b.unpair_coincidences(self.a)
         self.a.match()
         self.b.match()
         self.findings = self._findings()
@@ -144,7 +147,10 @@ class Search:
         a, b = self.a, self.b
         if finding.ends is None or not self.has_several_lines(finding):
             return finding
-        here, there = finding.here[:LONGEST_STRETCH], finding.there[:LONGEST_STRETCH]
+        here: Sequence[int] = finding.here[:LONGEST_STRETCH]
+        there: Sequence[int] = finding.there[:LONGEST_STRETCH]
+        if not a.is_cut:  # or else counts differ for good reasons
+            here, there = a.with_numbers(here), b.with_numbers(there)
         for node, other in sorted(candidates.pairs(a, b, here, there)):
             is_within = node in here and other in there and (node, other) != finding.ends
             if is_within and candidates.correspond(a, b, node, other):

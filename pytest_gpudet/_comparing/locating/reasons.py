@@ -2,7 +2,7 @@
 
 import math
 
-from pytest_gpudet._comparing.locating.findings import Finding
+from pytest_gpudet._comparing.locating.findings import Finding, is_reordered
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._libraries.nodes import GENERATOR
 from pytest_gpudet._libraries.sketches import LENGTH, ODD, gap
@@ -22,6 +22,8 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
         return None  # the input that it makes says more
     if finding.is_cut and finding.input is not None:
         return f"the likeliest cause is {_label(here, finding.here[-1], finding.input)}"
+    if _has_reordered(here, there, finding):
+        return "the result has the same elements as in the other run, in another order"
     if not finding.there:
         return f"only this run has {_ops(here, finding.here)}"
     if not finding.here:
@@ -62,6 +64,13 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
             or _COMBINED
         )
     return _same_op(here, node, there, other, is_rounding)
+
+
+def _has_reordered(here: Graph, there: Graph, finding: Finding) -> bool:
+    sides = (here, finding.here), (there, finding.there)
+    if finding.ends is None or not any(x.site_of(n).role == "copy" for x, y in sides for n in y):
+        return False
+    return is_reordered(here, finding.ends[0], there, finding.ends[1])
 
 
 def _unseen(here: Graph, there: Graph, finding: Finding) -> str | None:

@@ -34,6 +34,27 @@ class Suspects(Flow):
             self._excused = self._excused - {*nodes} if undo else self._excused | {*nodes}
             self.match()
 
+    def unpair_coincidences(self, other: "Suspects") -> None:
+        """Takes back the matches that prove nothing.
+
+        An op may give an old value again where the other run's gives another. And data that has
+        come out as zeros matches any other zeros, whatever op made those.
+        """
+        side = self.side
+        zeroing = {other.side.op[x] for x in other.side.live if not other.side.norm[x]}
+        for node in side.live:
+            if self.partner[node] == NONE or side.is_constant[node] or side.is_input[node]:
+                continue
+            is_repeat, is_zero = side.twin[node] != node, side.unit[node] and not side.norm[node]
+            if not (is_repeat or is_zero) or self.graph.site_of(node).role not in ("op", "line"):
+                continue
+            if (turn := self.in_turn(node, other)) is not None:
+                is_chance = not self.pairing.agree(node, turn)
+            else:
+                is_chance = bool(is_zero) and side.op[node] not in zeroing
+            if is_chance:
+                self.partner[node] = NONE
+
     def match(self) -> None:
         graph = self.graph
         self.is_matched = [each != NONE for each in self.partner]
@@ -170,6 +191,15 @@ class Suspects(Flow):
         ops = [x for x in made if not self.is_copy(x) and not side.is_input[x]]
         local = [each for each in ops if graph.site_of(each).role != "received"]
         return tuple(local or ops or made[-1:])
+
+    def with_numbers(self, stretch: Sequence[int]) -> list[int]:
+        """Adds to a stretch the single numbers that go into it, if the other run lacks them."""
+
+        def is_end(node: int) -> bool:
+            is_number = self.side.is_constant[node] and self.graph.size[node] == 1
+            return self.is_matched[node] or node < self.first or not is_number
+
+        return sorted(self.graph.ancestors(stretch, is_end))
 
     def with_parts(self, stretch: Sequence[int]) -> list[int]:
         """Adds to a stretch the unmatched values that its fused ops compute on their way."""
