@@ -135,7 +135,7 @@ def gradual_loss(pairing: Pairing, results: Sequence[tuple[int, int]]) -> Loss |
             continue
         if not graph.measures[node, MEAN_ERROR] > side.precision[node] ** FAULTY_LOSS:
             continue
-        if side.gain(node) < MARGIN**2 * other.gain(theirs) or graph.step_of(node):
+        if side.gain[node] < MARGIN**2 * other.gain[theirs] or graph.step_of(node):
             continue
         made = graph.ancestors([node])
         is_flipped = any(side.error[each] and not side.unit[each] for each in made)
