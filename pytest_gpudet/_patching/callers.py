@@ -1,6 +1,7 @@
 """Find the line on whose behalf a patched function was called."""
 
 import functools
+import inspect
 import linecache
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,8 @@ from pytest_gpudet._patching.ownership import Owner, owner
 _LONGEST_QUOTE = 160
 COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 """Frames that are only part of a line of the function around them."""
+RESUMES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+"""The flags of code whose frame may be suspended, and go on under other callers."""
 
 
 class Place(NamedTuple):

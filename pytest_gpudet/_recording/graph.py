@@ -175,17 +175,16 @@ class Graph:
         return np.diff(self.starts)
 
     @cached_property
-    def all_inputs(self) -> list[list[int]]:
+    def all_inputs(self) -> list[tuple[int, ...]]:
         """The `inputs` of each node, for a loop over the whole run."""
-        return [self.edges[start:end] for start, end in pairwise(self.starts)]
+        return _cut(self.edges, self.starts)
 
     @cached_property
-    def readers(self) -> list[list[int]]:
-        found: list[list[int]] = [[] for _ in self.site]
-        for node, each in zip(self.links[0].tolist(), self.edges, strict=True):
-            if not found[each] or found[each][-1] != node:
-                found[each].append(node)
-        return found
+    def readers(self) -> list[tuple[int, ...]]:
+        readers, inputs = self.links
+        links = np.sort(inputs * len(self) + readers)
+        inputs, readers = np.divmod(links[np.diff(links, prepend=-1) > 0], len(self))
+        return _cut(readers.tolist(), np.searchsorted(inputs, np.arange(len(self) + 1)).tolist())
 
     @cached_property
     def _numbers(self) -> tuple[Any, Any]:
@@ -279,6 +278,12 @@ class Graph:
             row_starts=[0, *accumulate(map(len, rows))],
             rows=np.concatenate([self.rows[:0], *rows]),
         )
+
+
+def _cut(nodes: list[int], starts: list[int]) -> list[tuple[int, ...]]:
+    """Returns tuples, since the garbage collector soon ignores those, and never a list."""
+    whole = tuple(nodes)
+    return [whole[start:end] for start, end in pairwise(starts)]
 
 
 def joined(chunks: Iterable[Chunk]) -> Graph:

@@ -1,6 +1,5 @@
 """Follow the user's own code statement by statement, at any depth of calls."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from types import FrameType
@@ -8,11 +7,9 @@ from typing import Any, Generic, TypeVar
 
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.ops import UNFOLLOWED
-from pytest_gpudet._patching.callers import Place, own_stack
+from pytest_gpudet._patching.callers import RESUMES, Place, own_stack
 from pytest_gpudet._patching.statements import Statement, statements_of
 from pytest_gpudet._recording.callees import library_call
-
-_RESUMES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Turn:
@@ -90,7 +87,7 @@ class LineRecorder(ABC, Generic[T]):
             self._note_call(frame, self._innermost())
         except Exception as error:
             self._note_failure(error)
-        if frame.f_code.co_flags & _RESUMES:  # it may resume in the middle of a statement
+        if frame.f_code.co_flags & RESUMES:  # it may resume in the middle of a statement
             on_event(frame, "line", None)
         return on_event
 

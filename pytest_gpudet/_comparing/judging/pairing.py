@@ -7,6 +7,7 @@ arrays that agree, the outputs agree too, even if that op magnifies what little 
 import math
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -35,12 +36,13 @@ class Pairing:
         self._widest, self._least_radius = _widest(a, b), b.index.least_radii(a.graph).tolist()
         for node, inputs in enumerate(a.graph.all_inputs):
             self._visit(node, inputs)
+        self._made.clear()  # or the garbage collector would go through a list for each node
 
     def agree(self, node: int, other: int) -> bool:
         partner = self.partner[node]
         return partner != NONE and self.b.twin[partner] == self.b.twin[other]
 
-    def _visit(self, node: int, inputs: list[int]) -> None:
+    def _visit(self, node: int, inputs: Sequence[int]) -> None:
         a = self.a
         if (same := self.b.first.get(a.keys[node])) is not None:
             self.partner[node] = same
@@ -57,7 +59,7 @@ class Pairing:
         if not is_swamped or all(self.partner[x] != NONE or a.is_constant[x] for x in inputs):
             self._pair_by_contents(node, inputs, radius, is_swamped)
 
-    def _inherit(self, node: int, inputs: list[int]) -> bool:
+    def _inherit(self, node: int, inputs: Sequence[int]) -> bool:
         """Gives a node the largest figures of its inputs, and tells whether all have partners."""
         distance, slack, change, has_partners = self.distance, self.slack, self.change, True
         for each in inputs:
@@ -83,7 +85,7 @@ class Pairing:
         if apart == apart and not is_swamped:
             self.distance[node] = apart
 
-    def _pair_by_op(self, node: int, inputs: list[int]) -> bool:
+    def _pair_by_op(self, node: int, inputs: Sequence[int]) -> bool:
         """Looks for what the other run's same op made of the partners of the inputs."""
         a, b = self.a, self.b
         partners = (b.twin[self.partner[each]] for each in inputs)
@@ -108,7 +110,7 @@ class Pairing:
             self.change[node] = min(*changes, 1.0)
         return False
 
-    def _is_magnified(self, node: int, inputs: list[int], other: int, apart: float) -> bool:
+    def _is_magnified(self, node: int, inputs: Sequence[int], other: int, apart: float) -> bool:
         """Tells whether the difference between two calls' inputs explains that of their outputs."""
         a, given = self.a, self.distance[node]
         if not given or not apart < math.inf:
@@ -122,7 +124,7 @@ class Pairing:
         return apart * a.norm[node] <= GROWTH * max(self.distance[x] * a.norm[x] for x in inputs)
 
     def _pair_by_contents(
-        self, node: int, inputs: list[int], radius: float, is_swamped: bool
+        self, node: int, inputs: Sequence[int], radius: float, is_swamped: bool
     ) -> None:
         a, b, size = self.a, self.b, self.a.graph.size[node]
         other, _ = b.index.nearest(a.graph.exact[node].tolist(), size, radius, self._position)
@@ -147,7 +149,7 @@ class Pairing:
         skew = here.step_of(node) - there.step_of(other)
         return skew in (0, len(here.updates) - len(there.updates)) or not (here.ends and there.ends)
 
-    def _change_of_input(self, node: int, inputs: list[int], other: int) -> float:
+    def _change_of_input(self, node: int, inputs: Sequence[int], other: int) -> float:
         """Measures the one input that differs between two calls of an op, before noise hides it."""
         a, b, theirs = self.a, self.b, self.b.graph.inputs(other)
         if a.op[node] != b.op[other] or len(inputs) != len(theirs):

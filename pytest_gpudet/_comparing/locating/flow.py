@@ -120,12 +120,12 @@ class Flow:
         return [each for each in parts if graph.inputs(each) == graph.inputs(node)]
 
     @cached_property
-    def twins(self) -> dict[int, list[int]]:
+    def twins(self) -> dict[int, tuple[int, ...]]:
         """The nodes that have each exact value, by the first of them."""
         found = defaultdict(list)
         for node in self.side.live:
             found[self.side.twin[node]].append(node)
-        return found
+        return defaultdict(tuple, zip(found, map(tuple, found.values()), strict=True))
 
     def call(self, node: int) -> tuple[object, ...]:
         """Returns a node's op, and the floating-point numbers that it was given."""

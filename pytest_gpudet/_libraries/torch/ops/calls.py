@@ -115,6 +115,10 @@ class Call:
         found = tensors([self.written(), result] if writes != () else [result, self.written()])
         return list({id(each): each for each in found}.values())
 
+    def may_draw(self) -> bool:
+        """Tell whether one of PyTorch's own ops may draw. Attention does only for its dropout."""
+        return self.kind.draws and self.named_arguments().get("dropout_p") != 0
+
     def generator_state(self) -> str:
         """Digest the state of the generators that the op is about to draw from."""
         if gpus := gpus_of(self.tensors, self.kwargs):

@@ -31,7 +31,7 @@ class Pipeline:
         __tracebackhide__ = True
         if (stages := self._by_op.get(key := (kind.name, kind.idle))) is None:
             stages = self._by_op[key] = [each for each in self._stages if each.sees(kind)]
-        if not stages and self.places is None:
+        if not stages and (self.places is None or not torch.is_grad_enabled()):
             return function(*args, **kwargs)
         call, finishes = Call(kind, function, args, kwargs), []
         try:

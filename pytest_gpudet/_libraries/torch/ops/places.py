@@ -44,22 +44,25 @@ class _Route(NamedTuple):
     place: Place
     own: tuple[str, ...]  # its stack, without the library's lines
     recomputing: bool  # activation checkpointing is running the forward pass again
+    places: dict[tuple[str, str, str | None], Place]  # by op, phase and module
 
 
 class _Callers(NamedTuple):
-    """The frames above a call of a module. They stay as they are until that call returns.
+    """The frames above a module's `forward`. They stay as they are until that returns.
 
-    It is kept as the trace function of the call's frame, the one thing that ends with a frame.
+    It is kept as a frame's trace function, the one thing that ends with a frame. If the frame of
+    `forward` has one already, that of the module's call keeps it.
     """
 
     number: int  # the same for the same lines
-    modules: tuple[Any, ...]  # innermost first
+    modules: tuple[Any, ...]  # from that frame on, innermost first
+    path: str | None  # of those modules
 
     def __call__(self, *event: object) -> None:
         pass
 
 
-_NO_CALLERS, _new_number = _Callers(0, ()), count(1).__next__
+_NO_CALLERS, _new_number = _Callers(0, (), None), count(1).__next__
 
 
 class Places:
@@ -95,10 +98,9 @@ class Places:
         return end
 
     def _note_function(self, context: Any, frame: FrameType) -> None:
-        route, modules = self._walk(frame)
+        route, path = self._walk(frame)
         if route is not None:
-            place = Place(route.place.where, route.own, module=self._path(modules))
-            self._applied[context] = place
+            self._applied[context] = Place(route.place.where, route.own, module=path)
 
     def of(self, name: str, frame: FrameType | None, makes_node: bool) -> Place | None:
         """Return an op's place, or None if the plugin or pytest runs the op for itself."""
@@ -106,16 +108,18 @@ class Places:
         made = None if node is None else self._made(node)
         if made and not makes_node and frame and _is_engine(frame.f_code):  # most of a backward
             return Place(made.where, made.stack, name, "backward", made.module)
-        route, modules = self._walk(frame)
+        route, path = self._walk(frame)
         if route is None:
             return None
+        place: Place | None
         if made and not route.recomputing:
             # A custom backward's own lines follow the forward line that it belongs to.
             stack = made.stack + _below_engine(frame)
             place = Place(made.where, stack, name, "backward", made.module)
         else:
             phase = "forward" if node is None or route.recomputing else "backward"
-            place = Place(route.place.where, route.place.stack, name, phase, self._path(modules))
+            if (place := route.places.get(key := (name, phase, path))) is None:
+                place = route.places[key] = Place(route.place.where, route.place.stack, *key)
         if makes_node:
             self._note_node(place)
         return place
@@ -135,31 +139,36 @@ class Places:
         index = bisect.bisect_right(self._numbers, number := node._sequence_nr()) - 1
         return self._forward[index] if index >= 0 and number != _NO_NODE else None
 
-    def _walk(self, start: FrameType | None) -> tuple[_Route | None, list[Any]]:
-        """Return a stack's route, which most ops share, and its modules, innermost first."""
+    def _walk(self, start: FrameType | None) -> tuple[_Route | None, str | None]:
+        """Return a stack's route, which most ops share, and the path of its innermost module."""
         lines: list[int] = []
         modules: list[Any] = []
-        calls: list[tuple[Any, int, int]] = []  # frames, with the lines and modules below each
-        frame, known = start, _NO_CALLERS
+        keepers: list[tuple[FrameType, int, int]] = []  # with the lines and modules below each
+        frame, known, needs_keeper = start, _NO_CALLERS, True
         while frame is not None and not is_pytests((code := frame.f_code).co_filename):
             lines += id(code), frame.f_lasti
+            if type(kept := frame.f_trace) is _Callers:
+                known = kept
+                break
             if code is _MODULE_CALL:
-                if type(kept := frame.f_trace) is _Callers:
-                    known = kept
-                    break
-                calls.append((frame, len(lines), len(modules)))
+                if needs_keeper and kept is None:  # or else a debugger or coverage.py is using it
+                    keepers.append((frame, len(lines), len(modules)))
             elif code.co_name == "forward" and (module := module_of(frame)) is not None:
+                needs_keeper = kept is not None or bool(code.co_flags & callers.RESUMES)
+                if not needs_keeper:
+                    keepers.append((frame, len(lines), len(modules)))
                 modules.append(module)
             frame = frame.f_back
-        number, modules = known.number, [*modules, *known.modules]
-        for call, first_line, first_module in reversed(calls):
-            number = self._callers[number, *lines[first_line:]]
-            del lines[first_line:]
-            if call.f_trace is None:  # or else a debugger or a coverage tool is using it
-                call.f_trace = _Callers(number, tuple(modules[first_module:]))
-        if (route := self._routes.get(key := (number, *lines))) is None and key not in self._routes:
+        for keeper, first_line, first_module in reversed(keepers):
+            running = *modules[first_module:], *known.modules
+            number = self._callers[known.number, *lines[first_line:]]
+            del lines[first_line:], modules[first_module:]
+            keeper.f_trace = known = _Callers(number, running, self._path(running))
+            keeper.f_trace_lines = False
+        key = known.number, *lines
+        if (route := self._routes.get(key)) is None and key not in self._routes:
             route = self._routes[key] = self._follow(start)
-        return route, modules
+        return route, self._path((*modules, *known.modules)) if modules else known.path
 
     def _follow(self, start: FrameType | None) -> _Route | None:
         own: list[str] = []
@@ -186,9 +195,9 @@ class Places:
                     recomputing = file == _CHECKPOINT
         if is_ours:
             return None
-        return _Route(_place(own, below), _place(own, []).stack, bool(recomputing))
+        return _Route(_place(own, below), _place(own, []).stack, bool(recomputing), {})
 
-    def _path(self, modules: list[Any]) -> str | None:
+    def _path(self, modules: tuple[Any, ...]) -> str | None:
         for inner in modules:  # one that no model holds, such as a wrapper, goes by its caller
             for root in reversed(modules):
                 if (paths := self._paths.get(root)) is None:

@@ -83,7 +83,7 @@ class Shortcut:
                 values = self._read(kwargs.values(), place, edges, key)
                 kwargs = dict(zip(kwargs, values, strict=True))
             if (pattern := self._patterns.get(found := tuple(key))) is None:
-                pattern = self._learn(found, call, len(outputs), role, bits)
+                pattern = self._learn(found, call, outputs, role, bits)
             for number in pattern.floats:
                 if log.number_behind(number, place) is not None:
                     return False
@@ -135,8 +135,10 @@ class Shortcut:
         return found
 
     def _learn(
-        self, key: tuple[object, ...], call: Call, outputs: int, role: Role, bits: int
+        self, key: tuple[object, ...], call: Call, outputs: tuple[Any, ...], role: Role, bits: int
     ) -> _Pattern:
+        if not all(map(is_on_host, outputs)):  # the op and its arguments decide that
+            raise _Unsuited
         names: list[str] = []
         arguments: list[Argument] = []
         on = ""
@@ -145,7 +147,7 @@ class Shortcut:
                 names.append(memory.name or name)
                 on = on or memory.owner
             arguments += () if memories else shown(name, value, True)
-        sites = [Site(call.place, role, n, tuple(names), on, bits) for n in range(outputs)]
+        sites = [Site(call.place, role, n, tuple(names), on, bits) for n in range(len(outputs))]
         floats = [value for _, value in arguments if type(value) is float]
         if len(self._patterns) >= _MOST_PATTERNS:  # a number may change at every call
             self._patterns.clear()
@@ -166,9 +168,7 @@ class Shortcut:
         self, node: int, tensor: Any, exact: Any
     ) -> tuple[Any, Layout, Any, Summary, Shadow | None]:
         """Return an output's storage, layout, dtype, summary and shadow."""
-        if not (
-            is_on_host(tensor) and (dtype := tensor.dtype) in _ROUNDED and tensor.is_contiguous()
-        ):
+        if tensor is None or (dtype := tensor.dtype) not in _ROUNDED or not tensor.is_contiguous():
             raise _Unsuited
         storage, size, layout = tensor.untyped_storage(), tensor.nbytes, layout_of(tensor)
         if id(storage) in self._memories.known or not 0 < size == storage.nbytes():

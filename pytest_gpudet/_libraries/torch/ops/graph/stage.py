@@ -119,7 +119,7 @@ class GraphRecorder(Stage):
         if is_in_step and call.place.module is None:
             call.place = call.place._replace(phase="optimizer")
         if (habits := self._habits_of(call)).is_pure and self._shortcut.suits(call):
-            state = call.generator_state() if kind.draws else None  # attention may or may not draw
+            state = call.generator_state() if call.may_draw() else None
             return partial(self._add_pure, call, habits, state)
         with Unobserved():
             if kind.name == _ITEM:
