@@ -13,7 +13,7 @@ from pytest_gpudet._libraries.torch.random import state_bytes
 from pytest_gpudet._patching.callers import Place
 
 _TENSOR, _NUMBERS, _NESTS = torch._C.TensorBase, (int, float, complex), (list, tuple)
-_NOWHERE = Place(None)
+_GENERATOR, _NOWHERE = torch.Generator, Place(None)
 BATCH_NORMS = frozenset(f"aten.{each}_batch_norm" for each in ("native", "cudnn", "miopen"))
 _ITSELF = ((0, "self"),)
 
@@ -64,7 +64,7 @@ class Call:
                 self.numbers.append(each)
             elif isinstance(each, _NESTS):
                 self._sort(each)
-            elif type(each) is torch.Generator:
+            elif type(each) is _GENERATOR:
                 self.generators.append(each)
             elif self.kind.writes is None and (tensor := described_tensor(each)) is not None:
                 self.tensors.append(tensor)

@@ -20,7 +20,7 @@ from pytest_gpudet._patching.following import TRACING_SLOWS_ALL
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.importlib_bootstrap import hook_imports
 
-_Known: TypeAlias = tuple[Any, Kind, Any, Any, tuple[int, ...], bool]
+_Known: TypeAlias = tuple[Any, Kind, Any, Any, tuple[int, ...]]
 _KNOWN: dict[int, _Known] = {}  # by id; see `_learn`
 _SHARDED = ("DTensor", "AsyncCollectiveTensor")
 _NUMBERS = (bool, int, float)
@@ -62,7 +62,7 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        op, kind, function, opening, positions, is_aten = _KNOWN.get(id(op)) or _learn(op)
+        op, kind, function, opening, positions = _KNOWN.get(id(op)) or _learn(op)
         for n in positions:
             # TorchScript has tensors that stand for numbers, which PyTorch hands us as numbers.
             if type(args[n]) in _NUMBERS:
@@ -80,7 +80,7 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
             _exclude(_CONJUGATE, False)
             _exclude(_NEGATIVE, False)
         tracer = sys.gettrace() if self._untraced else None
-        if tracer is None or not is_aten:
+        if tracer is None or not kind.is_aten:
             return self._run(kind, sys._getframe(1), function, args, kwargs or {})
         sys.settrace(None)
         try:
@@ -129,15 +129,14 @@ def _learn(op: Any) -> _Known:
     whole only under `inference_mode`.
     """
     if type(op) is not torch._ops.OpOverload:
-        return _KNOWN.setdefault(id(op), (op, kind_of(op), op, None, (), False))
+        return _KNOWN.setdefault(id(op), (op, kind_of(op), op, None, ()))
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     is_composite = op.namespace != "prim" and has_kernel(_KEYS.CompositeImplicitAutograd)
     is_composite = is_composite and not (has_kernel(_KEYS.CPU) or has_kernel(_KEYS.CUDA))
     opening = _KEYS.CompositeImplicitAutograd if is_composite else None
     if op.namespace == "fsdp" and has_kernel(_KEYS.CPU):  # one Python function serves all devices
         opening = _KEYS.CPU
-    kind = kind_of(op)
-    found = op, kind, op.op, opening, _tensor_positions(op), kind.is_aten
+    found = op, kind_of(op), op.op, opening, _tensor_positions(op)
     return _KNOWN.setdefault(id(op), found)
 
 

@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.ops import UNFOLLOWED, OpTask
@@ -31,7 +32,7 @@ class Pipeline:
         __tracebackhide__ = True
         if (stages := self._by_op.get(key := (kind.name, kind.idle))) is None:
             stages = self._by_op[key] = [each for each in self._stages if each.sees(kind)]
-        if not stages and (self.places is None or not torch.is_grad_enabled()):
+        if not stages and (self.places is None or not is_grad_enabled()):
             return function(*args, **kwargs)
         call, finishes = Call(kind, function, args, kwargs), []
         try:
@@ -55,7 +56,7 @@ class Pipeline:
         """Give the call its place. Return False if it is pytest's or ours, or needs none."""
         if self.places is None:
             return True
-        makes_node = torch.is_grad_enabled() and any(map(_requires_grad, call.tensors))
+        makes_node = is_grad_enabled() and any(map(_requires_grad, call.tensors))
         if not (is_seen or makes_node):
             return False
         if (place := self.places.of(call.kind.name, frame, makes_node)) is not None:

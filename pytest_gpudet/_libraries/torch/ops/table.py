@@ -1,10 +1,12 @@
 """What is known of each op: from its schema, and from a table for what the schema does not say."""
 
 import re
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 
-class Kind(NamedTuple):
+@dataclass(slots=True)  # whose fields are quicker to read than those of a named tuple
+class Kind:
     """What is the same for every call of one op."""
 
     name: str
@@ -26,11 +28,10 @@ class Kind(NamedTuple):
     scratch: frozenset[int] = frozenset()  # the outputs that it may leave unwritten
     scratch_arguments: tuple[tuple[int, str], ...] = ()  # that its forward op returned as scratch
     parameters: tuple[tuple[str, Any], ...] = ()  # the name and the default of each argument
+    is_aten: bool = field(init=False)  # one of PyTorch's own ops. Any other may run any code
 
-    @property
-    def is_aten(self) -> bool:
-        """Whether it is one of PyTorch's own ops. Any other may run any code."""
-        return self.name.startswith("aten.")
+    def __post_init__(self) -> None:
+        self.is_aten = self.name.startswith("aten.")
 
 
 # A pattern for whole names, and the fields of `Kind` that it sets. An op may be in several rows.
@@ -70,7 +71,7 @@ _SCRATCH_ARGUMENT = re.compile(
 def named(name: str) -> Kind:
     """Return what the table says of the op of that name, such as "aten.index_add"."""
     rows = (row for pattern, row in _TABLE.items() if re.fullmatch(pattern, name))
-    return Kind(name, **{field: value for row in rows for field, value in row.items()})
+    return Kind(name, **{key: value for row in rows for key, value in row.items()})
 
 
 def kind_of(op: Any) -> Kind:
@@ -83,7 +84,8 @@ def kind_of(op: Any) -> Kind:
     kind, arguments = named(schema.name.replace("::", ".")), list(enumerate(schema.arguments))
     scratch = {n for n, each in enumerate(schema.returns) if _SCRATCH.search(each.name)}
     is_backward = re.search("backward|bwd", kind.name)
-    return kind._replace(
+    return replace(
+        kind,
         idle=kind.idle or op.is_view or torch.Tag.inplace_view in op.tags,
         is_view=op.is_view,
         is_wrapper=kind.is_wrapper and op.has_kernel_for_dispatch_key(composite),

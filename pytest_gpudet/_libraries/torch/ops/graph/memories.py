@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -55,21 +56,22 @@ class Arrival(NamedTuple):
     is_exact: bool  # the shadows were exchanged too
 
 
+@dataclass(slots=True, eq=False)
 class Memory:
     """What is known of one storage."""
 
     storage: weakref.ref[Any]
-    node = _UNREAD
+    node: int = _UNREAD
     layout: Layout = (0, (), ())  # of the node's elements within the storage
     dtype: Any = None  # of those elements
     seal: int | None = None  # a digest of the whole storage, to detect a write that no op made
     shadow: Shadow | None = None
-    is_summarized = True  # False after a partial write, until the whole storage is read
-    place = _NOWHERE  # of its allocation, or of the last write to a part
-    made_after = -1  # the last node before its allocation
-    name = ""  # as its module or its optimizer knows it
-    owner = ""  # the path of the parameter that it is, or that it belongs to
-    is_weight = False
+    is_summarized: bool = True  # False after a partial write, until the whole storage is read
+    place: Place = _NOWHERE  # of its allocation, or of the last write to a part
+    made_after: int = -1  # the last node before its allocation
+    name: str = ""  # as its module or its optimizer knows it
+    owner: str = ""  # the path of the parameter that it is, or that it belongs to
+    is_weight: bool = False
     named: weakref.ref[Any] | None = None  # the tensor that has that name
     as_input: Input | None = None
     arrival: Arrival | None = None
@@ -90,8 +92,7 @@ class Memories:
 
     def of_new(self, storage: Any) -> Memory:
         known, key = self.known, id(storage)
-        memory = known[key] = Memory()
-        memory.storage = weakref.ref(storage, partial(known.pop, key))
+        memory = known[key] = Memory(weakref.ref(storage, partial(known.pop, key)))
         return memory
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+from torch._C import _is_torch_function_mode_enabled, _len_torch_dispatch_stack
 
 from pytest_gpudet._libraries.nodes import INEXACT, Argument, Edge, NodeLog, Role, Site
 from pytest_gpudet._libraries.sketches import Summary, digest_of_bytes, summarize_bytes
@@ -29,7 +30,7 @@ from pytest_gpudet._libraries.torch.ops.table import Kind
 from pytest_gpudet._patching.callers import Place
 
 _ROUNDED = frozenset({torch.float16, torch.bfloat16, torch.float32})
-_WIDE, _PARAMETER = torch.float64, torch.nn.Parameter
+_WIDE, _DTYPE, _PARAMETER = torch.float64, torch.dtype, torch.nn.Parameter
 _MOST_PATTERNS = 2**14
 
 
@@ -62,7 +63,7 @@ class Shortcut:
     def suits(self, call: Call) -> bool:
         """Whether a call of a pure op may be tried. No other mode may see the ops that we run."""
         plan, given = self._plan, call.tensors
-        if torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled():
+        if _len_torch_dispatch_stack() or _is_torch_function_mode_enabled():
             return False
         if plan.widened or (plan.opens and plan.opens(call.place)):
             return False
@@ -123,13 +124,17 @@ class Shortcut:
                 if memory.shadow is not None:
                     value = memory.shadow.in_layout(layout)
                 elif memories.is_exact:
-                    value = value.to(widened(value.dtype))
+                    value = (
+                        value.double()
+                        if memory.dtype in _ROUNDED
+                        else value.to(widened(memory.dtype))
+                    )
             elif kind is list:
                 key += kind, len(value)
                 value = self._read(value, place, edges, key)
             else:
                 key += kind, value
-                if kind is torch.dtype:
+                if kind is _DTYPE:
                     value = widened(value)
             found.append(value)
         return found
