@@ -10,11 +10,17 @@ from torch import is_grad_enabled
 
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.ops import UNFOLLOWED, OpTask
+from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES
 from pytest_gpudet._libraries.torch.ops.calls import Call, Stage
 from pytest_gpudet._libraries.torch.ops.places import Places
 from pytest_gpudet._libraries.torch.ops.table import Kind
 
 _requires_grad = attrgetter("requires_grad")
+
+
+def _is_constant(viewed: Any) -> bool:
+    """Tell whether a view of this gets no node from autograd, and so needs no place."""
+    return type(viewed) in PLAIN_TYPES and not (viewed.requires_grad and is_grad_enabled())
 
 
 class Pipeline:
@@ -32,7 +38,7 @@ class Pipeline:
         __tracebackhide__ = True
         if (stages := self._by_op.get(key := (kind.name, kind.idle))) is None:
             stages = self._by_op[key] = [each for each in self._stages if each.sees(kind)]
-        if not stages and (self.places is None or not is_grad_enabled()):
+        if not stages and (self.places is None or (kind.is_view and _is_constant(args[0]))):
             return function(*args, **kwargs)
         call, finishes = Call(kind, function, args, kwargs), []
         try:

@@ -7,6 +7,7 @@ import sys
 import weakref
 from array import array
 from collections import defaultdict
+from functools import partial
 from itertools import count, takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -72,7 +73,8 @@ class Places:
         self._forward: list[Place] = []  # where each was made
         self._shared: dict[Place, Place] = {}  # so that a long run keeps each place once
         self._applied: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
-        self._paths: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
+        # By a model's id, since a weak dictionary is far slower: the path of each module's id.
+        self._paths: dict[int, tuple[weakref.ref[Any], dict[int, str]]] = {}
         self._routes: dict[tuple[int, ...], _Route | None] = {}
         self._callers: dict[tuple[int, ...], int] = defaultdict(_new_number)
         self._codes: dict[int, CodeType] = {}  # kept alive, since routes are known by their ids
@@ -200,11 +202,15 @@ class Places:
     def _path(self, modules: tuple[Any, ...]) -> str | None:
         for inner in modules:  # one that no model holds, such as a wrapper, goes by its caller
             for root in reversed(modules):
-                if (paths := self._paths.get(root)) is None:
-                    paths = self._paths[root] = {id(x): name for name, x in root.named_modules()}
+                _, paths = self._paths.get(id(root)) or self._learn_paths(root)
                 if path := paths.get(id(inner)):
                     return f"{path} ({type(inner).__name__})"
         return type(modules[0]).__name__ if modules else None
+
+    def _learn_paths(self, root: Any) -> tuple[weakref.ref[Any], dict[int, str]]:
+        paths = {id(module): name for name, module in root.named_modules()}
+        reference = weakref.ref(root, partial(self._paths.pop, id(root)))
+        return self._paths.setdefault(id(root), (reference, paths))
 
 
 def module_of(frame: FrameType) -> Any:
