@@ -24,7 +24,6 @@ WIDTH = 1021  # a prime, so that an array's rows never line up with the rows of 
 _ROWS = 129  # just over 2**17 elements, so that a power of two leaves no small block at its end
 _PERIOD = 1024  # blocks, after which the weights of the rows repeat
 _LARGEST_COPY = 2**13  # elements. An array up to this size is copied, and sketched in a batch
-_MOST_BATCHED = 2**17  # bytes of real values, so that a batch stays in the cache
 _MOST_KNOWN, _MOST_KNOWN_ROWS = 2**10, 2**13  # these bound `_known` at about 32 MB
 _BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _BITS |= {"complex32": 11, "complex64": 24, "complex128": 53}
@@ -112,13 +111,10 @@ def measured(summaries: Sequence[Summary]) -> Iterator[tuple[list[int], Measures
         chosen = map(summaries.__getitem__, indices)
         fields = [(x.sketch, x.exact, x.mean_error, x.rows) for x in chosen]
         yield indices, Measures(*map(np.array, zip(*fields, strict=True)))
-    for (dtype, shape, size, has_exact, is_wide), alike in small.items():
-        step = _MOST_BATCHED // (size or 1) or 1
-        for start in range(0, len(alike), step):
-            indices = alike[start : start + step]
-            reals, exacts, _ = zip(*[summaries[index].copies for index in indices], strict=True)
-            joined = b"".join(reals), b"".join(exacts) if has_exact else None
-            yield indices, _measure(dtype, shape, len(indices), *joined, is_wide)
+    for (dtype, shape, _, has_exact, is_wide), indices in small.items():
+        reals, exacts, _ = zip(*[summaries[index].copies for index in indices], strict=True)
+        joined = b"".join(reals), b"".join(exacts) if has_exact else None
+        yield indices, _measure(dtype, shape, len(indices), *joined, is_wide)
 
 
 def has_error(summary: Summary) -> bool:

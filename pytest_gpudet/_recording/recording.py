@@ -22,7 +22,7 @@ from pytest_gpudet._recording.graph import NO_DIGEST, Chunk, Graph, Output, join
 from pytest_gpudet._recording.outputs import Outputs
 
 STORED_ROWS, _ROWS_AT_HAND = 64, 2**31  # the most row keys of an array: on disk, and in memory
-_MOST_HELD = 2**22  # bytes of real values and row keys that wait to be measured together
+_MOST_HELD = 2**19  # bytes of real values and row keys that wait to be measured together
 _RECENT = 2**15  # digests are remembered for at least this many nodes
 _RECENT_NUMBERS = 64
 _UNREAD = Summary("", (), NO_DIGEST, UNKNOWN, UNKNOWN)

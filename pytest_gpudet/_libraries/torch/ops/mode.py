@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from types import MethodType
 from typing import Any, TypeAlias
 
@@ -48,6 +48,8 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
         if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
             stack.callback(patch(torch._ops.HigherOrderOperator, "dispatch", self._with_rule))
         once_loaded(_BIAS, stack, partial(_allow_causal_bias, stack.enter_context(ExitStack())))
+        if self._untraced:
+            _hasten_rules(stack.enter_context(ExitStack()))
         stack.enter_context(self)
 
     def _with_rule(self, frame: object, real: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -120,6 +122,25 @@ def _allow_causal_bias(stack: ExitStack) -> None:
             return torch.Tensor.__new__(kind, *args, **kwargs)
 
     stack.callback(replace(sys.modules[_BIAS].CausalBias, "__new__", staticmethod(new)))
+
+
+def _hasten_rules(stack: ExitStack) -> None:
+    """Look up an op's rule for a mode without calling Python functions, which tracing slows.
+
+    PyTorch does that before every op. The answers stay the same, even for rules that come later.
+    """
+    registry = torch._library.simple_registry.singleton
+    find = registry.find
+
+    @cache
+    def entry_of(name: str) -> Any:
+        entry = find(name)
+        with suppress(AttributeError):
+            rules = entry.torch_dispatch_rules
+            stack.callback(replace(rules, "find", rules._data.get))
+        return entry
+
+    stack.callback(replace(registry, "find", entry_of))
 
 
 def _learn(op: Any) -> _Known:

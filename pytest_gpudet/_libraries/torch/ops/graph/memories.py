@@ -199,7 +199,8 @@ class Memories:
         return node, view_digest(layout_of(base), layout_of(tensor))
 
     def _add_input(self, tensor: Any) -> tuple[Input, Shadow | None]:
-        start, limits = tensor.flatten()[:PROBED].tolist(), torch.finfo(tensor.dtype)
+        start = torch._C.TensorBase.tolist(tensor.flatten()[:PROBED])  # `Tensor.tolist` is patched
+        limits = torch.finfo(tensor.dtype)
         own = Input(tensor.detach(), tensor.numel(), limits, start, summaries.to_numpy)
         if (finer := self._inputs.add(own)) is None:
             return own, None
