@@ -297,8 +297,8 @@ def _sketch_long(arrays: Any, dtype: str, largest: float) -> Any:
     for start in range(0, arrays.shape[1], block):
         numbers = floats(arrays[:, start : start + block], dtype)
         squares = _squares(numbers)
-        is_usual = (squares > 1e-30) & (squares < largest * largest)
-        if not is_usual.all() and numbers[~is_usual].any():  # float32 fails on these
+        unusual = [n for n, x in enumerate(squares.tolist()) if not 1e-30 < x < largest * largest]
+        if unusual and numbers[unusual].any():  # float32 fails on these
             if len(arrays) > 1:
                 return np.vstack([_sketch_long(each[None], dtype, largest) for each in arrays])
             numbers = numbers.astype(np.float64)

@@ -128,9 +128,9 @@ class Graph:
     ) -> set[int]:
         """Returns some nodes and all that they were made from, short of those that are ends."""
         waiting = list(reached := set(nodes))
-        edges, starts = self.edges, self.starts
+        inputs = self.all_inputs
         for node in waiting:
-            for each in edges[starts[node] : starts[node + 1]]:
+            for each in inputs[node]:
                 if each not in reached and not (is_end and is_end(each)):
                     reached.add(each)
                     waiting.append(each)

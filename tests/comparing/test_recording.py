@@ -44,7 +44,11 @@ def _program(torch, dtype):
             torch.bernoulli(x.sigmoid()),
         )
         shared = torch.from_numpy(np.ones(16, np.float32)) * x
+        sparse = x[0].float().to_sparse()
         return (
+            (sparse * 2).to_dense(),
+            torch._neg_view(x) + x,
+            x.roll([1, 2], [0, 1]),
             *rows,
             *attended,
             unseen * 2,
@@ -116,3 +120,33 @@ def test_each_call_of_a_module_has_its_own_callers():
     found = [(*filter(None, each), place.module) for each, place in zip(marks, places, strict=True)]
     modules = "parts.0 (Tanh)", "parts.1 (Tanh)"
     assert found == list(product(("outer", "again"), ("first", "second"), modules))
+
+
+def test_a_run_is_recorded_only_as_far_as_its_plan_asks():
+    torch = pytest.importorskip("torch")
+
+    def program():
+        x = torch.linspace(0, 1, 9)
+        for _ in range(20):
+            x = x.cos()
+        return x
+
+    whole, part = (traced(program, Plan(is_at_hand=True, last=x)) for x in (np.inf, 5))
+    assert part.graph.digest == whole.graph.digest[:6]
+    assert torch.equal(part.result, whole.result)
+
+
+def test_a_dispatch_rule_that_is_added_while_recording_applies():
+    torch = pytest.importorskip("torch")
+
+    class Mode(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **kwargs or {})
+
+    def program():
+        x = torch.zeros(3).cos()
+        with torch.library._scoped_library("aten", "FRAGMENT") as library, Mode():
+            torch.library.register_torch_dispatch("aten::cos", Mode, lambda *_: x, lib=library)
+            return x.cos()
+
+    assert traced(program, Plan()).result.tolist() == [1, 1, 1]

@@ -3,8 +3,9 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,11 @@ from pytest_gpudet._libraries.sketches import LENGTH, TOTAL
 
 FORWARD, BACKWARD, AFTERWARDS = range(3)
 _MOVES: tuple[Role, ...] = ("copy", "view", "write", "number", "sent", "shard")
+
+
+def _pairs(one: Any, other: Any) -> list[Any]:
+    """Zips two arrays. Equal pairs share a tuple, which spares the garbage collector."""
+    return list(map(cache(tuple), zip(one.tolist(), other.tolist(), strict=True)))
 
 
 class Flow:
@@ -27,7 +33,7 @@ class Flow:
         """The optimizer step of each node, and its phase unless that is the forward pass."""
         graph = self.graph
         phases = [x.place.phase if x.place.phase != "forward" else None for x in graph.sites]
-        return list(zip(graph.steps.tolist(), graph.by_site(phases, object).tolist(), strict=True))
+        return _pairs(graph.steps, graph.by_site(phases, object))
 
     def level(self, node: int) -> tuple[int, int]:
         """Orders the stages of a run: by step, and then forward, backward and what follows."""
@@ -43,7 +49,7 @@ class Flow:
         is_after[readers[steps[inputs] != steps[readers]]] = False
         levels = np.where(is_after | (phases == "optimizer"), AFTERWARDS, FORWARD)
         levels[is_backward] = BACKWARD
-        return list(zip((steps - self._step).tolist(), levels.tolist(), strict=True))
+        return _pairs(steps - self._step, levels)
 
     @cached_property
     def height(self) -> list[int]:

@@ -85,6 +85,8 @@ class Suspects(Flow):
 
         unmatched = [node for node in side.live if not self.is_matched[node]]
         for node in reversed(unmatched):
+            if not any(map(is_right, graph.readers[node])):
+                continue
             readers = [
                 x
                 for x in graph.readers[node]

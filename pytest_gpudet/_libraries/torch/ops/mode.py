@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_gpudet._libraries import problems
+from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES
 from pytest_gpudet._libraries.torch.ops.pipeline import Pipeline
 from pytest_gpudet._libraries.torch.ops.table import Kind, kind_of
 from pytest_gpudet._libraries.torch.support import COMPILED_OPS, Support
@@ -65,30 +66,32 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         op, kind, function, opening, positions = _KNOWN.get(id(op)) or _learn(op)
-        for n in positions:
-            # TorchScript has tensors that stand for numbers, which PyTorch hands us as numbers.
-            if type(args[n]) in _NUMBERS:
-                args = *args[:n], torch.tensor(args[n], dtype=type(args[n])), *args[n + 1 :]
-        if self._opens_all and types and any(each.__name__ in _SHARDED for each in types):
-            return NotImplemented  # it then runs its local ops and its collectives under this mode
-        if kind.reshapes:
+        if kind.reshapes and type(args[0]) in PLAIN_TYPES:  # as nearly half of a model's ops do
             return function(*args, **kwargs or {})
-        if (opening is not None and self._opens_all) or (kind.is_wrapper and self._opens_wrappers):
-            with self:
-                key = _KEYS.CompositeImplicitAutograd if opening is None else opening
-                return call_for_user(partial(op._op_dk, key, **kwargs or {}), args)
-        if not kind.elementwise:
-            # PyTorch turns these off around a mode, and a kernel such as `pinv`'s then goes wrong.
-            _exclude(_CONJUGATE, False)
-            _exclude(_NEGATIVE, False)
-        tracer = sys.gettrace() if self._untraced else None
-        if tracer is None or not kind.is_aten:
-            return self._run(kind, sys._getframe(1), function, args, kwargs or {})
-        sys.settrace(None)
+        if tracer := self._untraced and kind.is_aten and sys.gettrace():
+            sys.settrace(None)
         try:
+            for n in positions:
+                # TorchScript has tensors that stand for numbers, which PyTorch hands us as numbers.
+                if type(args[n]) in _NUMBERS:
+                    args = *args[:n], torch.tensor(args[n], dtype=type(args[n])), *args[n + 1 :]
+            if self._opens_all and types and any(each.__name__ in _SHARDED for each in types):
+                return NotImplemented  # it then runs its local ops and collectives under this mode
+            if kind.reshapes:
+                return function(*args, **kwargs or {})
+            is_opened = kind.is_wrapper and self._opens_wrappers
+            if is_opened or (opening is not None and self._opens_all):
+                with self:
+                    key = _KEYS.CompositeImplicitAutograd if opening is None else opening
+                    return call_for_user(partial(op._op_dk, key, **kwargs or {}), args)
+            if not kind.elementwise:
+                # PyTorch turns these off around a mode, and a kernel such as `pinv`'s goes wrong.
+                _exclude(_CONJUGATE, False)
+                _exclude(_NEGATIVE, False)
             return self._run(kind, sys._getframe(1), function, args, kwargs or {})
         finally:
-            sys.settrace(tracer)
+            if tracer:
+                sys.settrace(tracer)
 
 
 class ModeThatCompiles(Mode):

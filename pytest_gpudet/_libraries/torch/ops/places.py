@@ -145,7 +145,7 @@ class Places:
         """Return a stack's route, which most ops share, and the path of its innermost module."""
         lines: list[int] = []
         modules: list[Any] = []
-        keepers: list[tuple[FrameType, int, int]] = []  # with the lines and modules below each
+        keepers: list[tuple[Any, int, int]] = []  # frames, with the lines and modules below each
         frame, known, needs_keeper = start, _NO_CALLERS, True
         while frame is not None and not is_pytests((code := frame.f_code).co_filename):
             lines += id(code), frame.f_lasti

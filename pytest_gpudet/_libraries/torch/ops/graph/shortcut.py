@@ -94,7 +94,7 @@ class Shortcut:
                 return False
             nodes = range(log.count, log.count + len(outputs))
             prepared = list(map(self._prepared, nodes, outputs, exacts))
-        except (_Unsuited, MemoryError, RuntimeError):  # a sparse tensor has no storage to read
+        except Exception:  # as for a sparse tensor, which has no storage. The general way copes
             return False
         noise = 0.0 if is_exact else INEXACT
         for number, (storage, layout, dtype, summary, shadow) in enumerate(prepared):
