@@ -181,7 +181,7 @@ class Comparison:
             return found, math.nan if ends is None else distance(a, ends[0], b, ends[1])
 
         first, apart = search(0.0)
-        if apart < CLOSE:
+        if apart < CLOSE or first.has_tiny_change(first.findings[0]):
             later, apart = search(CLOSE)
             if apart > GROWTH * CLOSE and placing.is_explained(later.findings[0], self._pairing):
                 return later

@@ -18,7 +18,7 @@ from pytest_gpudet._comparing.locating.findings import (
 )
 from pytest_gpudet._comparing.locating.flow import FORWARD
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
-from pytest_gpudet._values.limits import FEW
+from pytest_gpudet._values.limits import CLOSE, FEW
 
 _MOST_PADDINGS = 8  # places at which only one run loses rows, and which are passed over
 _RELATED = 0.01  # two unrelated arrays are hardly ever this near
@@ -134,6 +134,12 @@ class Search:
 
     def has_several_lines(self, finding: Finding) -> bool:
         return max(map(len, lines_of(finding, self.a.graph, self.b.graph))) > 1
+
+    def has_tiny_change(self, finding: Finding) -> bool:
+        """Tells whether two stretches have arrays that only just fail to match."""
+        here, there = finding.here[:LONGEST_STRETCH], finding.there[:LONGEST_STRETCH]
+        apart = candidates.distances(self.a, self.b, here, there)
+        return bool(((apart > 0) & (apart < CLOSE)).any())
 
     def is_certain(self, finding: Finding) -> bool:
         """Tells whether the same op, on inputs that agree, is given another number."""

@@ -132,10 +132,11 @@ def blamed(search: Search, finding: Finding, given: tuple[int, int] | None) -> F
     if given is None:
         return finding
     a, b, (node, other) = search.a, search.b, given
-    lines = lines_of(finding, a.graph, b.graph)[0]
+    lines, has_right_rows = lines_of(finding, a.graph, b.graph)[0], False
     for _ in range(LONGEST_STRETCH):
         node, other = a.source(node), other if other == NONE else b.source(other)
         if other != NONE and a.spot(node) == b.spot(other):
+            has_right_rows |= a.is_matched[node] and not a.rows.is_rearranged(node)
             pairs = zip(a.graph.inputs(node), b.graph.inputs(other), strict=False)
             unequal = [(x, y) for x, y in pairs if relation(a, x, b, y) is not Relation.EQUAL]
         elif deepest_line(a.graph.site_of(node).place) in lines:  # the op has only prepared it
@@ -145,9 +146,8 @@ def blamed(search: Search, finding: Finding, given: tuple[int, int] | None) -> F
         if not unequal:
             break
         node, other = max(unequal, key=lambda each: a.side.is_constant[each[0]])
-    is_shared = other != NONE and a.spot(node) == b.spot(other) and a.is_matched[node]
-    if is_shared and not a.side.is_constant[node] and not a.rows.is_rearranged(node):
-        return finding  # its rows are right, so the op has been given the wrong ones
+    if has_right_rows and not a.side.is_constant[node]:
+        return finding  # both runs compute those rows, so the op has been given the wrong ones
     node = _in_own_code(a, node)
     if (a.side.is_constant[node] or a.side.is_input[node]) and not is_own(a, node):
         return _of_given(a, finding, given[0])
