@@ -67,6 +67,8 @@ class Reruns:
         trace: Callable[[Call, Plan], Call],
     ) -> None:
         self._rewind, self._trace = rewind, trace
+        self.has_shifted = False
+        """A rerun has numbered its nodes otherwise, as after a first call that filled a cache."""
         # Another rank may decide otherwise, and would then wait for this one.
         self._may_repeat = not (here.plan.has_collectives or there.plan.has_collectives)
 
@@ -81,7 +83,23 @@ class Reruns:
             self._may_repeat = _begins_alike(again, call)
         except Exception:  # it may have used something up
             self._may_repeat = False
-        return again if self._may_repeat else None
+        if not self._may_repeat:
+            return None
+        is_aligned = _is_aligned(again, call)
+        self.has_shifted |= not is_aligned
+        return again if is_aligned else None
+
+
+def _is_aligned(again: Call, first: Call) -> bool:
+    """Tells whether the nodes that an experiment names are the same ones in its own run."""
+    graph, named = again.graph, (*again.plan.wanted, *again.plan.given)
+    # A value that was given may have sent the run another way.
+    end = min(again.plan.given, default=len(first.graph))
+    return all(
+        node < len(graph) and graph.site_of(node)[:3] == first.graph.site_of(node)[:3]
+        for node in named
+        if node <= end
+    )
 
 
 def _begins_alike(again: Call, first: Call) -> bool:

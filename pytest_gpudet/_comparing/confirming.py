@@ -98,7 +98,7 @@ class Confirming:
         graphs = (taken.graph, given.graph) if finding.here else (given.graph, taken.graph)
         after = Comparison(*graphs)
         if not after.findings:
-            return True
+            return None if after.parting is None or after.parting.is_incomplete else True
         lines = lines_of(finding, self._calls[0].graph, self._calls[1].graph)
         count = _MOST_TRIED if is_first else 1  # or an earlier change on another line remains
         later = (each for each in after.findings[:count] if each.ends != finding.ends)

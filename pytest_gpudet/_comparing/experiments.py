@@ -13,6 +13,7 @@ from pytest_gpudet._comparing.comparison import Comparison
 from pytest_gpudet._comparing.compiled import of_compiled
 from pytest_gpudet._comparing.confirming import Confirming
 from pytest_gpudet._comparing.locating import placing
+from pytest_gpudet._comparing.locating.findings import lines_of
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.ranks.team import Team
 from pytest_gpudet._libraries.nodes import deepest_line
@@ -25,7 +26,8 @@ class Experiments:
     def __init__(self, here: Call, there: Call, rewind: Callable[[], object], team: Team) -> None:
         """`rewind` puts the generators where they were before the first calls."""
         self._here, self._there, self._rewind, self._team = here, there, rewind, team
-        self._again = Reruns(here, there, rewind, team.again).again
+        self._reruns = Reruns(here, there, rewind, team.again)
+        self._again = self._reruns.again
 
     def settled(self, fails: Callable[[Parting], bool]) -> Parting:
         """Returns the verdict. Its explanation is put to the test only if it `fails`."""
@@ -47,8 +49,21 @@ class Experiments:
             return self._cured(found, comparison)
         if found.verdict == "differs":
             with contained("confirm the place of the difference"):
-                return Confirming(self._here, self._there, self._again).placed(found, comparison)
+                return self._confirmed(found, comparison)
         return found
+
+    def _confirmed(self, found: Parting, comparison: Comparison) -> Parting:
+        """If a first call ran other ops than later ones, the experiments start from a second."""
+        first = Confirming(self._here, self._there, self._again).placed(found, comparison)
+        if not self._reruns.has_shifted:
+            return first
+        there, here = self._again(self._there), self._again(self._here)
+        if here is None or there is None:
+            return first
+        second = Comparison(here.graph, there.graph)
+        if _first_lines(second) != _first_lines(comparison):  # the change is in what was cached
+            return first
+        return Confirming(here, there, self._again).placed(found, second)
 
     def _steered(self, first: Parting) -> tuple[Comparison, Parting] | None:
         """Lets the exact values make every choice and every Python number, in both functions."""
@@ -120,6 +135,10 @@ class Experiments:
         if [each[:4] for each in mine] != [each[:4] for each in theirs]:
             found = of_compiled(eager, (mine, self._here.graph), (theirs, self._there.graph))
         return found, results[0], results[1]
+
+
+def _first_lines(comparison: Comparison) -> object:
+    return [lines_of(each, comparison.here, comparison.there) for each in comparison.findings[:1]]
 
 
 def _is_among(lines: tuple[str, ...], place: Place) -> bool:

@@ -1,5 +1,7 @@
 """A fault within a rewritten formula gets its line only if a change to that line repairs it."""
 
+import functools
+
 import pytest
 
 from tests.comparing.support import mark, parting
@@ -22,6 +24,25 @@ def distances(fault=None):
 def test_leaving_out_or_rescaling_one_op_repairs_it(fault):
     found = parting(lambda: torch.cdist(X, W), lambda: distances(fault))
     assert (found.verdict, mark(found), found.is_confirmed) == ("differs", fault, True)
+
+
+def test_experiments_find_their_ops_though_the_first_call_fills_a_cache():
+    @functools.cache
+    def offsets():
+        return torch.arange(16.0).sin().square()
+
+    def first():
+        hidden = (X + offsets()).tanh()
+        return (hidden * 3.0).exp()
+
+    def second():
+        hidden = (X + offsets()).tanh()
+        doubled = hidden + hidden
+        tripled = doubled * 1.6  # factor
+        return tripled.neg().exp().reciprocal()
+
+    found = parting(first, second)
+    assert (mark(found), found.is_confirmed) == ("factor", True)
 
 
 def test_no_line_is_named_if_none_repairs_it():

@@ -34,3 +34,4 @@ def test_a_slice_of_the_data_in_pieces(pytestconfig):
 def test_faults_that_a_guess_would_place_on_another_line(pytestconfig):
     cases = [f"studied-{each}" for each in (357, 733, 747)]
     assert "right line 3," in graded(pytestconfig, "--half=studied", *cases)
+    assert "right line 1," in graded(pytestconfig, "--half=unseen", "unseen-657")

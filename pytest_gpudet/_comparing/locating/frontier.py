@@ -77,7 +77,18 @@ class Search:
             filter(None, (traced_back(a, x, b, y, visited) for x, y in self._results[:FEW]))
         )
         ranked = sorted(found, key=self._rank)
+        if (
+            earlier := next((x for x in ranked if self._is_before(x, ranked[0])), None)
+        ) is not None:
+            ranked.sort(key=lambda each: each is not earlier)
         return [self._narrowed(ranked[0]), *ranked[1:]]
+
+    def _is_before(self, finding: Finding, later: Finding) -> bool:
+        """Tells whether a change in the forward pass lies within a stretch that ends after it."""
+        if finding.ends is None or not self._level(finding)[1] == FORWARD < self._level(later)[1]:
+            return False
+        is_within = finding.ends[0] in later.here or finding.ends[1] in later.there
+        return is_within and self._is_misaligned(finding) and not self.is_total(finding)
 
     def _excuse_padding(self) -> bool:
         """Passes over the rows that only one run loses. Returns False if there are none.

@@ -269,7 +269,7 @@ class Graph:
     def _as_planned(self, value: Value, noise: float) -> tuple[Value, float]:
         """Alters the next node's exact value as an experiment asks."""
         plan, node = self._plan, self._log.count
-        if node in plan.given:
+        if node in plan.given and plan.given[node].size == np.size(value.real):
             given = np.asarray(plan.given[node]).reshape(np.shape(value.real))
             value, noise = value._replace(exact=given), 0.0
         if plan.nudges and noise and holds_floats(value.real):
