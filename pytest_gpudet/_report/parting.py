@@ -98,10 +98,10 @@ def details(parting: Parting) -> Iterator[str]:
         words.append(f"within a library at {' > '.join(inner)}")
     if words:
         yield ", ".join(words)
-    if parting.shows.op:
-        yield _shown(parting)
     if parting.why:
         yield f"{parting.why[0].upper()}{parting.why[1:]}."
+    if parting.shows.op:
+        yield _shown(parting)
     yield from candidates(parting)
     if other.stack and other.stack[-1:] != place.stack[-1:]:
         yield f"In the other run, that is {_line(other.where, other.stack[-1])}."
@@ -131,7 +131,7 @@ def _line(own: str | None, innermost: str | None) -> str:
 
 
 def _shown(parting: Parting) -> str:
-    """Say where a mask, positions or a cache first have an effect."""
+    """Say where a mask, positions, a cache or a missing op first have an effect."""
     place = parting.shows
     what = f"the input `{parting.shows_input}`" if parting.shows_input else "an input"
     line = f" {_line(place.where, deepest_line(place))}" if place.stack else ""

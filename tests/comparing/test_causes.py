@@ -91,3 +91,18 @@ def test_a_port_to_numpy_is_narrowed_down_in_the_reference():
         return scaled / np.linalg.norm(scaled, axis=1, keepdims=True)
 
     assert mark(parting(reference, port)) == "smoothed"
+
+
+def test_an_op_that_is_left_out_has_a_line_in_each_run():
+    def whole():
+        hidden = (X @ W).tanh()
+        hidden = hidden / 2  # halved
+        return hidden @ W
+
+    def lacking():
+        hidden = (X @ W).tanh()
+        return hidden @ W
+
+    found = parting(whole, lacking)
+    assert (mark(found), found.shows.op, found.shows_input) == ("halved", "aten.mm", "self")
+    assert found.shows.where.endswith(f":{lacking.__code__.co_firstlineno + 2}")

@@ -55,6 +55,9 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
     reader = finding.shows and finding.shows[graph is not here]
     shows = NOWHERE if reader is None else graph.site_of(reader).place
     place = place._replace(module=place.module or shows.module)
+    through = finding.through
+    if is_change and reader is None and not finding.here and finding.ends:
+        shows, through = _first_use(pairing, finding.ends[0])
     lines = dict.fromkeys(filter(None, (deepest_line(graph.site_of(x).place) for x in nodes)))
     position = finding.here[0] if finding.here else finding.ends[0] if finding.ends else 0
     step = graph.step_of(nodes[-1]) + offsets[graph is not here]
@@ -67,7 +70,7 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         other=other,
         lines=tuple(lines) if len(lines) > 1 and len(nodes) <= LONGEST_STRETCH else (),
         shows=NOWHERE if deepest_line(shows) == deepest_line(place) else shows,
-        shows_input=finding.through,
+        shows_input=through,
         on=site.on if len(nodes) == 1 else "",
         rank=site.rank,
         step=step if graph.updates or site.place.phase else None,
@@ -80,6 +83,17 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         position=step if found.axis == "step" else position,
         remarks=tuple(dict.fromkeys((*found.remarks, *remarks))),
     )
+
+
+def _first_use(pairing: Pairing, node: int) -> tuple[Place, str]:
+    """Finds where this run goes wrong with an array that lacks an op, and that input's name."""
+    graph = pairing.a.graph
+    for each in graph.readers[node]:
+        site = graph.site_of(each)
+        if pairing.partner[each] == NONE and site.place.op and site.place.stack:
+            names = zip(graph.inputs(each), site.names, strict=False)
+            return site.place, next((name for given, name in names if given == node), "")
+    return NOWHERE, ""
 
 
 def _distance(finding: Finding, pairing: Pairing, is_change: bool) -> float | None:
