@@ -10,8 +10,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pytest_gpudet._libraries.nodes import INEXACT, Argument, Edge, Role, Site, Update
+from pytest_gpudet._libraries.nodes import INEXACT, Argument, Edge, Role, Site, Update, deepest_line
 from pytest_gpudet._libraries.sketches import COLUMNS, LENGTH
+from pytest_gpudet._patching.callers import Place
 
 NO_DIGEST = 0  # of a node whose elements could not be read
 ERROR, MEAN_ERROR, NOISE, MEASURES = range(4)
@@ -122,6 +123,14 @@ class Graph:
 
     def root_mean_square(self, node: int) -> float:
         return float(self.sketch[node, LENGTH]) / math.sqrt(max(self.size[node], 1))
+
+    def is_in_custom_backward(self, place: Place) -> bool:
+        """Such an op's stack has the user's own lines below the forward line that it belongs to."""
+        line = deepest_line(place)
+        if place.phase != "backward" or place.where is None or line in (None, place.where):
+            return False
+        own = {(each.place.where or "").rpartition(":")[0] for each in self.sites}
+        return str(line).rpartition(":")[0] in own
 
     def ancestors(
         self, nodes: Iterable[int], is_end: Callable[[int], object] | None = None

@@ -150,17 +150,40 @@ def test_digits_that_no_single_op_loses():
     assert (found.verdict, found.loses_digits, mark(found)) == ("differs", True, "total")
 
 
+NEAR_THREE = (X[0].sigmoid() / 2 + 2.5).half()
+
+
+def horner(x):
+    total = torch.ones_like(x)
+    for power in range(1, 13):
+        total = total * x + (-1) ** power * math.comb(12, power)  # horner
+    return total
+
+
 @pytest.mark.parametrize("reference", [torch.float16, torch.float32], ids=str)
 def test_digits_that_are_lost_a_few_at_a_time(reference):
-    x = (X[0].sigmoid() / 2 + 2.5).half()
+    x = NEAR_THREE
+    found = parting(lambda: ((x.to(reference) - 1) ** 12).half(), lambda: horner(x))
+    assert (found.verdict, found.loses_digits, mark(found)) == ("differs", True, "horner")
 
-    def expanded():
-        total = torch.ones_like(x)
-        for power in range(1, 13):
-            total = total * x + (-1) ** power * math.comb(12, power)  # horner
-        return total
 
-    found = parting(lambda: ((x.to(reference) - 1) ** 12).half(), expanded)
+def test_digits_that_a_custom_backward_loses_a_few_at_a_time():
+    def gradient(is_expanded):
+        class Power(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x):
+                context.save_for_backward(x)
+                return (x - 1) ** 13 / 13e3
+
+            @staticmethod
+            def backward(context, incoming):
+                [x] = context.saved_tensors
+                return incoming * (horner(x) if is_expanded else (x - 1) ** 12) / 1e3
+
+        x = NEAR_THREE.clone().requires_grad_()
+        return torch.autograd.grad(Power.apply(x).sum(), x)
+
+    found = parting(lambda: gradient(False), lambda: gradient(True))
     assert (found.verdict, found.loses_digits, mark(found)) == ("differs", True, "horner")
 
 

@@ -124,8 +124,8 @@ def gradual_loss(pairing: Pairing, results: Sequence[tuple[int, int]]) -> Loss |
     """Finds a result that has lost most of its digits over several ops, and the worst of those.
 
     The other run must show that the problem is not to blame: in this run's precision, its error
-    would still be far smaller. A few numbers or a gradient may cancel by chance, training magnifies
-    any rounding, and a flipped choice is no lost digit.
+    would still be far smaller. A few numbers may cancel by chance, training magnifies any rounding,
+    and a flipped choice is no lost digit. A library's backward hides its choices, as ReLU's does.
     """
     side, other, graph = pairing.a, pairing.b, pairing.a.graph
     for node, theirs in results:
@@ -138,13 +138,15 @@ def gradual_loss(pairing: Pairing, results: Sequence[tuple[int, int]]) -> Loss |
         if side.gain[node] < MARGIN**2 * other.gain[theirs] or graph.step_of(node):
             continue
         made = graph.ancestors([node])
-        is_flipped = any(side.error[each] and not side.unit[each] for each in made)
-        if is_flipped or any(graph.site_of(each).place.phase == "backward" for each in made):
+        if any(side.error[each] and not side.unit[each] for each in made):
             continue
         shares = Budget(side, {node: 1.0}).through
         path = (each for each, share in shares.items() if share > 1 / MARGIN**2)
         worst = max(path, key=partial(_growth, side))
-        return Loss(worst, _cause(pairing, worst))
+        is_gradient = any(graph.site_of(each).place.phase == "backward" for each in made)
+        is_own = graph.size[node] >= FEW and graph.is_in_custom_backward(graph.site_of(worst).place)
+        if is_own or not is_gradient:
+            return Loss(worst, _cause(pairing, worst))
     return None
 
 

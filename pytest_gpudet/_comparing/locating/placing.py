@@ -43,14 +43,12 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
     graph, nodes = (here, finding.here) if finding.here else (there, finding.there)
     if not finding.here:
         place = other._replace(where=None, stack=())
-        if finding.ends and _is_in_custom_backward(
-            here, end := here.site_of(finding.ends[0]).place
-        ):
+        if finding.ends and here.is_in_custom_backward(end := here.site_of(finding.ends[0]).place):
             place, finding = end, finding._replace(is_guess=True)  # it has left something out
     site = graph.site_of(nodes[-1])
     if place.module is None and place.phase == "forward" and len(nodes) <= 2:
         place = place._replace(module=_module_that_holds(graph, nodes[-1]))
-    if _is_in_custom_backward(here, place):
+    if here.is_in_custom_backward(place):
         place = place._replace(where=deepest_line(place))
     reader = finding.shows and finding.shows[graph is not here]
     shows = NOWHERE if reader is None else graph.site_of(reader).place
@@ -174,7 +172,7 @@ def place_of(graph: Graph, finding: Finding, side: int) -> Place:
     if not has_one_line and not others:  # all of them are the change, which begins with the first
         return places[0]
     if not has_one_line and (
-        _is_in_custom_backward(graph, places[-1]) or (finding.is_cut and _is_one_function(places))
+        graph.is_in_custom_backward(places[-1]) or (finding.is_cut and _is_one_function(places))
     ):
         return places[-1]
     stack = []
@@ -193,15 +191,6 @@ def place_of(graph: Graph, finding: Finding, side: int) -> Place:
         phase,
         outer if outer and is_within else None,
     )
-
-
-def _is_in_custom_backward(graph: Graph, place: Place) -> bool:
-    """Such an op's stack has the user's own lines below the forward line that it belongs to."""
-    line = deepest_line(place)
-    if place.phase != "backward" or place.where is None or line in (None, place.where):
-        return False
-    own = {(each.place.where or "").rpartition(":")[0] for each in graph.sites}
-    return str(line).rpartition(":")[0] in own
 
 
 def _is_one_function(places: Sequence[Place]) -> bool:
@@ -263,8 +252,11 @@ def of_loss(found: Parting, loss: Loss, side: Side, is_here: bool) -> Parting:
         why += f": {shown.op} then magnifies the rounding to {side.error[loss.shows]:.2g}"
     elif loss.shows == loss.arises and side.error[loss.shows] < 2 and is_given_errors:
         why += f", as this op magnifies the rounding of its inputs to {side.error[loss.shows]:.2g}"
-    nowhere = site.place._replace(where=None, stack=())
-    place, other = (site.place, NOWHERE) if is_here else (nowhere, site.place)
+    blamed = site.place
+    if graph.is_in_custom_backward(blamed):
+        blamed = blamed._replace(where=deepest_line(blamed))
+    nowhere = blamed._replace(where=None, stack=())
+    place, other = (blamed, NOWHERE) if is_here else (nowhere, blamed)
     found = replace(found, loses_digits=True, is_explained=True, is_confirmed=True)
     return replace(found, place=place, other=other, on=site.on, step=0, why=why)
 
