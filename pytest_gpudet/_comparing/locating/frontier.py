@@ -119,8 +119,19 @@ class Search:
     def _rank(self, finding: Finding) -> tuple[object, ...]:
         """Whatever follows a change may be its consequence, so the earliest comes first."""
         (step, phase), ends = self._level(finding), finding.shows or finding.ends or (0, 0)
-        doubts = self._is_misaligned(finding), step, self.is_total(finding)
+        doubts = (
+            self._is_misaligned(finding) or self._is_skewed(finding),
+            step,
+            self.is_total(finding),
+        )
         return *doubts, phase, sum(ends), finding[:2], finding.ends
+
+    def _is_skewed(self, finding: Finding) -> bool:
+        """Tells whether two runs of as many optimizer steps have their ends in different ones."""
+        a, b = self.a, self.b
+        if finding.ends is None or len(a.graph.updates) != len(b.graph.updates):
+            return False
+        return a.level(finding.ends[0])[0] != b.level(finding.ends[1])[0]
 
     def _is_misaligned(self, finding: Finding) -> bool:
         """Tells whether one run's end is a piece that has no wrong row."""

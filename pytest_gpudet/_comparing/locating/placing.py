@@ -170,7 +170,8 @@ def place_of(graph: Graph, finding: Finding, side: int) -> Place:
         return places[0]._replace(op=None) if is_given else places[0]
     has_one_line = len(set(map(deepest_line, places))) == 1
     if not has_one_line and not others:  # all of them are the change, which begins with the first
-        return places[0]
+        last = graph.step_of(stretch[-1])  # what is left from an earlier step does no harm till now
+        return graph.site_of(next(x for x in stretch if graph.step_of(x) == last)).place
     if not has_one_line and (
         graph.is_in_custom_backward(places[-1]) or (finding.is_cut and _is_one_function(places))
     ):

@@ -106,3 +106,22 @@ def test_an_op_that_is_left_out_has_a_line_in_each_run():
     found = parting(whole, lacking)
     assert (mark(found), found.shows.op, found.shows_input) == ("halved", "aten.mm", "self")
     assert found.shows.where.endswith(f":{lacking.__code__.co_firstlineno + 2}")
+
+
+def test_a_gradient_that_is_left_over_from_another_loss_is_named_where_it_is_added_to():
+    def trained(clears):
+        maker, critic = (torch.nn.Parameter(each / 4) for each in (X, W))
+        optimizers = [torch.optim.SGD([each], 0.1) for each in (maker, critic)]
+        for noise in W.view(3, 4, 12):
+            fakes = (noise @ maker).tanh()
+            if clears:
+                optimizers[1].zero_grad()
+            loss = F.softplus(F.linear(fakes.detach(), critic)).mean()
+            loss.backward()  # added
+            optimizers[1].step()
+            optimizers[0].zero_grad()
+            F.softplus(-F.linear(fakes, critic)).mean().backward()
+            optimizers[0].step()
+        return maker, critic
+
+    assert mark(parting(lambda: trained(True), lambda: trained(False))) == "added"
