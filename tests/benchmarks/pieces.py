@@ -1,6 +1,6 @@
 """How long it takes to compare tokens that were decoded through a cache with a whole pass."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,12 +29,21 @@ def rows(root: Path) -> Iterator[Row]:
     )
     model = transformers.LlamaForCausalLM(config).bfloat16().eval().requires_grad_(False)
     for kind, is_faulty in ("sound", False), ("faulty", True):
-        plain, ours = interleaved(*_calls(model, 64, is_faulty), rounds=3)
+        plain_calls, compare = _calls(model, 64, is_faulty)
+        plain, ours = interleaved(plain_calls, compare, rounds=9)
         work, detail = f"comparing 64 decoded tokens, {kind}", f"{ours:.1f} s, {plain:.2f} s"
         yield Row(work, "the two plain calls", ours / plain, 10, detail)
-        plain_longer, longer = interleaved(*_calls(model, 640, is_faulty), rounds=1)
-        detail = f"{longer:.1f} s; the plain calls grow {plain_longer / plain:.1f} times"
-        yield Row(f"comparing 640 decoded tokens, {kind}", "64 tokens", longer / ours, 12, detail)
+        # The machine's speed drifts within a minute, so short runs come before and after it.
+        before = _seconds(compare, 4)
+        longer = _seconds(_calls(model, 640, is_faulty)[1], 1)
+        short = (before + _seconds(compare, 4)) / 2
+        work, detail = f"comparing 640 decoded tokens, {kind}", f"{longer:.1f} s, {short:.1f} s"
+        yield Row(work, "64 tokens", longer / short, 12, detail)
+
+
+def _seconds(function: Callable[[], object], rounds: int) -> float:
+    [seconds] = interleaved(function, rounds=rounds)
+    return seconds
 
 
 def _calls(model, tokens: int, is_faulty: bool):
