@@ -67,8 +67,8 @@ class Reruns:
         trace: Callable[[Call, Plan], Call],
     ) -> None:
         self._rewind, self._trace = rewind, trace
-        self.has_shifted = False
-        """A rerun has numbered its nodes otherwise, as after a first call that filled a cache."""
+        self.shifted: list[Callable[[], object]] = []
+        """The functions whose reruns make other nodes, as after a call that has filled a cache."""
         # Another rank may decide otherwise, and would then wait for this one.
         self._may_repeat = not (here.plan.has_collectives or there.plan.has_collectives)
 
@@ -85,9 +85,10 @@ class Reruns:
             self._may_repeat = False
         if not self._may_repeat:
             return None
-        is_aligned = _is_aligned(again, call)
-        self.has_shifted |= not is_aligned
-        return again if is_aligned else None
+        if not _is_aligned(again, call):
+            self.shifted.append(call.function)
+            return None
+        return again
 
 
 def _is_aligned(again: Call, first: Call) -> bool:

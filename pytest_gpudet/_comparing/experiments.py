@@ -55,9 +55,10 @@ class Experiments:
     def _confirmed(self, found: Parting, comparison: Comparison) -> Parting:
         """If a first call ran other ops than later ones, the experiments start from a second."""
         first = Confirming(self._here, self._there, self._again).placed(found, comparison)
-        if not self._reruns.has_shifted:
+        if not (shifted := self._reruns.shifted):
             return first
-        there, here = self._again(self._there), self._again(self._here)
+        calls = self._there, self._here
+        there, here = (self._again(x) if x.function in shifted else x for x in calls)
         if here is None or there is None:
             return first
         second = Comparison(here.graph, there.graph)

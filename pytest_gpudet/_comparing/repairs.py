@@ -49,7 +49,7 @@ class Repairs:
         nodes = self._search.parts(finding)
         for call, own, end in zip(self._calls, nodes, self._ends, strict=True):
             wanted = {*own, end, *(x for node in own for x in call.graph.inputs(node))}
-            if (again := self._again(call, wanted=wanted)) is None:
+            if (again := self._again(call, wanted=wanted, last=max(wanted))) is None:
                 return None
             self._values.append(again.plan.values)
         if not self._align():
@@ -192,8 +192,10 @@ class Repairs:
         if {kind, value.dtype.kind} - {*"biu"} and kind != value.dtype.kind:
             return None  # only integers and booleans can stand for each other
         self._calls_left -= 1
-        again = self._again(call, given={node: value}, wanted={end})
-        if again is None or len(again.graph) != len(call.graph) or end not in again.plan.values:
+        again = self._again(call, given={node: value}, wanted={end}, last=max(node, end))
+        if again is None or end not in again.plan.values:
+            return None
+        if again.graph.site_of(end) != call.graph.site_of(end):  # the value has changed its course
             return None
         return self._compared(side, again.plan.values[end])
 
