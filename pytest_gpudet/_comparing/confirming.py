@@ -99,10 +99,10 @@ class Confirming:
         after = Comparison(*graphs)
         if not after.findings:
             return None if after.parting is None or after.parting.is_incomplete else True
-        lines = set.union(*lines_of(finding, self._calls[0].graph, self._calls[1].graph))
+        lines = lines_of(finding, self._calls[0].graph, self._calls[1].graph)
         count = _MOST_TRIED if is_first else 1  # or an earlier change on another line remains
         later = (each for each in after.findings[:count] if each.ends != finding.ends)
-        return any(set.union(*lines_of(each, *graphs)) <= lines for each in later)
+        return any(lines_of(each, *graphs) == lines for each in later)
 
     def _is_cured_without(self, side: int, node: int) -> bool:
         """Tells whether the runs agree once a `detach` does nothing."""
