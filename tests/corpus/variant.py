@@ -101,7 +101,8 @@ class Variant:
         return module.double() if self.exact else module
 
     def autocast(self):
-        return torch.autocast("cpu", torch.bfloat16, enabled=self.precision == "autocast")
+        device = torch.get_default_device().type
+        return torch.autocast(device, torch.bfloat16, enabled=self.precision == "autocast")
 
 
 class Fault(NamedTuple):

@@ -5,13 +5,13 @@ import CuPy and define kernels, but only its tests and fixtures may use a device
 """
 
 import importlib.util
-from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 from pytest_gpudet._devices.discovery import discover
 from tests import simgpu
+from tests.hardware import has_pytorch_for_cuda
 from tests.project import Project
 from tests.simgpu.relay import Relay
 
@@ -63,8 +63,7 @@ def new_torch_project(new_project):
     """As `new_project`, for PyTorch: the real one on a GPU, and the stand-in on the simulator."""
     if not importlib.util.find_spec("torch"):
         pytest.skip("needs PyTorch")
-    built_for_cuda = not metadata.version("torch").endswith("+cpu")
-    if built_for_cuda == simgpu.simulated():
+    if has_pytorch_for_cuda() == simgpu.simulated():
         pytest.skip("needs PyTorch's CUDA build on a GPU, or its CPU build on the simulator")
 
     def make():
@@ -78,6 +77,13 @@ def new_torch_project(new_project):
 @pytest.fixture
 def torch_project(new_torch_project):
     return new_torch_project()
+
+
+@pytest.fixture(scope="session")
+def on_hardware():
+    """For what the simulator cannot run: the CUDA kernels of PyTorch, Triton and JAX."""
+    if simgpu.simulated() or not has_pytorch_for_cuda():
+        pytest.skip("needs PyTorch's CUDA build on a GPU")
 
 
 @pytest.fixture
