@@ -195,7 +195,8 @@ def bincount(d):
 @case()
 def histc(d):
     x = d.floats(*d.sizes(d.randint(0, 2), 0, 30))
-    x = x.mul(10).round().div(10).to(d.dtype) if d.flag() else x  # on the edges of bins
+    if d.flag():  # on the edges of bins. CUDA would multiply by a plain number's reciprocal
+        x = x.mul(10).round().div(x.new_tensor(10)).to(d.dtype)
     return (partial(torch.histc, x, d.randint(1, 20), *d.choice([(), (-1, 1), (0.1, 0.7)])),)
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import time
+import traceback
 import warnings
 
 import torch
@@ -10,7 +11,7 @@ from gpuops.torch import enforce
 from tests.atomics import uses
 from tests.benchmarks.__main__ import format_row
 from tests.benchmarks.enforce import op_rows
-from tests.enforce.cases import CASES, evaluated
+from tests.enforce.cases import CASES, Draw, evaluated
 
 SEEDS, RUNS = 10, 12
 
@@ -18,13 +19,15 @@ SEEDS, RUNS = 10, 12
 def disagreement(name, device):
     """Return how a case differs from PyTorch's own kernels, on the CPU, or None if it does not."""
     for seed in range(SEEDS):
+        if name.startswith("order_statistic") and not CASES[name](Draw(seed))[-1].dim():
+            continue  # under its deterministic mode, PyTorch cannot scatter into a CUDA scalar
         expected = evaluated(name, seed)
         with enforce():
             found = [each.cpu() for each in evaluated(name, seed, device=device)]
         try:
             torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9, equal_nan=True)
-        except AssertionError:
-            return f"it differs from PyTorch's op at seed {seed}"
+        except AssertionError as error:
+            return f"it differs from PyTorch's op at seed {seed}. {error}"
     return None
 
 
@@ -55,8 +58,8 @@ def main():
     for name, check, *arguments in checks:
         try:
             problem = check(*arguments)
-        except RuntimeError as error:
-            problem = f"it raises: {error}"
+        except Exception:
+            problem = f"it raises:\n{traceback.format_exc()}"
         if problem:
             failures += 1
             print(f"  {name}: {problem}")

@@ -22,7 +22,8 @@ _POLYNOMIALS = [
     [1.5, -2.25, 1.5, -0.75],
     [-0.75, 1.25, -1.25, 0.75],
 ]
-_TERMS = 2**18  # terms that are always processed at once
+# Terms that are always processed at once. On a GPU, each part costs a sort and many launches.
+_TERMS, _TERMS_ON_GPU = 2**18, 2**25
 
 
 class _Sampler(NamedTuple):
@@ -93,7 +94,8 @@ def grid_sample(
 
     # In parts, so that the terms of all the taps take less memory than `grad` does.
     taps = len(_TAPS[mode]) ** len(sizes)
-    step = max(_TERMS // (taps * channels), samples // (4 * taps), 1)
+    terms = _TERMS_ON_GPU if x.is_cuda else _TERMS
+    step = max(terms // (taps * channels), samples // (4 * taps), 1)
     parts: Any = [(points, _by_axis(grid_grad), grads, origins)]
     if step < samples:
         parts = zip(*(each.split(step, -1) for each in parts[0]), strict=True)

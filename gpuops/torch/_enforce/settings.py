@@ -35,6 +35,13 @@ def hold(stack: ExitStack) -> None:
     _replace(stack, c, "_set_cudnn_benchmark", _ignore)
     _replace(stack, vars(type(torch.backends.cudnn))["benchmark"], "setter", _ignore)
     _watch_inductor(stack)
+    # Under the mode, `interpolate` avoids these kernels on a GPU, and takes far longer than we do.
+    _replace(stack, torch._decomp.decompositions, "_upsample_linear_vec", _upsample_linear)
+
+
+def _upsample_linear(x: torch.Tensor, *options: object) -> torch.Tensor:
+    name = {3: "linear1d", 4: "bilinear2d", 5: "trilinear3d"}[x.dim()]
+    return getattr(torch._C._nn, f"upsample_{name}")(x, *options)
 
 
 def _ignore(*args: object, **kwargs: object) -> None:
