@@ -104,12 +104,13 @@ class Update(NamedTuple):
 
 @dataclass
 class Plan:
-    """How one run is recorded. All but the first five fields are for experiments on a rerun."""
+    """How one run is recorded. All but the first six fields are for experiments on a rerun."""
 
     is_exact: bool = True  # compute exact values
     is_at_hand: bool = False  # the other run is made in this process too, so more is kept
     other_inputs: Sequence[Any] = ()  # the `inputs` of the other run's plan
     expects_ranks: bool = False  # every other rank is known to be recording too
+    on_host: bool = False  # copy a GPU's arrays to the host, to digest them as the other run did
     measure: "Callable[[Any], Summary | None] | None" = None
     """Set by diagnosis, which records only what this gives for each array, and never waits."""
 

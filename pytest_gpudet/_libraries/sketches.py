@@ -30,6 +30,7 @@ _BITS |= {"complex32": 11, "complex64": 24, "complex128": 53}
 _LARGEST = {"float16": 65000.0, "float64": 1e150, "complex128": 1e150}  # see `largest`
 _PLAIN = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 _LOW_BITS = 2**64 - 1
+_MARK, _UNMARKED = 0xD3F1CE << 40, 2**40 - 1  # the two parts of a digest that a GPU made
 ODD_PERIOD = 251  # of the weights in the checksum of the elements that are not finite
 SAMPLES = 251  # elements from which the mean error is estimated
 UNKNOWN = np.array([math.nan] + [0.0] * (COLUMNS - 1))  # the sketch of an unreadable array
@@ -188,12 +189,21 @@ def significand_bits(dtype: str) -> int:
 
 
 def digest_of(raw: Raw) -> int:
-    """Digest the dtype and the elements in their logical order, on any device and in any shape."""
+    """Digest the dtype and the elements in their logical order, in any shape."""
     return digest_of_bytes(raw.dtype, raw.data)
 
 
 def digest_of_bytes(dtype: str, data: Any) -> int:
     return (xxhash.xxh3_128_intdigest(data) & _LOW_BITS) ^ _salt(dtype)
+
+
+def digest_on_device(dtype: str, folded: Any, size: int) -> int:
+    """Digest an array from the sums that a GPU made of it. The host would give another digest."""
+    return (digest_of_bytes(dtype, folded) ^ size) & _UNMARKED | _MARK
+
+
+def is_from_device(digest: int) -> bool:
+    return digest & ~_UNMARKED == _MARK
 
 
 def digest_from(dtype: str, value_digest: str) -> int:

@@ -56,6 +56,7 @@ class Header(NamedTuple):
     environment: Mapping[str, str]  # the versions of Python and of the libraries
     most_rows: int = 0  # that a node keeps of its exact value. With 0 there are no exact values
     ranks: int = 1  # of the run, each of which has a trace of its own
+    on_host: bool = True  # the host digested even a GPU's arrays, as it always did in format 1
 
 
 class Writer:
@@ -198,7 +199,8 @@ def _header(fields: Any) -> Header:
     environment = {_text(name): _text(value) for name, value in fields["environment"].items()}
     seeds = _whole(fields["seed"], 2**32), _whole(fields["base_seed"], 2**32)
     counts = _whole(fields.get("most_rows", 0)), _whole(fields.get("ranks", 1))
-    return Header(_text(fields["name"]), *seeds, rank, environment, *counts)
+    on_host = bool(fields.get("on_host", True))
+    return Header(_text(fields["name"]), *seeds, rank, environment, *counts, on_host)
 
 
 def _graph(frames: Iterator[tuple[Any, bytes]], is_exact: bool) -> Graph:

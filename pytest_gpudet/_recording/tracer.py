@@ -40,7 +40,10 @@ class Tracer(NamedTuple):
                 if writer and not self.note.exists():
                     writer.add(chunk)
 
-        recording = Recording(Plan(self.header.most_rows > 0, expects_ranks=self.has_peers), write)
+        plan = Plan(
+            self.header.most_rows > 0, expects_ranks=self.has_peers, on_host=self.header.on_host
+        )
+        recording = Recording(plan, write)
         ending: Ending = "crashed"
         try:
             with recording.watching(run.is_paused):

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+from pytest_gpudet._libraries.sketches import is_from_device
 from tests.comparing.support import parting
 
 torch = pytest.importorskip("torch")
@@ -184,6 +185,24 @@ def test_a_gradient_scaler_leaves_the_exact_values_alone():
     assert agree_exactly(lambda: run(False), lambda: run(True))
 
 
+def test_weights_that_share_a_storage_keep_their_names():
+    """cuDNN keeps the weights of an RNN so."""
+    x = randn(4, 8).float()
+
+    def run(rate):
+        model, flat = torch.nn.Linear(8, 8), torch.nn.functional.pad(randn(64).float(), (0, 8))
+        with torch.no_grad():
+            model.weight.set_(flat.untyped_storage(), 0, (8, 8))
+            model.bias.set_(flat.untyped_storage(), 64, (8,))
+        groups = [{"params": [model.weight], "lr": rate}, {"params": [model.bias]}]
+        model(x).sin().sum().backward()
+        torch.optim.SGD(groups, 0.1).step()
+        return model.weight, model.bias
+
+    found = parting(lambda: run(0.1), lambda: run(0.2))
+    assert (found.verdict, found.on) == ("differs", "weight")
+
+
 SHORT_OF_MEMORY = """
     import resource, torch
     from pytest_gpudet._assertions.equivalence import compared
@@ -238,20 +257,39 @@ def test_grouped_products(shapes):
     torch.testing.assert_close(equivalent("_grouped_mm", given, wanted).float(), wanted)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int64], ids=str)
-def test_a_summary_made_on_the_device_is_that_of_the_host(dtype, monkeypatch):
+@pytest.mark.parametrize("is_finite", [True, False])
+@pytest.mark.parametrize(
+    ("dtype", "rows"),  # the largest is summed in two blocks
+    [(torch.bfloat16, 60_000), (torch.float32, 700), (torch.int64, 700)],
+    ids=str,
+)
+def test_a_summary_made_on_the_device_is_that_of_the_host(dtype, rows, is_finite, monkeypatch):
     from pytest_gpudet._libraries.torch.ops.graph import summaries
 
-    exact = 50 * torch.randn(
-        700, 300, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
-    )
-    exact[3, 5] = -torch.inf if dtype.is_floating_point else 0
+    exact = 50 * torch.rand(rows, 301, dtype=torch.float64) - 25
+    if dtype.is_floating_point and not is_finite:
+        exact[3, 5], exact[-1, -1], exact[-2, 0] = -torch.inf, torch.nan, torch.finfo(dtype).max
     real, exact = exact.to(dtype), exact if dtype.is_floating_point else None
     on_host = summaries.summary_of(real, exact, is_wide=True)
     monkeypatch.setattr(summaries, "stays_on_device", lambda tensor: True)
     on_device = summaries.summary_of(real, exact, is_wide=True)
     np.testing.assert_allclose(on_device.exact, on_host.exact, rtol=1e-9)
-    np.testing.assert_allclose(on_device.sketch, on_host.sketch, atol=0.1)
+    np.testing.assert_allclose(on_device.sketch, on_host.sketch, atol=1e-5 * on_host.sketch[0])
     np.testing.assert_array_equal(on_device.rows, on_host.rows)
     assert on_device.mean_error == pytest.approx(on_host.mean_error)
     assert on_device.digest == summaries.digest_of(real) != summaries.digest_of(real.flip(0))
+    assert is_from_device(on_device.digest) > is_from_device(on_host.digest)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.complex64], ids=str)
+def test_a_digest_made_on_the_device_shows_regular_changes(dtype, monkeypatch):
+    from pytest_gpudet._libraries.torch.ops.graph import summaries
+
+    monkeypatch.setattr(summaries, "stays_on_device", lambda tensor: True)
+    x = torch.rand(256, 256).to(dtype)
+    signs = [1 - 2 * (torch.arange(256) % period == 0) for period in (1, 2, 4, 256)]
+    mask, flat = torch.ones_like(x).tril(), x.view(-1)
+    others = [x, x.T, x.flip(0), x.roll(1), *(x * each for each in signs), mask, mask.T]
+    others += [flat[1:], flat[:-1], *(flat.index_fill(0, torch.tensor([n]), 7) for n in (0, -1))]
+    assert len(set(map(summaries.digest_of, others))) == len(others)
+    assert summaries.digest_of(flat[1:]) == summaries.digest_of(flat[1:].clone())

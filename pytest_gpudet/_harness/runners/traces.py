@@ -38,8 +38,8 @@ def with_trace(case: Case, noise: NoiseFilter, make_runs: Callable[[], Findings]
         tempfile.TemporaryDirectory(prefix="gpudet-", dir=case.session.traces.scratch) as scratch,
         _Traces(case, Path(scratch)) as traces,
     ):
-        if case.plan.pinned_seed is None and (seed := traces.stored_seed()) is not None:
-            case.seed = seed
+        if case.plan.pinned_seed is None and traces.stored:
+            case.seed = traces.stored.seed
         case.around_call = traces.tracer.recording
         findings = make_runs()
         has_crashed = case.is_program and findings.first.error not in (None, "AssertionError")
@@ -88,6 +88,7 @@ class _Traces:
         self._name = name = _PROGRAM if case.is_program else case.name.stable
         against, self._scratch = session.traces.against, scratch
         self._other = None if against is None else against.file_for(name)
+        self.stored = self._stored_header()
         machine = environment.flat(environment.machine(session.devices.discovery))
         header = store.Header(
             re.sub(r"\[.*", "[...]", name),  # a parameter may be a secret, or a path
@@ -97,6 +98,7 @@ class _Traces:
             {key: value for key, value in machine.items() if os.sep not in value},
             0 if session.options.exact else STORED_ROWS,
             1 if self._rank is None else ranks.count,
+            on_host=bool(self.stored and self.stored.on_host),
         )
         folder = session.traces.to_write or Folder(scratch, 0)
         path = file_of_rank(folder.file_for(name), self._rank or 0)
@@ -113,10 +115,10 @@ class _Traces:
         with suppress(OSError):
             self.tracer.draft.unlink()
 
-    def stored_seed(self) -> int | None:
+    def _stored_header(self) -> store.Header | None:
         try:
             files = files_of_ranks(self._other) if self._other else []
-            return store.read_header(files[0]).seed if files else None
+            return store.read_header(files[0]) if files else None
         except store.TraceError:  # `check` will say so
             return None
 

@@ -13,7 +13,7 @@ from pytest_gpudet._libraries.torch.values import has_memory
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _forms: dict[object, "_Form"] = {}
-_CHUNK = 2**22  # words, to bound the scratch memory on a GPU
+_ROW = 1021  # words. An odd prime, so that no regular change cancels in every row and column
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     **dict.fromkeys([torch.sparse_csr, torch.sparse_bsr], ("col_indices", "values")),
@@ -62,10 +62,10 @@ def digest(tensor: Any) -> object:
             parts = _SPARSE_PARTS.get(tensor.layout) if type(tensor) in PLAIN_TYPES else None
             return _joined([digest(getattr(tensor.detach(), each)()) for each in parts or ()])
         if tensor.is_cpu:
-            return _on_host(tensor, _dense(tensor))
+            return _on_host(tensor, dense(tensor))
         if registry.capturing():  # no kernel runs, and ours must not enter the graph
             return ""
-        kind, total = (tensor.dtype, *tensor.shape), _on_device(_dense(tensor))
+        kind, total = (tensor.dtype, *tensor.shape), _on_device(dense(tensor))
 
     def read() -> str:
         if total.is_cuda:
@@ -89,7 +89,7 @@ def _joined(parts: list[object]) -> object:
     return " ".join(map(str, parts))
 
 
-def _dense(tensor: Any) -> Any:
+def dense(tensor: Any) -> Any:
     """Return the elements in their logical order, with no gaps."""
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
@@ -98,9 +98,10 @@ def _is_lazy(tensor: Any) -> bool:
     return bool(tensor.is_conj() or tensor.is_neg())
 
 
-def _on_host(tensor: Any, dense: Any) -> int:
+def _on_host(tensor: Any, contiguous: Any) -> int:
     size, memory, salt = _layout(tensor.element_size(), tensor.shape)
-    return xxhash.xxh3_64_intdigest(memory.from_address(dense.data_ptr()) if size else b"", salt)
+    data = memory.from_address(contiguous.data_ptr()) if size else b""
+    return xxhash.xxh3_64_intdigest(data, salt)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -111,12 +112,22 @@ def _layout(element_size: int, shape: Any) -> tuple[int, Any, int]:
 
 def _on_device(tensor: Any) -> Any:
     """Mix each word with its position, and sum those integers, which is exact in any order."""
-    flat = tensor.detach().as_strided((tensor.numel(),), (1,))
-    words = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
-    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
-    for start in range(0, len(words), _CHUNK):
-        chunk = words[start : start + _CHUNK]
-        mixed = torch.arange(start + 1, start + 1 + len(chunk), device=tensor.device)
-        mixed.mul_(0x5851F42D4C957F2D).add_(chunk).mul_(0x14057B7EF767814F)
-        total += mixed.bitwise_xor_(mixed >> 31).mul_(0x2C1B3C6D0A9B7F35).sum()
-    return total
+    words = folded(tensor)
+    mixed = torch.arange(1, 1 + len(words), device=tensor.device)
+    mixed.mul_(0x5851F42D4C957F2D).add_(words).mul_(0x14057B7EF767814F)
+    return mixed.bitwise_xor_(mixed >> 31).sum()
+
+
+def folded(contiguous: Any) -> Any:
+    """Lay a tensor's bytes out in rows of 64-bit words, and sum each row and each column.
+
+    That reads them twice and writes almost nothing. What is left over follows the sums.
+    """
+    data = contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+    if (lacking := -data.numel() % 8) or data.storage_offset() % 8:
+        data = torch.cat([data, data.new_zeros(lacking)])
+    words = data.view(torch.int64)
+    if (count := words.numel() // _ROW) < 8:
+        return words
+    rows = words[: count * _ROW].view(count, _ROW)
+    return torch.cat([rows.sum(0), rows.sum(1), words[count * _ROW :]])

@@ -4,6 +4,8 @@ import copy
 
 import pytest
 
+from pytest_gpudet import assert_same_bits
+from pytest_gpudet._assertions.equivalence import compared
 from tests.comparing.support import AGREES, mark, parting
 
 torch = pytest.importorskip("torch")
@@ -113,6 +115,10 @@ MODELS = {
     "convolutions": lambda: nn.Sequential(
         nn.Conv1d(32, 32, 3), nn.BatchNorm1d(32), nn.GELU(), nn.Conv1d(32, 8, 3)
     ),
+    "channels last": lambda: nn.Sequential(
+        nn.Unflatten(2, (8, 8)), nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32), nn.Conv2d(32, 8, 3)
+    ).to(memory_format=torch.channels_last),
+    "gru": lambda: nn.GRU(64, 32, bidirectional=True),
     "lstm": lambda: nn.LSTM(64, 64, 2, batch_first=True),
     "gru cell": lambda: nn.Sequential(nn.Flatten(0, 1), nn.GRUCell(64, 64)),
     "transformer": lambda: nn.TransformerEncoderLayer(64, 2, 128, 0.0, "gelu", batch_first=True),
@@ -143,6 +149,16 @@ def test_training_on_the_gpu_against_the_cpu(name, dtype):
         assert agree_exactly(lambda: trained(on_cpu, x), lambda: trained(model, x, dtype))
         found = parting(lambda: trained(on_cpu, x), lambda: trained(model, x, dtype, 1.1e-3))
     assert found.verdict == "differs"
+
+
+def test_the_dropout_of_an_rnn_draws_as_it_would_without_us():
+    lstm, x = nn.LSTM(64, 64, 2, dropout=0.5).cuda(), randn(5, 3, 64, dtype=torch.float32)
+
+    def twice():
+        torch.manual_seed(0)
+        return [with_gradients(lambda x: lstm(x)[0], x) for _ in range(2)]
+
+    assert_same_bits(twice(), compared(twice, twice)[1])
 
 
 @pytest.mark.parametrize("option", ["foreach", "fused", "capturable"])
@@ -235,7 +251,7 @@ def test_a_triton_kernel(torch_project):
                 return out
             assert_equivalent(lambda: x * (x.square().mean(-1, True) + 1e-5).rsqrt(), fused)
     """)
-    result = torch_project.run().expect(1, "triton.norm, at test_it.py:13")
+    result = torch_project.run().expect(1, "triton.norm, called from test_it.py:13")
     assert list(result.outcomes.values()) == ["passed", "failed"], result
 
 

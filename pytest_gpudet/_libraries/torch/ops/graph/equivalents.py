@@ -124,10 +124,38 @@ def _dropout(given: dict[str, Any], real: Real) -> Any:
     return given["input"] * mask / (1 - given["p"] if is_training else 1), mask
 
 
+def _batch_norm_backward(given: dict[str, Any], real: Real) -> Any:
+    """Autograd calls cuDNN's kernel only for a layer that is training."""
+    names = "grad_output", "input", "weight", "running_mean", "running_var", "save_mean", "save_var"
+    operands = map(given.get, names)
+    return torch.ops.aten.native_batch_norm_backward(*operands, True, given["epsilon"], [True] * 3)
+
+
+def _rnn(given: dict[str, Any], real: Real) -> Any:
+    """cuDNN packs the weights anew for float64."""
+    if given["dropout"] and given["train"]:
+        raise NotImplementedError("the kernel would draw from the real run's state")
+    forward = torch.ops.aten._cudnn_rnn.default
+    arguments = {each.name: given[each.name] for each in forward._schema.arguments}
+    return forward(**arguments | {"weight_buf": None})
+
+
+def _rnn_backward(given: dict[str, Any], real: Real) -> Any:
+    """The real workspace holds rounded values, so the forward pass is made again."""
+    output, _, _, reserve, packed = _rnn(given, real)
+    remade = {"output": output, "reserve": reserve, "weight_buf": packed}
+    return torch.ops.aten._cudnn_rnn_backward(**given | remade)
+
+
 def _unscale(given: dict[str, Any], real: Real) -> None:
     """Whether the real gradients overflowed decides the step, and so stays as it is."""
     for gradient in given["self"]:
         gradient.mul_(given["inv_scale"].double())
+
+
+def _update_scale(given: dict[str, Any], real: Real) -> Any:
+    """The loss scale follows the real run's overflows, and is never rounded."""
+    return given["self"].copy_(real.result)
 
 
 def signed_alike(name: str, exact: Any, real: Any) -> Any:
@@ -155,7 +183,11 @@ _TABLE: dict[str, Callable[[dict[str, Any], Real], Any]] = {
     "aten._log_softmax": _softmax,
     "aten._fused_rms_norm": _rms_norm,
     "aten.native_dropout": _dropout,
+    "aten.cudnn_batch_norm_backward": _batch_norm_backward,
+    "aten._cudnn_rnn": _rnn,
+    "aten._cudnn_rnn_backward": _rnn_backward,
     "aten._amp_foreach_non_finite_check_and_unscale_": _unscale,
+    "aten._amp_update_scale_": _update_scale,
 }
 _PRODUCTS = frozenset({"aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm"})
 REUSES_DRAWS = frozenset({"aten.native_dropout"})  # its equivalent takes the real mask

@@ -71,10 +71,19 @@ class Memory:
     made_after: int = -1  # the last node before its allocation
     name: str = ""  # as its module or its optimizer knows it
     owner: str = ""  # the path of the parameter that it is, or that it belongs to
+    sharers: dict[int, tuple[str, str]] | None = None
+    """Those two for each offset, if it holds several tensors, as cuDNN keeps an RNN's weights."""
     is_weight: bool = False
     named: weakref.ref[Any] | None = None  # the tensor that has that name
     as_input: Input | None = None
     arrival: Arrival | None = None
+
+    def names_of(self, tensor: Any) -> tuple[str, str]:
+        """Return the name and the owner of the tensor that a view lies in."""
+        if self.sharers is None:
+            return self.name, self.owner
+        offset = plain(tensor).storage_offset()
+        return self.sharers.get(max((x for x in self.sharers if x <= offset), default=-1), ("", ""))
 
 
 class Memories:
@@ -143,7 +152,7 @@ class Memories:
         if self._measure is not None:
             return self._measure(tensor)
         try:
-            exact = self.exact(tensor)
+            exact, on_host = self.exact(tensor), on_host or self._log.plan.on_host
             return summaries.summary_of(tensor, exact, is_wide=self.is_exact, on_host=on_host)
         except Exception as error:
             if not (self.is_exact and problems.is_shortage(error)):
@@ -166,7 +175,7 @@ class Memories:
         elif memory.node == _UNWRITTEN:
             self._note_unseen(memory, tensor, memory.place, memory.made_after)
         elif self._is_worth_sealing(tensor):
-            seal = _seal(tensor, memory.dtype)
+            seal = self._seal(tensor, memory.dtype)
             if seal is not None and memory.seal not in (None, seal):
                 self._note_unseen(memory, tensor, place, memory.node)
             elif not memory.is_summarized and spans_storage(tensor):
@@ -231,7 +240,7 @@ class Memories:
         memory.shadow = None
         site = Site(place._replace(op=None), "unseen", on=memory.owner)
         was_sealed = memory.node == _UNWRITTEN and memory.seal is not None
-        if was_sealed and memory.seal == _seal(tensor, memory.dtype):
+        if was_sealed and memory.seal == self._seal(tensor, memory.dtype):
             site = site._replace(names=UNTOUCHED)
         self._hold_whole(memory, tensor, site, [(source, 0)], INEXACT)
 
@@ -262,7 +271,14 @@ class Memories:
         elif tensor.is_contiguous() and spans_storage(tensor) and not tensor.is_complex():
             memory.seal = summary.digest
         else:
-            memory.seal = _seal(tensor, tensor.dtype)
+            memory.seal = self._seal(tensor, tensor.dtype)
+
+    def _seal(self, tensor: Any, dtype: Any) -> int | None:
+        if (digest := storage_digest(tensor, dtype)) is not None:
+            return digest
+        is_plain = tensor.dtype is dtype and not tensor.is_complex() and tensor.is_contiguous()
+        whole = tensor if is_plain and spans_storage(tensor) else whole_storage(tensor, dtype)
+        return summaries.digest_of(whole, on_host=self._log.plan.on_host)
 
     def _is_worth_sealing(self, tensor: Any) -> bool:
         if self._measure is not None:
@@ -293,7 +309,7 @@ class Memories:
             if self._measure is None:
                 is_small = tensor.untyped_storage().nbytes() <= _LARGEST_TABLE
                 memory.made_after = self._log.count - 1
-                memory.seal = _seal(tensor, tensor.dtype) if is_small else None
+                memory.seal = self._seal(tensor, tensor.dtype) if is_small else None
 
     def copies_bytes(self, target: Any, source: Any) -> bool:
         """Follow a copy of a whole storage as bytes, which is how `deepcopy` copies a tensor."""
@@ -336,13 +352,20 @@ class Memories:
         edges.append((node, view_digest(memory.layout, layout)))
         memory.node = self._log.add(Site(place, "write", on=memory.owner), None, edges)
         memory.place, memory.is_summarized = place, False
-        memory.seal = _seal(tensor, memory.dtype) if self._is_worth_sealing(tensor) else None
+        memory.seal = self._seal(tensor, memory.dtype) if self._is_worth_sealing(tensor) else None
 
     def name(self, given: Any, name: str, owner: str, *, is_weight: bool = False) -> None:
         if not torch.nn.parameter.is_lazy(given) and (tensor := plain(given)) is not None:
             memory = self.of(tensor)
-            memory.name, memory.owner, memory.is_weight = name, owner, is_weight
-            memory.named = weakref.ref(tensor)
+            earlier, offset = memory.named() if memory.named else None, tensor.storage_offset()
+            if earlier is not None and earlier.storage_offset() != offset:
+                memory.sharers = {earlier.storage_offset(): (memory.name, memory.owner)}
+            memory.is_weight = is_weight
+            if memory.sharers is None:
+                memory.name, memory.owner, memory.named = name, owner, weakref.ref(tensor)
+            else:
+                memory.sharers[offset] = name, owner
+                memory.name, memory.owner, memory.named = "", "", None
 
     def name_running_model(self, frame: FrameType | None) -> None:
         """Name the weights and buffers of the outermost module whose `forward` is running."""
@@ -356,14 +379,6 @@ class Memories:
 def outermost_forward(frame: FrameType | None) -> FrameType | None:
     calls = (each for each, _ in walk_stack(frame) if each.f_code.co_name == "forward")
     return [None, *(each for each in calls if module_of(each) is not None)][-1]
-
-
-def _seal(tensor: Any, dtype: Any) -> int | None:
-    if (digest := storage_digest(tensor, dtype)) is not None:
-        return digest
-    is_plain = tensor.dtype is dtype and not tensor.is_complex() and tensor.is_contiguous()
-    whole = tensor if is_plain and spans_storage(tensor) else whole_storage(tensor, dtype)
-    return summaries.digest_of(whole)
 
 
 def _fits(layout: Layout, tensor: Any) -> bool:

@@ -198,6 +198,8 @@ def _unchanged(tensor: Any, memories: Memories) -> Memory:
     if (memory := memories.known.get(id(storage))) is None or tensor.is_neg():
         raise _Unsuited
     dtype, shadow, size = tensor.dtype, memory.shadow, storage.nbytes()
+    if memory.sharers:
+        raise _Unsuited
     if memory.node < 0 or memory.arrival or not memory.is_summarized or dtype is not memory.dtype:
         raise _Unsuited
     if shadow is not None and (shadow.dtype is not dtype or shadow.size != size):

@@ -211,8 +211,9 @@ class GraphRecorder(Stage):
                         self._name_if_new(tensor)
                     edge, memory = self._memories.read(tensor, place)
                     edges.append(edge)
-                    names.append((memory and memory.name) or name)
-                    on = on or (memory.owner if memory else "")
+                    own_name, owner = memory.names_of(tensor) if memory else ("", "")
+                    names.append(own_name or name)
+                    on = on or owner
             else:
                 arguments += shown(name, value, call.kind.is_aten)
         return _Part(edges, tuple(names), on, tuple(arguments), takes_number)

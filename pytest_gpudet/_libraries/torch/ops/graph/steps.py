@@ -103,10 +103,10 @@ class Steps:
         for number, each in enumerate(x for group in groups for x in group["params"]):
             if not torch.nn.parameter.is_lazy(each) and (tensor := plain(each)) is not None:
                 memory = self._memories.of(tensor)
-                name = memory.owner
-                if not name or name in found:
-                    name = f"parameter {number}"
-                    self._memories.name(each, memory.name or "param", memory.owner or name)
+                own_name, owner = memory.names_of(tensor)
+                name = owner if owner and owner not in found else f"parameter {number}"
+                if name != owner:
+                    self._memories.name(each, own_name or "param", owner or name)
                 memory.is_weight = True
                 found[name] = each
         return found
