@@ -14,6 +14,7 @@ _MAX_WEIGHT_BYTES = 2**19  # for one block
 _MAX_STEP_BYTES = 2**25  # for all blocks
 _MAX_BATCH = 256
 _MIN_STEPS = 3  # transposing the weights takes a launch too
+_LARGE_STEP = 2**17  # outputs, from which a backward step in float32 is quicker in large tiles
 
 
 def forward_steps(
@@ -42,8 +43,10 @@ def backward_steps(
             batch, THREADS, *arguments, shared=_shared_bytes(weight)
         )
     else:
-        blocks, times = tiles(batch, units, 16, 16), reversed(range(-1, steps))
-        _step_kernel("backward", dtype).repeat(blocks, THREADS, *arguments, last=times)
+        is_large = dtype == "float32" and batch * units >= _LARGE_STEP
+        side, suffix = (32, "_large") if is_large else (16, "")
+        blocks, times = tiles(batch, units, side, side), reversed(range(-1, steps))
+        _step_kernel("backward", dtype, suffix).repeat(blocks, THREADS, *arguments, last=times)
 
 
 def _in_one_launch(steps: int, batch: int, weight_bytes: int) -> bool:
@@ -62,8 +65,8 @@ def _shared_bytes(matrix: Array) -> int:
 
 
 @functools.cache
-def _step_kernel(which: str, dtype: str) -> Kernel:
-    return Kernel("cells.cu", f"{which}_step_{dtype}", [*_parameters(which, dtype), "i8"])
+def _step_kernel(which: str, dtype: str, suffix: str = "") -> Kernel:
+    return Kernel("cells.cu", f"{which}_step_{dtype}{suffix}", [*_parameters(which, dtype), "i8"])
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-// One block's tile of a matrix product, in the order of summation that docs/numerics.md fixes:
+// One block's tile of a matrix product, in the order of summation that docs/gpuops.md fixes:
 // each run of 64 terms is summed from +0, first to last, and then so are the runs. Neither sum can
 // be -0, so padding with zeros changes nothing, and no tile shape can change a bit.
 
@@ -173,18 +173,18 @@ __device__ __forceinline__ void sum_runs(Stage<R, S>& stage, Left& left, Right& 
   }
 }
 
-// Computes a block's tile with several slices, and adds their sums up. Each thread then holds
-// `count` adjacent outputs, from number `threadIdx.x * count` of the tile in row-major order.
-template <class S, class R, int count, class Left, class Right>
-__device__ __forceinline__ void sliced_product(R (&total)[count], Left left, Right right,
-                                               i64 terms) {
-  static_assert(count * kThreads == S::rows * S::columns);
+// Computes a block's tile with several slices, and adds their sums up. The threads then share out
+// the calls of `finish(row, column, outputs)`, each for `width` adjacent outputs of the tile.
+template <class R, class S, int width, class Left, class Right, class Finish>
+__device__ __forceinline__ void sliced_product(Left left, Right right, i64 terms, Finish finish) {
+  constexpr int groups = S::rows * S::columns / (kThreads * width);
+  static_assert(groups * kThreads * width == S::rows * S::columns);
   __shared__ union {
     Stage<R, S> stage;
     R runs[S::slices][S::rows * S::columns];
   } shared;
-#pragma unroll
-  for (int i = 0; i < count; ++i) total[i] = 0;
+  const auto first = [](int group) { return (group * kThreads + threadIdx.x) * width; };
+  R total[groups][width] = {};
   sum_runs(shared.stage, left, right, terms, [&](const Patch<R, S>& run) {
 #pragma unroll
     for (int i = 0; i < S::thread_rows; ++i) {
@@ -194,12 +194,15 @@ __device__ __forceinline__ void sliced_product(R (&total)[count], Left left, Rig
 #pragma unroll
     for (int slice = 0; slice < S::slices; ++slice) {
 #pragma unroll
-      for (int i = 0; i < count; ++i) {
-        total[i] = total[i] + shared.runs[slice][threadIdx.x * count + i];
+      for (int i = 0; i < groups * width; ++i) {
+        R& sum = total[i / width][i % width];
+        sum = sum + shared.runs[slice][first(i / width) + i % width];
       }
     }
     __syncthreads();
   });
+#pragma unroll
+  for (int i = 0; i < groups; ++i) finish(first(i) / S::columns, first(i) % S::columns, total[i]);
 }
 
 // The first row and column of this block's tile. The grid has only x, since y ends at 65,535.

@@ -97,6 +97,15 @@ def test_the_widest_layers_that_run_in_one_launch_agree(kind, hidden, dtype):
 
 
 @every_kind
+@deterministic(repeats=1)
+def test_the_tiles_of_large_steps_agree(kind, monkeypatch):
+    monkeypatch.setattr(cells, "_MIN_STEPS", np.inf)
+    monkeypatch.setattr(cells, "_LARGE_STEP", 0)
+    net = build(kind, 3, 37, dtype="float32")  # which leaves part of a tile along both axes
+    assert_agrees(net, arguments(net, 2, 35), lengths=[2] * 33 + [1, 2])
+
+
+@every_kind
 @every_dtype
 @pytest.mark.usefixtures("either_kernel")
 def test_subnormal_values_agree(kind, dtype):
