@@ -5,6 +5,8 @@ import sys
 import numpy as np
 import pytest
 
+from pytest_gpudet._comparing.calls import traced
+from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._libraries.sketches import is_from_device
 from tests.comparing.support import parting
 
@@ -203,6 +205,19 @@ def test_weights_that_share_a_storage_keep_their_names():
     assert (found.verdict, found.on) == ("differs", "weight")
 
 
+@pytest.mark.parametrize("index", [3, 99])
+def test_an_index_that_an_experiment_gives_is_first_tried_on_the_host(index, monkeypatch):
+    from pytest_gpudet._libraries.torch.ops.graph import hazards
+
+    errors, tried = [], hazards.error_on_host
+    monkeypatch.setattr(hazards, "integers_on_gpu", lambda call: call.tensors[1:])
+    monkeypatch.setattr(hazards, "error_on_host", lambda *x: errors.append(tried(*x)) or errors[-1])
+    x, plan = randn(4), Plan(is_at_hand=True, given={0: np.array([0, 1, index])})
+    result = traced(lambda: x[torch.arange(3)], plan).result
+    assert torch.equal(result, x[:3])
+    assert [type(each) for each in errors] == [IndexError if index == 99 else type(None)]
+
+
 SHORT_OF_MEMORY = """
     import resource, torch
     from pytest_gpudet._assertions.equivalence import compared
@@ -228,7 +243,6 @@ def test_without_room_for_exact_values_the_allowance_is_measured(project):
 
 
 def test_an_op_that_lacks_room_for_the_sake_of_exact_values_is_tried_again():
-    from pytest_gpudet._libraries.nodes import Plan
     from pytest_gpudet._libraries.torch.ops.graph.exact import Exact
     from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
     from pytest_gpudet._recording.recording import Recording

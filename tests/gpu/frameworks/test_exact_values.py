@@ -1,11 +1,15 @@
 """Comparing two runs of CUDA's own kernels. These tests need a real GPU."""
 
 import copy
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 
 from pytest_gpudet import assert_same_bits
 from pytest_gpudet._assertions.equivalence import compared
+from pytest_gpudet._comparing.calls import traced
+from pytest_gpudet._libraries.nodes import Plan
 from tests.comparing.support import AGREES, mark, parting
 
 torch = pytest.importorskip("torch")
@@ -193,6 +197,24 @@ def test_one_wrong_row_of_many_in_half_precision():
 
     found = parting(lambda: x.softmax(-1) * 3, wrong)
     assert (found.verdict, mark(found), found.index) == ("differs", "row", (12_345,))
+
+
+@pytest.mark.parametrize("steers", [False, True])
+def test_an_experiments_bad_index_leaves_the_gpu_usable(steers):
+    x = randn(4)
+    plan = Plan(is_at_hand=True, steers=steers, given={0: np.array([0, 1, 99])})
+    with pytest.raises(IndexError) if steers else nullcontext():
+        traced(lambda: x[torch.arange(3, device="cuda") + 1] * 2, plan)
+    assert x.sum().isfinite()
+
+
+def test_a_probability_that_is_exactly_just_over_one_leaves_the_gpu_usable():
+    x = torch.tensor([0.25, 1.0], device="cuda")
+
+    def loss(more):
+        return F.binary_cross_entropy(x + more, torch.ones_like(x))
+
+    assert parting(lambda: loss(0), lambda: loss(3e-8)).verdict in AGREES
 
 
 def test_streams_and_copies_that_do_not_block():

@@ -124,6 +124,14 @@ def _dropout(given: dict[str, Any], real: Real) -> Any:
     return given["input"] * mask / (1 - given["p"] if is_training else 1), mask
 
 
+def _binary_cross_entropy(given: dict[str, Any], real: Real) -> Any:
+    """An exact probability may be just over 1. On a GPU, the kernel would fail an assertion."""
+    predicted, target = (given[name].clamp(0, 1) for name in ("self", "target"))
+    return torch.ops.aten.binary_cross_entropy(
+        predicted, target, given["weight"], given["reduction"]
+    )
+
+
 def _batch_norm_backward(given: dict[str, Any], real: Real) -> Any:
     """Autograd calls cuDNN's kernel only for a layer that is training."""
     names = "grad_output", "input", "weight", "running_mean", "running_var", "save_mean", "save_var"
@@ -183,6 +191,7 @@ _TABLE: dict[str, Callable[[dict[str, Any], Real], Any]] = {
     "aten._log_softmax": _softmax,
     "aten._fused_rms_norm": _rms_norm,
     "aten.native_dropout": _dropout,
+    "aten.binary_cross_entropy": _binary_cross_entropy,
     "aten.cudnn_batch_norm_backward": _batch_norm_backward,
     "aten._cudnn_rnn": _rnn,
     "aten._cudnn_rnn_backward": _rnn_backward,

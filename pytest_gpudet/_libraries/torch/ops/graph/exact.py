@@ -5,7 +5,7 @@ Casts between floating-point types then do nothing. The real run is only read.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -13,7 +13,7 @@ from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.nodes import INEXACT, NodeLog
 from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.torch.ops.calls import Call
-from pytest_gpudet._libraries.torch.ops.graph import equivalents
+from pytest_gpudet._libraries.torch.ops.graph import equivalents, hazards
 from pytest_gpudet._libraries.torch.ops.graph.kernels import Kernels
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
 from pytest_gpudet._libraries.torch.ops.graph.parts import parts_of
@@ -48,6 +48,7 @@ class Exact:
         self._plan, self._memories, self._kernels = log.plan, memories, Kernels(memories)
         self._lack_float64: set[object] = set()
         self._nudges = torch.Generator()
+        self._has_steered = False  # so any integer of the real run may be one of ours
 
     def prepare(self, call: Call, written: list[Any]) -> Callable[[Ran], Outcome]:
         """Keeps what the op will overwrite, and returns what computes its exact outputs."""
@@ -55,6 +56,9 @@ class Exact:
         if not self._memories.is_exact or call.kind.idle or not all(usable):
             return lambda _: _LOST
         try:
+            if hazard := self._hazard(call):
+                call.function = partial(_raise, hazard) if self._has_steered else call.function
+                return lambda _: _LOST
             if any(not each.is_cpu for each in call.tensors):
                 call.function = partial(self._making_room, call.function)
             has_rounded = any(rounds(x.dtype) or self._memories.of(x).shadow for x in call.tensors)
@@ -69,6 +73,19 @@ class Exact:
             self._note_failure(error)
             return lambda _: _LOST
         return partial(self._guarded, self._of_op, call, has_rounded)
+
+    def _hazard(self, call: Call) -> Exception | None:
+        """Returns why it is not safe to run a GPU's op on integers that we have changed."""
+        integers = hazards.integers_on_gpu(call)
+        is_flipped = any(self._memories.shadow_of(each) for each in integers)
+        if not (is_flipped or (integers and self._has_steered)):
+            return None
+        if not call.kind.is_aten:  # it cannot be tried. Steering alone gives it consistent indices
+            is_safe = not (is_flipped or self._plan.given)
+            return None if is_safe else RuntimeError("the kernel's indices may be out of range")
+        if equivalents.equivalent(call.kind.name, call.named_arguments()):
+            return None
+        return hazards.error_on_host(call, self._memories)
 
     def _making_room(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The run must not fail for want of the memory that its exact values take."""
@@ -182,9 +199,10 @@ class Exact:
         """Gives an output its exact value, altered as an experiment asks."""
         plan, is_cured = self._plan, False
         if not is_float(tensor.dtype):
-            if exact is not None and plan.steers:
-                tensor.copy_(exact)
             is_flipped = exact is not None and not torch.equal(tensor, exact)
+            if is_flipped and plan.steers:
+                tensor.copy_(exact)
+                self._has_steered, is_flipped = True, False
             plan.has_escapes |= is_flipped
             self._memories.set_exact(tensor, exact if is_flipped else None)
             return
@@ -206,6 +224,10 @@ class Exact:
         shadows = (self._memories.of(each).shadow for each in floats)
         is_wide = bool(floats) and all(each and each.is_cured for each in shadows)
         return is_wide and floats[0].dtype == output.dtype
+
+
+def _raise(error: Exception, /, *args: object, **kwargs: object) -> NoReturn:
+    raise error
 
 
 def _is_number_tensor(value: Any, call: Call) -> bool:
