@@ -128,7 +128,9 @@ def main() -> int:
             atomics, rows = run.table("atomics", "tests.atomics.check")
             enforce, replacements = run.table("enforce", "tests.enforce.check")
             rows += f"\n{replacements}"
-        tests = run.tests("GPU tests", "tests/gpu", "--ignore=tests/gpu/simulator", *selection)
+        folders = ["tests/gpu", "--ignore=tests/gpu/simulator"]
+        workers = [] if simulated else ["-nauto", "--maxprocesses=8", "--dist=worksteal"]
+        tests = run.tests("GPU tests", *folders, *workers, *selection)
     steps = [each for each in (selfcheck, tests, atomics, enforce, benchmarks) if each]
     print(f"\n{summary(found, simulated, options.selection, steps)}\n\n{rows}\n{table}", end="")
     return 0 if all(step.passed for step in steps) else 1

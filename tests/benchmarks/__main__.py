@@ -46,6 +46,8 @@ def _rows(group: str) -> Iterator[Row]:
     else:
         name = "gpuops_cpu" if group == "gpuops" else "gpuops_gpu"
         yield from importlib.import_module(f"tests.benchmarks.{name}").rows()
+    if group == "gpu":
+        yield from comparing.on_a_gpu()
 
 
 def format_row(row: Row) -> str:

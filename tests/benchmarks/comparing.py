@@ -3,6 +3,8 @@
 import json
 import time
 from collections.abc import Iterator
+from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import product
 from operator import truediv
@@ -127,6 +129,38 @@ def rows(root: Path) -> Iterator[Row]:
     if not found["module"].startswith("2.layer.norm2"):
         raise RuntimeError("the failing check was not placed")
     yield Row("placing a failing check", "15 s", seconds / 15, 1, f"{seconds:.1f} s")
+
+
+def on_a_gpu() -> Iterator[Row]:
+    """Time a transformer's training step, in this process."""
+    if not (find_spec("torch") and import_module("torch").cuda.is_available()):
+        return
+    import torch
+
+    from pytest_gpudet._libraries.nodes import Plan
+    from pytest_gpudet._recording.recording import Recording
+
+    def seconds(model, optimizer, x, precision):
+        start = time.perf_counter()
+        with torch.autocast("cuda", torch.bfloat16, enabled=precision == "bfloat16"):
+            model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    for precision, width, depth in ("float32", 1024, 6), ("bfloat16", 4096, 4):
+        sizes = width, width // 64, 4 * width
+        layer = torch.nn.TransformerEncoderLayer(*sizes, 0.0, batch_first=True, device="cuda")
+        model, x = torch.nn.TransformerEncoder(layer, depth), torch.randn(16, 512, width).cuda()
+        step = partial(seconds, model, torch.optim.SGD(model.parameters(), 0.1), x, precision)
+        plain = median(step() for _ in range(5))
+        for is_exact in False, True:
+            with Recording(Plan(is_exact), lambda chunk: None).watching(lambda: False):
+                ours = median(step() for _ in range(3))
+            work = f"GPU step in {precision}, with{'' if is_exact else 'out'} exact values"
+            detail = f"{ours * 1e3:.0f} ms, {plain * 1e3:.0f} ms"
+            yield Row(work, "an untraced one", ours / plain, 5 if is_exact else 2, detail)
 
 
 def _compare(root: Path, count: int) -> float:

@@ -45,6 +45,7 @@ def main():
     add = parser.add_argument
     add("patterns", nargs="*", help="ids or kinds, such as seen-41, 'decoder.*' or '*.sound'")
     add("--half", choices=_HALVES, default="seen")
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="PyTorch's default device")
     add("--first", type=int, metavar="N", help="only the first N pairs of those chosen")
     add("--shard", default="0/1", metavar="K/N", help="only the Kth of N shares, from 0")
     add("--list", action="store_true", help="list the pairs, and run nothing")
@@ -64,7 +65,7 @@ def main():
     if arguments.list:
         print("\n".join(f"{case.id} {case.kind}" for case in cases))
         return
-    results = scoring.run(cases)
+    results = scoring.run(cases, arguments.device)
     for result in sorted(results, key=lambda result: (result.grade, result.case.kind)):
         is_named = result.case.id in patterns
         if is_named or result.has_wrong_index or not result.grade.startswith("right"):
@@ -72,6 +73,8 @@ def main():
     if not all(each.has_one_precision for each in results):
         _summarize("In one precision", [each for each in results if each.has_one_precision])
     _summarize("In all", results)
+    if missing := len(cases) - len(results):
+        print(f"  {missing} more pairs could not be drawn on this device")
 
 
 if __name__ == "__main__":

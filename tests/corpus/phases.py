@@ -102,7 +102,8 @@ def make_optimizer(v, parameters):
         return torch.optim.SGD(parameters, momentum=0.9, nesterov=nesterov, **options)
     if v.precision == "float16":
         raise Unsuitable("Adam's second moment underflows in float16, so this is not sound code")
-    if v.alt("fused_optimizer"):
+    # CUDA's fused kernel reads its step count as float32, and the exact run would widen that.
+    if v.alt("fused_optimizer") and not (v.exact and parameters[0].is_cuda):
         options |= {"fused": True, "foreach": False}
     beta = 0.95 if v.bug("beta2", at=r"optimizer\.step") else 0.999
     kind = torch.optim.Adam if v.bug("coupled_decay", at=r"optimizer\.step") else torch.optim.AdamW

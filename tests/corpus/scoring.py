@@ -7,7 +7,7 @@ import re
 import tempfile
 import time
 from collections import Counter
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,17 +69,20 @@ def _grade_line(fault, parting):
     return "wrong line" if named else "missing line"
 
 
-def test_pair(case, drawn):
-    pair = pairs.draw(case)
-    drawn[case.id] = pair._replace(a=None, b=None), time.process_time()
-    assert_equivalent(pair.a, pair.b)
+def test_pair(case, drawn, device):
+    # A port hands its inputs to NumPy, or to JAX, which takes a GPU by itself.
+    is_moved = device != "cpu" and not case.program.prepare.__module__.endswith("ports")
+    with torch.device(device) if is_moved else nullcontext():
+        pair = pairs.draw(case)
+        drawn[case.id] = pair._replace(a=None, b=None), time.process_time()
+        assert_equivalent(pair.a, pair.b)
 
 
 class _Session:
     """A pytest plugin that gives `test_pair` its cases, and keeps how each one ended."""
 
-    def __init__(self, cases):
-        self.cases, self.pairs, self.results = cases, {}, {}
+    def __init__(self, cases, device):
+        self.cases, self.on, self.pairs, self.results = cases, device, {}, {}
 
     def pytest_generate_tests(self, metafunc):
         metafunc.parametrize("case", self.cases, ids=lambda case: case.id)
@@ -88,11 +91,17 @@ class _Session:
     def drawn(self):
         return self.pairs
 
+    @pytest.fixture
+    def device(self):
+        return self.on
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item, call):
         now, report = time.process_time(), (yield)
         if call.when == "call":
             case = item.callspec.params["case"]
+            if case.id not in self.pairs and self.on != "cpu":
+                return report  # some programs are written for the CPU alone
             if case.id not in self.pairs:
                 pytest.exit(f"{case.id} could not be drawn:\n{report.longreprtext}")
             pair, start = self.pairs[case.id]
@@ -102,10 +111,10 @@ class _Session:
         return report
 
 
-def run(cases):
+def run(cases, device="cpu"):
     """Return each case's result. They run under pytest, whose report has failures' places."""
     torch.set_num_threads(1)
-    session = _Session(cases)
+    session = _Session(cases, device)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as output:
         report = Path(folder, "report.json")
         options = ["--gpudet-repeat=1", f"--gpudet-report={report}"]
@@ -113,7 +122,8 @@ def run(cases):
         if pytest.main([__file__, *options], [session]) > pytest.ExitCode.TESTS_FAILED:
             raise RuntimeError(output.getvalue()[-5000:])
         tests = json.loads(report.read_text())["tests"]
-    return [session.results[x["nodeid"]]._replace(parting=x["parting"] or {}) for x in tests]
+    drawn = (each for each in tests if each["nodeid"] in session.results)
+    return [session.results[x["nodeid"]]._replace(parting=x["parting"] or {}) for x in drawn]
 
 
 def tally(results):

@@ -40,7 +40,7 @@ def test_a_rehearsal_runs_every_step_and_says_what_it_is():
     assert "PASSED in a rehearsal on the simulator, NOT on hardware, for -k" in done.stdout
     assert "The table of unordered ops was not checked" in done.stdout
     assert re.search(r"^selfcheck +ok .* passed, 0 failed, 0 skipped$", done.stdout, re.M)
-    skipped = 0 if importlib.util.find_spec("torch") else 1  # the module that imports it
+    skipped = 0 if importlib.util.find_spec("torch") else 2  # the modules that import it
     assert re.search(f"^GPU tests +ok .* 3 passed, 0 failed, {skipped} skipped$", done.stdout, re.M)
     assert re.search(r"^benchmarks +ok .*not measured on hardware", done.stdout, re.M | re.S)
 
