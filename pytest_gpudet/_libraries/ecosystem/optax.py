@@ -23,9 +23,7 @@ class Optax(Library):
         from pytest_gpudet._patching.code_swap import observe
 
         listening = replace(self, "_after", after)
-        exports = patch(
-            sys.modules.get("jax._src.export._export"), "_export_internal", self._export
-        )
+        exports = patch(sys.modules.get("jax.export"), "export", self._export)
         return together(listening, exports, observe(self.module.apply_updates, self._on_call))
 
     def _export(self, frame: FrameType, real: Any, *args: Any, **kwargs: Any) -> Any:
