@@ -25,17 +25,20 @@ _HARMLESS = (
 
 def can_copy(call: Call) -> bool:
     """Tell whether all the memory that the call may write is in tensors that we can see."""
-    return call.kind.is_aten or all(map(_is_understood, tree_leaves((call.args, call.kwargs))))
+    if call.kind.is_aten:
+        return True
+    on_host = all(each.is_cpu for each in call.tensors)
+    return all(_is_understood(each, on_host) for each in tree_leaves((call.args, call.kwargs)))
 
 
-def _is_understood(argument: Any) -> bool:
+def _is_understood(argument: Any, on_host: bool) -> bool:
     if (tensor := described_tensor(argument)) is not None:
         argument = tensor
     if isinstance(argument, torch.Tensor):
         is_table = is_plain(argument) and argument.dtype in _WORDS and argument.numel()
         return not (is_table and _has_address(argument))
     if type(argument) is int:
-        return not _is_address(argument, on_host=False)
+        return not _is_address(argument, on_host=on_host)
     is_tritons = type(argument).__module__.startswith("triton.")  # a dtype, or another kernel
     is_code = is_tritons or inspect.isroutine(argument)
     return isinstance(argument, _HARMLESS) or (is_code and not hasattr(argument, "data_ptr"))
