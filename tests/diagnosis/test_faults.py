@@ -48,6 +48,7 @@ def run(project, file, selection, *flags):
     under = ()
     if file == "cuda.py":  # the simulator is slow to start, and contention shows nothing on it
         project.devices, under = "cuda", simulator_command(2, "shuffle")
+        project.may_warn = bool(shutil.which("compute-sanitizer"))  # which needs a real GPU
         flags = (*flags, "--gpudet-shake=memory", "--gpudet-processes=0")
     return project.run(f"tests/faults/{file}{selection}", *EVERYTHING, *flags, under=under)
 

@@ -10,6 +10,7 @@ from pytest_gpudet._diagnosis.lab import Lab, Subject, follows
 from pytest_gpudet._diagnosis.precedents import Precedent
 from pytest_gpudet._diagnosis.procedure import diagnose
 from pytest_gpudet._diagnosis.subsets import smallest
+from pytest_gpudet._libraries.cuda import driver
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.repeats import repeat
@@ -182,7 +183,8 @@ def test_an_inquiry_reruns_and_then_experiments_and_a_like_failure_needs_neither
     assert (diagnosis.like, findings.same_seed, stages) == ("first", None, ["experiment"])
 
 
-def test_a_fault_that_shows_in_every_run_gets_few_runs_and_both_controls():
+def test_a_fault_that_shows_in_every_run_gets_few_runs_and_both_controls(monkeypatch):
+    monkeypatch.setattr(driver, "has_started", lambda: False)  # an earlier test may have used a GPU
     made = []
 
     def result(conditions, run):

@@ -148,6 +148,7 @@ def test_dynamo_traces_no_replacement():
             step(torch.randn(2, 2, 7, 7, requires_grad=True))
         return counters["frames"]["total"]
 
+    frames_compiled()  # the first time, Dynamo also meets frames of its own
     with enforce():
         found = frames_compiled()
     assert found == frames_compiled()

@@ -122,7 +122,7 @@ def test_a_script_is_written_for_each_op_and_tried_and_no_file_is_replaced(proje
     """)
     env = {"PYTHONPATH": str(project.path / "site-packages")}
     flags = "--gpudet-repeat=4", "--gpudet-shake=atomics", "--gpudet-extract=out"
-    result = project.run(*flags, env=env).expect(
+    result = project.run(*flags, env=env | {"CUDA_VISIBLE_DEVICES": ""}).expect(
         1,
         "out/lib.wobble-2/reproduce.py runs the op alone, and reproduced the variation.",
         "No script was written: the op is not one of PyTorch's",

@@ -58,4 +58,4 @@ def test_only_copies_that_draw_alike_are_named(project):
         "seeded_by_number": "each epoch draws the same numbers from numpy.random",
         "spawned": "its workers draw the same numbers from Items.rng",
     }
-    assert "5 warnings" in output
+    assert output.count("in a DataLoader, ") == 5

@@ -209,12 +209,12 @@ def test_an_experiments_bad_index_leaves_the_gpu_usable(steers):
 
 
 def test_a_probability_that_is_exactly_just_over_one_leaves_the_gpu_usable():
-    x = torch.tensor([0.25, 1.0], device="cuda")
+    x, y = torch.tensor([[0.25, 0.6], [0.1, 0.4]], device="cuda")
 
-    def loss(more):
-        return F.binary_cross_entropy(x + more, torch.ones_like(x))
+    def loss(factor):
+        return F.binary_cross_entropy(x + y, torch.ones_like(x)) * factor / factor
 
-    assert parting(lambda: loss(0), lambda: loss(3e-8)).verdict in AGREES
+    assert agree_exactly(lambda: loss(1), lambda: loss(3))
 
 
 def test_streams_and_copies_that_do_not_block():
