@@ -90,7 +90,7 @@ def test_an_audit_names_each_op_that_reaches_a_result_and_what_the_switch_does(p
         assert re.search(r"On CUDA, gpuops.torch.enforce\(\) cures it: .* emulated", remedies[name])
     assert [x["module"] for x in tests["test_gcn"]["sources"]] == ["Conv", "Conv"]
     assert "measured on an H200" in " ".join(tests["test_gcn"]["evidence"])
-    assert "read from PyTorch 2.13" in " ".join(tests["test_missed"]["evidence"])
+    assert "measured on an H100" in " ".join(tests["test_missed"]["evidence"])
     for test in tests.values():
         assert "emulated" in " ".join(test["evidence"])
         assert "--gpudet-shake=memory,listing,streams,atomics" in test["reproduce"]

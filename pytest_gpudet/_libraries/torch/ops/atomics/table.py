@@ -23,8 +23,8 @@ _VERSION = version_of(torch)
 RETURNED_INDICES: weakref.WeakSet[object] = weakref.WeakSet()  # storages; see `_returned_indices`
 _MULTIPROCESSORS = 132  # an H100's or an H200's
 _MEASURED = "measured on an H200 with PyTorch 2.11"
-_INFERRED = f"inferred from attention without dropout, which was {_MEASURED}"
-_READ, _READ_LATER = "read from PyTorch 2.4", "read from PyTorch 2.13"
+_SEEN = "measured on an H100 with PyTorch 2.11"
+_READ = "read from PyTorch 2.4"
 
 
 class Switch(enum.Enum):
@@ -203,68 +203,68 @@ ROWS = (
     Row("index_copy", pairs.slices, CURES, _MEASURED, is_open=_always),
     Row("index_put|_index_put_impl|_unsafe_index_put", pairs.assigned, CURES, _MEASURED,
         is_open=_assigns_several),
-    Row("put", _PUT, REFUSES, _READ, is_open=_always),
+    Row("put", _PUT, REFUSES, _SEEN, is_open=_always),
     Row("scatter", pairs.scattered, CURES, _MEASURED, lambda op: op.get("src") is not None,
         _always),
-    Row("max_unpool2d", pairs.flat("indices", "self", 2), REFUSES, _READ),
-    Row("max_unpool3d", pairs.flat("indices", "self", 3), REFUSES, _READ),
+    Row("max_unpool2d", pairs.flat("indices", "self", 2), REFUSES, _SEEN),
+    Row("max_unpool3d", pairs.flat("indices", "self", 3), REFUSES, _SEEN),
 
     # Scans
     Row("cumsum", sums.scan(torch.cumsum, torch.add), CURES, _MEASURED, is_open=_is_long_row),
-    Row("cumprod", sums.scan(torch.cumprod, torch.mul), MISSES, _READ_LATER, is_open=_is_long_row),
-    Row("_?logcumsumexp", sums.scan(torch.logcumsumexp, torch.logaddexp), MISSES, _READ_LATER,
+    Row("cumprod", sums.scan(torch.cumprod, torch.mul), MISSES, _SEEN, is_open=_is_long_row),
+    Row("_?logcumsumexp", sums.scan(torch.logcumsumexp, torch.logaddexp), MISSES, _SEEN,
         is_open=_is_long_row),
     Row("multinomial", sums.multinomial, CURES, _MEASURED, is_open=_draws_from_long_row),
 
     # Ties
     Row("median", pairs.tie, _cures_from(2, 16), _MEASURED, _has_dim, _always),
-    Row("nanmedian", pairs.tie, _cures_from(2, 16), _READ, _has_dim, _always),
+    Row("nanmedian", pairs.tie, _cures_from(2, 16), _SEEN, _has_dim, _always),
     Row("kthvalue", pairs.tie, REFUSES, _READ, lambda op: _VERSION < (2, 10), _always),
 
     # The backward of pooling
     Row("_adaptive_avg_pool2d_backward", _HALVES_2D, REFUSES, _MEASURED,
         is_open=_overlap_in_planes),
-    Row("_adaptive_avg_pool3d_backward", _HALVES_3D, REFUSES, _READ, is_open=_windows_overlap(3)),
+    Row("_adaptive_avg_pool3d_backward", _HALVES_3D, REFUSES, _SEEN, is_open=_windows_overlap(3)),
     Row("adaptive_max_pool2d_backward", _HALVES_2D, REFUSES, _MEASURED,
         is_open=_windows_overlap(2)),
-    Row("adaptive_max_pool3d_backward", _HALVES_3D, MISSES, _READ, is_open=_windows_overlap(3)),
-    Row("avg_pool3d_backward", _HALVES_3D, REFUSES, _READ, is_open=_overlap_in_many_blocks),
+    Row("adaptive_max_pool3d_backward", _HALVES_3D, MISSES, _SEEN, is_open=_windows_overlap(3)),
+    Row("avg_pool3d_backward", _HALVES_3D, REFUSES, _SEEN, is_open=_overlap_in_many_blocks),
     Row("max_pool3d_with_indices_backward", _HALVES_3D, _cures_from(2, 13), _MEASURED,
         _returned_indices),
     Row("max_pool3d_with_indices_backward", _HALVES_3D, REFUSES, _MEASURED),
-    Row("fractional_max_pool2d_backward", _HALVES_2D, REFUSES, _READ),
-    Row("fractional_max_pool3d_backward", _HALVES_3D, REFUSES, _READ),
+    Row("fractional_max_pool2d_backward", _HALVES_2D, REFUSES, _SEEN),
+    Row("fractional_max_pool3d_backward", _HALVES_3D, REFUSES, _SEEN),
 
     # The backward of resampling and padding
-    Row("upsample_linear1d_backward", _HALVES_1D, REFUSES, _READ, is_open=_feeds_three(2)),
+    Row("upsample_linear1d_backward", _HALVES_1D, REFUSES, _SEEN, is_open=_feeds_three(2)),
     Row("upsample_bilinear2d_backward", _HALVES_2D, CURES, _MEASURED, is_open=_feeds_three(2)),
-    Row("upsample_trilinear3d_backward", _HALVES_3D, _cures_from(2, 9), _READ_LATER,
+    Row("upsample_trilinear3d_backward", _HALVES_3D, _cures_from(2, 9), _SEEN,
         is_open=_feeds_three(2)),
     Row("upsample_bicubic2d_backward", _HALVES_2D, REFUSES, _MEASURED, is_open=_feeds_three(4)),
-    Row("_upsample_bilinear2d_aa_backward", _HALVES_2D, REFUSES, _READ, is_open=_feeds_three(2)),
-    Row("_upsample_bicubic2d_aa_backward", _HALVES_2D, REFUSES, _READ, is_open=_feeds_three(4)),
-    Row("grid_sampler_2d_backward", _HALVES_2D, MISSES, f"{_READ}, with cuDNN's atomics assumed",
+    Row("_upsample_bilinear2d_aa_backward", _HALVES_2D, REFUSES, _SEEN, is_open=_feeds_three(2)),
+    Row("_upsample_bicubic2d_aa_backward", _HALVES_2D, REFUSES, _SEEN, is_open=_feeds_three(4)),
+    Row("grid_sampler_2d_backward", _HALVES_2D, MISSES, _SEEN,
         _goes_to_cudnn, _input_needs_gradient),
     Row("grid_sampler_2d_backward", _HALVES_2D, REFUSES, _MEASURED, is_open=_input_needs_gradient),
-    Row("grid_sampler_3d_backward", _HALVES_3D, REFUSES, _READ, is_open=_input_needs_gradient),
-    Row("reflection_pad1d_backward", _HALVES_1D, REFUSES, _READ),
+    Row("grid_sampler_3d_backward", _HALVES_3D, REFUSES, _SEEN, is_open=_input_needs_gradient),
+    Row("reflection_pad1d_backward", _HALVES_1D, REFUSES, _SEEN),
     Row("reflection_pad2d_backward", _HALVES_2D, _cures_from(2, 7), _MEASURED),
-    Row("reflection_pad3d_backward", _HALVES_3D, REFUSES, _READ),
-    Row("replication_pad1d_backward", _HALVES_1D, CURES, _READ_LATER),
+    Row("reflection_pad3d_backward", _HALVES_3D, REFUSES, _SEEN),
+    Row("replication_pad1d_backward", _HALVES_1D, CURES, _SEEN),
     Row("replication_pad2d_backward", _HALVES_2D, CURES, _MEASURED),
-    Row("replication_pad3d_backward", _HALVES_3D, CURES, _READ_LATER),
+    Row("replication_pad3d_backward", _HALVES_3D, CURES, _SEEN),
 
     # Losses and attention
     Row("nll_loss2d_forward", sums.image_loss, REFUSES, _MEASURED, lambda op: op["reduction"],
         lambda op: op["target"].dim() == 3 and sums.loss_blocks(op["target"]) > 2),
-    Row("_ctc_loss_backward", sums.ctc, _cures_from(2, 16), _READ, is_open=_is_large_ctc),
+    Row("_ctc_loss_backward", sums.ctc, _cures_from(2, 16), _SEEN, is_open=_is_large_ctc),
     Row("_scaled_dot_product_flash_attention_for_cpu_backward", sums.attention, CURES_IF_STRICT,
         _MEASURED, is_open=_three_blocks_of_keys),
-    Row("bmm", unfused.query_gradient, CURES_IF_STRICT, _INFERRED, unfused.gives_query_gradient),
+    Row("bmm", unfused.query_gradient, CURES_IF_STRICT, _SEEN, unfused.gives_query_gradient),
 
     # Kernels that cuDNN or cuSPARSE chooses
     Row("_?convolution", None, CURES, _MEASURED, lambda op: op["transposed"]),
-    Row("convolution_backward", None, CURES, _READ),
+    Row("convolution_backward", None, CURES, _SEEN),
     Row("bmm", None, CURES, _READ, _has_sparse_factor),
     Row("mm|addmm|_sparse_addmm", None, _cures_from(2, 16, or_else=MISSES), _MEASURED,
         _has_sparse_factor),
