@@ -238,12 +238,12 @@ class Escapes:
             self._log.plan.has_escapes = True
             self._log.note_number(real, node)
 
-    def watch_model(self, frame: FrameType) -> None:
+    def watch_model(self) -> None:
         """Takes what the outermost module that is running will return.
 
         A trace function on its frame does that, since a global hook would make Dynamo warn.
         """
-        if self._is_in_model or (outermost := outermost_forward(frame)) is None:
+        if self._is_in_model or (outermost := outermost_forward(sys._getframe())) is None:
             return
         self._is_in_model, inner = True, outermost.f_trace
         name = f"the output of {type(module_of(outermost)).__name__}"

@@ -129,6 +129,9 @@ class Exact:
             return Outcome() if is_input or not is_float(ran.outputs[0].dtype) else _LOST
         if not (ran.outputs and (has_rounded or any(rounds(x.dtype) for x in ran.outputs))):
             return Outcome()
+        is_lookup = kind.name in equivalents.LOOKUPS and not kind.writes
+        if is_lookup and not any(map(self._memories.shadow_of, call.tensors)):
+            return Outcome()
         named = call.named_arguments()
         if function := equivalents.equivalent(kind.name, named):
             exact = {name: self._lifted(x, name, {}) for name, x in named.items()}

@@ -154,7 +154,7 @@ class GraphRecorder(Stage):
         if place.phase == "optimizer":
             self._steps.name_state()
         elif place.module and place.phase == "forward":
-            self._escapes.watch_model(sys._getframe())
+            self._escapes.watch_model()
 
     def _parts(self, call: Call, buffers: list[Any]) -> list[_Part]:
         """Read an op's inputs, leaving out any of `buffers` that nothing has written yet."""
