@@ -9,7 +9,7 @@ from dataclasses import replace
 from pytest_gpudet._comparing import curves, loops, results, resumes
 from pytest_gpudet._comparing.judging import digits
 from pytest_gpudet._comparing.judging.index import NONE
-from pytest_gpudet._comparing.judging.noise import distance, sides_of, tolerance
+from pytest_gpudet._comparing.judging.noise import Side, distance, sides_of, tolerance
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.judging.verdict import Judged, judge
 from pytest_gpudet._comparing.locating import inputs, placing, tokens
@@ -24,6 +24,10 @@ from pytest_gpudet._recording.graph import Graph
 from pytest_gpudet._values.limits import BLIND, CLOSE, FAULTY_LOSS, GROWTH, MARGIN, margin
 
 _BLURRED = "the runs magnify rounding so far that a change of 10% could not be told from it"
+_UNMEASURED = (
+    "one run loses over half of its digits, and gpudet could not measure whether the other's"
+    " formula would keep them in that precision"
+)
 _COSTLY_SHARE, _MOST_LINES = 0.9, 3  # lines are listed until they make up that much of the error
 
 
@@ -42,10 +46,12 @@ class Comparison:
         *,
         is_training: bool = False,
         spreads: Mapping[str, float] | None = None,
+        gains: Mapping[str, float] | None = None,
     ) -> None:
         """`is_training`: the runs are whole tests or programs, whose parameters are results.
 
-        `spreads` has how far each result moved when its rounding was perturbed.
+        `spreads` has how far each result moved when its rounding was perturbed. `gains` has, for
+        each result that is `unmeasured`, how many times the more precise run magnifies a rounding.
         """
         looped = loops.with_iterations_as_steps(here, there) if is_training else None
         here, there = looped or (here, there)
@@ -54,13 +60,14 @@ class Comparison:
             # A checkpoint holds only real values, so a resumed run's exact ones start from those.
             here, there = here.without_exact_values(), there.without_exact_values()
             self._join = resumes.join_of(here, there)
-        self.here, self.there, self._spreads = here, there, spreads or {}
+        self.here, self.there, self.spreads, self._gains = here, there, spreads or {}, gains or {}
         self._has_optimizer = looped is None  # or else the steps are the iterations of a line
         self._offsets = self._join.offsets(here) if self._join else (0, 0)
         self._chosen = results.chosen(here, there, self._offsets, is_training, self._has_optimizer)
         self.judged: list[Judged] = []
         self.search: Search | None = None
         self.findings: list[Finding] = []
+        self.unmeasured: list[digits.Unmeasured] = []
         self.lossier: Graph = here  # the run with the larger own error
         with _no_collection():
             self.parting = self._parting()
@@ -107,7 +114,7 @@ class Comparison:
 
     def _of_unequal(self, found: Parting, unequal: list[Pair]) -> Parting:
         self._pairing = pairing = Pairing(*sides_of(self.here, self.there))
-        self.judged = [judge(x, pairing, self._spreads.get(x.name, 0.0)) for x in unequal]
+        self.judged = [judge(x, pairing, self.spreads.get(x.name, 0.0)) for x in unequal]
         changed = [each for each in self.judged if not each.agrees] or self._diluted()
         found = _with_figures(found, self.judged, changed)
         points, axis = curves.curve(pairing, self._offsets)
@@ -216,30 +223,57 @@ class Comparison:
     def _with_lost_digits(self, found: Parting) -> Parting | None:
         """One run's results must be far less accurate than the other's, through its own fault."""
         a, b = self._pairing.a, self._pairing.b
-        precision = max([0.0, *a.precision, *b.precision])
-        least = precision**FAULTY_LOSS / MARGIN**2  # a loss that leaves less has done no harm
+        precision, undecided = max([0.0, *a.precision, *b.precision]), None
         for is_here, side in (True, a), (False, b):
-            nodes = [
-                node
-                for each in self.judged
-                if (node := each.pair[not is_here].node) is not None
-                if side.graph.exact[node, LENGTH] > CLOSE * side.norm[node]
-                if each.errors[not is_here]
-                > max(
-                    least, margin(side.graph.size[node]) * max(2 * each.errors[is_here], precision)
-                )
-            ]
-            pairing = self._pairing if is_here or not nodes else Pairing(b, a)
-            loss = digits.loss(pairing, nodes, precision) if nodes else None
-            ends = placing.nodes_of([each.pair for each in self.judged], self._pairing)
-            ends = [each if is_here else each[::-1] for each in ends if each[not is_here] in nodes]
-            loss = loss or digits.overflow(side, nodes) or digits.gradual_loss(pairing, ends)
-            if loss:
+            if not (suspects := self._suspects(side, is_here, precision)):
+                continue
+            pairing, nodes = self._pairing if is_here else Pairing(b, a), list(suspects)
+            loss = digits.loss(pairing, nodes, precision) or digits.overflow(side, nodes)
+            if loss := loss or self._gradual_loss(pairing, suspects, is_here):
                 self.lossier = side.graph
-                lines = digits.Budget(side, {loss.shows: 1.0}).lines()
-                found = replace(found, verdict="differs", costly_lines=_costly(lines))
-                return placing.of_loss(found, loss, side, is_here)
-        return None
+                lines = _costly(digits.Budget(side, {loss.shows: 1.0}).lines())
+                lost = placing.of_loss(replace(found, costly_lines=lines), loss, side, is_here)
+                if loss.is_fault:
+                    return replace(lost, verdict="differs", loses_digits=True, is_confirmed=True)
+                undecided = replace(lost, verdict="undecided", doubt=_UNMEASURED)
+        return undecided
+
+    def _suspects(self, side: Side, is_here: bool, precision: float) -> dict[int, Pair]:
+        """Returns by node the results of one run that are far less accurate than the other's."""
+        least = precision**FAULTY_LOSS / MARGIN**2  # a loss that leaves less has done no harm
+        found = {}
+        for each in self.judged:
+            node, size = each.pair[not is_here].node, math.prod(each.pair.here.shape)
+            if node is None or not side.graph.exact[node, LENGTH] > CLOSE * side.norm[node]:
+                continue
+            error, other_error = each.errors[not is_here], each.errors[is_here]
+            if error > max(least, margin(size) * max(2 * other_error, precision)):
+                found[node] = each.pair
+        return found
+
+    def _gradual_loss(
+        self, pairing: Pairing, suspects: Mapping[int, Pair], is_here: bool
+    ) -> digits.Loss | None:
+        """A loss is a fault only if the other run's formula is known to lose far less."""
+        side, other, found = pairing.a, pairing.b, None
+        for node, pair in suspects.items():
+            theirs = pair[is_here].node
+            gain = digits.known_gain(other, theirs)
+            worst = digits.gradual_loss(side, node, gain or self._gains.get(pair.name, 0.0))
+            if worst is None:
+                continue
+            is_fault = gain is not None
+            if not is_fault and theirs is not None:
+                if other.noise[theirs] >= CLOSE or digits.is_same_formula(pairing, node, theirs):
+                    continue
+                is_seen = digits.shows_formula(pairing, node, theirs)
+                is_fault = is_seen and pair.name in self._gains
+                units = side.precision[node], max(other.precision[theirs], other.unit[theirs])
+                self.unmeasured.append(digits.Unmeasured(pair.name, is_here, *units, is_seen))
+            found = digits.Loss(worst, digits.cause(pairing, worst), is_fault)
+            if is_fault:
+                break
+        return found
 
 
 @contextmanager

@@ -6,7 +6,7 @@ The first calls are the user's own, and are only watched. Each experiment is a f
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from pytest_gpudet._comparing.calls import Call, Reruns, distances, overall
 from pytest_gpudet._comparing.comparison import Comparison
@@ -43,6 +43,8 @@ class Experiments:
             comparison, found = self._steered(found) or (comparison, found)
         if found.verdict == "differs" and not found.loses_digits and comparison.may_be_noise:
             comparison, found = self._nudged(comparison) or (comparison, found)
+        if found.verdict == "undecided" and comparison.unmeasured:
+            comparison, found = self._narrowed(comparison) or (comparison, found)
         if not fails(found):
             return found
         if found.loses_digits or found.verdict == "rounding":
@@ -102,6 +104,36 @@ class Experiments:
         if all(MARGIN**2 * spreads.get(each.pair.name, 0.0) <= each.limit for each in first.judged):
             return None
         comparison = Comparison(self._here.graph, self._there.graph, spreads=spreads)
+        return None if comparison.parting is None else (comparison, comparison.parting)
+
+    def _narrowed(self, first: Comparison) -> tuple[Comparison, Parting] | None:
+        """Measures what the more precise function would lose in the other's precision.
+
+        Code whose ops are not seen cannot be rounded, so it is perturbed in its own precision.
+        """
+
+        @cache
+        def errors(is_here: bool, **changes: object) -> dict[str, float]:
+            call = self._there if is_here else self._here
+            # A result that moves anyway, as when an input was changed, would excuse any loss.
+            control = self._again(call, steers=False)
+            if control is None or overall(call.exact, control.exact) > CLOSE:
+                return {}
+            again = self._again(call, steers=False, **changes)
+            return {} if again is None else distances(call.exact, again.exact)
+
+        gains = {}
+        for each in first.unmeasured:
+            if each.shows_formula:
+                moved, unit = errors(each.is_here, narrowed=each.unit), each.unit
+            else:
+                moved, unit = errors(each.is_here, nudges=True), 2 * each.other_unit
+            if each.name in moved:
+                gains[each.name] = moved[each.name] / unit
+        if not gains:
+            return None
+        graphs = self._here.graph, self._there.graph
+        comparison = Comparison(*graphs, spreads=first.spreads, gains=gains)
         return None if comparison.parting is None else (comparison, comparison.parting)
 
     def _cured(self, found: Parting, comparison: Comparison) -> Parting:

@@ -76,6 +76,12 @@ def deepest_line(place: Place) -> str | None:
     return next(lines, None)
 
 
+def rounded(array: Any, unit: float, library: Any) -> Any:
+    """Rounds float64 to a shorter significand by Veltkamp's splitting, and keeps its range."""
+    scaled = array * (unit * 2**53 + 1)
+    return library.where(library.isfinite(scaled), scaled - (scaled - array), array)
+
+
 class Site(NamedTuple):
     """All that stays the same each time that one op or line makes one of its outputs."""
 
@@ -117,6 +123,7 @@ class Plan:
     steers: bool = False  # the real run takes its choices and Python numbers from the exact values
     nudges: bool = False  # move each array that has no exact value by a unit in its last place
     widened: Callable[[Place], bool] | None = None  # round the exact values, except at these places
+    narrowed: float = 0.0  # round the exact value of each op's inputs, with this unit
     opens: Callable[[Place], bool] | None = None  # record the parts of the fused ops there too
     attaches: str = ""  # a line at which `detach` does nothing
     wanted: Collection[int] = ()  # nodes whose exact values are put in `values`

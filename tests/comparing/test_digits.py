@@ -2,14 +2,17 @@
 
 import math
 
+import numpy as np
 import pytest
 
-from tests.comparing.support import mark, parting
+from pytest_gpudet._comparing.comparison import parting_of
+from tests.comparing.support import both_ways, graph_of, mark, parting
 
 torch = pytest.importorskip("torch")
 X = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0))[0]
 H, FAR, NEAR = X.bfloat16(), X + 300, (X / 10 - 3).bfloat16()
 NEAR_THREE = (X[0].sigmoid() / 2 + 2.5).half()
+STARTS = X[1].double().sigmoid()
 
 
 def running_sum(dtype):
@@ -74,9 +77,9 @@ def test_digits_that_no_single_op_loses():
 
 
 def horner(x):
-    total = torch.ones_like(x)
-    for power in range(1, 13):
-        total = total * x + (-1) ** power * math.comb(12, power)  # horner
+    total = x**0
+    for n in range(1, 13):
+        total = total * x + (-1) ** n * math.comb(12, n)  # horner
     return total
 
 
@@ -85,6 +88,100 @@ def test_digits_that_are_lost_a_few_at_a_time(reference):
     x = NEAR_THREE
     found = parting(lambda: ((x.to(reference) - 1) ** 12).half(), lambda: horner(x))
     assert (found.verdict, found.loses_digits, mark(found)) == ("differs", True, "horner")
+
+
+def power(x):
+    return (x - 1) ** 12
+
+
+def logistic(x, *, is_square=False):
+    """Each turn about doubles an error, with either formula."""
+    for _ in range(9):
+        x = 1 - (2 * x - 1) ** 2 if is_square else 4 * x * (1 - x)
+    return x
+
+
+def test_a_float64_reference_shows_what_it_would_lose():
+    wide = NEAR_THREE.double()
+    for found in both_ways(lambda: power(wide), lambda: horner(NEAR_THREE)):
+        assert (found.verdict, found.loses_digits, mark(found)) == ("differs", True, "horner")
+        assert "the error falls from" in found.cure
+    assert torch.equal(wide, NEAR_THREE.double())
+
+
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy], ids=["torch", "numpy"])
+def test_an_ill_conditioned_problem_is_no_fault(convert):
+    x = STARTS.half()
+    for found in both_ways(
+        lambda: logistic(convert(x.double())), lambda: logistic(x, is_square=True)
+    ):
+        assert found.verdict == "rounding"
+        assert max(found.errors) > 0.1
+
+
+def test_the_rounding_of_an_input_counts_for_the_reference_too():
+    x = 1 + STARTS / 64
+    found = parting(lambda: x**512, lambda: ((x.half() ** 8) ** 8) ** 8)
+    assert found.verdict == "rounding"
+    assert found.errors[0] > 0.05
+
+
+def test_a_float64_reference_in_jax():
+    jax = pytest.importorskip("jax")
+
+    def in_float64(function, x):
+        with jax.enable_x64(True):
+            return jax.jit(function)(x.astype("float64"))
+
+    x, starts = (jax.numpy.asarray(each.half().numpy()) for each in (NEAR_THREE, STARTS))
+    for found in both_ways(lambda: in_float64(power, x), lambda: horner(x)):
+        assert (found.verdict, found.loses_digits, mark(found)) == ("differs", True, "horner")
+    found = parting(lambda: in_float64(logistic, starts), lambda: logistic(starts, is_square=True))
+    assert found.verdict == "rounding"
+    assert found.errors[0] > 0.1
+
+
+def test_a_loss_is_undecided_if_the_reference_cannot_be_rounded():
+    def points():
+        return torch.arange(128, 144) / 64
+
+    def lossy():
+        return horner(points())
+
+    def in_numpy():
+        x = points().numpy().astype(np.float64)
+        return power(x)
+
+    def changes_its_input():
+        x = points().double()
+        return lambda: x.sub_(1) ** 12
+
+    known = power(points().double())
+    for found in (
+        *both_ways(in_numpy, lossy),
+        *both_ways(lambda: known, lossy),
+        parting(changes_its_input(), lossy),
+        parting(lossy, changes_its_input()),
+    ):
+        assert (found.verdict, mark(found)) == ("undecided", "horner")
+        assert "over half of its digits" in found.doubt
+
+
+@pytest.mark.parametrize(("formula", "verdict"), [(power, "undecided"), (horner, "rounding")])
+def test_stored_traces_pass_a_loss_only_if_their_formula_is_the_same(formula, verdict):
+    graphs = graph_of(lambda: horner(NEAR_THREE)), graph_of(lambda: formula(NEAR_THREE.double()))
+    assert parting_of(*graphs).verdict == parting_of(*graphs[::-1]).verdict == verdict
+
+
+def test_a_sound_comparison_with_float64_makes_no_experiment():
+    calls = []
+
+    def reference():
+        calls.append(None)
+        return power(NEAR_THREE.double())
+
+    assert parting(reference, lambda: power(NEAR_THREE)).verdict == "rounding"
+    assert len(calls) == 1
 
 
 def test_digits_that_a_custom_backward_loses_a_few_at_a_time():

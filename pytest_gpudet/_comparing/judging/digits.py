@@ -11,7 +11,7 @@ from pytest_gpudet._comparing.judging.noise import Side
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._libraries.nodes import deepest_line
 from pytest_gpudet._libraries.sketches import LENGTH, ODD
-from pytest_gpudet._recording.graph import MEAN_ERROR
+from pytest_gpudet._recording.graph import MEAN_ERROR, NOISE
 from pytest_gpudet._values import limits
 from pytest_gpudet._values.limits import FAULTY_LOSS, FEW, FLOAT64, MARGIN
 
@@ -21,6 +21,17 @@ class Loss(NamedTuple):
 
     shows: int
     arises: int
+    is_fault: bool = True  # or else any formula might lose as much
+
+
+class Unmeasured(NamedTuple):
+    """A result that has lost most of its digits, where the more precise run has no own error."""
+
+    name: str
+    is_here: bool  # this run is the one that has lost them
+    unit: float  # of that run's precision
+    other_unit: float
+    shows_formula: bool  # or else an experiment finds only a part of what the other would lose
 
 
 class Budget:
@@ -116,38 +127,64 @@ def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | N
         has_jumped = _has_jumped(side, node, error, errors)
         has_jumped &= not (is_mixed and is_chance and error < 2)
         if has_jumped or _has_accumulated(side, node, error):
-            return Loss(node, _cause(pairing, node))
+            return Loss(node, cause(pairing, node))
     return None
 
 
-def gradual_loss(pairing: Pairing, results: Sequence[tuple[int, int]]) -> Loss | None:
-    """Finds a result that has lost most of its digits over several ops, and the worst of those.
+def gradual_loss(side: Side, node: int, gain: float) -> int | None:
+    """Tells whether a result has lost most of its digits over several ops, and returns the worst.
 
-    The other run must show that the problem is not to blame: in this run's precision, its error
-    would still be far smaller. A few numbers may cancel by chance, training magnifies any rounding,
-    and a flipped choice is no lost digit. A library's backward hides its choices, as ReLU's does.
+    The other run must show that the problem is not to blame: its `gain` must be far smaller. A few
+    numbers may cancel by chance, training magnifies any rounding, and a flipped choice is no lost
+    digit. A library's backward hides its choices, as ReLU's does.
     """
-    side, other, graph = pairing.a, pairing.b, pairing.a.graph
-    for node, theirs in results:
-        if graph.size[node] < MARGIN or not other.is_exact[theirs]:
-            continue
-        if max(other.precision[theirs], other.unit[theirs]) <= FLOAT64:  # its error is not known
-            continue
-        if not graph.measures[node, MEAN_ERROR] > side.precision[node] ** FAULTY_LOSS:
-            continue
-        if side.gain[node] < MARGIN**2 * other.gain[theirs] or graph.step_of(node):
-            continue
-        made = graph.ancestors([node])
-        if any(side.error[each] and not side.unit[each] for each in made):
-            continue
-        shares = Budget(side, {node: 1.0}).through
-        path = (each for each, share in shares.items() if share > 1 / MARGIN**2)
-        worst = max(path, key=partial(_growth, side))
-        is_gradient = any(graph.site_of(each).place.phase == "backward" for each in made)
-        is_own = graph.size[node] >= FEW and graph.is_in_custom_backward(graph.site_of(worst).place)
-        if is_own or not is_gradient:
-            return Loss(worst, _cause(pairing, worst))
-    return None
+    graph = side.graph
+    if not graph.measures[node, MEAN_ERROR] > side.precision[node] ** FAULTY_LOSS:
+        return None
+    if graph.size[node] < MARGIN or side.gain[node] < MARGIN**2 * gain or graph.step_of(node):
+        return None
+    made = graph.ancestors([node])
+    if any(side.error[each] and not side.unit[each] for each in made):
+        return None
+    worst = max(_path(side, node), key=partial(_growth, side))
+    is_gradient = any(graph.site_of(each).place.phase == "backward" for each in made)
+    is_own = graph.size[node] >= FEW and graph.is_in_custom_backward(graph.site_of(worst).place)
+    return worst if is_own or not is_gradient else None
+
+
+def known_gain(side: Side, node: int | None) -> float | None:
+    """Returns a result's own error in roundings. Float64 has none, and nor has unseen code."""
+    if node is None or not side.is_exact[node]:
+        return None
+    return side.gain[node] if max(side.precision[node], side.unit[node]) > FLOAT64 else None
+
+
+def is_same_formula(pairing: Pairing, node: int, theirs: int) -> bool:
+    """Tells whether the other run computes each array that a result's error comes through."""
+    return _shared(pairing, node, theirs).issuperset(_path(pairing.a, node))
+
+
+def shows_formula(pairing: Pairing, node: int, theirs: int) -> bool:
+    """Tells whether the other run makes a result within the call, and only by ops that we see."""
+    side, graph = pairing.a, pairing.b.graph
+    if any(graph.measures[each, NOISE] for each in graph.ancestors([theirs])):
+        return False
+    shared = _shared(pairing, node, theirs)
+    return any(side.unit[each] and not pairing.agree(each, theirs) for each in shared)
+
+
+def _shared(pairing: Pairing, node: int, theirs: int) -> set[int]:
+    """Returns the nodes on the way to a result that are on the other run's way too."""
+    partner, twin = pairing.partner, pairing.b.twin
+    used = {twin[each] for each in pairing.b.graph.ancestors([theirs])}
+    made = pairing.a.graph.ancestors([node])
+    return {each for each in made if partner[each] != NONE and twin[partner[each]] in used}
+
+
+def _path(side: Side, node: int) -> list[int]:
+    """Returns the nodes through which more than a trifle of a node's error comes."""
+    shares = Budget(side, {node: 1.0}).through
+    return [each for each, share in shares.items() if share > 1 / MARGIN**2]
 
 
 def _growth(side: Side, node: int) -> float:
@@ -156,7 +193,7 @@ def _growth(side: Side, node: int) -> float:
     return side.error[node] / given if given else 0.0
 
 
-def _cause(pairing: Pairing, node: int) -> int:
+def cause(pairing: Pairing, node: int) -> int:
     """Blames the rounding that an op magnifies, unless the other run rounds as much unharmed."""
     side, other = pairing.a, pairing.b
     rounded = [(x, pairing.partner[x]) for x in side.graph.inputs(node) if side.error[x]]

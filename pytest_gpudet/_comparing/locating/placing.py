@@ -258,8 +258,7 @@ def of_loss(found: Parting, loss: Loss, side: Side, is_here: bool) -> Parting:
         blamed = blamed._replace(where=deepest_line(blamed))
     nowhere = blamed._replace(where=None, stack=())
     place, other = (blamed, NOWHERE) if is_here else (nowhere, blamed)
-    found = replace(found, loses_digits=True, is_explained=True, is_confirmed=True)
-    return replace(found, place=place, other=other, on=site.on, step=0, why=why)
+    return replace(found, place=place, other=other, on=site.on, step=0, why=why, is_explained=True)
 
 
 def _spot(graph: Graph, node: int) -> str:

@@ -22,7 +22,7 @@ from pytest_gpudet._libraries.jax.arrays import (
     summary_of,
 )
 from pytest_gpudet._libraries.jax.places import place_of
-from pytest_gpudet._libraries.nodes import INEXACT, Argument, NodeLog, Role, Site
+from pytest_gpudet._libraries.nodes import INEXACT, Argument, NodeLog, Role, Site, rounded
 from pytest_gpudet._libraries.sketches import Summary, significand_bits
 from pytest_gpudet._patching.callers import Place
 
@@ -233,9 +233,8 @@ class Graph:
             return lost
         given = [each.real for each in op.inputs]
         try:
-            outputs = exact.in_float64(
-                op.primitive, op.parameters, [x.best for x in op.inputs], given
-            )
+            inputs = [self._narrowed(each.best) for each in op.inputs]
+            outputs = exact.in_float64(op.primitive, op.parameters, inputs, given)
             found = list(map(np.asarray, outputs))
         except Exception:
             return lost
@@ -244,6 +243,12 @@ class Graph:
         pairs = zip(reals, found, strict=True)
         is_same = (not holds_floats(x) and np.array_equal(x, y) for x, y in pairs)
         return [None if same else x for same, x in zip(is_same, found, strict=True)], 0.0
+
+    def _narrowed(self, array: Any) -> Any:
+        if not (self._plan.narrowed and holds_floats(array)):
+            return array
+        with np.errstate(all="ignore"):
+            return rounded(exact.widen(array), self._plan.narrowed, np)
 
     def _add(
         self,

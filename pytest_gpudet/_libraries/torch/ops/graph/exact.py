@@ -10,14 +10,19 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from pytest_gpudet._libraries import problems
-from pytest_gpudet._libraries.nodes import INEXACT, NodeLog
+from pytest_gpudet._libraries.nodes import INEXACT, NodeLog, rounded
 from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.torch.ops.calls import Call
 from pytest_gpudet._libraries.torch.ops.graph import equivalents, hazards
 from pytest_gpudet._libraries.torch.ops.graph.kernels import Kernels
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
 from pytest_gpudet._libraries.torch.ops.graph.parts import parts_of
-from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, rounds, widened
+from pytest_gpudet._libraries.torch.ops.graph.shadows import (
+    is_float,
+    rounds,
+    whole_storage,
+    widened,
+)
 from pytest_gpudet._libraries.torch.ops.graph.summaries import is_readable
 
 _TENSOR = torch._C.TensorBase
@@ -61,6 +66,8 @@ class Exact:
                 return lambda _: _LOST
             if any(not each.is_cpu for each in call.tensors):
                 call.function = partial(self._making_room, call.function)
+            if self._plan.narrowed:
+                self._narrow(call)
             has_rounded = any(rounds(x.dtype) or self._memories.of(x).shadow for x in call.tensors)
             if not call.kind.is_aten:
                 has_floats = any(is_float(each.dtype) for each in call.tensors)
@@ -86,6 +93,12 @@ class Exact:
         if equivalents.equivalent(call.kind.name, call.named_arguments()):
             return None
         return hazards.error_on_host(call, self._memories)
+
+    def _narrow(self, call: Call) -> None:
+        for each in (x for x in call.tensors if is_float(x.dtype)):
+            contents = self._memories.writable_shadow(each).contents
+            numbers = whole_storage(contents, torch.float64)
+            numbers.copy_(rounded(numbers, self._plan.narrowed, torch))
 
     def _making_room(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The run must not fail for want of the memory that its exact values take."""
@@ -215,8 +228,7 @@ class Exact:
             exact = (tensor if exact is None else exact) * (1 + size * steps.to(tensor.device))
         if plan.widened is not None and exact is not None:
             is_cured = plan.widened(call.place) or self._inherits_cure(call, tensor)
-            rounded = exact.to(_next_wider(tensor.dtype) if is_cured else tensor.dtype)
-            exact = exact.copy_(rounded)
+            exact = exact.copy_(exact.to(_next_wider(tensor.dtype) if is_cured else tensor.dtype))
         self._memories.set_exact(tensor, exact)
         if shadow := self._memories.of(tensor).shadow:
             shadow.is_cured = is_cured

@@ -65,7 +65,7 @@ class Shortcut:
         plan, given = self._plan, call.tensors
         if _len_torch_dispatch_stack() or _is_torch_function_mode_enabled():
             return False
-        if plan.widened or (plan.opens and plan.opens(call.place)):
+        if plan.widened or plan.narrowed or (plan.opens and plan.opens(call.place)):
             return False
         for tensor in given:
             if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu:
