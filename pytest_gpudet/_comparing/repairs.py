@@ -114,13 +114,13 @@ class Repairs:
                 yield found
 
     def _skipped(
-        self, finding: Finding, sources: Callable[[int, int, Sequence[int]], Iterable[int]]
+        self, finding: Finding, sources: Callable[[int, int], Iterable[int]]
     ) -> Iterator[Finding]:
         """Leaves out the ops that lead to a node from one of its `sources`."""
         for side, stretch in enumerate(finding[:2]):
             graph = self._calls[side].graph
             for node in stretch:
-                for given in sources(side, node, stretch):
+                for given in sources(side, node):
                     is_alike = graph.detail_of(given).shape == graph.detail_of(node).shape
                     value = self._values[side].get(given) if is_alike else None
                     if self._is_repaired(side, self._with(side, node, value)):
@@ -128,10 +128,10 @@ class Repairs:
                         found = found.swapped() if side else found
                         yield found._replace(ends=self._ends, is_cut=finding.is_cut)
 
-    def _inputs(self, side: int, node: int, stretch: Sequence[int]) -> Iterable[int]:
+    def _inputs(self, side: int, node: int) -> Iterable[int]:
         return dict.fromkeys(self._calls[side].graph.inputs(node))
 
-    def _earlier(self, side: int, node: int, stretch: Sequence[int]) -> Iterable[int]:
+    def _earlier(self, side: int, node: int) -> Iterable[int]:
         """Returns the arrays that both runs have, and that reach a node by several ops."""
         run = self._runs[side]
         made = sorted(run.graph.ancestors([node], run.is_matched.__getitem__))

@@ -108,6 +108,10 @@ class Graph:
     def edges_of(self, node: int) -> list[Edge]:
         return list(zip(self.inputs(node), self.views_of(node), strict=True))
 
+    def input_name(self, node: int, given: int) -> str:
+        names = zip(self.inputs(node), self.site_of(node).names, strict=False)
+        return next((name for each, name in names if each == given), "")
+
     def rows_of(self, node: int) -> Any:
         return self.rows[self.row_starts[node] : self.row_starts[node + 1]]
 

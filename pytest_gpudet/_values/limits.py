@@ -1,9 +1,5 @@
 """Every number that the verdict depends on, and how they combine into a tolerance."""
 
-from typing import Any
-
-import numpy as np
-
 from pytest_gpudet._libraries.sketches import significand_bits
 
 CLOSE = 1e-6
@@ -34,12 +30,9 @@ BLIND = 0.1
 """A comparison that could not have seen a change of this size is undecided."""
 
 
-def unit(dtype: str, bits: int = 0) -> float:
-    """Returns the largest relative error of one rounding, or 0 for a type that does not round.
-
-    `bits` is the significand that an op computed with, if that is less than its dtype has.
-    """
-    return 2.0 ** -(bits or own) if (own := significand_bits(dtype)) else 0.0
+def unit(dtype: str) -> float:
+    """Returns the largest relative error of one rounding, or 0 for a type that does not round."""
+    return 2.0**-bits if (bits := significand_bits(dtype)) else 0.0
 
 
 def margin(size: int) -> int:
@@ -53,9 +46,3 @@ def tolerance(noise: float, error: float, size: int) -> float:
     was measured to move them.
     """
     return max(float(noise ** (1 - UNSEEN_LOSS)), margin(size) * max(noise, error))
-
-
-def tolerances(noises: Any, errors: Any, sizes: Any) -> Any:
-    """Returns `tolerance` for each entry of three arrays."""
-    margins = np.where(sizes >= FEW, margin(FEW), margin(0))
-    return np.maximum(noises ** (1 - UNSEEN_LOSS), margins * np.maximum(noises, errors))

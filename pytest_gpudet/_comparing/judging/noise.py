@@ -149,7 +149,7 @@ class Side:
 
 
 def _units(graph: Graph) -> Any:
-    """Returns `limits.unit` of each node."""
+    """Returns the unit of each node's dtype, or of the fewer bits that its op computed with."""
     units = graph.by_detail([limits.unit(each.dtype) for each in graph.details], float)
     bits = graph.by_site([each.bits for each in graph.sites], float)
     return np.where((units > 0) & (bits > 0), 2.0**-bits, units)

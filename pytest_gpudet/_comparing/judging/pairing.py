@@ -9,8 +9,6 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
-
 from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.noise import Side, distance, tolerance
 from pytest_gpudet._libraries.nodes import Argument
@@ -33,7 +31,8 @@ class Pairing:
         self.change = [0.0] * count  # the size of a certain change on its way that is not undone
         self._made = _calls_of(b)
         self._position = 0  # in `b`, of the latest partner
-        self._widest, self._least_radius = _widest(a, b), b.index.least_radii(a.graph).tolist()
+        self._most_noise = max(b.noise, default=0.0)
+        self._least_radius = b.index.least_radii(a.graph).tolist()
         for node, inputs in enumerate(a.graph.all_inputs):
             self._visit(node, inputs)
         self._made.clear()  # or the garbage collector would go through a list for each node
@@ -51,13 +50,20 @@ class Pairing:
         if has_partners and self._pair_by_op(node, inputs):
             return
         radius = (
-            max(self._widest[node], MARGIN**2 * self.distance[node], self._floor) * a.norm[node]
+            max(self._widest(node), MARGIN**2 * self.distance[node], self._floor) * a.norm[node]
         )
         if radius < self._least_radius[node]:
             return
         is_swamped = a.is_swamped(node)
         if not is_swamped or all(self.partner[x] != NONE or a.is_constant[x] for x in inputs):
             self._pair_by_contents(node, inputs, radius, is_swamped)
+
+    def _widest(self, node: int) -> float:
+        """Returns the tolerance that a node could have against any node of the other run."""
+        a = self.a
+        noise = max(a.noise[node], self._most_noise) if a.unit[node] else FLOAT64
+        error = max(noise * a.gain[node], a.dropped[node])
+        return limits.tolerance(noise, error, a.graph.size[node])
 
     def _inherit(self, node: int, inputs: Sequence[int]) -> bool:
         """Gives a node the largest figures of its inputs, and tells whether all have partners."""
@@ -169,14 +175,6 @@ def _calls_of(side: Side) -> dict[object, list[int]]:
     for node in side.live:
         start, end = graph.starts[node], graph.starts[node + 1]
         found[side.op[node], *twins[start:end], *graph.views[start:end]].append(node)
-    return found
-
-
-def _widest(a: Side, b: Side) -> list[float]:
-    """Returns for each node of `a` the tolerance that it could have against any node of `b`."""
-    noise = np.where(a.unit, np.maximum(a.noise, max(b.noise, default=0.0)), FLOAT64)
-    error = np.maximum(noise * a.gain, a.dropped)
-    found: list[float] = limits.tolerances(noise, error, a.graph.sizes).tolist()
     return found
 
 

@@ -97,7 +97,7 @@ def traced_back(
             return step._replace(shows=shows, through=through, is_cut=is_cut or step.is_cut)
         if a.side.is_constant[step[0]] and not a.side.is_constant[node]:
             shows, is_cut = (node, other), _is_cut(a, node, b, other)
-            through = a.input_name(node, step[0])
+            through = a.graph.input_name(node, step[0])
         node, other = step
     return None
 

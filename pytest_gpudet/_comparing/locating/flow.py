@@ -89,10 +89,6 @@ class Flow:
                 elif self.graph.site_of(each).role != "part":
                     yield each
 
-    def input_name(self, node: int, given: int) -> str:
-        names = zip(self.graph.inputs(node), self.graph.site_of(node).names, strict=False)
-        return next((name for each, name in names if each == given), "")
-
     def weights(self, node: int) -> set[object]:
         """Identifies the weights that an op reads, each with the part of it that is read.
 

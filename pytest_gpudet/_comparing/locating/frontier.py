@@ -77,11 +77,8 @@ class Search:
             filter(None, (traced_back(a, x, b, y, visited) for x, y in self._results[:FEW]))
         )
         ranked = sorted(found, key=self._rank)
-        if (
-            earlier := next((x for x in ranked if self._is_before(x, ranked[0])), None)
-        ) is not None:
-            ranked.sort(key=lambda each: each is not earlier)
-        return [self._narrowed(ranked[0]), *ranked[1:]]
+        first = next((x for x in ranked if self._is_before(x, ranked[0])), ranked[0])
+        return [self._narrowed(first), *(each for each in ranked if each is not first)]
 
     def _is_before(self, finding: Finding, later: Finding) -> bool:
         """Tells whether a change in the forward pass lies within a stretch that ends after it."""

@@ -151,7 +151,7 @@ def blamed(search: Search, finding: Finding, given: tuple[int, int] | None) -> F
     node = _in_own_code(a, node)
     if (a.side.is_constant[node] or a.side.is_input[node]) and not is_own(a, node):
         return _of_given(a, finding, given[0])
-    name = a.input_name(finding.here[-1], given[0])
+    name = a.graph.input_name(finding.here[-1], given[0])
     there = () if other == NONE else (_in_own_code(b, other),)
     return Finding((node,), there, shows=finding.ends, through=name, is_cut=True)
 

@@ -48,8 +48,7 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
     site = graph.site_of(nodes[-1])
     if place.module is None and place.phase == "forward" and len(nodes) <= 2:
         place = place._replace(module=_module_that_holds(graph, nodes[-1]))
-    if here.is_in_custom_backward(place):
-        place = place._replace(where=deepest_line(place))
+    place = _editable(here, place)
     reader = finding.shows and finding.shows[graph is not here]
     shows = NOWHERE if reader is None else graph.site_of(reader).place
     place = place._replace(module=place.module or shows.module)
@@ -83,14 +82,19 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
     )
 
 
+def _editable(graph: Graph, place: Place) -> Place:
+    """In a custom backward, names the op's own line and not that of the forward call."""
+    is_custom = graph.is_in_custom_backward(place)
+    return place._replace(where=deepest_line(place)) if is_custom else place
+
+
 def _first_use(pairing: Pairing, node: int) -> tuple[Place, str]:
     """Finds where this run goes wrong with an array that lacks an op, and that input's name."""
     graph = pairing.a.graph
     for each in graph.readers[node]:
         site = graph.site_of(each)
         if pairing.partner[each] == NONE and site.place.op and site.place.stack:
-            names = zip(graph.inputs(each), site.names, strict=False)
-            return site.place, next((name for given, name in names if given == node), "")
+            return site.place, graph.input_name(each, node)
     return NOWHERE, ""
 
 
@@ -253,9 +257,7 @@ def of_loss(found: Parting, loss: Loss, side: Side, is_here: bool) -> Parting:
         why += f": {shown.op} then magnifies the rounding to {side.error[loss.shows]:.2g}"
     elif loss.shows == loss.arises and side.error[loss.shows] < 2 and is_given_errors:
         why += f", as this op magnifies the rounding of its inputs to {side.error[loss.shows]:.2g}"
-    blamed = site.place
-    if graph.is_in_custom_backward(blamed):
-        blamed = blamed._replace(where=deepest_line(blamed))
+    blamed = _editable(graph, site.place)
     nowhere = blamed._replace(where=None, stack=())
     place, other = (blamed, NOWHERE) if is_here else (nowhere, blamed)
     return replace(found, place=place, other=other, on=site.on, step=0, why=why, is_explained=True)
