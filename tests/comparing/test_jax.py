@@ -140,3 +140,21 @@ def test_a_version_whose_internals_have_moved_never_passes(monkeypatch):
     monkeypatch.setattr("pytest_gpudet._libraries.problems.listener", print)
     monkeypatch.delattr("jax._src.interpreters.partial_eval.const_fold_rules")
     assert parting(lambda: X, lambda: X).verdict == "undecided"
+
+
+@MODES
+def test_a_constant_that_jax_rounds_to_float32_is_not_blamed_for_a_later_fault(mode):
+    """JAX's `gelu` is 2e-8 from PyTorch's, so that one stretch runs from there to the fault."""
+    torch = pytest.importorskip("torch")
+    weight = X.T @ X[:, ::-1] / 4
+    x, other_weight = (torch.tensor(np.asarray(each)) for each in (X, weight))
+
+    def original():
+        return torch.nn.functional.gelu(x, approximate="tanh") @ other_weight
+
+    def port(x, weight):
+        hidden = jax.nn.gelu(x)
+        return hidden @ weight.T  # transposed
+
+    found = parting(original, lambda: mode(port)(X, weight))
+    assert (found.verdict, mark(found), found.is_confirmed) == ("differs", "transposed", True)

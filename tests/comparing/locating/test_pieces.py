@@ -179,3 +179,22 @@ def test_complex_rows_are_compared_too():
 
     found = parting(lambda: x.exp().sin(), in_halves)
     assert (found.verdict, found.index) == ("differs", (4,))
+
+
+def test_an_input_whose_rows_are_right_is_not_blamed_for_their_wrong_layout():
+    x, layer = MODEL.embedding(IDS), MODEL.layers[0]
+
+    def attend(normal, is_mixed=False):
+        q, k, v = layer.qkv(normal).view(len(normal), 12, 3, 2, 8).permute(2, 0, 3, 1, 4)
+        heads = F.scaled_dot_product_attention(q, k, v)
+        heads = heads if is_mixed else heads.transpose(1, 2)
+        return layer.out(heads.reshape(normal.shape))  # layout
+
+    def own_norm(x):
+        return x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+
+    found = parting(
+        lambda: attend(F.rms_norm(x, [16], eps=1e-5)),
+        lambda: torch.cat([attend(own_norm(each), is_mixed=True) for each in x.chunk(2)]),
+    )
+    assert (found.verdict, mark(found)) == ("differs", "layout")
