@@ -14,6 +14,15 @@ from pytest_gpudet._libraries.jax.arrays import holds_floats, is_array, widened
 
 FOREIGN = frozenset({"pure_callback", "ffi_call", "pallas_call"})  # they run code that is not JAX's
 
+# IEEE 754 fixes their bits, and NumPy computes them with no dispatch and no copy to a device.
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "add_any": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+}
+
 _widened_jaxprs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -49,6 +58,10 @@ def in_float64(
     primitive: Any, parameters: dict[str, Any], inputs: Sequence[Any], reals: Sequence[Any]
 ) -> list[Any]:
     """Raises if the primitive has no float64. Each input is put on the devices of its real one."""
+    function = _ARITHMETIC.get(primitive.name)
+    if function and all(holds_floats(x) and x.dtype.kind != "c" for x in inputs):
+        with np.errstate(all="ignore"):
+            return [function(*map(widen, inputs))]
     with jax.enable_x64(True):
         wide = [
             jax.device_put(widen(x), real.sharding)
