@@ -127,7 +127,8 @@ class Experiments:
             if each.shows_formula:
                 moved, unit = errors(each.is_here, narrowed=each.unit), each.unit
             else:
-                moved, unit = errors(each.is_here, nudges=True), 2 * each.other_unit
+                last_place = 2 * each.other_unit  # a rounding errs by half of that
+                moved, unit = errors(each.is_here, nudges=True), last_place
             if each.name in moved:
                 gains[each.name] = moved[each.name] / unit
         if not gains:

@@ -132,7 +132,7 @@ def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | N
 
 
 def gradual_loss(side: Side, node: int, gain: float) -> int | None:
-    """Tells whether a result has lost most of its digits over several ops, and returns the worst.
+    """If a result has lost most of its digits over several ops, returns the worst of those.
 
     The other run must show that the problem is not to blame: its `gain` must be far smaller. A few
     numbers may cancel by chance, training magnifies any rounding, and a flipped choice is no lost
