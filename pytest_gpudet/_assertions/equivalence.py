@@ -9,6 +9,7 @@ from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.ranks.team import Team
 from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._libraries.ops import COMPILED
+from pytest_gpudet._libraries.sketches import is_from_device
 from pytest_gpudet._patching.callers import source_line
 
 
@@ -22,7 +23,8 @@ def compared(
     rewind, team = positions(), Team()
     with rewound():
         there = team.traced(a, Plan(is_at_hand=True))
-    here = team.traced(b, Plan(is_at_hand=True, other_inputs=there.plan.inputs))
+    on_host = not any(map(is_from_device, there.graph.digest))
+    here = team.traced(b, Plan(is_at_hand=True, other_inputs=there.plan.inputs, on_host=on_host))
     first, second = there.result, here.result
     with rewound():  # so that the generators end as the first call of `b` left them
         experiments = Experiments(here, there, rewind, team)

@@ -77,7 +77,8 @@ class Reruns:
         if not self._may_repeat:
             return None
         self._rewind()
-        kept = {name: getattr(call.plan, name) for name in ("other_inputs", "steers", "opens")}
+        names = "other_inputs", "on_host", "steers", "opens"
+        kept = {name: getattr(call.plan, name) for name in names}
         try:
             again = self._trace(call, Plan(is_at_hand=True, **kept | changes))
             self._may_repeat = _begins_alike(again, call)

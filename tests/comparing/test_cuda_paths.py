@@ -1,6 +1,7 @@
 """What only a GPU would reach, run on the CPU against PyTorch's own results."""
 
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from pytest_gpudet._comparing.calls import traced
 from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._libraries.sketches import is_from_device
-from tests.comparing.support import parting
+from tests.comparing.support import mark, parting
 
 torch = pytest.importorskip("torch")
 F, tree_map_only = torch.nn.functional, torch.utils._pytree.tree_map_only
@@ -307,3 +308,20 @@ def test_a_digest_made_on_the_device_shows_regular_changes(dtype, monkeypatch):
     others += [flat[1:], flat[:-1], *(flat.index_fill(0, torch.tensor([n]), 7) for n in (0, -1))]
     assert len(set(map(summaries.digest_of, others))) == len(others)
     assert summaries.digest_of(flat[1:]) == summaries.digest_of(flat[1:].clone())
+
+
+@pytest.mark.parametrize("is_cpu_first", [True, False])
+def test_unlike_digests_are_never_taken_for_a_differing_bit(is_cpu_first, monkeypatch):
+    from pytest_gpudet._libraries.torch.ops.graph import shortcut, summaries
+
+    x, is_on_device = randn(64, 64).float(), [False]
+    monkeypatch.setattr(summaries, "stays_on_device", lambda tensor: is_on_device[0])
+    monkeypatch.setattr(shortcut.Shortcut, "suits", Mock(return_value=False))
+
+    def run(on_device):
+        is_on_device[0] = on_device
+        y = x * 2
+        return y / 3 if on_device else y * (1 / 3)  # rounds
+
+    found = parting(lambda: run(not is_cpu_first), lambda: run(is_cpu_first))
+    assert (found.verdict, mark(found)) == ("rounding", "rounds" if is_cpu_first else None)

@@ -69,12 +69,14 @@ def test_the_shortcut_gives_the_graph_of_the_general_way(dtype, is_exact, monkey
     from pytest_gpudet._libraries.torch.ops.graph.shortcut import Shortcut
 
     program, add, taken, graphs = _program(torch, getattr(torch, dtype)), Shortcut.add, [], []
-    for way in (lambda *args: taken.append(add(*args)) or taken[-1]), (lambda *args: False):
-        monkeypatch.setattr(Shortcut, "add", way)
+    # From Python 3.12 a function of this file would get nodes too, so its graph is not compared.
+    counted = "add", lambda *args: taken.append(add(*args)) or taken[-1]
+    for name, way in counted, ("add", add), ("suits", callable):  # which says no to any call
+        monkeypatch.setattr(Shortcut, name, way)
         graphs.append(traced(program, Plan(is_exact, is_at_hand=True)).graph)
     assert taken.count(True) > 20
     assert taken.count(False) > 5
-    quick, general = graphs
+    _, quick, general = graphs
     for name in "sites", "details", *NUMBERS:
         assert getattr(quick, name) == getattr(general, name), name
     for name in ARRAYS:

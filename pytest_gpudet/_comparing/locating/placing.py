@@ -15,7 +15,7 @@ from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._comparing.parting import NOWHERE, Parting
 from pytest_gpudet._comparing.results import Pair
 from pytest_gpudet._libraries.nodes import GENERATOR, deepest_line
-from pytest_gpudet._libraries.sketches import gap, significand_bits
+from pytest_gpudet._libraries.sketches import gap, is_from_device, significand_bits
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._recording.graph import ERROR, NO_DIGEST, Graph
 
@@ -238,6 +238,8 @@ def first_bit(pairing: Pairing, unequal: Sequence[Pair]) -> Finding | None:
     if node is None:
         return None
     other = pairing.partner[node]
+    if is_from_device(here.digest[node]) != is_from_device(there.digest[other]):
+        return None  # their digests would differ even if their bits did not
     source = node
     while here.site_of(source).role in ("copy", "view") and here.inputs(source):
         source = here.inputs(source)[0]

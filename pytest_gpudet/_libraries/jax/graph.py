@@ -183,7 +183,10 @@ class Graph:
 
     def _scan(self, op: Op) -> list[Value]:
         parameters, place = op.parameters, op.place
-        start, count = parameters["num_consts"], parameters["num_carry"]
+        if "ft_in" in parameters:  # from JAX 0.11
+            start, count, _ = (len(list(each)) for each in parameters["ft_in"].unpack())
+        else:
+            start, count = parameters["num_consts"], parameters["num_carry"]
         fixed, carry = op.inputs[:start], op.inputs[start : start + count]
         order = slice(None, None, -1 if parameters["reverse"] else 1)
         turns = []

@@ -1,6 +1,7 @@
 """Comparing two runs of CUDA's own kernels. These tests need a real GPU."""
 
 import copy
+import math
 from contextlib import nullcontext
 
 import numpy as np
@@ -172,6 +173,29 @@ def test_the_optimizers_kernels(option):
         lambda: trained(model, x, foreach=False), lambda: trained(model, x, **{option: True})
     )
     assert found.verdict in AGREES
+
+
+def test_the_first_bit_to_differ_from_the_cpus():
+    x = torch.randn(300, 300)
+
+    def run(device):
+        y = x.to(device) * 2
+        return y @ y  # product
+
+    assert mark(parting(lambda: run("cpu"), lambda: run("cuda"))) == "product"
+    assert mark(parting(lambda: run("cuda"), lambda: run("cpu"))) is None
+
+
+def test_a_gradual_loss_of_digits_against_float64():
+    x = (torch.rand(50_000, device="cuda") / 2 + 2.5).half()
+
+    def horner():
+        total = torch.ones_like(x)
+        for power in range(1, 13):
+            total = total * x + (-1) ** power * math.comb(12, power)
+        return total
+
+    assert parting(lambda: (x.double() - 1) ** 12, horner).verdict == "differs"
 
 
 def test_tensor_float_32():
