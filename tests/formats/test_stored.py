@@ -97,6 +97,7 @@ def test_a_trace_opens_and_its_sketches_keep_their_meaning():
     [file] = (HERE / "traces-1").glob("*.trace")
     header, graph = store.read(file)
     assert (header.name, len(graph.updates), graph.is_cut_short) == ("__main__", 4, False)
+    assert header.on_host  # so a run that is compared with it digests a GPU's arrays as it did
     assert list(graph.updates[3].after) == ["0.weight", "0.bias"]
     scale = Raw("float32", (4,), (np.linspace(1, 2, 4, dtype=np.float32) / 2).tobytes())
     stored = graph.sketch[graph.latest[sketches.digest_of(scale)]]
