@@ -44,9 +44,9 @@ def backward_steps(
         )
     else:
         is_large = dtype == "float32" and batch * units >= _LARGE_STEP
-        side, suffix = (32, "_large") if is_large else (16, "")
+        side, prefix = (32, "large_") if is_large else (16, "")
         blocks, times = tiles(batch, units, side, side), reversed(range(-1, steps))
-        _step_kernel("backward", dtype, suffix).repeat(blocks, THREADS, *arguments, last=times)
+        _step_kernel("backward", dtype, prefix).repeat(blocks, THREADS, *arguments, last=times)
 
 
 def _in_one_launch(steps: int, batch: int, weight_bytes: int) -> bool:
@@ -65,8 +65,8 @@ def _shared_bytes(matrix: Array) -> int:
 
 
 @functools.cache
-def _step_kernel(which: str, dtype: str, suffix: str = "") -> Kernel:
-    return Kernel("cells.cu", f"{which}_step_{dtype}{suffix}", [*_parameters(which, dtype), "i8"])
+def _step_kernel(which: str, dtype: str, prefix: str = "") -> Kernel:
+    return Kernel("cells.cu", f"{prefix}{which}_step_{dtype}", [*_parameters(which, dtype), "i8"])
 
 
 @functools.cache

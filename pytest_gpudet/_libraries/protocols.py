@@ -19,10 +19,10 @@ def unpack(value: Any) -> Parts | None:
         array = np.from_dlpack(value)
     elif (interface := getattr(value, "__cuda_array_interface__", None)) is not None:
         require_no_capture()
-        array = _through_a_library("asarray", value)
-        array = _through_the_driver(interface) if array is None else array
+        cupy = sys.modules.get("cupy")  # PyTorch would abort the process on a negative stride
+        array = _through_the_driver(interface) if cupy is None else cupy.asarray(value)
     elif hasattr(type(value), "__dlpack__"):
-        if (array := _through_a_library("from_dlpack", value)) is None:
+        if (array := _through_a_library(value)) is None:
             raise Unreadable("it is on a GPU, and reading it there takes CuPy or PyTorch")
     else:
         return None
@@ -33,12 +33,12 @@ def _is_on_host(value: Any) -> bool:
     return not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] in _HOST_DEVICES
 
 
-def _through_a_library(function: str, value: object) -> Any:
+def _through_a_library(value: object) -> Any:
     """Read it through a GPU library that the suite has already imported."""
     if (cupy := sys.modules.get("cupy")) is not None:
-        return getattr(cupy, function)(value)
+        return cupy.from_dlpack(value)
     if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
-        return getattr(torch, function)(value)
+        return torch.from_dlpack(value)
     return None
 
 

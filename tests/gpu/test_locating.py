@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests import simgpu
 from tests.tracing.marks import found, marked_lines
 
 HELPER = """
@@ -13,13 +14,14 @@ HELPER = """
         )
         return sums * 2
     def mirrored(rng):
-        return kernels.mirror(cupy.arange(2**16, dtype="int32"), syncthreads=False) + 1
+        return kernels.mirror(cupy.arange(SIZE, dtype="int32"), syncthreads=False) + 1
 """
 
 
 @pytest.mark.parametrize("function", ["histogram", "mirrored"])
 def test_cupy(project, function):
-    project.write(HELPER, "helper.py")
+    # On a GPU, a block that has a multiprocessor to itself finds the last run's right answer there.
+    project.write(HELPER.replace("SIZE", "2**16" if simgpu.simulated() else "2**22"), "helper.py")
     project.write(f"import helper\ndef test_it(gpudet): return helper.{function}(gpudet.rng)")
     result, lines = project.run("--gpudet-repeat=30", "--gpudet-diagnose"), marked_lines(project)
     if function == "histogram":

@@ -78,11 +78,12 @@ FAULTS = {  # the cause, what the advice must name, and the test's body
         "race",
         "",
         """
-    x = torch.zeros(1000, device="cuda")
+    x, y = torch.zeros(1000, device="cuda"), torch.zeros(1000, device="cuda")
+    side = torch.cuda.Stream()
     torch.cuda.synchronize()
     x += 1
-    with torch.cuda.stream(torch.cuda.Stream()):
-        y = x * 2  # culprit
+    with torch.cuda.stream(side):
+        torch.mul(x, 2, out=y)  # culprit
     torch.cuda.synchronize()
     return y""",
     ),
