@@ -219,6 +219,16 @@ def test_an_index_that_an_experiment_gives_is_first_tried_on_the_host(index, mon
     assert [type(each) for each in errors] == [IndexError if index == 99 else type(None)]
 
 
+def test_a_default_device_adds_no_line_to_a_place():
+    def run(eps):
+        with torch.device("cpu"):
+            return torch.nn.LayerNorm(8, eps)(randn(4, 8).float())
+
+    stack = parting(lambda: run(1e-5), lambda: run(1e-2)).place.stack
+    assert not [each for each in stack if "_device.py" in each]
+    assert "functional.py" in stack[-1]
+
+
 SHORT_OF_MEMORY = """
     import resource, torch
     from pytest_gpudet._assertions.equivalence import compared

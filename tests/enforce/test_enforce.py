@@ -137,6 +137,14 @@ def test_it_holds_however_the_op_is_reached(replaced, way):
     assert names == {"upsample_bicubic2d_backward", "_adaptive_avg_pool2d_backward"}
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "trilinear"])
+def test_off_the_cpu_interpolate_keeps_the_op_that_has_a_replacement(mode):
+    x = torch.empty([4] * (4 if mode == "bilinear" else 5), device="meta", requires_grad=True)
+    with enforce():
+        y = torch.nn.functional.interpolate(x, scale_factor=2, mode=mode)
+    assert y.grad_fn.name().startswith(f"Upsample{mode.title()}")
+
+
 def test_dynamo_traces_no_replacement():
     from torch._dynamo.utils import counters
 

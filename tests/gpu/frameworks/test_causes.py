@@ -115,6 +115,17 @@ def test_an_audit_passes_under_enforce(torch_project):
     torch_project.run("--gpudet-audit", "--gpudet-enforce").expect(0, "5 passed")
 
 
+def test_compiled_interpolation_repeats_under_enforce(torch_project):
+    torch_project.write("""
+        import torch, torch.nn.functional as F
+        resize = torch.compile(lambda x: F.interpolate(x, scale_factor=4, mode="bilinear").sin())
+        def test_it():
+            x = torch.randn(8, 16, 32, 32, device="cuda", requires_grad=True)
+            return torch.autograd.grad(resize(x).sum(), x)
+    """)
+    torch_project.run("--gpudet-repeat=10", "--gpudet-enforce").expect(0)
+
+
 def test_an_extracted_script_varies(torch_project):
     torch_project.write(source("index_add"))
     torch_project.run("--gpudet-audit", "--gpudet-extract=ops").expect(1, "reproduce.py")

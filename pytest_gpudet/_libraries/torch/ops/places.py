@@ -25,7 +25,14 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 # Frames that only pass a call on, and so are left out of a stack.
 _PLUMBING = tuple(
     _TORCH + name.replace("/", os.sep)
-    for name in ("nn/modules/module.py", "_ops.py", "_compile.py", "_dynamo/", "utils/_contextlib")
+    for name in (
+        "nn/modules/module.py",
+        "_ops.py",
+        "_compile.py",
+        "_dynamo/",
+        "utils/_contextlib",
+        "utils/_device.py",
+    )
 )
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _CONTEXT = torch.autograd.function.BackwardCFunction  # a custom function's `ctx`, and its node
