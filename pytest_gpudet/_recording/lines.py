@@ -74,7 +74,9 @@ class LineRecorder(ABC, Generic[T]):
                         self._end(turn, following)
                         returning = turn if turn.statement.returns else returning
                     if event == "return":
-                        self._note_return(returning or turn, argument, self._innermost())
+                        # This closure is a cycle, and must not keep the frame's variables alive.
+                        last, returning = returning or turn, None
+                        self._note_return(last, argument, self._innermost())
                     if turn := following and self._begin(frame, following, callers):
                         self._turns.append(turn)
                 except Exception as error:

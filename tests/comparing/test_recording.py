@@ -1,5 +1,7 @@
 """The quick ways to record a run must give the same graph as the general ones."""
 
+import gc
+import weakref
 from itertools import product
 
 import numpy as np
@@ -152,3 +154,20 @@ def test_a_dispatch_rule_that_is_added_while_recording_applies():
             return x.cos()
 
     assert traced(program, Plan()).result.tolist() == [1, 1, 1]
+
+
+def test_a_recorded_function_s_variables_are_freed_as_it_returns():
+    """Left to the garbage collector, a CUDA graph could be destroyed during a later capture."""
+    held = []
+
+    def program():
+        scratch = np.ones(3)
+        held.append(weakref.ref(scratch))
+        return scratch * 2
+
+    gc.disable()
+    try:
+        traced(program, Plan(is_at_hand=True))
+        assert held[0]() is None
+    finally:
+        gc.enable()

@@ -39,7 +39,7 @@ def test_pytorch_digests_wait_for_nothing_and_show_the_op(torch_project):
             return x * next(coin)  # layer
         def test_it():
             x, stream = torch.ones(3, 4, device="cuda").T, torch.cuda.current_stream()
-            torch.cuda._sleep(10**8)
+            torch.cuda._sleep(10**9)  # which outlasts the host even on a busy machine
             y = layer(x + 1)
             assert not stream.query()
             return y.sum(0)
