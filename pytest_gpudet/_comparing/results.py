@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from pytest_gpudet._libraries.nodes import UNTOUCHED, deepest_line
-from pytest_gpudet._libraries.sketches import LENGTH, element_type
+from pytest_gpudet._libraries.sketches import LENGTH, element_type, is_from_device
 from pytest_gpudet._recording.graph import NO_DIGEST, Graph, Output
 from pytest_gpudet._values.limits import CLOSE
 
@@ -75,6 +75,8 @@ def chosen(
             pairs += _gradients(here, there, step)
     if is_cut:
         remarks.append("A run ended early, so they are compared as far as both go.")
+    if any(is_from_device(x.here.digest) != is_from_device(x.there.digest) for x in pairs):
+        remarks.append("Only one run digested its parameters on a GPU, so their bits are unknown.")
     return Chosen(list(_distinct(pairs, here, there)), mismatch, remarks)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from pytest_gpudet import assert_batch_invariant, assert_same_bits
+from pytest_gpudet._recording import store
 from tests import simgpu
 from tests.gpu import kernels
 
@@ -122,3 +123,15 @@ def test_batch_invariance():
     assert_batch_invariant(lambda x: x * 2, x, axis=1)
     with pytest.raises(AssertionError, match="depends on the other rows"):
         assert_batch_invariant(lambda x: x - x[:1], x)
+
+
+def test_a_trace_is_digested_on_the_host_if_it_may_meet_one_that_was(project):
+    def on_host(folder, *flags):
+        project.run(f"--gpudet-trace={folder}", *flags).expect(0)
+        [file] = (project.path / folder).glob("*.trace")
+        return store.read_header(file).on_host
+
+    project.write("def test_it(): return 1.5")
+    assert on_host("cpu", "--gpudet-devices=cpu")
+    assert on_host("against", "--gpudet-against=cpu")
+    assert not on_host("gpu")

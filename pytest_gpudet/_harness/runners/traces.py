@@ -98,7 +98,8 @@ class _Traces:
             {key: value for key, value in machine.items() if os.sep not in value},
             0 if session.options.exact else STORED_ROWS,
             1 if self._rank is None else ranks.count,
-            on_host=bool(self.stored and self.stored.on_host),
+            # So that a GPU's run can be compared bit for bit with one from a machine that has none.
+            on_host=bool(self.stored and self.stored.on_host) or not session.devices.discovery.gpus,
         )
         folder = session.traces.to_write or Folder(scratch, 0)
         path = file_of_rank(folder.file_for(name), self._rank or 0)
