@@ -12,8 +12,8 @@ TESTS = Path(__file__).parents[2]
 def checkout(project):
     """Our test tooling in a project of its own, on a machine without a GPU."""
     shutil.copytree(TESTS / "simgpu", project.path / "tests/simgpu")
-    for file in ("__init__.py", "forks.py", "project.py", "gpu/__init__.py", "gpu/conftest.py"):
-        project.write((TESTS / file).read_text(), f"tests/{file}")
+    for name in "__init__", "forks", "hardware", "project", "gpu/__init__", "gpu/conftest":
+        project.write((TESTS / f"{name}.py").read_text(), f"tests/{name}.py")
     project.write("[pytest]\npythonpath = .", "pytest.ini")
     for name in ("SIMGPU_GPUS", "PYTHONPATH"):
         del project.env[name]
