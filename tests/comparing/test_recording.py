@@ -73,7 +73,7 @@ def test_the_shortcut_gives_the_graph_of_the_general_way(dtype, is_exact, monkey
     program, add, taken, graphs = _program(torch, getattr(torch, dtype)), Shortcut.add, [], []
     # From Python 3.12 a function of this file would get nodes too, so its graph is not compared.
     counted = "add", lambda *args: taken.append(add(*args)) or taken[-1]
-    for name, way in counted, ("add", add), ("suits", callable):  # which says no to any call
+    for name, way in counted, ("add", add), ("suits", callable):  # no `Call` is callable
         monkeypatch.setattr(Shortcut, name, way)
         graphs.append(traced(program, Plan(is_exact, is_at_hand=True)).graph)
     assert taken.count(True) > 20

@@ -227,6 +227,11 @@ def module_of(frame: FrameType) -> Any:
     return first if isinstance(first, torch.nn.Module) else None
 
 
+def outermost_forward(frame: FrameType | None) -> FrameType | None:
+    calls = (each for each, _ in walk_stack(frame) if each.f_code.co_name == "forward")
+    return [None, *(each for each in calls if module_of(each) is not None)][-1]
+
+
 def _place(own: list[str], below: list[str]) -> Place:
     """Make a place of the user's lines and the library's below them, each innermost first."""
     return Place(own[0] if own else None, (*reversed(dict.fromkeys(own)), *reversed(below)))

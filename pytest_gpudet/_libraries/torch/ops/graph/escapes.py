@@ -16,7 +16,7 @@ from pytest_gpudet._libraries.ops import UNFOLLOWED
 from pytest_gpudet._libraries.torch import values
 from pytest_gpudet._libraries.torch.layouts import dtype_name, plain, raw_of
 from pytest_gpudet._libraries.torch.ops.calls import Call, Finish
-from pytest_gpudet._libraries.torch.ops.graph.memories import Memories, outermost_forward
+from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
 from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, widened
 from pytest_gpudet._libraries.torch.ops.graph.shards import Placement, placement_of
 from pytest_gpudet._libraries.torch.ops.graph.summaries import (
@@ -25,7 +25,7 @@ from pytest_gpudet._libraries.torch.ops.graph.summaries import (
     summary_of,
     to_numpy,
 )
-from pytest_gpudet._libraries.torch.ops.places import module_of
+from pytest_gpudet._libraries.torch.ops.places import module_of, outermost_forward
 from pytest_gpudet._patching.attributes import Undo, replace, together
 from pytest_gpudet._patching.callers import Place, call_for_user, frame_owner, own_stack
 from pytest_gpudet._patching.functions import patch

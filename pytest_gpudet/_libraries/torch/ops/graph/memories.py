@@ -37,8 +37,8 @@ from pytest_gpudet._libraries.torch.ops.graph.shadows import (
     whole_storage,
     widened,
 )
-from pytest_gpudet._libraries.torch.ops.places import module_of
-from pytest_gpudet._patching.callers import Place, walk_stack
+from pytest_gpudet._libraries.torch.ops.places import module_of, outermost_forward
+from pytest_gpudet._patching.callers import Place
 
 _UNWRITTEN, _UNREAD = -1, -2  # in place of a node
 # A whole storage is hashed only if it is small, or if an op uses at least this share of it.
@@ -374,11 +374,6 @@ class Memories:
             self._named.add(root)
             for path, tensor in (*root.named_parameters(), *root.named_buffers()):
                 self.name(tensor, path.rpartition(".")[2], path, is_weight=True)
-
-
-def outermost_forward(frame: FrameType | None) -> FrameType | None:
-    calls = (each for each, _ in walk_stack(frame) if each.f_code.co_name == "forward")
-    return [None, *(each for each in calls if module_of(each) is not None)][-1]
 
 
 def _fits(layout: Layout, tensor: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -89,10 +90,10 @@ def _flat(tensor: Any) -> Any:
 def _fetched(groups: list[list[Any]]) -> list[list[Any]]:
     """Copy some groups of float64 vectors to the host."""
     vectors = [each for group in groups for each in group]
-    data, start, found = torch._C.TensorBase.numpy(torch.cat(vectors).cpu()), 0, []
-    for group in groups:
-        found.append([data[start : (start := start + each.numel())] for each in group])
-    return found
+    data = to_numpy(torch.cat(vectors).cpu())
+    ends = accumulate((each.numel() for each in vectors), initial=0)
+    parts = (data[start:end] for start, end in pairwise(ends))
+    return [list(islice(parts, len(group))) for group in groups]
 
 
 def _blocks(elements: Any) -> Iterator[tuple[Any, Any]]:
@@ -136,9 +137,10 @@ def _without_odd(elements: Any, largest: float) -> tuple[float, list[Any]]:
     for numbers, weights in _blocks(elements):
         is_usual = numbers.abs() < largest
         kinds = numbers.sign().add_(2).masked_fill_(numbers.isnan(), 5).masked_fill_(is_usual, 0)
-        places = torch.arange(start, start := start + numbers.numel(), device=numbers.device)
+        places = torch.arange(start, start + numbers.numel(), device=numbers.device)
         checksums.append(kinds.mul_(places.remainder_(ODD_PERIOD).add_(1)).sum(0, keepdim=True))
         work += _block_sums(numbers.where(is_usual, 0), weights)
+        start += numbers.numel()
     checksums, fetched = _fetched([checksums, work])
     return float(np.sum(checksums)), fetched
 
