@@ -33,10 +33,16 @@ _MOST_OPERANDS = 24
 class Sides:
     """Records one call of a test. The operands are read from the frames of its failure."""
 
-    def __init__(self, swallowed: Callable[[], BaseException | None] = lambda: None) -> None:
-        """`swallowed` returns a failure that the call has caught to report later, if it has."""
+    def __init__(
+        self, swallowed: Callable[[], BaseException | None] = lambda: None, *, opens: bool
+    ) -> None:
+        """`swallowed` returns a failure that the call has caught to report later, if it has.
+
+        With `opens`, the values within fused ops are recorded too.
+        """
         self._swallowed = swallowed
-        self._recording = Recording(Plan(is_at_hand=True, opens=lambda x: x.phase == "forward"))
+        plan = Plan(is_at_hand=True, opens=(lambda x: x.phase == "forward") if opens else None)
+        self._recording = Recording(plan)
         self._operands: list[_Side] = []
         self._is_bare = False  # it is an `assert`, whose sides are among all that it evaluated
         self._compiled: list[_Side] = []  # the operands, if they differ only when compiled

@@ -234,11 +234,11 @@ class _Memo(dict[object, Any]):
 
 
 @contextmanager
-def comparing_sides(run: Run) -> Iterator[None]:
+def comparing_sides(run: Run, *, opens: bool) -> Iterator[None]:
     """Record a run that fails a check, and give its trial the place where the two sides diverge."""
     from pytest_gpudet._comparing.sides import Sides
 
-    sides = Sides()
+    sides = Sides(opens=opens)
     try:
         with sides.recording(run):
             yield

@@ -3,7 +3,7 @@
 from itertools import chain
 from typing import Literal, NamedTuple
 
-from pytest_gpudet._libraries.nodes import OWN_GENERATOR
+from pytest_gpudet._libraries.nodes import GENERATOR, OWN_GENERATOR
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._recording.digests import Trace
 from pytest_gpudet._tracing.idle_draws import idle_draws
@@ -43,6 +43,15 @@ class Divergence(Pairing):
         found = found or self._at(flow, origin, library)
         draws = (x for x in differing if x > origin and self.site(x).generator == OWN_GENERATOR)
         return found + [Suspect(self.site(x).place, kind="op") for x in draws if self.is_source(x)]
+
+    def begins_at_draw(self) -> bool:
+        """Tell whether the first op to differ drew from a generator that was in another state."""
+        node = next(filter(self.is_array, self.differing), None)
+        if node is None or not self.site(node).generator or self.unequal_inputs(node):
+            return False
+        twins = (self.a.graph, node), (self.b.graph, self.in_b[node])
+        mine, theirs = (dict(graph.detail_of(x).arguments).get(GENERATOR) for graph, x in twins)
+        return mine != theirs
 
     def _at(self, flow: Flow, node: int, library: str) -> list[Suspect]:
         place, role = self.site(node)[:2]

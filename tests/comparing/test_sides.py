@@ -23,7 +23,7 @@ def new(x):
 
 
 def sides(check):
-    found, run = Sides(), Run(0)
+    found, run = Sides(opens=True), Run(0)
     with active.As(run), pytest.raises(AssertionError), found.recording(run):
         check()
     return found.parting()

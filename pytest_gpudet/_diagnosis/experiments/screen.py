@@ -8,6 +8,7 @@ from pytest_gpudet._conditions.memory import NO_SMALL_BLOCK_CACHE
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import from_runs
 from pytest_gpudet._diagnosis.experiments.fresh_process import BLOCKING, WORKSPACE, ReadOnce
+from pytest_gpudet._diagnosis.experiments.state import first_run_draws_more
 from pytest_gpudet._diagnosis.lab import Conclusion, Experiment, Lab, once, results, varies
 from pytest_gpudet._runs.schedule import FILLS
 from pytest_gpudet._runs.trials import Process, Trial
@@ -24,7 +25,7 @@ def begin_imports(lab: Lab) -> None:
     """
     if lab.control().is_by_chance:
         return
-    will_screen = lab.so_far(Lab.first_run_is_odd)
+    will_screen = lab.so_far(Lab.first_run_is_odd) and not first_run_draws_more(lab)
     lab.expect([lab.process(), lab.process(env=_ENV)] if will_screen else [lab.process()])
 
 
@@ -38,7 +39,8 @@ class Screened:
     def __call__(self, lab: Lab) -> Conclusion | None:
         if not (lab.varies or passing_elsewhere(lab)):
             return None
-        if lab.varies and not (lab.findings.last.process or lab.so_far(Lab.fresh_controls)):
+        is_settled = lab.findings.last.process or lab.so_far(Lab.fresh_controls)
+        if lab.varies and not (is_settled or first_run_draws_more(lab)):
             lab.expect([lab.process(), lab.process(env=_ENV)])
         if lab.forks and not _shows_in_forks(lab):
             lab.stop_forking()
@@ -51,7 +53,7 @@ class Screened:
         a, b = map(results, lab.fresh_controls())
         if is_steady or a != b:
             yield from (row for row in self._rows if isinstance(row, ReadOnce))
-        if is_steady or self._is_cured(lab):
+        if is_steady or (not first_run_draws_more(lab) and self._is_cured(lab)):
             yield from (row for row in self._rows if not isinstance(row, ReadOnce))
 
     def _is_cured(self, lab: Lab) -> bool:
@@ -84,9 +86,12 @@ def passing_elsewhere(lab: Lab) -> Trial | None:
     is_explained = lab.subject.is_rounding or from_runs(findings).cause == Cause.SEED_DEPENDENT
     if is_explained and lab.alone()[-1].result == here.result:
         return None
+    # This comes before the others' imports, beside which a run with OpenMP threads would crawl.
+    if found := passing(lab.alone()):
+        return found
     lab.expect(processes := [changed(n + 1) for n in range(_PROCESSES)])
     runs = [lab.base()._replace(host_fill=byte) for byte in FILLS[:3]]
     elsewhere = (passing(lab.fresh(each, runs)) for each in processes)
-    found = passing(lab.alone()) or next(filter(None, elsewhere), None)
+    found = next(filter(None, elsewhere), None)
     lab.expect([])
     return found

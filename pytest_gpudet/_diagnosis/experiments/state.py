@@ -4,8 +4,9 @@ from pytest_gpudet._diagnosis import locate, probes
 from pytest_gpudet._diagnosis.causes import Cause
 from pytest_gpudet._diagnosis.diagnosis import Recipe, Source
 from pytest_gpudet._diagnosis.evidence import Fact
-from pytest_gpudet._diagnosis.lab import Conclusion, Lab, results, varies
+from pytest_gpudet._diagnosis.lab import Conclusion, Lab, once, results, varies
 from pytest_gpudet._runs.trials import Trial
+from pytest_gpudet._tracing.divergence import Divergence
 from pytest_gpudet._tracing.state import state_of
 
 _TELLING = 4  # distinct results, enough to rule out a match by chance
@@ -67,8 +68,27 @@ def changed_fixtures(lab: Lab) -> list[str]:
 
 def _in_fresh_process(lab: Lab, sequence: list[Trial]) -> list[Source]:
     length = next(n for n, trial in enumerate(sequence) if trial.result != sequence[0].result) + 1
+    return locate.sources(lab, _first_and_second(lab) if length == 2 else _traced(lab, length))
+
+
+def first_run_draws_more(lab: Lab) -> bool:
+    """Return True if a trace shows that an odd first run only finds a generator in another state.
+
+    No op then gives two results for one input, as it would from unwritten memory or a race.
+    """
+    divergence = _first_and_second(lab) if lab.so_far(Lab.first_run_is_odd) else None
+    return divergence is not None and divergence.begins_at_draw()
+
+
+@once
+def _first_and_second(lab: Lab) -> Divergence | None:
+    return _traced(lab, 2)
+
+
+def _traced(lab: Lab, length: int) -> Divergence | None:
+    """Compare the first and the last of so many traced runs in one fresh process."""
     trials = lab.fresh(lab.process(), [locate.traced(lab.base(), lab.now)] * length)
-    return locate.sources(lab, locate.compared(trials[0], trials[-1]))
+    return locate.compared(trials[0], trials[-1])
 
 
 def _recipe(sequence: list[Trial]) -> Recipe:

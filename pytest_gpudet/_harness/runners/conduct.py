@@ -153,16 +153,25 @@ def _expected(case: Case, findings: Findings) -> bool:
 
 def _compare_sides(case: Case, run: Runner, failure: Trial) -> "Parting | None":
     """Trace a failing run, and find where the two sides of its check diverge."""
-    from pytest_gpudet._comparing.sides import Sides
-
     if failure.parting is not None or failure.error != "AssertionError" or failure.process:
         return failure.parting if failure.parting and failure.parting.was_raised else None
+    found = _trace_sides(case, run, failure, opens=False)
+    if found is not None and found.verdict == "differs" and not found.is_confirmed:
+        # The values within fused ops may narrow the place, but they are slow to record.
+        with suppress(Halt):
+            return _trace_sides(case, run, failure, opens=True) or found
+    return found
+
+
+def _trace_sides(case: Case, run: Runner, failure: Trial, *, opens: bool) -> "Parting | None":
+    from pytest_gpudet._comparing.sides import Sides
+
     if case.is_program:
         from pytest_gpudet._program.run import comparing_sides
 
-        case.around_call = comparing_sides
+        case.around_call = partial(comparing_sides, opens=opens)
         return run(failure.conditions, failure).parting
-    sides = Sides(partial(compat.unittest_failure, case.item))
+    sides = Sides(partial(compat.unittest_failure, case.item), opens=opens)
     case.around_setup, case.around_call = sides.watching, sides.recording
     try:
         run(failure.conditions, failure)

@@ -25,7 +25,7 @@ from pytest_gpudet._runs.trials import Halt, Process, Trial
 
 LEAST_PATIENCE = 60.0  # seconds for a planned run, however small the budget for reruns
 _TRIES = 3  # of a command, since its failure may come by chance
-MOST_AHEAD = 3  # parents that import at once
+MOST_AHEAD = 4  # parents that import at once
 _KILLED = -9
 _SHORTAGE = (
     "A fresh process ran out of memory or could not get the device, beside this one. That says "
