@@ -246,6 +246,9 @@ class Library:
     def fill_host_memory(self, byte: Byte) -> Undo | None:
         """Fill the new allocations that do not come straight from malloc."""
 
+    def pause_host_fill(self) -> Undo | None:
+        """Stop that in this thread, for code that is known to read no uninitialized memory."""
+
     # Threads and workers
 
     def thread_count(self) -> int | None:

@@ -85,10 +85,14 @@ def _assertion(frame: FrameType) -> Iterator[None]:
         yield
         return
     run.asserting = True
+    # An assertion writes each of its many temporary arrays before it reads them.
+    undos = [library.pause_host_fill() for library in registry.loaded()]
     try:
         yield
     finally:
         run.asserting = False
+        for undo in filter(None, undos):
+            undo()
 
 
 def _function(frame: FrameType) -> None:

@@ -11,6 +11,7 @@ from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._values import active, channel, secrets
 from pytest_gpudet._values.recorder import Origin, Recorder, Values
 from pytest_gpudet._values.training import loaders, steps
+from pytest_gpudet._values.unasked.search import Search, may_hold_results
 
 
 class Stray(NamedTuple):
@@ -87,8 +88,6 @@ class Run:
 
     def take(self, name: str, value: object, where: str, origin: Origin, code: str) -> None:
         """Add the numerical results in something that the test checks or holds."""
-        from pytest_gpudet._values.unasked.search import Search, may_hold_results
-
         if self.implicit is None or not may_hold_results(value, code) or os.getpid() != self._pid:
             return
         try:

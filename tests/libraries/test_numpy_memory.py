@@ -2,6 +2,15 @@
 
 import subprocess
 import sys
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from pytest_gpudet._conditions.conditions import UNFILLED, Conditions
+from pytest_gpudet._runs.scope import trial_scope
+from pytest_gpudet._values import checks
+from pytest_gpudet._values.unasked import assertions
 
 START = """
 import signal, numpy as np
@@ -39,3 +48,15 @@ except (RecursionError, MemoryError):
     print("raised")
 """
     assert output_of(program) == (0, "", "raised")
+
+
+def test_arrays_are_filled_again_after_an_assertion_has_passed_or_failed():
+    with ExitStack() as stack:
+        checks.watch(stack, assertions.take_operands, everything=False)
+        stack.enter_context(trial_scope(Conditions(0, host_fill=9, malloc_fill=UNFILLED)))
+        np.testing.assert_allclose([1.0], [1.0])
+        after_pass = np.empty(3, "uint8")
+        with pytest.raises(AssertionError):
+            np.testing.assert_allclose([1.0], [2.0])
+        after_failure = np.empty(3, "uint8")
+    assert [*after_pass, *after_failure] == [9] * 6

@@ -316,3 +316,17 @@ def test_a_custom_backward_gets_the_line_that_applied_it():
         "backward = staticmethod(lambda context, gradient: wobble(gradient))",
     ]
     assert "__init__" not in vars(torch.autograd.function.BackwardCFunction)
+
+
+@pytest.mark.parametrize(("first_op", "is_draw"), [(torch.clone, True), (wobble, False)])
+def test_a_moved_generator_is_told_from_an_op_that_varies(first_op, is_draw):
+    calls = itertools.count()
+
+    def step():
+        x = first_op(torch.ones(8))
+        if not next(calls):
+            torch.rand(1)
+        return x + torch.rand(8)
+
+    a, b = (observe(step, traced(Conditions(0))).trace for _ in range(2))
+    assert Divergence(a, b).begins_at_draw() == is_draw

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_gpudet._libraries.adapter import Byte, Library, Parts, Raw, Unreadable
 from pytest_gpudet._libraries.training import Saver
-from pytest_gpudet._patching.attributes import Undo
+from pytest_gpudet._patching.attributes import Undo, replace, together
 
 _WARN_ON_WRITE = 1 << 31  # the flag of what `broadcast_arrays` gives, which warns if it is written
 _X87_BITS, _X87_BYTES = 63, 10  # an x87 long double is stored with padding after it
@@ -66,6 +66,7 @@ def _has_memory(array: Any) -> bool:
 
 class NumPy(Library):
     needs = ("ndarray", "ufunc")
+    _pause: Callable[[], Undo | None] | None = None  # while new arrays are filled
 
     def unpack(self, value: Any) -> Raw | Parts | None:
         np = self.module
@@ -108,9 +109,12 @@ class NumPy(Library):
         return Saver(np.save, "file", ("arr",)), Saver(np.savetxt, "fname", ("X",)), *archives
 
     def fill_host_memory(self, byte: Byte) -> Undo:
-        from pytest_gpudet._libraries.numpy.memory import fill_new_arrays
+        from pytest_gpudet._libraries.numpy import memory
 
-        return fill_new_arrays(byte)
+        return together(memory.fill_new_arrays(byte), replace(self, "_pause", memory.pause))
+
+    def pause_host_fill(self) -> Undo | None:
+        return self._pause() if self._pause else None
 
     def settings(self) -> dict[str, str]:
         return {f"numpy.seterr({kind})": action for kind, action in self.module.geterr().items()}

@@ -47,6 +47,7 @@ _raise_in_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_obj
 )
 
 _bytes: list[Byte] = []  # the last is in force
+_unfilled: dict[object, object] = {}  # for each of our allocators, the one that it was made from
 
 
 def fill_new_arrays(byte: Byte) -> Undo:
@@ -55,6 +56,15 @@ def fill_new_arrays(byte: Byte) -> Undo:
     set_handler(_filling(previous))
     _bytes.append(byte)
     return together(lambda: set_handler(previous), _bytes.pop)
+
+
+def pause() -> Undo | None:
+    """Stop filling this thread's arrays until undone, since that takes longer than a small op."""
+    get_handler, set_handler = _api()
+    if (previous := _unfilled.get(ours := get_handler())) is None:
+        return None
+    set_handler(previous)
+    return functools.partial(set_handler, ours)
 
 
 @functools.cache
@@ -101,7 +111,9 @@ def _filling(previous: object) -> object:
     handler.malloc = ctypes.cast(callback, ctypes.c_void_p)
     # Arrays point to their handler, and some are freed only as the interpreter exits.
     _keep_forever((handler, callback, previous, _CAPSULE_NAME))
-    return _new_capsule(ctypes.addressof(handler), _CAPSULE_NAME, None)
+    ours = _new_capsule(ctypes.addressof(handler), _CAPSULE_NAME, None)
+    _unfilled[ours] = previous
+    return ours
 
 
 def _fill(address: int, size: int) -> None:

@@ -13,6 +13,7 @@ from pytest_gpudet._patching.callers import find_caller, site_of
 from pytest_gpudet._values import active
 from pytest_gpudet._values.checks import Check
 from pytest_gpudet._values.recorder import Origin
+from pytest_gpudet._values.unasked.operands import named_sides
 
 _CONSTANTS = (int, bool, str, bytes, type(None))
 
@@ -98,7 +99,5 @@ def take_operands(check: Check) -> None:
         caller = find_caller(check.caller)
         offer(name, sides, caller.site if caller else "")
     elif check.kind != "comparison" and run and run.implicit and not run.is_paused():
-        from pytest_gpudet._values.unasked.operands import named_sides
-
         for text, value in named_sides(check, name, sides):
             run.take(text, value, site_of(check.caller), Origin.CHECKED, text)
