@@ -24,7 +24,7 @@ WIDTH = 1021  # a prime, so that an array's rows never line up with the rows of 
 _ROWS = 129  # just over 2**17 elements, so that a power of two leaves no small block at its end
 _PERIOD = 1024  # blocks, after which the weights of the rows repeat
 _LARGEST_COPY = 2**13  # elements. An array up to this size is copied, and sketched in a batch
-_MOST_KNOWN, _MOST_KNOWN_ROWS = 2**10, 2**13  # these bound `_known` at about 32 MB
+_MOST_KNOWN, _MOST_KNOWN_ROWS = 2**10, 2**23  # in all of `_known`, which so takes about 32 MB
 _BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _BITS |= {"complex32": 11, "complex64": 24, "complex128": 53}
 _LARGEST = {"float16": 65000.0, "float64": 1e150, "complex128": 1e150}  # see `largest`
@@ -89,7 +89,8 @@ def summarize_bytes(
     [real], [wide], [error], [rows] = _measure(dtype, shape, 1, data, exact, is_wide)
     found = Summary(dtype, shape, digest, real, wide, error, rows)
     if is_input and len(found.rows) <= _MOST_KNOWN_ROWS:
-        if len(_known) >= _MOST_KNOWN:
+        held = sum(len(each.rows) for each in (found, *_known.values()))
+        if len(_known) >= _MOST_KNOWN or held > _MOST_KNOWN_ROWS:
             _known.clear()
         _known[dtype, shape, digest] = found
     return found
@@ -142,14 +143,23 @@ def _measure(
         if exact is not None:
             exact, step = np.frombuffer(exact, np.float64).reshape(count, -1), size // SAMPLES | 1
             errors = mean_error(floats(elements[:, ::step], kind), exact[:, ::step])
+            kind = ""
         elif is_wide:
-            exact = floats(elements, kind).astype(np.float64, copy=False)
-        if exact is not None and exact is not elements:
-            wide = _sketches(exact, "", limit)
+            exact = elements
+        if exact is not None and (exact is not elements or exact.dtype != np.float64):
+            wide = _sketches(exact, kind, limit, is_wide=True)
         if exact is not None and size and shape and significand_bits(dtype):
-            sums = exact.reshape(-1, 1, shape[-1]) @ row_weights(shape[-1])
-            rows = row_keys(sums.reshape(count, -1))
+            rows = row_keys(_row_sums(exact.reshape(-1, shape[-1]), kind).reshape(count, -1))
     return Measures(real, wide, errors, rows)
+
+
+def _row_sums(rows: Any, dtype: str) -> Any:
+    """Return the weighted sums in float64, to which only a block is copied at a time."""
+    weights, step = row_weights(rows.shape[1]), max(_ROWS * WIDTH // rows.shape[1], 1)
+    if rows.dtype == np.float64:
+        return rows[:, None] @ weights
+    blocks = (floats(rows[start : start + step], dtype) for start in range(0, len(rows), step))
+    return np.concatenate([each.astype(np.float64)[:, None] @ weights for each in blocks])
 
 
 def mean_error(real: Any, exact: Any) -> Any:
@@ -280,10 +290,10 @@ def sketch(raw: Raw) -> Any:
         return _sketches(elements[None], element_type(raw.dtype), largest(raw.dtype))[0]
 
 
-def _sketches(arrays: Any, dtype: str, largest: float) -> Any:
-    """Return a sketch for each row of a matrix."""
+def _sketches(arrays: Any, dtype: str, largest: float, *, is_wide: bool = False) -> Any:
+    """Return a sketch for each row of a matrix. With `is_wide`, all sums are taken in float64."""
     if arrays.shape[1] > WIDTH:
-        return _sketch_long(arrays, dtype, largest)
+        return _sketch_long(arrays, dtype, largest, is_wide)
     numbers = floats(arrays, dtype).astype(np.float64, copy=False)
     squares = _dot_itself(numbers)
     found = (_for_short()[:, : arrays.shape[1]] @ numbers[:, :, None])[:, :, 0]
@@ -301,16 +311,17 @@ def floats(elements: Any, dtype: str) -> Any:
     return elements.astype(np.float32 if dtype == "float16" else np.float64)
 
 
-def _sketch_long(arrays: Any, dtype: str, largest: float) -> Any:
+def _sketch_long(arrays: Any, dtype: str, largest: float, is_wide: bool = False) -> Any:
     """Sketch each row of a matrix, a block of its elements at a time."""
     sums, block = np.zeros((len(arrays), FIRST_SUM + WIDTH)), _ROWS * WIDTH
     for start in range(0, arrays.shape[1], block):
         numbers = floats(arrays[:, start : start + block], dtype)
+        numbers = numbers.astype(np.float64, copy=False) if is_wide else numbers
         squares = _squares(numbers)
         unusual = [n for n, x in enumerate(squares.tolist()) if not 1e-30 < x < largest * largest]
         if unusual and numbers[unusual].any():  # float32 fails on these
             if len(arrays) > 1:
-                return np.vstack([_sketch_long(each[None], dtype, largest) for each in arrays])
+                return np.vstack([_sketch_long(x[None], dtype, largest, is_wide) for x in arrays])
             numbers = numbers.astype(np.float64)
             sums[0, ODD] += _remove_odd(numbers[0], start, largest)
             squares = _squares(numbers)

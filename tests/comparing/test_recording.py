@@ -171,3 +171,37 @@ def test_a_recorded_function_s_variables_are_freed_as_it_returns():
         assert held[0]() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64"])
+def test_a_product_with_a_large_weight_has_its_exact_value(dtype):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    shapes = (3, 600), (600, 600), (600,), (3, 1)
+    given = [torch.randn(each).to(getattr(torch, dtype)) for each in shapes]
+
+    def products(x, weight, bias, column):
+        # The first call that reads a weight is recorded in the general way, and later ones are not.
+        return [
+            x @ weight,
+            torch.nn.functional.linear(x, weight, bias),
+            torch.addmm(column, x, weight, beta=0.5, alpha=3),
+            x @ (weight * 3),
+            weight @ weight,
+        ]
+
+    found = traced(lambda: products(*given), Plan(is_at_hand=True)).graph.outputs
+    wide = [x.to(torch.promote_types(x.dtype, torch.float64)) for x in given]
+    for output, expected in zip(found, products(*wide), strict=True):
+        numbers = expected.numpy().view(np.float64).ravel()
+        np.testing.assert_allclose(output.exact.view(np.float64), numbers, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("odd", [1.0, np.inf])
+def test_a_large_input_is_measured_as_its_copy_in_float64_is(odd):
+    array = np.random.default_rng(0).normal(size=(700, 500)).astype(np.float32)
+    array[400, 3] = odd
+    raw = Raw("float32", array.shape, array.tobytes())
+    alone, with_copy = sketches.summarize(raw), sketches.summarize(raw, array.astype(np.float64))
+    np.testing.assert_array_equal(alone.exact, with_copy.exact)
+    np.testing.assert_array_equal(alone.rows, with_copy.rows)

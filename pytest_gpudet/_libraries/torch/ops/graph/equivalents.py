@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pytest_gpudet._libraries.torch.ops.calls import tensors
+from pytest_gpudet._libraries.torch.ops.calls import Call, tensors
+from pytest_gpudet._libraries.torch.ops.graph.shadows import rounds
 
 FLOAT32_ARGUMENTS = frozenset({"state_steps", "grad_scale", "found_inf", "inv_scale", "lr"})
 """The fused optimizers' kernels read these as float32, whatever the dtype of the parameters."""
+_TILE = 2**18  # elements of a matrix, which stay in the processor's cache once they are widened
 
 
 class Real(NamedTuple):
@@ -177,6 +179,27 @@ def signed_alike(name: str, exact: Any, real: Any) -> Any:
         count = exact[1].shape[-1]
         exact[2][..., :count, :] *= signs[..., :count].mH
     return exact
+
+
+def large_factor(call: Call) -> Any:
+    """Returns a product's second matrix, if that is better left to `product_in_tiles` to widen."""
+    if call.kind.name not in ("aten.mm", "aten.addmm") or call.kind.writes:
+        return None
+    right = call.args[-1]
+    is_large = isinstance(right, torch.Tensor) and right.numel() > _TILE
+    return right if is_large and right.is_cpu and rounds(right.dtype) else None
+
+
+def product_in_tiles(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Widens a few columns at a time. A whole copy of a weight takes longer than its product."""
+    *added, left, right = args
+    if not rounds(right.dtype):  # it is an exact value already
+        return function(*args, **kwargs)
+    dtype, shape = torch.promote_types(right.dtype, torch.float64), (len(left), right.shape[1])
+    left, columns = left.to(dtype), max(_TILE // len(right), len(left), 1)
+    addends = (each.to(dtype).expand(shape).split(columns, 1) for each in added)
+    tiles = zip(*addends, right.split(columns, 1), strict=True)
+    return torch.cat([function(*rest, left, x.to(dtype), **kwargs) for *rest, x in tiles], 1)
 
 
 _VECTORS = {"aten._linalg_svd": 0, "aten._linalg_eigh": 1, "aten.linalg_eig": 1}

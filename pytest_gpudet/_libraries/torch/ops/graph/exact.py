@@ -154,7 +154,7 @@ class Exact:
             return _LOST  # a workspace of the real forward op, which is too small for float64
         if (key := (kind.name, *(x.dtype for x in call.tensors))) not in self._lack_float64:
             try:
-                wide = self._widened(call, named, ran)
+                wide = self._in_float64(call, named, ran)
                 result = wide.run()
                 if kind.scratch:
                     self._keep_scratch(call, ran.result, result)
@@ -179,13 +179,21 @@ class Exact:
         if not self._memories.is_exact or not call.kind.is_aten or call.written() or ran.has_drawn:
             return []
         try:
-            found = list(parts_of(self._widened(call, call.named_arguments(), ran)))
+            found = list(parts_of(self._widened(call, call.named_arguments(), ran, {})))
             return found if len(found) > 1 else []
         except Exception:  # they would only have sharpened the place
             return []
 
-    def _widened(self, call: Call, named: dict[str, Any], ran: Ran) -> Call:
-        views: dict[int, Any] = {}
+    def _in_float64(self, call: Call, named: dict[str, Any], ran: Ran) -> Call:
+        large = equivalents.large_factor(call)
+        if large is None or self._memories.shadow_of(large) is not None:
+            return self._widened(call, named, ran, {})
+        wide = self._widened(call, named, ran, {id(large): large})
+        wide.function = partial(equivalents.product_in_tiles, wide.function)
+        return wide
+
+    def _widened(self, call: Call, named: dict[str, Any], ran: Ran, views: dict[int, Any]) -> Call:
+        """`views` has what stands for some of the tensors, by their ids."""
         args = [self._lifted(x, name, views) for name, x in zip(named, call.args, strict=False)]
         kwargs = {name: self._lifted(x, name, views) for name, x in call.kwargs.items()}
         if is_float(dtype := ran.outputs[0].dtype) and not any(

@@ -72,14 +72,17 @@ class Shortcut:
                 return False
         return bool(given) and given[0].dtype in _ROUNDED
 
-    def add(self, call: Call, result: Any, role: Role, bits: int) -> bool:
-        """Add a node for each output of a call that has run, or else return False."""
+    def add(self, call: Call, result: Any, role: Role, bits: int, large: Any) -> bool:
+        """Add a node for each output of a call that has run, or else return False.
+
+        `large` is the call's `large_factor`, or None.
+        """
         log, kwargs, place = self._log, call.kwargs, call.place
         outputs = result if type(result) is tuple else (result,)
         edges: list[Edge] = []
         key = [place, id(call.kind), bits, len(outputs), *kwargs]
         try:
-            args = self._read(call.args, place, edges, key)
+            args = self._read(call.args, place, edges, key, large)
             if kwargs:
                 values = self._read(kwargs.values(), place, edges, key)
                 kwargs = dict(zip(kwargs, values, strict=True))
@@ -89,7 +92,11 @@ class Shortcut:
                 if log.number_behind(number, place) is not None:
                     return False
             is_exact = self._memories.is_exact
-            exacts = self._in_float64(call, args, kwargs) if is_exact else (None,) * len(outputs)
+            exacts: tuple[Any, ...] = (None,) * len(outputs)
+            if is_exact and large is not None:
+                exacts = (equivalents.product_in_tiles(call.function, *args, **kwargs),)
+            elif is_exact:
+                exacts = self._in_float64(call, args, kwargs)
             if len(exacts) != len(outputs):
                 return False
             nodes = range(log.count, log.count + len(outputs))
@@ -105,7 +112,12 @@ class Shortcut:
         return True
 
     def _read(
-        self, values: Iterable[Any], place: Place, edges: list[Edge], key: list[Any]
+        self,
+        values: Iterable[Any],
+        place: Place,
+        edges: list[Edge],
+        key: list[Any],
+        large: Any = None,
     ) -> list[Any]:
         """Return some arguments with each tensor's exact value, and with each dtype widened.
 
@@ -123,7 +135,7 @@ class Shortcut:
                 key += Memory, memory.name, memory.owner
                 if memory.shadow is not None:
                     value = memory.shadow.in_layout(layout)
-                elif memories.is_exact:
+                elif memories.is_exact and value is not large:
                     value = (
                         value.double()
                         if memory.dtype in _ROUNDED

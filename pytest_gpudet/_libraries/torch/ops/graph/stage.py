@@ -26,6 +26,7 @@ from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, tensor
 from pytest_gpudet._libraries.torch.ops.graph import summaries
 from pytest_gpudet._libraries.torch.ops.graph.arguments import shown
 from pytest_gpudet._libraries.torch.ops.graph.collectives import Collectives
+from pytest_gpudet._libraries.torch.ops.graph.equivalents import large_factor
 from pytest_gpudet._libraries.torch.ops.graph.escapes import Escapes, Unobserved
 from pytest_gpudet._libraries.torch.ops.graph.exact import Exact, Outcome, Ran
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
@@ -230,9 +231,9 @@ class GraphRecorder(Stage):
         """A pure op leaves its inputs as they were, so they can be read after it has run."""
         self._note_model(call.place)
         role: Role = "copy" if call.kind.name in _COPIES else "op"
-        bits = _working_bits(call) if habits.is_product else 0
+        bits, large = (_working_bits(call), large_factor(call)) if habits.is_product else (0, None)
         has_drawn = state is not None and state != call.generator_state()
-        if has_drawn or not self._shortcut.add(call, result, role, bits):
+        if has_drawn or not self._shortcut.add(call, result, role, bits, large):
             with Unobserved():
                 before = self._before(call)._replace(generator_state=state)
             self._add(call, before, result)
