@@ -15,6 +15,7 @@ from pytest_gpudet._comparing.locating.findings import Finding, lines_of
 from pytest_gpudet._comparing.locating.frontier import Search
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.repairs import Repairs
+from pytest_gpudet._comparing.skipping import cured_by_skipping
 from pytest_gpudet._libraries.sketches import NO_KEY
 from pytest_gpudet._recording.graph import Graph
 
@@ -28,6 +29,15 @@ class Confirming:
     def placed(self, found: Parting, comparison: Comparison) -> Parting:
         if (search := comparison.search) is None or not comparison.findings:
             return found
+        calls, placed = self._calls, self._by_values(found, comparison, search)
+        if placed.is_confirmed or not (finding := cured_by_skipping(calls, self._again, search)):
+            return placed
+        applies_input = any(comparison.here.site_of(x).place == placed.shows for x in finding.here)
+        if applies_input and placed.place.stack and not finding.there:
+            return placed  # where a wrong mask is made says more than where it is applied
+        return replace(comparison.placed(found, finding), is_confirmed=True)
+
+    def _by_values(self, found: Parting, comparison: Comparison, search: Search) -> Parting:
         for side, node in islice(search.detaches(), _MOST_TRIED):
             if self._is_cured_without(side, node):
                 finding = Finding((node,), ())

@@ -125,6 +125,8 @@ class Plan:
     widened: Callable[[Place], bool] | None = None  # round the exact values, except at these places
     narrowed: float = 0.0  # round the exact value of each op's inputs, with this unit
     opens: Callable[[Place], bool] | None = None  # record the parts of the fused ops there too
+    skips: Mapping[Place, int] = field(default_factory=dict)
+    """Ops that give an input back as their exact value: this one, of those of the output's size."""
     attaches: str = ""  # a line at which `detach` does nothing
     wanted: Collection[int] = ()  # nodes whose exact values are put in `values`
     given: Mapping[int, Any] = field(default_factory=dict)  # exact values to put in nodes' place

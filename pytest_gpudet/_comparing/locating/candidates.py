@@ -8,6 +8,7 @@ import numpy as np
 from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.pairing import changed_arguments
 from pytest_gpudet._comparing.locating.findings import Relation, is_reordered, relation
+from pytest_gpudet._comparing.locating.rows import width
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
 from pytest_gpudet._libraries.sketches import gaps
 
@@ -41,6 +42,25 @@ def _differ(a: Suspects, b: Suspects, node: int, other: int) -> bool:
 def _is_laid_out_anew(a: Suspects, b: Suspects, node: int, other: int) -> bool:
     """Tells whether two different lines give the same elements, each in an order of its own."""
     return a.spot(node) != b.spot(other) and is_reordered(a.graph, node, b.graph, other)
+
+
+def wrong_inputs(
+    a: Suspects, b: Suspects, here: Sequence[int], there: Sequence[int]
+) -> Iterator[tuple[int, int]]:
+    """Yields the inputs of one op on one line, where none of the rows are in the other run.
+
+    The op's outputs may have no rows that could be matched, as attention's scores have none.
+    """
+    theirs = {b.spot(each): each for each in there}
+    for node in (each for each in here if a.spot(each) in theirs):
+        for x, y in zip(a.graph.inputs(node), b.graph.inputs(theirs[a.spot(node)]), strict=False):
+            is_data = not (a.side.is_constant[x] or b.side.is_constant[y])
+            is_wrong = 1 in (a.rows.lost_share(x), b.rows.lost_share(y))
+            # A cache has rows of its own too, if it joins slices of wider rows.
+            is_same_code = a.spot(x) in b.spots and b.spot(y) in a.spots
+            is_whole = width(a.graph, x) == width(b.graph, y) and not a.is_harmless[x]
+            if is_data and is_wrong and is_same_code and is_whole:
+                yield x, y
 
 
 def near(

@@ -233,12 +233,18 @@ def _extra(a: Suspects, node: int, b: Suspects, other: int) -> tuple[int, ...]:
         return ()
     node = a.source(node) if a.is_by_rows(a.source(node)) else node
     inputs = _paired_inputs(a, node, b, other) or ()
-    if any(is_same(a, each.node, b, each.other) for each in inputs):
+    is_another_call = a.spot(node) != b.spot(other) and b.spot(other) in a.spots
+    if not is_another_call and any(is_same(a, each.node, b, each.other) for each in inputs):
         return ()  # the other run has this op too, where it changes nothing
     made = a.graph.ancestors([node], a.is_matched.__getitem__)
     given = {x for each in made for x in a.graph.inputs(each) if a.is_matched[x]}
     is_from_it = any(is_same(a, each, b, other) for each in given)
-    return a.stretch(node, with_constants=False) if is_from_it else ()
+    if not is_from_it:
+        return ()
+    # The other run may compute a whole branch too, and only fail to use it.
+    stretch = a.stretch(node, with_constants=False)
+    is_unused = [b.executes(a.spot(x)) and a.spot(x) not in b.spots for x in stretch]
+    return tuple(x for x, skip in zip(stretch, is_unused, strict=True) if not skip) or stretch
 
 
 def is_same(a: Suspects, node: int, b: Suspects, other: int) -> bool:

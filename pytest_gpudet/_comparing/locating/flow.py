@@ -152,6 +152,17 @@ class Flow:
                 by_site[site].append(node)
         return dict(found)
 
+    def executes(self, spot: object) -> bool:
+        """Tells whether a run has an op at a spot, even if it throws the result away."""
+        return spot in self._executed
+
+    @cached_property
+    def _executed(self) -> set[object]:
+        nodes = dict(zip(self.graph.site, range(len(self.graph)), strict=True)).values()
+        return {
+            self.spot(x) for x in nodes if self.graph.site_of(x).role not in ("given", "weight")
+        }
+
     def in_turn(self, node: int, other: "Flow") -> int | None:
         """Returns the same execution of a node's op, if the other run executes that as often."""
         mine, theirs = (run.spots.get(self.spot(node), []) for run in (self, other))

@@ -4,6 +4,8 @@ The rows are then combined in another way: by another mask, at other positions, 
 lacks some of them. The cause is where that input was made.
 """
 
+from itertools import product
+
 from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.locating import rows
 from pytest_gpudet._comparing.locating.findings import Finding, Relation, lines_of, relation
@@ -67,6 +69,10 @@ def selector(search: Search, finding: Finding) -> tuple[int, int] | None:
     mine, theirs = constants(a, finding.here, b), constants(b, finding.there, a)
     unequal = [x for x in mine if not any(is_alike(x, y) for y in theirs)]
     others = [y for y in theirs if not any(is_alike(x, y) for x in mine)]
+    # Where sizes differ, so must the values. Where they do not, that is evidence.
+    for node, other in product(unequal, others):
+        if a.graph.size[node] == b.graph.size[other] and a.spot(node) == b.spot(other):
+            return node, other
     return (unequal[-1], others[-1] if others else NONE) if unequal else None
 
 

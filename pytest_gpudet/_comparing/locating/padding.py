@@ -27,7 +27,10 @@ def is_cut(run: Flow, table: Rows, pairing: Pairing) -> bool:
     partial = [x for x in run.side.live if pairing.partner[x] == NONE and table.shared[x]]
     for node in {graph.site[each]: each for each in reversed(partial)}.values():
         is_data = not run.side.is_constant[node] and graph.site_of(node).role != "part"
-        if not is_data or run.is_copy(node) or table.is_rearranged(node):
+        if not is_data or run.is_copy(node):
+            continue
+        given = [x for x in graph.inputs(node) if not run.side.is_constant[x]]
+        if table.is_rearranged(node) and not (run.weights(node) and _is_entry(run, node, given)):
             continue
         for each in table.holders(node):
             if other.op[each] != run.side.op[node] or _reads_alike(pairing, node, each):

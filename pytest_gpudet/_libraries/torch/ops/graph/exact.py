@@ -76,6 +76,9 @@ class Exact:
             is_drawn = call.kind.overwrites and call.kind.draws  # so the real value will be exact
             for each in written if has_rounded and not is_drawn else ():
                 self._memories.writable_shadow(each)
+            if self._plan.skips and call.place in self._plan.skips:
+                given = [self._lifted(x, "", {}).clone() for x in call.tensors if is_float(x.dtype)]
+                return partial(self._guarded, self._skipped, call, given)
         except Exception as error:
             self._note_failure(error)
             return lambda _: _LOST
@@ -126,6 +129,14 @@ class Exact:
         if [x.shape for x in found.values] != [x.shape for x in ran.outputs]:
             return _LOST._replace(is_tie=True)
         return found
+
+    def _skipped(self, call: Call, given: list[Any], ran: Ran) -> Outcome:
+        """Gives an input in place of the first output. The others only serve the op's backward."""
+        first, *others = ran.outputs
+        if not (alike := [each for each in given if each.numel() == first.numel()]):
+            return self._of_op(call, True, ran)
+        value = alike[self._plan.skips[call.place]].reshape(first.shape)
+        return Outcome([value, *(each.to(widened(each.dtype), copy=True) for each in others)])
 
     def _of_kernel(self, call: Call, copies: dict[int, Any] | None, ran: Ran) -> Outcome:
         if not any(is_float(x.dtype) for x in (*call.tensors, *ran.outputs)):
