@@ -18,6 +18,10 @@ from pytest_gpudet._values.recorder import Recorder, Values
 Arrays: TypeAlias = dict[str, tuple[Any, str]]
 """The elements and the dtype of each result, by its name."""
 
+_BUDGET = 100_000  # ops in all the further calls of one experiment
+_ELEMENTS_PER_OP = 2_000  # that take as long as recording one op does
+_FEWEST_CALLS = 4
+
 
 class Call(NamedTuple):
     function: Callable[[], object]
@@ -32,6 +36,12 @@ class Call(NamedTuple):
     @property
     def exact(self) -> Arrays:
         return exact_arrays(self.graph.outputs)
+
+
+def affordable(calls: Sequence[Call]) -> int:
+    """Returns how many further calls an experiment may make."""
+    work = max(len(x.graph) + sum(x.graph.size) // _ELEMENTS_PER_OP for x in calls)
+    return max(_BUDGET // work, _FEWEST_CALLS)
 
 
 def positions() -> Callable[[], object]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_gpudet._comparing.calls import Call
+from pytest_gpudet._comparing.calls import Call, affordable
 from pytest_gpudet._comparing.locating import candidates
 from pytest_gpudet._comparing.locating.findings import Finding, lines_of
 from pytest_gpudet._comparing.locating.frontier import Search
@@ -18,9 +18,7 @@ from pytest_gpudet._libraries.nodes import deepest_line
 from pytest_gpudet._recording.graph import Graph
 from pytest_gpudet._values.limits import CLOSE
 
-_FEWEST_CALLS, _MOST_CALLS = 4, 64
-_BUDGET = 100_000  # ops in all the calls together
-_ELEMENTS_PER_OP = 2_000  # that take as long as recording one op does
+_MOST_CALLS = 64
 _LEFT = 1e-3  # of the difference, at most, after a repair
 _FITTING_STEPS = 5
 _MOST_ROWS = 64  # of a piece, that are sought in the whole
@@ -32,8 +30,7 @@ class Repairs:
     ) -> None:
         self._calls, self._again, self._search = calls, again, search
         self._runs = search.a, search.b
-        work = max(len(x.graph) + sum(x.graph.size) // _ELEMENTS_PER_OP for x in calls)
-        self._calls_left = min(max(_BUDGET // work, _FEWEST_CALLS), _MOST_CALLS)
+        self._calls_left = min(affordable(calls), _MOST_CALLS)
         self._values: list[dict[int, Any]] = []
         self._ends = 0, 0
         self._rows: list[Any] = [slice(None), slice(None)]  # of each end, that are compared

@@ -6,7 +6,7 @@ The op is left out wherever it runs, so this works however differently the runs 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-from pytest_gpudet._comparing.calls import Call, overall
+from pytest_gpudet._comparing.calls import Call, affordable, overall
 from pytest_gpudet._comparing.locating.findings import Finding
 from pytest_gpudet._comparing.locating.frontier import Search
 from pytest_gpudet._comparing.locating.suspects import Suspects
@@ -22,7 +22,8 @@ def cured_by_skipping(
     """Returns the ops of a change that an experiment shows to be the whole difference."""
     sides = _OwnOps(search.a, search.b), _OwnOps(search.b, search.a)
     before = overall(calls[0].exact, calls[1].exact)
-    for found, position in islice(_attempts(sides, search.findings[0]), _MOST_ATTEMPTS):
+    most = min(affordable(calls), _MOST_ATTEMPTS)
+    for found, position in islice(_attempts(sides, search.findings[0]), most):
         results = []
         for call, own, nodes in zip(calls, sides, found[:2], strict=True):
             skips = dict.fromkeys(own.places_like(nodes), position)
@@ -52,6 +53,10 @@ class _OwnOps:
         surplus = [(graph.size[x] - graph.size[node], view) for x, view in floats]
         return sum(each == 0 or bool(view and each > 0) for each, view in surplus)
 
+    def near(self, stretch: Sequence[int]) -> tuple[int, ...]:
+        """Returns those that can be left out, of a stretch and of the ops that it reads."""
+        return tuple(filter(self.sources, sorted({*stretch, *self._run.given_to(stretch)})))
+
     def line(self, node: int) -> object:
         return self._places[node].stack[-1:], self._places[node].module
 
@@ -72,7 +77,7 @@ def _attempts(sides: Sequence[_OwnOps], finding: Finding) -> Iterator[tuple[Find
     Both runs lose an op only if those are on one line. Otherwise each may have its own way to apply
     a mask, and they would agree without it wherever it had gone wrong.
     """
-    here, there = (tuple(filter(x.sources, y)) for x, y in zip(sides, finding[:2], strict=True))
+    here, there = sides[0].near(finding.here), sides[1].near(finding.there)
     lines = dict.fromkeys([*map(sides[0].line, here[::-1]), *map(sides[1].line, there[::-1])])
     groups = [(sides[0].on_line(x, here), sides[1].on_line(x, there)) for x in lines]
     for group in filter(any, dict.fromkeys([*groups, (here, ()), ((), there)])):

@@ -24,9 +24,19 @@ def is_same_code(search: Search, finding: Finding) -> bool:
     a, b, (node, other) = search.a, search.b, finding.ends
     if a.spot(node) == b.spot(other):  # beside which a run may only join or store arrays
         sides = (a, finding.here, b), (b, finding.there, a)
-        own = ((run, x) for run, nodes, y in sides for x in nodes if run.spot(x) not in y.spots)
+        own = [(run, x) for run, nodes, y in sides for x in nodes if run.spot(x) not in y.spots]
+        is_all_wrong = not (a.rows.shared[node] or b.rows.shared[other])
+        if is_all_wrong and any(_combines_data(run, x) for run, x in own):
+            return False
         return all(len(run.graph.inputs(x)) > 1 and len(run.call(x)) == 1 for run, x in own)
     return _is_often_right(search, finding.ends) and len(finding.here) == 1
+
+
+def _combines_data(run: Suspects, node: int) -> bool:
+    """Tells an op such as a product from one that applies a mask, or that starts a cache."""
+    inputs = run.graph.inputs(node)
+    is_data = all(run.graph.size[x] and not run.side.is_constant[x] for x in inputs)
+    return is_data and not run.rows.is_rearranged(node)
 
 
 def _is_often_right(search: Search, ends: tuple[int, int]) -> bool:
@@ -117,7 +127,13 @@ def _of_own_lines(search: Search, finding: Finding) -> Finding:
         counts = [x for x in given if a.graph.size[x] == 1 and not a.is_matched[x]]
         if counts and not a.side.is_input[counts[0]]:
             return blamed(search, finding, (counts[0], NONE))
-    own = tuple(each for each in finding.here if a.spot(each) not in b.spots) or finding.here
+    # An op that only passes on wrong rows has not made them.
+    here = tuple(x for x in finding.here if not a.rows.has_moved(x)) or finding.here
+    own = tuple(each for each in here if a.spot(each) not in b.spots)
+    lacking = tuple(each for each in finding.there if not a.executes(b.spot(each)))
+    if not own and lacking and all(_combines_data(b, each) for each in lacking):
+        return Finding((), lacking, is_guess=True)
+    own = own or here
     if (ends := finding.ends) is None or _is_often_right(search, ends):
         return finding._replace(here=own)
     # A formula that is wrong for all its rows is a change like any other, however they are batched.
