@@ -127,8 +127,10 @@ def _of_own_lines(search: Search, finding: Finding) -> Finding:
         counts = [x for x in given if a.graph.size[x] == 1 and not a.is_matched[x]]
         if counts and not a.side.is_input[counts[0]]:
             return blamed(search, finding, (counts[0], NONE))
-    # An op that only passes on wrong rows has not made them.
-    here = tuple(x for x in finding.here if not a.rows.has_moved(x)) or finding.here
+    # Of the ops that only this run has, one that passes on wrong rows has not made them.
+    here = finding.here
+    if not finding.there:
+        here = tuple(each for each in here if not a.rows.has_moved(each)) or here
     own = tuple(each for each in here if a.spot(each) not in b.spots)
     lacking = tuple(each for each in finding.there if not a.executes(b.spot(each)))
     if not own and lacking and all(_combines_data(b, each) for each in lacking):
