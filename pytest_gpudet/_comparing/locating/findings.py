@@ -25,6 +25,7 @@ class Finding(NamedTuple):
     through: str = ""  # the name of that op's input
     is_cut: bool = False  # the runs batch their data differently there
     is_guess: bool = False  # its ends are merely near each other
+    selects: bool = False  # it takes the wrong rows of an array that has the right ones too
 
     def swapped(self) -> "Finding":
         ends, shows = (each and each[::-1] for each in (self.ends, self.shows))

@@ -17,6 +17,7 @@ from pytest_gpudet._comparing.locating.findings import (
     traced_back,
 )
 from pytest_gpudet._comparing.locating.flow import FORWARD
+from pytest_gpudet._comparing.locating.selection import wrong_selection
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
 from pytest_gpudet._values.limits import CLOSE, FEW
 
@@ -60,6 +61,11 @@ class Search:
 
     def _findings(self) -> list[Finding]:
         a, b = self.a, self.b
+        for node, other in self._results[:FEW] if a.is_cut else ():
+            if found := wrong_selection(a, node, b, other):
+                return [found]
+            if found := wrong_selection(b, other, a, node):
+                return [found.swapped()]
         for _ in range(_MOST_PADDINGS * a.is_cut):
             if not self._excuse_padding():
                 break
@@ -71,12 +77,12 @@ class Search:
         visited: set[tuple[int, int]] = set()
         early = filter(None, [traced_back(a, x, b, y, visited) for x, y in sorted(pairs)])
         # The results are whole totals, and an earlier pair may have only one piece's share.
-        found = {each for each in early if not self.is_total(each)}
-        visited = visited if found else set()
-        found.update(
+        changes = {each for each in early if not self.is_total(each)}
+        visited = visited if changes else set()
+        changes.update(
             filter(None, (traced_back(a, x, b, y, visited) for x, y in self._results[:FEW]))
         )
-        ranked = sorted(found, key=self._rank)
+        ranked = sorted(changes, key=self._rank)
         first = next((x for x in ranked if self._is_before(x, ranked[0])), ranked[0])
         return [self._narrowed(first), *(each for each in ranked if each is not first)]
 

@@ -18,6 +18,9 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
     """Says in one clause what differs. "Was" is of the other run."""
     if unseen := _unseen(here, there, finding):
         return unseen
+    if finding.selects:
+        run = "this run" if finding.here else "the other run"
+        return f"{run} computes the right rows, and then takes others. Check its index or slice"
     if finding.is_cut and finding.shows and not finding.ends:
         return None  # the input that it makes says more
     if finding.is_cut and finding.input is not None:

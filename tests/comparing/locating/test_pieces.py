@@ -1,5 +1,7 @@
 """One decoder with its data cut in two ways. The line to blame is marked with its fault's name."""
 
+from functools import partial
+
 import pytest
 
 from pytest_gpudet import assert_equivalent
@@ -198,3 +200,14 @@ def test_an_input_whose_rows_are_right_is_not_blamed_for_their_wrong_layout():
         lambda: torch.cat([attend(own_norm(each), is_mixed=True) for each in x.chunk(2)]),
     )
     assert (found.verdict, mark(found)) == ("differs", "layout")
+
+
+def test_the_model_is_not_blamed_for_a_wrong_choice_among_its_rows():
+    def last_tokens(is_view):
+        hidden = whole(F.pad(IDS, (0, 3)))
+        return hidden[:, -1] if is_view else hidden[:, -1].clone()  # last
+
+    for is_view, line in (False, "last"), (True, None):  # a view is no op, and so has no line
+        for found in both_ways(lambda: whole()[:, -1], partial(last_tokens, is_view)):
+            assert (mark(found), found.module) == (line, None)
+            assert "computes the right rows, and then takes others" in found.why
