@@ -29,8 +29,7 @@ def is_cut(run: Flow, table: Rows, pairing: Pairing) -> bool:
         is_data = not run.side.is_constant[node] and graph.site_of(node).role != "part"
         if not is_data or run.is_copy(node):
             continue
-        given = [x for x in graph.inputs(node) if not run.side.is_constant[x]]
-        if table.is_rearranged(node) and not (run.weights(node) and _is_entry(run, node, given)):
+        if table.is_rearranged(node) and not _looks_up_another_batch(run, pairing, node):
             continue
         for each in table.holders(node):
             if other.op[each] != run.side.op[node] or _reads_alike(pairing, node, each):
@@ -40,6 +39,19 @@ def is_cut(run: Flow, table: Rows, pairing: Pairing) -> bool:
             if run.weights(node) and table.has_displaced(node, other.graph.rows_of(each)):
                 return True
     return False
+
+
+def _looks_up_another_batch(run: Flow, pairing: Pairing, node: int) -> bool:
+    """Tells whether a node is an embedding, and none of the other run's has its size.
+
+    If the positions are wrong, as left padding makes them, no later array has a row in common.
+    """
+    side, other = run.side, pairing.b
+    given = [each for each in run.graph.inputs(node) if not side.is_constant[each]]
+    if not (run.weights(node) and _is_entry(run, node, given)):
+        return False
+    sizes = (other.graph.size[each] for each in other.live if other.op[each] == side.op[node])
+    return run.graph.size[node] not in sizes
 
 
 def _reads_alike(pairing: Pairing, node: int, other: int) -> bool:
