@@ -172,8 +172,8 @@ def place_of(graph: Graph, finding: Finding, side: int) -> Place:
     if len(places) == 1:
         is_given = graph.site_of(stretch[0]).role == "given" and places[0].phase is None
         return places[0]._replace(op=None) if is_given else places[0]
-    if finding.is_cut and len({(each.origin, each.module) for each in places}) == 1:
-        return places[0]  # each piece has run that op
+    if len({(each.origin, each.module) for each in places}) == 1:
+        return places[0]  # it has run several times, as for each piece of the data
     has_one_line = len(set(map(deepest_line, places))) == 1
     if not has_one_line and not others:  # all of them are the change, which begins with the first
         last = graph.step_of(stretch[-1])  # what is left from an earlier step does no harm till now
