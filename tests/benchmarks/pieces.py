@@ -14,20 +14,7 @@ def rows(root: Path) -> Iterator[Row]:
     if not all(map(find_spec, ("torch", "transformers"))):
         yield Row("pieces", "", None, 0, "needs PyTorch and transformers")
         return
-    import torch
-    import transformers
-
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=4096,
-        hidden_size=256,
-        intermediate_size=768,
-        num_hidden_layers=12,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-    )
-    model = transformers.LlamaForCausalLM(config).bfloat16().eval().requires_grad_(False)
+    model = _llama(256, 4096)
     for kind, is_faulty in ("sound", False), ("faulty", True):
         plain_calls, compare = _calls(model, 64, is_faulty)
         plain, ours = interleaved(plain_calls, compare, rounds=9)
@@ -39,6 +26,27 @@ def rows(root: Path) -> Iterator[Row]:
         short = (before + _seconds(compare, 4)) / 2
         work, detail = f"comparing 640 decoded tokens, {kind}", f"{longer:.1f} s, {short:.1f} s"
         yield Row(work, "64 tokens", longer / short, 12, detail)
+    for width, vocabulary in (64, 1000), (768, 32000):
+        plain, ours = interleaved(*_calls(_llama(width, vocabulary), 64, False), rounds=3)
+        work, detail = f"comparing 64 decoded tokens, {width} wide", f"{ours:.1f} s, {plain:.2f} s"
+        yield Row(work, "the two plain calls", ours / plain, 10, detail)
+
+
+def _llama(width: int, vocabulary: int):
+    import torch
+    import transformers
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=3 * width,
+        num_hidden_layers=12,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+    )
+    return transformers.LlamaForCausalLM(config).bfloat16().eval().requires_grad_(False)
 
 
 def _seconds(function: Callable[[], object], rounds: int) -> float:

@@ -23,6 +23,7 @@ from tests.corpus.mutants.edits import edits_for
 _SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 64}
 _SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
 _SIZES |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+_SIZES |= {"mamba_chunk_size": 4}  # or the 8 tokens are padded to 256
 _MOST_WEIGHTS = 10**6  # a model that ignores those sizes has more
 _SOUND_SHARE, _TRIES = 0.15, 8
 _AGREED, _SMALLEST = 1e-5, 1e-4  # in a separate run in float64, which has some ops in float32
