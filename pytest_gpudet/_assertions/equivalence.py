@@ -7,9 +7,9 @@ from pytest_gpudet._comparing.calls import positions, rewound
 from pytest_gpudet._comparing.experiments import Experiments
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.ranks.team import Team
+from pytest_gpudet._libraries.digests import is_from_device
 from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._libraries.ops import COMPILED
-from pytest_gpudet._libraries.sketches import is_from_device
 from pytest_gpudet._patching.callers import source_line
 
 

@@ -6,8 +6,9 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+from pytest_gpudet._libraries.digests import element_type, is_from_device
 from pytest_gpudet._libraries.nodes import UNTOUCHED, deepest_line
-from pytest_gpudet._libraries.sketches import LENGTH, element_type, is_from_device
+from pytest_gpudet._libraries.sketches import LENGTH
 from pytest_gpudet._recording.graph import NO_DIGEST, Graph, Output
 from pytest_gpudet._values.limits import CLOSE
 

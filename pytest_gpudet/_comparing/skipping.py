@@ -27,8 +27,10 @@ def cured_by_skipping(
         results = []
         for call, own, nodes in zip(calls, sides, found[:2], strict=True):
             skips = dict.fromkeys(own.places_like(nodes), position)
-            # Without the op, the exact values may choose otherwise than the real ones.
-            if (changed := again(call, skips=skips, steers=True) if skips else call) is None:
+            changed = again(call, skips=skips) if skips else call
+            if skips and changed and changed.plan.has_escapes:  # as when a router chooses otherwise
+                changed = again(call, skips=skips, steers=True)
+            if changed is None:
                 return None
             results.append(changed.exact)
         if results[0].keys() == results[1].keys() and overall(*results) < CLOSE * before:

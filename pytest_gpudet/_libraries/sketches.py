@@ -7,15 +7,14 @@ under fixed weights. Each of those moves by about the norm of a difference, wher
 import functools
 import math
 import re
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from pytest_gpudet._libraries.adapter import Raw
+from pytest_gpudet._libraries.digests import digest_of_bytes, element_type
 
 SUMS = 16
 LENGTH, ODD, TOTAL, FIRST_SUM, COLUMNS = 0, 1, 2, 3, 3 + SUMS
@@ -29,8 +28,6 @@ _BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _BITS |= {"complex32": 11, "complex64": 24, "complex128": 53}
 _LARGEST = {"float16": 65000.0, "float64": 1e150, "complex128": 1e150}  # see `largest`
 _PLAIN = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
-_LOW_BITS = 2**64 - 1
-_MARK, _UNMARKED = 0xD3F1CE << 40, 2**40 - 1  # the two parts of a digest that a GPU made
 ODD_PERIOD = 251  # of the weights in the checksum of the elements that are not finite
 SAMPLES = 251  # elements from which the mean error is estimated
 UNKNOWN = np.array([math.nan] + [0.0] * (COLUMNS - 1))  # the sketch of an unreadable array
@@ -179,12 +176,6 @@ def row_keys(projections: Any) -> Any:
 
 
 @functools.cache
-def element_type(dtype: str) -> str:
-    """Return the dtype of an array, or that of the numbers in a list."""
-    return dtype.rpartition(" ")[2]
-
-
-@functools.cache
 def largest(dtype: str) -> float:
     """Return the magnitude from which a number stands for infinity, as a mask's minimum does."""
     return _LARGEST.get(element_type(dtype), 1e37)
@@ -196,34 +187,6 @@ def significand_bits(dtype: str) -> int:
     if small := re.match(r"float[48]_e\dm(\d)", dtype):
         return int(small[1]) + 1
     return _BITS.get(element_type(dtype), 0)
-
-
-def digest_of(raw: Raw) -> int:
-    """Digest the dtype and the elements in their logical order, in any shape."""
-    return digest_of_bytes(raw.dtype, raw.data)
-
-
-def digest_of_bytes(dtype: str, data: Any) -> int:
-    return (xxhash.xxh3_128_intdigest(data) & _LOW_BITS) ^ _salt(dtype)
-
-
-def digest_on_device(dtype: str, folded: Any, size: int) -> int:
-    """Digest an array from the sums that a GPU made of it. The host would give another digest."""
-    return (digest_of_bytes(dtype, folded) ^ size) & _UNMARKED | _MARK
-
-
-def is_from_device(digest: int) -> bool:
-    return digest & ~_UNMARKED == _MARK
-
-
-def digest_from(dtype: str, value_digest: str) -> int:
-    """Return what `digest_of` gives for an array that was taken as a value."""
-    return int(value_digest[-16:], 16) ^ _salt(dtype)
-
-
-@functools.cache
-def _salt(dtype: str) -> int:
-    return zlib.crc32(element_type(dtype).encode())
 
 
 def _uniform(count: int, seed: int) -> Any:

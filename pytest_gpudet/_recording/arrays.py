@@ -13,8 +13,9 @@ import numpy as np
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Raw
+from pytest_gpudet._libraries.digests import digest_of
 from pytest_gpudet._libraries.nodes import GENERATOR, INEXACT, Argument, Edge, NodeLog, Site
-from pytest_gpudet._libraries.sketches import Summary, digest_of, summarize
+from pytest_gpudet._libraries.sketches import Summary, summarize
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._patching.statements import UNKNOWN, Statement, resolve
 from pytest_gpudet._recording.contents import contents, generator_state

@@ -11,6 +11,7 @@ import numpy as np
 
 from pytest_gpudet._libraries import sketches
 from pytest_gpudet._libraries.adapter import Raw
+from pytest_gpudet._libraries.digests import digest_from, digest_of
 from pytest_gpudet._libraries.nodes import Site
 from pytest_gpudet._libraries.sketches import LENGTH, Summary
 from pytest_gpudet._patching.callers import Place
@@ -96,7 +97,7 @@ class Outputs:
         if raw.shape[0] > _MOST_LISTED or sketches.elements_of(raw) is None:
             return None
         items = np.frombuffer(raw.data, np.uint8).reshape(raw.shape[0], -1)
-        nodes = list(self._nodes([sketches.digest_of(Raw(raw.dtype, (), x)) for x in items]))
+        nodes = list(self._nodes([digest_of(Raw(raw.dtype, (), x)) for x in items]))
         if not all(each in self._exact for each in nodes):
             return None
         edges = [(each, 0) for each in nodes if each is not None]
@@ -124,7 +125,7 @@ def _outputs(values: Values, *, is_at_hand: bool) -> Iterator[tuple[Output, Raw 
         name = str(key)
         if leaf.origin >= Origin.CHECKED and not _PATH.fullmatch(name):  # it quotes the source
             name = f"operand {zlib.crc32(name.encode('utf-8', 'replace')):08x}"
-        digest = sketches.digest_from(leaf.dtype, leaf.digest)
+        digest = digest_from(leaf.dtype, leaf.digest)
         output = Output(name, leaf.dtype, leaf.shape, digest, None)
         if leaf.is_doubtful:
             output = output._replace(standing="held" if leaf.origin is Origin.HELD else "checked")
@@ -134,7 +135,7 @@ def _outputs(values: Values, *, is_at_hand: bool) -> Iterator[tuple[Output, Raw 
             items = np.frombuffer(leaf.data, np.uint8).reshape(leaf.shape[0], -1)
             for number, item in enumerate(items):
                 raw = Raw(leaf.dtype.removeprefix(LIST_OF), (), item.tobytes())
-                own = Output(f"{name}[{number}]", raw.dtype, (), sketches.digest_of(raw), None)
+                own = Output(f"{name}[{number}]", raw.dtype, (), digest_of(raw), None)
                 yield _with_elements(own._replace(standing=output.standing), raw), raw, leaf.rank
         else:
             raw = Raw(leaf.dtype, leaf.shape, leaf.data)

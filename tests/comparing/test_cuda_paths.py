@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from pytest_gpudet._comparing.calls import traced
+from pytest_gpudet._libraries.digests import is_from_device
 from pytest_gpudet._libraries.nodes import Plan
-from pytest_gpudet._libraries.sketches import is_from_device
 from tests.comparing.support import mark, parting
 
 torch = pytest.importorskip("torch")

@@ -90,7 +90,7 @@ def test_a_pickled_generator_opens():
 def test_a_trace_opens_and_its_sketches_keep_their_meaning():
     import numpy as np
 
-    from pytest_gpudet._libraries import sketches
+    from pytest_gpudet._libraries import digests, sketches
     from pytest_gpudet._libraries.adapter import Raw
     from pytest_gpudet._recording import store
 
@@ -100,7 +100,7 @@ def test_a_trace_opens_and_its_sketches_keep_their_meaning():
     assert header.on_host  # so a run that is compared with it digests a GPU's arrays as it did
     assert list(graph.updates[3].after) == ["0.weight", "0.bias"]
     scale = Raw("float32", (4,), (np.linspace(1, 2, 4, dtype=np.float32) / 2).tobytes())
-    stored = graph.sketch[graph.latest[sketches.digest_of(scale)]]
+    stored = graph.sketch[graph.latest[digests.digest_of(scale)]]
     assert stored == pytest.approx(sketches.sketch(scale), rel=1e-6)
     row = sketches.sketch(Raw("int64", (10**6,), np.arange(10**6).tobytes()))
     assert row[-1] == pytest.approx(-844843462.1706717, rel=1e-9)

@@ -244,8 +244,8 @@ def _extra(a: Suspects, node: int, b: Suspects, other: int) -> tuple[int, ...]:
         return ()
     # The other run may compute a whole branch too, and only fail to use it.
     stretch = a.stretch(node, with_constants=False)
-    is_unused = [b.executes(a.spot(x)) and a.spot(x) not in b.spots for x in stretch]
-    return tuple(x for x, skip in zip(stretch, is_unused, strict=True) if not skip) or stretch
+    used = (x for x in stretch[:-1] if a.spot(x) in b.spots or not b.executes(a.spot(x)))
+    return *used, *stretch[-1:]
 
 
 def is_same(a: Suspects, node: int, b: Suspects, other: int) -> bool:

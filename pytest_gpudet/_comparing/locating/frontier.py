@@ -191,8 +191,8 @@ class Search:
                         shows=finding.shows, through=finding.through, is_cut=finding.is_cut
                     )
         for node, other in candidates.wrong_inputs(a, b, here, there) if finding.is_cut else ():
-            if found := traced_back(a, node, b, other, set()):
-                return found._replace(is_cut=True)
+            if earlier := traced_back(a, node, b, other, set()):
+                return earlier._replace(is_cut=True)
         return finding
 
     def detaches(self) -> Iterator[tuple[int, int]]:

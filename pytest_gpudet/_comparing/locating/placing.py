@@ -14,8 +14,9 @@ from pytest_gpudet._comparing.locating.findings import Finding, lines_of
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._comparing.parting import NOWHERE, Parting
 from pytest_gpudet._comparing.results import Pair
+from pytest_gpudet._libraries.digests import is_from_device
 from pytest_gpudet._libraries.nodes import GENERATOR, deepest_line
-from pytest_gpudet._libraries.sketches import gap, is_from_device, significand_bits
+from pytest_gpudet._libraries.sketches import gap, significand_bits
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._recording.graph import ERROR, NO_DIGEST, Graph
 

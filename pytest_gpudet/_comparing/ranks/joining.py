@@ -15,9 +15,10 @@ import numpy as np
 import xxhash
 
 from pytest_gpudet._libraries.adapter import Raw
+from pytest_gpudet._libraries.digests import digest_of
 from pytest_gpudet._libraries.nodes import EXCHANGE, SHARDS, Edge, Update
 from pytest_gpudet._libraries.ops import UNFOLLOWED
-from pytest_gpudet._libraries.sketches import LENGTH, ODD, digest_of
+from pytest_gpudet._libraries.sketches import LENGTH, ODD
 from pytest_gpudet._recording.graph import ERROR, Detail, Ending, Graph, Output
 
 TABLES = ("before", "state", "after", "gradients")  # the fields of `Update` that name nodes

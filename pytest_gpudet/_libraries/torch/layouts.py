@@ -9,7 +9,7 @@ import torch
 
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Raw
-from pytest_gpudet._libraries.sketches import digest_of_bytes
+from pytest_gpudet._libraries.digests import digest_of_bytes
 from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES, is_plain
 from pytest_gpudet._libraries.torch.values import has_memory
 

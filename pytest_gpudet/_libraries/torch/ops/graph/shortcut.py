@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch._C import _is_torch_function_mode_enabled, _len_torch_dispatch_stack
 
+from pytest_gpudet._libraries.digests import digest_of_bytes
 from pytest_gpudet._libraries.nodes import INEXACT, Argument, Edge, NodeLog, Role, Site
-from pytest_gpudet._libraries.sketches import Summary, digest_of_bytes, summarize_bytes
+from pytest_gpudet._libraries.sketches import Summary, summarize_bytes
 from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES, is_on_host
 from pytest_gpudet._libraries.torch.layouts import (
     Layout,

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from pytest_gpudet._libraries import registry, sketches
+from pytest_gpudet._libraries.digests import digest_of_bytes, digest_on_device
 from pytest_gpudet._libraries.sketches import (
     FIRST_SUM,
     LENGTH,
@@ -41,7 +42,7 @@ def digest_of(tensor: Any, *, on_host: bool = False) -> int | None:
     if not on_host and stays_on_device(tensor):
         return _digest(tensor, digests.folded(_flat(tensor))) if is_readable(tensor) else None
     raw = raw_of(tensor)
-    return raw and sketches.digest_of(raw)
+    return raw and digest_of_bytes(raw.dtype, raw.data)
 
 
 def summary_of(tensor: Any, exact: Any, *, is_wide: bool, on_host: bool = False) -> Summary | None:
@@ -62,7 +63,7 @@ def to_numpy(exact: Any) -> Any:
 
 def _digest(tensor: Any, words: Any) -> int:
     data = torch._C.TensorBase.numpy(words.cpu())  # `Tensor.numpy` is patched
-    return sketches.digest_on_device(dtype_name(tensor.dtype), data, tensor.numel())
+    return digest_on_device(dtype_name(tensor.dtype), data, tensor.numel())
 
 
 def _on_device(tensor: Any, exact: Any, is_wide: bool) -> Summary:
