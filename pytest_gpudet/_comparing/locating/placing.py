@@ -114,6 +114,9 @@ def _is_plain(finding: Finding, here: Graph, there: Graph) -> bool:
     """Tells whether the runs differ in one line, with the same code before it and after it."""
     if finding.is_cut or finding.is_guess or finding.input is not None:
         return False
+    is_resized = finding.ends and here.size[finding.ends[0]] != there.size[finding.ends[1]]
+    if is_resized and not (finding.here and finding.there):
+        return False  # the op may only pad or repeat its input, for another batch
     return max(map(len, lines_of(finding, here, there))) <= 1
 
 
