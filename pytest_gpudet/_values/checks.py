@@ -85,14 +85,12 @@ def _assertion(frame: FrameType) -> Iterator[None]:
         yield
         return
     run.asserting = True
-    # An assertion writes each of its many temporary arrays before it reads them.
-    undos = [library.pause_host_fill() for library in registry.loaded()]
     try:
-        yield
+        # An assertion writes each of its many temporary arrays before it reads them.
+        with registry.overlay("stop filling the memory of", lambda x: x.pause_host_fill()):
+            yield
     finally:
         run.asserting = False
-        for undo in filter(None, undos):
-            undo()
 
 
 def _function(frame: FrameType) -> None:
