@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_gpudet._libraries.torch.ops.calls import Call, tensors
-from pytest_gpudet._libraries.torch.ops.graph.shadows import rounds
+from pytest_gpudet._libraries.torch.ops.graph.shadows import rounds, widened
 
 FLOAT32_ARGUMENTS = frozenset({"state_steps", "grad_scale", "found_inf", "inv_scale", "lr"})
 """The fused optimizers' kernels read these as float32, whatever the dtype of the parameters."""
@@ -195,7 +195,7 @@ def product_in_tiles(function: Callable[..., Any], *args: Any, **kwargs: Any) ->
     *added, left, right = args
     if not rounds(right.dtype):  # it is an exact value already
         return function(*args, **kwargs)
-    dtype, shape = torch.promote_types(right.dtype, torch.float64), (len(left), right.shape[1])
+    dtype, shape = widened(right.dtype), (len(left), right.shape[1])
     left, columns = left.to(dtype), max(_TILE // len(right), len(left), 1)
     addends = (each.to(dtype).expand(shape).split(columns, 1) for each in added)
     tiles = zip(*addends, right.split(columns, 1), strict=True)
