@@ -158,3 +158,23 @@ def test_a_constant_that_jax_rounds_to_float32_is_not_blamed_for_a_later_fault(m
 
     found = parting(original, lambda: mode(port)(X, weight))
     assert (found.verdict, mark(found), found.is_confirmed) == ("differs", "transposed", True)
+
+
+@MODES
+@pytest.mark.parametrize("fault", ["scale", "residual"])
+def test_an_op_that_the_batches_lack_is_confirmed_by_leaving_it_out(mode, fault):
+    weight = HALF.T @ HALF / 4
+
+    def layers(x, fault=None):
+        for _ in range(2):
+            hidden = jnp.tanh(x @ weight)
+            if fault != "scale":
+                hidden = hidden * 0.9  # scale
+            x = hidden if fault == "residual" else hidden + x  # residual
+        return jnp.sin(x)
+
+    def in_batches():
+        return jnp.concatenate([mode(lambda x: layers(x, fault))(x) for x in jnp.split(HALF, 2)])
+
+    for found in both_ways(lambda: mode(layers)(HALF), in_batches):
+        assert (mark(found), found.is_confirmed) == (fault, True)

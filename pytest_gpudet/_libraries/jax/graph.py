@@ -220,6 +220,8 @@ class Graph:
         if is_copy and len(inputs) == 1 and inputs[0].node is None:
             return [inputs[0]._replace(real=reals[0])]
         wide, noise = self._exact(op, reals)
+        if place in self._plan.skips:
+            wide[0] = self._skipped(op, np.shape(reals[0]), wide[0])
         role: Role = "copy" if is_copy else "kernel" if primitive.name in exact.FOREIGN else "op"
         site = Site(place, role, bits=_working_bits(op, reals[0]))
         arguments = tuple((name, _shown(x)) for name, x in parameters.items() if _is_plain(x))
@@ -246,6 +248,11 @@ class Graph:
         pairs = zip(reals, found, strict=True)
         is_same = (not holds_floats(x) and np.array_equal(x, y) for x, y in pairs)
         return [None if same else x for same, x in zip(is_same, found, strict=True)], 0.0
+
+    def _skipped(self, op: Op, shape: tuple[int, ...], computed: Any) -> Any:
+        """Gives an input in place of the first output, if one has its shape."""
+        alike = [x.best for x in op.inputs if holds_floats(x.real) and np.shape(x.real) == shape]
+        return np.array(exact.widen(alike[self._plan.skips[op.place]])) if alike else computed
 
     def _narrowed(self, array: Any) -> Any:
         if not (self._plan.narrowed and holds_floats(array)):
