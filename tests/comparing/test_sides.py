@@ -157,3 +157,21 @@ def test_a_check_that_fails_only_when_compiled(project, factor, verdict):
     """)
     result = project.run("--gpudet-diagnose", "--gpudet-rerun=2", "--gpudet-budget=8")
     assert result.expect(1).test["parting"]["verdict"] == verdict
+
+
+def test_a_formula_against_a_fused_op_gets_its_line_from_the_values_inside_that(project):
+    pytest.importorskip("torch")
+    project.write("""
+        import torch
+        def attention(q, k, v):
+            scores = q @ k.mT
+            scores = scores / 4.1
+            weights = scores.softmax(-1)
+            return weights @ v
+        def test_it():
+            q, k, v = torch.randn(3, 2, 4, 10, 16)
+            fused = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+            torch.testing.assert_close(attention(q, k, v), fused)
+    """)
+    found = project.run("--gpudet-diagnose", "--gpudet-rerun=4").expect(1).test["parting"]
+    assert found["op"] == "aten.div"
