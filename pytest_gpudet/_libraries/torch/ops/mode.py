@@ -23,7 +23,6 @@ from pytest_gpudet._patching.importlib_bootstrap import hook_imports
 
 _Known: TypeAlias = tuple[Any, Kind, Any, Any, tuple[int, ...]]
 _KNOWN: dict[int, _Known] = {}  # by id; see `_learn`
-_SHARDED = ("DTensor", "AsyncCollectiveTensor")
 _NUMBERS = (bool, int, float)
 _DYNAMO, _BIAS = "torch._dynamo", "torch.nn.attention.bias"
 _KEYS, _exclude = torch._C.DispatchKey, torch._C._dispatch_tls_set_dispatch_key_excluded
@@ -75,8 +74,10 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
                 # TorchScript has tensors that stand for numbers, which PyTorch hands us as numbers.
                 if type(args[n]) in _NUMBERS:
                     args = *args[:n], torch.tensor(args[n], dtype=type(args[n])), *args[n + 1 :]
-            if self._opens_all and types and any(each.__name__ in _SHARDED for each in types):
-                return NotImplemented  # it then runs its local ops and collectives under this mode
+            if self._opens_all and types and any(hasattr(x, "__tensor_flatten__") for x in types):
+                return (
+                    NotImplemented  # a wrapper, such as a DTensor, then runs its ops in this mode
+                )
             if kind.reshapes:
                 return function(*args, **kwargs or {})
             is_opened = kind.is_wrapper and self._opens_wrappers
@@ -155,7 +156,9 @@ def _learn(op: Any) -> _Known:
     if type(op) is not torch._ops.OpOverload:
         return _KNOWN.setdefault(id(op), (op, kind_of(op), op, None, ()))
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    is_composite = op.namespace != "prim" and has_kernel(_KEYS.CompositeImplicitAutograd)
+    # The dispatcher lacks TorchScript's ops, by which a nested tensor is asked for its size.
+    is_dispatched = torch._C._dispatch_has_kernel(op.name())
+    is_composite = is_dispatched and has_kernel(_KEYS.CompositeImplicitAutograd)
     is_composite = is_composite and not (has_kernel(_KEYS.CPU) or has_kernel(_KEYS.CUDA))
     opening = _KEYS.CompositeImplicitAutograd if is_composite else None
     if op.namespace == "fsdp" and has_kernel(_KEYS.CPU):  # one Python function serves all devices
