@@ -84,14 +84,14 @@ class Reruns:
 
     def again(self, call: Call, **changes: Any) -> Call | None:
         """Returns None if the function cannot be repeated, as one that trains a model cannot."""
-        if not self._may_repeat:
+        if not self._may_repeat or call.plan.changes_inputs:
             return None
         self._rewind()
         names = "other_inputs", "on_host", "steers", "opens"
         kept = {name: getattr(call.plan, name) for name in names}
         try:
-            again = self._trace(call, Plan(is_at_hand=True, **kept | changes))
-            self._may_repeat = _begins_alike(again, call)
+            again = self._trace(call, Plan(is_at_hand=True, restores=True, **kept | changes))
+            self._may_repeat = not again.plan.changes_inputs and _begins_alike(again, call)
         except Exception:  # it may have used something up
             self._may_repeat = False
         if not self._may_repeat:

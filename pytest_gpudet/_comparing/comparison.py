@@ -19,9 +19,9 @@ from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.ranks import searching
 from pytest_gpudet._comparing.results import Pair
 from pytest_gpudet._libraries.ops import UNFOLLOWED
-from pytest_gpudet._libraries.sketches import LENGTH
+from pytest_gpudet._libraries.sketches import LENGTH, gaps
 from pytest_gpudet._recording.graph import Graph
-from pytest_gpudet._values.limits import BLIND, CLOSE, FAULTY_LOSS, GROWTH, MARGIN, margin
+from pytest_gpudet._values.limits import BLIND, CLOSE, FAULTY_LOSS, FEW, GROWTH, MARGIN, margin
 
 _BLURRED = "the runs magnify rounding so far that a change of 10% could not be told from it"
 _UNMEASURED = (
@@ -77,7 +77,7 @@ class Comparison:
         if not pairs and not mismatch:
             return self._incomplete(Parting("same")) if self._gaps() else None
         found = Parting("same", resolution=0.0, compared=len(pairs), remarks=tuple(remarks))
-        if unequal := [each for each in pairs if not each.is_same]:
+        if unequal := [each for each in pairs if not each.is_same or self._is_by_chance(each)]:
             found = self._of_unequal(found, unequal)
         if mismatch:
             sentence = f"{mismatch[0].upper()}{mismatch[1:]}."
@@ -92,6 +92,14 @@ class Comparison:
             )
             found = replace(found, largest_distance=None, compared=len(pairs))
         return self._incomplete(found) if self._gaps() else found
+
+    def _is_by_chance(self, pair: Pair) -> bool:
+        """A few numbers, such as a loss, may round to the same bits from other exact values."""
+        node, other = pair.here.node, pair.there.node
+        if node is None or other is None or math.prod(pair.here.shape) >= FEW:
+            return False
+        mine, theirs = self.here.exact[node], self.there.exact[other]
+        return bool(gaps(mine, theirs) > CLOSE * max(mine[LENGTH], theirs[LENGTH]))
 
     def _gaps(self) -> list[str]:
         """Says what a trace lacks, if it does."""
@@ -114,7 +122,11 @@ class Comparison:
 
     def _of_unequal(self, found: Parting, unequal: list[Pair]) -> Parting:
         self._pairing = pairing = Pairing(*sides_of(self.here, self.there))
-        self.judged = [judge(x, pairing, self.spreads.get(x.name, 0.0)) for x in unequal]
+        judged = (judge(x, pairing, self.spreads.get(x.name, 0.0)) for x in unequal)
+        self.judged = [each for each in judged if not each.pair.is_same or each.belies_bits]
+        if not self.judged:
+            return found
+        found = replace(found, has_same_bits=all(each.pair.is_same for each in self.judged))
         changed = [each for each in self.judged if not each.agrees] or self._diluted()
         found = _with_figures(found, self.judged, changed)
         points, axis = curves.curve(pairing, self._offsets)

@@ -75,6 +75,8 @@ class Experiments:
             return None
         comparison = Comparison(here.graph, there.graph)
         found = comparison.parting or Parting("same")
+        if first.has_same_bits and found.verdict != "differs":
+            return comparison, Parting("same", resolution=0.0, compared=first.compared)
         if found.verdict == "same":
             found = replace(found, verdict="rounding", exact_distance=0.0, resolution=CLOSE)
         if found.verdict == "rounding" and first.loses_digits:
@@ -86,6 +88,7 @@ class Experiments:
         found = replace(
             found,
             result=first.result,
+            has_same_bits=first.has_same_bits,
             result_distance=first.result_distance,
             largest_distance=first.largest_distance,
             errors=(overall(self._here.real, here.exact), overall(self._there.real, there.exact)),

@@ -51,6 +51,7 @@ class Parting:
     is_confirmed: bool = False  # the place is the cause, and not only where the difference shows
     is_explained: bool = False  # the code shows why, so nothing hidden need be looked for
     loses_digits: bool = False  # the exact values agree, and that is why it differs
+    has_same_bits: bool = False  # by chance, so that only the exact values differ
     is_incomplete: bool = False  # so it never passes
     was_raised: bool = False  # `assert_equivalent` failed with it, and has described it
     doubt: str = ""  # why it is undecided

@@ -65,6 +65,11 @@ SHARDS = "shards"  # the argument that holds the number of ranks over which an a
 OWN_GENERATOR = "a torch.Generator"  # the name of any but the global one
 UNTOUCHED = ("untouched",)  # the `names` of an unseen array whose bytes are those of its allocation
 INEXACT = -1.0  # the noise of a node that has no exact value, so that its real one stands in
+TIE = 2.0**-40
+"""The unit to which exact values are rounded for an op that makes a choice, such as `round`.
+
+Two formulas for 63.5 may lie on either side of it in float64, and must not choose differently.
+"""
 
 
 _FRAMEWORK = re.compile(r"(^|[/\\])(torch|jax)[/\\]")
@@ -120,6 +125,7 @@ class Plan:
     measure: "Callable[[Any], Summary | None] | None" = None
     """Set by diagnosis, which records only what this gives for each array, and never waits."""
 
+    restores: bool = False  # put back the inputs that the function writes to
     steers: bool = False  # the real run takes its choices and Python numbers from the exact values
     nudges: bool = False  # move each array that has no exact value by a unit in its last place
     widened: Callable[[Place], bool] | None = None  # round the exact values, except at these places
@@ -138,6 +144,7 @@ class Plan:
     )  # arrays that were read and not made, if at hand
     values: dict[int, Any] = field(default_factory=dict)
     has_finer_inputs: bool = False  # one of `other_inputs` is a rounding of one of this run's
+    changes_inputs: bool = False  # as training does, so that another call would go on from there
     has_escapes: bool = False  # a rounded number or choice went to Python, so steering may matter
     has_collectives: bool = False  # so it cannot be run again unless all other ranks do the same
 

@@ -4,7 +4,7 @@ import ast
 import struct
 import weakref
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Protocol
@@ -32,7 +32,7 @@ _GLOBAL_DRAWS = ("numpy.random.", "random.", "cupy.random.")
 
 
 class Log(NodeLog, Protocol):
-    last_taken: int  # the latest node that left its library
+    taken: deque[int]  # the latest nodes that left their libraries
 
     def is_rounded_number(self, node: int) -> bool:
         """Tells whether a node is a recent Python number that comes from a rounded array."""
@@ -258,18 +258,20 @@ class ArrayRecorder(LineRecorder[_Turn]):
     def _add(self, turn: _Turn, raw: Raw | None, number: float | None = None) -> int:
         """`number` is the value, if it is a Python float. Only `item` makes that of a tensor."""
         edges, names, arguments = [], [], list(turn.arguments)
+        taken = [each for each in self._log.taken if each >= turn.first_node]
+        # A steered line is given exact values, so the rounding of its tensors plays no part.
+        reads_tensors = number is None and not (taken and self._log.plan.steers)
         for name, value, node in turn.read:
             if type(value) is float:
                 node = self._log.find(digest_of(Raw("float64", (), struct.pack("<d", value))))
                 if node is None and len(arguments) < 64 and _is_harmless(value):
                     arguments.append((name, value))
             elif self._has_ops(value):
-                node = self._node(turn, name, value) if number is None else None
+                node = self._node(turn, name, value) if reads_tensors else None
             if node is not None:
                 edges.append((node, 0))
                 names.append(name)
-        if (taken := self._log.last_taken) >= turn.first_node and (taken, 0) not in edges:
-            edges.append((taken, 0))  # as in `loss.item() / count`
+        edges += [(x, 0) for x in dict.fromkeys(taken) if (x, 0) not in edges]  # `loss.item() / n`
         if turn.global_state and turn.global_state != _global_state(op := str(turn.place.op)):
             arguments.append((GENERATOR, turn.global_state))
             turn.generator = f"{op.rpartition('.')[0]}'s global generator"

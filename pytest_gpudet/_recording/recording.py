@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -47,7 +48,7 @@ class Recording:
         self.hidden_by: set[str] = set()
         self.lookups: list[Callable[[Any, Place], int | None]] = []
         self.outputs = Outputs(self)
-        self.last_taken = -1  # the latest node that left its library
+        self.taken: deque[int] = deque(maxlen=_RECENT_NUMBERS)
         self._chunks: list[Chunk] = []
         self._sink = sink or self._chunks.append
         self._most_rows = _ROWS_AT_HAND if plan.is_at_hand else STORED_ROWS
@@ -146,7 +147,7 @@ class Recording:
             self.flush()  # so that a crash loses no step that has ended
 
     def note_taken(self, node: int, summary: Summary, exact: Callable[[], Any]) -> None:
-        self.last_taken = node
+        self.taken.append(node)
         self.outputs.note_taken(node, summary, exact)
 
     def note_whole(self, digest: int, node: int, summary: Summary, elements: Any) -> None:

@@ -43,6 +43,8 @@ def verdict(parting: Parting) -> str:
     limit = f" Rounding alone would leave under {_figure(allowance or 0, 0)}." if is_beyond else ""
     if exact:
         error = f"their relative L2 error is {_figure(exact)}{name}"
+        if parting.has_same_bits:
+            return f"The results have the same bits only by chance: in float64 {error}.{limit}"
         precision = "in float64 " if any(parting.errors or ()) else ""  # or nothing was rounded
         return f"The results differ: {precision}{error}.{limit}"
     return f"The results differ by more than rounding{distance}{name}.{limit}"

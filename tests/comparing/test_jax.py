@@ -178,3 +178,16 @@ def test_an_op_that_the_batches_lack_is_confirmed_by_leaving_it_out(mode, fault)
 
     for found in both_ways(lambda: mode(layers)(HALF), in_batches):
         assert (mark(found), found.is_confirmed) == (fault, True)
+
+
+@MODES
+def test_a_tie_in_quantizing_is_not_left_to_the_rounding_of_float64(mode):
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(64, 64)), "bfloat16")
+
+    def by_step(x):
+        return jnp.round(x / (abs(x).max(0) / 127))
+
+    def by_inverse(x):
+        return jnp.round(x * (127 / abs(x).max(0)))
+
+    assert parting(lambda: by_step(x), lambda: mode(by_inverse)(x)).verdict in AGREES

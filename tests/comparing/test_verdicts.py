@@ -218,3 +218,72 @@ def test_zeros_of_either_sign_agree_whatever_noise_their_exact_values_hold():
 
     found = parting(lambda: nothing(X, 1), lambda: nothing(X, -1))
     assert found.verdict == "rounding"
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1.0, AGREES), (1.001, {"differs"})])
+def test_a_jagged_tensor_has_exact_values(scale, verdict):
+    layer, samples = torch.nn.Linear(64, 64).bfloat16(), [H[:3], H[3:8]]
+
+    def gradient(outputs):
+        return torch.autograd.grad(outputs.square().sum(), layer.weight)
+
+    def jagged():
+        batch = torch.nested.nested_tensor(samples, layout=torch.jagged)
+        return gradient((layer(batch).tanh() * scale).values())
+
+    found = parting(lambda: gradient(torch.cat([layer(x).tanh() for x in samples])), jagged)
+    assert found.verdict in verdict
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_an_encoder_that_nests_its_padded_batch_is_followed():
+    layer = torch.nn.TransformerEncoderLayer(64, 2, 16, batch_first=True)
+    encoder, x = torch.nn.TransformerEncoder(layer, 1).eval(), X[:10].view(2, 5, 64)
+    is_padding = torch.arange(5) >= torch.tensor([[3], [5]])
+    found = parting(
+        lambda: torch.cat([encoder(x[:1, :3])[0], encoder(x[1:])[0]]),
+        lambda: encoder(x, src_key_padding_mask=is_padding)[~is_padding],
+    )
+    assert found.verdict in AGREES
+
+
+@pytest.mark.parametrize("finish", [torch.clone, torch.Tensor.item])
+def test_a_loss_that_has_the_same_bits_by_chance_hides_no_change(finish):
+    def loss(eps):
+        return finish(F.rms_norm(H, [64], eps=eps).abs().mean())  # eps
+
+    assert loss(1e-6) == loss(1e-4)
+    found = parting(lambda: loss(1e-6), lambda: loss(1e-4))
+    assert (found.verdict, mark(found), found.has_same_bits) == ("differs", "eps", True)
+    assert_equivalent(lambda: loss(1e-6), lambda: loss(1e-4), tolerance=0)
+
+
+def test_equal_bits_decide_for_an_array_and_for_code_that_relies_on_rounding():
+    assert parting(lambda: H * 1, lambda: H * 1.0001).verdict == "same"
+    x = X[0, :4].abs() * 10
+    assert parting(x.round, lambda: x + 2**23 - 2**23).verdict == "same"
+
+
+def test_a_loss_with_the_same_bits_passes_though_python_rounded_its_scale():
+    def loss(scale):
+        return (H / scale(H.square().mean())).abs().mean()
+
+    assert parting(lambda: loss(torch.clone), lambda: loss(float)).verdict == "same"
+
+
+@pytest.mark.parametrize("levels", [7, 127])
+@pytest.mark.parametrize(
+    "whole", [torch.round, torch.floor, lambda x: x.to(torch.int8), lambda x: x >= 3.5]
+)
+def test_a_tie_in_quantizing_is_not_left_to_the_rounding_of_float64(levels, whole):
+    largest = H.abs().amax(0)
+
+    def by_step(factor=1.0):
+        return whole(H / (largest / levels) * factor).double()
+
+    def by_inverse():
+        return whole(H * (levels / largest)).double()
+
+    assert parting(by_inverse, by_step).verdict in AGREES
+    assert parting(by_inverse, lambda: by_step(1.01)).verdict == "differs"

@@ -61,7 +61,11 @@ class Side:
         error, own = graph.measures[:, [ERROR, NOISE]].astype(float).T
         is_lone = np.array([key not in other.first for key in self.keys], bool)
         is_inexact, into_lone = is_lone & (own == INEXACT), is_lone[graph.links[0]]
-        precision = graph.spread(np.where((error != 0) | (own != 0), units, 0.0))
+        # A number that leaves as its exact value, as in a steered run, has shed the run's rounding.
+        has_shed = [x.role == "number" and not x.bits and graph.is_exact for x in graph.sites]
+        is_shed = graph.by_site(has_shed, bool)
+        is_rounded = (error != 0) | (own != 0)
+        precision = graph.spread(np.where(is_rounded, units, 0.0), ~is_shed[graph.links[0]])
         dropped = np.where(is_inexact, np.maximum(self._summed(), graph.largest_input(error)), 0.0)
         self.precision = precision.tolist()
         self.gain = (error / np.where(precision > 0, precision, np.inf)).tolist()
@@ -75,7 +79,8 @@ class Side:
             if is_source[node]:
                 noise[node] = max(own[node], self._of_input(node, other))
             for each in graph.inputs(node)[:1]:
-                self.escaped = max(self.escaped, self.error[each], self.dropped[each])
+                left = self.error[node if is_shed[node] else each]
+                self.escaped = max(self.escaped, left, self.dropped[each])
         self.noise = graph.spread(noise, into_lone).tolist()
 
     def _summed(self) -> Any:

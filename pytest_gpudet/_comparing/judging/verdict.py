@@ -27,6 +27,8 @@ class Judged:
     knows_errors: tuple[bool, bool] = (False, False)  # a run without exact values does not
     norm: float = 0.0
     limit: float = 0.0  # the exact distance that rounding explains
+    precision: float = 0.0  # the unit of the coarsest rounding on their way
+    dropped: float = 0.0  # the largest own error that went into the exact values
     resolution: float = 0.0
     has_exact_values: bool = False
     agrees: bool = False
@@ -37,7 +39,17 @@ class Judged:
     @property
     def least(self) -> float:
         """The exact distance under which even a certain change has left no trace."""
-        return limits.tolerance(FLOAT64, CLOSE * min(max(self.errors), 1.0) ** 2, limits.FEW)
+        left = max(CLOSE * min(max(self.errors), 1.0) ** 2, limits.MARGIN * self.dropped)
+        return limits.tolerance(FLOAT64, left, limits.FEW)
+
+    @property
+    def belies_bits(self) -> bool:
+        """Whether the exact values count against equal bits.
+
+        They do not if they are far from the real ones, as in code that rounds by adding 2**23.
+        """
+        is_faithful = max(self.errors) < self.precision**limits.FAULTY_LOSS
+        return self.has_exact_values and is_faithful and not self.agrees
 
 
 def judge(pair: Pair, pairing: Pairing, spread: float = 0.0) -> Judged:
@@ -53,6 +65,8 @@ def judge(pair: Pair, pairing: Pairing, spread: float = 0.0) -> Judged:
     found.has_exact_values &= all(found.knows_errors)
     if node is not None and other is not None:
         tight = noise.tolerance(a, node, b, other)
+        found.precision = max(a.precision[node], b.precision[other])
+        found.dropped = max(a.dropped[node], b.dropped[other])
     else:
         tight = limits.tolerance(left, max(a.escaped, b.escaped), size) if _rounds(pair) else 0.0
     found.limit = found.resolution = max(tight, limits.margin(size) * spread, CLOSE)

@@ -32,13 +32,22 @@ def is_cut(run: Flow, table: Rows, pairing: Pairing) -> bool:
         if table.is_rearranged(node) and not _looks_up_another_batch(run, pairing, node):
             continue
         for each in table.holders(node):
-            if other.op[each] != run.side.op[node] or _reads_alike(pairing, node, each):
+            if not _is_same_work(run, pairing, node, each) or _reads_alike(pairing, node, each):
                 continue
             if other.graph.size[each] != graph.size[node]:
                 return True
             if run.weights(node) and table.has_displaced(node, other.graph.rows_of(each)):
                 return True
     return False
+
+
+def _is_same_work(run: Flow, pairing: Pairing, node: int, other: int) -> bool:
+    """Tells whether two nodes come from one op, or from the same arrays, as `mm` and `mv` may."""
+    if run.side.op[node] == pairing.b.op[other]:
+        return True
+    mine, theirs = run.graph.inputs(node), pairing.b.graph.inputs(other)
+    is_shared = (any(pairing.agree(x, y) for y in theirs) for x in mine)
+    return len(mine) == len(theirs) > 1 and all(is_shared)
 
 
 def _looks_up_another_batch(run: Flow, pairing: Pairing, node: int) -> bool:

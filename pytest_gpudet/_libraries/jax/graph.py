@@ -22,12 +22,13 @@ from pytest_gpudet._libraries.jax.arrays import (
     summary_of,
 )
 from pytest_gpudet._libraries.jax.places import place_of
-from pytest_gpudet._libraries.nodes import INEXACT, Argument, NodeLog, Role, Site, rounded
+from pytest_gpudet._libraries.nodes import INEXACT, TIE, Argument, NodeLog, Role, Site, rounded
 from pytest_gpudet._libraries.sketches import Summary, significand_bits
 from pytest_gpudet._patching.callers import Place
 
 _CALLS = frozenset({"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"})
 _COPIES = frozenset({"convert_element_type", "copy", "device_put", "stage", "reduce_precision"})
+_STEPS = frozenset({"round", "floor", "ceil"})  # they choose among whole numbers
 _MOST_TURNS = 128  # of a loop that are interpreted. A longer one is compiled, and is one node
 _TF32 = 11  # bits of the significand, in which a GPU multiplies float32 by default
 
@@ -238,7 +239,8 @@ class Graph:
             return lost
         given = [each.real for each in op.inputs]
         try:
-            inputs = [self._narrowed(each.best) for each in op.inputs]
+            unit = self._plan.narrowed or TIE * _is_choice(op, reals)
+            inputs = [_narrowed(each.best, unit) for each in op.inputs]
             outputs = exact.in_float64(op.primitive, op.parameters, inputs, given)
             found = list(map(np.asarray, outputs))
         except Exception:
@@ -253,12 +255,6 @@ class Graph:
         """Gives an input in place of the first output, if one has its shape."""
         alike = [x.best for x in op.inputs if holds_floats(x.real) and np.shape(x.real) == shape]
         return np.array(exact.widen(alike[self._plan.skips[op.place]])) if alike else computed
-
-    def _narrowed(self, array: Any) -> Any:
-        if not (self._plan.narrowed and holds_floats(array)):
-            return array
-        with np.errstate(all="ignore"):
-            return rounded(exact.widen(array), self._plan.narrowed, np)
 
     def _add(
         self,
@@ -293,6 +289,19 @@ class Graph:
         if node in plan.wanted:
             plan.values[node] = np.array(exact.widen(value.best))
         return value, noise
+
+
+def _is_choice(op: Op, outputs: Sequence[Any]) -> bool:
+    """Tells whether an op chooses by floats that are less precise than their exact values."""
+    chooses = op.primitive.name in _STEPS or not any(map(holds_floats, outputs))
+    return chooses and not any(is_array(x.real) and x.real.dtype == np.float64 for x in op.inputs)
+
+
+def _narrowed(array: Any, unit: float) -> Any:
+    if not (unit and holds_floats(array)):
+        return array
+    with np.errstate(all="ignore"):
+        return rounded(exact.widen(array), unit, np)
 
 
 def _are_visible(effects: Any) -> bool:

@@ -162,7 +162,7 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
         if wide.dtype.kind == "c" or wide.size > _MOST_NUMBERS:
             log.add(site, None, edges)
             return differs
-        numbers = wide if log.plan.steers else real
+        numbers, site = (wide, site._replace(bits=0)) if log.plan.steers else (real, site)
         for number, own in zip(map(float, numbers.flat), wide.reshape(-1, 1), strict=True):
             summary = sketches.summarize(Raw("float64", (), struct.pack("<d", number)), own)
             assert summary is not None

@@ -223,6 +223,8 @@ _TABLE: dict[str, Callable[[dict[str, Any], Real], Any]] = {
 }
 _PRODUCTS = frozenset({"aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm"})
 REUSES_DRAWS = frozenset({"aten.native_dropout"})  # its equivalent takes the real mask
+STEPS = frozenset(f"aten.{x}{y}" for x in ("round", "floor", "ceil", "trunc") for y in ("", "_"))
+"""These choose among whole numbers, as the ops do that give only integers or booleans."""
 LOOKUPS = frozenset({"aten.embedding", "aten.index_select"})
 """These only copy rows, so a table that has no exact value of its own need not be widened."""
 
@@ -235,5 +237,5 @@ def equivalent(
 
 def is_special(name: str, arguments: dict[str, Any]) -> bool:
     """Whether an op's exact value takes more than running it on arguments in float64."""
-    is_listed = name in _VECTORS or name in LOOKUPS or not FLOAT32_ARGUMENTS.isdisjoint(arguments)
+    is_listed = name in (*_VECTORS, *LOOKUPS, *STEPS) or not FLOAT32_ARGUMENTS.isdisjoint(arguments)
     return is_listed or equivalent(name, arguments) is not None

@@ -3,6 +3,7 @@
 import struct
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -158,9 +159,25 @@ class Escapes:
     def _numpy(self, frame: FrameType, real: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         found = real(tensor, *args, **kwargs)
-        self.aside(self._take, tensor)
-        self.aside(self._leave, tensor, caller_place())
+        place = caller_place()
+        steers = self._log.plan.steers and tensor.is_floating_point()
+        if steers and (exact := self.aside(self._leave, tensor, place)) is not None:
+            self.aside(self._steer_array, found, tensor, exact, place)
+        else:
+            self.aside(self._take, tensor)
+            self.aside(self._leave, tensor, place)
         return found
+
+    def _steer_array(self, array: Any, tensor: Any, exact: Any, place: Place) -> None:
+        """Gives NumPy the exact value, rounded only once. The array may share a tensor's memory."""
+        edge, _ = self._memories.read(tensor, place)
+        array[...] = _elements(exact).reshape(array.shape)
+        summary = summary_of(torch.from_numpy(array.copy()), exact.cpu(), is_wide=True)
+        assert summary is not None
+        node = self._log.add(Site(place, "number"), summary, [edge])
+        self._log.note_taken(node, summary, partial(_elements, exact))
+        if array.ctypes.data == tensor.data_ptr():
+            self._memories.note_written(tensor, node, summary, place, is_new=False)
 
     def _detach(self, frame: FrameType, real: Any, tensor: Any) -> Any:
         """Notes where the user cuts the way back, since a run then lacks a part of its backward."""
@@ -228,11 +245,36 @@ class Escapes:
             call.function = lambda _: number
         return lambda real: self._add_number(tensor, real, number, call.place, edge)
 
+    def enter_decision(self, call: Call) -> Finish | None:
+        """Sees an op that compares two tensors for Python, which may then end a loop."""
+        plan, function = self._log.plan, call.function
+
+        def exact_answer(real: bool) -> bool:
+            answer: bool | None = self.aside(self._decide, function, call)
+            plan.has_escapes |= answer not in (None, real)
+            return real if answer is None else answer
+
+        if not plan.steers:
+            return exact_answer
+        call.function = lambda *args, **kwargs: exact_answer(function(*args, **kwargs))
+        return None
+
+    def _decide(self, function: Callable[..., bool], call: Call) -> bool | None:
+        if not all(plain(each) is each and is_readable(each) for each in call.tensors):
+            return None
+        given = []
+        for tensor in call.tensors:
+            self._memories.read(tensor, call.place)  # which drops an exact value that is stale
+            exact = self._memories.exact(tensor)
+            given.append(tensor.to(widened(tensor.dtype)) if exact is None else exact)
+        return function(*given, *call.args[len(given) :], **call.kwargs)
+
     def _add_number(self, tensor: Any, real: float, exact: Any, place: Place, edge: Edge) -> None:
         wide = np.array([real if exact is None else exact], np.float64)
         summary = sketches.summarize(Raw("float64", (), struct.pack("<d", real)), wide)
         assert summary is not None
-        node = self._log.add(Site(place, "number", bits=_bits(tensor)), summary, [edge])
+        bits = 0 if self._log.plan.steers and exact is not None else _bits(tensor)
+        node = self._log.add(Site(place, "number", bits=bits), summary, [edge])
         self._log.note_taken(node, summary, lambda: wide)
         if sketches.has_error(summary):
             self._log.plan.has_escapes = True

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 
 from pytest_gpudet._libraries import problems
-from pytest_gpudet._libraries.nodes import INEXACT, NodeLog, rounded
+from pytest_gpudet._libraries.nodes import INEXACT, TIE, NodeLog, rounded
 from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.torch.ops.calls import Call
 from pytest_gpudet._libraries.torch.ops.graph import equivalents, hazards
@@ -126,6 +127,8 @@ class Exact:
             return _LOST
         if found.values is None:
             return found
+        if any(each.is_nested for each in ran.outputs):  # which has no shape, and keeps no shadow
+            return _LOST
         if [x.shape for x in found.values] != [x.shape for x in ran.outputs]:
             return _LOST._replace(is_tie=True)
         return found
@@ -166,6 +169,8 @@ class Exact:
         if (key := (kind.name, *(x.dtype for x in call.tensors))) not in self._lack_float64:
             try:
                 wide = self._in_float64(call, named, ran)
+                if _is_choice(call, ran.outputs):
+                    _settle_ties(wide)
                 result = wide.run()
                 if kind.scratch:
                     self._keep_scratch(call, ran.result, result)
@@ -258,6 +263,23 @@ class Exact:
         shadows = (self._memories.of(each).shadow for each in floats)
         is_wide = bool(floats) and all(each and each.is_cured for each in shadows)
         return is_wide and floats[0].dtype == output.dtype
+
+
+def _is_choice(call: Call, outputs: list[Any]) -> bool:
+    """Tells whether an op chooses by floats that are less precise than their exact values."""
+    chooses = call.kind.name in equivalents.STEPS or not any(is_float(x.dtype) for x in outputs)
+    return chooses and all(rounds(each.dtype) for each in call.tensors if is_float(each.dtype))
+
+
+def _settle_ties(wide: Call) -> None:
+    """Rounds the exact arguments of a choice to `TIE`."""
+    for n, value in enumerate(wide.args):
+        if type(value) is float:
+            wide.args[n] = float(rounded(value, TIE, np))
+        elif isinstance(value, _TENSOR) and value.dtype == torch.float64:
+            is_written = any(n == position for position, _ in wide.kind.writes or ())
+            settled = rounded(value, TIE, torch)
+            wide.args[n] = value.copy_(settled) if is_written else settled
 
 
 def _raise(error: Exception, /, *args: object, **kwargs: object) -> NoReturn:

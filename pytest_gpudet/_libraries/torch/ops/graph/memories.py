@@ -11,7 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pytest_gpudet._libraries import problems
-from pytest_gpudet._libraries.inputs import PROBED, Input, Inputs
+from pytest_gpudet._libraries.inputs import Input
 from pytest_gpudet._libraries.nodes import (
     EXCHANGE,
     INEXACT,
@@ -30,6 +30,7 @@ from pytest_gpudet._libraries.torch.layouts import (
     view_digest,
 )
 from pytest_gpudet._libraries.torch.ops.graph import summaries
+from pytest_gpudet._libraries.torch.ops.graph.given import Given
 from pytest_gpudet._libraries.torch.ops.graph.shadows import (
     Shadow,
     is_float,
@@ -88,7 +89,7 @@ class Memory:
 
 class Memories:
     def __init__(self, log: NodeLog) -> None:
-        self._log, self._inputs = log, Inputs(log.plan)
+        self._log, self.given = log, Given(log.plan)
         self.known: dict[int, Memory] = {}  # by a storage's id. A weak dictionary is far slower
         self._others = WeakIdKeyDictionary()  # the nodes of tensors that have no plain memory
         self._named: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -199,26 +200,15 @@ class Memories:
             base = tensor
         is_whole = spans_storage(base) and summaries.is_readable(base)
         if is_whole and self._log.plan.is_at_hand and base.is_floating_point() and base.numel():
-            memory.as_input, memory.shadow = self._add_input(base)
+            memory.as_input, memory.shadow = self.given.add(
+                base, is_lasting=memory.place is _NOWHERE
+            )
         place = place if is_weight or memory.place is _NOWHERE else memory.place
         site = Site(place, "weight" if is_weight else "given", 0, (memory.name,), memory.owner)
         node = self._log.add_input(site, summary := self.summary(base))
         if is_whole:
             self._hold(memory, base, node, summary)
         return node, view_digest(layout_of(base), layout_of(tensor))
-
-    def _add_input(self, tensor: Any) -> tuple[Input, Shadow | None]:
-        start = torch._C.TensorBase.tolist(tensor.flatten()[:PROBED])  # `Tensor.tolist` is patched
-        limits = torch.finfo(tensor.dtype)
-        own = Input(tensor.detach(), tensor.numel(), limits, start, summaries.to_numpy)
-        if (finer := self._inputs.add(own)) is None:
-            return own, None
-        other = finer.array
-        if not isinstance(other, torch.Tensor):
-            other = torch.tensor(finer.elements())
-        if (layout_of(other), other.device) != (layout_of(tensor), tensor.device):
-            other = torch.empty_like(tensor, dtype=other.dtype).copy_(other.reshape(tensor.shape))
-        return own, Shadow.borrowed(tensor, other)
 
     def expect(self, tensor: Any, arrival: Arrival) -> None:
         """Note that a collective will write a tensor, which gets its node when it is next read."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.nodes import (
     GENERATOR,
     INEXACT,
@@ -22,9 +23,9 @@ from pytest_gpudet._libraries.nodes import (
 )
 from pytest_gpudet._libraries.sketches import Summary
 from pytest_gpudet._libraries.torch.layouts import plain
+from pytest_gpudet._libraries.torch.ops.arguments import shown
 from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, tensors
 from pytest_gpudet._libraries.torch.ops.graph import summaries
-from pytest_gpudet._libraries.torch.ops.graph.arguments import shown
 from pytest_gpudet._libraries.torch.ops.graph.collectives import Collectives
 from pytest_gpudet._libraries.torch.ops.graph.equivalents import large_factor
 from pytest_gpudet._libraries.torch.ops.graph.escapes import Escapes, Unobserved
@@ -37,6 +38,7 @@ from pytest_gpudet._libraries.torch.ops.table import Kind
 from pytest_gpudet._patching.callers import Place
 
 _ITEM, _LIFT = "aten._local_scalar_dense", "aten.lift_fresh"
+_DECISIONS = frozenset({"aten.equal", "aten.allclose"})  # they give Python a boolean
 _FOR_EACH = re.compile(r"aten\._(foreach_|fused_(adam|sgd|adagrad)|amp_foreach)")
 # These ops read only the shape of their first argument.
 _ONLY_SHAPE = re.compile(r"aten\.(\w+_like|new_\w+|(_foreach_)?copy_)$")
@@ -92,9 +94,14 @@ class GraphRecorder(Stage):
     def start(self, stack: ExitStack) -> None:
         stack.callback(self._memories.close)
         if self._measure is None:
+            stack.callback(self._note_changes)
             stack.callback(self._steps.watch())
             stack.callback(self._escapes.watch())
             stack.callback(self._collectives.watch())
+
+    def _note_changes(self) -> None:
+        with problems.contained("check the function's inputs"), Unobserved():
+            self._memories.given.note_changes()
 
     def forget(self) -> None:
         if self._measure is not None:  # otherwise the memories' seals show what was written
@@ -116,6 +123,8 @@ class GraphRecorder(Stage):
             )
         if kind.name == _LIFT:
             return partial(self._memories.note_lifted, place=call.place)
+        if kind.name in _DECISIONS:
+            return self._escapes.enter_decision(call)
         is_in_step = self._steps.stepping is not None and not torch.is_grad_enabled()
         if is_in_step and call.place.module is None:
             call.place = call.place._replace(phase="optimizer")

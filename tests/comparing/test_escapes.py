@@ -1,0 +1,94 @@
+"""Values that leave PyTorch, as numbers, arrays or answers, neither hide a change nor feign one."""
+
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tests.comparing.support import AGREES, both_ways, mark, parting
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+X, Y = torch.randn(2, 32, 16, generator=torch.Generator().manual_seed(0))
+W = Y[:16] / 4
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+
+
+def batch_losses(dtype, size):
+    batches = zip(X.to(dtype).split(size), Y.to(dtype).split(size), strict=True)
+    return [(F.mse_loss(x, y).item(), len(x)) for x, y in batches]
+
+
+@DTYPES
+@pytest.mark.parametrize("size", [4, 8, 10, 16])
+@pytest.mark.parametrize("finish", [float, math.exp])
+def test_losses_that_python_averages_agree_with_the_whole(dtype, size, finish):
+    def whole():
+        return finish(F.mse_loss(X.to(dtype), Y.to(dtype)).item())
+
+    def averaged():
+        total = sum(loss * count for loss, count in batch_losses(dtype, size))
+        return finish(total / len(X))
+
+    assert {each.verdict for each in both_ways(whole, averaged)} <= AGREES
+
+
+@DTYPES
+def test_a_mean_of_means_that_python_takes_differs(dtype):
+    def whole():
+        return math.exp(F.mse_loss(X.to(dtype), Y.to(dtype)).item())
+
+    def averaged():
+        losses = [loss for loss, _ in batch_losses(dtype, 11)]
+        return math.exp(sum(losses) / len(losses))
+
+    assert {each.verdict for each in both_ways(whole, averaged)} == {"differs"}
+
+
+@DTYPES
+@pytest.mark.parametrize("convert", [lambda x: x.numpy(), np.asarray], ids=["numpy", "asarray"])
+def test_numpy_at_the_end_hides_no_change_that_came_before_it(dtype, convert):
+    x, w = X.to(dtype), W.to(dtype)
+
+    def layer(rows, approximate="none"):
+        return F.gelu(rows @ w, approximate=approximate)  # gelu
+
+    def whole():
+        return convert(layer(x).float()).mean(0)
+
+    def in_batches(approximate):
+        hidden = [layer(each, approximate) for each in x.split(8)]
+        return np.concatenate([convert(each.float()) for each in hidden]).mean(0)
+
+    assert parting(whole, lambda: in_batches("none")).verdict in AGREES
+    found = parting(whole, lambda: in_batches("tanh"))
+    assert (found.verdict, mark(found)) == ("differs", "gelu")
+
+
+def test_an_array_still_shares_its_memory_when_the_exact_values_steer():
+    def run(dtype):
+        hidden = (X.to(dtype) @ W.to(dtype)).float()
+        hidden.numpy()[0] = 0
+        return hidden.numpy().sum(0)
+
+    def reference():
+        return (X @ W)[1:].sum(0).numpy()
+
+    assert parting(reference, lambda: run(torch.bfloat16)).verdict == "rounding"
+
+
+@pytest.mark.parametrize(("total", "verdict"), [(2.0, "rounding"), (2.001, "differs")])
+@pytest.mark.parametrize("has_settled", [torch.equal, partial(torch.allclose, rtol=1e-9, atol=0)])
+def test_a_loop_that_stops_once_rounding_stalls_it(has_settled, total, verdict):
+    squares = X.abs().bfloat16() + 1
+
+    def roots():
+        guess = squares
+        for _ in range(200):
+            guess, last = (guess + squares / guess) / total * 0.5 + guess * 0.5, guess
+            if has_settled(guess, last):
+                break
+        return guess
+
+    assert parting(squares.sqrt, roots).verdict == verdict
