@@ -157,7 +157,10 @@ class Comparison:
         return any(not x.agrees and not (x.has_exact_values and any(x.errors)) for x in self.judged)
 
     def placed(self, found: Parting, finding: Finding) -> Parting:
-        return placing.placed(found, finding, self._pairing, self._offsets)
+        found = placing.placed(found, finding, self._pairing, self._offsets)
+        # An op that only one run has may merely serve its way of batching, as `pad` does.
+        is_open = self.search is not None and self.search.a.is_cut and not all(finding[:2])
+        return replace(found, is_confirmed=False) if is_open else found
 
     def _of_change(self, found: Parting, changed: list[Judged]) -> Parting:
         if all(each.is_blurred for each in changed):

@@ -35,7 +35,8 @@ class Confirming:
         applies_input = any(comparison.here.site_of(x).place == placed.shows for x in finding.here)
         if applies_input and placed.place.stack and not finding.there:
             return placed  # where a wrong mask is made says more than where it is applied
-        return replace(comparison.placed(found, finding), is_confirmed=True)
+        placed = comparison.placed(found, finding)
+        return replace(placed, is_confirmed=not placed.lines)
 
     def _by_values(self, found: Parting, comparison: Comparison, search: Search) -> Parting:
         for side, node in islice(search.detaches(), _MOST_TRIED):
@@ -57,10 +58,9 @@ class Confirming:
             with np.errstate(all="ignore"):
                 repaired = Repairs(self._calls, self._again, search).narrowed(finding)
             if repaired:
-                return replace(
-                    comparison.placed(found, repaired),
-                    is_confirmed=repaired.input is None and not finding.is_cut,
-                )
+                placed = comparison.placed(found, repaired)
+                is_open = placed.lines or finding.is_cut or repaired.input is not None
+                return replace(placed, is_confirmed=not is_open)
             return comparison.placed(found, inputs.guessed(search, search.likeliest(finding)))
         for finding in (
             x for x in search.findings[:_MOST_TRIED] if not search.has_several_lines(x)

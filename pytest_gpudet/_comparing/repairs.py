@@ -20,7 +20,7 @@ from pytest_gpudet._values.limits import CLOSE
 
 _MOST_CALLS = 64
 _LEFT = 1e-3  # of the difference, at most, after a repair
-_FITTING_STEPS = 5
+_FITTING_STEPS = 10
 _MOST_ROWS = 64  # of a piece, that are sought in the whole
 
 
@@ -163,7 +163,7 @@ class Repairs:
         """Tells whether some multiple of an array, added to a node, repairs the end."""
         value, last, amount = self._values[0][node], 0.0, 1e-4
         residual = self._first[0] - self._first[1]
-        for step in range(_FITTING_STEPS):  # the secant method, in the least squares
+        for _ in range(_FITTING_STEPS):  # the secant method, in the least squares
             if (end := self._with(0, node, value + amount * direction)) is None:
                 return False
             if self._is_repaired(0, end):
@@ -173,8 +173,7 @@ class Repairs:
             if not 0 < (length := np.vdot(slope, slope).real) < np.inf:
                 return False
             change = -np.vdot(slope, residual).real / length
-            is_promising = np.linalg.norm(residual + change * slope) < np.linalg.norm(residual) / 2
-            if not (step or is_promising):
+            if not np.linalg.norm(residual + change * slope) < np.linalg.norm(residual) / 2:
                 return False
             last, amount = amount, amount + change
         return False

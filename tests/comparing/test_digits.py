@@ -216,3 +216,18 @@ def test_a_formula_that_cancels_is_blamed_if_both_runs_round_its_inputs_alike():
     found = parting(lambda: gap(False), lambda: gap(True))
     assert (found.loses_digits, mark(found)) == (True, "cancels")
     assert "the error falls from" in found.cure
+
+
+@pytest.mark.parametrize("row", range(6))
+def test_a_recurrence_that_passes_near_zero_loses_no_digits_there(row):
+    def returns(rewards):
+        found = [0]
+        for reward in rewards:
+            found.append(reward + 0.99 * found[-1])
+        return found[1:]
+
+    rewards = H.view(-1, 128)[row]
+    found = parting(
+        lambda: np.array(returns(rewards.tolist())), lambda: torch.stack(returns(rewards))
+    )
+    assert found.verdict == "rounding"

@@ -191,3 +191,21 @@ def test_a_tie_in_quantizing_is_not_left_to_the_rounding_of_float64(mode):
         return jnp.round(x * (127 / abs(x).max(0)))
 
     assert parting(lambda: by_step(x), lambda: mode(by_inverse)(x)).verdict in AGREES
+
+
+@MODES
+def test_a_fault_in_a_custom_backward_is_placed_there(mode):
+    @jax.custom_vjp
+    def swish(x):
+        return x * jax.nn.sigmoid(x)
+
+    def backward(x, gradient):
+        gate = jax.nn.sigmoid(x)
+        return (gradient * (gate + gate * (1 - gate)),)  # backward
+
+    def gradient(function):
+        return mode(jax.grad(lambda x: (function(x) ** 2).sum()))(X[:, :7])
+
+    swish.defvjp(lambda x: (swish(x), x), backward)
+    found = parting(lambda: gradient(jax.nn.silu), lambda: gradient(swish))
+    assert (mark(found), found.phase) == ("backward", "backward")

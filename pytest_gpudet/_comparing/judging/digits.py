@@ -126,7 +126,10 @@ def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | N
             continue
         has_jumped = _has_jumped(side, node, error, errors)
         has_jumped &= not (is_mixed and is_chance and error < 2)
-        if has_jumped or _has_accumulated(side, node, error):
+        if not (has_jumped or _has_accumulated(side, node, error)):
+            continue
+        # A loop makes an array a few numbers at a time, and some of those lie near zero.
+        if graph.size[node] >= FEW or error >= 2 or error * _relative_norm(side, node) > faulty:
             return Loss(node, cause(pairing, node))
     return None
 
@@ -233,6 +236,13 @@ def _has_jumped(side: Side, node: int, error: float, errors: list[float]) -> boo
     return error > MARGIN**2 * max([side.unit[node] / MARGIN, *given]) or error >= 2 > max(
         given, default=0
     )
+
+
+def _relative_norm(side: Side, node: int) -> float:
+    """Returns a node's norm over the root mean square of those that its op makes in other turns."""
+    sites = side.graph.site
+    norms = [norm for norm, site in zip(side.norm, sites, strict=True) if site == sites[node]]
+    return side.norm[node] * math.sqrt(len(norms)) / (math.hypot(*norms) or 1.0)
 
 
 def _has_accumulated(side: Side, node: int, error: float) -> bool:

@@ -58,7 +58,8 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         shows, through = _first_use(pairing, finding.ends[0])
     lines = dict.fromkeys(filter(None, (deepest_line(graph.site_of(x).place) for x in nodes)))
     position = finding.here[0] if finding.here else finding.ends[0] if finding.ends else 0
-    step = graph.step_of(nodes[-1]) + offsets[graph is not here]
+    is_repeated = all(finding[:2]) and len({graph.site_of(x).place for x in nodes}) == 1
+    step = graph.step_of(nodes[0 if is_repeated else -1]) + offsets[graph is not here]
     earlier = [n for n in range(position) if here.site_of(n).role in ("op", "kernel", "line")]
     agreeing = [n for n in earlier if pairing.partner[n] != NONE]
     same = sum(here.digest[n] in there.latest for n in agreeing)
@@ -114,9 +115,6 @@ def _is_plain(finding: Finding, here: Graph, there: Graph) -> bool:
     """Tells whether the runs differ in one line, with the same code before it and after it."""
     if finding.is_cut or finding.is_guess or finding.input is not None:
         return False
-    is_resized = finding.ends and here.size[finding.ends[0]] != there.size[finding.ends[1]]
-    if is_resized and not (finding.here and finding.there):
-        return False  # the op may only pad or repeat its input, for another batch
     return max(map(len, lines_of(finding, here, there))) <= 1
 
 

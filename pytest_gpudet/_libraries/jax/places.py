@@ -1,9 +1,11 @@
 """Find the source line of a primitive, from the traceback that JAX keeps with it."""
 
 import functools
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
-from pytest_gpudet._patching.callers import COMPREHENSIONS, Place, is_pytests
+from pytest_gpudet._patching.callers import COMPREHENSIONS, Place, is_pytests, walk_stack
 from pytest_gpudet._patching.ownership import Owner, owner
 
 _TRACES = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")  # JAX's functions that make a jaxpr
@@ -23,6 +25,17 @@ def place_of(source: Any, primitive: Any, caller: Place | None = None) -> Place:
         own = (*caller.stack[:depth], *own)
     phase = "backward" if is_backward else "forward"
     return Place(own[-1] if own else None, (*own, *below), f"jax.{primitive.name}", phase)
+
+
+def current_source(frame: FrameType, real: Callable[[], Any]) -> Any:
+    """Gives the ops of a custom backward their own lines. JAX gives them the forward call's."""
+    source, has_passed_user = real(), False
+    for each, kind in walk_stack(frame):
+        has_passed_user |= kind is Owner.USER
+        if kind is Owner.LIBRARY and each.f_code.co_name.startswith("backward_pass"):
+            own = type(source.traceback).get_traceback() if has_passed_user else None
+            return source.replace(traceback=own)
+    return source
 
 
 @functools.lru_cache(maxsize=2**14)

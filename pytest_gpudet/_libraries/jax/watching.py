@@ -18,7 +18,7 @@ from pytest_gpudet._libraries.adapter import Raw
 from pytest_gpudet._libraries.jax import constants, exact
 from pytest_gpudet._libraries.jax.arrays import flat, holds_floats, is_array, on_host
 from pytest_gpudet._libraries.jax.graph import Graph, Op, Value
-from pytest_gpudet._libraries.jax.places import place_of
+from pytest_gpudet._libraries.jax.places import current_source, place_of
 from pytest_gpudet._libraries.nodes import NodeLog, Site
 from pytest_gpudet._libraries.ops import UNFOLLOWED
 from pytest_gpudet._patching.callers import Place, own_stack
@@ -41,6 +41,7 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
     def start(self, stack: ExitStack) -> None:
         stack.callback(constants.watch())
         stack.callback(patch(core, "trace_state_clean", self._is_clean))
+        stack.callback(patch(source_info_util, "current", current_source))
         stack.callback(patch(jax.stages.Compiled, "__call__", self._call_compiled))
         for name in _TO_PYTHON:
             stack.callback(patch(ArrayImpl, name, self._to_python))

@@ -101,3 +101,24 @@ def test_a_gradient_that_comes_out_as_zeros_is_placed_where_it_is_made():
         return torch.autograd.grad(excess.square().mean(), w)
 
     assert mark(parting(lambda: gradient(False), lambda: gradient(True))) == "excess"
+
+
+def test_no_line_is_confirmed_if_scaling_either_of_two_repairs_it():
+    def step(correction):
+        second = (X + X).square() / correction
+        return W / (second.sqrt() + 1e-9)
+
+    found = parting(lambda: W / (X.abs() + 1e-9), lambda: step(2.0))
+    assert (found.verdict, found.is_confirmed) == ("differs", False)
+
+
+def test_a_formula_that_differs_in_every_step_is_placed_in_the_first():
+    def train(**settings):
+        weight = torch.nn.Parameter(W.clone())
+        weight.grad, optimizer = X, torch.optim.AdamW([weight], **settings)
+        for _ in range(3):
+            optimizer.step()
+        return weight
+
+    found = parting(lambda: train(weight_decay=0.1), lambda: train(weight_decay=0, foreach=True))
+    assert (found.verdict, found.step) == ("differs", 0)

@@ -85,3 +85,31 @@ def test_a_branch_that_is_computed_and_not_used_is_not_blamed():
 def test_padding_is_not_blamed_for_the_positions_that_it_shifts():
     found = parting(whole, lambda: model(F.pad(IDS, (3, 0)))[:, 3:])
     assert (mark(found), found.is_confirmed) == ("positions", False)
+
+
+def test_an_op_that_only_serves_the_chunks_is_not_confirmed():
+    rnn, x = nn.LSTM(6, 8, 2, batch_first=True), torch.randn(2, 12, 6)
+
+    def in_chunks():
+        state, outputs = None, []
+        for chunk in x.split(4, 1):
+            output, (hidden, cell) = rnn(chunk, state)
+            state = cell, hidden
+            outputs.append(output)
+        return torch.cat(outputs, 1)
+
+    found = parting(lambda: rnn(x)[0], in_chunks)
+    assert (found.verdict, found.is_confirmed) == ("differs", False)
+
+
+def test_no_one_line_is_confirmed_by_leaving_out_several():
+    levels = torch.randint(16, (8, 8)).float()
+
+    def repacked():
+        codes = (levels + 0.5).to(torch.uint8)
+        packed = codes[:, ::2] | (codes[:, 1::2] << 4)
+        unpacked = torch.cat([packed & 15, packed >> 4], -1)
+        return unpacked.float().sin()
+
+    found = parting(levels.sin, repacked)
+    assert (found.verdict, found.is_confirmed, len(found.lines) > 1) == ("differs", False, True)
