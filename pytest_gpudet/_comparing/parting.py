@@ -46,8 +46,11 @@ class Parting:
 
     text: str = ""  # the source of the place's line
     lines: tuple[str, ...] = ()  # of which one is the cause, where none could be singled out
+    views: tuple[str, ...] = ()  # the lines that slice or reorder its inputs, unlike the other run
     shows: Place = NOWHERE  # the op that is given what the place makes, such as a mask
     shows_input: str = ""  # the name of that input
+    shows_own_code: bool = False  # only this run has that op's line
+    lacks_op: bool = False  # the place's op is the other run's, and its line goes on without it
     is_confirmed: bool = False  # the place is the cause, and not only where the difference shows
     is_explained: bool = False  # the code shows why, so nothing hidden need be looked for
     loses_digits: bool = False  # the exact values agree, and that is why it differs
@@ -106,6 +109,9 @@ class Parting:
         if self.place.stack or not self.other.where:
             return self
         why = self.why and self.why.replace("the other run", words, 1)
+        if self.shows_own_code:  # so the other run's line is in code that needs no change
+            place = self.shows._replace(op=self.place.op)
+            return replace(self, place=place, shows=NOWHERE, lines=(), why=why, lacks_op=True)
         place = self.other._replace(module=self.place.module)
         return replace(self, place=place, other=NOWHERE, why=why)
 
@@ -113,6 +119,6 @@ class Parting:
         place, other = self.place.shortened(shorten), self.other.shortened(shorten)
         lines = self.costly_lines and tuple(map(shorten, self.costly_lines))
         found = replace(self, place=place, other=other, costly_lines=lines)
-        return replace(
-            found, shows=self.shows.shortened(shorten), lines=tuple(map(shorten, self.lines))
-        )
+        found = replace(found, lines=tuple(map(shorten, self.lines)))
+        views = tuple(map(shorten, self.views))
+        return replace(found, shows=self.shows.shortened(shorten), views=views)

@@ -98,7 +98,9 @@ class Site(NamedTuple):
     bits: int = 0  # of the significand, if it computes with fewer than its dtype has
     form: int = 0  # for a line, a digest of its syntax
     generator: str = ""  # the name of the one that it draws from
+    # These two are not stored.
     rank: int | None = None  # in a graph that joins several
+    views: tuple[tuple[int, Place], ...] = ()  # the user's lines that sliced or reshaped each input
 
 
 class Update(NamedTuple):

@@ -70,7 +70,7 @@ class Writer:
         self._frame(header._asdict())
 
     def add(self, chunk: Chunk) -> None:
-        sites = [[*each.place.shortened(self._shorten), *each[1:-1]] for each in chunk.sites]
+        sites = [[*each.place.shortened(self._shorten), *each[1:-2]] for each in chunk.sites]
         counts = {"nodes": len(chunk.site), "edges": len(chunk.edges), "rows": len(chunk.rows)}
         tables = {"sites": sites, "details": chunk.details, "updates": chunk.updates}
         # With the first bytes of all numbers together, and so on, they pack far better.

@@ -66,7 +66,7 @@ def heading(parting: Parting) -> str | None:
     place, words = parting.place, []
     if parting.step:
         words.append(f"at optimizer step {parting.step:,}")
-    if place.op:
+    if place.op and not parting.lacks_op:
         is_backward = place.phase == "backward" and "backward" not in place.op
         words.append(f"in {place.op}{' in backward' if is_backward else ''}")
     if place.where:
@@ -121,6 +121,8 @@ def details(parting: Parting) -> Iterator[str]:
 def candidates(parting: Parting) -> Iterator[str]:
     if parting.lines:
         yield f"The cause is probably on one of these lines: {_listed(parting.lines)}."
+    if parting.views and not parting.is_confirmed:
+        yield f"Also check how its inputs are sliced or reshaped, at {_listed(parting.views)}."
 
 
 def _line(own: str | None, innermost: str | None) -> str:

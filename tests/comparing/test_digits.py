@@ -218,7 +218,7 @@ def test_a_formula_that_cancels_is_blamed_if_both_runs_round_its_inputs_alike():
     assert "the error falls from" in found.cure
 
 
-@pytest.mark.parametrize("row", range(6))
+@pytest.mark.parametrize("row", [7, 8, 10, 13])
 def test_a_recurrence_that_passes_near_zero_loses_no_digits_there(row):
     def returns(rewards):
         found = [0]

@@ -9,7 +9,7 @@ from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.noise import Side, distance
 from pytest_gpudet._comparing.judging.pairing import Pairing, changed_arguments
 from pytest_gpudet._comparing.judging.verdict import Judged
-from pytest_gpudet._comparing.locating import reasons
+from pytest_gpudet._comparing.locating import reasons, views
 from pytest_gpudet._comparing.locating.findings import Finding, lines_of
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._comparing.parting import NOWHERE, Parting
@@ -53,9 +53,10 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
     reader = finding.shows and finding.shows[graph is not here]
     shows = NOWHERE if reader is None else graph.site_of(reader).place
     place = place._replace(module=place.module or shows.module)
-    through = finding.through
-    if is_change and reader is None and not finding.here and finding.ends:
-        shows, through = _first_use(pairing, finding.ends[0])
+    through, user = finding.through, None
+    is_omission = is_change and reader is None and not finding.here
+    if is_omission and finding.ends and (user := _first_use(pairing, finding.ends[0])) is not None:
+        shows, through = here.site_of(user).place, here.input_name(user, finding.ends[0])
     lines = dict.fromkeys(filter(None, (deepest_line(graph.site_of(x).place) for x in nodes)))
     position = finding.here[0] if finding.here else finding.ends[0] if finding.ends else 0
     is_repeated = all(finding[:2]) and len({graph.site_of(x).place for x in nodes}) == 1
@@ -63,13 +64,14 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
     earlier = [n for n in range(position) if here.site_of(n).role in ("op", "kernel", "line")]
     agreeing = [n for n in earlier if pairing.partner[n] != NONE]
     same = sum(here.digest[n] in there.latest for n in agreeing)
-    return replace(
+    found = replace(
         found,
         place=place,
         other=other,
         lines=tuple(lines) if len(lines) > 1 and len(nodes) <= LONGEST_STRETCH else (),
         shows=NOWHERE if deepest_line(shows) == deepest_line(place) else shows,
         shows_input=through,
+        shows_own_code=user is not None and shows.where not in {x.place.where for x in there.sites},
         on=site.on if len(nodes) == 1 else "",
         rank=site.rank,
         step=step if graph.updates or site.place.phase else None,
@@ -82,6 +84,9 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         position=step if found.axis == "step" else position,
         remarks=tuple(dict.fromkeys((*found.remarks, *remarks))),
     )
+    if not is_change or is_certain(finding, pairing):
+        return found
+    return views.placed(found, finding if user is None else finding._replace(here=(user,)), pairing)
 
 
 def _editable(graph: Graph, place: Place) -> Place:
@@ -90,14 +95,14 @@ def _editable(graph: Graph, place: Place) -> Place:
     return place._replace(where=deepest_line(place)) if is_custom else place
 
 
-def _first_use(pairing: Pairing, node: int) -> tuple[Place, str]:
-    """Finds where this run goes wrong with an array that lacks an op, and that input's name."""
+def _first_use(pairing: Pairing, node: int) -> int | None:
+    """Finds the op with which this run goes on from an array that lacks an op, if there is one."""
     graph = pairing.a.graph
     for each in graph.readers[node]:
-        site = graph.site_of(each)
-        if pairing.partner[each] == NONE and site.place.op and site.place.stack:
-            return site.place, graph.input_name(each, node)
-    return NOWHERE, ""
+        place = graph.site_of(each).place
+        if pairing.partner[each] == NONE and place.op and place.stack:
+            return each
+    return None
 
 
 def _distance(finding: Finding, pairing: Pairing, is_change: bool) -> float | None:

@@ -70,7 +70,8 @@ class Pieces:
     def __init__(self, side: Side) -> None:
         self.side, self.graph = side, side.graph
         numbers: dict[object, int] = {}
-        sites = [numbers.setdefault(x._replace(rank=None), len(numbers)) for x in self.graph.sites]
+        alike = (each._replace(rank=None, views=()) for each in self.graph.sites)
+        sites = [numbers.setdefault(each, len(numbers)) for each in alike]
         turns = Counter[object]()
         calls, loops = (defaultdict[object, list[int]](list) for _ in range(2))
         self.peers: list[list[int]] = []

@@ -73,8 +73,8 @@ class Team:
         except BaseException:
             self._leave()
             raise
-        own = call.graph, plan.values, plan.has_finer_inputs, plan.has_escapes
-        graphs, by_rank, finer, escapes = zip(*self._gather(own), strict=True)
+        own = call.graph, plan.values, plan.has_finer_inputs, plan.has_escapes, plan.changes_inputs
+        graphs, by_rank, finer, escapes, changes = zip(*self._gather(own), strict=True)
         run = joined(graphs)
         plan.values = {
             numbers[node]: value
@@ -82,6 +82,7 @@ class Team:
             for node, value in values.items()
         }
         plan.has_finer_inputs, plan.has_escapes = any(finer), any(escapes)
+        plan.changes_inputs = any(changes)
         plan.has_collectives &= self._group is None
         graph = rank_by_rank(run)
         self._numbers[id(graph)] = run.numbers[self._group.rank() if self._group else 0]

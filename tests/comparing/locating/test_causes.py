@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from pytest_gpudet._patching.callers import source_line
+from pytest_gpudet._report.parting import describe
 from tests.comparing.support import mark, parting
 
 torch = pytest.importorskip("torch")
@@ -101,11 +103,24 @@ def test_an_op_that_is_left_out_has_a_line_in_each_run():
 
     def lacking():
         hidden = (X @ W).tanh()
-        return hidden @ W
+        return hidden @ W  # lacks
 
     found = parting(whole, lacking)
+    assert (mark(found), found.op, found.is_confirmed) == ("lacks", "aten.div", True)
+    assert source_line(found.other.where).endswith("# halved")
+    assert "The runs diverge at" in describe(found)
+
+
+def test_an_op_that_shared_code_leaves_out_is_named_with_the_line_that_lacks_it():
+    def layers(is_halved):
+        hidden = (X @ W).tanh()
+        if is_halved:
+            hidden = hidden / 2  # halved
+        return hidden @ W  # lacks
+
+    found = parting(lambda: layers(True), lambda: layers(False))
     assert (mark(found), found.shows.op, found.shows_input) == ("halved", "aten.mm", "self")
-    assert found.shows.where.endswith(f":{lacking.__code__.co_firstlineno + 2}")
+    assert source_line(found.shows.where).endswith("# lacks")
 
 
 def test_a_gradient_that_is_left_over_from_another_loss_is_named_where_it_is_added_to():

@@ -207,7 +207,7 @@ def test_the_model_is_not_blamed_for_a_wrong_choice_among_its_rows():
         hidden = whole(F.pad(IDS, (0, 3)))
         return hidden[:, -1] if is_view else hidden[:, -1].clone()  # last
 
-    for is_view, line in (False, "last"), (True, None):  # a view is no op, and so has no line
+    for is_view in False, True:
         for found in both_ways(lambda: whole()[:, -1], partial(last_tokens, is_view)):
-            assert (mark(found), found.module) == (line, None)
+            assert (mark(found), found.module) == ("last", None)
             assert "computes the right rows, and then takes others" in found.why

@@ -108,7 +108,7 @@ def test_no_line_is_confirmed_if_scaling_either_of_two_repairs_it():
         second = (X + X).square() / correction
         return W / (second.sqrt() + 1e-9)
 
-    found = parting(lambda: W / (X.abs() + 1e-9), lambda: step(2.0))
+    found = parting(lambda: W * X.abs().reciprocal(), lambda: step(2.0))
     assert (found.verdict, found.is_confirmed) == ("differs", False)
 
 

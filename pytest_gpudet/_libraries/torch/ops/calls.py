@@ -26,6 +26,7 @@ class Stage:
 
     needs_place = False  # it reads `call.place`
     needs_eager = True  # torch.compile is turned off, so that it sees every op
+    views: dict[int, tuple[Place, ...]] | None = None  # for `Views` to fill in
     always = False  # it also sees ops that do not belong to the test
 
     def start(self, stack: ExitStack) -> None:

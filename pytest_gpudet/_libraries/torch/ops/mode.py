@@ -20,10 +20,11 @@ from pytest_gpudet._patching.callers import call_for_user
 from pytest_gpudet._patching.following import TRACING_SLOWS_ALL
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.importlib_bootstrap import hook_imports
+from pytest_gpudet._patching.ownership import Owner, owner
 
 _Known: TypeAlias = tuple[Any, Kind, Any, Any, tuple[int, ...]]
 _KNOWN: dict[int, _Known] = {}  # by id; see `_learn`
-_NUMBERS = (bool, int, float)
+_NUMBERS, _USER = (bool, int, float), Owner.USER
 _DYNAMO, _BIAS = "torch._dynamo", "torch.nn.attention.bias"
 _KEYS, _exclude = torch._C.DispatchKey, torch._C._dispatch_tls_set_dispatch_key_excluded
 _CONJUGATE, _NEGATIVE = _KEYS.Conjugate, _KEYS.Negative
@@ -37,7 +38,7 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, pipeline: Pipeline, *, beside_line_tracer: bool) -> None:
         super().__init__()
         self._run, self._opens_wrappers = pipeline.run, pipeline.opens_wrappers
-        self._opens_all = pipeline.opens_all
+        self._opens_all, self._views = pipeline.opens_all, pipeline.views
         self._untraced = beside_line_tracer and TRACING_SLOWS_ALL
 
     @classmethod
@@ -65,6 +66,10 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         op, kind, function, opening, positions = _KNOWN.get(id(op)) or _learn(op)
+        if kind.is_view and (views := self._views) and type(args[0]) in PLAIN_TYPES:
+            frame = sys._getframe(1)
+            if owner(frame.f_code.co_filename) is _USER or id(args[0]) in views.known:
+                function = partial(views.run, kind.name, frame, function)
         if kind.reshapes and type(args[0]) in PLAIN_TYPES:  # as nearly half of a model's ops do
             return function(*args, **kwargs or {})
         if tracer := self._untraced and kind.is_aten and sys.gettrace():

@@ -14,6 +14,7 @@ from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES
 from pytest_gpudet._libraries.torch.ops.calls import Call, Stage
 from pytest_gpudet._libraries.torch.ops.places import Places
 from pytest_gpudet._libraries.torch.ops.table import Kind
+from pytest_gpudet._libraries.torch.ops.views import Views
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -32,6 +33,8 @@ class Pipeline:
         self.opens_wrappers = task.emulation is not None  # see `Kind.is_wrapper`
         # Two different runs must have the same ops in any grad mode.
         self.opens_all = task.nodes is not None and task.nodes.plan.measure is None
+        known = next((each.views for each in stages if each.views is not None), None)
+        self.views = Views(self.places, known) if self.places and known is not None else None
 
     def run(self, kind: Kind, frame: FrameType, function: Any, args: Any, kwargs: Any) -> Any:
         """Run the op once, whatever goes wrong in our own work, which is then given up."""

@@ -148,7 +148,8 @@ class Escapes:
         if (summary := self._memories.summary(tensor, on_host=True)) is None or memory is None:
             return
         if view or memory.seal != summary.digest or not memory.is_summarized:
-            node = self._log.add(Site(Place(None), "view"), summary, [(node, view)])
+            places = self._memories.views.get(id(given), ()) if view else ()
+            node = self._log.add(Site((Place(None), *places)[-1], "view"), summary, [(node, view)])
 
         def exact() -> Any:
             found = self._memories.exact(tensor)

@@ -91,6 +91,7 @@ class Memories:
     def __init__(self, log: NodeLog) -> None:
         self._log, self.given = log, Given(log.plan)
         self.known: dict[int, Memory] = {}  # by a storage's id. A weak dictionary is far slower
+        self.views: dict[int, tuple[Place, ...]] = {}  # see `Views`
         self._others = WeakIdKeyDictionary()  # the nodes of tensors that have no plain memory
         self._named: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_exact = log.plan.is_exact  # until memory runs out
@@ -116,6 +117,12 @@ class Memories:
                 memory.shadow = None
                 if floats:
                     memory.seal = 0  # so that the next read finds it changed, and says so
+
+    def viewed(self, inputs: Sequence[Any]) -> tuple[tuple[int, Place], ...]:
+        """Return `Site.views` for an op that reads some tensors or numbers."""
+        if self.views.keys().isdisjoint(map(id, inputs)):
+            return ()
+        return tuple((n, x) for n, each in enumerate(inputs) for x in self.views.get(id(each), ()))
 
     def shadow_of(self, tensor: Any) -> Shadow | None:
         shadow = self.of(tensor).shadow

@@ -83,7 +83,8 @@ class Shortcut:
         log, kwargs, place = self._log, call.kwargs, call.place
         outputs = result if type(result) is tuple else (result,)
         edges: list[Edge] = []
-        key = [place, id(call.kind), bits, len(outputs), *kwargs]
+        views = self._memories.viewed(call.tensors)
+        key = [place, id(call.kind), bits, len(outputs), views, *kwargs]
         try:
             args = self._read(call.args, place, edges, key, large)
             if kwargs:
@@ -167,7 +168,9 @@ class Shortcut:
                 names.append(memory.name or name)
                 on = on or memory.owner
             arguments += () if memories else shown(name, value, True)
-        sites = [Site(call.place, role, n, tuple(names), on, bits) for n in range(len(outputs))]
+        site = Site(call.place, role, 0, tuple(names), on, bits)
+        views = self._memories.viewed(call.tensors)
+        sites = [site._replace(output=n, views=views) for n in range(len(outputs))]
         floats = [value for _, value in arguments if type(value) is float]
         if len(self._patterns) >= _MOST_PATTERNS:  # a number may change at every call
             self._patterns.clear()

@@ -56,6 +56,7 @@ class _Part(NamedTuple):
     on: str
     arguments: tuple[Argument, ...]
     takes_rounded_number: bool = False
+    views: tuple[tuple[int, Place], ...] = ()
 
 
 class _Habits(NamedTuple):
@@ -90,6 +91,7 @@ class GraphRecorder(Stage):
         self._habits: dict[tuple[str, int], _Habits] = {}
         self._modules: set[str | None] = {None}  # the modules whose weights have been named
         self._measure = log.plan.measure
+        self.views = self._memories.views if log.plan.is_at_hand else None
 
     def start(self, stack: ExitStack) -> None:
         stack.callback(self._memories.close)
@@ -207,6 +209,7 @@ class GraphRecorder(Stage):
         edges: list[Edge] = []
         names: list[str] = []
         arguments: list[Argument] = []
+        read: list[Any] = []  # what each edge stands for
         on, place, takes_number = "", call.place, False
         is_in_model = self._measure is None and place.module and place.phase == "forward"
         for name, value in given:
@@ -214,6 +217,7 @@ class GraphRecorder(Stage):
             if kind is float and (node := self._log.number_behind(value, place)) is not None:
                 edges.append((node, 0))
                 names.append(name)
+                read.append(value)
                 takes_number = True
             if found := ((value,) if kind is torch.Tensor else tensors(value)):
                 for tensor in found:
@@ -221,12 +225,14 @@ class GraphRecorder(Stage):
                         self._name_if_new(tensor)
                     edge, memory = self._memories.read(tensor, place)
                     edges.append(edge)
+                    read.append(tensor)
                     own_name, owner = memory.names_of(tensor) if memory else ("", "")
                     names.append(own_name or name)
                     on = on or owner
             else:
                 arguments += shown(name, value, call.kind.is_aten)
-        return _Part(edges, tuple(names), on, tuple(arguments), takes_number)
+        views = self._memories.viewed(read)
+        return _Part(edges, tuple(names), on, tuple(arguments), takes_number, views)
 
     def _name_if_new(self, tensor: Any) -> None:
         """Name the weights of a model that has the same paths as an earlier one."""
@@ -342,7 +348,8 @@ def _nodes(
         if generator:
             others = (each for each in part.arguments if each[0] != GENERATOR)
             part = part._replace(arguments=(*others, (GENERATOR, drawn_from)))
-        yield given, Site(call.place, role, output, part.names, part.on, bits, 0, generator), part
+        site = Site(call.place, role, output, part.names, part.on, bits, 0, generator)
+        yield given, site._replace(views=part.views) if part.views else site, part
 
 
 def _is_new(call: Call, output: Any) -> bool:

@@ -1,0 +1,75 @@
+"""Find the lines that slice or reorder what a change reads. They run no op, and have no node."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytest_gpudet._comparing.judging.pairing import Pairing
+from pytest_gpudet._comparing.locating.findings import Finding
+from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
+from pytest_gpudet._comparing.parting import Parting
+from pytest_gpudet._patching.callers import Place
+from pytest_gpudet._recording.graph import Graph
+
+
+class _Read(NamedTuple):
+    node: int
+    views: tuple[int, ...]  # the digests of the ways in which it is viewed, through any copies
+    places: tuple[Place, ...]
+
+
+def placed(found: Parting, finding: Finding, pairing: Pairing) -> Parting:
+    """Adds the views that a change reads, unless the other run reads the same ones."""
+    here, theirs = pairing.a.graph, list(_reads(pairing.b.graph, finding.there, None))
+    places = {
+        place.where: place
+        for read in _reads(here, finding.here, finding.input)
+        if not any(x.views == read.views and pairing.agree(read.node, x.node) for x in theirs)
+        for place in read.places
+    }
+    for node in finding.here:
+        places.pop(here.site_of(node).place.where, None)
+    if len(places) == 1 and (moved := _at_view(found, finding, pairing, *places.values())):
+        return moved
+    return replace(found, views=tuple(map(str, places)), is_confirmed=False) if places else found
+
+
+def _at_view(found: Parting, finding: Finding, pairing: Pairing, view: Place) -> Parting | None:
+    """Moves the place to a view, if that is all that differs in an op's input."""
+    if finding.input is None or finding.is_cut:
+        return None
+    here, node = pairing.a.graph, finding.here[-1]
+    mine = _read(here, node, finding.input)
+    theirs = _read(pairing.b.graph, finding.there[-1], finding.input)
+    if not pairing.agree(mine.node, theirs.node):
+        return None
+    return replace(
+        found,
+        place=view,
+        other=(found.other, *theirs.places)[-1],
+        shows=found.place,
+        shows_input=here.input_name(node, here.inputs(node)[finding.input]),
+        why="it takes another part of the same array, or lays that out in another order",
+    )
+
+
+def _reads(graph: Graph, nodes: Sequence[int], position: int | None) -> Iterator[_Read]:
+    for node in nodes[:LONGEST_STRETCH]:
+        for number in range(len(graph.inputs(node))):
+            if position in (None, number):
+                yield _read(graph, node, number)
+
+
+def _read(graph: Graph, reader: int, position: int) -> _Read:
+    """Follows one input of an op back through its copies."""
+    node, view = graph.edges_of(reader)[position]
+    places = tuple(place for number, place in graph.site_of(reader).views if number == position)
+    views = (view,) if view else ()
+    if (site := graph.site_of(node)).role != "copy" or len(graph.inputs(node)) != 1:
+        return _Read(node, views, places)
+    earlier = _read(graph, node, 0)
+    is_own = site.place.stack[-1:] == (site.place.where,)
+    is_cast = graph.detail_of(node).dtype != graph.detail_of(earlier.node).dtype
+    if is_own and not is_cast:  # as `reshape` copies a tensor that it cannot view
+        places = site.place, *places
+    return _Read(earlier.node, earlier.views + views, earlier.places + places)
