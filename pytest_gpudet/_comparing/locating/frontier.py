@@ -82,9 +82,21 @@ class Search:
         changes.update(
             filter(None, (traced_back(a, x, b, y, visited) for x, y in self._results[:FEW]))
         )
-        ranked = sorted(changes, key=self._rank)
+        ranked = sorted((x for x in changes if not self._is_outdone(x, changes)), key=self._rank)
         first = next((x for x in ranked if self._is_before(x, ranked[0])), ranked[0])
         return [self._narrowed(first), *(each for each in ranked if each is not first)]
+
+    def _is_outdone(self, finding: Finding, changes: set[Finding]) -> bool:
+        """Tells whether a piece lacks only rows that are thrown away, and another lacks more."""
+        if (ends := finding.ends) is None:
+            return False
+        for side, run in enumerate((self.a, self.b)):
+            pieces = (
+                x.ends[side] for x in changes if x.ends and x.ends[not side] == ends[not side]
+            )
+            if run.is_by_rows(ends[side]) and not all(run.is_matched[x] for x in pieces):
+                return True
+        return False
 
     def _is_before(self, finding: Finding, later: Finding) -> bool:
         """Tells whether a change in the forward pass lies within a stretch that ends after it."""
@@ -236,7 +248,8 @@ class Search:
         """Guesses where two formulas diverge: at their first arrays that are near each other."""
         a, b = self.a, self.b
         if self.has_several_lines(finding):
-            for node, other in candidates.near(a, b, *self.parts(finding))[:1]:
+            near = candidates.near(a, b, *self.parts(finding))
+            for node, other in [x for x in near if a.graph.size[x[0]] > 1][:1]:  # or else by chance
                 roles = a.graph.site_of(node).role, b.graph.site_of(other).role
                 if "part" in roles or candidates.distances(a, b, [node], [other]) < _RELATED:
                     return self.within(finding, node, other)._replace(is_guess=True)

@@ -115,7 +115,9 @@ def _is_of_positions(run: Suspects, node: int, reader: int) -> bool:
     """Tells whether an array is shared between samples or heads, or owes nothing to the tokens."""
     graph = run.graph
     if graph.size[node] < graph.size[reader]:
-        return not run.weights(reader)
+        return rows.width(graph, node) in ((), (1,), rows.width(graph, reader)) and not run.weights(
+            reader
+        )
     return all(graph.site_of(each).role != "given" for each in graph.ancestors([node]))
 
 

@@ -60,6 +60,8 @@ class Suspects(Flow):
         self.is_matched = [each != NONE for each in self.partner]
         if self.is_cut:
             self.is_matched = padding.matched(self, self.rows, self.partner, self._excused)
+            for node in self._results:  # no row of a result is padding
+                self.is_matched[node] &= not self.rows.missing[node]
         self.cone = graph.ancestors(self._results, lambda x: self.is_matched[x] or x < self.first)
         self.is_harmless = self._harmless()
         self.suspects, self.depth = [], {}

@@ -73,3 +73,27 @@ def test_a_result_that_is_the_wrong_slice_of_a_padded_batch():
         return hidden[1:7]  # slice
 
     assert mark(parting(lambda: (X + 1).tanh() @ W.T, padded)) == "slice"
+
+
+@pytest.mark.parametrize("fault", ["keys", "values"])
+def test_a_cache_that_is_rolled_back_wrongly_after_a_rejected_draft(fault):
+    tokens, weights = Q.view(-1, 8)[:12], K.view(-1, 8)[:24].chunk(3)
+
+    def attend(x, cache):
+        q, k, v = (x @ each for each in weights)
+        if cache:
+            k, v = torch.cat([cache[0], k]), torch.cat([cache[1], v])  # joins
+        cache[:] = k, v
+        is_later = torch.ones(len(q), len(k), dtype=torch.bool).triu(len(k) - len(q) + 1)
+        return (q @ k.T / 16).masked_fill(is_later, -torch.inf).softmax(-1) @ v
+
+    def speculated():
+        cache = []
+        first = attend(tokens[:4], cache)
+        accepted = attend(tokens[[4, 5, 10, 11]], cache)[:2]
+        cache[0] = cache[0][1:7] if fault == "keys" else cache[0][:6]  # keys
+        cache[1] = cache[1][1:7] if fault == "values" else cache[1][:6]  # values
+        return torch.cat([first, accepted, attend(tokens[6:10], cache)])
+
+    found = parting(lambda: attend(tokens[:10], []), speculated)
+    assert (mark(found), marks(found)) == ("joins", [fault])
