@@ -23,6 +23,7 @@ from pytest_gpudet._libraries.torch.ops.graph.shadows import (
 _DTYPES = (torch.float64, torch.float32, None)  # None stands for each tensor's own
 _STEP = 2.0**-12  # its square is float32's precision, and it moves many a half-precision rounding
 _NONSENSE = 0.25  # a kernel whose outputs are this far from its real ones has misread the dtype
+_PRECISIONS = {"tf32": 11, "bf16": 8}
 
 
 class Kernels:
@@ -114,3 +115,20 @@ def _distance(found: list[Any], others: list[Any]) -> float:
                 float((x - y).norm() / torch.maximum(x.norm(), y.norm()).clamp(min=1e-300))
             )
     return max(distances)
+
+
+def working_bits(call: Call) -> int:
+    """Return the precision of a product of float32 tensors, if a setting has lowered it."""
+    if not call.tensors or call.tensors[0].dtype != torch.float32:
+        return 0
+    backends, is_matmul = torch.backends, call.kind.name.endswith("mm")
+    if not hasattr(backends, "fp32_precision"):  # before 2.9
+        allows = (backends.cuda.matmul if is_matmul else backends.cudnn).allow_tf32
+        if call.tensors[0].is_cuda:
+            return 11 if allows else 0
+        return 8 if is_matmul and torch.get_float32_matmul_precision() == "medium" else 0
+    if call.tensors[0].is_cuda:
+        setting = backends.cuda.matmul if is_matmul else backends.cudnn.conv
+    else:
+        setting = backends.mkldnn.matmul if is_matmul else backends.mkldnn.conv
+    return _PRECISIONS.get(setting.fp32_precision, 0)

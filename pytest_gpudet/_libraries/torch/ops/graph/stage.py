@@ -30,6 +30,7 @@ from pytest_gpudet._libraries.torch.ops.graph.collectives import Collectives
 from pytest_gpudet._libraries.torch.ops.graph.equivalents import large_factor
 from pytest_gpudet._libraries.torch.ops.graph.escapes import Escapes, Unobserved
 from pytest_gpudet._libraries.torch.ops.graph.exact import Exact, Outcome, Ran
+from pytest_gpudet._libraries.torch.ops.graph.kernels import working_bits
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
 from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, widened
 from pytest_gpudet._libraries.torch.ops.graph.shortcut import Shortcut, is_pure
@@ -45,7 +46,6 @@ _ONLY_SHAPE = re.compile(r"aten\.(\w+_like|new_\w+|(_foreach_)?copy_)$")
 _PRODUCT = re.compile(r"aten\.(\w*mm|\w*convolution\w*|_cudnn_rnn\w*)$")
 _COPIES = frozenset({"aten._to_copy", "aten.clone", "aten.copy_", "aten._foreach_copy_"})
 _COPIES |= {"aten.split_with_sizes_copy"}  # FSDP copies its parameters out of a buffer with it
-_PRECISIONS = {"tf32": 11, "bf16": 8}
 
 
 class _Part(NamedTuple):
@@ -246,7 +246,7 @@ class GraphRecorder(Stage):
         """A pure op leaves its inputs as they were, so they can be read after it has run."""
         self._note_model(call.place)
         role: Role = "copy" if call.kind.name in _COPIES else "op"
-        bits, large = (_working_bits(call), large_factor(call)) if habits.is_product else (0, None)
+        bits, large = (working_bits(call), large_factor(call)) if habits.is_product else (0, None)
         has_drawn = state is not None and state != call.generator_state()
         if has_drawn or not self._shortcut.add(call, result, role, bits, large):
             with Unobserved():
@@ -259,7 +259,7 @@ class GraphRecorder(Stage):
         with Unobserved():
             outputs = tensors(result) if kind.idle else call.outputs(result)
             has_drawn = state is not None and state != call.generator_state()
-            bits = _working_bits(call) if self._habits_of(call).is_product else 0
+            bits = working_bits(call) if self._habits_of(call).is_product else 0
             outcome = before.compute(ran := Ran(result, outputs, has_drawn, bits))
             if call.may_be_unfinished:
                 _wait(call)
@@ -390,20 +390,3 @@ def _generator(call: Call) -> str:
 
 def _item(value: Any, position: int, count: int) -> Any:
     return value[position] if type(value) in (list, tuple) and len(value) == count else value
-
-
-def _working_bits(call: Call) -> int:
-    """Return the precision of a product of float32 tensors, if a setting has lowered it."""
-    if not call.tensors or call.tensors[0].dtype != torch.float32:
-        return 0
-    backends, is_matmul = torch.backends, call.kind.name.endswith("mm")
-    if not hasattr(backends, "fp32_precision"):  # before 2.9
-        allows = (backends.cuda.matmul if is_matmul else backends.cudnn).allow_tf32
-        if call.tensors[0].is_cuda:
-            return 11 if allows else 0
-        return 8 if is_matmul and torch.get_float32_matmul_precision() == "medium" else 0
-    if call.tensors[0].is_cuda:
-        setting = backends.cuda.matmul if is_matmul else backends.cudnn.conv
-    else:
-        setting = backends.mkldnn.matmul if is_matmul else backends.mkldnn.conv
-    return _PRECISIONS.get(setting.fp32_precision, 0)
