@@ -55,15 +55,22 @@ class Comparison:
         """
         looped = loops.with_iterations_as_steps(here, there) if is_training else None
         here, there = looped or (here, there)
+        self.spreads, self._gains, self._is_training = spreads or {}, gains or {}, is_training
+        self._has_optimizer = looped is None  # or else the steps are the iterations of a line
         self._join = resumes.join_of(here, there)
-        if self._join or not (here.is_exact and there.is_exact):
-            # A checkpoint holds only real values, so a resumed run's exact ones start from those.
+        # A checkpoint holds only real values, so a resumed run's exact ones start from those.
+        self._compare(here, there, is_exact=here.is_exact and there.is_exact and not self._join)
+        self.was_misled = self._is_misled()
+        if self.was_misled:
+            self._compare(here, there, is_exact=False)
+
+    def _compare(self, here: Graph, there: Graph, *, is_exact: bool) -> None:
+        if not is_exact:
             here, there = here.without_exact_values(), there.without_exact_values()
             self._join = resumes.join_of(here, there)
-        self.here, self.there, self.spreads, self._gains = here, there, spreads or {}, gains or {}
-        self._has_optimizer = looped is None  # or else the steps are the iterations of a line
-        self._offsets = self._join.offsets(here) if self._join else (0, 0)
-        self._chosen = results.chosen(here, there, self._offsets, is_training, self._has_optimizer)
+        self.here, self.there = here, there
+        self._offsets = offsets = self._join.offsets(here) if self._join else (0, 0)
+        self._chosen = results.chosen(here, there, offsets, self._is_training, self._has_optimizer)
         self.judged: list[Judged] = []
         self.search: Search | None = None
         self.findings: list[Finding] = []
@@ -71,6 +78,15 @@ class Comparison:
         self.lossier: Graph = here  # the run with the larger own error
         with _no_collection():
             self.parting = self._parting()
+
+    def _is_misled(self) -> bool:
+        """Tells whether the real results agree, and the exact values took another way.
+
+        They do if they are compared with a rounded number that has been through Python.
+        """
+        changed = [each for each in self.judged if not each.agrees]
+        has_escapes = any(x.has_role("number").any() for x in (self.here, self.there))
+        return bool(changed and has_escapes) and all(each.has_strayed for each in changed)
 
     def _parting(self) -> Parting | None:
         pairs, mismatch, remarks = self._chosen

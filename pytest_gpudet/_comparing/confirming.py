@@ -42,7 +42,8 @@ class Confirming:
         for side, node in islice(search.detaches(), _MOST_TRIED):
             if self._is_cured_without(side, node):
                 finding = Finding((node,), ())
-                return comparison.placed(found, finding.swapped() if side else finding)
+                placed = comparison.placed(found, finding.swapped() if side else finding)
+                return replace(placed, is_confirmed=True)
         for _ in range(_MOST_TRIED):
             if not self._is_padding(search, search.findings[0]):
                 break

@@ -39,7 +39,8 @@ class Experiments:
         if found.verdict == "same" or found.is_incomplete:
             return found
         is_settled = found.exact_distance is not None and found.exact_distance <= CLOSE
-        if not is_settled and (self._here.plan.has_escapes or self._there.plan.has_escapes):
+        has_escapes = self._here.plan.has_escapes or self._there.plan.has_escapes
+        if has_escapes and not (is_settled or comparison.was_misled):
             comparison, found = self._steered(found) or (comparison, found)
         if found.verdict == "differs" and not found.loses_digits and comparison.may_be_noise:
             comparison, found = self._nudged(comparison) or (comparison, found)

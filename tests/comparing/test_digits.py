@@ -231,3 +231,15 @@ def test_a_recurrence_that_passes_near_zero_loses_no_digits_there(row):
         lambda: np.array(returns(rewards.tolist())), lambda: torch.stack(returns(rewards))
     )
     assert found.verdict == "rounding"
+
+
+def test_a_single_number_that_loses_all_of_its_digits_is_a_fault():
+    def run(dtype):
+        kept, x = (1 - torch.linspace(1e-4, 0.02, 1000).to(dtype)).cumprod(0).float(), X
+        for step in range(200, 0, -40):
+            now, then, noise = kept[step], kept[step - 40], (x @ X / 8).half().float().tanh()
+            clean = (x - (1 - now).sqrt() * noise) / now.sqrt()
+            x = then.sqrt() * clean + (1 - then).sqrt() * noise
+        return x
+
+    assert parting(lambda: run(torch.float32), lambda: run(torch.float16)).loses_digits

@@ -1,6 +1,7 @@
 """Values that leave PyTorch, as numbers, arrays or answers, neither hide a change nor feign one."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -92,3 +93,26 @@ def test_a_loop_that_stops_once_rounding_stalls_it(has_settled, total, verdict):
         return guess
 
     assert parting(squares.sqrt, roots).verdict == verdict
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1.0, "rounding"), (1.001, "differs")])
+def test_an_array_that_is_compared_with_its_own_maximum_from_numpy(scale, verdict):
+    def by_index():
+        scores = X @ W
+        return scores * F.one_hot(scores.argmax(1), 16)
+
+    def by_value():
+        scores = (X[:, :, None] * W).sum(1)
+        return scores * (scores == torch.tensor(scores.numpy().max(1))[:, None]) * scale
+
+    assert parting(by_index, by_value).verdict == verdict
+
+
+def test_no_line_is_confirmed_for_what_another_thread_has_computed():
+    def pooled():
+        with ThreadPoolExecutor(2) as pool:
+            return torch.cat(list(pool.map(lambda x: x @ W, (X * 1.01).chunk(2)))).tanh()
+
+    found = parting(lambda: (X @ W).tanh(), pooled)
+    assert (found.verdict, found.is_confirmed) == ("differs", False)
+    assert any("other threads" in each for each in found.remarks)

@@ -287,3 +287,36 @@ def test_a_tie_in_quantizing_is_not_left_to_the_rounding_of_float64(levels, whol
 
     assert parting(by_inverse, by_step).verdict in AGREES
     assert parting(by_inverse, lambda: by_step(1.01)).verdict == "differs"
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_ops_that_have_kernels_for_nested_tensors_run_them():
+    samples, layer = [X[:6].view(3, 2, 64), X[6:16].view(5, 2, 64)], torch.nn.Linear(64, 8)
+
+    def attention():
+        x = torch.nested.nested_tensor(samples, layout=torch.jagged).transpose(1, 2)
+        return F.scaled_dot_product_attention(x, x, x).transpose(1, 2).values()
+
+    def linear():
+        return layer(torch.nested.nested_tensor([each[:, 0] for each in samples])).unbind()
+
+    assert [parting(each, each).verdict for each in (attention, linear)] == ["same", "same"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@torch.no_grad()
+def test_a_convolution_that_torchscript_traces_is_not_made_a_constant():
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 3), torch.nn.BatchNorm2d(3)).eval()
+    x, example = X.view(2, 4, 2, 16, 16)
+    found = parting(lambda: model(x), lambda: torch.jit.trace(model, example, check_trace=False)(x))
+    assert found.verdict in AGREES
+
+
+@pytest.mark.parametrize("cutoff", [None, 1e-5])
+def test_a_default_cutoff_for_singular_values_is_that_of_the_real_dtype(cutoff):
+    matrix, target = X[:20, :3] @ W[:3, :8], X[20:40, :3]
+
+    def solution():
+        return torch.linalg.lstsq(matrix, target, cutoff, driver="gelsd").solution
+
+    assert parting(lambda: torch.linalg.pinv(matrix) @ target, solution).verdict == "rounding"

@@ -116,3 +116,20 @@ def test_checks_keep_their_identity_and_their_warnings_their_place(project):
             assert recwarn[0].filename == __file__
     """)
     project.run(*AUDIT).expect(0, "2 passed")
+
+
+def test_an_audit_runs_torchscript_and_looks_into_jagged_tensors(project):
+    pytest.importorskip("torch")
+    project.write("""
+        import torch
+        def layer(x): return (x + 1) * x + 1
+        def test_traced():
+            x = torch.randn(30)
+            traced = torch.jit.trace(layer, x)
+            for _ in range(3): torch.testing.assert_close(traced(x), layer(x))
+        def test_jagged():
+            samples = [torch.randn(3, 8), torch.randn(5, 8)]
+            batch = torch.nested.nested_tensor(samples, layout=torch.jagged).sigmoid()
+            assert batch.is_nested
+    """)
+    assert "could not" not in project.run(*AUDIT).expect(0, "2 passed").output

@@ -128,7 +128,6 @@ def loss(pairing: Pairing, results: Sequence[int], precision: float) -> Loss | N
         has_jumped &= not (is_mixed and is_chance and error < 2)
         if not (has_jumped or _has_accumulated(side, node, error)):
             continue
-        # A loop makes an array a few numbers at a time, and some of those lie near zero.
         if graph.size[node] >= FEW or error >= 2 or error * _relative_norm(side, node) > faulty:
             return Loss(node, cause(pairing, node))
     return None
@@ -239,9 +238,13 @@ def _has_jumped(side: Side, node: int, error: float, errors: list[float]) -> boo
 
 
 def _relative_norm(side: Side, node: int) -> float:
-    """Returns a node's norm over the root mean square of those that its op makes in other turns."""
-    sites = side.graph.site
-    norms = [norm for norm, site in zip(side.norm, sites, strict=True) if site == sites[node]]
+    """Returns a running total's norm over the root mean square of its turns, and else 1.
+
+    A total of a few numbers passes near zero by chance, and is none the worse for it.
+    """
+    graph, line = side.graph, side.graph.site_of(node).place.stack
+    made = graph.ancestors([node], lambda each: graph.site_of(each).place.stack != line)
+    norms = [side.norm[each] for each in made if graph.site[each] == graph.site[node]]
     return side.norm[node] * math.sqrt(len(norms)) / (math.hypot(*norms) or 1.0)
 
 

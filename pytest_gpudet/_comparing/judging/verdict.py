@@ -43,13 +43,20 @@ class Judged:
         return limits.tolerance(FLOAT64, left, limits.FEW)
 
     @property
-    def belies_bits(self) -> bool:
-        """Whether the exact values count against equal bits.
+    def is_faithful(self) -> bool:
+        """Whether the exact values are near the real ones. In `x + 2**23 - 2**23` they are not."""
+        return bool(max(self.errors) < self.precision**limits.FAULTY_LOSS)
 
-        They do not if they are far from the real ones, as in code that rounds by adding 2**23.
-        """
-        is_faithful = max(self.errors) < self.precision**limits.FAULTY_LOSS
-        return self.has_exact_values and is_faithful and not self.agrees
+    @property
+    def has_strayed(self) -> bool:
+        """Whether the real values agree, though a run's exact ones are far from them."""
+        nearest = min(limits.MARGIN**2 * self.precision, self.exact_distance / limits.MARGIN**2)
+        return self.distance <= nearest and not self.is_faithful
+
+    @property
+    def belies_bits(self) -> bool:
+        """Whether the exact values count against equal bits."""
+        return self.has_exact_values and self.is_faithful and not self.agrees
 
 
 def judge(pair: Pair, pairing: Pairing, spread: float = 0.0) -> Judged:

@@ -21,6 +21,10 @@ from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._recording.graph import ERROR, NO_DIGEST, Graph
 
 _FARTHEST_USE = 100_000  # nodes after a weight is made, among which its module is sought
+_UNTRACED = (
+    "It reads an array that the other run does not have, and that no traced op made. The ops of "
+    "other threads and processes are not traced."
+)
 
 
 def nodes_of(pairs: Sequence[Pair], pairing: Pairing) -> list[tuple[int, int]]:
@@ -82,11 +86,26 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         same_ops=same,
         rounded_ops=len(agreeing) - same,
         position=step if found.axis == "step" else position,
-        remarks=tuple(dict.fromkeys((*found.remarks, *remarks))),
+        remarks=_with(found.remarks, *remarks),
     )
     if not is_change or is_certain(finding, pairing):
         return found
+    if _reads_untraced(finding, pairing):
+        found = replace(found, is_confirmed=False, remarks=_with(found.remarks, _UNTRACED))
     return views.placed(found, finding if user is None else finding._replace(here=(user,)), pairing)
+
+
+def _with(remarks: tuple[str, ...], *more: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((*remarks, *more)))
+
+
+def _reads_untraced(finding: Finding, pairing: Pairing) -> bool:
+    """Tells whether some ops read data that no op made, and that the other run does not have."""
+    side, graph = pairing.a, pairing.a.graph
+    given = {x for node in finding.here[:LONGEST_STRETCH] for x in graph.inputs(node)}
+    lone = (x for x in given if pairing.partner[x] == NONE and not side.is_constant[x])
+    is_named = finding.input is not None or finding.is_cut
+    return not is_named and any(graph.site_of(each).role in ("given", "unseen") for each in lone)
 
 
 def _editable(graph: Graph, place: Place) -> Place:

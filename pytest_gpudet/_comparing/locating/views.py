@@ -35,13 +35,20 @@ def placed(found: Parting, finding: Finding, pairing: Pairing) -> Parting:
 
 
 def _at_view(found: Parting, finding: Finding, pairing: Pairing, view: Place) -> Parting | None:
-    """Moves the place to a view, if that is all that differs in an op's input."""
+    """Moves the place to a view, if the other run reads that array and never views it so.
+
+    If it does, as with the parts of a `chunk`, the view may be right and the choice of it wrong.
+    """
     if finding.input is None or finding.is_cut:
         return None
-    here, node = pairing.a.graph, finding.here[-1]
+    here, there, node = pairing.a.graph, pairing.b.graph, finding.here[-1]
     mine = _read(here, node, finding.input)
-    theirs = _read(pairing.b.graph, finding.there[-1], finding.input)
-    if not pairing.agree(mine.node, theirs.node):
+    theirs = _read(there, finding.there[-1], finding.input)
+    twin = pairing.b.twin
+    edges = zip(there.edges, there.views, strict=True)
+    taken = {view for each, view in edges if twin[each] == twin[theirs.node]}
+    is_new = bool(mine.views) and mine.views[0] not in taken
+    if not (is_new and pairing.agree(mine.node, theirs.node)):
         return None
     return replace(
         found,

@@ -174,5 +174,5 @@ def _size(array: Any) -> int:
         return 0
     try:
         return int(math.prod(getattr(array, "shape", ())))
-    except (RuntimeError, TypeError):  # a nested tensor, or a symbolic one
+    except (AttributeError, RuntimeError, TypeError):  # a nested tensor, or a symbolic one
         return 0

@@ -97,3 +97,12 @@ def test_a_cache_that_is_rolled_back_wrongly_after_a_rejected_draft(fault):
 
     found = parting(lambda: attend(tokens[:10], []), speculated)
     assert (mark(found), marks(found)) == ("joins", [fault])
+
+
+def test_a_chunk_is_not_blamed_for_the_choice_among_its_parts():
+    def run(is_swapped):
+        gate, up = (X @ W.T).chunk(2, -1)  # chunk
+        return up.sigmoid() * gate if is_swapped else gate.sigmoid() * up  # choice
+
+    found = parting(lambda: run(False), lambda: run(True))
+    assert (mark(found), marks(found)) == ("choice", ["chunk"])

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.torch.digests import PLAIN_TYPES
+from pytest_gpudet._libraries.torch.ops.calls import tensors
 from pytest_gpudet._libraries.torch.ops.pipeline import Pipeline
 from pytest_gpudet._libraries.torch.ops.table import Kind, kind_of
 from pytest_gpudet._libraries.torch.support import COMPILED_OPS, Support
@@ -27,6 +28,7 @@ _KNOWN: dict[int, _Known] = {}  # by id; see `_learn`
 _NUMBERS, _USER = (bool, int, float), Owner.USER
 _DYNAMO, _BIAS = "torch._dynamo", "torch.nn.attention.bias"
 _KEYS, _exclude = torch._C.DispatchKey, torch._C._dispatch_tls_set_dispatch_key_excluded
+_is_script_tracing = torch._C._is_tracing
 _CONJUGATE, _NEGATIVE = _KEYS.Conjugate, _KEYS.Negative
 
 
@@ -66,6 +68,9 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         op, kind, function, opening, positions = _KNOWN.get(id(op)) or _learn(op)
+        if _is_script_tracing():  # `torch.jit.trace` must see the ops within it, and none of ours
+            _exclude("Tracer", False)
+            return function(*args, **kwargs or {})
         if kind.is_view and (views := self._views) and type(args[0]) in PLAIN_TYPES:
             frame = sys._getframe(1)
             if owner(frame.f_code.co_filename) is _USER or id(args[0]) in views.known:
@@ -86,7 +91,10 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
             if kind.reshapes:
                 return function(*args, **kwargs or {})
             is_opened = kind.is_wrapper and self._opens_wrappers
-            if is_opened or (opening is not None and self._opens_all):
+            is_opened |= opening is not None and self._opens_all
+            if is_opened and not any(
+                each.is_nested for each in tensors(args)
+            ):  # those have kernels
                 with self:
                     key = _KEYS.CompositeImplicitAutograd if opening is None else opening
                     return call_for_user(partial(op._op_dk, key, **kwargs or {}), args)

@@ -121,6 +121,25 @@ def _rms_norm(given: dict[str, Any], real: Real) -> Any:
     return found, factor.reshape(real.result[1].shape)
 
 
+def _cutoff(real: Real) -> float:
+    """Returns the relative size under which a singular value counts as zero by default."""
+    matrix = real.arguments["self"]
+    return float(torch.finfo(matrix.dtype).eps * max(matrix.shape[-2:]))
+
+
+def _pseudoinverse(given: dict[str, Any], real: Real) -> Any:
+    matrix, atol, rtol = given["self"], given["atol"], given["rtol"]
+    if rtol is None:
+        rtol = torch.full((), _cutoff(real), dtype=torch.float64, device=matrix.device)
+        rtol = rtol if atol is None else rtol * (atol == 0)
+    return torch.linalg.pinv(matrix, atol=atol, rtol=rtol, hermitian=given["hermitian"])
+
+
+def _least_squares(given: dict[str, Any], real: Real) -> Any:
+    cutoff = _cutoff(real) if given["rcond"] is None else given["rcond"]
+    return tuple(torch.linalg.lstsq(given["self"], given["b"], cutoff, driver=given["driver"]))
+
+
 def _dropout(given: dict[str, Any], real: Real) -> Any:
     mask, is_training = real.result[1], given["train"] is not False and given["p"] < 1
     return given["input"] * mask / (1 - given["p"] if is_training else 1), mask
@@ -213,6 +232,8 @@ _TABLE: dict[str, Callable[[dict[str, Any], Real], Any]] = {
     "aten._softmax": _softmax,
     "aten._log_softmax": _softmax,
     "aten._fused_rms_norm": _rms_norm,
+    "aten.linalg_pinv": _pseudoinverse,
+    "aten.linalg_lstsq": _least_squares,
     "aten.native_dropout": _dropout,
     "aten.binary_cross_entropy": _binary_cross_entropy,
     "aten.cudnn_batch_norm_backward": _batch_norm_backward,
