@@ -44,8 +44,9 @@ class Judged:
 
     @property
     def is_faithful(self) -> bool:
-        """Whether the exact values are near the real ones. In `x + 2**23 - 2**23` they are not."""
-        return bool(max(self.errors) < self.precision**limits.FAULTY_LOSS)
+        """Whether neither run alone is far from its exact values, as `x + 2**23 - 2**23` is."""
+        most = max(self.precision**limits.FAULTY_LOSS, limits.MARGIN * min(self.errors))
+        return bool(max(self.errors) < most)
 
     @property
     def has_strayed(self) -> bool:

@@ -139,6 +139,9 @@ def _is_plain(finding: Finding, here: Graph, there: Graph) -> bool:
     """Tells whether the runs differ in one line, with the same code before it and after it."""
     if finding.is_cut or finding.is_guess or finding.input is not None:
         return False
+    is_resized = finding.ends and here.size[finding.ends[0]] != there.size[finding.ends[1]]
+    if is_resized and not (finding.here and finding.there):
+        return False  # the op may only pad or join its input, for a later op to take apart
     return max(map(len, lines_of(finding, here, there))) <= 1
 
 

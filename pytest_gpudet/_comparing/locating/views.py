@@ -42,6 +42,8 @@ def _at_view(found: Parting, finding: Finding, pairing: Pairing, view: Place) ->
     if finding.input is None or finding.is_cut:
         return None
     here, there, node = pairing.a.graph, pairing.b.graph, finding.here[-1]
+    if here.size[node] != there.size[finding.there[-1]]:  # one run computes only a part
+        return None
     mine = _read(here, node, finding.input)
     theirs = _read(there, finding.there[-1], finding.input)
     twin = pairing.b.twin

@@ -106,3 +106,25 @@ def test_a_chunk_is_not_blamed_for_the_choice_among_its_parts():
 
     found = parting(lambda: run(False), lambda: run(True))
     assert (mark(found), marks(found)) == ("choice", ["chunk"])
+
+
+def test_a_slice_is_not_blamed_for_computing_only_the_last_rows():
+    def last_rows():
+        queries = Q[:, :, 4:]
+        return F.scaled_dot_product_attention(queries, K, V, is_causal=True)  # causal
+
+    found = parting(
+        lambda: F.scaled_dot_product_attention(Q, K, V, is_causal=True)[:, :, 4:], last_rows
+    )
+    assert mark(found) == "causal"
+
+
+def test_joining_two_weights_is_not_confirmed_for_the_way_they_are_taken_apart():
+    gate, up = W.clone(), V[0, :, 0].clone()
+
+    def fused():
+        both = F.linear(X, torch.cat([gate, up]))
+        return F.silu(both[:, ::2]) * both[:, 1::2]
+
+    found = parting(lambda: F.silu(F.linear(X, gate)) * F.linear(X, up), fused)
+    assert (found.verdict, found.is_confirmed) == ("differs", False)
