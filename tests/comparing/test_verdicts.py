@@ -320,3 +320,11 @@ def test_a_default_cutoff_for_singular_values_is_that_of_the_real_dtype(cutoff):
         return torch.linalg.lstsq(matrix, target, cutoff, driver="gelsd").solution
 
     assert parting(lambda: torch.linalg.pinv(matrix) @ target, solution).verdict == "rounding"
+
+
+def test_equal_bits_hide_no_change_though_both_runs_lose_digits_alike():
+    def excess(scale):
+        return (1 + H[0, :4].abs() * scale) - 1
+
+    assert torch.equal(excess(0.005), excess(0.005005))
+    assert parting(lambda: excess(0.005), lambda: excess(0.005005)).verdict == "differs"
