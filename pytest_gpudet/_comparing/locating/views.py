@@ -71,14 +71,16 @@ def _reads(graph: Graph, nodes: Sequence[int], position: int | None) -> Iterator
 
 def _read(graph: Graph, reader: int, position: int) -> _Read:
     """Follows one input of an op back through its copies."""
-    node, view = graph.edges_of(reader)[position]
-    places = tuple(place for number, place in graph.site_of(reader).views if number == position)
-    views = (view,) if view else ()
-    if (site := graph.site_of(node)).role != "copy" or len(graph.inputs(node)) != 1:
-        return _Read(node, views, places)
-    earlier = _read(graph, node, 0)
-    is_own = site.place.stack[-1:] == (site.place.where,)
-    is_cast = graph.detail_of(node).dtype != graph.detail_of(earlier.node).dtype
-    if is_own and not is_cast:  # as `reshape` copies a tensor that it cannot view
-        places = site.place, *places
-    return _Read(earlier.node, earlier.views + views, earlier.places + places)
+    views: tuple[int, ...] = ()
+    places: tuple[Place, ...] = ()
+    for _ in range(LONGEST_STRETCH):
+        node, view = graph.edges_of(reader)[position]
+        views = (view, *views) if view else views
+        places = *(x for number, x in graph.site_of(reader).views if number == position), *places
+        if (site := graph.site_of(node)).role != "copy" or len(graph.inputs(node)) != 1:
+            break
+        is_cast = graph.detail_of(node).dtype != graph.detail_of(*graph.inputs(node)).dtype
+        if site.place.stack[-1:] == (site.place.where,) and not is_cast:
+            places = site.place, *places  # as `reshape` copies a tensor that it cannot view
+        reader, position = node, 0
+    return _Read(node, views, places)

@@ -85,16 +85,13 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
                 if type(args[n]) in _NUMBERS:
                     args = *args[:n], torch.tensor(args[n], dtype=type(args[n])), *args[n + 1 :]
             if self._opens_all and types and any(hasattr(x, "__tensor_flatten__") for x in types):
-                return (
-                    NotImplemented  # a wrapper, such as a DTensor, then runs its ops in this mode
-                )
+                return NotImplemented  # a wrapper such as a DTensor then runs its ops in this mode
             if kind.reshapes:
                 return function(*args, **kwargs or {})
             is_opened = kind.is_wrapper and self._opens_wrappers
             is_opened |= opening is not None and self._opens_all
-            if is_opened and not any(
-                each.is_nested for each in tensors(args)
-            ):  # those have kernels
+            # An op that only calls other ops may have a kernel of its own for nested tensors.
+            if is_opened and not any(each.is_nested for each in tensors(args)):
                 with self:
                     key = _KEYS.CompositeImplicitAutograd if opening is None else opening
                     return call_for_user(partial(op._op_dk, key, **kwargs or {}), args)

@@ -172,7 +172,8 @@ class Escapes:
     def _steer_array(self, array: Any, tensor: Any, exact: Any, place: Place) -> None:
         """Gives NumPy the exact value, rounded only once. The array may share a tensor's memory."""
         edge, _ = self._memories.read(tensor, place)
-        array[...] = _elements(exact).reshape(array.shape)
+        if self._memories.of(tensor).as_input is None:  # the user's own input must keep its bits
+            array[...] = _elements(exact).reshape(array.shape)
         summary = summary_of(torch.from_numpy(array.copy()), exact.cpu(), is_wide=True)
         assert summary is not None
         node = self._log.add(Site(place, "number"), summary, [edge])
