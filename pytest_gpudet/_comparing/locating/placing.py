@@ -58,9 +58,8 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
     shows = NOWHERE if reader is None else graph.site_of(reader).place
     place = place._replace(module=place.module or shows.module)
     through, user = finding.through, None
-    is_omission = is_change and reader is None and not finding.here
-    if is_omission and finding.ends and (user := _first_use(pairing, finding.ends[0])) is not None:
-        shows, through = here.site_of(user).place, here.input_name(user, finding.ends[0])
+    if is_change and reader is None and not finding.here and (use := _first_use(pairing, finding)):
+        user, shows, through = use[0], here.site_of(use[0]).place, here.input_name(*use)
     lines = dict.fromkeys(filter(None, (deepest_line(graph.site_of(x).place) for x in nodes)))
     position = finding.here[0] if finding.here else finding.ends[0] if finding.ends else 0
     is_repeated = all(finding[:2]) and len({graph.site_of(x).place for x in nodes}) == 1
@@ -114,13 +113,18 @@ def _editable(graph: Graph, place: Place) -> Place:
     return place._replace(where=deepest_line(place)) if is_custom else place
 
 
-def _first_use(pairing: Pairing, node: int) -> int | None:
-    """Finds the op with which this run goes on from an array that lacks an op, if there is one."""
+def _first_use(pairing: Pairing, finding: Finding) -> tuple[int, int] | None:
+    """Finds the op with which this run goes on where it lacks one, and the array that it reads."""
     graph = pairing.a.graph
-    for each in graph.readers[node]:
-        place = graph.site_of(each).place
-        if pairing.partner[each] == NONE and place.op and place.stack:
-            return each
+    arrays = [finding.ends[0]] if finding.ends else []
+    if arrays and pairing.partner[arrays[0]] == NONE:  # an experiment has looked within a stretch
+        given = pairing.b.graph.inputs(finding.there[0])[:1]
+        arrays = [n for n in range(arrays[0]) for x in given if pairing.agree(n, x)] or arrays
+    for node in arrays:
+        for each in graph.readers[node]:
+            site = graph.site_of(each)
+            if pairing.partner[each] == NONE and site.role != "copy" and site.place.op:
+                return (each, node) if site.place.stack else None
     return None
 
 

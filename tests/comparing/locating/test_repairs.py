@@ -122,3 +122,16 @@ def test_a_formula_that_differs_in_every_step_is_placed_in_the_first():
 
     found = parting(lambda: train(weight_decay=0.1), lambda: train(weight_decay=0, foreach=True))
     assert (found.verdict, found.step) == ("differs", 0)
+
+
+def test_a_rewritten_formula_is_blamed_where_it_goes_on_without_an_op():
+    def reference():
+        return X.sum(1) + 0.01 * X.logsumexp(1).square()
+
+    def rewritten():
+        total = X.exp().sum(1).log()
+        penalty = total / 100  # lacks
+        return torch.stack([X.sum(1), penalty]).sum(0)
+
+    found = parting(reference, rewritten)
+    assert (mark(found), found.op) == ("lacks", "aten.pow")
