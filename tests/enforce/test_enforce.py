@@ -173,6 +173,8 @@ def test_it_holds_in_inference_mode_and_under_ddp(replaced, tmp_path):
         try:
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Conv2d(2, 2, 1))
             resized(model(x)).backward()
+            # If DDP outlived the group, it would hold the GIL and join a thread that may need it.
+            del model
         finally:
             torch.distributed.destroy_process_group()
     assert len(replaced) == 3
