@@ -166,8 +166,8 @@ def _shown_by(finding: Finding, join: Join, has_optimizer: bool) -> list[str]:
     if finding.input is None:
         return [COUNTER] if mine != theirs and mine.keys() == theirs.keys() else []
     own, others = resumed.inputs(node)[finding.input], whole.inputs(other)[finding.input]
-    is_set_up = resumed.site.count(resumed.site[own]) == 1
-    is_carried = whole.site.count(whole.site[others]) > 1
+    is_set_up = resumed.call_site.count(resumed.call_site[own]) == 1
+    is_carried = whole.call_site.count(whole.call_site[others]) > 1
     return ["that input"] if is_set_up and is_carried and not has_optimizer else []
 
 

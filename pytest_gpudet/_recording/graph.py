@@ -184,6 +184,13 @@ class Graph:
         return np.repeat(np.arange(len(self)), self.input_counts), np.array(self.edges, int)
 
     @cached_property
+    def call_site(self) -> list[int]:
+        """A number for each node's site, whichever lines made the views that it reads."""
+        numbers: dict[Site, int] = {}
+        sites = [numbers.setdefault(x._replace(views=()), n) for n, x in enumerate(self.sites)]
+        return [sites[each] for each in self.site]
+
+    @cached_property
     def input_counts(self) -> Any:
         return np.diff(self.starts)
 

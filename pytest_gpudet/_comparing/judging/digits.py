@@ -244,7 +244,7 @@ def _relative_norm(side: Side, node: int) -> float:
     """
     graph, line = side.graph, side.graph.site_of(node).place.stack
     made = graph.ancestors([node], lambda each: graph.site_of(each).place.stack != line)
-    norms = [side.norm[each] for each in made if graph.site[each] == graph.site[node]]
+    norms = [side.norm[each] for each in made if graph.call_site[each] == graph.call_site[node]]
     return side.norm[node] * math.sqrt(len(norms)) / (math.hypot(*norms) or 1.0)
 
 

@@ -21,11 +21,11 @@ def is_cut(run: Flow, table: Rows, pairing: Pairing) -> bool:
     graph, other = run.graph, pairing.b
     if any(
         is_reshaped(run, pairing, each)
-        for each in {graph.site[x]: x for x in run.side.live}.values()
+        for each in {graph.call_site[x]: x for x in run.side.live}.values()
     ):
         return True
     partial = [x for x in run.side.live if pairing.partner[x] == NONE and table.shared[x]]
-    for node in {graph.site[each]: each for each in reversed(partial)}.values():
+    for node in {graph.call_site[each]: each for each in reversed(partial)}.values():
         is_data = not run.side.is_constant[node] and graph.site_of(node).role != "part"
         if not is_data or run.is_copy(node):
             continue

@@ -127,7 +127,7 @@ class Suspects(Flow):
         ops = (x for x in self.suspects if not self.is_copy(x))
         found: dict[object, int] = {}
         for node in sorted(ops, key=lambda each: (self.level(each), self.depth[each], each)):
-            found.setdefault((self.graph.site[node], self.depth[node]), node)
+            found.setdefault((self.graph.call_site[node], self.depth[node]), node)
             if len(found) == LONGEST_STRETCH:
                 break
         return [*found.values()]
