@@ -117,8 +117,12 @@ class Parting:
 
     def shortened(self, shorten: Callable[[str], str]) -> "Parting":
         place, other = self.place.shortened(shorten), self.other.shortened(shorten)
-        lines = self.costly_lines and tuple(map(shorten, self.costly_lines))
-        found = replace(self, place=place, other=other, costly_lines=lines)
-        found = replace(found, lines=tuple(map(shorten, self.lines)))
-        views = tuple(map(shorten, self.views))
-        return replace(found, shows=self.shows.shortened(shorten), views=views)
+        return replace(
+            self,
+            place=place,
+            other=other,
+            shows=self.shows.shortened(shorten),
+            lines=tuple(map(shorten, self.lines)),
+            views=tuple(map(shorten, self.views)),
+            costly_lines=self.costly_lines and tuple(map(shorten, self.costly_lines)),
+        )

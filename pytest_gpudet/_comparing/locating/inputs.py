@@ -115,9 +115,8 @@ def _is_of_positions(run: Suspects, node: int, reader: int) -> bool:
     """Tells whether an array is shared between samples or heads, or owes nothing to the tokens."""
     graph = run.graph
     if graph.size[node] < graph.size[reader]:
-        return rows.width(graph, node) in ((), (1,), rows.width(graph, reader)) and not run.weights(
-            reader
-        )
+        is_broadcast = rows.width(graph, node) in ((), (1,), rows.width(graph, reader))
+        return is_broadcast and not run.weights(reader)
     return all(graph.site_of(each).role != "given" for each in graph.ancestors([node]))
 
 
