@@ -16,7 +16,7 @@ F, tree_map_only = torch.nn.functional, torch.utils._pytree.tree_map_only
 
 
 def equivalent(name, given, result, exact=None):
-    from pytest_gpudet._libraries.torch.ops.graph import equivalents
+    from pytest_gpudet._libraries.torch.ops.graph.exact import equivalents
 
     op = getattr(torch.ops.aten, name).default
     named = {each.name: each.default_value for each in op._schema.arguments}
@@ -208,7 +208,7 @@ def test_weights_that_share_a_storage_keep_their_names():
 
 @pytest.mark.parametrize("index", [3, 99])
 def test_an_index_that_an_experiment_gives_is_first_tried_on_the_host(index, monkeypatch):
-    from pytest_gpudet._libraries.torch.ops.graph import hazards
+    from pytest_gpudet._libraries.torch.ops.graph.exact import hazards
 
     errors, tried = [], hazards.error_on_host
     monkeypatch.setattr(hazards, "integers_on_gpu", lambda call: call.tensors[1:])

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from pytest_gpudet._libraries import problems
+from pytest_gpudet._libraries.torch.values import as_tensor
 from pytest_gpudet._patching.attributes import Undo, together
 from pytest_gpudet._patching.callers import nearest
 from pytest_gpudet._patching.ownership import Owner
 
 _Handler = Callable[[str, dict[str, object], FrameType], object]
 _handlers: list[_Handler] = []
-_NUMBERS = (bool, int, float)
 
 
 def watch(handler: _Handler) -> Undo:
@@ -40,9 +40,7 @@ def _kernel(name: str) -> Callable[..., Any]:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if not all(isinstance(each, torch.Tensor) for each in args[:2]):
-            # TorchScript compares its constants, which PyTorch hands us as numbers.
-            given = (torch.tensor(x, dtype=type(x)) if type(x) in _NUMBERS else x for x in args[:2])
-            return op.redispatch(keys & later, *given, *args[2:], **kwargs)
+            return op.redispatch(keys & later, *map(as_tensor, args[:2]), *args[2:], **kwargs)
         # The frames of dispatch modes, ours among them, may lie below the user's.
         if _handlers and (frame := nearest(sys._getframe().f_back, Owner.USER)) is not None:
             with problems.contained(f"take the operands of torch.{name}"):

@@ -18,10 +18,15 @@ _SPARSE_PARTS = {
     torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
     torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
-
+NUMBERS = (bool, int, float)
 
 on_read: Callable[[Any], None] | None = None
 """Is told of each tensor that is taken as a value, while a run's graph is being recorded."""
+
+
+def as_tensor(value: Any) -> Any:
+    """TorchScript has tensors that stand for numbers, which PyTorch hands us as numbers."""
+    return torch.tensor(value, dtype=type(value)) if type(value) in NUMBERS else value
 
 
 def unpack(value: Any) -> Raw | Parts | None:

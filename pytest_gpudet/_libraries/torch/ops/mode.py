@@ -16,6 +16,7 @@ from pytest_gpudet._libraries.torch.ops.calls import tensors
 from pytest_gpudet._libraries.torch.ops.pipeline import Pipeline
 from pytest_gpudet._libraries.torch.ops.table import Kind, kind_of
 from pytest_gpudet._libraries.torch.support import COMPILED_OPS, Support
+from pytest_gpudet._libraries.torch.values import NUMBERS, as_tensor
 from pytest_gpudet._patching.attributes import replace
 from pytest_gpudet._patching.callers import call_for_user
 from pytest_gpudet._patching.following import TRACING_SLOWS_ALL
@@ -25,7 +26,7 @@ from pytest_gpudet._patching.ownership import Owner, owner
 
 _Known: TypeAlias = tuple[Any, Kind, Any, Any, tuple[int, ...]]
 _KNOWN: dict[int, _Known] = {}  # by id; see `_learn`
-_NUMBERS, _USER = (bool, int, float), Owner.USER
+_USER = Owner.USER
 _DYNAMO, _BIAS = "torch._dynamo", "torch.nn.attention.bias"
 _KEYS, _exclude = torch._C.DispatchKey, torch._C._dispatch_tls_set_dispatch_key_excluded
 _is_script_tracing = torch._C._is_tracing
@@ -81,9 +82,8 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
             sys.settrace(None)
         try:
             for n in positions:
-                # TorchScript has tensors that stand for numbers, which PyTorch hands us as numbers.
-                if type(args[n]) in _NUMBERS:
-                    args = *args[:n], torch.tensor(args[n], dtype=type(args[n])), *args[n + 1 :]
+                if type(args[n]) in NUMBERS:
+                    args = *args[:n], as_tensor(args[n]), *args[n + 1 :]
             if self._opens_all and types and any(hasattr(x, "__tensor_flatten__") for x in types):
                 return NotImplemented  # a wrapper such as a DTensor then runs its ops in this mode
             if kind.reshapes:

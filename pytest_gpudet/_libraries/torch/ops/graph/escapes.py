@@ -250,6 +250,8 @@ class Escapes:
     def enter_decision(self, call: Call) -> Finish | None:
         """Sees an op that compares two tensors for Python, which may then end a loop."""
         plan, function = self._log.plan, call.function
+        if not plan.is_at_hand:  # only a rerun can follow the exact answer
+            return None
 
         def exact_answer(real: bool) -> bool:
             answer: bool | None = self.aside(self._decide, function, call)

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +37,6 @@ from pytest_gpudet._libraries.torch.ops.graph.shadows import (
     whole_storage,
     widened,
 )
-from pytest_gpudet._libraries.torch.ops.places import module_of, outermost_forward
 from pytest_gpudet._patching.callers import Place
 
 _UNWRITTEN, _UNREAD = -1, -2  # in place of a node
@@ -93,7 +91,6 @@ class Memories:
         self.known: dict[int, Memory] = {}  # by a storage's id. A weak dictionary is far slower
         self.views: dict[int, tuple[Place, ...]] = {}  # see `Views`
         self._others = WeakIdKeyDictionary()  # the nodes of tensors that have no plain memory
-        self._named: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_exact = log.plan.is_exact  # until memory runs out
         self._measure = log.plan.measure  # diagnosis, which takes no seals, as they wait for a GPU
 
@@ -350,27 +347,6 @@ class Memories:
         memory.node = self._log.add(Site(place, "write", on=memory.owner), None, edges)
         memory.place, memory.is_summarized = place, False
         memory.seal = self._seal(tensor, memory.dtype) if self._is_worth_sealing(tensor) else None
-
-    def name(self, given: Any, name: str, owner: str, *, is_weight: bool = False) -> None:
-        if not torch.nn.parameter.is_lazy(given) and (tensor := plain(given)) is not None:
-            memory = self.of(tensor)
-            earlier, offset = memory.named() if memory.named else None, tensor.storage_offset()
-            if earlier is not None and earlier.storage_offset() != offset:
-                memory.sharers = {earlier.storage_offset(): (memory.name, memory.owner)}
-            memory.is_weight = is_weight
-            if memory.sharers is None:
-                memory.name, memory.owner, memory.named = name, owner, weakref.ref(tensor)
-            else:
-                memory.sharers[offset] = name, owner
-                memory.name, memory.owner, memory.named = "", "", None
-
-    def name_running_model(self, frame: FrameType | None) -> None:
-        """Name the weights and buffers of the outermost module whose `forward` is running."""
-        root = module_of(outermost) if (outermost := outermost_forward(frame)) else None
-        if root is not None and root not in self._named:
-            self._named.add(root)
-            for path, tensor in (*root.named_parameters(), *root.named_buffers()):
-                self.name(tensor, path.rpartition(".")[2], path, is_weight=True)
 
 
 def _fits(layout: Layout, tensor: Any) -> bool:

@@ -24,7 +24,7 @@ from pytest_gpudet._libraries.torch.layouts import (
 )
 from pytest_gpudet._libraries.torch.ops.arguments import shown
 from pytest_gpudet._libraries.torch.ops.calls import BATCH_NORMS, Call, tensors
-from pytest_gpudet._libraries.torch.ops.graph import equivalents
+from pytest_gpudet._libraries.torch.ops.graph.exact import equivalents
 from pytest_gpudet._libraries.torch.ops.graph.memories import SEALED_SHARE, SMALL, Memories, Memory
 from pytest_gpudet._libraries.torch.ops.graph.shadows import Shadow, widened
 from pytest_gpudet._libraries.torch.ops.table import Kind

@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -27,11 +26,12 @@ from pytest_gpudet._libraries.torch.ops.arguments import shown
 from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, Stage, tensors
 from pytest_gpudet._libraries.torch.ops.graph import summaries
 from pytest_gpudet._libraries.torch.ops.graph.collectives import Collectives
-from pytest_gpudet._libraries.torch.ops.graph.equivalents import large_factor
 from pytest_gpudet._libraries.torch.ops.graph.escapes import Escapes, Unobserved
 from pytest_gpudet._libraries.torch.ops.graph.exact import Exact, Outcome, Ran
-from pytest_gpudet._libraries.torch.ops.graph.kernels import working_bits
+from pytest_gpudet._libraries.torch.ops.graph.exact.equivalents import large_factor
+from pytest_gpudet._libraries.torch.ops.graph.exact.kernels import working_bits
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
+from pytest_gpudet._libraries.torch.ops.graph.names import Names
 from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, widened
 from pytest_gpudet._libraries.torch.ops.graph.shortcut import Shortcut, is_pure
 from pytest_gpudet._libraries.torch.ops.graph.steps import Steps
@@ -86,10 +86,10 @@ class GraphRecorder(Stage):
         self._exact = Exact(log, self._memories)
         self._shortcut = Shortcut(log, self._memories)
         self._escapes = Escapes(log, self._memories, is_paused)
-        self._steps = Steps(log, self._memories, self._escapes)
+        self._names = Names(self._memories)
+        self._steps = Steps(log, self._memories, self._escapes, self._names)
         self._collectives = Collectives(log, self._memories)
         self._habits: dict[tuple[str, int], _Habits] = {}
-        self._modules: set[str | None] = {None}  # the modules whose weights have been named
         self._measure = log.plan.measure
         self.views = self._memories.views if log.plan.is_at_hand else None
 
@@ -160,9 +160,7 @@ class GraphRecorder(Stage):
         return parts, call.generator_state() if kind.draws or not kind.is_aten else None
 
     def _note_model(self, place: Place) -> None:
-        if place.module not in self._modules:
-            self._modules.add(place.module)
-            self._memories.name_running_model(sys._getframe())
+        self._names.note_module(place.module)
         if place.phase == "optimizer":
             self._steps.name_state()
         elif place.module and place.phase == "forward":
@@ -222,7 +220,7 @@ class GraphRecorder(Stage):
             if found := ((value,) if kind is torch.Tensor else tensors(value)):
                 for tensor in found:
                     if is_in_model and tensor.requires_grad:
-                        self._name_if_new(tensor)
+                        self._names.note_trained(tensor)
                     edge, memory = self._memories.read(tensor, place)
                     edges.append(edge)
                     read.append(tensor)
@@ -233,14 +231,6 @@ class GraphRecorder(Stage):
                 arguments += shown(name, value, call.kind.is_aten)
         views = self._memories.viewed(read)
         return _Part(edges, tuple(names), on, tuple(arguments), takes_number, views)
-
-    def _name_if_new(self, tensor: Any) -> None:
-        """Name the weights of a model that has the same paths as an earlier one."""
-        base = tensor if tensor._base is None else tensor._base
-        is_weight = type(base) is torch.nn.Parameter and base.layout == torch.strided
-        if is_weight and not (memory := self._memories.of(base)).is_weight:
-            self._memories.name_running_model(sys._getframe())
-            memory.is_weight = True
 
     def _add_pure(self, call: Call, habits: _Habits, state: str | None, result: Any) -> None:
         """A pure op leaves its inputs as they were, so they can be read after it has run."""

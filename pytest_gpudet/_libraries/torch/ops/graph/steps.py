@@ -14,6 +14,7 @@ from pytest_gpudet._libraries.nodes import NodeLog, Update
 from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.torch.ops.graph.escapes import Escapes, caller_place
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
+from pytest_gpudet._libraries.torch.ops.graph.names import Names
 from pytest_gpudet._libraries.torch.optimizers import around_steps, steps_in_progress
 from pytest_gpudet._patching.attributes import Undo, together
 from pytest_gpudet._patching.callers import call_for_user
@@ -23,8 +24,8 @@ _TENSOR = torch._C.TensorBase
 
 
 class Steps:
-    def __init__(self, log: NodeLog, memories: Memories, escapes: Escapes) -> None:
-        self._log, self._memories, self._escapes = log, memories, escapes
+    def __init__(self, log: NodeLog, memories: Memories, escapes: Escapes, names: Names) -> None:
+        self._log, self._memories, self._escapes, self._names = log, memories, escapes, names
         self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
         self.stepping: Any = None  # the outermost optimizer whose step is in progress
@@ -106,7 +107,7 @@ class Steps:
                 own_name, owner = memory.names_of(tensor)
                 name = owner if owner and owner not in found else f"parameter {number}"
                 if name != owner:
-                    self._memories.name(each, own_name or "param", owner or name)
+                    self._names.give(each, own_name or "param", owner or name)
                 memory.is_weight = True
                 found[name] = each
         return found
@@ -120,7 +121,7 @@ class Steps:
         for name, parameter in self._parameters().items():
             for key, value in (("grad", parameter.grad), *state.get(parameter, {}).items()):
                 if isinstance(value, _TENSOR):
-                    self._memories.name(value, str(key), name)
+                    self._names.give(value, str(key), name)
 
     def _nodes(self, named: dict[str, Any]) -> dict[str, int]:
         place = caller_place()._replace(phase="optimizer")

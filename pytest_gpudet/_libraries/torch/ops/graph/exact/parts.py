@@ -11,7 +11,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from pytest_gpudet._libraries.torch.ops.calls import Call, tensors
-from pytest_gpudet._libraries.torch.ops.graph import equivalents
+from pytest_gpudet._libraries.torch.ops.graph.exact import equivalents
 
 
 class _Collector(TorchDispatchMode):  # type: ignore[misc]

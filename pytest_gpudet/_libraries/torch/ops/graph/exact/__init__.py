@@ -14,10 +14,10 @@ from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.nodes import INEXACT, TIE, NodeLog, rounded
 from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.torch.ops.calls import Call
-from pytest_gpudet._libraries.torch.ops.graph import equivalents, hazards
-from pytest_gpudet._libraries.torch.ops.graph.kernels import Kernels
+from pytest_gpudet._libraries.torch.ops.graph.exact import equivalents, hazards
+from pytest_gpudet._libraries.torch.ops.graph.exact.kernels import Kernels
+from pytest_gpudet._libraries.torch.ops.graph.exact.parts import parts_of
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
-from pytest_gpudet._libraries.torch.ops.graph.parts import parts_of
 from pytest_gpudet._libraries.torch.ops.graph.shadows import (
     is_float,
     rounds,
