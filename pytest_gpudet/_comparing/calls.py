@@ -89,6 +89,8 @@ class Reruns:
         self._rewind()
         names = "other_inputs", "on_host", "steers", "opens"
         kept = {name: getattr(call.plan, name) for name in names}
+        if any(each.place.phase == "backward" for each in call.graph.sites):
+            changes.pop("last", None)  # a gradient that it adds to is put back only if that is seen
         try:
             again = self._trace(call, Plan(is_at_hand=True, restores=True, **kept | changes))
             self._may_repeat = not again.plan.changes_inputs and _begins_alike(again, call)

@@ -53,3 +53,26 @@ def test_a_function_that_undoes_its_own_write_is_called_again():
     found = parting(lambda: layers(X, True), lambda: torch.cat([layers(x, 0) for x in X.split(4)]))
     assert (mark(found), found.is_confirmed) == ("scale", True)
     assert (weight == 1).all()
+
+
+def test_gradients_are_put_back_after_an_experiment_on_the_forward_pass():
+    model = nn.Linear(4, 4)
+    twin = copy.deepcopy(model)
+
+    def old(x):
+        scaled = x * 2
+        return (scaled + 1) * x
+
+    def new(x):
+        square = x * x
+        scaled = square * 2.1
+        return scaled + x
+
+    def output(layer, activation):
+        y = activation(layer(X))
+        y.sum().backward()
+        return y
+
+    output(expected := copy.deepcopy(model), new)
+    assert parting(lambda: output(model, old), lambda: output(twin, new)).verdict == "differs"
+    assert torch.equal(twin.weight.grad, expected.weight.grad)
