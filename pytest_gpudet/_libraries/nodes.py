@@ -64,6 +64,7 @@ EXCHANGE = "exchange"  # the argument whose value a received node shares with th
 SHARDS = "shards"  # the argument that holds the number of ranks over which an array is split
 OWN_GENERATOR = "a torch.Generator"  # the name of any but the global one
 UNTOUCHED = ("untouched",)  # the `names` of an unseen array whose bytes are those of its allocation
+EARLIER = ("earlier",)  # and of one that was written at some time before its line read it
 INEXACT = -1.0  # the noise of a node that has no exact value, so that its real one stands in
 TIE = 2.0**-40
 """The unit to which exact values are rounded for an op that makes a choice, such as `round`.

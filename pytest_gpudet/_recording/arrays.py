@@ -252,8 +252,11 @@ class ArrayRecorder(LineRecorder[_Turn]):
             else:  # it takes its number all the same, or those of the rest would shift
                 turn.next_output()
             self._note_node(array, node, digest)
-            if known and self._known(base := getattr(array, "base", None)):
-                self._add_new(turn, base, floats=False)  # it has been written through a view
+            base = getattr(array, "base", None) if known else None  # written through this view
+            if self._known(base):
+                self._add_new(turn, base, floats=False)
+            elif self._has_ops(base):
+                self._look_up(base, turn.place)
 
     def _add(self, turn: _Turn, raw: Raw | None, number: float | None = None) -> int:
         """`number` is the value, if it is a Python float. Only `item` makes that of a tensor."""

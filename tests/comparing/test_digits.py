@@ -243,3 +243,10 @@ def test_a_single_number_that_loses_all_of_its_digits_is_a_fault():
         return x
 
     assert parting(lambda: run(torch.float32), lambda: run(torch.float16)).loses_digits
+
+
+def test_digits_that_float8_loses_are_said_to_be_lost_in_it():
+    x = torch.randn(8, 32, generator=torch.Generator().manual_seed(0))
+    found = parting(x.tanh, lambda: x.to(torch.float8_e4m3fn).float().tanh())
+    assert found.loses_digits
+    assert "in float8_e4m3fn" in found.why

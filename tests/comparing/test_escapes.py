@@ -116,3 +116,29 @@ def test_no_line_is_confirmed_for_what_another_thread_has_computed():
     found = parting(lambda: (X @ W).tanh(), pooled)
     assert (found.verdict, found.is_confirmed) == ("differs", False)
     assert any("other threads" in each for each in found.remarks)
+
+
+def test_a_write_through_numpy_is_placed_at_its_line():
+    x = torch.randn(6, 6, generator=torch.Generator().manual_seed(0))
+
+    def scaled():
+        y = x.exp()
+        view = y.numpy()
+        view *= 0.303  # write
+        return y @ x
+
+    assert mark(parting(lambda: (x.exp() * 0.3) @ x, scaled)) == "write"
+
+
+def test_a_write_that_only_a_later_op_notices_is_not_said_to_be_on_that_line():
+    x = torch.randn(6, 6, generator=torch.Generator().manual_seed(0))
+
+    def scaled(factor):
+        array = np.empty((6, 6), np.float32)
+        y = torch.from_numpy(array).copy_(x.exp())
+        array *= factor
+        return y @ x
+
+    found = parting(lambda: (x.exp() * 0.3) @ x, lambda: scaled(0.303))
+    assert (found.verdict, found.is_confirmed) == ("differs", False)
+    assert "before this line reads it" in found.why

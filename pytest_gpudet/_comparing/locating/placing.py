@@ -15,10 +15,11 @@ from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._comparing.parting import NOWHERE, Parting
 from pytest_gpudet._comparing.results import Pair
 from pytest_gpudet._libraries.digests import is_from_device
-from pytest_gpudet._libraries.nodes import GENERATOR, deepest_line
+from pytest_gpudet._libraries.nodes import EARLIER, GENERATOR, deepest_line
 from pytest_gpudet._libraries.sketches import gap, significand_bits
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._recording.graph import ERROR, NO_DIGEST, Graph
+from pytest_gpudet._values.limits import unit
 
 _FARTHEST_USE = 100_000  # nodes after a weight is made, among which its module is sought
 _UNTRACED = (
@@ -142,6 +143,9 @@ def _distance(finding: Finding, pairing: Pairing, is_change: bool) -> float | No
 def _is_plain(finding: Finding, here: Graph, there: Graph) -> bool:
     """Tells whether the runs differ in one line, with the same code before it and after it."""
     if finding.is_cut or finding.is_guess or finding.input is not None:
+        return False
+    sides = (here, finding.here), (there, finding.there)
+    if any(graph.site_of(x).names == EARLIER for graph, nodes in sides for x in nodes):
         return False
     is_resized = finding.ends and here.size[finding.ends[0]] != there.size[finding.ends[1]]
     if is_resized and not (finding.here and finding.there):
@@ -288,7 +292,10 @@ def of_loss(found: Parting, loss: Loss, side: Side, is_here: bool) -> Parting:
     graph = side.graph
     site, shown = graph.site_of(loss.arises), graph.site_of(loss.shows).place
     what = "overflows" if side.error[loss.shows] >= 2 else "loses most of its digits"
-    why = f"{'this' if is_here else 'the other'} run {what} in {graph.detail_of(loss.arises).dtype}"
+    # A cast from float8 gets the blame, since no error is measured of such an array itself.
+    cast = graph.inputs(loss.arises) if site.role == "copy" else ()
+    dtype = max((graph.detail_of(x).dtype for x in (loss.arises, *cast)), key=unit)
+    why = f"{'this' if is_here else 'the other'} run {what} in {dtype}"
     is_given_errors = any(side.error[each] for each in graph.inputs(loss.shows))
     if deepest_line(shown) != deepest_line(site.place):
         why += f": {shown.op} then magnifies the rounding to {side.error[loss.shows]:.2g}"

@@ -4,7 +4,7 @@ import math
 
 from pytest_gpudet._comparing.locating.findings import Finding, is_reordered
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
-from pytest_gpudet._libraries.nodes import GENERATOR
+from pytest_gpudet._libraries.nodes import EARLIER, GENERATOR
 from pytest_gpudet._libraries.sketches import LENGTH, ODD, gap
 from pytest_gpudet._recording.graph import Graph
 
@@ -78,13 +78,15 @@ def _has_reordered(here: Graph, there: Graph, finding: Finding) -> bool:
 
 def _unseen(here: Graph, there: Graph, finding: Finding) -> str | None:
     sides = ("this run", here, finding.here), ("the other run", there, finding.there)
-    names = [name for name, x, nodes in sides if nodes and x.site_of(nodes[-1]).role == "unseen"]
+    sites = {name: graph.site_of(nodes[-1]) for name, graph, nodes in sides if nodes}
+    names = [name for name, site in sites.items() if site.role == "unseen"]
     if not names:
         return None
-    what = "code that shows no ops, such as a custom kernel,"
+    what = "code that shows no ops, such as a custom kernel or NumPy,"
+    is_late = sites[names[0]].names == EARLIER
     if len(names) == 2:
-        return f"{what} writes other values here"
-    return f"in {names[0]}, {what} writes this array"
+        return f"{what} writes other values {'before this line' if is_late else 'here'}"
+    return f"in {names[0]}, {what} writes this array{' before this line reads it' * is_late}"
 
 
 def _ops(graph: Graph, stretch: tuple[int, ...]) -> str:

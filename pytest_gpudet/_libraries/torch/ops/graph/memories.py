@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.inputs import Input
 from pytest_gpudet._libraries.nodes import (
+    EARLIER,
     EXCHANGE,
     INEXACT,
     UNTOUCHED,
@@ -236,6 +237,8 @@ class Memories:
         was_sealed = memory.node == _UNWRITTEN and memory.seal is not None
         if was_sealed and memory.seal == self._seal(tensor, memory.dtype):
             site = site._replace(names=UNTOUCHED)
+        elif place.phase and memory.node != _UNWRITTEN:  # an op has noticed it, and not its line
+            site = site._replace(names=EARLIER)
         self._hold_whole(memory, tensor, site, [(source, 0)], INEXACT)
 
     def _hold_whole(
