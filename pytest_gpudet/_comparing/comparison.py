@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from pytest_gpudet._comparing import curves, loops, results, resumes
+from pytest_gpudet._comparing import curves, loops, resumes
 from pytest_gpudet._comparing.judging import digits
 from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.noise import Side, distance, sides_of, tolerance
@@ -17,7 +17,8 @@ from pytest_gpudet._comparing.locating.findings import Finding
 from pytest_gpudet._comparing.locating.frontier import Search
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.ranks import searching
-from pytest_gpudet._comparing.results import Pair
+from pytest_gpudet._comparing.results.choosing import chosen
+from pytest_gpudet._comparing.results.pairs import Pair
 from pytest_gpudet._libraries.ops import UNFOLLOWED
 from pytest_gpudet._libraries.sketches import LENGTH, gaps
 from pytest_gpudet._recording.graph import Graph
@@ -70,7 +71,7 @@ class Comparison:
             self._join = resumes.join_of(here, there)
         self.here, self.there = here, there
         self._offsets = offsets = self._join.offsets(here) if self._join else (0, 0)
-        self._chosen = results.chosen(here, there, offsets, self._is_training, self._has_optimizer)
+        self._chosen = chosen(here, there, offsets, self._is_training, self._has_optimizer)
         self.judged: list[Judged] = []
         self.search: Search | None = None
         self.findings: list[Finding] = []

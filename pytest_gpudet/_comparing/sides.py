@@ -5,7 +5,7 @@ import linecache
 import textwrap
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from itertools import combinations
 from types import FrameType
@@ -13,15 +13,16 @@ from types import FrameType
 from pytest_gpudet._comparing.comparison import parting_of
 from pytest_gpudet._comparing.compiled import of_compiled
 from pytest_gpudet._comparing.parting import Parting
-from pytest_gpudet._comparing.results import output_at
+from pytest_gpudet._comparing.results.pairs import output_at
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._libraries.ops import COMPILED
 from pytest_gpudet._patching.callers import frame_owner, own_stack, source_line
 from pytest_gpudet._patching.ownership import Owner
-from pytest_gpudet._patching.statements import resolve, statements
+from pytest_gpudet._patching.statements import current_call, resolve, statements
 from pytest_gpudet._recording.graph import Graph, Output
 from pytest_gpudet._recording.recording import Recording
+from pytest_gpudet._values import checks
 from pytest_gpudet._values.recorder import Key, Origin, Recorder
 from pytest_gpudet._values.run import Run
 
@@ -46,6 +47,8 @@ class Sides:
         self._operands: list[_Side] = []
         self._is_bare = False  # it is an `assert`, whose sides are among all that it evaluated
         self._compiled: list[_Side] = []  # the operands, if they differ only when compiled
+        # The latest call of a check: its lines, its operands, and whether it compares dtypes.
+        self._last: tuple[tuple[str, ...], list[object], bool] = (), [], False
         self._depth = 0  # of the check, in the user's frames
 
     def watching(self, run: Run) -> AbstractContextManager[None]:
@@ -55,7 +58,9 @@ class Sides:
     @contextmanager
     def recording(self, run: Run) -> Iterator[None]:
         __tracebackhide__ = True
-        with self.watching(run):
+        with ExitStack() as stack:
+            checks.watch(stack, self._hear, everything=True)
+            stack.enter_context(self.watching(run))
             try:
                 yield
             except AssertionError as error:
@@ -65,6 +70,13 @@ class Sides:
                 self._read(caught)
             elif COMPILED in self._recording.hidden_by:
                 self._read_compiled(run)
+
+    def _hear(self, check: checks.Check) -> None:
+        """Keeps the operands of a library's check, if the source itself calls that."""
+        name = check.function.rpartition(".")[2]
+        if "unittest" not in check.function and current_call(check.caller, name):
+            stack, values = own_stack(check.caller), [*check.arguments.values()][:2]
+            self._last = stack, values, bool(check.arguments.get("check_dtype"))
 
     @property
     def _is_too_long(self) -> bool:
@@ -80,9 +92,17 @@ class Sides:
         self._depth = len(own_stack(frame))
         calls = (_arguments(each) for each, _ in entries[own[-1] + 1 :])
         values = next((each[:2] for each in calls if len(each) > 1), None)
+        stack, operands, checks_dtypes = self._last
+        is_last = stack[-1:] == (f"{frame.f_code.co_filename}:{line}",)
+        is_condition = values is None or values[0] is False
+        if is_last and is_condition and _compares_at(frame, line):
+            values = operands  # as in `assert allclose(a, b)`, or within `assertTrue`
         if values is None:
             self._is_bare, values = True, _evaluated(frame, line)
         self._operands = [side for each in values[-_MOST_OPERANDS:] if (side := self._side(each))]
+        dtypes = {tuple(each.dtype for each in side) for side in self._operands}
+        if is_last and checks_dtypes and len(dtypes) > 1:
+            self._operands = []  # it has failed whatever their values, and says so itself
 
     @problems.contained("read the sides of the failed check")
     def _read_compiled(self, run: Run) -> None:
@@ -116,13 +136,15 @@ class Sides:
         if self._is_bare:
             sides = _independent(graph, computed) or self._subtracted(graph, computed)
         else:
-            sides = computed if len(computed) == 2 else None
+            sides = self._operands if computed and len(self._operands) == 2 else None
         graphs = [graph.ancestry(each) for each in sides or ()]
         found = parting_of(*graphs) if graphs else None
         if found and self._compiled and found.verdict != "differs":
             found = of_compiled(found, *zip(self._compiled, graphs, strict=True))
         if not found or found.verdict == "same":
             return None
+        if not self._is_bare and len(computed) < 2 and found.verdict != "rounding":
+            return None  # a constant may have been written with few digits, and has no formula
         found = found.on_either_side("its second side")
         return replace(found, text=source_line(found.place.where or ""))
 
@@ -136,7 +158,7 @@ class Sides:
             site = graph.site_of(node)
             depth = site.place.stack.index(site.place.where) + 1 if site.place.where else 0
             is_difference = site.place.op in ("aten.sub", "aten.eq", "aten.dist") or (
-                site.role == "line" and _compares(source_line(site.place.where or ""))
+                site.role == "line" and _subtracts(source_line(site.place.where or ""))
             )
             sides = [[output_at(graph, "the side", each)] for each in inputs]
             if (
@@ -155,24 +177,39 @@ def _arguments(frame: FrameType) -> list[object]:
 
 def _evaluated(frame: FrameType, line: int) -> list[object]:
     """Returns what an `assert` names, and the parts of it that pytest has kept."""
-    file = frame.f_code.co_filename
-    if (statement := statements(file).get(line)) is None:
+    if (statement := statements(frame.f_code.co_filename).get(line)) is None:
         return []
     named = [resolve(node, frame)[0] for _, node, _ in statement.names]
-    if not _compares("".join(linecache.getlines(file)[statement.first - 1 : statement.last])):
+    if not _compares_at(frame, line):
         return [[each] for each in named[:1]]  # at most an error that an earlier line worked out
     return named + [x for name, x in frame.f_locals.items() if name.startswith("@py_assert")]
 
 
+def _compares_at(frame: FrameType, line: int) -> bool:
+    statement = statements(file := frame.f_code.co_filename).get(line)
+    lines = linecache.getlines(file)[statement.first - 1 : statement.last] if statement else []
+    return _compares("".join(lines))
+
+
 def _compares(source: str) -> bool:
     """Tells a check of how alike two things are from one such as `after < before`."""
-    try:
-        nodes = list(ast.walk(ast.parse(textwrap.dedent(source))))
-    except SyntaxError:
-        return True
+    nodes = _syntax(source)
     is_order = any(isinstance(each, ast.Lt | ast.LtE | ast.Gt | ast.GtE) for each in nodes)
     is_negated = any(isinstance(each, ast.NotEq | ast.Not) for each in nodes)
     return not is_negated and (not is_order or any(isinstance(x, ast.Sub) for x in nodes))
+
+
+def _subtracts(source: str) -> bool:
+    """Tells a line that may work out an error from one that adds or multiplies two things."""
+    operators = {type(each) for each in _syntax(source) if isinstance(each, ast.operator)}
+    return _compares(source) and (not operators or ast.Sub in operators)
+
+
+def _syntax(source: str) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(textwrap.dedent(source))))
+    except SyntaxError:
+        return []
 
 
 def _nodes(side: _Side) -> list[int]:

@@ -254,7 +254,7 @@ def pass_on_operands(
         return result
 
     vars(rewrite)["_gpudet_take"] = take  # never removed, since rewritten modules keep calling it
-    return together(replace(rewriter, "visit", visit), _cache_apart("gpudet2"))
+    return together(replace(rewriter, "visit", visit), _cache_apart("gpudet3"))
 
 
 def _cache_apart(tag: str) -> Callable[[], Any]:

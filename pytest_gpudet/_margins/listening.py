@@ -36,7 +36,9 @@ class Readings:
 
     def hear(self, check: Check) -> None:
         formula, run = FORMULAS.get(check.function), active.run
-        if formula is None or run is None or run.is_fixture or run.is_paused():
+        if formula is None or check.kind == "shape":
+            return
+        if run is None or run.is_fixture or run.is_paused():
             return
         self._run = self._run or run
         is_librarys = check.kind == "function" and frame_owner(check.caller) is not Owner.USER

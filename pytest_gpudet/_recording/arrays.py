@@ -40,6 +40,9 @@ class Log(NodeLog, Protocol):
     def find(self, digest: int) -> int | None:
         """Returns the latest node with a digest, if that was made recently."""
 
+    def find_widened(self, array: Any, digest: int) -> int | None:
+        """Returns the node in half precision of which a NumPy array is only a wider copy."""
+
 
 class _Turn(Turn):
     def __init__(self, frame: FrameType, statement: Statement, place: Place, number: int) -> None:
@@ -210,6 +213,11 @@ class ArrayRecorder(LineRecorder[_Turn]):
             for _, value in arguments_of(frame):
                 self._add_new(caller, value, floats=False)
 
+    def note_operand(self, value: object) -> None:
+        """Notes an array that the running statement has computed for a check."""
+        if (turn := self._innermost()) is not None:
+            self._add_new(turn, value, floats=False)
+
     def _note_return(self, turn: _Turn | None, result: object, caller: _Turn | None) -> None:
         if turn is not None:
             self._add_new(turn, result, floats=True)
@@ -235,6 +243,9 @@ class ArrayRecorder(LineRecorder[_Turn]):
             if known and known[1] == digest:
                 continue
             self._idle.pop(site, None)
+            if (node := self._log.find_widened(array, digest)) is not None:
+                self._note_node(array, node, digest)
+                continue
             node = self._log.find(digest)
             is_new = not known and bool(type(array).__weakrefoffset__)  # a number has no identity
             if node is None or (

@@ -9,11 +9,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._libraries.adapter import Library
+from pytest_gpudet._libraries.digests import digest_of_bytes
 from pytest_gpudet._libraries.nodes import INEXACT, Argument, Edge, Plan, Site, Update
 from pytest_gpudet._libraries.ops import UNFOLLOWED, OpTask
-from pytest_gpudet._libraries.sketches import UNKNOWN, Summary, has_error
+from pytest_gpudet._libraries.sketches import UNKNOWN, Summary, floats, has_error
 from pytest_gpudet._patching.attributes import Undo
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._patching.following import follow
@@ -21,6 +24,7 @@ from pytest_gpudet._recording.arrays import ArrayRecorder
 from pytest_gpudet._recording.chunks import CHUNK, Draft, numbering
 from pytest_gpudet._recording.graph import NO_DIGEST, Chunk, Graph, Output, joined
 from pytest_gpudet._recording.outputs import Outputs
+from pytest_gpudet._values.limits import FEW
 
 STORED_ROWS, _ROWS_AT_HAND = 64, 2**31  # the most row keys of an array: on disk, and in memory
 _MOST_HELD = 2**19  # bytes of real values and row keys that wait to be measured together
@@ -47,7 +51,7 @@ class Recording:
         self.plan, self.count = plan, 0
         self.hidden_by: set[str] = set()
         self.lookups: list[Callable[[Any, Place], int | None]] = []
-        self.outputs = Outputs(self)
+        self.outputs, self.lines = Outputs(self), ArrayRecorder(self)
         self.taken: deque[int] = deque(maxlen=_RECENT_NUMBERS)
         self._chunks: list[Chunk] = []
         self._sink = sink or self._chunks.append
@@ -79,13 +83,13 @@ class Recording:
                 self.hidden_by.add(UNFOLLOWED)
                 raise
 
-        task, lines = OpTask(is_idle, nodes=self, hidden_by=self.hidden_by), ArrayRecorder(self)
+        task = OpTask(is_idle, nodes=self, hidden_by=self.hidden_by)
         with ExitStack() as stack:
             stack.callback(self.flush)
             stack.callback(self.lookups.clear)
-            stack.callback(lines.undo_nudges)
+            stack.callback(self.lines.undo_nudges)
             stack.enter_context(registry.overlay("watch the ops of", watch))
-            stack.callback(follow(lines.enter, is_idle))
+            stack.callback(follow(self.lines.enter, is_idle))
             yield
 
     def is_ours(self) -> bool:
@@ -95,6 +99,14 @@ class Recording:
     def find(self, digest: int) -> int | None:
         """Return the latest node with a digest, if that was made recently."""
         return self._recent.get(digest, self._older.get(digest))
+
+    def find_widened(self, array: Any, digest: int) -> int | None:
+        for narrow in _halved(array) if self.find(digest) is None else ():
+            self._measure_waiting()
+            if narrow in self._rounded and (node := self.find(narrow)) is not None:
+                self._recent[digest] = node
+                return node
+        return None
 
     def add_input(self, site: Site, summary: Summary | None, edges: Sequence[Edge] = ()) -> int:
         if summary is None or (node := self.find(summary.digest)) is None or has_error(summary):
@@ -192,3 +204,17 @@ class Recording:
         self.flush()
         graph, hidden_by = joined(self._chunks), frozenset(self.hidden_by)
         return replace(graph, outputs=outputs, hidden_by=hidden_by, most_rows=self._most_rows)
+
+
+def _halved(array: Any) -> Iterator[int]:
+    """Yield the digest of a NumPy array in each half precision that holds it exactly."""
+    if type(array) is not np.ndarray or array.dtype.char not in "fd" or array.size < FEW:
+        return
+    with np.errstate(all="ignore"):
+        if (array.flat[:FEW].astype(np.float32).view(np.uint32) % 2**13).any():
+            return
+        bits = np.ascontiguousarray(array, np.float32).view(np.uint32)
+        halves = {"bfloat16": (bits >> 16).astype(np.uint16), "float16": array.astype("e", "C")}
+    for dtype, half in halves.items():
+        if np.array_equal(floats(half, dtype), array):
+            yield digest_of_bytes(dtype, half)

@@ -4,16 +4,20 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_gpudet._libraries import registry
+from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._libraries.ops import UNFOLLOWED
 from pytest_gpudet._patching.ownership import Owner, owner, shorten
 from pytest_gpudet._recording import store
-from pytest_gpudet._recording.graph import Chunk, Ending
+from pytest_gpudet._recording.graph import Chunk, Ending, Output
 from pytest_gpudet._recording.recording import Recording
+from pytest_gpudet._values import checks
+from pytest_gpudet._values.recorder import Origin
 from pytest_gpudet._values.run import Run
 
 UNTRACED_RANKS = "ranks that the program started"
@@ -43,7 +47,8 @@ class Tracer(NamedTuple):
         plan = Plan(
             self.header.most_rows > 0, expects_ranks=self.has_peers, on_host=self.header.on_host
         )
-        recording = Recording(plan, write)
+        recording, described = Recording(plan, write), Run(run.seed, everything=True)
+        checks.listeners.append(hear := partial(_hear, recording, run, described))
         ending: Ending = "crashed"
         try:
             with recording.watching(run.is_paused):
@@ -53,14 +58,24 @@ class Tracer(NamedTuple):
             ending = _ending(error)
             raise
         finally:
+            checks.listeners.remove(hear)
             with self._noting_failure():
                 if writer and recording.is_ours() and not self.note.exists():
-                    self._end(writer, recording, run, "stopped" if run.steps.have_ended else ending)
+                    values = described.values() | run.values()
+                    ending = "stopped" if run.steps.have_ended else ending
+                    self._end(writer, recording, run, recording.outputs.of(values), ending)
             if writer:
                 writer.close()
 
-    def _end(self, writer: store.Writer, recording: Recording, run: Run, ending: Ending) -> None:
-        outputs = recording.outputs.of(run.values()) + recording.outputs.of_models()
+    def _end(
+        self,
+        writer: store.Writer,
+        recording: Recording,
+        run: Run,
+        outputs: list[Output],
+        ending: Ending,
+    ) -> None:
+        outputs = outputs + recording.outputs.of_models()
         if run.steps.most > run.steps.count:
             recording.hidden_by.add(UNTRACED_RANKS)
             if all(each.standing in ("held", "returned") for each in outputs):
@@ -82,6 +97,16 @@ class Tracer(NamedTuple):
         """Spells a `file:line` from the project's root or its package, or else by its name."""
         found = shorten(site, self.root)
         return os.path.basename(found) if os.path.isabs(found) else found
+
+
+@problems.contained("trace the operands of a check")
+def _hear(recording: Recording, run: Run, described: Run, check: checks.Check) -> None:
+    """Gives each operand a node. An array whose shape alone is checked counts as a variable."""
+    if recording.is_ours() and not run.is_paused():
+        for text, value in islice(check.arguments.items(), 2):
+            recording.lines.note_operand(value)
+            if check.kind == "shape":
+                described.take(text, value, "", Origin.HELD, text)
 
 
 def _ending(error: BaseException) -> Ending:

@@ -14,9 +14,10 @@ from pytest_gpudet._patching.attributes import Undo, together
 from pytest_gpudet._patching.code_swap import observe_all
 from pytest_gpudet._values import active
 
-Kind = Literal["assertion", "function", "builtin", "statement", "comparison"]
+Kind = Literal["assertion", "function", "builtin", "statement", "shape", "comparison"]
 """The first three kinds come from a library's `assertions`, `checks` and `watch_checks`.
-A statement is one operand of an `assert`. Only a sweep sees a comparison, such as `error < bound`.
+A statement is one operand of an `assert`, and a shape is an array whose shape that checks. Only a
+sweep sees a comparison, such as `error < bound`.
 """
 _UNITTEST = ("Equal", "NotEqual", "AlmostEqual", "NotAlmostEqual", "Less", "LessEqual", "Greater")
 _UNITTEST_MORE = ("GreaterEqual", "ListEqual", "TupleEqual", "SequenceEqual", "DictEqual")

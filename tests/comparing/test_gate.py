@@ -17,6 +17,12 @@ TESTS = """
             torch.full((64,), float(os.getpid()))  # which the next allocation finds
         unused = torch.empty(64)
         used = torch.randn(3) + 1
+    def test_memory_that_is_partly_written():
+        for _ in range(100):
+            torch.full((64,), float(os.getpid()))
+        buffer = torch.empty(64)
+        buffer[:3] = torch.randn(3)
+        assert buffer[:3].sum() < 99
 """
 
 
@@ -24,7 +30,7 @@ def test_an_unchanged_suite(project):
     project.write(TESTS)
     project.run("--gpudet-trace=traces").expect(0)
     result = project.run("--gpudet-against=traces").expect(0)
-    assert [each["parting"]["verdict"] for each in result.tests.values()] == ["same", "same"]
+    assert {each["parting"]["verdict"] for each in result.tests.values()} == {"same"}
 
 
 LIBRARY = """
@@ -53,6 +59,14 @@ CHECKS = """
         assert largest <= 1
     def test_no_variable():
         assert f(torch.randn(4, 8)).max() <= 1
+    def test_only_a_shape(x):
+        assert f(x).shape == (4, 8)
+    def test_in_a_generator():
+        assert all(each.isfinite().all() for each in [f(torch.randn(4, 8))])
+    def test_a_number_from_numpy():
+        assert f(torch.randn(4, 8)).numpy()[0].sum() <= 8
+    def test_a_list():
+        assert f(torch.randn(4, 8).double())[0].tolist() == pytest.approx([0] * 8, abs=1)
     def test_shape_beside_another_check(x):
         times = np.array([time.perf_counter() for _ in range(3)])
         y = f(x)
@@ -97,3 +111,68 @@ def test_a_variable_that_was_renamed_is_still_compared(project, ddof, verdict):
     project.write(test.format(name="y", ddof=ddof))
     [found] = project.run("--gpudet-against=traces").tests.values()
     assert found["parting"]["verdict"] == verdict
+
+
+def verdicts(project, tests, old, new, *options):
+    """Returns the verdict on each test, when its library changes."""
+    project.write(tests)
+    project.write(old, "library.py")
+    project.run("--gpudet-trace=traces").expect(0)
+    project.write(f"{new}\n# Another size keeps Python from using the cached code.", "library.py")
+    found = project.run("--gpudet-against=traces", *options).tests
+    return [(each["parting"]["verdict"], each["outcome"]) for each in found.values()]
+
+
+def test_a_residual_that_numpy_computes_is_rounding(project):
+    tests = """
+        import numpy as np, torch
+        from library import scores
+        def test_numpy():
+            y = scores(np.random.randn(20, 8))
+            np.testing.assert_allclose(y.mean(0), 0, atol=1e-9)
+        def test_torch():
+            error = np.abs(scores(torch.randn(20, 8)).numpy().mean(0)).max()
+            assert error < 1e-5
+    """
+    old = "def scores(x): return (x - x.mean(0)) / x.std(0)"
+    new = "def scores(x): return x / x.std(0) - x.mean(0) / x.std(0)"
+    assert verdicts(project, tests, old, new) == [("rounding", "passed")] * 2
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(2, "same"), (3, "differs")])
+def test_checks_are_paired_though_a_library_makes_a_further_one(project, factor, verdict):
+    tests = """
+        import torch
+        from library import f
+        def test_it():
+            for size in 4, 4, 6:
+                torch.testing.assert_close(f(torch.randn(size)), torch.ones(size), atol=99, rtol=0)
+    """
+    new = f"""import torch
+def f(x):
+    torch.testing.assert_close(x.tanh(), x, atol=99, rtol=0)
+    return x * {factor}"""
+    assert verdicts(project, tests, "def f(x): return x * 2", new)[0][0] == verdict
+
+
+def test_a_gradient_that_is_cut_off(project):
+    tests = """
+        import torch
+        from library import gate
+        def test_it():
+            a, b = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+            gate(a(x := torch.randn(3, 4)), b(x)).sum().backward()
+    """
+    old = "def gate(a, b): return a * b"
+    assert verdicts(project, tests, old, f"{old}.detach()") == [("differs", "failed")]
+
+
+def test_a_mask_hides_nothing_from_a_tolerance(project):
+    tests = """
+        import torch
+        from library import scale
+        def test_it():
+            return scale(torch.randn(8, 8)).masked_fill(torch.eye(8) > 0, -1e9)
+    """
+    old, new = (f"def scale(x): return x / {each}" for each in (4, 2))
+    assert verdicts(project, tests, old, new, "--gpudet-tolerance=1e-4") == [("differs", "failed")]

@@ -209,3 +209,49 @@ def test_a_fault_in_a_custom_backward_is_placed_there(mode):
     swish.defvjp(lambda x: (swish(x), x), backward)
     found = parting(lambda: gradient(jax.nn.silu), lambda: gradient(swish))
     assert (mark(found), found.phase) == ("backward", "backward")
+
+
+def test_a_function_that_was_traced_beforehand_has_exact_values():
+    old, new = jax.jit(block(0.3)), jax.jit(block(0.302))
+    old(HALF), new(HALF)
+    found = parting(lambda: old(HALF), lambda: new(HALF))
+    assert (found.verdict, mark(found)) == ("differs", "scale")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_wider_copy_in_numpy_hides_no_change(dtype):
+    def run(activation):
+        return np.asarray(activation(X.astype(dtype)), np.float32)
+
+    found = parting(lambda: run(jax.nn.silu), lambda: run(lambda x: x / (1 + jnp.exp(-x * 1.002))))
+    assert found.verdict == "differs"
+    assert found.exact_distance < 1e-3
+
+
+@MODES
+def test_a_whole_number_is_an_argument(mode):
+    found = parting(lambda: mode(block(3))(X), lambda: mode(block(3.3))(X))
+    assert "is 3.3, and was 3" in found.why
+
+
+def test_a_key_may_be_a_result():
+    keys = jax.random.split(jax.random.key(0))
+    assert parting(lambda: (X + X, keys[0]), lambda: (X * 2, keys[1])).verdict == "differs"
+
+
+def test_a_function_that_donates_its_input_is_called_once():
+    weight, step = X + 0, jax.jit(block(0.31), donate_argnums=0)
+    assert mark(parting(lambda: block()(X), lambda: step(weight))) == "scale"
+
+
+def test_modules_of_flax_can_be_changed_within_a_comparison_and_after_it():
+    nnx = pytest.importorskip("flax.nnx")
+    norms = [nnx.BatchNorm(8, rngs=nnx.Rngs(0))]
+
+    def normed(norm):
+        norms.append(norm)
+        return nnx.grad(lambda each: each(X).var())(norm), norm
+
+    found = parting(lambda: normed(norms[0]), lambda: normed(nnx.BatchNorm(8, rngs=nnx.Rngs(0))))
+    assert (found.verdict, found.compared) == ("same", 6)
+    assert norms[-1](X).shape == X.shape

@@ -139,3 +139,38 @@ def test_batches_that_start_over_are_not_paired_with_the_first_steps():
     assert found.step == 4
     assert found.why.endswith("a generator and the data's order were not restored")
     assert "weight" not in found.why
+
+
+def test_a_resume_that_ends_at_another_step():
+    saved = halfway()
+    resumed = replace(graph_of(lambda: Job().load(saved, None).train(2)), outputs=[])
+    whole = replace(graph_of(lambda: Job().train(7)), outputs=[])
+    found = parting_of(resumed, whole, is_training=True)
+    assert found.verdict == "same"
+    assert "This run ends after 6 steps in all and the other after 7" in describe(found)
+
+
+SCRIPT = """
+    import sys, torch
+    x = torch.randn(8, 4)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+    optimizer, start = torch.optim.SGD(model.parameters(), 0.1), 0
+    if resume := sys.argv[1:]:
+        saved, start = torch.load("half.pt"), 2
+        model.load_state_dict({k: x for k, x in saved.items() if resume[0] not in k}, strict=False)
+    for step in range(start, 4):
+        optimizer.zero_grad()
+        (model(x) - x).square().mean().backward()
+        optimizer.step()
+        if step == 1:
+            torch.save(model.state_dict(), "half.pt")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", ["", 'torch.save(model.state_dict(), "last.pt"); del model'])
+def test_running_statistics_that_a_resume_does_not_load(project, end):
+    project.write(SCRIPT + f"    {end}", "train.py")
+    project.shell("gpudet --trace=whole train.py").expect(0)
+    project.shell("gpudet --against=whole train.py nothing").expect(0, "the same bits")
+    project.shell("gpudet --against=whole train.py running").expect(1, "`running_")

@@ -1,5 +1,7 @@
 """A test's own check of two computed values gets the place where they part, with no edit."""
 
+import unittest
+
 import numpy as np
 import pytest
 
@@ -55,7 +57,13 @@ def error():
     assert largest < 1e-6
 
 
-@pytest.mark.parametrize("check", [assertion, same_bits, function, approx, bound, error])
+def within_unittest():
+    unittest.TestCase().assertTrue(np.allclose(new(X), old(X)))
+
+
+@pytest.mark.parametrize(
+    "check", [assertion, same_bits, function, approx, bound, error, within_unittest]
+)
 def test_every_way_to_write_a_check(check):
     assert mark(sides(check)) == "new"
 
@@ -69,7 +77,14 @@ def of_order():
     assert a < b
 
 
-@pytest.mark.parametrize("check", [against_a_constant, of_order])
+def of_a_total():
+    total = 0.0
+    for each in X.ravel():
+        total += float(each)
+    assert total == 1
+
+
+@pytest.mark.parametrize("check", [against_a_constant, of_order, of_a_total])
 def test_other_checks_have_no_sides(check):
     assert sides(check) is None
 
@@ -78,6 +93,22 @@ def test_a_tensor_that_is_written_out_is_no_side():
     torch = pytest.importorskip("torch")
     check = torch.testing.assert_close
     assert sides(lambda: check(torch.ones(2).exp(), torch.tensor([0.1, 0.2]))) is None
+
+
+def test_a_constant_that_the_exact_value_equals_is_missed_by_rounding():
+    torch = pytest.importorskip("torch")
+
+    def check():
+        q = torch.linalg.qr(torch.randn(16, 16)).Q
+        assert torch.allclose(q.T @ q, torch.eye(16))
+
+    assert sides(check).verdict == "rounding"
+
+
+def test_a_check_that_refuses_a_dtype_is_not_said_to_be_too_tight():
+    torch = pytest.importorskip("torch")
+    x = torch.randn(8)
+    assert sides(lambda: torch.testing.assert_close(x.bfloat16().exp(), x.exp())) is None
 
 
 def test_under_diagnosis(project):

@@ -119,6 +119,8 @@ class Pairing:
     def _is_magnified(self, node: int, inputs: Sequence[int], other: int, apart: float) -> bool:
         """Tells whether the difference between two calls' inputs explains that of their outputs."""
         a, given = self.a, self.distance[node]
+        if apart * a.norm[node] <= MARGIN * self._rounding_of_inputs(node, inputs):
+            return True  # as for a residual, which is all rounding
         if not given or not apart < math.inf:
             return False
         if apart <= GROWTH * given:
@@ -128,6 +130,15 @@ class Pairing:
         if a.graph.site_of(node).role == "op" or not a.unit[node]:  # it may round, divide or choose
             return True
         return apart * a.norm[node] <= GROWTH * max(self.distance[x] * a.norm[x] for x in inputs)
+
+    def _rounding_of_inputs(self, node: int, inputs: Sequence[int]) -> float:
+        """Returns the absolute error that a line is given, since it reads the real values."""
+        a, theirs = self.a, self.b.graph.digest
+        if a.graph.site_of(node).role != "line":
+            return 0.0
+        unequal = (x for x in inputs if a.graph.digest[x] != theirs[self.partner[x]])
+        errors = (max(a.error[x], a.unit[x], self.distance[x]) * a.norm[x] for x in unequal)
+        return max(errors, default=0.0)
 
     def _pair_by_contents(
         self, node: int, inputs: Sequence[int], radius: float, is_swamped: bool

@@ -9,7 +9,7 @@ import numpy as np
 from pytest_gpudet._comparing.judging import elements, noise
 from pytest_gpudet._comparing.judging.noise import Side
 from pytest_gpudet._comparing.judging.pairing import Pairing
-from pytest_gpudet._comparing.results import Pair
+from pytest_gpudet._comparing.results.pairs import Pair
 from pytest_gpudet._libraries.sketches import LENGTH, gap, significand_bits
 from pytest_gpudet._recording.graph import ERROR, Graph, Output
 from pytest_gpudet._values import limits
@@ -144,6 +144,7 @@ def _measured(pair: Pair, here: Graph, there: Graph) -> tuple[Judged, tuple[Any,
     if x.unmasked and y.unmasked:
         unmasked = gap(x.unmasked, y.unmasked) / max(x.unmasked[LENGTH], y.unmasked[LENGTH])
         found.exact_distance = max(found.exact_distance, unmasked)
+        found.distance = max(found.distance, unmasked)
     found.errors = _own_error(here, x), _own_error(there, y)
     if x.real is None or y.real is None:
         return found, None

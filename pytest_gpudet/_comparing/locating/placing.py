@@ -13,7 +13,7 @@ from pytest_gpudet._comparing.locating import reasons, views
 from pytest_gpudet._comparing.locating.findings import Finding, lines_of
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._comparing.parting import NOWHERE, Parting
-from pytest_gpudet._comparing.results import Pair
+from pytest_gpudet._comparing.results.pairs import Pair
 from pytest_gpudet._libraries.digests import is_from_device
 from pytest_gpudet._libraries.nodes import EARLIER, GENERATOR, deepest_line
 from pytest_gpudet._libraries.sketches import gap, significand_bits
@@ -147,6 +147,11 @@ def _is_plain(finding: Finding, here: Graph, there: Graph) -> bool:
     sides = (here, finding.here), (there, finding.there)
     if any(graph.site_of(x).names == EARLIER for graph, nodes in sides for x in nodes):
         return False
+    if not (finding.here and finding.there):
+        graph, nodes = (here, finding.here) if finding.here else (there, finding.there)
+        place = graph.site_of(nodes[-1]).place
+        if place.phase == "backward" and not graph.is_in_custom_backward(place):
+            return False  # its cause is in the forward pass, as where a gradient is cut off
     is_resized = finding.ends and here.size[finding.ends[0]] != there.size[finding.ends[1]]
     if is_resized and not (finding.here and finding.there):
         return False  # the op may only pad or join its input, for a later op to take apart

@@ -4,7 +4,7 @@ import math
 
 from pytest_gpudet._comparing.locating.findings import Finding, is_reordered
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
-from pytest_gpudet._libraries.nodes import EARLIER, GENERATOR
+from pytest_gpudet._libraries.nodes import EARLIER, GENERATOR, UNTOUCHED
 from pytest_gpudet._libraries.sketches import LENGTH, ODD, gap
 from pytest_gpudet._recording.graph import Graph
 
@@ -82,6 +82,8 @@ def _unseen(here: Graph, there: Graph, finding: Finding) -> str | None:
     names = [name for name, site in sites.items() if site.role == "unseen"]
     if not names:
         return None
+    if untouched := [name for name in names if sites[name].names == UNTOUCHED]:
+        return f"in {untouched[0]}, nothing writes this array before it is read"
     what = "code that shows no ops, such as a custom kernel or NumPy,"
     is_late = sites[names[0]].names == EARLIER
     if len(names) == 2:

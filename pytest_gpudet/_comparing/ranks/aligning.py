@@ -20,7 +20,7 @@ from pytest_gpudet._comparing.ranks.joining import (
     combined_digest,
     combined_measures,
 )
-from pytest_gpudet._comparing.results import is_made_after, on_rank, output_at
+from pytest_gpudet._comparing.results.pairs import is_made_after, on_rank, output_at
 from pytest_gpudet._libraries.nodes import Site, Update
 from pytest_gpudet._libraries.sketches import LENGTH, ODD, SUMS, TOTAL, significand_bits
 from pytest_gpudet._patching.callers import Place

@@ -15,7 +15,7 @@ from pytest_gpudet._comparing.ranks import reductions
 from pytest_gpudet._comparing.ranks.cones import Cone
 from pytest_gpudet._comparing.ranks.pieces import Match, Pieces, factor_between, is_equal
 from pytest_gpudet._comparing.ranks.reductions import Cause
-from pytest_gpudet._comparing.results import is_made_after
+from pytest_gpudet._comparing.results.pairs import is_made_after
 
 _SOON = 6  # An op is taken to prepare a collective's input if that follows within so many nodes.
 _UNMATCHED = "what the ranks compute does not make up any array of the other run"

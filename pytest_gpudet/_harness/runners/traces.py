@@ -24,6 +24,7 @@ from pytest_gpudet._report.result import TraceCheck
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.trials import Halt, Trial
+from pytest_gpudet._values.recorder import Origin
 
 _PROGRAM = "__main__"  # a program's trace has one name, so that it can be compared with another's
 _APART = (
@@ -52,7 +53,7 @@ def with_trace(case: Case, noise: NoiseFilter, make_runs: Callable[[], Findings]
             and not traces.tracer.has_peers  # a further run would need them all
             and check.fails
             and not findings.failed
-            and _may_be_a_time(check.parting, findings.first)
+            and _may_be_noise(check.parting, findings.first)
         ):
             with suppress(Halt):
                 noise.examine_all(findings.first)
@@ -63,10 +64,11 @@ def with_trace(case: Case, noise: NoiseFilter, make_runs: Callable[[], Findings]
     return findings
 
 
-def _may_be_a_time(parting: Parting, trial: Trial) -> bool:
-    """Tells whether what differs may be no result, which only further runs can show."""
-    names = (str(key) for key, x in trial.values.items() if x.is_doubtful and "64" in x.dtype)
-    return parting.place.phase is None and parting.result.startswith(tuple(names))
+def _may_be_noise(parting: Parting, trial: Trial) -> bool:
+    """Tells whether what differs may be a time or scratch memory, as only further runs can show."""
+    leaves = [x for key, x in trial.values.items() if parting.result.startswith(str(key))]
+    is_time = parting.place.phase is None and any(x.is_doubtful and "64" in x.dtype for x in leaves)
+    return is_time or any(each.origin is Origin.HELD for each in leaves)
 
 
 class _Share(NamedTuple):

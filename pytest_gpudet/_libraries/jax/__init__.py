@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import is_dataclass
 from typing import Any
 
 from pytest_gpudet._libraries.adapter import Library, Parts, Raw
@@ -23,7 +24,9 @@ class Jax(Library):
         import numpy as np
 
         jax = self.module
-        if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
+        if not isinstance(value, jax.Array):
+            return self._unpack_tree(value)
+        if isinstance(value, jax.core.Tracer):
             return None
         if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             return Parts([(".key_data", jax.random.key_data(value))])
@@ -32,6 +35,15 @@ class Jax(Library):
         if self._on_read is not None:
             self._on_read(value)
         return unpack_array(np.asarray(value), borrowed=True, from_gpu=from_gpu)
+
+    def _unpack_tree(self, value: Any) -> Parts | None:
+        """Open a pytree that is no ordinary container, such as a module of Flax."""
+        trees = self.module.tree_util
+        is_container = isinstance(value, list | tuple | Mapping) or is_dataclass(value)
+        if is_container or trees.all_leaves([value]):
+            return None
+        parts = [(trees.keystr(path), x) for path, x in trees.tree_leaves_with_path(value)]
+        return Parts(parts) if parts else None
 
     def watch_ops(self, task: OpTask) -> Undo | None:
         if task.nodes is None or task.nodes.plan.measure:  # diagnosis follows JAX by line

@@ -4,9 +4,12 @@ Tracing `x * 0.1` for an array of bfloat16 leaves only 0.10009765625 in the jaxp
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from types import FrameType
 from typing import Any
 
+import jax
 import numpy as np
 from jax._src.interpreters import partial_eval
 from jax._src.lax import lax
@@ -33,6 +36,17 @@ def watch() -> Undo:
 
     noting = {**rules, lax.convert_element_type_p: folded}
     return together(replace(partial_eval, "const_fold_rules", noting), patch(lax, "stage", _stage))
+
+
+def tracing_anew() -> AbstractContextManager[object]:
+    """Within it, JAX uses no jaxpr that it has cached outside it, whose scalars we may not know."""
+    context = _own_context()
+    return nullcontext() if context is None else context(True)
+
+
+@cache
+def _own_context() -> Any:
+    return jax.make_user_context(False) if hasattr(jax, "make_user_context") else None
 
 
 def _stage(frame: FrameType, real: Any, value: Any) -> Any:

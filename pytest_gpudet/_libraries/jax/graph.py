@@ -58,6 +58,7 @@ class Graph:
         self._log, self._plan = log, log.plan
         self._inputs = Inputs(log.plan)
         self._known: ById[Value] = ById()  # without the real array, which would never be freed
+        self.given: set[int | None] = set()  # the nodes of the function's inputs, if it is at hand
 
     def known(self, array: Any) -> Value | None:
         found = self._known.get(array)
@@ -75,6 +76,8 @@ class Graph:
         site = Site(place._replace(op=None), "given")
         value = Value(real, self._finer(real))
         value = value._replace(node=self._log.add_input(site, self.summary(value)))
+        if self._plan.is_at_hand:
+            self.given.add(value.node)
         self.hold(value)
         return value
 
@@ -96,6 +99,7 @@ class Graph:
         number, is_known = constants.original(real)
         if is_known:
             return Value(real, np.asarray(number))
+        self._plan.has_escapes = True  # a steered run traces anew, and sees it being rounded
         site, noise = Site(place._replace(op=None), "given"), _unit(real)
         return Value(real, None, self._log.add(site, self.summary(Value(real)), noise=noise))
 
@@ -218,8 +222,11 @@ class Graph:
         is_copy = primitive.name in _COPIES and all(
             holds_floats(x.real) == holds_floats(y) for x, y in zip(inputs, reals, strict=True)
         )
-        if is_copy and len(inputs) == 1 and inputs[0].node is None:
-            return [inputs[0]._replace(real=reals[0])]
+        if primitive.name in _COPIES and len(inputs) == 1 and inputs[0].node is None:
+            if is_copy:
+                return [inputs[0]._replace(real=reals[0])]
+            if holds_floats(reals[0]):  # as for the 3 of `x / 3`
+                return [Value(reals[0], np.asarray(inputs[0].real, np.float64))]
         wide, noise = self._exact(op, reals)
         if place in self._plan.skips:
             wide[0] = self._skipped(op, np.shape(reals[0]), wide[0])
@@ -287,7 +294,7 @@ class Graph:
             steps = np.random.default_rng(node).uniform(-1, 1, np.shape(value.real))
             value = value._replace(exact=exact.widen(value.best) * (1 + _unit(value.real) * steps))
         if node in plan.wanted:
-            plan.values[node] = np.array(exact.widen(value.best))
+            plan.values[node] = np.array(on_host(exact.widen(value.best)))
         return value, noise
 
 

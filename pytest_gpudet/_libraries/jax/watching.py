@@ -2,9 +2,10 @@
 
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import compress
 from types import FrameType
 from typing import Any
 
@@ -40,6 +41,9 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
 
     def start(self, stack: ExitStack) -> None:
         stack.callback(constants.watch())
+        if self._log.plan.steers:
+            stack.enter_context(constants.tracing_anew())
+        stack.callback(patch(core.OpaqueTraceState, "__init__", self._opaque_state))
         stack.callback(patch(core, "trace_state_clean", self._is_clean))
         stack.callback(patch(source_info_util, "current", current_source))
         stack.callback(patch(jax.stages.Compiled, "__call__", self._call_compiled))
@@ -54,6 +58,10 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
             return bool(real())
         with core.set_current_trace(core.eval_trace):
             return bool(real())
+
+    def _opaque_state(self, frame: FrameType, real: Any, state: Any, reference: Any) -> None:
+        """Hide it from Flax too, which lets only the trace that made a variable change it."""
+        real(state, core.eval_trace._weakref if reference() is self else reference)
 
     def _aside(self, work: Callable[..., Any], *args: Any) -> Any:
         """Do some of our own work. If that fails, the trace is incomplete."""
@@ -77,7 +85,7 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
     def process_primitive(self, primitive: Any, args: Any, parameters: Any, /) -> Any:
         __tracebackhide__ = True
         place = place_of(source_info_util.current(), primitive)
-        inputs = self._aside(self._read, args, place, any(parameters.get("donated_invars", ())))
+        inputs = self._aside(self._read, args, place, parameters.get("donated_invars", ()))
         result = super().process_primitive(primitive, args, parameters)
         if inputs is not None:
             reals = result if primitive.multiple_results else [result]
@@ -85,11 +93,13 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
             self._hold(self._aside(self._graph.record, op, reals))
         return result
 
-    def _read(self, args: Any, place: Place, is_donating: bool = False) -> list[Value]:
+    def _read(self, args: Any, place: Place, is_donated: Sequence[bool] = ()) -> list[Value]:
         found = [self._graph.read(each, place) for each in args]
-        if is_donating:  # the call will delete them
-            return [x._replace(real=x.real.copy()) if is_array(x.real) else x for x in found]
-        return found
+        if not any(is_donated):
+            return found
+        donated = (each.node for each in compress(found, is_donated))
+        self._log.plan.changes_inputs |= not self._graph.given.isdisjoint(donated)
+        return [x._replace(real=x.real.copy()) if is_array(x.real) else x for x in found]
 
     def _hold(self, values: list[Value] | None) -> None:
         for value in values or ():
@@ -175,7 +185,7 @@ class Watcher(core.EvalTrace):  # type: ignore[misc]
 
 
 def _exact_elements(value: Value) -> Any:
-    return np.asarray(exact.widen(value.best))
+    return on_host(exact.widen(value.best))
 
 
 def _place(frame: FrameType, op: str | None = None) -> Place:

@@ -98,6 +98,6 @@ def take_operands(check: Check) -> None:
     if check.kind == "assertion":
         caller = find_caller(check.caller)
         offer(name, sides, caller.site if caller else "")
-    elif check.kind != "comparison" and run and run.implicit and not run.is_paused():
+    elif check.kind not in ("shape", "comparison") and run and run.implicit and not run.is_paused():
         for text, value in named_sides(check, name, sides):
             run.take(text, value, site_of(check.caller), Origin.CHECKED, text)

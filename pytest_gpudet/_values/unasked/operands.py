@@ -9,12 +9,13 @@ from types import FrameType, ModuleType
 from pytest_gpudet._patching.callers import frame_owner
 from pytest_gpudet._patching.ownership import Owner
 from pytest_gpudet._patching.statements import current_call, last_name, resolve, statements
-from pytest_gpudet._values.checks import Check, announce, is_being_compiled
+from pytest_gpudet._values.checks import Check, Kind, announce, is_being_compiled
 
 _COMPARES = re.compile(r"(?i)close|equal|equiv|same|match|compare")
 _CHECKS = re.compile(r"(?i)test|assert|check|verify|expect|close|equal|same|compare")
 _WATCHED = re.compile(r"(np|numpy|cp|cupy)\.(allclose|isclose|array_equal)|torch\.(allclose|equal)")
 _LONGEST_NAME = 60
+_DESCRIBED = "?"  # marks the text of an array of which only the shape is checked
 
 
 def operands(statement: ast.Assert) -> dict[ast.AST, str]:
@@ -33,7 +34,20 @@ def operands(statement: ast.Assert) -> dict[ast.AST, str]:
                 found += [*receiver, *node.args[:1]]
     skipped = ast.Constant | ast.Starred | ast.NamedExpr
     wanted = (each for each in found if not (isinstance(each, skipped) or _is_literal_list(each)))
-    return {each: _text(each) for each in wanted}
+    texts: dict[ast.AST, str] = {each: _text(each) for each in wanted}
+    return texts | {x: f"{_DESCRIBED}{_text(x)}" for x in map(_described, found) if x is not None}
+
+
+def _described(node: ast.expr) -> ast.Call | None:
+    """Return the `f(x)` of `f(x).shape`, which no variable holds."""
+    match node:
+        case ast.Subscript(value):
+            return _described(value)
+        case ast.Attribute(ast.Call() as call, "shape" | "dtype" | "ndim"):
+            return call
+        case ast.Call(ast.Attribute(ast.Call() as call, "size" | "dim")):
+            return call
+    return None
 
 
 def _is_literal_list(node: ast.expr) -> bool:
@@ -51,7 +65,8 @@ def _text(node: ast.expr) -> str:
 def announce_operand(value: object, text: str) -> None:
     """A rewritten `assert` calls this for each of its operands."""
     if not is_being_compiled():
-        announce("statement", "assert", {text: value}, sys._getframe(1))
+        kind: Kind = "shape" if text.startswith(_DESCRIBED) else "statement"
+        announce(kind, "assert", {text.removeprefix(_DESCRIBED): value}, sys._getframe(1))
 
 
 def named_sides(check: Check, name: str, sides: dict[str, object]) -> Iterator[tuple[str, object]]:

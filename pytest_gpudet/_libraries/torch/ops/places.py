@@ -39,6 +39,7 @@ _CONTEXT = torch.autograd.function.BackwardCFunction  # a custom function's `ctx
 DYNAMO = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
 _COMPILED = "_TorchDynamoContext.__call__.<locals>."  # the wrapper's own name has changed
 _CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
+_TRANSFORMS = os.path.join(_TORCH, "_functorch", "eager_transforms.py")
 _ENGINE = ("_engine_run_backward", "backward", "grad")
 _NO_NODE = 2**64 - 1  # the number of the nodes that add to a leaf's gradient
 _MOST_NODES = (
@@ -52,6 +53,7 @@ class _Route(NamedTuple):
     place: Place
     own: tuple[str, ...]  # its stack, without the library's lines
     recomputing: bool  # activation checkpointing is running the forward pass again
+    is_transformed: bool  # by `torch.func`, whose gradients the ops' tensors do not show
     places: dict[tuple[str, str, str | None], Place]  # by op, phase and module
 
 
@@ -78,6 +80,8 @@ class Places:
         self._hidden_by = hidden_by
         self._numbers = array("q")  # of autograd's nodes, rising
         self._forward: list[Place] = []  # where each was made
+        self._next_number = torch.autograd._get_sequence_nr()  # the first that has no place yet
+        self._has_transforms = False
         self._shared: dict[Place, Place] = {}  # so that a long run keeps each place once
         self._applied: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
         # By a model's id, since a weak dictionary is far slower: the path of each module's id.
@@ -115,7 +119,8 @@ class Places:
         """Return an op's place, or None if the plugin or pytest runs the op for itself."""
         node = torch._C._current_autograd_node()
         made = None if node is None else self._made(node)
-        if made and not makes_node and frame and _is_engine(frame.f_code):  # most of a backward
+        may_make_node = makes_node or self._has_transforms
+        if made and not may_make_node and frame and _is_engine(frame.f_code):  # most of a backward
             return Place(made.where, made.stack, name, "backward", made.module)
         route, path = self._walk(frame)
         if route is None:
@@ -129,15 +134,18 @@ class Places:
             phase = "forward" if node is None or route.recomputing else "backward"
             if (place := route.places.get(key := (name, phase, path))) is None:
                 place = route.places[key] = Place(route.place.where, route.place.stack, *key)
-        if makes_node:
-            self._note_node(place)
+        if makes_node or route.is_transformed:
+            self._note_node(place, route.is_transformed)
         return place
 
-    def _note_node(self, place: Place) -> None:
-        """Note the place of the node that autograd has numbered just before the op runs."""
-        number = torch.autograd._get_sequence_nr() - 1
-        if not self._numbers or number > self._numbers[-1]:
-            self._numbers.append(number)
+    def _note_node(self, place: Place, is_transformed: bool) -> None:
+        """Note the place of the node that autograd has numbered just before the op runs.
+
+        Each level of a transform numbers a node of its own.
+        """
+        if (number := torch.autograd._get_sequence_nr() - 1) >= self._next_number:
+            self._numbers.append(self._next_number if is_transformed else number)
+            self._next_number = number + 1
             self._forward.append(self._shared.setdefault(place, place))
             if len(self._forward) > _MOST_NODES * 5 // 4:
                 del self._numbers[:-_MOST_NODES], self._forward[:-_MOST_NODES]
@@ -183,7 +191,7 @@ class Places:
         own: list[str] = []
         below: list[str] = []
         recomputing: bool | None = None
-        for_user = is_ours = False
+        for_user = is_ours = is_transformed = False
         for frame, kind in walk_stack(start):
             code = self._codes[id(frame.f_code)] = frame.f_code
             file = code.co_filename
@@ -196,6 +204,7 @@ class Places:
                 if is_pytests(file):
                     break
             elif kind is Owner.LIBRARY:
+                is_transformed |= file == _TRANSFORMS
                 if not (own or file.startswith(_PLUMBING) or (below and _is_decorator(code))):
                     below.append(site_of(frame))
                 if enters_compiled_code(code) and not is_ours:
@@ -204,7 +213,9 @@ class Places:
                     recomputing = file == _CHECKPOINT
         if is_ours:
             return None
-        return _Route(_place(own, below), _place(own, []).stack, bool(recomputing), {})
+        self._has_transforms |= is_transformed
+        own_stack = _place(own, []).stack
+        return _Route(_place(own, below), own_stack, bool(recomputing), is_transformed, {})
 
     def _path(self, modules: tuple[Any, ...]) -> str | None:
         for inner in modules:  # one that no model holds, such as a wrapper, goes by its caller

@@ -202,7 +202,7 @@ class Escapes:
         if exact is not None and self._log.plan.steers:
             with Unobserved():
                 return real(exact)
-        if exact is not None and tensor.is_floating_point() and exact.numel() <= _MOST_NUMBERS:
+        if tensor.is_floating_point():
             self.aside(self._add_numbers, tensor, exact, place)
         return found
 
@@ -229,8 +229,10 @@ class Escapes:
         self._memories.drop_shadows(floats=False)
 
     def _add_numbers(self, tensor: Any, exact: Any, place: Place) -> None:
+        if (own := plain(tensor)) is None or not is_readable(own) or own.numel() > _MOST_NUMBERS:
+            return
         edge, _ = self._memories.read(tensor, place)
-        pairs = zip(to_numpy(plain(tensor)), to_numpy(exact), strict=True)
+        pairs = zip(to_numpy(own), to_numpy(own if exact is None else exact), strict=True)
         for position, (number, exact_number) in enumerate(pairs):
             self._add_number(tensor, float(number), exact_number, place, (edge[0], position + 1))
 

@@ -1,0 +1,1 @@
+"""Choose the results of two runs that are compared, and pair them."""

@@ -1,0 +1,218 @@
+"""Pair what two runs record, check, hold or discard, and leave out what is no result."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterator, Sequence
+from difflib import SequenceMatcher
+
+import numpy as np
+
+from pytest_gpudet._comparing.results.pairs import Pair, is_made_after, of_nodes
+from pytest_gpudet._libraries.nodes import UNTOUCHED, deepest_line
+from pytest_gpudet._libraries.sketches import LENGTH
+from pytest_gpudet._recording.graph import NO_DIGEST, Graph, Output
+
+_OCCURRENCE = re.compile(r" #\d+$")
+
+
+def named(here: Graph, there: Graph, *, has_parameters: bool) -> tuple[list[Pair], list[str]]:
+    """Pairs results by name, and also returns the names of those that only one run gave.
+
+    What a variable merely held may be a setting, a time or an intermediate value. So it counts only
+    if it was computed from an array, and if no other result stands for it.
+    """
+    pairs = _paired(here, there)
+    both = {each.name for each in pairs}
+    lone = [x for graph in (here, there) for x in graph.outputs if x.name not in both]
+    alone = [each.name for each in lone if each.standing == "given"]
+    found = {
+        standing: [
+            x
+            for x in pairs
+            if x.here.standing == standing and (standing == "given" or _is_computed(x, here, there))
+        ]
+        for standing in ("given", "checked", "held", "returned")
+    }
+    asked, held = found["given"] + found["checked"], found["held"]
+    if has_parameters:
+        late = [x for x in held if is_made_after(here, x.here.node, here.ends[-1])]
+        return asked + [x for x in (*late, *_buffers(held, here)) if x.has_one_shape], alone
+    alone += [each.name for each in lone if _is_gradient(each, both)]
+    further = [*_summarized(found["checked"], held, here, there)]
+    if not found["given"]:
+        further += _unchecked([*held, *_renamed(here, there, both)], asked, here, there)
+        further += () if asked else held
+    return asked + further + list(_discarded(found["returned"], here, there)), alone
+
+
+def _paired(here: Graph, there: Graph) -> list[Pair]:
+    """A check that only one run makes renumbers the later ones, which then go by their contents."""
+    theirs = {each.name: each for each in there.outputs}
+    checks = _checks(here), _checks(there)
+    for name, mine in checks[0].items() if here.ending == there.ending == "returned" else ():
+        if len(others := checks[1].get(name, [])) != len(mine):
+            for each in others:
+                del theirs[each.name]
+            keys = [_value, _shape]
+            theirs |= {x.name: y for x, y in _aligned((here, mine), (there, others), keys)}
+    return [Pair(each, theirs[each.name]) for each in here.outputs if each.name in theirs]
+
+
+def _checks(graph: Graph) -> dict[str, list[Output]]:
+    found = defaultdict(list)
+    for each in (x for x in graph.outputs if x.standing == "checked"):
+        found[_OCCURRENCE.sub("", each.name)].append(each)
+    return found
+
+
+def _value(graph: Graph, output: Output) -> object:
+    return output.digest if output.node is None else np.float32(graph.exact[output.node, LENGTH])
+
+
+def _shape(graph: Graph, output: Output) -> object:
+    return output.shape
+
+
+def _aligned(
+    one: tuple[Graph, list[Output]],
+    other: tuple[Graph, list[Output]],
+    keys: Sequence[Callable[[Graph, Output], object]],
+) -> Iterator[tuple[Output, Output]]:
+    """Pairs two lists by the first key, and what lies between those pairs by the next."""
+    if not keys:
+        yield from zip(one[1], other[1], strict=False)
+        return
+    a, b = ([keys[0](graph, each) for each in outputs] for graph, outputs in (one, other))
+    for kind, start, end, other_start, other_end in SequenceMatcher(None, a, b).get_opcodes():
+        parts = (one[0], one[1][start:end]), (other[0], other[1][other_start:other_end])
+        yield from _aligned(*parts, () if kind == "equal" else keys[1:])
+
+
+def _is_gradient(output: Output, arrays: Container[str]) -> bool:
+    """Tells whether one of some arrays has it as its gradient. Zeros are as good as none."""
+    name, _, last = output.name.rpartition(".")
+    is_held = output.standing == "held" and last == "grad" and name in arrays
+    return is_held and any(output.sketch or ())
+
+
+def _buffers(held: Sequence[Pair], graph: Graph) -> Iterator[Pair]:
+    """Yields what a trained model holds beside its parameters, such as running statistics."""
+    trained = {name for each in graph.updates[-1:] for name in each.after}
+    parts = [(each, *each.name.partition(".")[::2]) for each in held]
+    models = {variable for _, variable, path in parts if path in trained}
+    for pair, variable, path in parts:
+        if variable in models and path not in trained and not path.endswith(".grad"):
+            yield pair
+
+
+def _summarized(
+    checked: Sequence[Pair], held: Sequence[Pair], here: Graph, there: Graph
+) -> Iterator[Pair]:
+    """Yields the arrays of which a test checks only a part or a statistic, as in `y.max() < 1`."""
+    mine, theirs = ({x[side].node: x for x in held if x[side].shape} for side in (0, 1))
+    checks = [
+        (x.name, _sources(here, [x.here.node], mine), _sources(there, [x.there.node], theirs))
+        for x in checked
+    ]
+    checks.append(("a condition", _tested(here, mine), _tested(there, theirs)))
+    for name, sources, others in checks:
+        yield from (mine[node] for node in sources if node in mine)
+        unnamed = [x for x in sources if x not in mine], [x for x in others if x not in theirs]
+        if [here.size[x] for x in unnamed[0]] == [there.size[x] for x in unnamed[1]]:
+            for node, other in zip(*unnamed, strict=True):
+                yield of_nodes(here, node, there, other, f"the array behind {name}")
+
+
+def _tested(graph: Graph, variables: Container[int | None]) -> list[int]:
+    """Returns the arrays that reach no value, and only a condition such as `mask(x).any()`."""
+    is_boolean = graph.by_detail([x.dtype == "bool" for x in graph.details], bool)
+    conditions = np.flatnonzero(is_boolean & (graph.sizes == 1)).tolist()
+    used = graph.ancestors(x.node for x in graph.outputs if x.node is not None)
+    return [each for each in _sources(graph, conditions, variables) if each not in used]
+
+
+def _sources(
+    graph: Graph, checked: Sequence[int | None], variables: Container[int | None]
+) -> list[int]:
+    """Returns the larger arrays from which the test's own lines computed some values."""
+
+    def is_source(node: int) -> bool:
+        site = graph.site_of(node)
+        is_own = site.role in ("view", "number") or site.place.stack[:1] == (
+            deepest_line(site.place),
+        )
+        return node in variables or not is_own
+
+    ends = [each for each in checked if each is not None and not is_source(each)]
+    size = max((graph.size[each] for each in ends), default=0)
+    given = {x for node in graph.ancestors(ends, is_source) for x in graph.inputs(node)}
+    larger = (x for x in sorted(given) if is_source(x) and graph.size[x] > size)
+    return [each for each in larger if graph.digest[each] != NO_DIGEST]
+
+
+def _renamed(here: Graph, there: Graph, known: Container[str]) -> Iterator[Pair]:
+    """Pairs the arrays in variables that only one run has, if as many of them have one shape."""
+    groups: dict[object, tuple[list[Output], list[Output]]] = {}
+    for side, graph in enumerate((here, there)):
+        held = [x for x in graph.outputs if x.standing == "held" and x.node is not None and x.shape]
+        used = graph.ancestors(x for each in held for x in graph.inputs(each.node or 0))
+        for each in held:
+            if each.name not in known and each.node not in used:
+                groups.setdefault(each.shape, ([], []))[side].append(each)
+    for mine, theirs in groups.values():
+        if len(mine) == len(theirs):
+            yield from (x for x in map(Pair, mine, theirs) if _is_computed(x, here, there))
+
+
+def _unchecked(
+    held: Sequence[Pair], asked: Sequence[Pair], here: Graph, there: Graph
+) -> Iterator[Pair]:
+    """Yields the arrays that a test computed and then did not use, except to check a shape.
+
+    An array of times is left out, since it does not come from data that both runs have.
+    """
+    checked = here.ancestors(x.here.node for x in asked if x.here.node is not None)
+    arrays = {x.here.node: x for x in held if x.here.node is not None and x.here.shape}
+    used = here.ancestors(x for node in arrays for x in here.inputs(node))
+    is_from_data: list[bool] = []
+    for node in range(max(arrays, default=-1) + 1):
+        is_shared = here.size[node] > 1 and here.digest[node] in there.latest
+        is_from_data.append(is_shared or any(is_from_data[x] for x in here.inputs(node)))
+    for node, pair in arrays.items():
+        if is_from_data[node] and node not in checked and node not in used:
+            yield pair
+
+
+def _discarded(pairs: Sequence[Pair], here: Graph, there: Graph) -> Iterator[Pair]:
+    """Yields what models returned that no other result was made from, if both runs called alike."""
+    calls = [[x.name for x in graph.outputs if x.standing == "returned"] for graph in (here, there)]
+    if not pairs or Counter(calls[0]) != Counter(calls[1]):
+        return
+    used = here.ancestors(
+        x.node for x in here.outputs if x.node is not None and x.standing in ("given", "checked")
+    )
+    for mine, theirs in pairs:
+        if mine.node is not None and theirs.node is not None and mine.node not in used:
+            digests = here.digest[mine.node], there.digest[theirs.node]
+            yield Pair(mine._replace(digest=digests[0]), theirs._replace(digest=digests[1]))
+
+
+def _is_computed(pair: Pair, here: Graph, there: Graph) -> bool:
+    """Tells an array, or a number that comes from one, from a setting, a time or garbage."""
+    sides = (here, pair.here.node), (there, pair.there.node)
+    if all(node is not None and x.site_of(node).names == UNTOUCHED for x, node in sides):
+        return False
+    if pair.here.shape:
+        return True
+    return _comes_from_array(here, pair.here.node) or _comes_from_array(there, pair.there.node)
+
+
+def _comes_from_array(graph: Graph, node: int | None) -> bool:
+    waiting, visited = [] if node is None else [node], set()
+    while waiting:
+        if (node := waiting.pop()) not in visited:
+            if graph.size[node] > 1 or graph.site_of(node).role in ("op", "number"):
+                return True
+            visited.add(node)
+            waiting += graph.inputs(node)
+    return False
