@@ -13,6 +13,7 @@ from pytest_gpudet._comparing.comparison import Comparison
 from pytest_gpudet._comparing.locating import inputs, rows
 from pytest_gpudet._comparing.locating.findings import Finding, lines_of
 from pytest_gpudet._comparing.locating.frontier import Search
+from pytest_gpudet._comparing.locating.placing import is_lone_gradient
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.repairs import Repairs
 from pytest_gpudet._comparing.skipping import cured_by_skipping
@@ -61,6 +62,7 @@ class Confirming:
             if repaired:
                 placed = comparison.placed(found, repaired)
                 is_open = placed.lines or finding.is_cut or repaired.input is not None
+                is_open = is_open or is_lone_gradient(repaired, comparison.here, comparison.there)
                 return replace(placed, is_confirmed=not is_open)
             return comparison.placed(found, inputs.guessed(search, search.likeliest(finding)))
         for finding in (

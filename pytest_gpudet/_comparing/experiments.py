@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from itertools import compress
 
 from pytest_gpudet._comparing.calls import Call, Reruns, distances, overall
 from pytest_gpudet._comparing.comparison import Comparison
@@ -19,6 +20,7 @@ from pytest_gpudet._comparing.ranks.team import Team
 from pytest_gpudet._libraries.nodes import deepest_line
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._patching.callers import Place, call_for_user
+from pytest_gpudet._recording.graph import ERROR, Graph
 from pytest_gpudet._values.limits import CLOSE, MARGIN
 
 
@@ -38,6 +40,8 @@ class Experiments:
         found = comparison.parting or Parting("same")
         if found.verdict == "same" or found.is_incomplete:
             return found
+        if found.exact_distance is None:
+            comparison, found = self._rounded_alike() or (comparison, found)
         is_settled = found.exact_distance is not None and found.exact_distance <= CLOSE
         has_escapes = self._here.plan.has_escapes or self._there.plan.has_escapes
         if has_escapes and not (is_settled or comparison.was_misled):
@@ -68,6 +72,21 @@ class Experiments:
         if _first_lines(second) != _first_lines(comparison):  # the change is in what was cached
             return first
         return Confirming(here, there, self._again).placed(found, second)
+
+    def _rounded_alike(self) -> tuple[Comparison, Parting] | None:
+        """One function may cast the weights that the other is given. Both then start from those."""
+        calls = []
+        for call, other in (self._here, self._there), (self._there, self._here):
+            digests = _cast_beforehand(call.graph, other.graph)
+            calls.append(self._again(call, rounds=digests) if digests else call)
+        here, there = calls
+        if here is None or there is None or (here is self._here and there is self._there):
+            return None
+        comparison = Comparison(here.graph, there.graph)
+        if comparison.parting is None or comparison.parting.verdict == "same":
+            return None
+        self._here, self._there = here, there
+        return comparison, comparison.parting
 
     def _steered(self, first: Parting) -> tuple[Comparison, Parting] | None:
         """Lets the exact values make every choice and every Python number, in both functions."""
@@ -173,6 +192,20 @@ class Experiments:
         if [each[:4] for each in mine] != [each[:4] for each in theirs]:
             found = of_compiled(eager, (mine, self._here.graph), (theirs, self._there.graph))
         return found, results[0], results[1]
+
+
+def _cast_beforehand(graph: Graph, other: Graph) -> set[int]:
+    """Returns the digests of the casts whose results the other run has as exact values.
+
+    The casts beside those count too, since the other run may have their results in shards.
+    """
+    is_rounded = other.measures.any(1)
+    rounded, given = (set(compress(other.digest, each)) for each in (is_rounded, ~is_rounded))
+    is_cast = graph.has_role("copy") & (graph.measures[:, ERROR] > 0)
+    casts = [x for x in compress(range(len(graph)), is_cast) if graph.digest[x] not in rounded]
+    shared = (x for x in casts if graph.digest[x] in given and graph.size[x] > 1)
+    places = {graph.site_of(each).place for each in shared}
+    return {graph.digest[each] for each in casts if graph.site_of(each).place in places}
 
 
 def _first_lines(comparison: Comparison) -> object:

@@ -65,6 +65,7 @@ SHARDS = "shards"  # the argument that holds the number of ranks over which an a
 OWN_GENERATOR = "a torch.Generator"  # the name of any but the global one
 UNTOUCHED = ("untouched",)  # the `names` of an unseen array whose bytes are those of its allocation
 EARLIER = ("earlier",)  # and of one that was written at some time before its line read it
+UNAWAITED = ("unawaited",)  # those of a received array that was read before it had arrived
 INEXACT = -1.0  # the noise of a node that has no exact value, so that its real one stands in
 TIE = 2.0**-40
 """The unit to which exact values are rounded for an op that makes a choice, such as `round`.
@@ -128,6 +129,7 @@ class Plan:
     measure: "Callable[[Any], Summary | None] | None" = None
     """Set by diagnosis, which records only what this gives for each array, and never waits."""
 
+    rounds: Collection[int] = ()  # digests of arrays whose real value is taken as the exact one
     restores: bool = False  # put back the inputs that the function writes to
     steers: bool = False  # the real run takes its choices and Python numbers from the exact values
     nudges: bool = False  # move each array that has no exact value by a unit in its last place
@@ -158,6 +160,7 @@ class NodeLog(Protocol):
     plan: Plan
     count: int  # of nodes so far
     hidden_by: set[str]
+    rounded_numbers: dict[float, int]  # the nodes of the latest that `note_number` was given
     lookups: list[Callable[[Any, Place], int | None]]
     """Each returns the node that one library's array holds, or None for any other value.
 

@@ -60,7 +60,7 @@ class Recording:
         self._recent: dict[int, int] = {}  # nodes by digest
         self._older: dict[int, int] = {}
         self._rounded: set[int] = set()  # the digests of nodes whose exact and real values differ
-        self._numbers: dict[float, int] = {}
+        self.rounded_numbers: dict[float, int] = {}
         self._last_site = Site(Place(None))
         self.is_inherited = False  # by a forked child, such as a loader's worker
         self._thread = threading.get_ident()
@@ -169,18 +169,18 @@ class Recording:
         self.outputs.add_model_output(name, node, dtype, shape)
 
     def note_number(self, number: float, node: int) -> None:
-        self._numbers.pop(number, None)
-        self._numbers[number] = node
-        if len(self._numbers) > _RECENT_NUMBERS:
-            del self._numbers[next(iter(self._numbers))]
+        self.rounded_numbers.pop(number, None)
+        self.rounded_numbers[number] = node
+        if len(self.rounded_numbers) > _RECENT_NUMBERS:
+            del self.rounded_numbers[next(iter(self.rounded_numbers))]
 
     def is_rounded_number(self, node: int) -> bool:
-        return node in self._numbers.values()
+        return node in self.rounded_numbers.values()
 
     def number_behind(self, number: float, place: Place) -> int | None:
-        if not self._numbers or (node := self._numbers.get(number)) is not None:
-            return self._numbers.get(number)
-        node, site = next(reversed(self._numbers.values())), self._last_site
+        if not self.rounded_numbers or (node := self.rounded_numbers.get(number)) is not None:
+            return self.rounded_numbers.get(number)
+        node, site = next(reversed(self.rounded_numbers.values())), self._last_site
         is_on_this_line = node == self.count - 1 and site.place.stack == place.stack
         return node if is_on_this_line else None  # as in `x / (norm.item() + eps)`
 

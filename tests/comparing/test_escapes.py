@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.comparing.support import AGREES, both_ways, mark, parting
+from pytest_gpudet._comparing.comparison import parting_of
+from tests.comparing.support import AGREES, both_ways, graph_of, mark, parting
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -142,3 +143,16 @@ def test_a_write_that_only_a_later_op_notices_is_not_said_to_be_on_that_line():
     found = parting(lambda: (x.exp() * 0.3) @ x, lambda: scaled(0.303))
     assert (found.verdict, found.is_confirmed) == ("differs", False)
     assert "before this line reads it" in found.why
+
+
+def test_rounded_numbers_that_go_back_into_a_tensor_are_no_change_in_a_stored_trace():
+    x = X.bfloat16()
+
+    def by_parts():
+        total = sum(each.exp().mean().item() * len(each) for each in x.chunk(4))
+        sums = torch.tensor([total, len(x)])
+        return sums[0] / sums[1]
+
+    assert (
+        parting_of(graph_of(by_parts), graph_of(lambda: x.exp().mean().float())).verdict in AGREES
+    )

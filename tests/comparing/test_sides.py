@@ -58,7 +58,7 @@ def error():
 
 
 def within_unittest():
-    unittest.TestCase().assertTrue(np.allclose(new(X), old(X)))
+    unittest.TestCase().assertTrue(np.allclose(new(X), old(X)))  # noqa: PT009
 
 
 @pytest.mark.parametrize(

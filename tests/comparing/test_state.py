@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from tests.comparing.support import mark, parting
+from tests.comparing.support import both_ways, mark, parting
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -76,3 +76,18 @@ def test_gradients_are_put_back_after_an_experiment_on_the_forward_pass():
     output(expected := copy.deepcopy(model), new)
     assert parting(lambda: output(model, old), lambda: output(twin, new)).verdict == "differs"
     assert torch.equal(twin.weight.grad, expected.weight.grad)
+
+
+def test_weights_that_one_function_casts_and_the_other_is_given_hide_no_change():
+    def layer():
+        torch.manual_seed(0)
+        return nn.Linear(4, 4).bfloat16()
+
+    given, x = layer(), X.bfloat16()
+
+    def sigmoid_of_given():
+        return (given(x) * 2.004).sigmoid() * 2 - 1
+
+    for found in both_ways(lambda: layer()(x).tanh(), sigmoid_of_given):
+        assert found.verdict == "differs"
+        assert found.exact_distance < 0.002

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 
 def test_two_ranks_reach_one_verdict(launch):
     folder = launch("within")
@@ -11,6 +13,8 @@ def test_two_ranks_reach_one_verdict(launch):
     assert found.pop("shards")["verdict"] == "same"
     assert found.pop("swapped shards")["verdict"] == "differs"
     assert found.pop("no reduction")["verdict"] == "differs"
+    early = found.pop("read early")
+    assert (early["verdict"], early["mark"], early["rank"]) == ("differs", "early", 0)
     assert found.pop("sent")["verdict"] == "rounding"  # what one rank sends has no exact value
     for name, each in found.items():
         if name.startswith("before ") or name == "no collective":
@@ -20,4 +24,4 @@ def test_two_ranks_reach_one_verdict(launch):
             assert each["is_confirmed"], name
         else:
             assert each["verdict"] == "rounding", name
-            assert each["exact_distance"] < 1e-12, name
+            assert each["exact_distance"] == pytest.approx(0, abs=1e-12), name

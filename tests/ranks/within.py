@@ -2,7 +2,7 @@
 
 import json
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -34,9 +34,18 @@ def forward():
     return model()(X).detach()
 
 
+@cache
+def sharded():
+    return fully_shard(model(), mesh=mesh())
+
+
 def gradient(wrap=None):
-    net = wrap(model()) if wrap else model()
-    net(X.chunk(2)[dist.get_rank()] if wrap else X).float().square().mean().backward()
+    return gradient_of(wrap(model()) if wrap else model(), is_parallel=bool(wrap))
+
+
+def gradient_of(net, is_parallel):
+    net.zero_grad()
+    net(X.chunk(2)[dist.get_rank()] if is_parallel else X).float().square().mean().backward()
     return [each.grad for each in net.parameters()]
 
 
@@ -50,6 +59,28 @@ def summed_in_slices(part):
     for work in works:
         work.wait()
     return part
+
+
+def summed_meanwhile(part):
+    """Rank 1 joins the reduction only after rank 0 has gone on from it."""
+    if dist.get_rank():
+        dist.recv(torch.zeros(1), 0)
+    work = dist.all_reduce(part, async_op=True)
+    if not dist.get_rank():
+        dist.send(torch.zeros(1), 1)
+    work.wait()
+    return part
+
+
+def read_early(part):
+    if dist.get_rank():
+        dist.recv(torch.zeros(1), 0)
+        return summed(part)
+    work = dist.all_reduce(part, async_op=True)
+    early = part * 1  # early
+    dist.send(torch.zeros(1), 1)
+    work.wait()
+    return early
 
 
 def gathered(part):
@@ -124,6 +155,9 @@ WAYS = summed, summed_in_slices, gathered, scattered, through_rank_0, exchanged,
 PAIRS = {
     "DDP": (gradient, partial(gradient, nn.parallel.DistributedDataParallel)),
     "FSDP": (gradient, partial(gradient, lambda net: fully_shard(net, mesh=mesh()))),
+    "FSDP, made beforehand": (gradient, lambda: gradient_of(sharded(), is_parallel=True)),
+    "summed meanwhile": (forward, partial(row_parallel, summed_meanwhile)),
+    "read early": (forward, partial(row_parallel, read_early)),
     "DTensor": (forward, with_dtensors),
     "partial sums": (lambda: X @ X.T, partial_sums),
     **{each.__name__: (forward, partial(row_parallel, each)) for each in WAYS},
@@ -146,6 +180,7 @@ def work(folder, rank):
     ranks.BRIEFLY = 60
     with pytest.raises(ZeroDivisionError if rank else RuntimeError):
         assert_equivalent(forward, lambda: 1 / (1 - rank))
+    sharded()
     for name, pair in PAIRS.items():
         parting = compared(*pair)[0]
         keys = "verdict", "exact_distance", "rank", "why", "is_confirmed"

@@ -147,15 +147,27 @@ def _is_plain(finding: Finding, here: Graph, there: Graph) -> bool:
     sides = (here, finding.here), (there, finding.there)
     if any(graph.site_of(x).names == EARLIER for graph, nodes in sides for x in nodes):
         return False
-    if not (finding.here and finding.there):
-        graph, nodes = (here, finding.here) if finding.here else (there, finding.there)
-        place = graph.site_of(nodes[-1]).place
-        if place.phase == "backward" and not graph.is_in_custom_backward(place):
-            return False  # its cause is in the forward pass, as where a gradient is cut off
+    if is_lone_gradient(finding, here, there):
+        return False
+    if max(map(len, finding[:2])) > 1 and finding.ends and _is_sent(here, finding.ends[0]):
+        return False  # one rank's part may be right, and the collective that takes it wrong
     is_resized = finding.ends and here.size[finding.ends[0]] != there.size[finding.ends[1]]
     if is_resized and not (finding.here and finding.there):
         return False  # the op may only pad or join its input, for a later op to take apart
     return max(map(len, lines_of(finding, here, there))) <= 1
+
+
+def is_lone_gradient(finding: Finding, here: Graph, there: Graph) -> bool:
+    """Tells whether only one run has some of autograd's ops. Its forward pass is then the cause."""
+    graph, nodes = (here, finding.here) if finding.here else (there, finding.there)
+    place = graph.site_of(nodes[-1]).place
+    is_autograds = place.phase == "backward" and not graph.is_in_custom_backward(place)
+    return is_autograds and not (finding.here and finding.there)
+
+
+def _is_sent(graph: Graph, node: int) -> bool:
+    near = (node, *graph.readers[node], *(x for y in graph.readers[node] for x in graph.readers[y]))
+    return any(graph.site_of(each).role == "received" for each in near)
 
 
 def is_explained(finding: Finding, pairing: Pairing) -> bool:

@@ -45,7 +45,11 @@ def of_match(run: Pieces, node: int, match: Match, user: int = NONE) -> Cause | 
     """
     is_partial = match.kind == "partial"
     found = _missing(run, node, match, user) if is_partial else _misscaled(run, node, match)
-    return found and found._replace(here=run.peers[found.here][0])
+    if found is None:
+        return None
+    scale = run.scale_of(found.here) or 0
+    alike = (x for x in run.peers[found.here] if is_equal(run.scale_of(x) or 0, scale))
+    return found._replace(here=next(alike))
 
 
 def of_other_kind(run: Pieces, received: list[int]) -> Cause | None:

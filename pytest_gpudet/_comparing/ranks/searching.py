@@ -16,6 +16,7 @@ from pytest_gpudet._comparing.ranks.cones import Cone
 from pytest_gpudet._comparing.ranks.pieces import Match, Pieces, factor_between, is_equal
 from pytest_gpudet._comparing.ranks.reductions import Cause
 from pytest_gpudet._comparing.results.pairs import is_made_after
+from pytest_gpudet._libraries.nodes import UNAWAITED
 
 _SOON = 6  # An op is taken to prepare a collective's input if that follows within so many nodes.
 _UNMATCHED = "what the ranks compute does not make up any array of the other run"
@@ -29,6 +30,8 @@ def cause(a: Side, b: Side, results: Sequence[tuple[int, int]]) -> Cause | None:
     if _spread(b) > _spread(a):
         found = cause(b, a, [each[::-1] for each in results])
         return found and found.swapped()
+    if found := _unawaited(a, [x for x, _ in results]):
+        return found
     mine, theirs = Pieces(a), Pieces(b)
     mine.other, theirs.other = theirs, mine
     copies = [(mine.distinct(mine.peers[x]), theirs.distinct(theirs.peers[y])) for x, y in results]
@@ -47,6 +50,18 @@ def cause(a: Side, b: Side, results: Sequence[tuple[int, int]]) -> Cause | None:
         why = "each piece of the gradient matches, but one is left out of it or is counted twice"
         return Cause(early[0][0], NONE, why)
     return _at_start(here, there)
+
+
+def _unawaited(side: Side, results: Sequence[int]) -> Cause | None:
+    """Find an op that has read the output of a collective before that had finished."""
+    graph = side.graph
+    if all(each.names != UNAWAITED for each in graph.sites):
+        return None
+    live = graph.ancestors(results)
+    for node in sorted(x for x in live if graph.site_of(x).names == UNAWAITED):
+        why = f"it reads the output of {graph.site_of(node).place.op} before waiting for that"
+        return Cause(min(live.intersection(graph.readers[node]), default=node), NONE, why, True)
+    return None
 
 
 def _spread(side: Side) -> tuple[int, ...]:
@@ -80,6 +95,9 @@ def _at_start(here: Cone, there: Cone) -> Cause | None:
     given = [(x, match) for x in here.given(node) if (match := here.matches[x])]
     given = [each for each in given if not here.side.is_constant[each[0]]]
     found = _of_inputs(here, node, given)
+    is_same_op = other != NONE and here.side.op[node] == there.side.op[other]
+    if found and is_same_op and _has_other_mode(here, node, there, other):
+        found = found._replace(is_certain=False)  # the op may not use that input at all
     if found or (other != NONE and (found := _of_formula(here, node, there, other))):
         return found
     is_whole = all(x.kind == "copy" and is_equal(x.factor, 1) for _, x in given)
@@ -92,17 +110,31 @@ def _at_start(here: Cone, there: Cone) -> Cause | None:
     if here.side.is_input[node]:
         why = "its numbers are not those of the other run, in any order"
         return Cause(_wrong_peer(here, node, other), NONE, why)
+    changing = next((x for x in run.peers[node] if not is_equal(run.scale_of(x) or 0, 1)), node)
     if other != NONE and here.ops(node)[1:3] == there.ops(other)[:2]:
-        return Cause(node, NONE, is_certain=True)
+        return Cause(changing, NONE, is_certain=_is_alone(here, node, there))
     if other != NONE and here.ops(node)[:2] == there.ops(other)[1:3]:
-        return Cause(NONE, other, is_certain=True)
-    if other == NONE or here.side.op[node] != there.side.op[other]:
-        return _of_detach(here, node, there) or Cause(node, NONE, _UNMATCHED)
+        return Cause(NONE, other, is_certain=_is_alone(there, other, here))
+    if not is_same_op:
+        return _of_detach(here, node, there) or Cause(changing, NONE, _UNMATCHED)
     for peer in run.peers[node]:
         if changes := changed_arguments(here.side, peer, there.side, other):
             (name, mine), (_, theirs) = changes[0]
             return Cause(peer, other, f"its argument {name} is {mine!r}, and was {theirs!r}", True)
     return _of_same_op(here, _wrong_peer(here, node, other), there, other)
+
+
+def _is_alone(here: Cone, node: int, there: Cone) -> bool:
+    """Tell whether a forward op is one that the other run does not have in that module."""
+    place = here.graph.site_of(node).place
+    theirs = {(each.place.op, each.place.module, each.place.phase) for each in there.graph.sites}
+    return place.phase != "backward" and (place.op, place.module, place.phase) not in theirs
+
+
+def _has_other_mode(here: Cone, node: int, there: Cone, other: int) -> bool:
+    """Tell whether two calls of an op are given other whole numbers, such as a loss's reduction."""
+    arguments = here.graph.detail_of(node).arguments, there.graph.detail_of(other).arguments
+    return any(x != y and type(x[1]) is int for x, y in zip(*arguments, strict=False))
 
 
 def _of_constant(here: Cone, node: int, *, is_alike: bool) -> Cause | None:

@@ -5,7 +5,8 @@ gets a kernel in PyTorch's dispatcher, at a key that every call passes and that 
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -30,6 +31,16 @@ def watch(handler: _Handler) -> Undo:
             library.impl(name, _kernel(name), "BackendSelect", with_keyset=True)
     _handlers.append(handler)
     return together(library and library._destroy, _handlers.pop)
+
+
+@contextmanager
+def unheard() -> Iterator[None]:
+    """No handler gets the calls within the block, which are our own."""
+    _handlers.append(lambda *_: None)
+    try:
+        yield
+    finally:
+        _handlers.pop()
 
 
 def _kernel(name: str) -> Callable[..., Any]:

@@ -5,7 +5,9 @@ keys of all that went into it, so the graphs of the ranks can be joined later.
 """
 
 import re
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -27,6 +29,8 @@ _MOVES_NOTHING = re.compile(r"barrier|wait_tensor|wrap_tensor|check_for_nan|mesh
 _BETWEEN_TWO = re.compile(r"send|recv|p2p")
 _GATHERS = ("c10d.allgather_", "c10d.gather_")  # they give a list, with a tensor from each rank
 _SCATTERS = ("c10d.reduce_scatter_", "c10d.scatter_", "c10d.alltoall_")  # a tensor for each rank
+_MOST_FLIGHTS = 16
+_GET_FUTURE: Any = dist.Work.get_future if dist.is_available() else None  # before it is patched
 
 
 class Collectives:
@@ -34,6 +38,7 @@ class Collectives:
         self._log, self._memories = log, memories
         self._agreed: dict[str, bool] = {}  # by the name of a group
         self._turns: Counter[str] = Counter()  # by channel
+        self._flights: deque[Flight] = deque()
 
     def watch(self) -> Undo:
         if not dist.is_available():
@@ -76,8 +81,11 @@ class Collectives:
         )
         for each in targets:
             self._memories.prepare_write(each, call.place)
-        is_exchanged = self._can_exchange(call, group)
-        exact = self._exchange(call, targets) if is_exchanged else []
+        # The other ranks may need this one to go on, before they can join such a collective.
+        goes_on = named.get("async_op") and all(x.is_cpu and spans_storage(x) for x in targets)
+        is_exchanged = self._can_exchange(call, group, waits=not goes_on)
+        exact = self._exchange(call, targets) if is_exchanged and not goes_on else []
+        flight = self._launch(call, targets) if is_exchanged and goes_on else None
 
         def finish(result: Any) -> None:
             is_new = is_functional and not _BETWEEN_TWO.search(name)
@@ -90,7 +98,10 @@ class Collectives:
                 for number, tensor in enumerate((*targets, *new)):
                     key = _key(f"{channel} {own if name in _SCATTERS else number}")
                     nodes = (sent[key],) if key in sent else ()
-                    self._memories.expect(tensor, Arrival(call.place, (key,), nodes, is_exchanged))
+                    arrival = Arrival(call.place, (key,), nodes, is_exchanged, flight)
+                    self._memories.expect(tensor, arrival)
+                if flight is not None:
+                    flight.follow(result)
 
         return finish
 
@@ -111,7 +122,7 @@ class Collectives:
         summary, key = self._memories.summary(tensor), _key(address)
         return key, self._log.add(Site(call.place, "sent"), summary, [edge], ((EXCHANGE, key),))
 
-    def _can_exchange(self, call: Call, group: Any) -> bool:
+    def _can_exchange(self, call: Call, group: Any, *, waits: bool) -> bool:
         """Every rank must answer alike, or a collective of ours would meet one of the user's."""
         plan = self._log.plan
         if not (plan.is_exact and any(is_float(each.dtype) for each in call.tensors)):
@@ -123,24 +134,69 @@ class Collectives:
         if group.group_name not in self._agreed:
             store = group.get_group_store()
             count = store.add(f"gpudet/recordings of {group.rank()}", 1)
-            patience = ranks.AT_MOST if plan.expects_ranks else ranks.BRIEFLY
-            self._agreed[group.group_name] = ranks.meet(
-                store, f"gpudet/{count}", group.size(), lambda: patience
+            key, patience = (
+                f"gpudet/{count}",
+                ranks.AT_MOST if plan.expects_ranks else ranks.BRIEFLY,
             )
+            if plan.expects_ranks and not waits:
+                store.add(key, 1)  # for a rank that does wait
+                self._agreed[group.group_name] = True
+            else:
+                has_met = ranks.meet(store, key, group.size(), lambda: patience)
+                self._agreed[group.group_name] = has_met
         return self._agreed[group.group_name]
 
     def _exchange(self, call: Call, targets: list[Any]) -> list[Any]:
         """Runs the collective on the shadows and waits for it. Returns its new tensors."""
         for each in targets:
             self._memories.writable_shadow(each)
+        return _wait(call, _run_on(self._lifted, call))
 
-        def lifted(tensor: Any) -> Any:
-            exact = self._memories.exact(tensor)
-            wide = torch.promote_types(tensor.dtype, torch.float64)
-            return tensor.to(wide, copy=True) if exact is None else exact
+    def _launch(self, call: Call, targets: list[Any]) -> "Flight":
+        """Starts the collective on copies of the exact values, since the run goes on meanwhile."""
+        copies = {id(each): self._lifted(each).clone() for each in call.tensors}
+        work = tree_leaves(_run_on(lambda each: copies[id(each)], call))[-1]
+        flight = Flight(self._memories, work, [(each, copies[id(each)]) for each in targets])
+        self._flights.append(flight)
+        if len(self._flights) > _MOST_FLIGHTS:  # its result may never be read
+            self._flights.popleft().land()
+        return flight
 
-        args, kwargs = tree_map_only(torch.Tensor, lifted, (tuple(call.args), call.kwargs))
-        return _wait(call, call.function(*args, **kwargs))
+    def _lifted(self, tensor: Any) -> Any:
+        exact = self._memories.exact(tensor)
+        wide = torch.promote_types(tensor.dtype, torch.float64)
+        return tensor.to(wide, copy=True) if exact is None else exact
+
+
+class Flight:
+    """An asynchronous collective on exact values, beside the real one."""
+
+    def __init__(self, memories: Memories, work: Any, targets: list[tuple[Any, Any]]) -> None:
+        self._memories, self._work, self._targets = memories, work, targets
+        self._future: Any = None
+
+    def follow(self, result: Any) -> None:
+        """Notes the real collective, if its backend can tell when that has finished."""
+        with suppress(RuntimeError):
+            self._future = _GET_FUTURE(dist.Work.unbox(tree_leaves(result)[-1]))
+
+    def is_early(self) -> bool:
+        return self._future is not None and not self._future.done()
+
+    def land(self) -> None:
+        """Waits for the exact values, and gives them to the tensors that still expect them."""
+        if self._work is not None:
+            with Unobserved():
+                self._work.wait()
+                for tensor, exact in self._targets:
+                    if (arrival := self._memories.of(tensor).arrival) and arrival.flight is self:
+                        self._memories.set_exact(tensor, exact)
+        self._work, self._future, self._targets = None, None, []
+
+
+def _run_on(lifted: Callable[[Any], Any], call: Call) -> Any:
+    args, kwargs = tree_map_only(torch.Tensor, lifted, (tuple(call.args), call.kwargs))
+    return call.function(*args, **kwargs)
 
 
 def _key(address: str) -> int:

@@ -14,7 +14,7 @@ from pytest_gpudet._libraries import problems, sketches
 from pytest_gpudet._libraries.adapter import Raw
 from pytest_gpudet._libraries.nodes import Edge, NodeLog, Site
 from pytest_gpudet._libraries.ops import UNFOLLOWED
-from pytest_gpudet._libraries.torch import values
+from pytest_gpudet._libraries.torch import checks, values
 from pytest_gpudet._libraries.torch.layouts import dtype_name, plain, raw_of
 from pytest_gpudet._libraries.torch.ops.calls import Call, Finish
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
@@ -273,7 +273,8 @@ class Escapes:
             self._memories.read(tensor, call.place)  # which drops an exact value that is stale
             exact = self._memories.exact(tensor)
             given.append(tensor.to(widened(tensor.dtype)) if exact is None else exact)
-        return function(*given, *call.args[len(given) :], **call.kwargs)
+        with checks.unheard():
+            return function(*given, *call.args[len(given) :], **call.kwargs)
 
     def _add_number(self, tensor: Any, real: float, exact: Any, place: Place, edge: Edge) -> None:
         wide = np.array([real if exact is None else exact], np.float64)

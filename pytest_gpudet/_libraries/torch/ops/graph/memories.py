@@ -15,6 +15,7 @@ from pytest_gpudet._libraries.nodes import (
     EARLIER,
     EXCHANGE,
     INEXACT,
+    UNAWAITED,
     UNTOUCHED,
     Argument,
     Edge,
@@ -45,6 +46,7 @@ _UNWRITTEN, _UNREAD = -1, -2  # in place of a node
 SMALL, SEALED_SHARE = 2**16, 8
 _LARGEST_TABLE = 2**26  # bytes. Of a larger input, only the part that an op uses is read
 _NOWHERE = Place(None)
+_FROM_PYTHON = "torch.tensor"
 
 
 class Arrival(NamedTuple):
@@ -54,6 +56,7 @@ class Arrival(NamedTuple):
     keys: tuple[int, ...]  # of the nodes that the ranks have sent for it
     nodes: tuple[int, ...]  # those of this rank, and what the rest of the storage held
     is_exact: bool  # the shadows were exchanged too
+    flight: Any = None  # see `Flight`, if that exchange may not have finished either
 
 
 @dataclass(slots=True, eq=False)
@@ -210,10 +213,21 @@ class Memories:
             )
         place = place if is_weight or memory.place is _NOWHERE else memory.place
         site = Site(place, "weight" if is_weight else "given", 0, (memory.name,), memory.owner)
-        node = self._log.add_input(site, summary := self.summary(base))
+        if place.op == _FROM_PYTHON and (numbers := self._rounded_numbers_in(base)):
+            node = self._log.add(site, summary := self.summary(base), numbers, noise=INEXACT)
+        else:
+            node = self._log.add_input(site, summary := self.summary(base))
         if is_whole:
             self._hold(memory, base, node, summary)
         return node, view_digest(layout_of(base), layout_of(tensor))
+
+    def _rounded_numbers_in(self, tensor: Any) -> list[Edge]:
+        """Return the Python numbers in a tensor that were taken from rounded ones."""
+        numbers = self._log.rounded_numbers
+        if not (numbers and tensor.is_cpu and tensor.is_floating_point()):
+            return []
+        is_in = torch.isin(torch.tensor([*numbers], dtype=tensor.dtype).double(), tensor.double())
+        return [(node, 0) for node, each in zip(numbers.values(), is_in, strict=True) if each]
 
     def expect(self, tensor: Any, arrival: Arrival) -> None:
         """Note that a collective will write a tensor, which gets its node when it is next read."""
@@ -225,11 +239,15 @@ class Memories:
         memory.arrival = arrival
 
     def _receive(self, memory: Memory, tensor: Any, arrival: Arrival) -> None:
-        memory.arrival = None
-        memory.shadow = memory.shadow if arrival.is_exact else None
         site, edges = Site(arrival.place, "received"), [(each, 0) for each in arrival.nodes]
+        is_exact = arrival.is_exact
+        if arrival.flight and arrival.flight.is_early():
+            site, is_exact = site._replace(names=UNAWAITED), False
+        elif arrival.flight:
+            arrival.flight.land()
+        memory.arrival, memory.shadow = None, memory.shadow if is_exact else None
         keys = tuple((EXCHANGE, each) for each in arrival.keys)
-        self._hold_whole(memory, tensor, site, edges, 0.0 if arrival.is_exact else INEXACT, keys)
+        self._hold_whole(memory, tensor, site, edges, 0.0 if is_exact else INEXACT, keys)
 
     def _note_unseen(self, memory: Memory, tensor: Any, place: Place, source: int) -> None:
         memory.shadow = None
@@ -296,7 +314,7 @@ class Memories:
     def note_lifted(self, given: Any, place: Place) -> None:
         """Note where a tensor was made from Python's or NumPy's numbers, which no op shows."""
         if (tensor := plain(given)) is not None:
-            self.of(tensor).place = place._replace(op="torch.tensor")
+            self.of(tensor).place = place._replace(op=_FROM_PYTHON)
 
     def note_unwritten(self, given: Any, place: Place) -> None:
         if (tensor := plain(given)) is not None:

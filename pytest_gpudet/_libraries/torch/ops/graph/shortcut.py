@@ -68,7 +68,7 @@ class Shortcut:
             return False
         if plan.widened or plan.narrowed or (plan.opens and plan.opens(call.place)):
             return False
-        if plan.skips and call.place in plan.skips:
+        if plan.rounds or (plan.skips and call.place in plan.skips):
             return False
         for tensor in given:
             if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu:

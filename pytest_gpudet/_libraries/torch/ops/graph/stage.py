@@ -311,6 +311,8 @@ class GraphRecorder(Stage):
                     .to(tensor.device, copy=True),
                     0,
                 )
+            if plan.rounds and summaries.digest_of(tensor, on_host=plan.on_host) in plan.rounds:
+                exact = None
             self._exact.store(call, tensor, exact, noise)
             summary = self._memories.summary(tensor)
             if node in plan.wanted:
