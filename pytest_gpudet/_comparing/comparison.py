@@ -159,12 +159,16 @@ class Comparison:
     def _diluted(self) -> list[Judged]:
         """Returns the results that a plain change reaches, though it leaves little of it there."""
         moved = [
-            x for x in self.judged if x.has_exact_values and x.least < x.exact_distance <= x.limit
+            x
+            for x in self.judged
+            if x.has_exact_values and x.least < x.exact_distance <= x.limit
+            if x.exact_distance > MARGIN**2 * self.spreads.get(x.pair.name, 0.0)
         ]
         a, b = self._pairing.a, self._pairing.b
         if (search := self._search(moved)) and (nodes := search.findings[0].ends):
             ends = a, nodes[0], b, nodes[1]
-            if distance(*ends) > MARGIN**2 * max(CLOSE, tolerance(*ends)):
+            is_one_op = a.op[nodes[0]] == b.op[nodes[1]] or not all(search.findings[0][:2])
+            if is_one_op and distance(*ends) > MARGIN**2 * max(CLOSE, tolerance(*ends)):
                 return moved
         return []
 

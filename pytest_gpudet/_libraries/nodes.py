@@ -129,7 +129,7 @@ class Plan:
     measure: "Callable[[Any], Summary | None] | None" = None
     """Set by diagnosis, which records only what this gives for each array, and never waits."""
 
-    rounds: Collection[int] = ()  # digests of arrays whose real value is taken as the exact one
+    rounds: Collection[int] = ()  # digests of arrays that count as inputs, with no error
     restores: bool = False  # put back the inputs that the function writes to
     steers: bool = False  # the real run takes its choices and Python numbers from the exact values
     nudges: bool = False  # move each array that has no exact value by a unit in its last place

@@ -255,3 +255,11 @@ def test_modules_of_flax_can_be_changed_within_a_comparison_and_after_it():
     found = parting(lambda: normed(norms[0]), lambda: normed(nnx.BatchNorm(8, rngs=nnx.Rngs(0))))
     assert (found.verdict, found.compared) == ("same", 6)
     assert norms[-1](X).shape == X.shape
+
+
+def test_a_constant_of_float32_in_another_formula_is_no_change():
+    x = jnp.linspace(-6, 8, 32)
+    found = parting(
+        lambda: jax.scipy.special.log_ndtr(x), lambda: jnp.log(0.5 * jax.lax.erfc(-x / 2**0.5))
+    )
+    assert found.verdict == "rounding"

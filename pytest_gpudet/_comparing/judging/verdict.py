@@ -83,6 +83,9 @@ def judge(pair: Pair, pairing: Pairing, spread: float = 0.0) -> Judged:
     elif all(x.sketch and not any(x.sketch) for x in pair):  # only the zeros' signs differ
         found.agrees, found.exact_distance = True, 0.0
         return found
+    elif spread > limits.BLIND and _is_residual(a, node) and _is_residual(b, other):
+        found.agrees, found.exact_distance, found.resolution = True, 0.0, CLOSE
+        return found
     elif found.exact_distance <= found.limit:
         if arrays is not None:
             own = max(found.errors) * found.norm / math.sqrt(size or 1)
@@ -105,6 +108,13 @@ def judge(pair: Pair, pairing: Pairing, spread: float = 0.0) -> Judged:
 
 def _rounds(pair: Pair) -> bool:
     return any(significand_bits(each.dtype) for each in pair)
+
+
+def _is_residual(side: Side, node: int | None) -> bool:
+    """Tells whether a result is no larger than the rounding of what it was made from."""
+    given = () if node is None else side.graph.inputs(node)
+    rounding = max((side.unit[each] * side.norm[each] for each in given), default=0.0)
+    return node is not None and side.norm[node] <= limits.MARGIN**2 * rounding
 
 
 def _is_swamped(pair: Pair) -> bool:

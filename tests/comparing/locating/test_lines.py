@@ -226,3 +226,19 @@ def test_a_generator_of_its_own_is_not_called_the_global_one():
     found = parting(lambda: shuffled(1), lambda: shuffled(2))
     assert found.verdict == "differs"
     assert "global" not in " ".join(found.remarks)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_result_that_is_zero_but_for_rounding(dtype):
+    x = X[:30].astype(dtype)
+
+    def by_sum():
+        y = x - x.sum(0) * (1 / 30)
+        return y, y.sum(0) / 30
+
+    def by_mean(shift=0.0):
+        y = x - x.mean(0)
+        return y, y.mean(0) + shift
+
+    assert parting(by_sum, by_mean).verdict == "rounding"
+    assert parting(by_sum, lambda: by_mean(1e-3)).verdict not in AGREES

@@ -312,7 +312,7 @@ class GraphRecorder(Stage):
                     0,
                 )
             if plan.rounds and summaries.digest_of(tensor, on_host=plan.on_host) in plan.rounds:
-                exact = None
+                exact, site, part = None, Site(site.place, "weight"), _Part([], (), "", ())
             self._exact.store(call, tensor, exact, noise)
             summary = self._memories.summary(tensor)
             if node in plan.wanted:
