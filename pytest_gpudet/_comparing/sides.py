@@ -72,9 +72,10 @@ class Sides:
                 self._read_compiled(run)
 
     def _hear(self, check: checks.Check) -> None:
-        """Keeps the operands of a library's check, if the source itself calls that."""
-        name = check.function.rpartition(".")[2]
-        if "unittest" not in check.function and current_call(check.caller, name):
+        """Keeps the operands of a library's check, if the user's own line calls that."""
+        if frame_owner(check.caller) is not Owner.USER or "unittest" in check.function:
+            return
+        if current_call(check.caller, check.function.rpartition(".")[2]):
             stack, values = own_stack(check.caller), [*check.arguments.values()][:2]
             self._last = stack, values, bool(check.arguments.get("check_dtype"))
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._libraries.ops import UNFOLLOWED
+from pytest_gpudet._patching.callers import frame_owner
 from pytest_gpudet._patching.ownership import Owner, owner, shorten
 from pytest_gpudet._recording import store
 from pytest_gpudet._recording.graph import Chunk, Ending, Output
@@ -102,7 +103,7 @@ class Tracer(NamedTuple):
 @problems.contained("trace the operands of a check")
 def _hear(recording: Recording, run: Run, described: Run, check: checks.Check) -> None:
     """Gives each operand a node. An array whose shape alone is checked counts as a variable."""
-    if recording.is_ours() and not run.is_paused():
+    if frame_owner(check.caller) is Owner.USER and recording.is_ours() and not run.is_paused():
         for text, value in islice(check.arguments.items(), 2):
             recording.lines.note_operand(value)
             if check.kind == "shape":

@@ -133,10 +133,13 @@ def test_a_residual_that_numpy_computes_is_rounding(project):
         def test_torch():
             error = np.abs(scores(torch.randn(20, 8)).numpy().mean(0)).max()
             assert error < 1e-5
+        def test_half_precision():
+            y = scores(torch.randn(20, 16).bfloat16())
+            np.testing.assert_allclose(y.float().numpy().mean(0), 0, atol=0.05)
     """
     old = "def scores(x): return (x - x.mean(0)) / x.std(0)"
     new = "def scores(x): return x / x.std(0) - x.mean(0) / x.std(0)"
-    assert verdicts(project, tests, old, new) == [("rounding", "passed")] * 2
+    assert verdicts(project, tests, old, new) == [("rounding", "passed")] * 3
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(2, "same"), (3, "differs")])
