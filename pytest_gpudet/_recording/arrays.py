@@ -320,7 +320,8 @@ def _is_harmless(number: float) -> bool:
 def _numbers_in(value: Any) -> Iterator[Any]:
     """Yields the arrays and the floats that a variable holds."""
     for _, each in contents("", value):
-        if type(each) not in (bool, int, complex, str, bytes):
+        is_tracer = hasattr(type(each), "_trace")  # JAX would report one that we keep as a leak
+        if type(each) not in (bool, int, complex, str, bytes) and not is_tracer:
             yield each
 
 

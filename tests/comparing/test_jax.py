@@ -263,3 +263,11 @@ def test_a_constant_of_float32_in_another_formula_is_no_change():
         lambda: jax.scipy.special.log_ndtr(x), lambda: jnp.log(0.5 * jax.lax.erfc(-x / 2**0.5))
     )
     assert found.verdict == "rounding"
+
+
+def test_no_tracer_is_kept():
+    def gradient():
+        with jax.checking_leaks():
+            return jax.jit(jax.grad(lambda x: block()(x).sum()))(X)
+
+    assert parting(gradient, gradient).verdict == "same"
