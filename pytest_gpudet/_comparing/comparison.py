@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -46,13 +46,14 @@ class Comparison:
         there: Graph,
         *,
         is_training: bool = False,
-        spreads: Mapping[str, float] | None = None,
+        spreads: Mapping[str, Sequence[float]] | None = None,
         gains: Mapping[str, float] | None = None,
     ) -> None:
         """`is_training`: the runs are whole tests or programs, whose parameters are results.
 
-        `spreads` has how far each result moved when its rounding was perturbed. `gains` has, for
-        each result that is `unmeasured`, how many times the more precise run magnifies a rounding.
+        `spreads` has how far each result moved in each run, when its rounding was perturbed.
+        `gains` has how many times the more precise run magnifies a rounding, in each result that
+        is `unmeasured`.
         """
         looped = loops.with_iterations_as_steps(here, there) if is_training else None
         here, there = looped or (here, there)
@@ -139,7 +140,7 @@ class Comparison:
 
     def _of_unequal(self, found: Parting, unequal: list[Pair]) -> Parting:
         self._pairing = pairing = Pairing(*sides_of(self.here, self.there))
-        judged = (judge(x, pairing, self.spreads.get(x.name, 0.0)) for x in unequal)
+        judged = (judge(x, pairing, self.spreads.get(x.name, [0.0])) for x in unequal)
         self.judged = [each for each in judged if not each.pair.is_same or each.belies_bits]
         if not self.judged:
             return found
@@ -162,13 +163,14 @@ class Comparison:
             x
             for x in self.judged
             if x.has_exact_values and x.least < x.exact_distance <= x.limit
-            if x.exact_distance > MARGIN**2 * self.spreads.get(x.pair.name, 0.0)
+            if x.exact_distance > MARGIN**2 * max(self.spreads.get(x.pair.name, [0.0]))
         ]
         a, b = self._pairing.a, self._pairing.b
         if (search := self._search(moved)) and (nodes := search.findings[0].ends):
             ends = a, nodes[0], b, nodes[1]
-            is_one_op = a.op[nodes[0]] == b.op[nodes[1]] or not all(search.findings[0][:2])
-            if is_one_op and distance(*ends) > MARGIN**2 * max(CLOSE, tolerance(*ends)):
+            is_extra = not (search.findings[0].here and search.findings[0].there)
+            is_plain = is_extra or a.op[nodes[0]] == b.op[nodes[1]]
+            if is_plain and distance(*ends) > MARGIN**2 * max(CLOSE, tolerance(*ends)):
                 return moved
         return []
 

@@ -74,7 +74,7 @@ class Experiments:
         return Confirming(here, there, self._again).placed(found, second)
 
     def _rounded_alike(self) -> tuple[Comparison, Parting] | None:
-        """One function may cast the weights that the other is given. Both then start from those."""
+        """Takes the weights that one function casts as its inputs, if the other is given them."""
         calls = []
         for call, other in (self._here, self._there), (self._there, self._here):
             digests = _cast_beforehand(call.graph, other.graph)
@@ -118,13 +118,13 @@ class Experiments:
 
     def _nudged(self, first: Comparison) -> tuple[Comparison, Parting] | None:
         """Measures how far rounding can move results that have no exact value, by perturbing it."""
-        spreads: dict[str, float] = {}
+        spreads: dict[str, list[float]] = {}
         for call in self._here, self._there:
             if (again := self._again(call, nudges=True)) is None:
                 return None
             for name, apart in distances(call.exact, again.exact).items():
-                spreads[name] = max(spreads.get(name, 0.0), apart if apart < math.inf else 0.0)
-        if all(MARGIN**2 * spreads.get(each.pair.name, 0.0) <= each.limit for each in first.judged):
+                spreads.setdefault(name, []).append(apart if apart < math.inf else 0.0)
+        if all(MARGIN**2 * max(spreads.get(x.pair.name, [0.0])) <= x.limit for x in first.judged):
             return None
         comparison = Comparison(self._here.graph, self._there.graph, spreads=spreads)
         return None if comparison.parting is None else (comparison, comparison.parting)
@@ -199,8 +199,9 @@ def _cast_beforehand(graph: Graph, other: Graph) -> set[int]:
 
     The casts beside those count too, since the other run may have their results in shards.
     """
-    is_rounded = other.measures.any(1)
-    rounded, given = (set(compress(other.digest, each)) for each in (is_rounded, ~is_rounded))
+    has_error = other.measures.any(1)
+    rounded = set(compress(other.digest, has_error))
+    given = set(compress(other.digest, ~has_error))
     is_cast = graph.has_role("copy") & (graph.measures[:, ERROR] > 0)
     casts = [x for x in compress(range(len(graph)), is_cast) if graph.digest[x] not in rounded]
     shared = (x for x in casts if graph.digest[x] in given and graph.size[x] > 1)

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from itertools import combinations
 from types import FrameType
+from typing import NamedTuple
 
 from pytest_gpudet._comparing.comparison import parting_of
 from pytest_gpudet._comparing.compiled import of_compiled
@@ -17,7 +18,7 @@ from pytest_gpudet._comparing.results.pairs import output_at
 from pytest_gpudet._libraries import problems, registry
 from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._libraries.ops import COMPILED
-from pytest_gpudet._patching.callers import frame_owner, own_stack, source_line
+from pytest_gpudet._patching.callers import frame_owner, own_stack, site_of, source_line
 from pytest_gpudet._patching.ownership import Owner
 from pytest_gpudet._patching.statements import current_call, resolve, statements
 from pytest_gpudet._recording.graph import Graph, Output
@@ -29,6 +30,14 @@ from pytest_gpudet._values.run import Run
 _Side = list[Output]
 _MOST_NODES = 2_000_000  # that are held in memory for this
 _MOST_OPERANDS = 24
+
+
+class _Called(NamedTuple):
+    """A call of a library's check, such as `allclose`."""
+
+    where: str
+    operands: list[object]
+    checks_dtypes: bool
 
 
 class Sides:
@@ -47,8 +56,7 @@ class Sides:
         self._operands: list[_Side] = []
         self._is_bare = False  # it is an `assert`, whose sides are among all that it evaluated
         self._compiled: list[_Side] = []  # the operands, if they differ only when compiled
-        # The latest call of a check: its lines, its operands, and whether it compares dtypes.
-        self._last: tuple[tuple[str, ...], list[object], bool] = (), [], False
+        self._last = _Called("", [], False)
         self._depth = 0  # of the check, in the user's frames
 
     def watching(self, run: Run) -> AbstractContextManager[None]:
@@ -76,8 +84,11 @@ class Sides:
         if frame_owner(check.caller) is not Owner.USER or "unittest" in check.function:
             return
         if current_call(check.caller, check.function.rpartition(".")[2]):
-            stack, values = own_stack(check.caller), [*check.arguments.values()][:2]
-            self._last = stack, values, bool(check.arguments.get("check_dtype"))
+            operands, checks_dtypes = (
+                [*check.arguments.values()],
+                check.arguments.get("check_dtype"),
+            )
+            self._last = _Called(site_of(check.caller), operands[:2], bool(checks_dtypes))
 
     @property
     def _is_too_long(self) -> bool:
@@ -93,16 +104,15 @@ class Sides:
         self._depth = len(own_stack(frame))
         calls = (_arguments(each) for each, _ in entries[own[-1] + 1 :])
         values = next((each[:2] for each in calls if len(each) > 1), None)
-        stack, operands, checks_dtypes = self._last
-        is_last = stack[-1:] == (f"{frame.f_code.co_filename}:{line}",)
-        is_condition = values is None or values[0] is False
+        is_last = self._last.where == f"{frame.f_code.co_filename}:{line}"
+        is_condition = values is None or values[0] is False  # of `assert`, or of `assertTrue`
         if is_last and is_condition and _compares_at(frame, line):
-            values = operands  # as in `assert allclose(a, b)`, or within `assertTrue`
+            values = self._last.operands
         if values is None:
             self._is_bare, values = True, _evaluated(frame, line)
         self._operands = [side for each in values[-_MOST_OPERANDS:] if (side := self._side(each))]
         dtypes = {tuple(each.dtype for each in side) for side in self._operands}
-        if is_last and checks_dtypes and len(dtypes) > 1:
+        if is_last and self._last.checks_dtypes and len(dtypes) > 1:
             self._operands = []  # it has failed whatever their values, and says so itself
 
     @problems.contained("read the sides of the failed check")

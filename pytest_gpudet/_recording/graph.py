@@ -22,7 +22,7 @@ Ending: TypeAlias = Literal["returned", "failed", "stopped", "crashed"]
 """How a run ended. A check of its own may have failed, or `--steps` may have stopped it."""
 
 Standing: TypeAlias = Literal["given", "checked", "held", "returned"]
-"""The user gave a result, it was checked or saved, a variable held it, or a model returned it."""
+"""The user gave a result, it was checked or saved, a variable held it, or a call returned it."""
 
 
 class Detail(NamedTuple):

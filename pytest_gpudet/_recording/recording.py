@@ -101,7 +101,9 @@ class Recording:
         return self._recent.get(digest, self._older.get(digest))
 
     def find_widened(self, array: Any, digest: int) -> int | None:
-        for narrow in _halved(array) if self.find(digest) is None else ():
+        if self.find(digest) is not None:
+            return None
+        for narrow in _halved(array):
             self._measure_waiting()
             if narrow in self._rounded and (node := self.find(narrow)) is not None:
                 self._recent[digest] = node
@@ -212,9 +214,9 @@ def _halved(array: Any) -> Iterator[int]:
         return
     with np.errstate(all="ignore"):
         if (array.flat[:FEW].astype(np.float32).view(np.uint32) % 2**13).any():
-            return
+            return  # neither has the last 13 bits of float32
         bits = np.ascontiguousarray(array, np.float32).view(np.uint32)
-        halves = {"bfloat16": (bits >> 16).astype(np.uint16), "float16": array.astype("e", "C")}
+        halves = {"bfloat16": (bits >> 16).astype(np.uint16), "float16": array.astype("f2", "C")}
     for dtype, half in halves.items():
         if np.array_equal(floats(half, dtype), array):
             yield digest_of_bytes(dtype, half)

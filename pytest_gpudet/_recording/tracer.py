@@ -15,10 +15,10 @@ from pytest_gpudet._libraries.ops import UNFOLLOWED
 from pytest_gpudet._patching.callers import frame_owner
 from pytest_gpudet._patching.ownership import Owner, owner, shorten
 from pytest_gpudet._recording import store
-from pytest_gpudet._recording.graph import Chunk, Ending, Output
+from pytest_gpudet._recording.graph import Chunk, Ending
 from pytest_gpudet._recording.recording import Recording
 from pytest_gpudet._values import checks
-from pytest_gpudet._values.recorder import Origin
+from pytest_gpudet._values.recorder import Origin, Values
 from pytest_gpudet._values.run import Run
 
 UNTRACED_RANKS = "ranks that the program started"
@@ -48,8 +48,8 @@ class Tracer(NamedTuple):
         plan = Plan(
             self.header.most_rows > 0, expects_ranks=self.has_peers, on_host=self.header.on_host
         )
-        recording, described = Recording(plan, write), Run(run.seed, everything=True)
-        checks.listeners.append(hear := partial(_hear, recording, run, described))
+        recording, unread = Recording(plan, write), Run(run.seed, everything=True)
+        checks.listeners.append(hear := partial(_hear, recording, run, unread))
         ending: Ending = "crashed"
         try:
             with recording.watching(run.is_paused):
@@ -62,21 +62,17 @@ class Tracer(NamedTuple):
             checks.listeners.remove(hear)
             with self._noting_failure():
                 if writer and recording.is_ours() and not self.note.exists():
-                    values = described.values() | run.values()
                     ending = "stopped" if run.steps.have_ended else ending
-                    self._end(writer, recording, run, recording.outputs.of(values), ending)
+                    self._end(writer, recording, run, unread.values(), ending)
             if writer:
                 writer.close()
 
     def _end(
-        self,
-        writer: store.Writer,
-        recording: Recording,
-        run: Run,
-        outputs: list[Output],
-        ending: Ending,
+        self, writer: store.Writer, recording: Recording, run: Run, unread: Values, ending: Ending
     ) -> None:
-        outputs = outputs + recording.outputs.of_models()
+        """`unread` has the arrays of which the test checks only the shape."""
+        outputs = recording.outputs.of(run.values()) + recording.outputs.of_models()
+        outputs += [each._replace(standing="returned") for each in recording.outputs.of(unread)]
         if run.steps.most > run.steps.count:
             recording.hidden_by.add(UNTRACED_RANKS)
             if all(each.standing in ("held", "returned") for each in outputs):
@@ -101,13 +97,13 @@ class Tracer(NamedTuple):
 
 
 @problems.contained("trace the operands of a check")
-def _hear(recording: Recording, run: Run, described: Run, check: checks.Check) -> None:
-    """Gives each operand a node. An array whose shape alone is checked counts as a variable."""
+def _hear(recording: Recording, run: Run, unread: Run, check: checks.Check) -> None:
+    """Gives each operand a node. `unread` takes the arrays whose shape alone is checked."""
     if frame_owner(check.caller) is Owner.USER and recording.is_ours() and not run.is_paused():
         for text, value in islice(check.arguments.items(), 2):
             recording.lines.note_operand(value)
             if check.kind == "shape":
-                described.take(text, value, "", Origin.HELD, text)
+                unread.take(text, value, "", Origin.HELD, text)
 
 
 def _ending(error: BaseException) -> Ending:

@@ -156,3 +156,12 @@ def test_rounded_numbers_that_go_back_into_a_tensor_are_no_change_in_a_stored_tr
     assert (
         parting_of(graph_of(by_parts), graph_of(lambda: x.exp().mean().float())).verdict in AGREES
     )
+
+
+def test_a_literal_that_equals_a_rounded_number_keeps_its_exact_value():
+    def scaled(last):
+        assert (X.bfloat16() * 3).sigmoid().max().item() == 1
+        return X[:, :4].bfloat16() * torch.tensor([1.0, 2.0, 3.0, last]).bfloat16()
+
+    graphs = graph_of(lambda: scaled(4.0)), graph_of(lambda: scaled(4.03125))
+    assert parting_of(*graphs).verdict == "differs"

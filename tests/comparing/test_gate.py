@@ -5,7 +5,7 @@ import pytest
 pytest.importorskip("torch")
 
 TESTS = """
-    import os
+    import os, time
     import torch
     def test_torchscript():
         def shifted(x):
@@ -17,6 +17,12 @@ TESTS = """
             torch.full((64,), float(os.getpid()))  # which the next allocation finds
         unused = torch.empty(64)
         used = torch.randn(3) + 1
+    def times():
+        return torch.tensor([time.perf_counter() for _ in range(5)], dtype=torch.float64)
+    def test_times():
+        assert times().shape == (5,)
+        assert all(each.isfinite().all() for each in [times()])
+        return torch.randn(3) + 1
     def test_memory_that_is_partly_written():
         for _ in range(100):
             torch.full((64,), float(os.getpid()))

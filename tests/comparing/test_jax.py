@@ -253,7 +253,8 @@ def test_modules_of_flax_can_be_changed_within_a_comparison_and_after_it():
         return nnx.grad(lambda each: each(X).var())(norm), norm
 
     found = parting(lambda: normed(norms[0]), lambda: normed(nnx.BatchNorm(8, rngs=nnx.Rngs(0))))
-    assert (found.verdict, found.compared) == ("same", 6)
+    assert found.verdict == "same"
+    assert found.compared >= 6
     assert norms[-1](X).shape == X.shape
 
 

@@ -72,6 +72,23 @@ def summed_meanwhile(part):
     return part
 
 
+def summed_and_reshaped(part):
+    return summed(part.t().contiguous()).t_()
+
+
+def read_at_the_root(part):
+    """The root of a broadcast has its value already."""
+    part = summed(part)
+    if dist.get_rank():
+        dist.recv(torch.zeros(1), 0)
+    work = dist.broadcast(part, 0, async_op=True)
+    if not dist.get_rank():
+        part = part * 1
+        dist.send(torch.zeros(1), 1)
+    work.wait()
+    return part
+
+
 def read_early(part):
     if dist.get_rank():
         dist.recv(torch.zeros(1), 0)
@@ -156,7 +173,10 @@ PAIRS = {
     "DDP": (gradient, partial(gradient, nn.parallel.DistributedDataParallel)),
     "FSDP": (gradient, partial(gradient, lambda net: fully_shard(net, mesh=mesh()))),
     "FSDP, made beforehand": (gradient, lambda: gradient_of(sharded(), is_parallel=True)),
-    "summed meanwhile": (forward, partial(row_parallel, summed_meanwhile)),
+    **{
+        each.__name__: (forward, partial(row_parallel, each))
+        for each in (summed_meanwhile, summed_and_reshaped, read_at_the_root)
+    },
     "read early": (forward, partial(row_parallel, read_early)),
     "DTensor": (forward, with_dtensors),
     "partial sums": (lambda: X @ X.T, partial_sums),

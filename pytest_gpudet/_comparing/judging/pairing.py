@@ -13,7 +13,7 @@ from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.noise import Side, distance, tolerance
 from pytest_gpudet._libraries.nodes import Argument
 from pytest_gpudet._values import limits
-from pytest_gpudet._values.limits import CLOSE, FLOAT64, GROWTH, MARGIN
+from pytest_gpudet._values.limits import BLIND, CLOSE, FLOAT64, GROWTH, MARGIN
 
 _MOST_ALIKE = 8  # nodes that one op made of the same inputs, which are tried in turn
 
@@ -119,15 +119,19 @@ class Pairing:
     def _is_magnified(self, node: int, inputs: Sequence[int], other: int, apart: float) -> bool:
         """Tells whether the difference between two calls' inputs explains that of their outputs."""
         a, given = self.a, self.distance[node]
-        if apart * a.norm[node] <= MARGIN * self._rounding_of_inputs(node, inputs):
-            return True  # as for a residual, which is all rounding
+        mine, theirs = a.graph.site_of(node), self.b.graph.site_of(other)
+        if mine.role == "line" and mine.place.op != theirs.place.op:
+            return False  # the same line calls another function
+        size = max(a.norm[node], self.b.norm[other])
+        if apart > BLIND and size < MARGIN * self._rounding_of_inputs(node, inputs):
+            return True  # it is a residual, and all rounding
         if not given or not apart < math.inf:
             return False
         if apart <= GROWTH * given:
             return True
         if max(a.noise[node], self.b.noise[other]) <= FLOAT64 and a.precision[node] > FLOAT64:
             return False  # its own error has shown how sensitive it is
-        if a.graph.site_of(node).role == "op" or not a.unit[node]:  # it may round, divide or choose
+        if mine.role == "op" or not a.unit[node]:  # it may round, divide or choose
             return True
         return apart * a.norm[node] <= GROWTH * max(self.distance[x] * a.norm[x] for x in inputs)
 

@@ -1,6 +1,7 @@
 """Judge one pair of results: do their exact values agree, and what could that have shown?"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,8 +61,8 @@ class Judged:
         return self.has_exact_values and self.is_faithful and not self.agrees
 
 
-def judge(pair: Pair, pairing: Pairing, spread: float = 0.0) -> Judged:
-    """`spread` is how far the results moved when their runs' rounding was perturbed."""
+def judge(pair: Pair, pairing: Pairing, spreads: Sequence[float] = (0.0,)) -> Judged:
+    """`spreads` has how far each result moved when its run's rounding was perturbed."""
     a, b, (node, other) = pairing.a, pairing.b, (pair.here.node, pair.there.node)
     if not pair.has_one_shape:
         return Judged(pair)
@@ -77,13 +78,13 @@ def judge(pair: Pair, pairing: Pairing, spread: float = 0.0) -> Judged:
         found.dropped = max(a.dropped[node], b.dropped[other])
     else:
         tight = limits.tolerance(left, max(a.escaped, b.escaped), size) if _rounds(pair) else 0.0
-    found.limit = found.resolution = max(tight, limits.margin(size) * spread, CLOSE)
+    found.limit = found.resolution = max(tight, limits.margin(size) * max(spreads), CLOSE)
     if not _rounds(pair):
         found.agrees, found.limit, found.resolution = _are_equal(found), 0.0, 0.0
     elif all(x.sketch and not any(x.sketch) for x in pair):  # only the zeros' signs differ
         found.agrees, found.exact_distance = True, 0.0
         return found
-    elif spread > limits.BLIND and _is_residual(a, node) and _is_residual(b, other):
+    elif min(spreads) > limits.BLIND and _is_residual(a, node) and _is_residual(b, other):
         found.agrees, found.exact_distance, found.resolution = True, 0.0, CLOSE
         return found
     elif found.exact_distance <= found.limit:

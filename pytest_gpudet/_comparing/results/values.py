@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from difflib import SequenceMatcher
 
 import numpy as np
@@ -12,6 +12,7 @@ from pytest_gpudet._libraries.nodes import UNTOUCHED, deepest_line
 from pytest_gpudet._libraries.sketches import LENGTH
 from pytest_gpudet._recording.graph import NO_DIGEST, Graph, Output
 
+_MOST_ALIGNED = 2000  # checks of one name, since the time grows with their square
 _OCCURRENCE = re.compile(r" #\d+$")
 
 
@@ -49,8 +50,10 @@ def _paired(here: Graph, there: Graph) -> list[Pair]:
     """A check that only one run makes renumbers the later ones, which then go by their contents."""
     theirs = {each.name: each for each in there.outputs}
     checks = _checks(here), _checks(there)
-    for name, mine in checks[0].items() if here.ending == there.ending == "returned" else ():
-        if len(others := checks[1].get(name, [])) != len(mine):
+    are_whole = here.ending == there.ending == "returned"
+    for name, mine in checks[0].items():
+        others = checks[1].get(name, [])
+        if are_whole and len(others) != len(mine) and len(others) + len(mine) <= _MOST_ALIGNED:
             for each in others:
                 del theirs[each.name]
             keys = [_value, _shape]
@@ -89,7 +92,7 @@ def _aligned(
 
 
 def _is_gradient(output: Output, arrays: Container[str]) -> bool:
-    """Tells whether one of some arrays has it as its gradient. Zeros are as good as none."""
+    """Tells whether it is the `grad` of an array that both runs hold, and not all zeros."""
     name, _, last = output.name.rpartition(".")
     is_held = output.standing == "held" and last == "grad" and name in arrays
     return is_held and any(output.sketch or ())
@@ -114,7 +117,7 @@ def _summarized(
         (x.name, _sources(here, [x.here.node], mine), _sources(there, [x.there.node], theirs))
         for x in checked
     ]
-    checks.append(("a condition", _tested(here, mine), _tested(there, theirs)))
+    checks.append(("a condition", _tested(here, there, mine), _tested(there, here, theirs)))
     for name, sources, others in checks:
         yield from (mine[node] for node in sources if node in mine)
         unnamed = [x for x in sources if x not in mine], [x for x in others if x not in theirs]
@@ -123,12 +126,21 @@ def _summarized(
                 yield of_nodes(here, node, there, other, f"the array behind {name}")
 
 
-def _tested(graph: Graph, variables: Container[int | None]) -> list[int]:
+def _tested(graph: Graph, other: Graph, variables: Container[int | None]) -> list[int]:
     """Returns the arrays that reach no value, and only a condition such as `mask(x).any()`."""
     is_boolean = graph.by_detail([x.dtype == "bool" for x in graph.details], bool)
     conditions = np.flatnonzero(is_boolean & (graph.sizes == 1)).tolist()
     used = graph.ancestors(x.node for x in graph.outputs if x.node is not None)
-    return [each for each in _sources(graph, conditions, variables) if each not in used]
+    return _from_data(graph, other, {*_sources(graph, conditions, variables)} - used)
+
+
+def _from_data(graph: Graph, other: Graph, nodes: Collection[int]) -> list[int]:
+    """Returns the nodes that come from data which both runs have, as times do not."""
+    is_from_data: list[bool] = []
+    for node in range(max(nodes, default=-1) + 1):
+        is_shared = graph.size[node] > 1 and graph.digest[node] in other.latest
+        is_from_data.append(is_shared or any(is_from_data[x] for x in graph.inputs(node)))
+    return [each for each in sorted(nodes) if is_from_data[each]]
 
 
 def _sources(
@@ -167,32 +179,27 @@ def _renamed(here: Graph, there: Graph, known: Container[str]) -> Iterator[Pair]
 def _unchecked(
     held: Sequence[Pair], asked: Sequence[Pair], here: Graph, there: Graph
 ) -> Iterator[Pair]:
-    """Yields the arrays that a test computed and then did not use, except to check a shape.
-
-    An array of times is left out, since it does not come from data that both runs have.
-    """
+    """Yields the arrays that a test computed and then did not use, except to check a shape."""
     checked = here.ancestors(x.here.node for x in asked if x.here.node is not None)
     arrays = {x.here.node: x for x in held if x.here.node is not None and x.here.shape}
     used = here.ancestors(x for node in arrays for x in here.inputs(node))
-    is_from_data: list[bool] = []
-    for node in range(max(arrays, default=-1) + 1):
-        is_shared = here.size[node] > 1 and here.digest[node] in there.latest
-        is_from_data.append(is_shared or any(is_from_data[x] for x in here.inputs(node)))
-    for node, pair in arrays.items():
-        if is_from_data[node] and node not in checked and node not in used:
-            yield pair
+    return (arrays[each] for each in _from_data(here, there, arrays.keys() - checked - used))
 
 
 def _discarded(pairs: Sequence[Pair], here: Graph, there: Graph) -> Iterator[Pair]:
-    """Yields what models returned that no other result was made from, if both runs called alike."""
-    calls = [[x.name for x in graph.outputs if x.standing == "returned"] for graph in (here, there)]
-    if not pairs or Counter(calls[0]) != Counter(calls[1]):
-        return
+    """Yields what calls returned that no other result was made from, if both runs made as many."""
+    calls = [
+        Counter(_OCCURRENCE.sub("", x.name) for x in graph.outputs if x.standing == "returned")
+        for graph in (here, there)
+    ]
     used = here.ancestors(
         x.node for x in here.outputs if x.node is not None and x.standing in ("given", "checked")
     )
+    unused = {x.here.node for x in pairs if x.here.node is not None} - used
+    wanted = set(_from_data(here, there, unused))
     for mine, theirs in pairs:
-        if mine.node is not None and theirs.node is not None and mine.node not in used:
+        name = _OCCURRENCE.sub("", mine.name)
+        if mine.node in wanted and theirs.node is not None and calls[0][name] == calls[1][name]:
             digests = here.digest[mine.node], there.digest[theirs.node]
             yield Pair(mine._replace(digest=digests[0]), theirs._replace(digest=digests[1]))
 

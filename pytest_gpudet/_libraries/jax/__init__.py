@@ -42,8 +42,8 @@ class Jax(Library):
         is_container = isinstance(value, list | tuple | Mapping) or is_dataclass(value)
         if is_container or trees.all_leaves([value]):
             return None
-        parts = [(trees.keystr(path), x) for path, x in trees.tree_leaves_with_path(value)]
-        return Parts(parts) if parts else None
+        children = trees.tree_leaves_with_path(value, is_leaf=lambda each: each is not value)
+        return Parts([(trees.keystr(path), x) for path, x in children] or [("", ())])
 
     def watch_ops(self, task: OpTask) -> Undo | None:
         if task.nodes is None or task.nodes.plan.measure:  # diagnosis follows JAX by line

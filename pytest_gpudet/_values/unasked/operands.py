@@ -15,7 +15,7 @@ _COMPARES = re.compile(r"(?i)close|equal|equiv|same|match|compare")
 _CHECKS = re.compile(r"(?i)test|assert|check|verify|expect|close|equal|same|compare")
 _WATCHED = re.compile(r"(np|numpy|cp|cupy)\.(allclose|isclose|array_equal)|torch\.(allclose|equal)")
 _LONGEST_NAME = 60
-_DESCRIBED = "?"  # marks the text of an array of which only the shape is checked
+_SHAPE_ONLY = "?"  # marks the text of an array of which only the shape is checked
 
 
 def operands(statement: ast.Assert) -> dict[ast.AST, str]:
@@ -35,14 +35,16 @@ def operands(statement: ast.Assert) -> dict[ast.AST, str]:
     skipped = ast.Constant | ast.Starred | ast.NamedExpr
     wanted = (each for each in found if not (isinstance(each, skipped) or _is_literal_list(each)))
     texts: dict[ast.AST, str] = {each: _text(each) for each in wanted}
-    return texts | {x: f"{_DESCRIBED}{_text(x)}" for x in map(_described, found) if x is not None}
+    return texts | {
+        x: f"{_SHAPE_ONLY}{_text(x)}" for x in map(_behind_shape, found) if x is not None
+    }
 
 
-def _described(node: ast.expr) -> ast.Call | None:
+def _behind_shape(node: ast.expr) -> ast.Call | None:
     """Return the `f(x)` of `f(x).shape`, which no variable holds."""
     match node:
         case ast.Subscript(value):
-            return _described(value)
+            return _behind_shape(value)
         case ast.Attribute(ast.Call() as call, "shape" | "dtype" | "ndim"):
             return call
         case ast.Call(ast.Attribute(ast.Call() as call, "size" | "dim")):
@@ -65,8 +67,8 @@ def _text(node: ast.expr) -> str:
 def announce_operand(value: object, text: str) -> None:
     """A rewritten `assert` calls this for each of its operands."""
     if not is_being_compiled():
-        kind: Kind = "shape" if text.startswith(_DESCRIBED) else "statement"
-        announce(kind, "assert", {text.removeprefix(_DESCRIBED): value}, sys._getframe(1))
+        kind: Kind = "shape" if text.startswith(_SHAPE_ONLY) else "statement"
+        announce(kind, "assert", {text.removeprefix(_SHAPE_ONLY): value}, sys._getframe(1))
 
 
 def named_sides(check: Check, name: str, sides: dict[str, object]) -> Iterator[tuple[str, object]]:

@@ -242,3 +242,16 @@ def test_a_result_that_is_zero_but_for_rounding(dtype):
 
     assert parting(by_sum, by_mean).verdict == "rounding"
     assert parting(by_sum, lambda: by_mean(1e-3)).verdict not in AGREES
+
+
+def test_a_result_that_has_become_zero_is_no_residual():
+    def applied(function):
+        return function(np.abs(X))
+
+    for found in both_ways(lambda: applied(np.sqrt), lambda: applied(np.zeros_like)):
+        assert found.verdict == "differs"
+
+
+def test_a_result_that_only_one_formula_turns_into_noise_does_not_pass():
+    x = (1000 + X / 10).astype(np.float32)
+    assert parting(lambda: x.var(0), lambda: (x * x).mean(0) - x.mean(0) ** 2).verdict not in AGREES

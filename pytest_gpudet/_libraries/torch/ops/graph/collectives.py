@@ -7,7 +7,6 @@ keys of all that went into it, so the graphs of the ranks can be joined later.
 import re
 from collections import Counter, deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -20,8 +19,9 @@ from pytest_gpudet._libraries.torch import ranks
 from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.torch.ops.calls import Call, Finish, tensors
 from pytest_gpudet._libraries.torch.ops.graph.escapes import Unobserved
+from pytest_gpudet._libraries.torch.ops.graph.flights import Flight, tidy
 from pytest_gpudet._libraries.torch.ops.graph.memories import Arrival, Memories
-from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, spans_storage
+from pytest_gpudet._libraries.torch.ops.graph.shadows import Shadow, is_float, spans_storage
 from pytest_gpudet._libraries.torch.ops.graph.summaries import is_readable
 from pytest_gpudet._patching.attributes import Undo, replace, together
 
@@ -29,8 +29,6 @@ _MOVES_NOTHING = re.compile(r"barrier|wait_tensor|wrap_tensor|check_for_nan|mesh
 _BETWEEN_TWO = re.compile(r"send|recv|p2p")
 _GATHERS = ("c10d.allgather_", "c10d.gather_")  # they give a list, with a tensor from each rank
 _SCATTERS = ("c10d.reduce_scatter_", "c10d.scatter_", "c10d.alltoall_")  # a tensor for each rank
-_MOST_FLIGHTS = 16
-_GET_FUTURE: Any = dist.Work.get_future if dist.is_available() else None  # before it is patched
 
 
 class Collectives:
@@ -49,13 +47,16 @@ class Collectives:
             """Hides the ops with which a backend copies a result from a buffer of its own."""
             __tracebackhide__ = True
             with torch._C._DisableTorchDispatch():
-                return real(*args, **kwargs)
+                found = real(*args, **kwargs)
+            for each in list(self._flights):
+                each.is_early()  # which lets go of the user's tensors
+            return found
 
         def get_future(work: Any) -> Any:
             """Completes it first, so that its callbacks run on this thread, as under NCCL."""
             __tracebackhide__ = True
             future = real_future(work)
-            if any(self._agreed.values()):  # the ranks have just met to exchange exact values
+            if any(self._agreed.values()):  # so the other ranks are being recorded too
                 future.wait()
             return future
 
@@ -81,11 +82,12 @@ class Collectives:
         )
         for each in targets:
             self._memories.prepare_write(each, call.place)
-        # The other ranks may need this one to go on, before they can join such a collective.
-        goes_on = named.get("async_op") and all(x.is_cpu and spans_storage(x) for x in targets)
-        is_exchanged = self._can_exchange(call, group, waits=not goes_on)
-        exact = self._exchange(call, targets) if is_exchanged and not goes_on else []
-        flight = self._launch(call, targets) if is_exchanged and goes_on else None
+        # The other ranks may need this one to go on, before they can join an asynchronous one.
+        are_plain = all(x.is_cpu and is_float(x.dtype) and spans_storage(x) for x in targets)
+        blocks = not (named.get("async_op") and are_plain)
+        is_exchanged = self._can_exchange(call, group, blocks=blocks)
+        exact = self._exchange(call, targets) if is_exchanged and blocks else []
+        flight = self._launch(call, targets, own) if is_exchanged and not blocks else None
 
         def finish(result: Any) -> None:
             is_new = is_functional and not _BETWEEN_TWO.search(name)
@@ -101,7 +103,7 @@ class Collectives:
                     arrival = Arrival(call.place, (key,), nodes, is_exchanged, flight)
                     self._memories.expect(tensor, arrival)
                 if flight is not None:
-                    flight.follow(result)
+                    flight.follow(tree_leaves(result)[-1])
 
         return finish
 
@@ -122,7 +124,7 @@ class Collectives:
         summary, key = self._memories.summary(tensor), _key(address)
         return key, self._log.add(Site(call.place, "sent"), summary, [edge], ((EXCHANGE, key),))
 
-    def _can_exchange(self, call: Call, group: Any, *, waits: bool) -> bool:
+    def _can_exchange(self, call: Call, group: Any, *, blocks: bool) -> bool:
         """Every rank must answer alike, or a collective of ours would meet one of the user's."""
         plan = self._log.plan
         if not (plan.is_exact and any(is_float(each.dtype) for each in call.tensors)):
@@ -134,16 +136,12 @@ class Collectives:
         if group.group_name not in self._agreed:
             store = group.get_group_store()
             count = store.add(f"gpudet/recordings of {group.rank()}", 1)
-            key, patience = (
-                f"gpudet/{count}",
-                ranks.AT_MOST if plan.expects_ranks else ranks.BRIEFLY,
-            )
-            if plan.expects_ranks and not waits:
-                store.add(key, 1)  # for a rank that does wait
-                self._agreed[group.group_name] = True
+            patience = ranks.AT_MOST if plan.expects_ranks else ranks.BRIEFLY
+            if blocks or not plan.expects_ranks:
+                has_met = ranks.meet(store, f"gpudet/{count}", group.size(), lambda: patience)
             else:
-                has_met = ranks.meet(store, key, group.size(), lambda: patience)
-                self._agreed[group.group_name] = has_met
+                has_met = bool(store.add(f"gpudet/{count}", 1))  # for a rank that does wait
+            self._agreed[group.group_name] = has_met
         return self._agreed[group.group_name]
 
     def _exchange(self, call: Call, targets: list[Any]) -> list[Any]:
@@ -152,46 +150,21 @@ class Collectives:
             self._memories.writable_shadow(each)
         return _wait(call, _run_on(self._lifted, call))
 
-    def _launch(self, call: Call, targets: list[Any]) -> "Flight":
+    def _launch(self, call: Call, targets: list[Any], own_rank: int) -> Flight:
         """Starts the collective on copies of the exact values, since the run goes on meanwhile."""
+        tidy(self._flights)
         copies = {id(each): self._lifted(each).clone() for each in call.tensors}
         work = tree_leaves(_run_on(lambda each: copies[id(each)], call))[-1]
-        flight = Flight(self._memories, work, [(each, copies[id(each)]) for each in targets])
-        self._flights.append(flight)
-        if len(self._flights) > _MOST_FLIGHTS:  # its result may never be read
-            self._flights.popleft().land()
+        if "broadcast" in call.kind.name and call.named_arguments()["root_rank"] == own_rank:
+            work, copies = None, {key: each.clone() for key, each in copies.items()}
+        shadows = [(self._memories.of(x), Shadow.of(x, copies[id(x)])) for x in targets]
+        self._flights.append(flight := Flight(work, shadows))
         return flight
 
     def _lifted(self, tensor: Any) -> Any:
         exact = self._memories.exact(tensor)
         wide = torch.promote_types(tensor.dtype, torch.float64)
         return tensor.to(wide, copy=True) if exact is None else exact
-
-
-class Flight:
-    """An asynchronous collective on exact values, beside the real one."""
-
-    def __init__(self, memories: Memories, work: Any, targets: list[tuple[Any, Any]]) -> None:
-        self._memories, self._work, self._targets = memories, work, targets
-        self._future: Any = None
-
-    def follow(self, result: Any) -> None:
-        """Notes the real collective, if its backend can tell when that has finished."""
-        with suppress(RuntimeError):
-            self._future = _GET_FUTURE(dist.Work.unbox(tree_leaves(result)[-1]))
-
-    def is_early(self) -> bool:
-        return self._future is not None and not self._future.done()
-
-    def land(self) -> None:
-        """Waits for the exact values, and gives them to the tensors that still expect them."""
-        if self._work is not None:
-            with Unobserved():
-                self._work.wait()
-                for tensor, exact in self._targets:
-                    if (arrival := self._memories.of(tensor).arrival) and arrival.flight is self:
-                        self._memories.set_exact(tensor, exact)
-        self._work, self._future, self._targets = None, None, []
 
 
 def _run_on(lifted: Callable[[Any], Any], call: Call) -> Any:

@@ -222,11 +222,11 @@ class Memories:
         return node, view_digest(layout_of(base), layout_of(tensor))
 
     def _rounded_numbers_in(self, tensor: Any) -> list[Edge]:
-        """Return the Python numbers in a tensor that were taken from rounded ones."""
-        numbers = self._log.rounded_numbers
-        if not (numbers and tensor.is_cpu and tensor.is_floating_point()):
+        """Return the rounded Python numbers in a tensor. One like 1.5 may be there by chance."""
+        numbers = {x: n for x, n in self._log.rounded_numbers.items() if float(f"{x:.3g}") != x}
+        if not (numbers and tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64)):
             return []
-        is_in = torch.isin(torch.tensor([*numbers], dtype=tensor.dtype).double(), tensor.double())
+        is_in = torch.isin(torch.tensor([*numbers], dtype=tensor.dtype, device="cpu"), tensor)
         return [(node, 0) for node, each in zip(numbers.values(), is_in, strict=True) if each]
 
     def expect(self, tensor: Any, arrival: Arrival) -> None:
