@@ -20,10 +20,11 @@ from pytest_gpudet._recording.graph import NO_DIGEST, Output
 from pytest_gpudet._values.flatten import LIST_OF
 from pytest_gpudet._values.recorder import Leaf, Origin, Values
 
+UNNAMED = "operand "  # begins the name of a result that has only a digest of its own name
 _MOST_LISTED = 4096  # numbers of a list, each of which is then a result of its own
 _MOST_TAKEN, _MOST_BYTES = 2**16, 2**28  # arrays that are remembered, and their exact values
 _MOST_CALLS = 64  # of models, whose outputs are kept
-_MASK_RATIO = 1000  # elements this much larger than all the others are a mask
+_MASK_RATIO = 1000  # elements this much larger than 1, and than all the others, are a mask
 _LOCAL = ".local_tensor"  # ends the name of a DTensor's shard
 _PATH = re.compile(r"[\w.:/#() -]+(\[[\w.'/ -]{1,80}\]|\{\w+\}|[\w.#() ])*")
 
@@ -124,7 +125,7 @@ def _outputs(values: Values, *, is_at_hand: bool) -> Iterator[tuple[Output, Raw 
             continue
         name = str(key)
         if leaf.origin >= Origin.CHECKED and not _PATH.fullmatch(name):  # it quotes the source
-            name = f"operand {zlib.crc32(name.encode('utf-8', 'replace')):08x}"
+            name = f"{UNNAMED}{zlib.crc32(name.encode('utf-8', 'replace')):08x}"
         digest = digest_from(leaf.dtype, leaf.digest)
         output = Output(name, leaf.dtype, leaf.shape, digest, None)
         if leaf.is_doubtful:
@@ -165,8 +166,8 @@ def mask_of(elements: Any) -> Any:
     if elements is None or elements.dtype.kind != "f" or len(elements) < 2:
         return None
     lowest, highest = float(np.fmin.reduce(elements)), float(np.fmax.reduce(elements))
-    if not 0 < (size := max(-lowest, highest)) < math.inf:
-        return None
+    if not _MASK_RATIO < (size := max(-lowest, highest)) < math.inf:
+        return None  # the ones of an identity matrix are no mask for the rounding beside them
     magnitudes = np.abs(elements)
     mask = magnitudes > size / 2
     rest = np.fmax.reduce(magnitudes, where=~mask, initial=0)

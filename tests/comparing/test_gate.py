@@ -17,6 +17,19 @@ TESTS = """
             torch.full((64,), float(os.getpid()))  # which the next allocation finds
         unused = torch.empty(64)
         used = torch.randn(3) + 1
+    def test_an_input_that_is_never_written():
+        for _ in range(100):
+            torch.full((64,), float(os.getpid()))
+        assert torch.nn.Linear(8, 4)(torch.empty(8, 8)).shape == (8, 4)
+        return torch.randn(3) + 1
+    def test_checks_in_any_order():
+        arrays = torch.randn(2, 8).exp()
+        with open("runs", "a") as file:
+            order = [1, 0] if file.tell() else [0, 1]
+            file.write("x")
+        for n in order:
+            torch.testing.assert_close(arrays[n] * 2, arrays[n] + arrays[n])
+            assert (arrays[n] * 2).sum() > 0
     def times():
         return torch.tensor([time.perf_counter() for _ in range(5)], dtype=torch.float64)
     def test_times():
@@ -185,3 +198,31 @@ def test_a_mask_hides_nothing_from_a_tolerance(project):
     """
     old, new = (f"def scale(x): return x / {each}" for each in (4, 2))
     assert verdicts(project, tests, old, new, "--gpudet-tolerance=1e-4") == [("differs", "failed")]
+
+
+def test_rounding_beside_an_identity_matrix_or_in_the_worst_error(project):
+    tests = """
+        import torch
+        from library import gram
+        def test_identity():
+            v = torch.linalg.eigh(gram(torch.randn(20, 5))).eigenvectors
+            torch.testing.assert_close(v.T @ v, torch.eye(5))
+        def test_worst():
+            errors = [(gram(x) - gram(x.flip(0))).norm().item() for x in torch.randn(30, 20, 5)]
+            assert max(errors) < 1e-4
+    """
+    old, new = "def gram(x): return x.T @ x / 20", "def gram(x): return (x / 20).T @ x"
+    assert verdicts(project, tests, old, new) == [("rounding", "passed")] * 2
+
+
+def test_a_table_of_which_only_the_shape_is_checked(project):
+    pytest.importorskip("pandas")
+    tests = """
+        import numpy as np, pandas as pd
+        from library import scaled
+        def test_it():
+            table = scaled(pd.DataFrame(np.random.randn(12, 2), columns=["a", "b"]))
+            assert table.shape == (12, 2)
+    """
+    old, new = (f"def scaled(x): return x * {each}" for each in (2, 3))
+    assert verdicts(project, tests, old, new) == [("differs", "failed")]

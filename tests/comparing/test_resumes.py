@@ -162,6 +162,7 @@ SCRIPT = """
         optimizer.zero_grad()
         (model(x) - x).square().mean().backward()
         optimizer.step()
+        torch.save(model.state_dict(), f"{step}.pt")
         if step == 1:
             torch.save(model.state_dict(), "half.pt")
 """

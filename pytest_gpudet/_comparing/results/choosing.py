@@ -12,6 +12,7 @@ from pytest_gpudet._comparing.results.pairs import Pair, of_nodes
 from pytest_gpudet._libraries.digests import is_from_device
 from pytest_gpudet._libraries.sketches import LENGTH
 from pytest_gpudet._recording.graph import NO_DIGEST, Graph
+from pytest_gpudet._recording.outputs import UNNAMED
 from pytest_gpudet._values.limits import CLOSE
 
 _ON_RANK = re.compile(r" on rank \d+")
@@ -157,5 +158,5 @@ def _of_whole_run(
         for each in pairs
         if each.has_one_shape and mine[stem(each.name)] == theirs[stem(each.name)]
         if each.here.node is not None and each.here.shape
-        if not is_passing(each)
+        if not is_passing(each) and not each.name.startswith(UNNAMED)  # that hides its step
     ]

@@ -1,19 +1,17 @@
 """Pair what two runs record, check, hold or discard, and leave out what is no result."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
-from difflib import SequenceMatcher
+from collections import Counter
+from collections.abc import Collection, Container, Iterator, Sequence
 
 import numpy as np
 
+from pytest_gpudet._comparing.results.checks import paired, without_number
 from pytest_gpudet._comparing.results.pairs import Pair, is_made_after, of_nodes
 from pytest_gpudet._libraries.nodes import UNTOUCHED, deepest_line
-from pytest_gpudet._libraries.sketches import LENGTH
+from pytest_gpudet._libraries.sketches import LENGTH, gaps
+from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._recording.graph import NO_DIGEST, Graph, Output
-
-_MOST_ALIGNED = 2000  # checks of one name, since the time grows with their square
-_OCCURRENCE = re.compile(r" #\d+$")
+from pytest_gpudet._values.limits import CLOSE
 
 
 def named(here: Graph, there: Graph, *, has_parameters: bool) -> tuple[list[Pair], list[str]]:
@@ -22,7 +20,7 @@ def named(here: Graph, there: Graph, *, has_parameters: bool) -> tuple[list[Pair
     What a variable merely held may be a setting, a time or an intermediate value. So it counts only
     if it was computed from an array, and if no other result stands for it.
     """
-    pairs = _paired(here, there)
+    pairs = paired(here, there)
     both = {each.name for each in pairs}
     lone = [x for graph in (here, there) for x in graph.outputs if x.name not in both]
     alone = [each.name for each in lone if each.standing == "given"]
@@ -42,53 +40,11 @@ def named(here: Graph, there: Graph, *, has_parameters: bool) -> tuple[list[Pair
     further = [*_summarized(found["checked"], held, here, there)]
     if not found["given"]:
         further += _unchecked([*held, *_renamed(here, there, both)], asked, here, there)
-        further += () if asked else held
+        if not asked:
+            further += held
+        elif all(x.here.node is None and "int" in x.here.dtype for x in asked):  # such as shapes
+            further += (x for x in held if x.here.node is None)  # as the columns of a table are
     return asked + further + list(_discarded(found["returned"], here, there)), alone
-
-
-def _paired(here: Graph, there: Graph) -> list[Pair]:
-    """A check that only one run makes renumbers the later ones, which then go by their contents."""
-    theirs = {each.name: each for each in there.outputs}
-    checks = _checks(here), _checks(there)
-    are_whole = here.ending == there.ending == "returned"
-    for name, mine in checks[0].items():
-        others = checks[1].get(name, [])
-        if are_whole and len(others) != len(mine) and len(others) + len(mine) <= _MOST_ALIGNED:
-            for each in others:
-                del theirs[each.name]
-            keys = [_value, _shape]
-            theirs |= {x.name: y for x, y in _aligned((here, mine), (there, others), keys)}
-    return [Pair(each, theirs[each.name]) for each in here.outputs if each.name in theirs]
-
-
-def _checks(graph: Graph) -> dict[str, list[Output]]:
-    found = defaultdict(list)
-    for each in (x for x in graph.outputs if x.standing == "checked"):
-        found[_OCCURRENCE.sub("", each.name)].append(each)
-    return found
-
-
-def _value(graph: Graph, output: Output) -> object:
-    return output.digest if output.node is None else np.float32(graph.exact[output.node, LENGTH])
-
-
-def _shape(graph: Graph, output: Output) -> object:
-    return output.shape
-
-
-def _aligned(
-    one: tuple[Graph, list[Output]],
-    other: tuple[Graph, list[Output]],
-    keys: Sequence[Callable[[Graph, Output], object]],
-) -> Iterator[tuple[Output, Output]]:
-    """Pairs two lists by the first key, and what lies between those pairs by the next."""
-    if not keys:
-        yield from zip(one[1], other[1], strict=False)
-        return
-    a, b = ([keys[0](graph, each) for each in outputs] for graph, outputs in (one, other))
-    for kind, start, end, other_start, other_end in SequenceMatcher(None, a, b).get_opcodes():
-        parts = (one[0], one[1][start:end]), (other[0], other[1][other_start:other_end])
-        yield from _aligned(*parts, () if kind == "equal" else keys[1:])
 
 
 def _is_gradient(output: Output, arrays: Container[str]) -> bool:
@@ -123,7 +79,19 @@ def _summarized(
         unnamed = [x for x in sources if x not in mine], [x for x in others if x not in theirs]
         if [here.size[x] for x in unnamed[0]] == [there.size[x] for x in unnamed[1]]:
             for node, other in zip(*unnamed, strict=True):
-                yield of_nodes(here, node, there, other, f"the array behind {name}")
+                # The largest of some errors may be that of another call in each run.
+                if not _are_exchanged(here, node, there, other):
+                    yield of_nodes(here, node, there, other, f"the array behind {name}")
+
+
+def _are_exchanged(here: Graph, node: int, there: Graph, other: int) -> bool:
+    """Tells whether two arrays differ, though each run has both."""
+    mine, theirs = here.exact[node], there.exact[other]
+    limit = CLOSE * max(mine[LENGTH], theirs[LENGTH])
+    if not gaps(mine, theirs) > limit:
+        return False
+    nearest = np.nanmin(gaps(there.exact, mine)), np.nanmin(gaps(here.exact, theirs))
+    return bool(max(nearest) < limit)
 
 
 def _tested(graph: Graph, other: Graph, variables: Container[int | None]) -> list[int]:
@@ -135,12 +103,16 @@ def _tested(graph: Graph, other: Graph, variables: Container[int | None]) -> lis
 
 
 def _from_data(graph: Graph, other: Graph, nodes: Collection[int]) -> list[int]:
-    """Returns the nodes that come from data which both runs have, as times do not."""
-    is_from_data: list[bool] = []
+    """Returns the nodes that come from data which both runs have, as times do not.
+
+    Nor may they come from a `torch.empty` that the test itself gives as an input.
+    """
+    is_garbage = [x.names == UNTOUCHED and _is_own(x.place) for x in graph.sites]
+    is_spoilt, is_from_data = graph.spread(graph.by_site(is_garbage, bool)), list[bool]()
     for node in range(max(nodes, default=-1) + 1):
         is_shared = graph.size[node] > 1 and graph.digest[node] in other.latest
         is_from_data.append(is_shared or any(is_from_data[x] for x in graph.inputs(node)))
-    return [each for each in sorted(nodes) if is_from_data[each]]
+    return [each for each in sorted(nodes) if is_from_data[each] and not is_spoilt[each]]
 
 
 def _sources(
@@ -150,16 +122,18 @@ def _sources(
 
     def is_source(node: int) -> bool:
         site = graph.site_of(node)
-        is_own = site.role in ("view", "number") or site.place.stack[:1] == (
-            deepest_line(site.place),
-        )
-        return node in variables or not is_own
+        return node in variables or not (site.role in ("view", "number") or _is_own(site.place))
 
     ends = [each for each in checked if each is not None and not is_source(each)]
     size = max((graph.size[each] for each in ends), default=0)
     given = {x for node in graph.ancestors(ends, is_source) for x in graph.inputs(node)}
     larger = (x for x in sorted(given) if is_source(x) and graph.size[x] > size)
     return [each for each in larger if graph.digest[each] != NO_DIGEST]
+
+
+def _is_own(place: Place) -> bool:
+    """Tells whether the test's own line runs an op, and not a function that it calls."""
+    return place.stack[:1] == (deepest_line(place),)
 
 
 def _renamed(here: Graph, there: Graph, known: Container[str]) -> Iterator[Pair]:
@@ -189,7 +163,7 @@ def _unchecked(
 def _discarded(pairs: Sequence[Pair], here: Graph, there: Graph) -> Iterator[Pair]:
     """Yields what calls returned that no other result was made from, if both runs made as many."""
     calls = [
-        Counter(_OCCURRENCE.sub("", x.name) for x in graph.outputs if x.standing == "returned")
+        Counter(without_number(x.name) for x in graph.outputs if x.standing == "returned")
         for graph in (here, there)
     ]
     used = here.ancestors(
@@ -198,7 +172,7 @@ def _discarded(pairs: Sequence[Pair], here: Graph, there: Graph) -> Iterator[Pai
     unused = {x.here.node for x in pairs if x.here.node is not None} - used
     wanted = set(_from_data(here, there, unused))
     for mine, theirs in pairs:
-        name = _OCCURRENCE.sub("", mine.name)
+        name = without_number(mine.name)
         if mine.node in wanted and theirs.node is not None and calls[0][name] == calls[1][name]:
             digests = here.digest[mine.node], there.digest[theirs.node]
             yield Pair(mine._replace(digest=digests[0]), theirs._replace(digest=digests[1]))
@@ -218,7 +192,7 @@ def _comes_from_array(graph: Graph, node: int | None) -> bool:
     waiting, visited = [] if node is None else [node], set()
     while waiting:
         if (node := waiting.pop()) not in visited:
-            if graph.size[node] > 1 or graph.site_of(node).role in ("op", "number"):
+            if graph.size[node] > 1 or graph.site_of(node).role == "op":
                 return True
             visited.add(node)
             waiting += graph.inputs(node)
