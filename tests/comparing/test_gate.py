@@ -226,3 +226,16 @@ def test_a_table_of_which_only_the_shape_is_checked(project):
     """
     old, new = (f"def scaled(x): return x * {each}" for each in (2, 3))
     assert verdicts(project, tests, old, new) == [("differs", "failed")]
+
+
+def test_a_discarded_output_counts_though_every_array_before_it_has_changed(project):
+    tests = """
+        import torch
+        from library import make
+        def test_it():
+            make()(torch.randn(3, 4))
+            return torch.ones(2).exp()
+    """
+    old = "import torch\ndef make(): return torch.nn.Linear(4, 4)"
+    new = old.replace("return", "torch.rand(1); return")
+    assert verdicts(project, tests, old, new) == [("differs", "failed")]

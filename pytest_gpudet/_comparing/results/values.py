@@ -103,15 +103,17 @@ def _tested(graph: Graph, other: Graph, variables: Container[int | None]) -> lis
 
 
 def _from_data(graph: Graph, other: Graph, nodes: Collection[int]) -> list[int]:
-    """Returns the nodes that come from data which both runs have, as times do not.
+    """Returns the nodes that come from a model or from data that both runs have, unlike times.
 
     Nor may they come from a `torch.empty` that the test itself gives as an input.
     """
     is_garbage = [x.names == UNTOUCHED and _is_own(x.place) for x in graph.sites]
-    is_spoilt, is_from_data = graph.spread(graph.by_site(is_garbage, bool)), list[bool]()
+    is_spoilt = graph.spread(graph.by_site(is_garbage, bool))
+    is_from_data: list[bool] = []
     for node in range(max(nodes, default=-1) + 1):
         is_shared = graph.size[node] > 1 and graph.digest[node] in other.latest
-        is_from_data.append(is_shared or any(is_from_data[x] for x in graph.inputs(node)))
+        is_start = is_shared or graph.site_of(node).place.module is not None
+        is_from_data.append(is_start or any(is_from_data[x] for x in graph.inputs(node)))
     return [each for each in sorted(nodes) if is_from_data[each] and not is_spoilt[each]]
 
 
