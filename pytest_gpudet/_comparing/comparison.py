@@ -168,9 +168,9 @@ class Comparison:
         a, b = self._pairing.a, self._pairing.b
         if (search := self._search(moved)) and (nodes := search.findings[0].ends):
             ends = a, nodes[0], b, nodes[1]
-            is_extra = not (search.findings[0].here and search.findings[0].there)
-            is_plain = is_extra or a.op[nodes[0]] == b.op[nodes[1]]
-            if is_plain and distance(*ends) > MARGIN**2 * max(CLOSE, tolerance(*ends)):
+            # The ends of two formulas need not stand for each other.
+            are_formulas = min(map(len, search.findings[0][:2])) > 1
+            if not are_formulas and distance(*ends) > MARGIN**2 * max(CLOSE, tolerance(*ends)):
                 return moved
         return []
 
