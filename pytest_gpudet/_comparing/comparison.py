@@ -91,7 +91,7 @@ class Comparison:
         return bool(changed and has_escapes) and all(each.has_strayed for each in changed)
 
     def _parting(self) -> Parting | None:
-        pairs, mismatch, remarks = self._chosen
+        pairs, mismatch, remarks, _ = self._chosen
         if not pairs and not mismatch:
             return self._incomplete(Parting("same")) if self._gaps() else None
         found = Parting("same", resolution=0.0, compared=len(pairs), remarks=tuple(remarks))
@@ -127,11 +127,12 @@ class Comparison:
             for name, x in runs
             if x.ending == "crashed"
         ]
-        return crashed + [
+        unfollowed = [
             f"gpudet could not follow all of {name}"
             for name, x in runs
             if UNFOLLOWED in x.hidden_by
         ]
+        return [*crashed, *unfollowed, *filter(None, [self._chosen.gap])]
 
     def _incomplete(self, found: Parting) -> Parting:
         if found.verdict != "differs":

@@ -141,13 +141,16 @@ def test_batches_that_start_over_are_not_paired_with_the_first_steps():
     assert "weight" not in found.why
 
 
-def test_a_resume_that_ends_at_another_step():
+@pytest.mark.parametrize(("steps", "verdict"), [(2, "same"), (4, "undecided")])
+def test_a_resume_that_ends_at_another_step(steps, verdict):
     saved = halfway()
-    resumed = replace(graph_of(lambda: Job().load(saved, None).train(2)), outputs=[])
+    resumed = replace(graph_of(lambda: Job().load(saved, None).train(steps)), outputs=[])
     whole = replace(graph_of(lambda: Job().train(7)), outputs=[])
     found = parting_of(resumed, whole, is_training=True)
-    assert found.verdict == "same"
-    assert "This run ends after 6 steps in all and the other after 7" in describe(found)
+    assert found.verdict == parting_of(whole, resumed, is_training=True).verdict == verdict
+    assert f"resumed run ends after {4 + steps} steps in all" in describe(found)
+    cut = replace(resumed, ending="stopped")
+    assert parting_of(cut, whole, is_training=True).verdict == "same"
 
 
 SCRIPT = """

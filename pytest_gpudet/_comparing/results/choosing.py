@@ -17,9 +17,13 @@ from pytest_gpudet._values.limits import CLOSE
 
 _ON_RANK = re.compile(r" on rank \d+")
 _SAVED_AT = re.compile(r" \(step (\d+)\)")
-_OTHER_END = (
-    "This run ends after {:,} steps in all and the other after {:,}, so they are compared as far "
-    "as both go. If both should end at one step, check the counter that the resume restores."
+_ENDS_LATER = (
+    "the resumed run ends after {:,} steps in all, and the other after {:,}. Check the counter "
+    "that the resume restores, or pass --steps to compare only as far as both go"
+)
+_ENDS_EARLIER = (
+    "The resumed run ends after {:,} steps in all and the other after {:,}, so they are compared "
+    "as far as both go. If both should end at one step, check the counter that the resume restores."
 )
 
 
@@ -27,13 +31,14 @@ class Chosen(NamedTuple):
     pairs: list[Pair]
     mismatch: str | None  # what differs beside the results' numbers
     remarks: list[str]
+    gap: str | None  # why some of a resumed run's steps could not be compared
 
 
 def chosen(
     here: Graph, there: Graph, offsets: tuple[int, int], is_training: bool, has_optimizer: bool
 ) -> Chosen:
     """`offsets` has the number of steps that each run skipped, by resuming."""
-    (mine, theirs), mismatch, remarks = offsets, None, []
+    (mine, theirs), mismatch, remarks, gap = offsets, None, [], None
     counts = len(here.updates) + mine, len(there.updates) + theirs
     has_steps = is_training and bool(here.updates and there.updates)
     here, there = _renumbered(here, mine), _renumbered(there, theirs)
@@ -49,9 +54,13 @@ def chosen(
         pairs = [] if has_steps else _last_arrays(here, there)
     elif has_steps and (mine or theirs):
         pairs = _of_whole_run(pairs, here, there, offsets)
-        if counts[0] != counts[1]:
+        resumed, whole = counts if mine else counts[::-1]
+        if resumed != whole:
             pairs = [each for each in pairs if _SAVED_AT.search(each.name)]
-            remarks.append(_OTHER_END.format(*counts))
+        if resumed < whole:
+            remarks.append(_ENDS_EARLIER.format(resumed, whole))
+        elif resumed > whole:
+            gap = _ENDS_LATER.format(resumed, whole)
     elif has_steps and counts[0] != counts[1] and not has_failed:
         mismatch = "this run took {:,} optimizer steps, and the other {:,}".format(*counts)
         pairs = []
@@ -68,7 +77,7 @@ def chosen(
         remarks.append("A run ended early, so they are compared as far as both go.")
     if any(is_from_device(x.here.digest) != is_from_device(x.there.digest) for x in pairs):
         remarks.append("Only one run digested its parameters on a GPU, so their bits are unknown.")
-    return Chosen(list(_distinct(pairs, here, there)), mismatch, remarks)
+    return Chosen(list(_distinct(pairs, here, there)), mismatch, remarks, gap)
 
 
 def _renumbered(graph: Graph, skipped: int) -> Graph:
