@@ -20,7 +20,7 @@ _DIGITS = 6  # A number with more significant digits was computed, and not typed
 
 
 def settings(values: Values, files: Iterable[str], arguments: Sequence[str]) -> set[Key]:
-    """Return the variables whose numbers appear in the source, the arguments or a config."""
+    """Return the variables that hold text, or numbers from the source, arguments or a config."""
     held = {
         key: np.concatenate(list(numbers(leaf)))
         for key, leaf in values.items()
@@ -33,7 +33,8 @@ def settings(values: Values, files: Iterable[str], arguments: Sequence[str]) -> 
         *(each for key in configured for each in held[key]),
     ]
     text = _spelled(written)
-    return configured | {key for key, found in held.items() if _spelled(found) in text}
+    labels = {key for key, leaf in values.items() if leaf.is_incidental}
+    return configured | labels | {key for key, found in held.items() if _spelled(found) in text}
 
 
 def _is_small(leaf: Leaf) -> bool:

@@ -254,7 +254,8 @@ def attributes(value: Any) -> Mapping[str, Any]:
         own: Mapping[str, Any] = object.__getattribute__(value, "__dict__")
         return own
     except AttributeError:
-        slots = vars(type(value)).items() if "__slots__" in vars(type(value)) else ()
+        classes = (vars(each) for each in type(value).__mro__ if "__slots__" in vars(each))
+        slots = (each for own in classes for each in own.items())
         members = ((name, each) for name, each in slots if isinstance(each, MemberDescriptorType))
         return {name: getattr(value, name, None) for name, _ in members}
 

@@ -121,7 +121,7 @@ def named_as_wholes(outputs: Sequence[Output]) -> list[Output]:
 def _outputs(values: Values, *, is_at_hand: bool) -> Iterator[tuple[Output, Raw | None, int]]:
     """Yields each result with its bytes, and its position in the order of recording."""
     for key, leaf in values.items():
-        if leaf.origin is Origin.STEPPED:  # a step's parameters are in the graph already
+        if leaf.is_incidental or leaf.origin is Origin.STEPPED:  # a step is in the graph already
             continue
         name = str(key)
         if leaf.origin >= Origin.CHECKED and not _PATH.fullmatch(name):  # it quotes the source

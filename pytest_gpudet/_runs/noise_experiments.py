@@ -19,7 +19,7 @@ from pytest_gpudet._values.distance import numbers
 from pytest_gpudet._values.flatten import LIST_OF
 from pytest_gpudet._values.recorder import Key, Leaf, Origin
 
-_TIME_TYPES = ("float64", "float32", "int64")
+_TIME_TYPES = ("float64", "float32", "int64", "datetime64", "timedelta64")
 _MOST_TIMES = 2**20  # elements in one value
 _UNITS = (1, 1e3, 1e6, 1e9)  # in a second
 _DAY = 86400
@@ -28,6 +28,7 @@ _NUDGE = 1 + 2**-8  # a change of rate too small to alter a loop's iteration cou
 # Rates that move a duration even if it is rounded, or if threads make it uneven.
 _RATES = ((1, 3, 9), (8, 24, 72), (1, 8, 64))
 _PATTERNS = 5
+_FINITE_FILL = 0x41  # a byte that makes an ordinary number in each floating-point type
 _UUID_OR_ADDRESS = r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}| at 0x"
 
 _Mask = Any  # a boolean for each element of a value
@@ -47,6 +48,7 @@ class _Change(NamedTuple):
 class _Outcome(NamedTuple):
     trial: Trial
     real_times: tuple[float, float]  # as it began and ended
+    uptimes: tuple[float, float]  # the same, by the monotonic clock
     process_ids: range  # those given out meanwhile
 
 
@@ -62,7 +64,7 @@ class NoiseExperiments:
         """Say why a varying value is not a result, or return None. `other` is another run's."""
         if (leaf := self._values.get(key)) is None:
             return None
-        if leaf.dtype == "str":
+        if leaf.dtype.startswith(("str", "<U", "|S")):
             return "it is a path, an id or an address" if _is_a_name(leaf) else None
         if key not in self._first.values:
             return self._why_unreached(key, leaf)
@@ -90,7 +92,7 @@ class NoiseExperiments:
 
     def _after(self, change: _Change) -> _Outcome:
         if change not in self._outcomes:
-            began, last_id = time.time(), _last_process_id()
+            began, uptime, last_id = time.time(), time.monotonic(), _last_process_id()
             conditions = self._trial.conditions._replace(
                 host_fill=change.fill,
                 gpu_fill=change.fill,
@@ -103,7 +105,8 @@ class NoiseExperiments:
             ).using(returns_to=change.returns_to)
             trial = self._run(conditions, self._trial)
             given_out = range(last_id + 1, _last_process_id() + 1)
-            self._outcomes[change] = _Outcome(trial, (began, time.time()), given_out)
+            spans = (began, time.time()), (uptime, time.monotonic())
+            self._outcomes[change] = _Outcome(trial, *spans, given_out)
         return self._outcomes[change]
 
     def _leaf(self, key: Key, change: _Change) -> Leaf | None:
@@ -143,7 +146,13 @@ class NoiseExperiments:
         x, y = _bytes(ones), _bytes(zeros)
         unwritten = (x ^ y == 255) & ((x == 0) | (y == 0))  # PyTorch's GPUs get the complement
         others = [y, *(_bytes(each) for each in seen if each.data is not None)]
-        return all(((x == each) | unwritten).all() for each in others)
+        if not all(((x == each) | unwritten).all() for each in others):
+            return False
+        # Arithmetic passes on the bits of those two fills, which are a NaN and a zero.
+        third = self._leaf(key, _Change(fill=_FINITE_FILL))
+        if third is None or third.type != ones.type or third.data is None:
+            return False
+        return bool(np.isin(_bytes(third)[unwritten], (_FINITE_FILL, 255 - _FINITE_FILL)).all())
 
     def _was_returned(self, key: Key) -> bool:
         """Whether a variable is just as one of the user's functions returned it."""
@@ -166,7 +175,7 @@ class NoiseExperiments:
 
     def _why_a_time(self, key: Key, still: Leaf, seen: Sequence[Leaf]) -> str | None:
         """Say what kind of time a value is, if each element that varies is shown to be one."""
-        if still.dtype.removeprefix(LIST_OF) not in _TIME_TYPES or still.data is None:
+        if not still.dtype.removeprefix(LIST_OF).startswith(_TIME_TYPES) or still.data is None:
             return None
         if math.prod(still.shape) > _MOST_TIMES:
             return None
@@ -180,14 +189,26 @@ class NoiseExperiments:
                 left &= ~self._timestamps(key, left)
                 if left.any() and self._are_durations(key, left, _is_floats(still)):
                     return "it is a duration, or a rate"
-        return None if left.any() else "it is a timestamp"
+        return None if left.any() or (x.size > 1 and self._is_drawn(key)) else "it is a timestamp"
+
+    def _is_drawn(self, key: Key) -> bool:
+        """Whether times follow OS entropy while the clock stays the same, as random ones do."""
+        digests: list[object] = []
+        for entropy in 0, 1, 0, 1:
+            trial = self._run(self._first.conditions._replace(entropy=entropy), self._trial)
+            digests.append((leaf := trial.values.get(key)) and leaf.digest)
+            if not trial.sites.get("entropy") or len(set(digests)) != min(len(digests), 2):
+                return False
+        return digests[:2] == digests[2:]
 
     def _real_times(self, key: Key, among: _Mask) -> _Mask:
-        """Find the times that cannot be simulated: a file's, or one read at import."""
+        """Find the times that cannot be simulated: a file's, an event loop's, or an import's."""
         for change in _Change(), _Change(ahead=_STEPS[0]):
             if among.any():
-                x, (began, ended) = self._elements(key, change), self._after(change).real_times
-                within = [(x / unit > began - _DAY) & (x / unit < ended + 2) for unit in _UNITS]
+                x, outcome = self._elements(key, change), self._after(change)
+                began, ended = outcome.real_times
+                spans = (began - _DAY, ended), outcome.uptimes
+                within = [(x / y > low) & (x / y < high + 2) for y in _UNITS for low, high in spans]
                 among = among & np.any(within, axis=0)
         return among
 
@@ -279,6 +300,7 @@ def _is_floats(leaf: Leaf) -> bool:
 
 def _is_a_name(leaf: Leaf) -> bool:
     """Whether a text is a path, a random id or an address."""
-    text = bytes(leaf.data or b"").decode("utf-8", "replace")
+    data = b"" if leaf.data is None else bytes(leaf.data)
+    text = data.decode("utf-32-le" if leaf.dtype.startswith("<U") else "utf-8", "replace")
     is_path = os.path.isabs(text) or tempfile.gettempdir() + os.sep in text
     return is_path or bool(re.search(_UUID_OR_ADDRESS, text))

@@ -14,6 +14,7 @@ from pytest_gpudet._values.flatten import Piece, flatten
 # Values that the user did not record are copied up to this size. Later ones keep only a digest.
 _IMPLICIT_BYTES = 256 * 2**20
 _NUMERIC = re.compile(r"(list of )?(bool|(u?int|b?float|complex)\d)")
+_TEXT_OR_TIMES = re.compile(r"<U\d|\|S\d|datetime64|timedelta64")  # the dtypes of such arrays
 
 
 class Origin(enum.IntEnum):
@@ -47,6 +48,9 @@ class Leaf(NamedTuple):
     rank: int = 0  # its position among the run's leaves, with mappings in insertion order
     unordered: bool = False  # It came from another thread or process, and is sorted by contents.
     unasked: bool = False  # an assertion's first operand, under --gpudet-values=all
+    # An array of text or times that nobody recorded. It may rightly change from one day or machine
+    # to the next, so it is compared between repeats, and is not stored.
+    is_incidental: bool = False
 
     @property
     def is_doubtful(self) -> bool:
@@ -143,13 +147,15 @@ class Recorder:
         found: list[tuple[Any, str, Leaf]] = []
         occurrence = self._counts.get(name, 0) + 1
         for path, raw, place in pieces:
-            if origin >= Origin.CHECKED and not _NUMERIC.match(raw.dtype):
+            is_incidental = origin >= Origin.CHECKED and not _NUMERIC.match(raw.dtype)
+            if is_incidental and not _TEXT_OR_TIMES.match(raw.dtype):
                 continue
             bits = raw.dtype, raw.shape, raw.digest()
             leaf = self.reference.get(Key(path, occurrence))
             if leaf is None or leaf.bits != bits or leaf.origin != origin or leaf.unordered:
                 data = leaf.data if leaf and leaf.bits == bits else self._keep(raw, bits[2], asked)
                 leaf = Leaf(*bits, data, where, raw.from_gpu, origin, len(self.values) + len(found))
+                leaf = leaf._replace(is_incidental=True) if is_incidental else leaf
             found.append((place, path, leaf))
         for _, path, leaf in sorted(found, key=lambda each: each[0]):
             self.values[self._free_key(name, path, occurrence)] = leaf

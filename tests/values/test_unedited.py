@@ -68,6 +68,22 @@ def test_computed_from_a_duration():
     start, _ = time.perf_counter(), time.sleep(0.001)
     x = np.cos([1e3 * (time.perf_counter() - start)])
     assert np.isfinite(x).all()  # x
+def test_text_array():
+    names = np.array(["a", str(drift())])  # names
+def test_dates():
+    days = np.datetime64("2020-01-01") + np.array([0, next(steps)])  # days
+def test_ragged():
+    rows = np.array([noisy(), np.ones(2)], object)  # rows[0]
+def test_distribution():
+    normal = torch.distributions.Normal(torch.tensor(noisy()), 1)  # normal.loc
+def test_subset():
+    part = torch.utils.data.Subset(range(9), [0, next(steps)])  # part.indices
+class Slotted: __slots__ = ("data",)
+class Derived(Slotted): __slots__ = ()
+def test_inherited_slot():
+    (variable := Derived()).data = noisy()  # variable.data
+def test_random_times():
+    arrivals = time.time() + np.random.default_rng().exponential(0.01, 9).cumsum()  # arrivals
 class TestCase(unittest.TestCase):
     def test_almost(self): self.assertAlmostEqual(drift(), 1, 3)  # drift()
     def test_true(self): self.assertTrue(np.allclose(noisy(), 1))  # noisy()
@@ -90,6 +106,18 @@ def test_imported_clock():
 def test_timestamps():
     out, stamp, day = np.ones(2), time.time(), datetime.datetime.now().timestamp()
     assert stamp > 0
+def test_event_loop():
+    import asyncio
+    async def timed():
+        start = (loop := asyncio.get_running_loop()).time()
+        async with asyncio.timeout_at(start + 60): await asyncio.sleep(0.001)
+        return start, loop.time() - start
+    out, (start, taken) = np.ones(2), asyncio.run(timed())
+def test_arrays_of_names_and_times(tmp_path):
+    out, now = np.ones(2), datetime.datetime.now()
+    files, ids = np.array([str(tmp_path / "a")]), np.array([str(uuid.uuid4())], "S")
+    stamps, texts = np.array([now, now], "datetime64[us]"), np.array([now.isoformat()])
+    taken = np.array([datetime.datetime.now()], "datetime64[us]") - stamps
 def test_cpu_time():
     out, used = np.ones(2), time.process_time()
 def test_paths_and_ids(tmp_path):
@@ -182,7 +210,7 @@ def test_under_auto_those_checks_are_left_alone(suite):
 
 def test_times_names_and_scratch_memory_are_no_values(suite):
     result = suite.run("test_sound.py", "--gpudet-audit").expect(0)
-    assert "compared the values of 17 of 17 tests (100%)" in result.output
+    assert "compared the values of 19 of 19 tests (100%)" in result.output
     suite.run("test_sound.py", "-k", "paths", "--gpudet-audit", "--gpudet-processes=1").expect(0)
 
 
@@ -197,13 +225,15 @@ def test_a_result_beside_a_stopwatch_and_memory_that_is_looked_at_still_count(pr
         def test_looked_at():
             scratch = np.empty(1000)
             assert not np.array_equal(scratch, np.arange(1000))
+        def test_computed_from_scratch():
+            out = np.ones((2, 64)) @ np.empty((64, 64))
         def test_seeded_by_the_clock():
             x = np.random.default_rng(time.time_ns()).random(3)
             assert (x < 1).all()
     """)
     result = project.run("--gpudet-audit").expect(1)
     causes = [each["cause"] for each in result.tests.values()]
-    assert causes == ["hidden-state", "uninitialized-memory", "clock"]
+    assert causes == ["hidden-state", "uninitialized-memory", "uninitialized-memory", "clock"]
     assert "  elapsed (" not in result.output
 
 
@@ -232,6 +262,27 @@ def test_pandas_checks_and_arrays_in_cells(project):
     result = project.run("--gpudet-repeat=2", "--gpudet-values=all").expect(1, "2 failed")
     names = [each["difference"]["name"] for each in result.tests.values()]
     assert names == ["pd.Series(noisy())", "frame['embedding'][0]"]
+
+
+def test_the_order_of_columns_counts_between_runs_and_no_text_is_stored(project):
+    pytest.importorskip("pandas")
+    project.write("""
+        import itertools, os, numpy as np, pandas as pd, pytest
+        steps = itertools.count()
+        def test_order():
+            frame = pd.DataFrame(np.eye(2), columns=["a", "b"]).iloc[:, :: (-1) ** next(steps)]
+        def test_text():
+            frame = pd.DataFrame({"x": [0.5, 1.5], "host": os.environ.get("HOST_NAME", "")})
+        @pytest.mark.parametrize("frame", [pd.DataFrame({"a": [1.0]})])
+        @pytest.mark.parametrize("rng", [np.random.default_rng(0)])
+        def test_parameters(frame, rng):
+            frame["a"] *= rng.spawn(1)[0].random()
+    """)
+    result = project.run("--gpudet-repeat=2", "--gpudet-values=all").expect(1, "frame.columns")
+    assert list(result.outcomes.values()) == ["failed", "passed", "passed"]
+    flags = "-k", "text", "--gpudet-values=all", "--gpudet-baseline=b.json"
+    project.run(*flags, "--gpudet-baseline-update", "--gpudet-trace=t").expect(0)
+    project.run(*flags, "--gpudet-against=t", env={"HOST_NAME": "other"}).expect(0, "1 same")
 
 
 def test_required_fails_a_test_that_has_nothing(project):

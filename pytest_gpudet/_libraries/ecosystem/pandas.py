@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_gpudet._libraries.adapter import Library, Parts
+from pytest_gpudet._libraries.training import Saver
+from pytest_gpudet._patching.attributes import Undo
 
 
 class Pandas(Library):
@@ -13,6 +15,24 @@ class Pandas(Library):
         pandas = self.module
         kinds = pandas.DataFrame, pandas.Series, pandas.Index, pandas.api.extensions.ExtensionArray
         return Parts(self._parts(value)) if isinstance(value, kinds) else None
+
+    def keep(self, value: Any) -> Undo | None:
+        if not isinstance(value, self.module.DataFrame | self.module.Series):
+            return None
+        copy = value.copy()
+
+        def restore() -> None:
+            if not value.equals(copy):  # a copy would share no memory with the test's other values
+                value.__setstate__(copy.copy().__getstate__())
+
+        return restore
+
+    def savers(self) -> Iterator[Saver]:
+        frame = self.module.DataFrame
+        for method in frame.to_csv, frame.to_json:
+            yield Saver(method, "path_or_buf", ("self",))
+        for method in frame.to_parquet, frame.to_feather, frame.to_pickle:
+            yield Saver(method, "path", ("self",))
 
     def checks(self) -> Iterator[Callable[..., object]]:
         for kind in ("frame", "series", "index", "extension_array"):

@@ -61,7 +61,9 @@ class NumPyRandom(Library, GlobalGenerator):
 
     def keep(self, value: Any) -> Undo | None:
         if type(value) is self.module.Generator:
-            return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+            # The pickled state also has the count of the generators that it has spawned.
+            state = deepcopy(value.bit_generator.__getstate__())
+            return lambda: value.bit_generator.__setstate__(deepcopy(state))
         if type(value) is self.module.RandomState and value is not self._random:
             return partial(value.set_state, value.get_state(legacy=False))
         return None

@@ -33,7 +33,8 @@ def entry_for(seed: int, values: Values, *, everything: bool = False) -> dict[st
     entry: dict[str, Any] = {"seed": seed, **{part: {} for part in _PARTS[: 2 + everything]}}
     for key, leaf in values.items():
         part = (leaf.origin > Origin.GIVEN) + (leaf.origin >= Origin.CHECKED)
-        entry[_PARTS[part]][str(key)] = f"{leaf.type} {leaf.digest}"
+        if not leaf.is_incidental:
+            entry[_PARTS[part]][str(key)] = f"{leaf.type} {leaf.digest}"
     if entry.get("all"):
         entry["order"] = list(dict.fromkeys(map(name_of, entry["all"])))
     return entry

@@ -20,6 +20,8 @@ _MOST_ELEMENTS = 2**28
 # A lone Python integer may be a count, a port or an address. It is kept only if its code matches.
 _FROM_ARRAY = re.compile(r"\.item\(|\.tolist\(|\bint\(.*\b(sum|argmax|argmin|max|min)\(")
 _NOT_RESULTS = (*TOOLS, "unittest", "torch", "hypothesis")
+_TORCH_RECORDS = ("torch.distributions.", "torch.utils.data.dataset")  # the modules of its results
+_FIELDS = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__")
 _PLAIN = (bool, int, str, bytes, type(None))
 
 _Found = Iterator[tuple[str, object]]
@@ -94,6 +96,8 @@ class Search:
             return
         if package_of(kind) == "_pytest" and kind.__name__.startswith("Approx"):
             yield from self._within(part._replace(value=value.expected))
+        elif package_of(kind) == "numpy" and kind.__name__ == "ndarray" and value.dtype.kind == "O":
+            yield from self._sequence(part._replace(value=value.flat[:_MOST_VISITS].tolist()))
         elif hasattr(kind, "named_parameters") or is_array(value):
             yield from self._array(path, value)
         elif issubclass(kind, list | tuple | deque):
@@ -101,9 +105,16 @@ class Search:
         elif issubclass(kind, dict):
             items = [each for each in list(dict.items(value)) if _is_spelled_alike(each[0])]
             yield from self._each(_Part(f"{path}[{k!r}]", x, depth + 1, numbers) for k, x in items)
-        elif package_of(kind) not in _NOT_RESULTS and not issubclass(kind, set | frozenset):
-            # Only an object's arrays count, unless it is a dataclass or a mapping.
-            is_record = hasattr(kind, "__dataclass_fields__") or issubclass(kind, Mapping)
+        elif not issubclass(kind, set | frozenset):
+            yield from self._object(part)
+
+    def _object(self, part: _Part) -> _Found:
+        """Only an object's arrays count, unless it is a record such as a dataclass."""
+        path, value, depth, numbers = part
+        kind = type(value)
+        is_torchs = str(kind.__module__).startswith(_TORCH_RECORDS)
+        is_record = is_torchs or issubclass(kind, Mapping) or any(hasattr(kind, x) for x in _FIELDS)
+        if is_torchs or package_of(kind) not in _NOT_RESULTS:
             for suffix, x in parts(value, _MOST_VISITS):
                 yield from self._within(_Part(path + suffix, x, depth + 1, numbers and is_record))
 
@@ -131,8 +142,6 @@ class Search:
             self._later.append(parts)
 
     def _array(self, path: str, value: Any) -> _Found:
-        if getattr(getattr(value, "dtype", None), "kind", "f") in "OSUTMm":  # text, times, objects
-            return
         if type(value).__name__ == "memmap":
             self._left_out[path] = "it is a memory map, which may be far larger than memory"
         elif _size(value) > _MOST_ELEMENTS:
