@@ -3,7 +3,11 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+import xxhash
 
 from pytest_gpudet._files.kernel import Change
 from pytest_gpudet._files.states import is_within
@@ -14,6 +18,7 @@ if TYPE_CHECKING:
     from pytest_gpudet._files.guard import Guard
 
 _MOST_SHOWN = 4
+_LARGEST_READ = 2**26  # bytes in a file that each run has written
 _WAY_OUT = "Pass --keep-files to run anyway, without restoring files between runs."
 
 
@@ -99,6 +104,9 @@ class Files:
             return
         if is_first and outcome and not guard.caches:
             guard.caches, guard.results = outcome.caches, set(outcome.saved.values())
+        if outcome:
+            unsaved = (x for x in guard.written() if os.path.basename(x) not in guard.results)
+            outcome.written = {self._name(x): digest for x in unsaved if (digest := _digest(x))}
         holds_files, is_full = guard.holds_files(), guard.is_short_of_room()
         guard.end_run()
         self._keep_originals |= is_first and (was_interrupted or is_full) and not self.undoes_all
@@ -164,3 +172,10 @@ class Files:
     def _name(self, path: str) -> str:
         name = os.path.relpath(path, self._folder) if is_within(path, self._folder) else path
         return name if name.isprintable() else ascii(name)
+
+
+def _digest(path: str) -> str | None:
+    with suppress(OSError):
+        if os.path.getsize(path) <= _LARGEST_READ:
+            return xxhash.xxh3_128_hexdigest(Path(path).read_bytes())
+    return None

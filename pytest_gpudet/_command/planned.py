@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
 
+from pytest_gpudet._command import written
 from pytest_gpudet._command.runner import ProgramRunner
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._diagnosis.diagnosis import Diagnosis
@@ -25,6 +26,7 @@ _ONLY_FIRST = (
     "gpudet: all runs but the first agree. The first may have changed something that cannot be "
     "restored, such as a server's data. Experiment trackers are also switched off after it."
 )
+_IDLE = "it is the state of a generator that the program never draws from"
 
 
 class Program(ProgramRunner):
@@ -49,7 +51,12 @@ def _audit(
         program.replays_first = True
         case.begin_stage("run", case.total, done=1)
 
-    findings = reseeded = _with_other_seeds(case, noise) if reseeds else make_runs()
+    findings = reseeded = _with_other_seeds(case, program, noise) if reseeds else make_runs()
+    may_follow_seed = reseeds and not reseeded.failed and program.first and program.first.unseeded
+    if may_follow_seed and (files := written.follow_seed(case, program, noise)):
+        program.compare_files(files)
+        start_over()
+        findings = reseeded = _with_other_seeds(case, program, noise)
     if reseeds and reseeded.varies:
         start_over()
         findings = make_runs()
@@ -68,16 +75,21 @@ def _audit(
         return unseeded.explain(case, program, noise, reseeded, findings)
     if not reseeds and program.first and program.first.unseeded:
         problems.listener(unseeded.note(program.first.unseeded))
+    findings.first.left_out = findings.first.left_out | written.varying(program)
     return findings, None
 
 
-def _with_other_seeds(case: Case, noise: NoiseFilter) -> Findings:
+def _with_other_seeds(case: Case, program: ProgramRunner, noise: NoiseFilter) -> Findings:
     seeds = (nth_seed(case.seed, number) for number in count(1))
 
     def run(conditions: Conditions, reference: Trial | None = None, **_: bool) -> Trial:
-        return noise.run(
-            conditions._replace(seed=next(seeds)) if reference else conditions, reference
-        )
+        if reference is not None:
+            return noise.run(conditions._replace(seed=next(seeds)), reference)
+        first = noise.run(conditions)
+        idle = program.first.idle_states if program.first else ()
+        states = (key for key, x in first.values.items() if x.is_doubtful and x.digest in idle)
+        noise.dropped |= dict.fromkeys(states, _IDLE)
+        return first
 
     def fresh(
         process: Process, runs: Sequence[Conditions], reference: Trial | None = None

@@ -30,6 +30,7 @@ from pytest_gpudet._runs.serialize import Request
 from pytest_gpudet._runs.trials import Halt, Process, Trial
 from pytest_gpudet._seeding.seeds import hash_seed
 from pytest_gpudet._values import secrets
+from pytest_gpudet._values.recorder import Key, Leaf
 from pytest_gpudet._values.training.replicas import Drift
 
 _PHASES: tuple[Literal["setup", "call", "teardown"], ...] = ("setup", "call", "teardown")
@@ -58,6 +59,8 @@ class ProgramRunner:
         self._hash_seed: int | None = next(iter(runs.borrowed), None)  # the one that we fork from
         self._ahead: list[tuple[Process, Parent]] = []  # each serves one expected process
         self._sources: dict[str, State] = {}
+        self.written: list[tuple[int, dict[str, str]]] = []  # each run's seed and files' digests
+        self._compared_files: Sequence[str] = ()
 
     @property
     def has_ops(self) -> bool:
@@ -219,6 +222,8 @@ class ProgramRunner:
             if (own := trial.values.get(key)) and own.bits == leaf.bits and own.data is None:
                 trial.values[key] = own._replace(data=leaf.data)
         self.typed |= outcome.real_names
+        self.written.append((trial.conditions.seed, outcome.written))
+        self._add_files(outcome)
         calls = (pytest.CallInfo.from_call(lambda: None, when) for when in _PHASES)
         reports = [pytest.TestReport.from_item_and_call(item, call) for call in calls]
         if trial.error is not None:
@@ -228,6 +233,17 @@ class ProgramRunner:
             reports[1].outcome, reports[1].longrepr = "failed", failure_text(item, safe)
         trial.details = Details(reports)
         return trial
+
+    def compare_files(self, names: Sequence[str]) -> None:
+        """Count the bytes of these files among the values of the first run, and of later ones."""
+        assert self.first is not None
+        self._compared_files = names
+        self._add_files(self.first)
+
+    def _add_files(self, outcome: Outcome) -> None:
+        for name in (x for x in self._compared_files if x in outcome.written):
+            key = Key(secrets.redact(name, secrets.hidden()), 1)
+            outcome.trial.add(key, Leaf("file", (), outcome.written[name]))
 
     def _note_first(self, outcome: Outcome) -> None:
         self.first, session = outcome, self._case.session

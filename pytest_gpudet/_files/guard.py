@@ -90,6 +90,7 @@ class Guard:
             self._add(path, *events)
             if kind == "write":
                 self._protect(state)
+                self._found.release(state.inode)
         return None
 
     def _record_pair(self, moves: bool, source: str, target: str, flags: int) -> None:
@@ -108,6 +109,7 @@ class Guard:
                     self.others.expect(path, becomes=(moved := new + path.removeprefix(old)))
                     self._found.add(path)
                     self._found.add(moved)
+                self._found.release(look(old).inode)
 
     def _add(self, path: str, *events: int) -> None:
         self.others.expect(path, *events)
@@ -207,6 +209,13 @@ class Guard:
         self._start |= {path: look(path) for path in paths}
         self._cached.states.clear()
         return bool(paths)
+
+    def written(self) -> Iterator[str]:
+        """Yield the files that the run in progress has written, outside caches."""
+        for path, found in self._found.states.items():
+            is_file = (now := look(path)).kind == stat.S_IFREG
+            if is_file and not (now.is_like(found) or self._is_cached(path)):
+                yield path
 
     def holds_files(self) -> bool:
         return any(state.kind == stat.S_IFREG for state in self._found.states.values())

@@ -11,6 +11,7 @@ from pytest_gpudet._files.states import State, copy_bytes, is_direct, look, set_
 from pytest_gpudet._files.store import Store, has_room
 
 _SMALL = 2**20  # bytes; a larger file is kept on its own disk
+_MOST_RELEASED = 2**28  # bytes that are copied in one run only to give up their links
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Snapshot:
         self.states: dict[str, State] = {}
         self._files: dict[str, _File] = {}
         self._linked: dict[tuple[int, int], _File] = {}
+        self._released = 0  # bytes
 
     def add(self, path: str) -> None:
         """Keep what is at `path`, unless it is kept already. Raises `OSError` if it cannot be."""
@@ -59,6 +61,21 @@ class Snapshot:
                 os.link(file.contents, link)
             _copy(link, file.contents, file.state)
             file.link = link
+
+    def release(self, inode: tuple[int, int]) -> None:
+        """Keep a file that the program can still see as a copy, since gzip refuses a linked one."""
+        file = self._linked.get(inode)
+        if not file or file.state.links > 1 or file.state.owner != (os.getuid(), os.getgid()):
+            return  # a copy could not take its place
+        if file.link == file.contents:
+            if self._released + file.state.size > _MOST_RELEASED:
+                return
+            self._released += file.state.size
+        with suppress(OSError):  # the link then still serves
+            self.protect(inode)
+            os.unlink(str(file.link))
+            file.link = None
+            del self._linked[inode]  # a new file may get its number
 
     def twins(self) -> Iterator[str]:
         """Yield a stable path for each file that has several hard links, some perhaps unknown."""

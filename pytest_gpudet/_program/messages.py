@@ -51,7 +51,9 @@ class Outcome:
     variables: Mapping[str, str | None] = field(default_factory=dict)  # those that it changed
     generators: list[str] = field(default_factory=list)  # the global ones that were loaded
     unseeded: list[str] = field(default_factory=list)  # those that it drew from and never seeded
+    written: dict[str, str] = field(default_factory=dict)  # its files' digests, added by the audit
     # The rest is filled in only by the first run.
+    idle_states: set[str] = field(default_factory=set)  # digests of unused generators' states
     sources: list[str] = field(default_factory=list)  # the user's files that it ran
     adopted: list[str] = field(default_factory=list)  # installed packages that are its own
     saved: dict[str, str] = field(default_factory=dict)  # its files, by the names of their values

@@ -27,9 +27,10 @@ from pytest_gpudet._program.script import ProgramError
 from pytest_gpudet._program.top_level import TopLevel
 from pytest_gpudet._program.unwatched import Unwatched
 from pytest_gpudet._runs.scope import trial_scope
-from pytest_gpudet._seeding.generators import WatchedSeeding, positions
+from pytest_gpudet._seeding.generators import WatchedSeeding, of_each, positions
 from pytest_gpudet._values import channel, checks, secrets
 from pytest_gpudet._values.frames import digest_of_operands
+from pytest_gpudet._values.recorder import Origin
 from pytest_gpudet._values.run import Run
 from pytest_gpudet._values.training import loaders
 from pytest_gpudet._values.unasked import assertions
@@ -200,6 +201,14 @@ class OneRun:
         outcome.adopted = ownership.adopted()
         outcome.has_ops = any(library.shows_ops for library in registry.loaded())
         outcome.registers_models = self._registry.was_written
+        outcome.idle_states = self._idle_states()
+
+    def _idle_states(self) -> set[str]:
+        """A checkpoint often has every generator's state, whether or not the program uses it."""
+        used = {*self._seeding.drew(), *self._seeding.seeded_by_user()}
+        states = of_each(lambda source: None if source.name in used else source.get_state())
+        (alone := Run(0, copy=False, everything=True)).take("", states, "", Origin.CHECKED, "")
+        return {leaf.digest for leaf in alone.values().values() if leaf.shape}
 
     def _sources(self) -> list[str]:
         return list(dict.fromkeys([*secrets.own_files(), *self._scripts]))

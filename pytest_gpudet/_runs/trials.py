@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from pytest_gpudet._conditions.conditions import Conditions
 from pytest_gpudet._patching.callers import Place
-from pytest_gpudet._values.recorder import Key, Values, fingerprint, same_values
+from pytest_gpudet._values.recorder import Key, Leaf, Values, fingerprint, same_values
 
 if TYPE_CHECKING:
     from pytest_gpudet._comparing.parting import Parting
@@ -73,6 +73,10 @@ class Trial:
             self.left_out = self.left_out | found
             self.values = {key: leaf for key, leaf in self.values.items() if key not in keys}
             vars(self).pop("result", None)
+
+    def add(self, key: Key, leaf: Leaf) -> None:
+        self.values = self.values | {key: leaf}
+        vars(self).pop("result", None)
 
     def fails(self, reference: "Trial | None") -> bool:
         """Whether it raised, or gave other values than a reference that ran to its end."""

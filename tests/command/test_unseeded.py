@@ -52,6 +52,49 @@ def test_another_librarys_call_on_the_line_is_not_named(project):
     assert "numpy.random.rand," not in result.output
 
 
+WRITES = """
+    import pathlib, random, time
+    import numpy as np, pandas as pd
+    def train(x):
+        {}
+    def main():
+        x, start = np.arange(9) / 7, time.time()
+        train(x)
+    main()
+"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "y = np.random.permutation(x); pathlib.Path('out.txt').write_text(str(y))",
+        "pd.Series(np.random.default_rng().permutation(x)).to_csv('out.txt')",
+    ],
+    ids=["by hand", "by pandas"],
+)
+def test_a_result_that_is_only_written_to_a_file(project, line):
+    pytest.importorskip("pandas")
+    project.write(WRITES.format(line), "train.py")
+    project.shell("gpudet train.py").expect(1, "unseeded-entropy, from train.py:4\n", "  out.txt")
+
+
+def test_a_log_that_varies_is_named_and_is_no_fault(project):
+    pytest.importorskip("pandas")
+    line = "with open('log', 'w') as file: print(time.time_ns(), random.random(), file=file)"
+    project.write(WRITES.format(line), "train.py")
+    project.shell("gpudet train.py").expect(0, "left out log (its bytes differ between runs")
+
+
+def test_the_saved_state_of_an_unused_generator_is_no_result(project):
+    text = "np.savez('last', w=np.ones(3) / 7, a=np.random.get_state()[1], b=random.getstate()[1])"
+    project.write(HEAD + text, "train.py")
+    project.shell("gpudet train.py").expect(0, "a generator that the program never draws from")
+    project.write(
+        f"{HEAD}x = np.random.default_rng(np.random.get_state()[1]).random(3)", "train.py"
+    )
+    project.shell("gpudet train.py").expect(1, "Cause: unseeded-entropy")
+
+
 def test_a_draw_that_reaches_no_result_is_no_fault(project):
     project.write(f"{HEAD}name = f'run-{{random.random()}}'\nx = np.ones(3) / 7", "train.py")
     assert "seed it" not in project.shell("gpudet train.py").expect(0, "6 runs gave").output

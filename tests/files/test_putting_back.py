@@ -82,6 +82,8 @@ OTHERS = {
     """,
     "by its descriptor": "os.fchmod(os.open('log', os.O_RDONLY), 0o600 + run)",
     "a child's output": "os.system('sh -c \"echo 1 >> /dev/stdout\" >> log')",
+    "rotated, compressed": "os.rename('big', 'x'); subprocess.run(['gzip', '-n', 'x'], check=True)",
+    "edited, compressed": "native('log', 'a'); subprocess.run(['gzip', '-n', 'log'], check=True)",
     "odd names": "Path(os.fsdecode(b'new\\xff\\n')).write_text('1'); os.mkdir('./x//')",
     "a twin that goes": "native('twin', 'a'); os.chmod('twin', 0o600); os.remove('twin')",
     "below a file": "os.system('ln -s x log/a 2> /dev/null; mv log new')",

@@ -79,6 +79,13 @@ IN_PROCESS: Sequence[Experiment] = (
         reads="clock",
         is_surveyed=True,
     ),
+    Cures(  # where both matter, each hides the other from the experiments above
+        Cause.UNSEEDED_ENTROPY,
+        "OS entropy held constant and a simulated clock",
+        lambda lab: {"entropy": 0, "clock_start": lab.now, "children": True},
+        reads="entropy",
+        is_surveyed=True,
+    ),
     shared.shared_generator,
     Cures(None, "one BLAS and OpenMP thread", lambda lab: {"threads": 1, "force_threads": True}),
     Cures(None, "Python threads run one at a time", lambda lab: {"serial": True}, reads="threads"),

@@ -1,0 +1,34 @@
+"""Judge the files that a program writes by other means than the functions that save arrays.
+
+A log has times, ids and memory readings in it, so a file that differs is no failure by itself.
+"""
+
+from pytest_gpudet._command.runner import ProgramRunner
+from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._runs.noise import NoiseFilter
+
+_CONTROLS = 3  # runs at the first seed, since a rounded duration may repeat by chance
+_VARIES = "its bytes differ between runs. If it holds results, pass them to pytest_gpudet.record"
+
+
+def follow_seed(case: Case, program: ProgramRunner, noise: NoiseFilter) -> list[str]:
+    """Return the files that each seed has changed, and that one seed gives again."""
+    assert program.first is not None
+    first, runs = program.first, dict(program.written).values()
+    names = [x for x in first.written if len({each.get(x) for each in runs}) == len(runs) > 1]
+    with case.aside("to see whether its files follow the seed"):
+        for _ in range(_CONTROLS):
+            if names:
+                noise.run(first.trial.conditions, first.trial)
+                names = [x for x in names if program.written[-1][1].get(x) == first.written[x]]
+    return names
+
+
+def varying(program: ProgramRunner) -> dict[str, str]:
+    """Return the files that differ between later runs, each with why it is left out.
+
+    The first run is no guide, since only that one closes the files that the program leaves open.
+    """
+    first, *later = (files for _, files in program.written)
+    common = (x for x in first if all(x in each for each in later))
+    return {x: _VARIES for x in common if len({each[x] for each in later}) > 1}
