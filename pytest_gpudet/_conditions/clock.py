@@ -178,8 +178,8 @@ class _Clock:
 
 def _reader_of_loop(frame: FrameType) -> FrameType | None:
     """Return the user's frame, if this is its call of an event loop's `time`."""
-    is_loops = frame.f_code.co_qualname == "BaseEventLoop.time" and frame.f_back is not None
-    return frame.f_back if is_loops and frame_owner(frame.f_back) is Owner.USER else None
+    caller = frame.f_back if frame.f_code.co_qualname == "BaseEventLoop.time" else None
+    return caller if caller and frame_owner(caller) is Owner.USER else None
 
 
 def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[[], int]:
