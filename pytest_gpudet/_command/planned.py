@@ -73,8 +73,8 @@ def _audit(
 
     if reseeded.varies:
         return unseeded.explain(case, program, noise, reseeded, findings)
-    if not reseeds and program.first and program.first.unseeded:
-        problems.listener(unseeded.note(program.first.unseeded))
+    if program.first and (drawn := program.first.unseeded):
+        problems.listener(unseeded.idle_note(drawn) if reseeds else unseeded.note(drawn))
     findings.first.left_out = findings.first.left_out | written.varying(program)
     return findings, None
 

@@ -35,6 +35,14 @@ def note(generators: Sequence[str]) -> str:
     )
 
 
+def idle_note(generators: Sequence[str]) -> str:
+    """Return the note for draws that change none of the values."""
+    return (
+        f"gpudet: the program draws from {phrases.generators(generators)}, which it does not seed. "
+        "The values that were compared do not depend on that, but what it prints may."
+    )
+
+
 def explain(
     case: Case, program: ProgramRunner, noise: NoiseFilter, reseeded: Findings, agreed: Findings
 ) -> tuple[Findings, Diagnosis | None]:

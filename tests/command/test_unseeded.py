@@ -97,7 +97,8 @@ def test_the_saved_state_of_an_unused_generator_is_no_result(project):
 
 def test_a_draw_that_reaches_no_result_is_no_fault(project):
     project.write(f"{HEAD}name = f'run-{{random.random()}}'\nx = np.ones(3) / 7", "train.py")
-    assert "seed it" not in project.shell("gpudet train.py").expect(0, "6 runs gave").output
+    result = project.shell("gpudet train.py").expect(0, "6 runs gave", "what it prints may")
+    assert "seed it" not in result.output
 
 
 @pytest.mark.parametrize("flags", ["--seed=1", "--trace=t"])
