@@ -3,15 +3,19 @@
 import sys
 import threading
 from collections.abc import Callable
-from types import FrameType
+from functools import partial
+from types import CodeType, FrameType
 from typing import Any
 
-from pytest_gpudet._patching.attributes import Undo
+from pytest_gpudet._patching.attributes import Undo, together
 from pytest_gpudet._patching.callers import COMPREHENSIONS
+from pytest_gpudet._patching.monitoring import Monitor
 from pytest_gpudet._patching.ownership import Owner, owner
 
 TRACING_SLOWS_ALL = sys.version_info < (3, 12)
-"""Our own work is then twice as fast with no trace function. From 3.12, switching costs more."""
+"""Our own work is then twice as fast with no trace function. From 3.12, a monitor is used."""
+
+_monitors: list[Monitor] = []
 
 
 def follow(
@@ -22,6 +26,11 @@ def follow(
     That is in this thread, or else in new ones. A coverage tool or a debugger that was tracing
     goes on meanwhile, except in new threads.
     """
+    if not new_threads and (
+        monitor := Monitor.start(_is_users, lambda frame: None if is_paused() else enter(frame))
+    ):
+        _monitors.append(monitor)
+        return together(monitor.stop, partial(_monitors.remove, monitor))
     hooks: Any = threading if new_threads else sys
     previous, user = hooks.gettrace(), Owner.USER
 
@@ -38,6 +47,28 @@ def follow(
 
     hooks.settrace(on_call if previous is None or new_threads else beside_previous)
     return lambda: hooks.settrace(previous)
+
+
+def _is_users(code: CodeType) -> bool:
+    return owner(code.co_filename) is Owner.USER and code.co_name not in COMPREHENSIONS
+
+
+def on_return(frame: FrameType, callback: Callable[[object], None]) -> None:
+    """While this thread is followed, tell `callback` what a running call of any code returns."""
+    monitor = next((x for x in _monitors[::-1] if x.thread == threading.get_ident()), None)
+    inner = frame.f_trace if monitor is None else monitor.handlers.get(frame)
+
+    def on_event(frame: FrameType, event: str, argument: object) -> Any:
+        if inner is not None:
+            inner(frame, event, argument)
+        if event == "return":
+            callback(argument)
+        return on_event
+
+    if monitor is None:
+        frame.f_trace = on_event
+    else:
+        monitor.trace(frame, on_event)
 
 
 def _both(theirs: Any, ours: Any) -> Any:

@@ -29,6 +29,7 @@ from pytest_gpudet._libraries.torch.ops.graph.summaries import (
 from pytest_gpudet._libraries.torch.ops.places import module_of, outermost_forward
 from pytest_gpudet._patching.attributes import Undo, replace, together
 from pytest_gpudet._patching.callers import Place, call_for_user, frame_owner, own_stack
+from pytest_gpudet._patching.following import on_return
 from pytest_gpudet._patching.functions import patch
 from pytest_gpudet._patching.ownership import Owner
 
@@ -294,18 +295,13 @@ class Escapes:
         """
         if self._is_in_model or (outermost := outermost_forward(sys._getframe())) is None:
             return
-        self._is_in_model, inner = True, outermost.f_trace
-        name = f"the output of {type(module_of(outermost)).__name__}"
+        self._is_in_model, name = True, f"the output of {type(module_of(outermost)).__name__}"
 
-        def on_event(frame: FrameType, event: str, argument: Any) -> Any:
-            if inner is not None:
-                inner(frame, event, argument)
-            if event == "return":
-                self._is_in_model = False
-                self.aside(self._add_model_output, name, argument)
-            return on_event
+        def take(returned: object) -> None:
+            self._is_in_model = False
+            self.aside(self._add_model_output, name, returned)
 
-        outermost.f_trace = on_event
+        on_return(outermost, take)
 
     def _add_model_output(self, name: str, returned: Any) -> None:
         parts: Any = returned.items() if isinstance(returned, dict) else ()

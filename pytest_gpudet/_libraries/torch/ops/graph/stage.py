@@ -163,7 +163,7 @@ class GraphRecorder(Stage):
         self._names.note_module(place.module)
         if place.phase == "optimizer":
             self._steps.name_state()
-        elif place.module and place.phase == "forward":
+        elif place.module and place.phase == "forward" and not self._log.plan.is_at_hand:
             self._escapes.watch_model()
 
     def _parts(self, call: Call, buffers: list[Any]) -> list[_Part]:
