@@ -13,6 +13,7 @@ from pytest_gpudet._comparing.judging.noise import Side, distance, sides_of, tol
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.judging.verdict import Judged, judge
 from pytest_gpudet._comparing.locating import inputs, placing, tokens
+from pytest_gpudet._comparing.locating.candidates import NEAR
 from pytest_gpudet._comparing.locating.findings import Finding
 from pytest_gpudet._comparing.locating.frontier import Search
 from pytest_gpudet._comparing.parting import Parting
@@ -169,9 +170,10 @@ class Comparison:
         a, b = self._pairing.a, self._pairing.b
         if (search := self._search(moved)) and (nodes := search.findings[0].ends):
             ends = a, nodes[0], b, nodes[1]
-            # The ends of two formulas need not stand for each other.
+            # Unrelated arrays, or the ends of two formulas, need not stand for each other.
             are_formulas = min(map(len, search.findings[0][:2])) > 1
-            if not are_formulas and distance(*ends) > MARGIN**2 * max(CLOSE, tolerance(*ends)):
+            least = MARGIN**2 * max(CLOSE, tolerance(*ends))
+            if not are_formulas and least < distance(*ends) < NEAR:
                 return moved
         return []
 

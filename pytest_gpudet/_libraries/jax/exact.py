@@ -13,6 +13,7 @@ from pytest_gpudet._libraries.jax import constants
 from pytest_gpudet._libraries.jax.arrays import holds_floats, is_array, widened
 
 FOREIGN = frozenset({"pure_callback", "ffi_call", "pallas_call"})  # they run code that is not JAX's
+_CLOSED: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)  # from JAX 0.12, every jaxpr is closed
 
 # IEEE 754 fixes their bits, and NumPy computes them with no dispatch and no copy to a device.
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -41,7 +42,8 @@ def evaluate(
     jaxpr, consts = (jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else (jaxpr, ())
     given = [*map(constant, consts), *inputs]
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
-    last_uses = core.last_used(jaxpr)
+    last_uses = {id(x): equation for equation in jaxpr.eqns for x in equation.invars}
+    last_uses |= dict.fromkeys(map(id, jaxpr.outvars))
 
     def read(atoms: list[Any]) -> list[Any]:
         return [constant(x.val) if isinstance(x, core.Literal) else values[x] for x in atoms]
@@ -50,7 +52,9 @@ def evaluate(
         with equation.ctx.manager:
             outputs = apply(equation, read(equation.invars))
         values.update(zip(equation.outvars, outputs, strict=True))
-        core.clean_up_dead_vars(equation, values, last_uses)
+        for atom in equation.invars:
+            if last_uses[id(atom)] is equation and not isinstance(atom, core.Literal):
+                values.pop(atom, None)
     return read(jaxpr.outvars)
 
 
@@ -96,11 +100,11 @@ def _bind_wide(primitive: Any, parameters: dict[str, Any], inputs: list[Any]) ->
 def _wide_parameter(value: Any) -> Any:
     if isinstance(value, np.dtype):
         return widened(value)
-    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+    if isinstance(value, core.Jaxpr | _CLOSED):
         if value not in _widened_jaxprs:
             _widened_jaxprs[value] = _retraced(value)
         return _widened_jaxprs[value]
-    if isinstance(value, tuple) and any(isinstance(x, core.ClosedJaxpr) for x in value):
+    if isinstance(value, tuple) and any(isinstance(x, _CLOSED) for x in value):
         return getattr(value, "_make", tuple)(map(_wide_parameter, value))
     return value
 
@@ -125,4 +129,4 @@ def _on_shards(parameters: dict[str, Any], inputs: list[Any]) -> list[Any]:
 def _retraced(jaxpr: Any) -> Any:
     types = [jax.ShapeDtypeStruct(x.aval.shape, widened(x.aval.dtype)) for x in jaxpr.invars]
     traced = jax.make_jaxpr(partial(_evaluate_wide, jaxpr))(*types)
-    return traced if isinstance(jaxpr, core.ClosedJaxpr) else traced.jaxpr
+    return traced if isinstance(jaxpr, _CLOSED) else traced.jaxpr

@@ -5,12 +5,14 @@ time, so that the arrays within it get nodes and lines too.
 """
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax._src import core
 
+from pytest_gpudet._libraries import problems
 from pytest_gpudet._libraries.inputs import PROBED, Input, Inputs
 from pytest_gpudet._libraries.jax import constants, exact
 from pytest_gpudet._libraries.jax.arrays import (
@@ -119,7 +121,8 @@ class Graph:
             types = [core.typeof(each.real) for each in op.inputs]
             _, effects = op.primitive.abstract_eval(*types, **op.parameters)
             found = self._apply(op._replace(has_effects=_are_visible(effects)), reals)
-        except Exception:  # such as an effect, which must not happen twice
+        except Exception as error:  # such as an effect, which must not happen twice
+            _note_if_ours(error)
             return self.record_opaque(op.inputs, op.place, reals)
         return [
             value if value.real is real else self._as_compiled(value, real, op.place)
@@ -250,7 +253,8 @@ class Graph:
             inputs = [_narrowed(each.best, unit) for each in op.inputs]
             outputs = exact.in_float64(op.primitive, op.parameters, inputs, given)
             found = list(map(np.asarray, outputs))
-        except Exception:
+        except Exception as error:
+            _note_if_ours(error)
             return lost
         if [np.shape(each) for each in found] != [np.shape(each) for each in reals]:
             return lost
@@ -296,6 +300,12 @@ class Graph:
         if node in plan.wanted:
             plan.values[node] = np.array(on_host(exact.widen(value.best)))
         return value, noise
+
+
+def _note_if_ours(error: Exception) -> None:
+    """A primitive may lack float64. If a module lacks a name, this version of JAX has changed."""
+    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
+        problems.note("compute JAX's exact values", error)
 
 
 def _is_choice(op: Op, outputs: Sequence[Any]) -> bool:
