@@ -52,8 +52,7 @@ def _audit(
         case.begin_stage("run", case.total, done=1)
 
     findings = reseeded = _with_other_seeds(case, program, noise) if reseeds else make_runs()
-    may_follow_seed = reseeds and not reseeded.failed and program.first and program.first.unseeded
-    if may_follow_seed and (files := written.follow_seed(case, program, noise)):
+    if reseeds and not reseeded.failed and (files := written.follow_seed(case, program, noise)):
         program.compare_files(files)
         start_over()
         findings = reseeded = _with_other_seeds(case, program, noise)

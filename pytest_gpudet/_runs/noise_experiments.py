@@ -64,7 +64,10 @@ class NoiseExperiments:
         """Say why a varying value is not a result, or return None. `other` is another run's."""
         if (leaf := self._values.get(key)) is None:
             return None
-        if leaf.dtype.startswith(("str", "<U", "|S")):
+        if leaf.is_incidental and leaf.dtype.startswith(("<U", "|S")):
+            is_shuffled = other is not None and _sorted_texts(leaf) == _sorted_texts(other) != []
+            return None if is_shuffled else "it is text, of which only the order is compared"
+        if leaf.dtype == "str":
             return "it is a path, an id or an address" if _is_a_name(leaf) else None
         if key not in self._first.values:
             return self._why_unreached(key, leaf)
@@ -148,11 +151,14 @@ class NoiseExperiments:
         others = [y, *(_bytes(each) for each in seen if each.data is not None)]
         if not all(((x == each) | unwritten).all() for each in others):
             return False
-        # Arithmetic passes on the bits of those two fills, which are a NaN and a zero.
-        third = self._leaf(key, _Change(fill=_FINITE_FILL))
-        if third is None or third.type != ones.type or third.data is None:
+        return not (unwritten.all() and self._is_computed(key))
+
+    def _is_computed(self, key: Key) -> bool:
+        """Arithmetic passes on the bits of the other two fills, which are a NaN and a zero."""
+        leaf = self._leaf(key, _Change(fill=_FINITE_FILL))
+        if leaf is None or leaf.data is None:
             return False
-        return bool(np.isin(_bytes(third)[unwritten], (_FINITE_FILL, 255 - _FINITE_FILL)).all())
+        return not np.isin(_bytes(leaf), (_FINITE_FILL, 255 - _FINITE_FILL)).all()
 
     def _was_returned(self, key: Key) -> bool:
         """Whether a variable is just as one of the user's functions returned it."""
@@ -298,9 +304,12 @@ def _is_floats(leaf: Leaf) -> bool:
     return (leaf.dtype == "float64" and not leaf.shape) or leaf.dtype == f"{LIST_OF}float64"
 
 
+def _sorted_texts(leaf: Leaf) -> list[object]:
+    return [] if leaf.data is None else sorted(np.frombuffer(leaf.data, leaf.dtype).tolist())
+
+
 def _is_a_name(leaf: Leaf) -> bool:
     """Whether a text is a path, a random id or an address."""
-    data = b"" if leaf.data is None else bytes(leaf.data)
-    text = data.decode("utf-32-le" if leaf.dtype.startswith("<U") else "utf-8", "replace")
+    text = bytes(leaf.data or b"").decode("utf-8", "replace")
     is_path = os.path.isabs(text) or tempfile.gettempdir() + os.sep in text
     return is_path or bool(re.search(_UUID_OR_ADDRESS, text))

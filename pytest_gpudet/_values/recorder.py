@@ -14,7 +14,7 @@ from pytest_gpudet._values.flatten import Piece, flatten
 # Values that the user did not record are copied up to this size. Later ones keep only a digest.
 _IMPLICIT_BYTES = 256 * 2**20
 _NUMERIC = re.compile(r"(list of )?(bool|(u?int|b?float|complex)\d)")
-_TEXT_OR_TIMES = re.compile(r"<U\d|\|S\d|datetime64|timedelta64")  # the dtypes of such arrays
+_MOST_TEXT = 2**20  # bytes in an array of text that the user did not record
 
 
 class Origin(enum.IntEnum):
@@ -86,6 +86,11 @@ def comparable(value: object) -> object:
     return fingerprint(recorder.values) if is_value else value
 
 
+def _is_text_or_times(raw: Raw) -> bool:
+    is_text = raw.dtype.startswith(("<U", "|S")) and not raw.spread and len(raw.data) <= _MOST_TEXT
+    return is_text or raw.dtype.startswith(("datetime64", "timedelta64"))
+
+
 class _Copies:
     """The array data that a run keeps. Identical arrays share one copy."""
 
@@ -148,7 +153,7 @@ class Recorder:
         occurrence = self._counts.get(name, 0) + 1
         for path, raw, place in pieces:
             is_incidental = origin >= Origin.CHECKED and not _NUMERIC.match(raw.dtype)
-            if is_incidental and not _TEXT_OR_TIMES.match(raw.dtype):
+            if is_incidental and not _is_text_or_times(raw):
                 continue
             bits = raw.dtype, raw.shape, raw.digest()
             leaf = self.reference.get(Key(path, occurrence))

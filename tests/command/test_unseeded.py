@@ -54,7 +54,7 @@ def test_another_librarys_call_on_the_line_is_not_named(project):
 
 WRITES = """
     import pathlib, random, time
-    import numpy as np, pandas as pd
+    import joblib, numpy as np
     def train(x):
         {}
     def main():
@@ -68,21 +68,29 @@ WRITES = """
     "line",
     [
         "y = np.random.permutation(x); pathlib.Path('out.txt').write_text(str(y))",
-        "pd.Series(np.random.default_rng().permutation(x)).to_csv('out.txt')",
+        "joblib.dump(np.random.default_rng().permutation(x), 'out.txt')",
     ],
-    ids=["by hand", "by pandas"],
+    ids=["by hand", "by joblib"],
 )
 def test_a_result_that_is_only_written_to_a_file(project, line):
-    pytest.importorskip("pandas")
+    pytest.importorskip("joblib")
     project.write(WRITES.format(line), "train.py")
     project.shell("gpudet train.py").expect(1, "unseeded-entropy, from train.py:4\n", "  out.txt")
 
 
 def test_a_log_that_varies_is_named_and_is_no_fault(project):
-    pytest.importorskip("pandas")
+    pytest.importorskip("joblib")
     line = "with open('log', 'w') as file: print(time.time_ns(), random.random(), file=file)"
     project.write(WRITES.format(line), "train.py")
     project.shell("gpudet train.py").expect(0, "left out log (its bytes differ between runs")
+
+
+def test_a_random_name_beside_saved_results_is_no_fault(project):
+    text = (
+        "np.save('w', np.ones(3) / 7)\nwith open('name', 'w') as f: print(random.random(), file=f)"
+    )
+    project.write(HEAD + text, "train.py")
+    project.shell("gpudet train.py").expect(0, "left out name (")
 
 
 def test_the_saved_state_of_an_unused_generator_is_no_result(project):

@@ -69,7 +69,7 @@ def test_computed_from_a_duration():
     x = np.cos([1e3 * (time.perf_counter() - start)])
     assert np.isfinite(x).all()  # x
 def test_text_array():
-    names = np.array(["a", str(drift())])  # names
+    names = np.array(["a", "b"])[:: (-1) ** next(steps)]  # names
 def test_dates():
     days = np.datetime64("2020-01-01") + np.array([0, next(steps)])  # days
 def test_ragged():
@@ -115,7 +115,7 @@ def test_event_loop():
     out, (start, taken) = np.ones(2), asyncio.run(timed())
 def test_arrays_of_names_and_times(tmp_path):
     out, now = np.ones(2), datetime.datetime.now()
-    files, ids = np.array([str(tmp_path / "a")]), np.array([str(uuid.uuid4())], "S")
+    files, ids = np.array([str(tmp_path / "a")]), np.array([uuid.uuid4().hex[:8]], "S")
     stamps, texts = np.array([now, now], "datetime64[us]"), np.array([now.isoformat()])
     taken = np.array([datetime.datetime.now()], "datetime64[us]") - stamps
 def test_cpu_time():
@@ -128,6 +128,7 @@ def test_paths_and_ids(tmp_path):
 def test_half_filled():
     scratch, other = np.empty(1000), torch.empty(1000)
     scratch[:500] = other[:500] = 1
+    doubled = scratch * 2
     assert np.allclose(scratch[:500], 1)
 def test_waits():
     out, end = np.ones(2), time.monotonic() + 0.002

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_gpudet._libraries.adapter import Library, Parts
-from pytest_gpudet._libraries.training import Saver
 from pytest_gpudet._patching.attributes import Undo
 
 
@@ -26,13 +25,6 @@ class Pandas(Library):
                 value.__setstate__(copy.copy().__getstate__())
 
         return restore
-
-    def savers(self) -> Iterator[Saver]:
-        frame = self.module.DataFrame
-        for method in frame.to_csv, frame.to_json:
-            yield Saver(method, "path_or_buf", ("self",))
-        for method in frame.to_parquet, frame.to_feather, frame.to_pickle:
-            yield Saver(method, "path", ("self",))
 
     def checks(self) -> Iterator[Callable[..., object]]:
         for kind in ("frame", "series", "index", "extension_array"):

@@ -142,6 +142,8 @@ class Search:
             self._later.append(parts)
 
     def _array(self, path: str, value: Any) -> _Found:
+        if getattr(getattr(value, "dtype", None), "kind", "f") in "OT":  # Python's own objects
+            return
         if type(value).__name__ == "memmap":
             self._left_out[path] = "it is a memory map, which may be far larger than memory"
         elif _size(value) > _MOST_ELEMENTS:
