@@ -16,12 +16,18 @@ from pytest_gpudet._comparing.confirming import Confirming
 from pytest_gpudet._comparing.locating import placing
 from pytest_gpudet._comparing.locating.findings import lines_of
 from pytest_gpudet._comparing.parting import Parting
+from pytest_gpudet._comparing.prepared import has_given_rows
 from pytest_gpudet._comparing.ranks.team import Team
 from pytest_gpudet._libraries.nodes import deepest_line
 from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._patching.callers import Place, call_for_user
 from pytest_gpudet._recording.graph import ERROR, Graph
 from pytest_gpudet._values.limits import CLOSE, MARGIN
+
+_PREPARED = (
+    "one function is given rows that the other computes, as in a cache that was filled beforehand, "
+    "and their rounding could explain the difference. Compute them within that function"
+)
 
 
 class Experiments:
@@ -42,6 +48,8 @@ class Experiments:
             return found
         if found.exact_distance is None:
             comparison, found = self._rounded_alike() or (comparison, found)
+        if self._reads_prepared_rows(found):
+            return replace(found, verdict="undecided", doubt=_PREPARED, is_confirmed=False)
         is_settled = found.exact_distance is not None and found.exact_distance <= CLOSE
         has_escapes = self._here.plan.has_escapes or self._there.plan.has_escapes
         if has_escapes and not (is_settled or comparison.was_misled):
@@ -87,6 +95,15 @@ class Experiments:
             return None
         self._here, self._there = here, there
         return comparison, comparison.parting
+
+    def _reads_prepared_rows(self, found: Parting) -> bool:
+        """Tells whether a difference may be only the rounding of what was computed beforehand."""
+        if found.verdict != "differs" or found.loses_digits or not found.exact_distance:
+            return False
+        if found.exact_distance > MARGIN * max(x or 0.0 for x in found.errors or (0.0,)):
+            return False
+        calls = self._here, self._there
+        return has_given_rows(*calls, self._again) or has_given_rows(*calls[::-1], self._again)
 
     def _steered(self, first: Parting) -> tuple[Comparison, Parting] | None:
         """Lets the exact values make every choice and every Python number, in both functions."""

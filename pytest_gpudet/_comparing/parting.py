@@ -113,6 +113,7 @@ class Parting:
             place = self.shows._replace(op=self.place.op)
             return replace(self, place=place, shows=NOWHERE, lines=(), why=why, lacks_op=True)
         place = self.other._replace(module=self.place.module)
+        why = why or f"that line is in {words}, so also check what the other has in its place"
         return replace(self, place=place, other=NOWHERE, why=why)
 
     def shortened(self, shorten: Callable[[str], str]) -> "Parting":

@@ -60,13 +60,19 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
     if finding.input is not None:
         return _input(here, node, there, other, finding.input)
     if finding.is_cut:
-        return (
-            "; ".join(
-                _arguments(here, node, there, other, numbers_only=len(here.inputs(node)) > 1)[:3]
-            )
-            or _COMBINED
-        )
+        return "; ".join(
+            _arguments(here, node, there, other, numbers_only=len(here.inputs(node)) > 1)[:3]
+        ) or _combined(here, node, there, other)
     return _same_op(here, node, there, other, is_rounding)
+
+
+def _combined(here: Graph, node: int, there: Graph, other: int) -> str:
+    """Words a change in one op on data that the runs batch differently."""
+    if here.exact[node, ODD] and not there.exact[other, ODD]:
+        return "it gives NaNs or infinities, and the other run's does not"
+    if len(here.inputs(node)) == 1 and here.size[node] >= here.size[here.inputs(node)[0]]:
+        return "it is given other rows. Check how they are computed and chosen"
+    return _COMBINED
 
 
 def _has_reordered(here: Graph, there: Graph, finding: Finding) -> bool:

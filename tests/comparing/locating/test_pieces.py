@@ -70,6 +70,22 @@ def cached(fault=None):
     return torch.cat(outputs, 1)
 
 
+@pytest.mark.parametrize(("start", "verdict"), [(9, "undecided"), (30, "differs")])
+def test_a_cache_that_was_filled_beforehand_is_not_called_a_fault(start, verdict):
+    past = {}
+    MODEL(IDS[:, :9], torch.arange(9), causal(9), lambda x, k, v: past.setdefault(x, (k, v)))
+
+    def store(layer, *new):
+        return [torch.cat(each, 1) for each in zip(past[layer], new, strict=True)]
+
+    def last():
+        return MODEL(IDS[:, 9:10], torch.tensor([start]), None, store)
+
+    for found in both_ways(lambda: whole()[:, 9:10].float(), last):
+        assert found.verdict == verdict
+        assert ("filled beforehand" in found.doubt) == (verdict == "undecided")
+
+
 def packed(fault=None):
     index = torch.arange(24)
     mask = causal(24) & (index[:, None] // 12 == index // 12)
