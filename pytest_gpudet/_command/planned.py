@@ -74,7 +74,8 @@ def _audit(
         return unseeded.explain(case, program, noise, reseeded, findings)
     if program.first and (drawn := program.first.unseeded):
         problems.listener(unseeded.idle_note(drawn) if reseeds else unseeded.note(drawn))
-    findings.first.left_out = findings.first.left_out | written.varying(program)
+    if not options.sweep:
+        findings.first.left_out = findings.first.left_out | written.varying(program)
     return findings, None
 
 

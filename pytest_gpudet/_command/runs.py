@@ -148,7 +148,9 @@ class Runs:
         if signals:
             return None
         is_unwatched = bool(self._files.unwatched and not self.first)
-        is_discarded = bool(self._files.guard and self.first)
+        # Without optimizer steps, a file that it leaves open may hold its only results.
+        needs_files = self.first and self.first.written and not self.first.steps
+        is_discarded = bool(self._files.guard and self.first and not needs_files)
         if self._files.guard is None:  # nothing could keep the follower from changing files
             order = order._replace(follower=None)
         parent.begin_run(order._replace(is_unwatched=is_unwatched, is_discarded=is_discarded))

@@ -6,6 +6,7 @@ A log has times, ids and memory readings in it, so a file that differs is no fai
 from pytest_gpudet._command.runner import ProgramRunner
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._runs.noise import NoiseFilter
+from pytest_gpudet._values import secrets
 from pytest_gpudet._values.recorder import Origin
 
 _CONTROLS = 3  # runs at the first seed, since a rounded duration may repeat by chance
@@ -34,8 +35,9 @@ def follow_seed(case: Case, program: ProgramRunner, noise: NoiseFilter) -> list[
 def varying(program: ProgramRunner) -> dict[str, str]:
     """Return the files that differ between later runs, each with why it is left out.
 
-    The first run is no guide, since only that one closes the files that the program leaves open.
+    The first run is no guide, since it alone may close the files that the program leaves open.
     """
     first, *later = (files for _, files in program.written)
     common = (x for x in first if all(x in each for each in later))
-    return {x: _VARIES for x in common if len({each[x] for each in later}) > 1}
+    names = (x for x in common if len({each[x] for each in later}) > 1)
+    return {secrets.redact(name, secrets.hidden()): _VARIES for name in names}

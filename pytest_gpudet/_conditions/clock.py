@@ -61,7 +61,6 @@ class _Clock:
         self._earlier = list(_spans)
         self._span: list[float] = []
         self._has_skipped = False
-        self._loop_start = math.ceil(time.monotonic()) * 10**9
 
     def read(self, frame: FrameType) -> int | None:
         """Return the time to give this caller, in nanoseconds, or None for the real time."""
@@ -127,10 +126,6 @@ class _Clock:
 
     def _read_stopwatch(self, frame: FrameType) -> int:
         """Return nanoseconds, or 0 for the real value. Each date shift adds one second."""
-        if (caller := _reader_of_loop(frame)) is not None:
-            # The loop waits by the real clock, so the deadlines that it is given must be near that.
-            self.read(caller)
-            return self._loop_start + round(self._ticks * self._conditions.clock_rate * _TICK_NS)
         if (now := self.read(frame)) is None:
             return 0
         dates = round((now - real_time_ns()) / 1e9 / DATE_STEP)
@@ -174,12 +169,6 @@ class _Clock:
         spans = (*self._earlier, [real - longest, real])
         later = (span for span in spans if span[1] > now + longest)
         return any(first - 1 <= now + seconds <= last + longest for first, last in later)
-
-
-def _reader_of_loop(frame: FrameType) -> FrameType | None:
-    """Return the user's frame, if this is its call of an event loop's `time`."""
-    caller = frame.f_back if frame.f_code.co_qualname == "BaseEventLoop.time" else None
-    return caller if caller and frame_owner(caller) is Owner.USER else None
 
 
 def control(stack: ExitStack, conditions: Conditions, sites: Sites) -> Callable[[], int]:

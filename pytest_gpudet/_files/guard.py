@@ -120,6 +120,7 @@ class Guard:
     def _protect(self, state: State) -> None:
         self._found.protect(state.inode)
         self._first.protect(state.inode)
+        self._first.release(state.inode)
 
     def _find_conflicts(self) -> None:
         self.others.read()

@@ -67,6 +67,8 @@ class NoiseExperiments:
         if leaf.is_incidental and leaf.dtype.startswith(("<U", "|S")):
             is_shuffled = other is not None and _sorted_texts(leaf) == _sorted_texts(other) != []
             return None if is_shuffled else "it is text, of which only the order is compared"
+        if leaf.is_incidental and other is not None and _is_shifted(leaf, other):
+            return "its times all move together, as they do if they are counted from the present"
         if leaf.dtype == "str":
             return "it is a path, an id or an address" if _is_a_name(leaf) else None
         if key not in self._first.values:
@@ -302,6 +304,14 @@ def _bytes(leaf: Leaf) -> Any:
 def _is_floats(leaf: Leaf) -> bool:
     """Whether it is one Python float, or a list of them."""
     return (leaf.dtype == "float64" and not leaf.shape) or leaf.dtype == f"{LIST_OF}float64"
+
+
+def _is_shifted(leaf: Leaf, other: Leaf) -> bool:
+    """NumPy reads the time in C, where no simulated clock reaches it."""
+    if leaf.data is None or other.data is None or leaf.type != other.type:
+        return False
+    steps = np.frombuffer(other.data, np.int64) - np.frombuffer(leaf.data, np.int64)
+    return len(np.unique(steps[steps != 0])) == 1
 
 
 def _sorted_texts(leaf: Leaf) -> list[object]:

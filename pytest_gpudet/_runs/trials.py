@@ -63,6 +63,11 @@ class Trial:
         return self.error is not None, fingerprint(self.values), self.operands
 
     @property
+    def has_results(self) -> bool:
+        """Labels and dates that a test merely holds prove nothing."""
+        return not all(each.is_incidental for each in self.values.values())
+
+    @property
     def patience(self) -> float:
         """The seconds after which another run of this test is probably waiting for the clock."""
         return 3 * self.seconds + 2

@@ -53,7 +53,7 @@ def test_another_librarys_call_on_the_line_is_not_named(project):
 
 
 WRITES = """
-    import pathlib, random, time
+    import pathlib, random, sys, time
     import joblib, numpy as np
     def train(x):
         {}
@@ -68,9 +68,10 @@ WRITES = """
     "line",
     [
         "y = np.random.permutation(x); pathlib.Path('out.txt').write_text(str(y))",
+        "y = np.random.permutation(x); sys.f = open('out.txt', 'w'); print(y, file=sys.f)",
         "joblib.dump(np.random.default_rng().permutation(x), 'out.txt')",
     ],
-    ids=["by hand", "by joblib"],
+    ids=["by hand", "left open", "by joblib"],
 )
 def test_a_result_that_is_only_written_to_a_file(project, line):
     pytest.importorskip("joblib")
@@ -80,9 +81,10 @@ def test_a_result_that_is_only_written_to_a_file(project, line):
 
 def test_a_log_that_varies_is_named_and_is_no_fault(project):
     pytest.importorskip("joblib")
-    line = "with open('log', 'w') as file: print(time.time_ns(), random.random(), file=file)"
+    line = "pathlib.Path(f'log-{sys.argv[2]}').write_text(f'{time.time_ns()} {random.random()}')"
     project.write(WRITES.format(line), "train.py")
-    project.shell("gpudet train.py").expect(0, "left out log (its bytes differ between runs")
+    result = project.shell("gpudet train.py --token hunter2abc")
+    assert "hunter2" not in result.expect(0, "left out log-<hidden> (its bytes differ").output
 
 
 def test_a_random_name_beside_saved_results_is_no_fault(project):

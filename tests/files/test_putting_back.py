@@ -84,6 +84,10 @@ OTHERS = {
     "a child's output": "os.system('sh -c \"echo 1 >> /dev/stdout\" >> log')",
     "rotated, compressed": "os.rename('big', 'x'); subprocess.run(['gzip', '-n', 'x'], check=True)",
     "edited, compressed": "native('log', 'a'); subprocess.run(['gzip', '-n', 'log'], check=True)",
+    "compressed, kept": "native('log', 'a'); subprocess.run(['gzip', '-nk', 'log'], check=True)",
+    "compressed, begun anew": """
+        os.rename('log', 'x'), subprocess.run(['gzip', '-n', 'x'], check=True), native('log', 'w')
+    """,
     "odd names": "Path(os.fsdecode(b'new\\xff\\n')).write_text('1'); os.mkdir('./x//')",
     "a twin that goes": "native('twin', 'a'); os.chmod('twin', 0o600); os.remove('twin')",
     "below a file": "os.system('ln -s x log/a 2> /dev/null; mv log new')",

@@ -71,7 +71,7 @@ def test_computed_from_a_duration():
 def test_text_array():
     names = np.array(["a", "b"])[:: (-1) ** next(steps)]  # names
 def test_dates():
-    days = np.datetime64("2020-01-01") + np.array([0, next(steps)])  # days
+    days = np.datetime64("2020-01-01") + np.array([1, 2]) * next(steps)  # days
 def test_ragged():
     rows = np.array([noisy(), np.ones(2)], object)  # rows[0]
 def test_distribution():
@@ -109,14 +109,13 @@ def test_timestamps():
 def test_event_loop():
     import asyncio
     async def timed():
-        start = (loop := asyncio.get_running_loop()).time()
-        async with asyncio.timeout_at(start + 60): await asyncio.sleep(0.001)
-        return start, loop.time() - start
-    out, (start, taken) = np.ones(2), asyncio.run(timed())
+        return asyncio.get_running_loop().time()
+    out, start = np.ones(2), asyncio.run(timed())
 def test_arrays_of_names_and_times(tmp_path):
     out, now = np.ones(2), datetime.datetime.now()
     files, ids = np.array([str(tmp_path / "a")]), np.array([uuid.uuid4().hex[:8]], "S")
     stamps, texts = np.array([now, now], "datetime64[us]"), np.array([now.isoformat()])
+    month = np.datetime64("now") + next(steps) - np.arange(30).astype("timedelta64[D]")
     taken = np.array([datetime.datetime.now()], "datetime64[us]") - stamps
 def test_cpu_time():
     out, used = np.ones(2), time.process_time()

@@ -38,7 +38,7 @@ class Judgement:
         self._baseline = self._check_baseline()
         options = case.session.options
         required = options.values == "required" and bool(case.plan.repeated or options.baseline)
-        self._lacks_values = required and self._passed and not findings.first.values
+        self._lacks_values = required and self._passed and not findings.first.has_results
         self._fails_our_checks = bool(
             findings.differed
             or (findings.failed and last.process)
@@ -123,7 +123,7 @@ class Judgement:
             swept=case.plan.seeds > 1,
             suite_seeded=tuple(SuiteSeeded(*each) for each in self._first.inheritance.described()),
             base_seed_consumers=tuple(session.isolation.base_seed_consumers(case.item)),
-            compared=bool(first.values),
+            compared=first.has_results,
             lacks_values=self._lacks_values,
             sanitized=case.was_sanitized or case.sanitizer_found_fault,
             sanitizer_found_fault=case.sanitizer_found_fault,
