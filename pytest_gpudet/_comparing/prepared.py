@@ -10,7 +10,7 @@ import numpy as np
 
 from pytest_gpudet._comparing.calls import Call
 from pytest_gpudet._recording.graph import ERROR, Graph
-from pytest_gpudet._values.limits import FEW, MARGIN
+from pytest_gpudet._values.limits import FEW, MARGIN, unit
 
 _MOST_ELEMENTS = 2**25  # of the first arrays that are searched, which are kept in float64
 _MOST_INPUTS = 4  # that are looked for. A cache has one or two for each layer
@@ -27,7 +27,8 @@ def has_given_rows(given: Call, computes: Call, again: Callable[..., Call | None
     return any(
         _are_among(rows, value, MARGIN * graph.measures[node, ERROR])
         for node, value in rerun.plan.values.items()
-        for rows in samples
+        for rows, own in zip(samples, inputs, strict=False)
+        if 2 * unit(graph.detail_of(node).dtype) == own.limits.eps
     )
 
 
