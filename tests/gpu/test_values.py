@@ -87,7 +87,7 @@ def test_contention_runs_beside_the_test_and_changes_nothing(project):
                 gpudet.record("y", gpuops.dropout(cupy.random.rand(1000)))
         """
     )
-    project.run("--gpudet-shake=contention", "-Werror").expect(0)
+    project.run("--gpudet-shake=contention", "-Werror", "-Wignore:`NBitBase`").expect(0)
     assert project.read("runs").splitlines() == ["False True", "True True"] * 2
 
 

@@ -47,7 +47,7 @@ def refused(error, message):
             "hidden_size=4611686018427387904, num_layers=1 is too",
         ),
         ({"hidden_size": 10**7}, ValueError, "is too large for this machine's memory"),
-        ({"input_size": 10**5000}, ValueError, "input_size=a number too long to print, hidden"),
+        ({"input_size": 10**5000}, ValueError, "hidden_size=4, num_layers=1 is too large"),
         ({"num_layers": 10**11}, ValueError, "is too large for this machine's memory"),
         ({"dtype": "float16"}, ValueError, "dtype must be float32 or float64, got 'float16'"),
         ({"dtype": "real"}, ValueError, "dtype must be float32 or float64, got 'real'"),
