@@ -115,7 +115,11 @@ def test_scratch_memory_does_not_grow_with_the_array():
         ({"p": 1.5}, ValueError, "p must be from 0 to 1, got 1.5"),
         ({"p": float("nan")}, ValueError, "p must be from 0 to 1, got nan"),
         ({"p": 10**400}, ValueError, "p must be from 0 to 1, got 1000"),
-        ({"p": -(10**5000)}, ValueError, "p must be from 0 to 1, got "),
+        (
+            {"p": -(10**5000)},
+            ValueError,
+            "p must be from 0 to 1, got (a number too long|<int instance with roughly 5001 digits)",
+        ),
         ({"p": Fraction(10**400, 3)}, ValueError, "p must be from 0 to 1, got Fraction"),
         ({"x": np.broadcast_to(np.float16(1), 2**61)}, MemoryError, "Unable to allocate"),
         ({"p": "0.5"}, TypeError, "p must be a number from 0 to 1, got '0.5'"),

@@ -47,7 +47,6 @@ def refused(error, message):
             "hidden_size=4611686018427387904, num_layers=1 is too",
         ),
         ({"hidden_size": 10**7}, ValueError, "is too large for this machine's memory"),
-        ({"input_size": 10**5000}, ValueError, "hidden_size=4, num_layers=1 is too large"),
         ({"num_layers": 10**11}, ValueError, "is too large for this machine's memory"),
         ({"dtype": "float16"}, ValueError, "dtype must be float32 or float64, got 'float16'"),
         ({"dtype": "real"}, ValueError, "dtype must be float32 or float64, got 'real'"),
@@ -59,6 +58,13 @@ def refused(error, message):
 def test_a_bad_option_is_refused(wrong, error, message):
     with refused(error, message):
         gpuops.RNN(**{"input_size": 3, "hidden_size": 4, **wrong})
+
+
+def test_a_size_that_is_too_long_to_print_is_refused():
+    """From Python 3.14, `reprlib` has words of its own for such a number."""
+    number = "(a number too long to print|<int instance with roughly 5001 digits .*>)"
+    with assert_no_draws(), pytest.raises(ValueError, match=f"input_size={number}, hidden"):
+        gpuops.RNN(input_size=10**5000, hidden_size=4)
 
 
 def test_num_layers_may_be_the_third_argument():
