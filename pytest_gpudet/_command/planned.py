@@ -73,7 +73,7 @@ def _audit(
     if reseeded.varies:
         return unseeded.explain(case, program, noise, reseeded, findings)
     if program.first and (drawn := program.first.unseeded):
-        problems.listener(unseeded.idle_note(drawn) if reseeds else unseeded.note(drawn))
+        problems.listener(unseeded.note(drawn, tried_seeds=reseeds))
     if not options.sweep:
         findings.first.left_out = findings.first.left_out | written.varying(program)
     return findings, None

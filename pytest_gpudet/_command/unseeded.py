@@ -24,23 +24,18 @@ _SEEDERS = {
     "gpuops": "gpuops.seed",
     "cupy": "cupy.random.seed",
 }
+_NO_EFFECT = "The values that were compared do not depend on that, but what it prints may."
+_SEEDED_HERE = (
+    "gpudet seeded it here, but under `python` the results may differ from run to run. To check "
+    "that, run gpudet with no options."
+)
 
 
-def note(generators: Sequence[str]) -> str:
-    """Return the note for a user who has asked gpudet to do the seeding."""
-    return (
-        f"gpudet: the program draws from {phrases.generators(generators)}, which it does not seed. "
-        "gpudet seeded it here, but under `python` the results may differ from run to run. To "
-        "check that, run gpudet with no options."
-    )
-
-
-def idle_note(generators: Sequence[str]) -> str:
-    """Return the note for draws that change none of the values."""
-    return (
-        f"gpudet: the program draws from {phrases.generators(generators)}, which it does not seed. "
-        "The values that were compared do not depend on that, but what it prints may."
-    )
+def note(generators: Sequence[str], *, tried_seeds: bool) -> str:
+    """Return the note for runs that agree, either at several seeds or at the one asked for."""
+    names = phrases.generators(generators)
+    ending = _NO_EFFECT if tried_seeds else _SEEDED_HERE
+    return f"gpudet: the program draws from {names}, which it does not seed. {ending}"
 
 
 def explain(

@@ -14,21 +14,23 @@ from pytest_gpudet._values.limits import FEW, MARGIN, unit
 
 _MOST_ELEMENTS = 2**25  # of the first arrays that are searched, which are kept in float64
 _MOST_INPUTS = 4  # that are looked for. A cache has one or two for each layer
+_SHORTEST_ROW = 4  # elements. Shorter rows are near each other by chance
 
 
 def has_given_rows(given: Call, computes: Call, again: Callable[..., Call | None]) -> bool:
     graph, shared = computes.graph, {tuple(each.array.shape) for each in computes.plan.inputs}
     own = (x for x in given.plan.inputs if tuple(x.array.shape) not in shared)
-    inputs = [x for x in own if len(x.array.shape) > 1 and x.array.shape[-1] >= MARGIN]
-    samples = [_sample(x.elements().reshape(-1, x.array.shape[-1])) for x in inputs[:_MOST_INPUTS]]
+    tables = [x for x in own if len(x.array.shape) > 1 and x.array.shape[-1] >= _SHORTEST_ROW]
+    inputs = tables[:_MOST_INPUTS]
+    samples = [_sample(x.elements().reshape(-1, x.array.shape[-1])) for x in inputs]
     nodes = list(_rounded(graph)) if any(map(len, samples)) else []
     if not nodes or (rerun := again(computes, wanted=set(nodes), last=nodes[-1])) is None:
         return False
     return any(
         _are_among(rows, value, MARGIN * graph.measures[node, ERROR])
         for node, value in rerun.plan.values.items()
-        for rows, own in zip(samples, inputs, strict=False)
-        if 2 * unit(graph.detail_of(node).dtype) == own.limits.eps
+        for rows, table in zip(samples, inputs, strict=True)
+        if 2 * unit(graph.detail_of(node).dtype) == table.limits.eps
     )
 
 

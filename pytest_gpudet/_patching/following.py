@@ -35,7 +35,7 @@ def follow(
     previous, user = hooks.gettrace(), Owner.USER
 
     def on_call(frame: FrameType, event: str, argument: object) -> Any:
-        code = frame.f_code
+        code = frame.f_code  # `_is_users` is written out here, since this runs for every call
         if owner(code.co_filename) is not user or code.co_name in COMPREHENSIONS:
             return None
         return None if is_paused() else enter(frame)

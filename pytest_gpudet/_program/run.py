@@ -174,10 +174,10 @@ class OneRun:
             return
         self._take_variables()
         outcome, run, self._has_reported = self._outcome, self._run, True
+        outcome.generators, outcome.unseeded = list(positions()), self._seeding.drew()
         if self._is_first:
             self._describe(outcome)
         outcome.variables = imports.changes(self._environ, os.environ)
-        outcome.generators, outcome.unseeded = list(positions()), self._seeding.drew()
         run.hear_children()
         error, self._error = self._error, None
         self._around.__exit__(*(type(error), error, error.__traceback__) if error else [None] * 3)
@@ -205,7 +205,7 @@ class OneRun:
 
     def _idle_states(self) -> set[str]:
         """A checkpoint often has every generator's state, whether or not the program uses it."""
-        used = {*self._seeding.drew(), *self._seeding.seeded_by_user()}
+        used = {*self._outcome.unseeded, *self._seeding.seeded_by_user()}
         states = of_each(lambda source: None if source.name in used else source.get_state())
         (alone := Run(0, copy=False, everything=True)).take("", states, "", Origin.CHECKED, "")
         return {leaf.digest for leaf in alone.values().values() if leaf.shape}

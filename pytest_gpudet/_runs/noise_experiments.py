@@ -47,8 +47,7 @@ class _Change(NamedTuple):
 
 class _Outcome(NamedTuple):
     trial: Trial
-    real_times: tuple[float, float]  # as it began and ended
-    uptimes: tuple[float, float]  # the same, by the monotonic clock
+    spans: Sequence[tuple[float, float]]  # of the wall and the monotonic times that it may hold
     process_ids: range  # those given out meanwhile
 
 
@@ -110,8 +109,8 @@ class NoiseExperiments:
             ).using(returns_to=change.returns_to)
             trial = self._run(conditions, self._trial)
             given_out = range(last_id + 1, _last_process_id() + 1)
-            spans = (began, time.time()), (uptime, time.monotonic())
-            self._outcomes[change] = _Outcome(trial, *spans, given_out)
+            spans = (began - _DAY, time.time()), (uptime, time.monotonic())
+            self._outcomes[change] = _Outcome(trial, spans, given_out)
         return self._outcomes[change]
 
     def _leaf(self, key: Key, change: _Change) -> Leaf | None:
@@ -213,9 +212,7 @@ class NoiseExperiments:
         """Find the times that cannot be simulated: a file's, an event loop's, or an import's."""
         for change in _Change(), _Change(ahead=_STEPS[0]):
             if among.any():
-                x, outcome = self._elements(key, change), self._after(change)
-                began, ended = outcome.real_times
-                spans = (began - _DAY, ended), outcome.uptimes
+                x, spans = self._elements(key, change), self._after(change).spans
                 within = [(x / y > low) & (x / y < high + 2) for y in _UNITS for low, high in spans]
                 among = among & np.any(within, axis=0)
         return among

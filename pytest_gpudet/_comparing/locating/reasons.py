@@ -60,9 +60,8 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
     if finding.input is not None:
         return _input(here, node, there, other, finding.input)
     if finding.is_cut:
-        return "; ".join(
-            _arguments(here, node, there, other, numbers_only=len(here.inputs(node)) > 1)[:3]
-        ) or _combined(here, node, there, other)
+        clauses = _arguments(here, node, there, other, numbers_only=len(here.inputs(node)) > 1)
+        return "; ".join(clauses[:3]) or _combined(here, node, there, other)
     return _same_op(here, node, there, other, is_rounding)
 
 
