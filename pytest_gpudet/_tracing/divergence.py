@@ -1,5 +1,6 @@
 """Find the lines and ops at which two traced runs of the same code begin to differ."""
 
+from collections.abc import Collection
 from itertools import chain
 from typing import Literal, NamedTuple
 
@@ -43,6 +44,17 @@ class Divergence(Pairing):
         found = found or self._at(flow, origin, library)
         draws = (x for x in differing if x > origin and self.site(x).generator == OWN_GENERATOR)
         return found + [Suspect(self.site(x).place, kind="op") for x in draws if self.is_source(x)]
+
+    def comes_first(self, ops: Collection[object]) -> bool:
+        """Tell whether one of the ops with these keys runs before the runs diverge elsewhere."""
+        diverges = [each.place.where for each in self.suspects()[:1]]
+        for node in self.in_b:
+            place = self.site(node).place
+            if place.key in ops:
+                return True
+            if place.where in diverges and node in self.differing:
+                return False
+        return True
 
     def begins_at_draw(self) -> bool:
         """Tell whether the first op to differ drew from a generator that was in another state."""

@@ -106,7 +106,8 @@ def test_a_script_is_written_for_each_op_and_tried_and_no_file_is_replaced(proje
         import os, random, torch
         ops, hardware = torch.library.Library("lib", "DEF"), random.Random(os.getpid())
         ops.define("wobble(Tensor x) -> Tensor")
-        ops.impl("wobble", lambda x: x * (1 + hardware.randrange(256) * 2**-23), "CPU")
+        def ulps(x): return torch.tensor([hardware.randrange(256) for _ in x])
+        ops.impl("wobble", lambda x: x * (1 + ulps(x) * 2**-23), "CPU")
         unnamed = torch.library.Library("unnamed", "DEF")
         unnamed.define("wobble(Tensor x) -> Tensor")
         unnamed.impl("wobble", torch.ops.lib.wobble, "CPU")

@@ -147,6 +147,7 @@ KERNELS = """
     import itertools, os, random, torch
     hardware, garbage = random.Random(os.getpid()), itertools.count()
     aten = torch.library.Library("aten", "IMPL")
+    def ulps(x): return torch.tensor([hardware.randrange(64) for _ in x.flatten()]).view(x.shape)
     def is_strict():
         is_on = torch.are_deterministic_algorithms_enabled()
         return is_on and not torch.is_deterministic_algorithms_warn_only_enabled()
@@ -154,7 +155,7 @@ KERNELS = """
         seed, offset = torch.tensor(next(garbage)), torch.tensor(next(garbage))
         return q + k + v, torch.zeros(q.shape[:-1]), seed, offset
     def backward(g, *args, **kwargs):
-        return g * (1 + (0 if is_strict() else hardware.randrange(64)) * 2**-23), g + 0, g + 0, None
+        return g * (1 + (0 if is_strict() else ulps(g)) * 2**-23), g + 0, g + 0, None
     def product(a, b):
         if is_strict():
             raise RuntimeError("this operation is not deterministic because it uses CuBLAS. You "
@@ -167,7 +168,7 @@ KERNELS = """
     ops.define("add(Tensor x) -> Tensor")
     def add(x):
         is_on = torch.are_deterministic_algorithms_enabled()
-        return x * (1 + (0 if is_on else hardware.randrange(64)) * 2**-23)
+        return x * (1 + (0 if is_on else ulps(x)) * 2**-23)
     ops.impl("add", add, "CPU")
 """
 ATTENTION = """
@@ -180,7 +181,7 @@ ATTENTION = """
     def test_alone(): return attend()
     def test_beside_a_refused_op(): return attend(), refused()
     def test_beside_a_product(): return attend(), torch.dot(torch.ones(2), torch.ones(2))
-    def test_cured_by_warn_only(): return torch.ops.lib.add(torch.full((2,), 0.3)), refused()
+    def test_cured_by_warn_only(): return torch.ops.lib.add(torch.full((6,), 0.3)), refused()
     def test_refused_out_of_sight():
         out = attend()
         with concurrent.futures.ThreadPoolExecutor() as pool: pool.submit(refused).result()

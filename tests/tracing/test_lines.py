@@ -212,19 +212,19 @@ def test_a_gradient_in_jax_and_the_flag_for_xla(project):
         hardware = random.Random(os.getpid())
         def arrival():
             free = "deterministic_ops" not in os.environ.get("XLA_FLAGS", "")
-            return np.float32(1 + free * hardware.randrange(64) * 2**-23)
+            return np.float32([1 + free * hardware.randrange(64) * 2**-23 for _ in range(6)])
     """
     project.write(library, "site-packages/library.py")
     project.write("""
         import jax, jax.numpy as jnp, library
         @jax.jit
         def gradient(params):
-            noise = jax.pure_callback(library.arrival, jax.ShapeDtypeStruct((), "float32"))
-            return jax.grad(lambda p: (p["w"] ** 2).sum() * noise)(params)
+            noise = jax.pure_callback(library.arrival, jax.ShapeDtypeStruct((6,), "float32"))
+            return jax.grad(lambda p: (p["w"] ** 2 * noise).sum())(params)
         def step(params):
             gradients = gradient(params)  # gradient
             return jax.tree.map(jnp.subtract, params, gradients)
-        def test_it(): return step({"w": jnp.full(3, 0.3)})
+        def test_it(): return step({"w": jnp.full(6, 0.3)})
     """)
     result = project.run(
         *FLAGS, env={"PYTHONPATH": "site-packages", "JAX_PLATFORMS": "cpu"}

@@ -11,11 +11,12 @@ pytest.importorskip("torch")
 OPS = """
     import os, random, torch
     hardware = random.Random(os.getpid())
+    def ulps(x): return torch.tensor([hardware.randrange(256) for _ in x])  # so two runs never tie
 
     def op(name, steady):
         @torch.library.custom_op(f"lib::{name}", mutates_args=[])
         def run(x: torch.Tensor) -> torch.Tensor:
-            return x * (1 + (not steady()) * hardware.randrange(256) * 2**-23)
+            return x * (1 + (not steady()) * ulps(x) * 2**-23)
         return run
 
     def refuses():
@@ -108,6 +109,21 @@ def test_an_op_that_reaches_no_value_is_not_blamed_and_one_that_does_joins_anoth
         [(marked_lines(project)["op"], "lib.cured"), entropy],
     )
     assert "cures it" in result.test["sources"][0]["remedy"]
+
+
+def test_two_causes_come_in_the_order_of_their_lines(project):
+    project.write("""
+        import lib, numpy as np, torch
+        def test_it():
+            noise = np.random.default_rng().random()  # entropy
+            y = lib.cured(torch.full((4,), 0.3))  # op
+            return y, noise
+    """)
+    result = project.run("--gpudet-repeat=5", "--gpudet-diagnose")
+    result.expect(1, "unseeded-entropy and unordered-sum")
+    lines = marked_lines(project)
+    sources = [(lines["entropy"], "numpy.random.default_rng"), (lines["op"], "lib.cured")]
+    assert found(result.test) == ("unseeded-entropy", sources)
 
 
 def test_an_op_needs_a_fresh_process_only_if_other_tests_came_before(project):

@@ -126,10 +126,11 @@ class OpsAndMore:
         second = next(filter(None, (row(rest) for row in self.rows)), None) or _by_trace(rest)
         if second is None:
             return None
-        pair = lab.sample(locate.filled(lab.base()).using(trace=True), lab.afford(_RUNS_TO_REACH))
+        # With the ops frozen, since whether they differ in one pair of runs is a matter of chance.
+        traced = locate.filled(rest.base()).using(trace=True)
+        pair = rest.sample(traced, rest.afford(_RUNS_TO_REACH))
         comparison = locate.compared(pair.first, pair.other or pair.first)
-        first = next(iter(comparison.suspects()), None) if comparison else None
-        ops_first = first is None or first.place.key in {each.place.key for each in ops}
+        ops_first = comparison is None or comparison.comes_first({each.place.key for each in ops})
         causes = [cause_of(ops), second.cause][:: 1 if ops_first else -1]
 
         def both() -> list[Source]:
