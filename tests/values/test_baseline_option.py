@@ -191,3 +191,56 @@ def test_one_new_name_does_not_excuse_two_stored_values(project):
     project.run(*UPDATE, "--gpudet-values=all").expect(0)
     project.write("import numpy as np\ndef test_it(): got, want = np.ones(4) / 2, np.ones(4)")
     project.run(*CHECK, "--gpudet-values=all").expect(1, "is absent", "want has those bits now")
+
+
+def test_an_update_without_all_values_keeps_those_that_are_stored(project):
+    project.write("""
+        import os, numpy as np
+        def test_bare():
+            held = np.random.rand(3) + float(os.environ.get("OFF", 0))
+            assert held.all()
+        def test_mixed():
+            held = np.random.rand(3) + float(os.environ.get("OFF", 0))
+            assert held.all()
+            return np.ones(2)
+    """)
+    project.run(*UPDATE, "--gpudet-values=all").expect(0, "2 new")
+    before = project.read("base.json")
+    project.run(*UPDATE).expect(0, "1 same, 0 changed")
+    assert project.read("base.json") == before
+    project.run(*CHECK, "--gpudet-values=all", env={"OFF": "1"}).expect(1, "2 failed")
+
+
+def test_a_new_check_is_no_change_and_hides_none(project):
+    project.run(*UPDATE).expect(0)
+    check = "np.testing.assert_array_less"
+    project.write(
+        SUITE.replace(check, f"{check}([1], [2]); np.testing.assert_equal(1, 1); {check}")
+    )
+    project.run(*CHECK).expect(0, "2 same")
+    project.run(*CHECK, env={"OFF": "1"}).expect(1, "1 changed")
+
+
+def test_an_entry_that_an_update_leaves_keeps_its_own_environment(project):
+    upgraded = {"MKL_CBWR": "AVX2"}
+    project.run(*UPDATE).expect(0)
+    project.run(*UPDATE, "-k", "test_b", env=upgraded).expect(0)
+    project.run(*CHECK, env=upgraded | {"OFF": "1"}).expect(1, "MKL_CBWR: unset -> AVX2")
+    project.run(*UPDATE, env=upgraded).expect(0)
+    assert "earlier" not in project.read("base.json")
+    project.run(*CHECK, env=upgraded | {"OFF": "1"}).expect(1, "the environment has not changed")
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [
+        (["-o", "gpudet_isolate=marked"], "test_it.py::test_a and 1 more, which ran unseeded"),
+        (["--gpudet-test-seed=5", "-n2"], "at another test seed"),
+        (["--rootdir=.."], "the rootdir has none of its files, such as test_it.py"),
+    ],
+)
+def test_a_run_that_compares_none_of_the_stored_tests_does_not_pass(project, flags, why):
+    project.run(*UPDATE).expect(0)
+    project.run(*CHECK, *flags).expect(1, "no test was compared with", why)
+    project.write("def test_new(): return 1.5", "test_other.py")
+    project.run(*CHECK, "-k", "test_new or test_empty").expect(0, "1 new")

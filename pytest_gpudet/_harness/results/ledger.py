@@ -27,6 +27,7 @@ class Ledger:
         self._outcomes: dict[tuple[str, object], str] = {}
         self._results: dict[tuple[str, object], Result] = {}
         self._crashes: dict[tuple[str, object], tuple[str, str]] = {}
+        self._passed: list[str] = []  # kept only if there is a baseline
         self._added: int | None = None  # to the known offenders
         self.settings: dict[str, str] = {}  # as xdist's workers had them
         self.problems: list[str] = []  # files that could not be written
@@ -37,6 +38,8 @@ class Ledger:
 
     def add(self, report: pytest.TestReport) -> None:
         packed = getattr(report, "gpudet", None)
+        if self._session.baseline and report.when == "call" and _outcome(report) == "passed":
+            self._passed.append(report.nodeid)
         if packed is None and report.outcome == "passed" and not hasattr(report, "wasxfail"):
             return
         key = report.nodeid, getattr(report, "worker_id", None)  # --dist=each runs a test on each
@@ -136,6 +139,12 @@ class Ledger:
                 described = self.environment()
                 del described["devices"]
                 baselines.update(options.baseline, seed, entries, described)
+        if options.baseline and not options.baseline_update:
+            from pytest_gpudet._harness.runners import baselines
+
+            states = {each.baseline.state for each in results if each.baseline}
+            if why := baselines.why_unused(self._session, states, self._passed):
+                self.problems.append(f"no test was compared with {options.baseline}: {why}")
         if options.against:
             from pytest_gpudet._report.summary import has_compared_nothing
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from pytest_gpudet._seeding.seeds import MAX_SEED
 from pytest_gpudet._values import secrets
 from pytest_gpudet._values.baselines.migration import by_name, migrated, name_of
@@ -63,6 +65,8 @@ class Baseline:
 
     In a file without this key it drew the same numbers, and must keep doing so.
     """
+    earlier: dict[str, Any] = field(default_factory=dict)
+    """By their digests, the environments of the entries that an update has left as they were."""
 
     @classmethod
     def read(cls, path: Path) -> "Baseline":
@@ -82,10 +86,36 @@ class Baseline:
         if problem := _problem(document):
             raise _damaged(path, problem)
         distinct = document.get("distinct_fixtures") is True
-        return cls(document["seed"], document["environment"], document["tests"], distinct)
+        earlier = document.get("earlier", {})
+        return cls(document["seed"], document["environment"], document["tests"], distinct, earlier)
 
     def write(self, path: Path) -> None:
-        write_json(path, {"format": FORMAT, **vars(self)}, sort_keys=True)
+        document = {"format": FORMAT, **vars(self)}
+        if not self.earlier:
+            del document["earlier"]
+        write_json(path, document, sort_keys=True)
+
+    def environment_of(self, test: str) -> dict[str, Any]:
+        found: dict[str, Any] = self.earlier.get(
+            self.tests[test].get("earlier", ""), self.environment
+        )
+        return found
+
+    def keep_environment(self) -> None:
+        """Tie the present entries to their environment, before that is replaced."""
+        digest = xxhash.xxh32_hexdigest(json.dumps(self.environment, sort_keys=True).encode())
+        self.earlier[digest] = self.environment
+        for entry in self.tests.values():
+            entry.setdefault("earlier", digest)
+
+    def update(self, entries: Mapping[str, Any], environment: dict[str, Any]) -> None:
+        for name, entry in entries.items():
+            self.tests[name] = _with_uncollected(entry, self.tests.get(name))
+            if is_empty(self.tests[name]):
+                del self.tests[name]
+        used = {each.get("earlier") for each in self.tests.values()}
+        self.earlier = {digest: x for digest, x in self.earlier.items() if digest in used}
+        self.environment = environment
 
     def mismatches(
         self,
@@ -114,7 +144,7 @@ class Baseline:
         # A name that is redacted now may have been stored in full.
         old = {k if k in new else secrets.redact(k, secrets.hidden()): v for k, v in old.items()}
         excused = {*dropped, *_moved_checks(stored.get("all", {}), entry.get("all", {}))}
-        excused.update(renamed(stored, entry))
+        excused.update(_moved_checks(_checks(stored), _checks(entry)), renamed(stored, entry))
         names = [*new, *sorted(old.keys() - new.keys(), key=_in_order_of_numbers)]
         names = [x for x in names if old.get(x) != new.get(x) and x not in excused]
         names.sort(key=lambda name: name in stored.get("all", ()))  # Show recorded values first.
@@ -129,13 +159,28 @@ class Baseline:
         return [*lines, f"and {len(names) - _SHOWN:,} more"] if len(names) > _SHOWN else lines
 
 
+def _with_uncollected(entry: dict[str, Any], stored: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Keep the stored part "all" in an update that was run without --gpudet-values=all."""
+    if stored is None or "all" in entry or "all" not in stored or stored["seed"] != entry["seed"]:
+        return entry
+    numbers = stored["numbers"] if isinstance(stored.get("numbers"), dict) else {}
+    numbers = {key: x for key, x in numbers.items() if key in stored["all"]} | entry["numbers"]
+    return entry | {x: stored[x] for x in ("all", "order") if x in stored} | {"numbers": numbers}
+
+
+def _checks(entry: Mapping[str, Any]) -> dict[str, str]:
+    """Return the operands of an entry's assertions that are outside the part "all"."""
+    lines = entry["values"] | entry.get("more", {})
+    return {key: line for key, line in lines.items() if key.startswith("assert")}
+
+
 def _in_order_of_numbers(key: str) -> str:
     """Return a sort key that puts "loss #401" before "loss #1000"."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), key)
 
 
 def _moved_checks(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
-    """Return the keys of the part "all" whose differences do not count as changes.
+    """Return the keys whose differences do not count as changes.
 
     A test may now check or hold more than is stored, which renumbers later occurrences. A check in
     a polling loop is also made more often in one run than in another.
@@ -165,11 +210,15 @@ def _problem(document: Mapping[str, Any]) -> str | None:
     for key in ("environment", "tests"):
         if not isinstance(document.get(key), dict):
             return f'"{key}" is not an object'
+    earlier = document.get("earlier", {})
+    if not (isinstance(earlier, dict) and all(isinstance(x, dict) for x in earlier.values())):
+        return '"earlier" is not an object of environments'
     for test, entry in document["tests"].items():
         if not (
             isinstance(entry, dict)
             and _is_seed(entry.get("seed"))
             and "values" in entry
+            and isinstance(entry.get("earlier", ""), str)
             and all(_is_lines(entry.get(part, {})) for part in _PARTS)
         ):
             return f"the entry for {test} is not a seed and a set of digests"
