@@ -30,10 +30,11 @@ class _Series(NamedTuple):
     values: list[float]
     rounding: float  # what one unit in the last place gives
     is_error: bool = True  # and so counts from zero. An accuracy counts from its usual level
+    spread: float = 0.0  # the usual size of a value that falls on either side of zero
 
     @property
     def usual(self) -> float:
-        return max(statistics.median(self.values), self.rounding)
+        return max(statistics.median(self.values), self.rounding, self.spread)
 
     @property
     def jumps(self) -> bool:
@@ -74,7 +75,9 @@ def advise(readings: Sequence[Reading]) -> Advice:
     errors = _Series([each.error for each in readings], closest[0].epsilon * size)
     allowed = tolerance.at(size) if tolerance else 0.0
     step = errors.rounding / allowed if allowed else 0.0
-    margins = _Series([each.margin for each in readings], step, tolerance is not None)
+    margins = _Series(
+        [each.margin for each in readings], step, tolerance is not None, _spread(readings)
+    )
     explained = limits.tolerance(closest[0].epsilon / 2, 0, size=1) * size
     if statistics.median(margins.values) > 1 and errors.usual >= explained:
         return Advice(None, "It fails at most seeds, so look for a bug.")
@@ -82,12 +85,19 @@ def advise(readings: Sequence[Reading]) -> Advice:
     factor = _level(margins, known)
     if tolerance is None or any(each.tolerance != tolerance for each in closest):
         if factor is not None and factor <= _MODEST_GROWTH:
-            return _for_bound(closest, factor, margins.usual, tried)
+            return _for_bound(readings, closest, factor, margins.usual, tried)
         return Advice(None, _why_none(margins))
     for new, reason in _proposals(readings, tolerance, factor, _level(errors, known)):
         if new.at(size) <= max(_MODEST_SHARE * size, _MODEST_GROWTH * allowed):
             return Advice(_arguments(new), f"{reason}That {tried}")
     return Advice(None, _why_none(errors))
+
+
+def _spread(readings: Sequence[Reading]) -> float:
+    """In `-0.1 < x < 0.1`, each half has a margin of 0 at half of the seeds, and is not exact."""
+    far = (each.sides for each in readings if each.sides and not each.margin)
+    shares = [min(-low / high, -high / low) for low, high in far if low < 0 < high]
+    return statistics.median(shares) if shares else 0.0
 
 
 def _level(series: _Series, known: int) -> float | None:
@@ -144,19 +154,22 @@ def _proposals(
         yield absolute, reason if old.relative else ""
 
 
-def _for_bound(closest: Sequence[Reading], factor: float, usual: float, tried: str) -> Advice:
+def _for_bound(
+    readings: Sequence[Reading], closest: Sequence[Reading], factor: float, usual: float, tried: str
+) -> Advice:
     """Suggest a bound for a bare comparison, on the side that is constant across seeds."""
     sides = [each.sides for each in closest if each.sides]
-    for side, outwards in ((1, 1), (0, -1)):  # a lower bound is an upper one on the negated value
-        bounds = {outwards * each[side] for each in sides}
-        if len(sides) == len(closest) and len(bounds) == 1 and (bound := bounds.pop()):
-            if bound > 0:
-                new = _round_up(bound * factor, bound * (factor - usual) / 4)
-            else:
-                slack = min(1 / usual - 1 / factor if usual else math.inf, 0.5 / factor)
-                new = _round_up(bound / factor, -bound * slack / 2)
-            note = f"That replaces {outwards * bound:g}, and {tried}"
-            return Advice({"bound": outwards * new}, note)
+    side = min((1, 0), key=lambda n: len({each.sides[n] for each in readings if each.sides}))
+    outwards = 1 if side else -1  # a lower bound is an upper one on the negated value
+    bounds = {outwards * each[side] for each in sides}
+    if len(sides) == len(closest) and len(bounds) == 1 and (bound := bounds.pop()):
+        if bound > 0:
+            new = _round_up(bound * factor, bound * (factor - usual) / 4)
+        else:
+            slack = min(1 / usual - 1 / factor if usual else math.inf, 0.5 / factor)
+            new = _round_up(bound / factor, -bound * slack / 2)
+        note = f"That replaces {outwards * bound:.12g}, and {tried}"
+        return Advice({"bound": outwards * new}, note)
     times = _round_up(factor, (factor - usual) / 2)
     return Advice(None, f"Make its computed limit {times:g} times as wide. That {tried}")
 

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import BuiltinMethodType
 from typing import Any
 
 from pytest_gpudet._patching.attributes import Undo, replace, together
@@ -66,6 +67,10 @@ def see(value: Any, role: str) -> Any:
 
 
 def _announcing(function: Any) -> Any:
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    is_method = type(function) is BuiltinMethodType and isinstance(function.__self__, tensor)
+    if is_method and function.__name__ == "isclose":
+        return functools.partial(_announcing(sys.modules["torch"].isclose), function.__self__)
     for (module, name), defaults in _FUNCTIONS.items():
         if function is getattr(sys.modules.get(module), name, _FUNCTIONS):
             return functools.partial(_call, function, f"{module}.{name}", defaults)

@@ -114,18 +114,19 @@ def _checked_by(node: ast.AST) -> Iterator[tuple[_Span, bool]]:
             yield from _comparisons(test, negated=False)
         case ast.Call(func, [test, *_]) if last_name(func) == "assertFalse":
             yield from _comparisons(test, negated=True)
-        case ast.Return(ast.expr() as test) | ast.Assign(_, test) if _bounds_an_error(test):
-            yield from _comparisons(test, negated=False)  # the runs show whether it is a check
+        case ast.Return(ast.expr() as test) | ast.Assign(_, test) if order := _order_of_error(test):
+            # The runs show whether it is a check.
+            yield from _comparisons(test, negated=order == ">")
         case ast.If(test, [*_, ast.Raise(ast.Call(func) | func) | ast.Expr(ast.Call(func))]):
             if func is not None and last_name(func) in ("AssertionError", "fail"):
                 yield from _comparisons(test, negated=True)
 
 
-def _bounds_an_error(node: ast.expr) -> bool:
-    """Tell whether an expression holds a comparison like `abs(a - b) < bound`."""
+def _order_of_error(node: ast.expr) -> str | None:
+    """Return "<" or ">" if an expression holds a comparison like `abs(a - b) < bound`."""
     compared = (x for x in ast.walk(node) if isinstance(x, ast.Compare))
-    lefts = (ast.unparse(x.left) for x in compared if _ORDERS.get(type(x.ops[0])) == "<")
-    return any(re.search(r"abs\(.* - | - .*\.abs\(", each) for each in lefts)
+    errors = (x for x in compared if re.search(r"abs\(.* - | - .*\.abs\(", ast.unparse(x.left)))
+    return next((_ORDERS.get(type(each.ops[0])) for each in errors), None)
 
 
 def _comparisons(node: ast.expr, *, negated: bool) -> Iterator[tuple[_Span, bool]]:
@@ -136,6 +137,9 @@ def _comparisons(node: ast.expr, *, negated: bool) -> Iterator[tuple[_Span, bool
             zeros = [x for x in (left, *others) if isinstance(x, ast.Constant) and x.value == 0]
             if len(zeros) < len(ops):  # else it only asks for a sign
                 yield _span(node), negated
+        case ast.Compare(ast.Call(func, args), [ast.Eq()], [ast.Constant(0)]):
+            if last_name(func) in ("sum", "count_nonzero"):  # so no element may meet its condition
+                parts, negated = _operands(func, args), not negated
         case ast.UnaryOp(ast.Not(), operand):
             yield from _comparisons(operand, negated=not negated)
         case ast.BoolOp(_, values):
@@ -145,9 +149,13 @@ def _comparisons(node: ast.expr, *, negated: bool) -> Iterator[tuple[_Span, bool
         case ast.GeneratorExp(element) | ast.ListComp(element):
             parts = [element]
         case ast.Call(func, args) if last_name(func) in _PASS_ON:
-            parts = [*args, func.value] if isinstance(func, ast.Attribute) else args
+            parts = _operands(func, args)
     for part in parts:
         yield from _comparisons(part, negated=negated)
+
+
+def _operands(function: ast.expr, args: list[ast.expr]) -> list[ast.expr]:
+    return [*args, function.value] if isinstance(function, ast.Attribute) else args
 
 
 def _show_operands(node: ast.Compare, *, negated: bool) -> None:

@@ -199,11 +199,16 @@ def _gain_near_zero(readings: list[Reading]) -> float:
 
 
 def _is_forecast_to_fail(readings: list[Reading]) -> bool:
-    if all(each.sides and 1 in map(abs, each.sides) for each in readings):
+    if all(each.sides and _is_bound_by_one(*each.sides) for each in readings):
         return False  # a probability or a cosine comes ever nearer to 1, and never passes it
     tail = Tail.of([each.margin for each in readings])
     is_near = len(tail.top) > 5 and tail.top[0] > 0.25 and tail.width > _NARROW
     return is_near and _risk(readings) >= _RISK
+
+
+def _is_bound_by_one(small: float, large: float) -> bool:
+    """Tell whether a side is 1 or -1, or lies just beyond that to allow for rounding."""
+    return 1 in (abs(small), abs(large)) or any(1 < x <= _ROUNDED for x in (-small, large))
 
 
 def _histogram(margins: Iterable[float]) -> tuple[int, ...]:

@@ -89,6 +89,9 @@ CHECKS = {
         assert lib.allclose(lib.tensor(s * 1e-8), lib.tensor(0.0))
         assert lib.tensor(4 + 3 * s, requires_grad=True).allclose(lib.tensor(4.0), 0.5, atol=1)
         assert lib.isclose(lib.tensor([s]), lib.zeros(1), atol=1).all()
+        assert lib.tensor([s]).isclose(lib.zeros(1), atol=1).all()
+        assert ((lib.tensor([s]) - 0).abs() > 1).sum() == 0
+        wrong = (lib.tensor([s]) - 0).abs() > 1; assert not wrong.any()
         assert lib.tensor([s], requires_grad=True).max() < 1
     """,
     "jax.numpy": """

@@ -118,8 +118,9 @@ def test_a_forecast_fails_nothing_and_a_hard_limit_gets_no_advice():
     assert not margins.checks[0].at_risk
 
 
-def test_a_probability_gets_no_bound_above_one():
-    body = "x = np.exp(np.random.randn(5)); assert (x / x.sum()).max() <= 1"
+@pytest.mark.parametrize("bound", [1, 1 + 1e-6])
+def test_a_probability_gets_no_bound_above_one(bound):
+    body = f"x = np.exp(np.random.randn(5)); assert (x / x.sum()).max() <= {bound}"
     assert not search(compiled(body, **NAMES))[1].checks[0].at_risk
 
 
@@ -143,6 +144,18 @@ def test_each_end_of_a_range_gets_its_own_bound():
     low, high = sorted(each.advice["bound"] for each in margins.checks)
     assert 15 <= low <= 30
     assert 70 <= high <= 100
+
+
+def test_a_band_around_zero_gets_a_bound_and_is_not_called_a_bug():
+    _, margins = search(compiled("assert -2.5 < random.gauss(0, 1) < 2.5", **NAMES))
+    low, high = sorted(each.advice["bound"] for each in margins.checks)
+    assert -15 <= low <= -4
+    assert 4 <= high <= 15
+
+
+def test_a_share_that_takes_few_values_is_not_taken_for_the_bound():
+    [check] = search(compiled("assert (np.random.rand(5) < 0.95).mean() >= 0.8", **NAMES))[1].checks
+    assert 0 < check.advice["bound"] < 0.6
 
 
 def test_a_condition_that_ends_a_loop_is_no_check():
