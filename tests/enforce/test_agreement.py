@@ -185,6 +185,8 @@ def test_products_of_floats_keep_zeros_signs_and_exact_values():
 def test_histc_takes_a_range_or_a_bin_number_that_its_dtype_cannot_hold():
     with enforce():  # PyTorch 2.6's own kernel raises
         assert torch.histc(torch.full((2,), 1e30), 4).tolist() == [0, 0, 2, 0]
+        counts = torch.histc(torch.tensor([10, 200, 250]).half(), 512, 0, 255)
+        assert counts.nonzero().flatten().tolist() == [20, 401, 501]
     assert_agrees(lambda: torch.histc(torch.linspace(-1, 1, 9).bfloat16(), 600, -1, 1))
 
 

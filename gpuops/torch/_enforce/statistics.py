@@ -38,6 +38,8 @@ def histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
     if low > high:
         raise RuntimeError("torch.histc: max must be larger than min")
     values = x.reshape(-1) if x.is_floating_point() else x.reshape(-1).long()
+    if x.dtype == torch.float16 and (high - low) * bins > torch.finfo(x.dtype).max:
+        values = values.float()  # the product below would overflow
     # The width is rounded as PyTorch rounds it. CUDA would multiply by a number's reciprocal.
     width = values.new_full((), high) - values.new_full((), low)
     rounding = None if x.is_floating_point() else "floor"
