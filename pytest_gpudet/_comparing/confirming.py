@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_gpudet._comparing import attention
 from pytest_gpudet._comparing.calls import Call
 from pytest_gpudet._comparing.comparison import Comparison
 from pytest_gpudet._comparing.locating import inputs, rows
@@ -30,6 +31,8 @@ class Confirming:
     def placed(self, found: Parting, comparison: Comparison) -> Parting:
         if (search := comparison.search) is None or not comparison.findings:
             return found
+        if search.findings[0].discards:
+            return found
         calls, placed = self._calls, self._by_values(found, comparison, search)
         if placed.is_confirmed or not (finding := cured_by_skipping(calls, self._again, search)):
             return placed
@@ -49,6 +52,14 @@ class Confirming:
             if not self._is_padding(search, search.findings[0]):
                 break
             search.excuse(search.findings[0])
+        if (explanation := attention.explained(self._calls, self._again, search)) is None:
+            return self._by_repairs(found, comparison, search)
+        found = replace(found, remarks=(*found.remarks, explanation.sentence))
+        if explanation.finding is None:
+            return self._by_repairs(found, comparison, search)
+        return comparison.placed(found, explanation.finding)
+
+    def _by_repairs(self, found: Parting, comparison: Comparison, search: Search) -> Parting:
         finding = search.findings[0]
         if inputs.is_same_code(search, finding):
             return comparison.placed(found, self._of_either_input(search))

@@ -140,6 +140,7 @@ class Plan:
     """Ops that give an input back as their exact value: this one, of those of the output's size."""
     attaches: str = ""  # a line at which `detach` does nothing
     wanted: Collection[int] = ()  # nodes whose exact values are put in `values`
+    inspects: bool = False  # the exact arrays that their ops read are put in `operands`
     given: Mapping[int, Any] = field(default_factory=dict)  # exact values to put in nodes' place
     last: float = math.inf  # the function runs on after this node, but is no longer recorded
 
@@ -148,6 +149,8 @@ class Plan:
         default_factory=list
     )  # arrays that were read and not made, if at hand
     values: dict[int, Any] = field(default_factory=dict)
+    operands: dict[int, list[Any]] = field(default_factory=dict)
+    """Those of fused attention end with what its mask and `is_causal` add to the scores."""
     has_finer_inputs: bool = False  # one of `other_inputs` is a rounding of one of this run's
     changes_inputs: bool = False  # as training does, so that another call would go on from there
     has_escapes: bool = False  # a rounded number or choice went to Python, so steering may matter

@@ -17,7 +17,7 @@ from pytest_gpudet._comparing.locating.findings import (
     traced_back,
 )
 from pytest_gpudet._comparing.locating.flow import FORWARD
-from pytest_gpudet._comparing.locating.selection import wrong_selection
+from pytest_gpudet._comparing.locating.selection import discarded_pass, wrong_selection
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
 from pytest_gpudet._values.limits import CLOSE, FEW
 
@@ -61,6 +61,8 @@ class Search:
 
     def _findings(self) -> list[Finding]:
         a, b = self.a, self.b
+        if a.is_cut and (found := discarded_pass(a)):
+            return [found]
         for node, other in self._results[:FEW] if a.is_cut else ():
             if found := wrong_selection(a, node, b, other):
                 return [found]

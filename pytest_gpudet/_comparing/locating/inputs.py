@@ -83,6 +83,9 @@ def selector(search: Search, finding: Finding) -> tuple[int, int] | None:
     for node, other in product(unequal, others):
         if a.graph.size[node] == b.graph.size[other] and a.spot(node) == b.spot(other):
             return node, other
+    # So are rows that the other run lacks. Integers, such as labels, have none to compare.
+    unequal.sort(key=lambda each: bool(a.rows.missing[each]))
+    others.sort(key=lambda each: bool(b.rows.missing[each]))
     return (unequal[-1], others[-1] if others else NONE) if unequal else None
 
 
@@ -164,6 +167,8 @@ def blamed(search: Search, finding: Finding, given: tuple[int, int] | None) -> F
             has_right_rows |= a.is_matched[node] and not a.rows.is_rearranged(node)
             pairs = zip(a.graph.inputs(node), b.graph.inputs(other), strict=False)
             unequal = [(x, y) for x, y in pairs if relation(a, x, b, y) is not Relation.EQUAL]
+        elif other != NONE and (count := _one_count(a, node, b, other)):
+            unequal = [count]
         elif deepest_line(a.graph.site_of(node).place) in lines:  # the op has only prepared it
             unequal = [(x, NONE) for x in a.graph.inputs(node)[:1]]
         else:
@@ -179,6 +184,32 @@ def blamed(search: Search, finding: Finding, given: tuple[int, int] | None) -> F
     name = a.graph.input_name(finding.here[-1], given[0])
     there = () if other == NONE else (_in_own_code(b, other),)
     return Finding((node,), there, shows=finding.ends, through=name, is_cut=True)
+
+
+def _one_count(a: Suspects, node: int, b: Suspects, other: int) -> tuple[int, int] | None:
+    """Returns the inputs of the same op on two lines, if they differ only in a single number."""
+    if not a.side.is_constant[node] or a.side.op[node] != b.side.op[other]:
+        return None
+    pairs = zip(a.graph.inputs(node), b.graph.inputs(other), strict=False)
+    unequal = [(x, y) for x, y in pairs if relation(a, x, b, y) is not Relation.EQUAL]
+    return unequal[0] if len(unequal) == 1 == a.graph.size[unequal[0][0]] else None
+
+
+def of_edges(search: Search, mine: tuple[int, int], theirs: tuple[int, int]) -> Finding:
+    """Blames an input that is known to be at fault. Each run has an op, and that input of it."""
+    graph, (node, given), (other, its) = search.a.graph, mine, theirs
+    finding = Finding((node,), (other,), ends=(node, other), is_cut=True)
+    source = search.a.source(given)
+    if graph.site_of(source).role != "write":
+        return blamed(search, finding, (given, its))
+    # One buffer may hold both keys and values, so its last write need not be of this input.
+    # Slices of a wider array, as values often are, have no rows in common with anything.
+    written = search.a.written(source) if its != NONE else []
+    alike = [x for x in written if rows.have_common(graph, x, search.b.graph, its)]
+    if not (alike := alike or [x for x in written if not search.a.rows.shared[x]]):
+        return finding._replace(input=graph.inputs(node).index(given))
+    through = graph.input_name(node, given)
+    return Finding((max(alike),), (), shows=finding.ends, through=through, is_cut=True)
 
 
 def _of_given(run: Suspects, finding: Finding, node: int) -> Finding:

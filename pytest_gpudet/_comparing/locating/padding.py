@@ -14,6 +14,7 @@ from pytest_gpudet._comparing.locating import rows
 from pytest_gpudet._comparing.locating.flow import Flow
 from pytest_gpudet._comparing.locating.rows import Rows
 from pytest_gpudet._libraries.sketches import ODD
+from pytest_gpudet._recording.graph import Graph
 
 
 def is_cut(run: Flow, table: Rows, pairing: Pairing) -> bool:
@@ -29,16 +30,25 @@ def is_cut(run: Flow, table: Rows, pairing: Pairing) -> bool:
         is_data = not run.side.is_constant[node] and graph.site_of(node).role != "part"
         if not is_data or run.is_copy(node):
             continue
-        if table.is_rearranged(node) and not _looks_up_another_batch(run, pairing, node):
+        # Attention gives its first token a row of its input too, but makes others anew.
+        only_moves = table.has_moved(node) if table.missing[node] else table.is_rearranged(node)
+        if only_moves and not _looks_up_another_batch(run, pairing, node):
             continue
         for each in table.holders(node):
             if not _is_same_work(run, pairing, node, each) or _reads_alike(pairing, node, each):
                 continue
-            if other.graph.size[each] != graph.size[node]:
+            if _has_other_batch(graph, node, other.graph, each):
                 return True
             if run.weights(node) and table.has_displaced(node, other.graph.rows_of(each)):
                 return True
     return False
+
+
+def _has_other_batch(here: Graph, node: int, there: Graph, other: int) -> bool:
+    """Two documents of one length are as large packed as side by side, but have other axes."""
+    mine, theirs = here.detail_of(node).shape, there.detail_of(other).shape
+    has_other_axes = len(mine) == len(theirs) and sorted(mine) != sorted(theirs)
+    return here.size[node] != there.size[other] or has_other_axes
 
 
 def _is_same_work(run: Flow, pairing: Pairing, node: int, other: int) -> bool:

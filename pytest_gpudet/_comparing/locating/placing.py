@@ -54,7 +54,7 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
     site = graph.site_of(nodes[-1])
     if place.module is None and place.phase == "forward" and len(nodes) <= 2:
         place = place._replace(module=_module_that_holds(graph, nodes[-1]))
-    place = _editable(here, place)
+    place = place._replace(op=None) if finding.discards else _editable(here, place)
     reader = finding.shows and finding.shows[graph is not here]
     shows = NOWHERE if reader is None else graph.site_of(reader).place
     place = place._replace(module=place.module or shows.module)
@@ -73,6 +73,7 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         place=place,
         other=other,
         lines=tuple(lines) if len(lines) > 1 and len(nodes) <= LONGEST_STRETCH else (),
+        views=(),
         shows=NOWHERE if deepest_line(shows) == deepest_line(place) else shows,
         shows_input=through,
         shows_own_code=user is not None and shows.where not in {x.place.where for x in there.sites},

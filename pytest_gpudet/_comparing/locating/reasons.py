@@ -12,6 +12,10 @@ _COMBINED = (
     "its inputs have the same rows in both runs, and its output does not. Check what selects or "
     "scales those rows, such as a mask, positions, a cache or a count"
 )
+_DISCARDED = (
+    "this backward pass computes gradients that the other run uses, and they never reach the "
+    "results. Check for a `zero_grad` between the pieces"
+)
 
 
 def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> str | None:
@@ -21,6 +25,8 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
     if finding.selects:
         run = "this run" if finding.here else "the other run"
         return f"{run} computes the right rows, and then takes others. Check its index or slice"
+    if finding.discards:
+        return _DISCARDED
     if finding.is_cut and finding.shows and not finding.ends:
         return None  # the input that it makes says more
     if finding.is_cut and finding.input is not None:

@@ -256,17 +256,19 @@ class GraphRecorder(Stage):
             parts = self._by_output(call, before.parts, len(outputs))
             if outcome.is_tie:
                 self._escapes.note_tie(call.place, parts[0].edges)
+            if (plan := self._log.plan).inspects and self._log.count in plan.wanted:
+                plan.operands[self._log.count] = [*map(_on_host, self._exact.operands(call, ran))]
             nodes = _nodes(call, outputs, parts, state if has_drawn else None, bits)
             for number, (given, site, part) in enumerate(nodes):
                 if id(given) in before.digests and before.digests[id(given)] == _digest(given):
                     continue  # the kernel has only read it
                 exact = outcome.values and outcome.values[number]
                 self._add_output(call, site, part, given, exact, outcome.noise)
-            if (opens := self._log.plan.opens) and opens(call.place):
+            if plan.opens and plan.opens(call.place):
                 for each in self._exact.parts(call, ran):
                     summary = summaries.summary_of(each, None, is_wide=True)
-                    if self._log.count in self._log.plan.wanted:
-                        self._log.plan.values[self._log.count] = _on_host(each)
+                    if self._log.count in plan.wanted:
+                        plan.values[self._log.count] = _on_host(each)
                     self._log.add(Site(call.place, "part"), summary, parts[0].edges)
             self._keep_scratch(call, result, outputs)
 

@@ -16,7 +16,7 @@ from pytest_gpudet._libraries.torch.layouts import plain
 from pytest_gpudet._libraries.torch.ops.calls import Call
 from pytest_gpudet._libraries.torch.ops.graph.exact import equivalents, hazards
 from pytest_gpudet._libraries.torch.ops.graph.exact.kernels import Kernels
-from pytest_gpudet._libraries.torch.ops.graph.exact.parts import parts_of
+from pytest_gpudet._libraries.torch.ops.graph.exact.parts import operands_of, parts_of
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
 from pytest_gpudet._libraries.torch.ops.graph.shadows import (
     is_float,
@@ -199,6 +199,10 @@ class Exact:
             return found if len(found) > 1 else []
         except Exception:  # they would only have sharpened the place
             return []
+
+    def operands(self, call: Call, ran: Ran) -> list[Any]:
+        """Returns the exact values of the tensors that an op has read, as it viewed them."""
+        return operands_of(self._widened(call, call.named_arguments(), ran, {}))
 
     def _in_float64(self, call: Call, named: dict[str, Any], ran: Ran) -> Call:
         large = equivalents.large_factor(call)

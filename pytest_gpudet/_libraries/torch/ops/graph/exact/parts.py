@@ -30,11 +30,25 @@ class _Collector(TorchDispatchMode):  # type: ignore[misc]
         return result
 
 
+def _is_attention(call: Call) -> bool:
+    return "scaled_dot_product" in call.kind.name and "backward" not in call.kind.name
+
+
+def operands_of(wide: Call) -> list[Any]:
+    """In place of attention's mask, returns the scores that a query of zeros would get."""
+    if not _is_attention(wide):
+        return wide.tensors
+    named = wide.named_arguments()
+    empty = {name: named[name][:1, :1, :, :0] for name in ("query", "key")}
+    name = "" if named["query"].is_cpu else wide.kind.name
+    bias = equivalents.attention_steps(named | empty | {"scale": 1.0}, name)[2]
+    return [named["query"], named["key"], named["value"], bias]
+
+
 def parts_of(wide: Call) -> Iterator[Any]:
     """`wide` is a call on exact values, which writes none of them."""
-    named = wide.named_arguments()
-    if "scaled_dot_product" in wide.kind.name:
-        yield from () if "backward" in wide.kind.name else equivalents.attention_steps(named, "")
+    if _is_attention(wide):
+        yield from equivalents.attention_steps(wide.named_arguments(), "")
         return
     packet = getattr(torch.ops.aten, wide.kind.name.removeprefix("aten."))
     overloads = (getattr(packet, each) for each in packet.overloads())

@@ -1,0 +1,79 @@
+"""A cache whose attention is other code than the reference's. The line to blame is marked."""
+
+import pytest
+
+from tests.comparing.support import AGREES, mark, parting
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+with torch.random.fork_rng():
+    torch.manual_seed(0)
+    X, WEIGHTS = torch.randn(2, 2, 9, 16).bfloat16(), torch.randn(3, 16, 16).bfloat16() / 4
+
+
+def fused(q, k, v, mask):
+    return F.scaled_dot_product_attention(q, k, v, mask)
+
+
+def eager(q, k, v, mask):
+    scores = (q @ k.mT / 4).masked_fill(~mask, -torch.inf)
+    return scores.softmax(-1) @ v
+
+
+def projected(x):
+    return [x @ each for each in WEIGHTS]
+
+
+def whole(attend):
+    return attend(*projected(X), torch.ones(9, 9, dtype=torch.bool).tril())
+
+
+def cached(attend, fault):
+    (keys, values), outputs = torch.zeros(2, 2, 2, 12, 16).bfloat16(), []
+    for start, end in (0, 6), (6, 7), (7, 8), (8, 9):
+        q, k, v = projected(X[:, :, start:end])
+        positions, is_late = torch.arange(start, end), start > 6
+        keys.index_copy_(2, positions - int(is_late and fault == "key"), k)  # key
+        values.index_copy_(2, positions + int(is_late and fault == "value"), v)  # value
+        mask = torch.arange(12) <= positions[:, None] - int(is_late and fault == "mask")  # mask
+        outputs.append(attend(q, keys, values, mask))
+    return torch.cat(outputs, 2)
+
+
+SENTENCES = {
+    "key": "attends to 8 keys in each run. It is not given 1 of the keys that it needs.",
+    "value": "attends to 8 keys in each run. It is given other values for 1 of them.",
+    "mask": "to 7 keys here, and to 8 in the other run. A mask hides 1 of the keys that it needs.",
+}
+
+
+@pytest.mark.parametrize("reference", [fused, eager])
+@pytest.mark.parametrize("attend", [fused, eager])
+@pytest.mark.parametrize("fault", [None, *SENTENCES])
+def test_the_keys_that_a_query_sees_tell_a_mask_from_a_cache(reference, attend, fault):
+    found = parting(lambda: whole(reference), lambda: cached(attend, fault))
+    if fault is None:
+        assert found.verdict in AGREES
+    else:
+        assert (mark(found), found.index) == (fault, (0, 0, 7))
+        assert found.remarks[-1].endswith(SENTENCES[fault])
+
+
+def test_documents_of_one_length_that_attend_to_each_other_get_the_line_of_their_mask():
+    def packed():
+        mask = torch.ones(18, 18, dtype=torch.bool).tril()  # mask
+        return torch.cat(fused(*projected(torch.cat([*X], 1)[None]), mask).chunk(2, 2))
+
+    found = parting(lambda: whole(fused), packed)
+    assert mark(found) == "mask"
+    assert found.remarks[-1].endswith("in the other run. No mask hides the others.")
+
+
+def test_keys_that_are_scaled_in_place_of_the_scores_are_not_called_missing():
+    def scaled(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k / 4, v, mask, scale=1)
+
+    found = parting(lambda: whole(fused), lambda: cached(scaled, "mask"))
+    assert found.verdict == "differs"
+    assert not any("not given" in each for each in found.remarks)
