@@ -272,3 +272,10 @@ def test_no_tracer_is_kept():
             return jax.jit(jax.grad(lambda x: block()(x).sum()))(X)
 
     assert parting(gradient, gradient).verdict == "same"
+
+
+def test_a_name_that_only_exact_values_need_leaves_the_verdict_undecided(monkeypatch):
+    monkeypatch.setattr("pytest_gpudet._libraries.problems.listener", print)
+    monkeypatch.delattr(jax, "enable_x64")
+    found = parting(lambda: jnp.sum(HALF * 0.3, 1), lambda: jnp.sum(HALF, 1) * 0.3)
+    assert found.verdict == "undecided"

@@ -25,6 +25,7 @@ from pytest_gpudet._libraries.jax.arrays import (
 )
 from pytest_gpudet._libraries.jax.places import place_of
 from pytest_gpudet._libraries.nodes import INEXACT, TIE, Argument, NodeLog, Role, Site, rounded
+from pytest_gpudet._libraries.ops import UNFOLLOWED
 from pytest_gpudet._libraries.sketches import Summary, significand_bits
 from pytest_gpudet._patching.callers import Place
 
@@ -122,7 +123,7 @@ class Graph:
             _, effects = op.primitive.abstract_eval(*types, **op.parameters)
             found = self._apply(op._replace(has_effects=_are_visible(effects)), reals)
         except Exception as error:  # such as an effect, which must not happen twice
-            _note_if_ours(error)
+            _note_if_ours(error, self._log)
             return self.record_opaque(op.inputs, op.place, reals)
         return [
             value if value.real is real else self._as_compiled(value, real, op.place)
@@ -254,7 +255,7 @@ class Graph:
             outputs = exact.in_float64(op.primitive, op.parameters, inputs, given)
             found = list(map(np.asarray, outputs))
         except Exception as error:
-            _note_if_ours(error)
+            _note_if_ours(error, self._log)
             return lost
         if [np.shape(each) for each in found] != [np.shape(each) for each in reals]:
             return lost
@@ -302,10 +303,11 @@ class Graph:
         return value, noise
 
 
-def _note_if_ours(error: Exception) -> None:
+def _note_if_ours(error: Exception, log: NodeLog) -> None:
     """A primitive may lack float64. If a module lacks a name, this version of JAX has changed."""
     if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
         problems.note("compute JAX's exact values", error)
+        log.hidden_by.add(UNFOLLOWED)
 
 
 def _is_choice(op: Op, outputs: Sequence[Any]) -> bool:
