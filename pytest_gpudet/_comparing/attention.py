@@ -16,10 +16,11 @@ from pytest_gpudet._comparing.locating import inputs, rows
 from pytest_gpudet._comparing.locating.findings import Finding
 from pytest_gpudet._comparing.locating.frontier import Search
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
+from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._values.limits import CLOSE
 from pytest_gpudet._values.phrases import counted
 
-_Input = Literal["key", "value", "mask"]
+_Input = Literal["key", "value", "mask", "scale"]
 
 
 class Explanation(NamedTuple):
@@ -34,6 +35,8 @@ class _Attention(NamedTuple):
     key: Any
     value: Any
     scores: Any  # of a formula, up to a shift. Of a fused op, only what its mask adds to them
+    output: Any
+    node: int  # of the output
     is_fused: bool
     edges: dict[_Input, tuple[int, int]]  # the op that reads each input, and that input
 
@@ -51,19 +54,17 @@ def explained(
 ) -> Explanation | None:
     """Returns None unless the runs first differ in attention, and its inputs say why."""
     finding, runs = search.findings[0], (search.a, search.b)
-    if not search.a.is_cut or finding.shows or finding.ends is None:
+    if not search.a.is_cut or (ends := finding.shows or finding.ends) is None:
         return None
-    ends = _maker(search.a, finding.ends[0]), _maker(search.b, finding.ends[1])
-    ops = list(map(_ops, runs, ends))
-    if not all(ops):
+    if (ops := _suspected(search, ends)) is None:
         return None
     found = []
     for call, run, nodes in zip(calls, runs, ops, strict=True):
         rerun = again(call, wanted={nodes[0], nodes[-1]}, last=nodes[-1], inspects=True)
         if rerun is None or not rerun.plan.operands:
             return None
-        found.append(_attention(run, nodes, rerun.plan.operands))
-    if not _have_one_form(*found) or (queries := _wrong_query(search, ends, found)) is None:
+        found.append(_attention(run, nodes, rerun.plan))
+    if not _have_one_form(*found) or (queries := _wrong_query(runs, found)) is None:
         return None
     mine, theirs = _keys(found, queries)
     if (fault := _fault(found, mine, theirs)) is None:
@@ -72,10 +73,33 @@ def explained(
     count, other = mine.seen.total(), theirs.seen.total()
     where = "in each run" if count == other else f"here, and to {other:,} in the other run"
     sentence = f"One wrong query attends to {counted(count, 'key')} {where}. {clause}"
-    if name is None or name not in found[0].edges:
+    is_known = finding.shows and name in (None, "mask")  # the search has followed the mask back
+    if is_known or (name is None and found[0].node == _maker(search.a, ends[0])):
         return Explanation(sentence, None)
-    edges = (each.edges.get(name, (end, NONE)) for each, end in zip(found, ends, strict=True))
+    if name is None or name not in found[0].edges:
+        ends = found[0].node, found[1].node
+        return Explanation(sentence, Finding(ends[:1], ends[1:], ends=ends, is_cut=True))
+    edges = (each.edges.get(name, (each.node, NONE)) for each in found)
     return Explanation(sentence, inputs.of_edges(search, *edges))
+
+
+def _suspected(search: Search, ends: tuple[int, int]) -> list[list[int]] | None:
+    """Returns the ops of each run's attention, where a change shows or shortly before it.
+
+    A query that sees only the first key gets the first token's row, which is not known to be wrong
+    until it meets another.
+    """
+    runs = search.a, search.b
+    ops = [_ops(run, _maker(run, end)) for run, end in zip(runs, ends, strict=True)]
+    if all(ops):
+        return ops
+    ops = []
+    for run, end in zip(runs, ends, strict=True):
+        before = sorted(run.graph.ancestors([end]), reverse=True)[:LONGEST_STRETCH]
+        ops.append(next(filter(None, (_ops(run, each) for each in before)), []))
+    if not all(ops) or search.a.rows.missing[ops[0][-1]] or not search.b.rows.missing[ops[1][-1]]:
+        return None
+    return ops
 
 
 def _maker(run: Suspects, node: int) -> int:
@@ -102,13 +126,14 @@ def _ops(run: Suspects, end: int) -> list[int]:
     return []
 
 
-def _attention(run: Suspects, nodes: list[int], operands: dict[int, list[Any]]) -> _Attention:
+def _attention(run: Suspects, nodes: list[int], rerun: Plan) -> _Attention:
+    operands, output = rerun.operands, rerun.values[nodes[-1]]
     graph, first, last = run.graph, nodes[0], nodes[-1]
     if first == last:
         names: tuple[_Input, ...] = ("key", "value", "mask")
         edges = {x: (last, y) for x, y in zip(names, graph.inputs(last)[1:], strict=False)}
         query, key, value, scores = operands[last]
-        return _Attention(query, key, value, scores, True, edges)
+        return _Attention(query, key, value, scores, output, last, True, edges)
     edges = {"key": (first, graph.inputs(first)[1]), "value": (last, graph.inputs(last)[1])}
     given = ((node, x) for node in nodes[1:-1] for x in graph.inputs(node) if x not in nodes)
     if len(masks := [each for each in given if graph.size[each[1]] > 1]) == 1:
@@ -116,7 +141,8 @@ def _attention(run: Suspects, nodes: list[int], operands: dict[int, list[Any]]) 
     (query, key), (weights, value) = operands[first], operands[last]
     with np.errstate(all="ignore"):
         scores = np.log(weights[None])
-    return _Attention(query[None], key.swapaxes(1, 2)[None], value[None], scores, False, edges)
+    key = key.swapaxes(1, 2)
+    return _Attention(query[None], key[None], value[None], scores, output, last, False, edges)
 
 
 def _fault(
@@ -127,13 +153,19 @@ def _fault(
     if absent := lacking - mine.hidden:
         held = Counter(key for key, _ in (mine.seen + mine.hidden).elements())
         if keys := Counter(key for key, _ in theirs.seen.elements()) - held:
-            return f"It is not given {keys.total():,} of the keys that it needs.", "key"
+            return f"It lacks {keys.total():,} of the keys that it needs, or has them wrong.", "key"
         return f"It is given other values for {absent.total():,} of them.", "value"
+    has_mask = "mask" in found[0].edges or not found[0].is_fused
+    hider = "A mask" if has_mask else "`is_causal`"
+    if lacking and surplus:
+        return f"{hider} hides keys that it needs, and not others.", "mask"
     if lacking:
-        return f"A mask hides {lacking.total():,} of the keys that it needs.", "mask"
+        return f"{hider} hides {lacking.total():,} of the keys that it needs.", "mask"
     if not surplus:
-        if not all(x.is_fused for x in found) or np.allclose(mine.scores, theirs.scores, 0, CLOSE):
+        if not all(each.is_fused for each in found):
             return None
+        if np.allclose(mine.scores, theirs.scores, 0, CLOSE):
+            return "They are the same keys, so neither a mask nor a cache is at fault.", "scale"
         return "They are the same keys, but the masks add other numbers to their scores.", "mask"
     has_cache = found[0].key.shape[-2] > found[0].query.shape[-2]
     if has_cache and surplus - theirs.hidden:
@@ -147,18 +179,23 @@ def _have_one_form(one: _Attention, other: _Attention) -> bool:
     return all(np.intersect1d(*_labels(each)).size for each in pairs)
 
 
-def _wrong_query(
-    search: Search, ends: tuple[int, int], attentions: Sequence[_Attention]
-) -> tuple[int, int] | None:
+def _wrong_query(runs: Sequence[Suspects], found: Sequence[_Attention]) -> tuple[int, int] | None:
     """Finds the first query that each op is given just once, and whose outputs differ."""
-    runs, wrong = (search.a, search.b), []
-    if not all(rows.is_complete(run.graph, end) for run, end in zip(runs, ends, strict=True)):
+    if not all(rows.is_complete(run.graph, x.node) for run, x in zip(runs, found, strict=True)):
         return None
-    labels = _labels([each.query for each in attentions])
-    for run, end, own in zip(runs, ends, labels, strict=True):
-        is_wrong = run.rows.is_missing(end) & (np.bincount(own)[own] == 1)
-        wrong.append({own[row]: row for row in np.flatnonzero(is_wrong).tolist()})
-    return next(((row, wrong[1][x]) for x, row in wrong[0].items() if x in wrong[1]), None)
+    queries, outputs = _labels([x.query for x in found]), _labels([x.output for x in found])
+    mine, theirs = (
+        {own[row]: row for row in np.flatnonzero(np.bincount(own)[own] == 1).tolist()}
+        for own in queries
+    )
+    # Otherwise the two may be right, and belong to samples that merely have a token in common.
+    is_lost = runs[1].rows.is_missing(found[1].node)
+    is_new = runs[0].rows.is_missing(found[0].node)
+    for row, other in ((row, theirs[x]) for x, row in mine.items() if x in theirs):
+        is_suspect = is_lost[other] and (is_new[row] or not is_new.any())
+        if is_suspect and outputs[0][row] != outputs[1][other]:
+            return row, other
+    return None
 
 
 def _keys(attentions: Sequence[_Attention], queries: tuple[int, int]) -> list[_Keys]:

@@ -7,7 +7,7 @@ arrays that agree, the outputs agree too, even if that op magnifies what little 
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.noise import Side, distance, tolerance
@@ -202,10 +202,19 @@ def changed_arguments(a: Side, node: int, b: Side, other: int) -> list[tuple[Arg
     if mine == theirs:
         return []
     followed = a.graph.site_of(node).names  # numbers that came from arrays are inputs
-    pairs = zip(mine, theirs, strict=False)
-    return [
-        (x, y) for x, y in pairs if x[0] == y[0] and x[0] not in followed and _differ(x[1], y[1])
-    ]
+    pairs = by_name(mine, theirs)
+    return [(x, y) for x, y in pairs if x[0] not in followed and _differ(x[1], y[1])]
+
+
+def by_name(
+    mine: Sequence[Argument], theirs: Sequence[Argument]
+) -> Iterator[tuple[Argument, Argument]]:
+    """Pairs two calls' arguments. One call may lack some, as where its mask is a tensor."""
+    left = list(theirs)
+    for argument in mine:
+        if other := next((each for each in left if each[0] == argument[0]), None):
+            left.remove(other)
+            yield argument, other
 
 
 def _differ(x: object, y: object) -> bool:

@@ -26,7 +26,7 @@ class Finding(NamedTuple):
     is_cut: bool = False  # the runs batch their data differently there
     is_guess: bool = False  # its ends are merely near each other
     selects: bool = False  # it takes the wrong rows of an array that has the right ones too
-    discards: bool = False  # it starts a backward pass whose gradients are thrown away
+    reason: str = ""  # in place of any that the op gives, which then only marks a line
 
     def swapped(self) -> "Finding":
         ends, shows = (each and each[::-1] for each in (self.ends, self.shows))

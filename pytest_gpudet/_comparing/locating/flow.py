@@ -139,6 +139,11 @@ class Flow:
         place = self.graph.site_of(node).place
         return self.side.op[node], place.stack[-1:], place.module, place.phase
 
+    def line(self, node: int) -> object:
+        """Is like `spot`, for code that one run calls from a module and the other does not."""
+        place = self.graph.site_of(node).place
+        return self.side.op[node], place.stack[-1:], place.phase
+
     @cached_property
     def spots(self) -> dict[object, list[int]]:
         """The ops of each spot, in their order. An input has the place of its first reader."""

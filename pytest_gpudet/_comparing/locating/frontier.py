@@ -6,6 +6,7 @@ and takes the earliest change that it reaches.
 """
 
 import copy
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from pytest_gpudet._comparing.judging.index import NONE
@@ -17,7 +18,8 @@ from pytest_gpudet._comparing.locating.findings import (
     traced_back,
 )
 from pytest_gpudet._comparing.locating.flow import FORWARD
-from pytest_gpudet._comparing.locating.selection import discarded_pass, wrong_selection
+from pytest_gpudet._comparing.locating.losses import of_loss
+from pytest_gpudet._comparing.locating.selection import wrong_selection
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
 from pytest_gpudet._values.limits import CLOSE, FEW
 
@@ -61,8 +63,6 @@ class Search:
 
     def _findings(self) -> list[Finding]:
         a, b = self.a, self.b
-        if a.is_cut and (found := discarded_pass(a)):
-            return [found]
         for node, other in self._results[:FEW] if a.is_cut else ():
             if found := wrong_selection(a, node, b, other):
                 return [found]
@@ -86,6 +86,8 @@ class Search:
         )
         ranked = sorted((x for x in changes if not self._is_outdone(x, changes)), key=self._rank)
         first = next((x for x in ranked if self._is_before(x, ranked[0])), ranked[0])
+        if a.is_cut and (found := of_loss(a, b, first)):
+            return [found]
         return [self._narrowed(first), *(each for each in ranked if each is not first)]
 
     def _is_outdone(self, finding: Finding, changes: set[Finding]) -> bool:
@@ -165,10 +167,7 @@ class Search:
             return False
         if a.graph.size[node] == 1:
             return True
-        mine, theirs = (
-            max((run.graph.size[x] for x in run.given_to(nodes) if run.is_by_rows(x)), default=0)
-            for run, nodes in ((a, finding.here), (b, finding.there))
-        )
+        mine, theirs = _batch_size(a, finding.here), _batch_size(b, finding.there)
         return min(mine, theirs) > 0 and mine != theirs and self._level(finding)[1] != FORWARD
 
     def has_several_lines(self, finding: Finding) -> bool:
@@ -256,6 +255,14 @@ class Search:
                 if "part" in roles or candidates.distances(a, b, [node], [other]) < _RELATED:
                     return self.within(finding, node, other)._replace(is_guess=True)
         return finding
+
+
+def _batch_size(run: Suspects, stretch: Sequence[int]) -> int:
+    """Returns the size of the largest batch that some ops read. One op's pieces count together."""
+    sizes = Counter[object]()
+    for node in filter(run.is_by_rows, run.given_to(stretch)):
+        sizes[run.spot(node)] += run.graph.size[node]
+    return max(sizes.values(), default=0)
 
 
 def _without(pairing: Pairing, results: Sequence[tuple[int, int]]) -> Pairing:

@@ -163,7 +163,7 @@ def blamed(search: Search, finding: Finding, given: tuple[int, int] | None) -> F
     lines, has_right_rows = lines_of(finding, a.graph, b.graph)[0], False
     for _ in range(LONGEST_STRETCH):
         node, other = a.source(node), other if other == NONE else b.source(other)
-        if other != NONE and a.spot(node) == b.spot(other):
+        if other != NONE and a.line(node) == b.line(other):
             has_right_rows |= a.is_matched[node] and not a.rows.is_rearranged(node)
             pairs = zip(a.graph.inputs(node), b.graph.inputs(other), strict=False)
             unequal = [(x, y) for x, y in pairs if relation(a, x, b, y) is not Relation.EQUAL]

@@ -2,6 +2,7 @@
 
 import math
 
+from pytest_gpudet._comparing.judging.pairing import by_name
 from pytest_gpudet._comparing.locating.findings import Finding, is_reordered
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._libraries.nodes import EARLIER, GENERATOR, UNTOUCHED
@@ -12,10 +13,6 @@ _COMBINED = (
     "its inputs have the same rows in both runs, and its output does not. Check what selects or "
     "scales those rows, such as a mask, positions, a cache or a count"
 )
-_DISCARDED = (
-    "this backward pass computes gradients that the other run uses, and they never reach the "
-    "results. Check for a `zero_grad` between the pieces"
-)
 
 
 def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> str | None:
@@ -25,8 +22,8 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
     if finding.selects:
         run = "this run" if finding.here else "the other run"
         return f"{run} computes the right rows, and then takes others. Check its index or slice"
-    if finding.discards:
-        return _DISCARDED
+    if finding.reason:
+        return finding.reason
     if finding.is_cut and finding.shows and not finding.ends:
         return None  # the input that it makes says more
     if finding.is_cut and finding.input is not None:
@@ -146,9 +143,9 @@ def _arguments(
 ) -> list[str]:
     """Describes each argument that differs. Sizes and axes follow from how a run is batched."""
     clauses = []
-    pairs = zip(here.detail_of(node).arguments, there.detail_of(other).arguments, strict=False)
-    for (name, x), (its, y) in pairs:
-        if name != its or x == y or x != x or (numbers_only and float not in (type(x), type(y))):
+    pairs = by_name(here.detail_of(node).arguments, there.detail_of(other).arguments)
+    for (name, x), (_, y) in pairs:
+        if x == y or x != x or (numbers_only and float not in (type(x), type(y))):
             continue
         label = (
             "a constant"

@@ -1,6 +1,4 @@
-"""Find where a run has computed the right rows, and then takes others or throws them away."""
-
-from itertools import takewhile
+"""Find where a run that has computed the right rows takes others, as an index that is off does."""
 
 import numpy as np
 
@@ -21,18 +19,4 @@ def wrong_selection(a: Suspects, result: int, b: Suspects, other: int) -> Findin
         if any(np.isin(lacking, graph.rows_of(each)).any() for each in inputs):
             return Finding((node,), (), ends=(result, other), is_cut=True, selects=True)
         node = inputs[0]
-    return None
-
-
-def discarded_pass(a: Suspects) -> Finding | None:
-    """Returns the start of a backward pass that the other run needs, and that reaches no result."""
-    graph, live = a.graph, set(a.side.live)
-    is_backward = [phase == "backward" for _, phase in a.stage]
-    starts = (n for n in range(a.first, len(graph) - 1) if is_backward[n + 1] > is_backward[n])
-    # The first gradient is made from nothing, at the line that calls `backward`.
-    for start in (x for x in starts if x not in live and not graph.inputs(x)):
-        nodes = list(takewhile(is_backward.__getitem__, range(start + 1, len(graph))))
-        needed = a.rows.shared_keys(x for x in nodes if not a.side.is_constant[x])
-        if not rows.are_among(needed, a.rows.shared_keys(live)).all():
-            return Finding((start,), (), is_cut=True, discards=True)
     return None

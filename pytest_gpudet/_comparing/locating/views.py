@@ -27,11 +27,21 @@ def placed(found: Parting, finding: Finding, pairing: Pairing) -> Parting:
         if not any(x.views == read.views and pairing.agree(read.node, x.node) for x in theirs)
         for place in read.places
     }
+    places |= {place.where: place for place in _on_the_way(here, finding)}
     for node in finding.here:
         places.pop(here.site_of(node).place.where, None)
     if len(places) == 1 and (moved := _at_view(found, finding, pairing, *places.values())):
         return moved
     return replace(found, views=tuple(map(str, places)), is_confirmed=False) if places else found
+
+
+def _on_the_way(graph: Graph, finding: Finding) -> Iterator[Place]:
+    """Yields the views through which a mask or a cache reaches the op where its effect shows."""
+    if finding.shows and finding.here and finding.is_cut:
+        node, reached = finding.here[-1], graph.ancestors(finding.shows[:1])
+        for reader in (each for each in graph.readers[node] if each in reached):
+            places = _read(graph, reader, graph.inputs(reader).index(node)).places
+            yield from (each for each in places if each.where != graph.site_of(reader).place.where)
 
 
 def _at_view(found: Parting, finding: Finding, pairing: Pairing, view: Place) -> Parting | None:

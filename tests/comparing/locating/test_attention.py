@@ -42,7 +42,7 @@ def cached(attend, fault):
 
 
 SENTENCES = {
-    "key": "attends to 8 keys in each run. It is not given 1 of the keys that it needs.",
+    "key": "to 8 keys in each run. It lacks 1 of the keys that it needs, or has them wrong.",
     "value": "attends to 8 keys in each run. It is given other values for 1 of them.",
     "mask": "to 7 keys here, and to 8 in the other run. A mask hides 1 of the keys that it needs.",
 }
@@ -70,10 +70,53 @@ def test_documents_of_one_length_that_attend_to_each_other_get_the_line_of_their
     assert found.remarks[-1].endswith("in the other run. No mask hides the others.")
 
 
+def test_a_query_that_sees_only_the_first_key_is_not_blamed_on_a_later_line():
+    def attend(q, k, v):
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)  # causal
+        return q + mixed @ WEIGHTS[0]
+
+    def decoded():
+        q, k, v = projected(X)
+        steps = (0, 8), (8, 9)
+        return torch.cat([attend(q[:, :, a:b], k[:, :, :b], v[:, :, :b]) for a, b in steps], 2)
+
+    found = parting(lambda: attend(*projected(X)), decoded)
+    assert mark(found) == "causal"
+    assert found.remarks[-1].endswith("`is_causal` hides 8 of the keys that it needs.")
+
+
+def test_a_right_mask_that_only_one_run_has_is_not_blamed_for_a_wrong_scale():
+    def scaled(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=0.26)  # scale
+
+    def causal():
+        return F.scaled_dot_product_attention(*projected(X), is_causal=True, scale=0.25)
+
+    found = parting(causal, lambda: cached(scaled, None))
+    assert mark(found) == "scale"
+    assert "`scale` is 0.26, and was 0.25" in found.why
+
+
+def test_a_mask_that_is_viewed_wrongly_lists_that_line():
+    is_real = torch.arange(9) < torch.tensor([[9], [6]])
+
+    def padded():
+        mask = torch.arange(9) < is_real.sum(1, keepdim=True)
+        mask = mask[:1, None, None]
+        return fused(*projected(X), mask).transpose(1, 2)[is_real]
+
+    def alone():
+        samples = X[:1], X[1:, :, :6]
+        return torch.cat([fused(*projected(x), None)[0].transpose(0, 1) for x in samples])
+
+    [view] = parting(alone, padded).views
+    assert view.endswith(f":{padded.__code__.co_firstlineno + 2}")
+
+
 def test_keys_that_are_scaled_in_place_of_the_scores_are_not_called_missing():
     def scaled(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k / 4, v, mask, scale=1)
 
     found = parting(lambda: whole(fused), lambda: cached(scaled, "mask"))
     assert found.verdict == "differs"
-    assert not any("not given" in each for each in found.remarks)
+    assert not any("It lacks" in each for each in found.remarks)

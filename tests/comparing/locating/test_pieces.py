@@ -169,34 +169,6 @@ def test_a_count_that_divides_is_named():
     assert mark(parting(lambda: loss(1), lambda: loss(2, is_right=False))) == "count"
 
 
-@pytest.mark.parametrize("fault", [None, "discarded", "guard"])
-def test_a_fault_of_accumulation_gets_its_line(fault):
-    model, is_counted = Decoder().bfloat16(), IDS <= 30
-
-    def losses(ids):
-        logits = model(ids, torch.arange(12), causal(12))
-        return F.cross_entropy(logits.transpose(1, 2), ids % 16, reduction="none")
-
-    def at_once():
-        model.zero_grad()
-        ((losses(IDS) * is_counted).sum() / is_counted.sum()).backward()
-        return [each.grad for each in model.parameters()]
-
-    def accumulated():
-        model.zero_grad()
-        for ids, weights in zip(IDS.chunk(2), is_counted.chunk(2), strict=True):
-            if fault == "discarded":
-                model.zero_grad()
-            total = (losses(ids) * weights).sum()
-            count = is_counted.sum() + (0.01 if fault == "guard" else 0)  # guard
-            (total / count).backward()  # discarded
-        return [each.grad for each in model.parameters()]
-
-    found = parting(at_once, accumulated)
-    assert mark(found) == fault if fault else found.verdict in AGREES
-    assert ("zero_grad" in (found.why or "")) == (fault == "discarded")
-
-
 def test_a_plain_test_has_its_comparison_in_the_report(project):
     project.write(
         """

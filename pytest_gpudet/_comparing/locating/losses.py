@@ -1,0 +1,73 @@
+"""Find a loss that gives a gradient to other data than the other run's does.
+
+Rows that only one run has are usually padding. But the gradient of padding is zero, so a row of a
+gradient that only one run has is a fault, and it lies in the loss or in the loop around it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pytest_gpudet._comparing.locating.findings import Finding
+from pytest_gpudet._comparing.locating.suspects import Suspects
+
+_LACKING = (
+    "the other run has gradients for data that adds nothing to this run's results. Check for a "
+    "piece that is skipped or masked, or whose gradient is zeroed or overwritten"
+)
+_SURPLUS = (
+    "this run has gradients for data that has none in the other run. Check the mask and the "
+    "labels of its loss"
+)
+_PARTLY = (
+    "the loss gives the right gradient to only a part of the data. Check each piece's mask, labels "
+    "and weight"
+)
+
+
+class _Entry(NamedTuple):
+    """The op by which one run's gradients enter its model, in each of its backward passes."""
+
+    nodes: list[int]
+    start: int  # the first gradient of a pass, which is made at the line that calls `backward`
+    loss: int  # the op of that pass that shares the gradient out among the rows
+    passes: int  # including those that are thrown away
+    has_own_rows: bool
+
+
+def of_loss(a: Suspects, b: Suspects, first: Finding) -> Finding | None:
+    """Returns the loss or its loop, unless the change that was found `first` comes before it."""
+    if first.ends is None or (mine := _entry(a)) is None or (theirs := _entry(b)) is None:
+        return None
+    if not (mine.has_own_rows or theirs.has_own_rows):
+        return None
+    node, other = first.shows or first.ends
+    is_right = a.is_matched[node] and not a.rows.missing[node]
+    is_before = node in a.graph.ancestors(mine.nodes) and other in b.graph.ancestors(theirs.nodes)
+    if is_before and not is_right:
+        return None
+    reason = _LACKING if not mine.has_own_rows else _PARTLY if theirs.has_own_rows else _SURPLUS
+    is_in_loop = mine.passes > 1 and not mine.has_own_rows
+    return Finding((mine.start if is_in_loop else mine.loss,), (), is_cut=True, reason=reason)
+
+
+def _entry(run: Suspects) -> _Entry | None:
+    """Returns None unless the runs share some rows there, in the first optimizer step."""
+    graph, step = run.graph, run.graph.step_of(run.first)
+    is_backward = np.array([each == (step, "backward") for each in run.stage])
+    starts = np.flatnonzero(is_backward[1:] & ~is_backward[:-1] & (graph.input_counts[:-1] == 0))
+    marks = np.zeros(len(graph), int)
+    marks[starts] = starts
+    start_of = graph.spread(marks)
+    gradients = [x for x in run.side.live if is_backward[x] and start_of[x]]
+    first = next((x for x in gradients if not run.side.is_constant[x] and run.weights(x)), None)
+    if first is None:
+        return None
+    alike = (x for x in run.spots[run.spot(first)] if run.weights(x) == run.weights(first))
+    nodes = [each for each in alike if is_backward[each] and start_of[each]]
+    if not any(run.rows.shared[each] for each in nodes):
+        return None
+    wrong = [each for each in nodes if run.rows.missing[each]]
+    start = int(start_of[(wrong or nodes)[0]])
+    loss = next(x for x in gradients if start_of[x] == start and graph.size[x] > 1)
+    return _Entry(nodes, start, loss, len(starts), bool(wrong))
