@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_gpudet._comparing.locating.findings import Finding
+from pytest_gpudet._comparing.locating.flow import FORWARD
 from pytest_gpudet._comparing.locating.suspects import Suspects
 
 _LACKING = (
@@ -41,9 +42,13 @@ def of_loss(a: Suspects, b: Suspects, first: Finding) -> Finding | None:
         return None
     if not (mine.has_own_rows or theirs.has_own_rows):
         return None
+    before = a.graph.ancestors(mine.nodes)
+    layers = (x for x in before if a.level(x)[1] == FORWARD and a.weights(x))
+    if any(map(a.is_suspect, layers)):  # a fault in the model may spare some of the data too
+        return None
     node, other = first.shows or first.ends
     is_right = a.is_matched[node] and not a.rows.missing[node]
-    is_before = node in a.graph.ancestors(mine.nodes) and other in b.graph.ancestors(theirs.nodes)
+    is_before = node in before and other in b.graph.ancestors(theirs.nodes)
     if is_before and not is_right:
         return None
     reason = _LACKING if not mine.has_own_rows else _PARTLY if theirs.has_own_rows else _SURPLUS

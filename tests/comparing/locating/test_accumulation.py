@@ -61,6 +61,14 @@ def test_a_fault_of_the_loop_is_not_placed_in_the_model(fault, line, words):
     assert words in (found.why or "")
 
 
+def test_a_fault_of_the_model_that_spares_some_tokens_is_not_placed_in_the_loop():
+    def capped(model):
+        model[2].forward = lambda x: F.gelu(x.clamp(max=1.2))  # capped
+        accumulated(model)
+
+    assert mark(parting(lambda: gradients(at_once), lambda: gradients(capped))) == "capped"
+
+
 def test_a_schedule_that_steps_for_each_piece_is_named_by_its_rate():
     def trained(backward, ticks):
         model = copy.deepcopy(MODEL)
