@@ -29,7 +29,7 @@ _PARTLY = (
 class _Entry(NamedTuple):
     """The op by which one run's gradients enter its model, in each of its backward passes."""
 
-    nodes: list[int]
+    before: set[int]  # those ops, and all that they come from
     start: int  # the first gradient of a pass, which is made at the line that calls `backward`
     loss: int  # the op of that pass that shares the gradient out among the rows
     passes: int  # including those that are thrown away
@@ -42,18 +42,22 @@ def of_loss(a: Suspects, b: Suspects, first: Finding) -> Finding | None:
         return None
     if not (mine.has_own_rows or theirs.has_own_rows):
         return None
-    before = a.graph.ancestors(mine.nodes)
-    layers = (x for x in before if a.level(x)[1] == FORWARD and a.weights(x))
-    if any(map(a.is_suspect, layers)):  # a fault in the model may spare some of the data too
+    # A fault in the model may spare some of the data too. Padding or a skipped piece is in one run.
+    if _has_own_activations(a, mine) and _has_own_activations(b, theirs):
         return None
     node, other = first.shows or first.ends
     is_right = a.is_matched[node] and not a.rows.missing[node]
-    is_before = node in before and other in b.graph.ancestors(theirs.nodes)
+    is_before = node in mine.before and other in theirs.before
     if is_before and not is_right:
         return None
     reason = _LACKING if not mine.has_own_rows else _PARTLY if theirs.has_own_rows else _SURPLUS
     is_in_loop = mine.passes > 1 and not mine.has_own_rows
     return Finding((mine.start if is_in_loop else mine.loss,), (), is_cut=True, reason=reason)
+
+
+def _has_own_activations(run: Suspects, entry: _Entry) -> bool:
+    unshared = (x for x in entry.before if run.rows.missing[x] and run.level(x)[1] == FORWARD)
+    return any(run.weights(each) for each in unshared)
 
 
 def _entry(run: Suspects) -> _Entry | None:
@@ -75,4 +79,4 @@ def _entry(run: Suspects) -> _Entry | None:
     wrong = [each for each in nodes if run.rows.missing[each]]
     start = int(start_of[(wrong or nodes)[0]])
     loss = next(x for x in gradients if start_of[x] == start and graph.size[x] > 1)
-    return _Entry(nodes, start, loss, len(starts), bool(wrong))
+    return _Entry(graph.ancestors(nodes), start, loss, len(starts), bool(wrong))
