@@ -25,7 +25,7 @@ _Input = Literal["key", "value", "mask", "scale"]
 
 class Explanation(NamedTuple):
     sentence: str
-    finding: Finding | None  # where the input that is at fault was made, if just one can be
+    finding: Finding | None  # if it has a better place than the search has
 
 
 class _Attention(NamedTuple):
@@ -73,14 +73,19 @@ def explained(
     count, other = mine.seen.total(), theirs.seen.total()
     where = "in each run" if count == other else f"here, and to {other:,} in the other run"
     sentence = f"One wrong query attends to {counted(count, 'key')} {where}. {clause}"
-    is_known = finding.shows and name in (None, "mask")  # the search has followed the mask back
-    if is_known or (name is None and found[0].node == _maker(search.a, ends[0])):
-        return Explanation(sentence, None)
+    if name is None:
+        is_known = bool(finding.shows) or found[0].node == _maker(search.a, ends[0])
+    else:
+        is_known = bool(finding.shows) and name == "mask"  # the search has followed it back
+    return Explanation(sentence, None if is_known else _finding(search, found, name))
+
+
+def _finding(search: Search, found: Sequence[_Attention], name: _Input | None) -> Finding:
+    """Returns where an input was made, or the op itself if that input is not an array."""
     if name is None or name not in found[0].edges:
         ends = found[0].node, found[1].node
-        return Explanation(sentence, Finding(ends[:1], ends[1:], ends=ends, is_cut=True))
-    edges = (each.edges.get(name, (each.node, NONE)) for each in found)
-    return Explanation(sentence, inputs.of_edges(search, *edges))
+        return Finding(ends[:1], ends[1:], ends=ends, is_cut=True)
+    return inputs.of_edges(search, *(x.edges.get(name, (x.node, NONE)) for x in found))
 
 
 def _suspected(search: Search, ends: tuple[int, int]) -> list[list[int]] | None:
@@ -113,8 +118,8 @@ def _ops(run: Suspects, end: int) -> list[int]:
     """Returns a fused op, or a formula's ops from the product of its keys to that of its values."""
     graph = run.graph
     site = graph.site_of(end)
-    if site.names[:3] == ("query", "key", "value") and not site.output:
-        return [end]
+    if (site.place.op or "").startswith("aten._scaled_dot_product"):
+        return [end] if site.place.phase != "backward" and not site.output else []
     found = [end]
     while site.place.op == "aten.bmm" and len(found) < LONGEST_STRETCH:
         data = [x for x in graph.inputs(found[0]) if not run.side.is_constant[x]]
@@ -158,7 +163,7 @@ def _fault(
     has_mask = "mask" in found[0].edges or not found[0].is_fused
     hider = "A mask" if has_mask else "`is_causal`"
     if lacking and surplus:
-        return f"{hider} hides keys that it needs, and not others.", "mask"
+        return f"{hider} hides keys that it needs, and lets others through.", "mask"
     if lacking:
         return f"{hider} hides {lacking.total():,} of the keys that it needs.", "mask"
     if not surplus:
@@ -206,9 +211,8 @@ def _keys(attentions: Sequence[_Attention], queries: tuple[int, int]) -> list[_K
         group = head * key.shape[1] // query.shape[1]
         keys.append(key[sample, group])
         values.append(value[sample, group])
-        scores.append(
-            np.broadcast_to(score, (*query.shape[:-1], key.shape[-2]))[sample, head, token]
-        )
+        shape = *query.shape[:-1], key.shape[-2]
+        scores.append(np.broadcast_to(score, shape)[sample, head, token])
     found = []
     for *labels, score in zip(_labels(keys), _labels(values), scores, strict=True):
         with np.errstate(all="ignore"):

@@ -12,7 +12,7 @@ from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.noise import Side, distance, sides_of, tolerance
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.judging.verdict import Judged, judge
-from pytest_gpudet._comparing.locating import inputs, placing, tokens
+from pytest_gpudet._comparing.locating import inputs, losses, placing, tokens
 from pytest_gpudet._comparing.locating.candidates import NEAR
 from pytest_gpudet._comparing.locating.findings import Finding
 from pytest_gpudet._comparing.locating.frontier import Search
@@ -202,7 +202,10 @@ class Comparison:
             found = replace(found, why=cause.why or found.why, is_confirmed=cause.is_certain)
         elif search := self._search(changed):
             self.search, self.findings = search, search.findings
-            finding = inputs.guessed(search, search.likeliest(search.findings[0]))
+            if finding := losses.of_loss(search):
+                self.findings = [finding]
+            else:
+                finding = inputs.guessed(search, search.likeliest(search.findings[0]))
             found = replace(self.placed(found, finding), rows=tokens.by_module(search))
         if remark := placing.of_result(changed):
             found = replace(found, remarks=(remark, *found.remarks))

@@ -31,7 +31,7 @@ class Confirming:
     def placed(self, found: Parting, comparison: Comparison) -> Parting:
         if (search := comparison.search) is None or not comparison.findings:
             return found
-        if search.findings[0].reason:
+        if comparison.findings[0].reason:  # so it is not one op's, which an experiment could alter
             return found
         calls, placed = self._calls, self._by_values(found, comparison, search)
         if placed.is_confirmed or not (finding := cured_by_skipping(calls, self._again, search)):

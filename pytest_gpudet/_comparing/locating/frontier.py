@@ -18,7 +18,6 @@ from pytest_gpudet._comparing.locating.findings import (
     traced_back,
 )
 from pytest_gpudet._comparing.locating.flow import FORWARD
-from pytest_gpudet._comparing.locating.losses import of_loss
 from pytest_gpudet._comparing.locating.selection import wrong_selection
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
 from pytest_gpudet._values.limits import CLOSE, FEW
@@ -86,8 +85,6 @@ class Search:
         )
         ranked = sorted((x for x in changes if not self._is_outdone(x, changes)), key=self._rank)
         first = next((x for x in ranked if self._is_before(x, ranked[0])), ranked[0])
-        if a.is_cut and (found := of_loss(a, b, first)):
-            return [found]
         return [self._narrowed(first), *(each for each in ranked if each is not first)]
 
     def _is_outdone(self, finding: Finding, changes: set[Finding]) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from pytest_gpudet._comparing.locating.findings import Finding
 from pytest_gpudet._comparing.locating.flow import FORWARD
+from pytest_gpudet._comparing.locating.frontier import Search
 from pytest_gpudet._comparing.locating.suspects import Suspects
 
 _LACKING = (
@@ -36,16 +37,19 @@ class _Entry(NamedTuple):
     has_own_rows: bool
 
 
-def of_loss(a: Suspects, b: Suspects, first: Finding) -> Finding | None:
-    """Returns the loss or its loop, unless the change that was found `first` comes before it."""
-    if first.ends is None or (mine := _entry(a)) is None or (theirs := _entry(b)) is None:
+def of_loss(search: Search) -> Finding | None:
+    """Returns the loss or its loop, unless the search has found a change that comes before it."""
+    a, b, ends = search.a, search.b, search.findings[0].shows or search.findings[0].ends
+    if not a.is_cut or ends is None:
+        return None
+    if (mine := _entry(a)) is None or (theirs := _entry(b)) is None:
         return None
     if not (mine.has_own_rows or theirs.has_own_rows):
         return None
     # A fault in the model may spare some of the data too. Padding or a skipped piece is in one run.
     if _has_own_activations(a, mine) and _has_own_activations(b, theirs):
         return None
-    node, other = first.shows or first.ends
+    node, other = ends
     is_right = a.is_matched[node] and not a.rows.missing[node]
     is_before = node in mine.before and other in theirs.before
     if is_before and not is_right:
@@ -64,7 +68,8 @@ def _entry(run: Suspects) -> _Entry | None:
     """Returns None unless the runs share some rows there, in the first optimizer step."""
     graph, step = run.graph, run.graph.step_of(run.first)
     is_backward = np.array([each == (step, "backward") for each in run.stage])
-    starts = np.flatnonzero(is_backward[1:] & ~is_backward[:-1] & (graph.input_counts[:-1] == 0))
+    is_new_number = ~is_backward & (graph.input_counts == 0) & (graph.sizes == 1)
+    starts = np.flatnonzero(is_new_number[:-1] & is_backward[1:])
     marks = np.zeros(len(graph), int)
     marks[starts] = starts
     start_of = graph.spread(marks)
@@ -78,5 +83,5 @@ def _entry(run: Suspects) -> _Entry | None:
         return None
     wrong = [each for each in nodes if run.rows.missing[each]]
     start = int(start_of[(wrong or nodes)[0]])
-    loss = next(x for x in gradients if start_of[x] == start and graph.size[x] > 1)
+    loss = next((x for x in gradients if start_of[x] == start and graph.size[x] > 1), start)
     return _Entry(graph.ancestors(nodes), start, loss, len(starts), bool(wrong))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 
 from pytest_gpudet._comparing.judging.digits import Loss
 from pytest_gpudet._comparing.judging.index import NONE
@@ -20,7 +19,7 @@ from pytest_gpudet._libraries.nodes import EARLIER, GENERATOR, deepest_line
 from pytest_gpudet._libraries.sketches import gap, significand_bits
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._recording.graph import ERROR, NO_DIGEST, Graph
-from pytest_gpudet._values.limits import CLOSE, unit
+from pytest_gpudet._values.limits import unit
 
 _FARTHEST_USE = 100_000  # nodes after a weight is made, among which its module is sought
 _UNTRACED = (
@@ -47,7 +46,7 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
     place, other = place_of(here, finding, 0), place_of(there, finding, 1)
     if finding.here and finding.there and (name := here.site_of(finding.here[0]).generator):
         remarks = (f"The generator is {name}.", *remarks)
-    remarks += _of_rates(finding, here, there) if is_change else ()
+    remarks += reasons.of_rates(finding, here, there) if is_change else ()
     graph, nodes = (here, finding.here) if finding.here else (there, finding.there)
     if not finding.here:
         place = other._replace(where=None, stack=())
@@ -96,20 +95,6 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
     if _reads_untraced(finding, pairing):
         found = replace(found, is_confirmed=False, remarks=_with(found.remarks, _UNTRACED))
     return views.placed(found, finding if user is None else finding._replace(here=(user,)), pairing)
-
-
-def _of_rates(finding: Finding, here: Graph, there: Graph) -> tuple[str, ...]:
-    """An optimizer's ops are given numbers that follow from the learning rate, and hide it."""
-    updates = [
-        graph.updates[step]
-        for graph, nodes in ((here, finding.here), (there, finding.there))
-        if nodes and graph.site_of(nodes[-1]).place.phase == "optimizer"
-        if (step := graph.step_of(nodes[-1])) < len(graph.updates)
-    ]
-    rates = zip(*(each.rates for each in updates), strict=False) if len(updates) == 2 else ()
-    changed = (x for x in rates if not math.isclose(*x, rel_tol=CLOSE))
-    words = "That step's learning rate is {:.6g}, and was {:.6g}. Check the rate and its schedule."
-    return tuple(words.format(*each) for each in islice(changed, 1))
 
 
 def _with(remarks: tuple[str, ...], *more: str) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Say in words why two runs differ at the place where they diverge."""
 
 import math
+from itertools import islice
 
 from pytest_gpudet._comparing.judging.pairing import by_name
 from pytest_gpudet._comparing.locating.findings import Finding, is_reordered
@@ -8,6 +9,7 @@ from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._libraries.nodes import EARLIER, GENERATOR, UNTOUCHED
 from pytest_gpudet._libraries.sketches import LENGTH, ODD, gap
 from pytest_gpudet._recording.graph import Graph
+from pytest_gpudet._values.limits import CLOSE
 
 _COMBINED = (
     "its inputs have the same rows in both runs, and its output does not. Check what selects or "
@@ -66,6 +68,20 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
         clauses = _arguments(here, node, there, other, numbers_only=len(here.inputs(node)) > 1)
         return "; ".join(clauses[:3]) or _combined(here, node, there, other)
     return _same_op(here, node, there, other, is_rounding)
+
+
+def of_rates(finding: Finding, here: Graph, there: Graph) -> tuple[str, ...]:
+    """An optimizer's ops are given numbers that follow from the learning rate, and hide it."""
+    updates = [
+        graph.updates[step]
+        for graph, nodes in ((here, finding.here), (there, finding.there))
+        if nodes and graph.site_of(nodes[-1]).place.phase == "optimizer"
+        if (step := graph.step_of(nodes[-1])) < len(graph.updates)
+    ]
+    rates = zip(*(each.rates for each in updates), strict=False) if len(updates) == 2 else ()
+    changed = (x for x in rates if not math.isclose(*x, rel_tol=CLOSE))
+    words = "That step's learning rate is {:.6g}, and was {:.6g}. Check the rate and its schedule."
+    return tuple(words.format(*each) for each in islice(changed, 1))
 
 
 def _combined(here: Graph, node: int, there: Graph, other: int) -> str:
