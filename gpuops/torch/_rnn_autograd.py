@@ -1,7 +1,7 @@
 """The autograd functions of the recurrent layers."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -42,11 +42,19 @@ class Network(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     @not_compiled
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
-    def backward(
-        ctx: Any, d_out: torch.Tensor, *d_final: torch.Tensor
-    ) -> tuple[torch.Tensor | None, ...]:
-        options, (x, *others) = ctx.options, ctx.saved_tensors
+    def backward(ctx: Any, *given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, None, None, *_Gradients.apply(ctx, len(given), *given, *ctx.saved_tensors)
+
+
+class _Gradients(torch.autograd.Function):  # type: ignore[misc]
+    """The backward pass, as a function of the input and weights that cannot be differentiated.
+
+    `once_differentiable` would leave those out, and a gradient penalty would then silently be lost.
+    """
+
+    @staticmethod
+    def forward(_: Any, ctx: Any, count: int, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        options, (d_out, *d_final), (x, *others) = ctx.options, tensors[:count], tensors[count:]
         weights, saved = others[: len(options.shapes)], others[len(options.shapes) :]
         with _bridge.bridge_for(x) as bridge:
             gradients = ctx.call.backward(
@@ -59,7 +67,11 @@ class Network(torch.autograd.Function):  # type: ignore[misc]
             )
             d_weights = map(bridge.tensor, gradients.params.values())
             d_state = _tensors(bridge, gradients.state) if ctx.has_state else []
-            return None, None, None, bridge.tensor(gradients.x), *d_weights, *d_state
+            return bridge.tensor(gradients.x), *d_weights, *d_state
+
+    @staticmethod
+    def backward(ctx: Any, *given: torch.Tensor) -> NoReturn:
+        raise RuntimeError("gpuops cannot differentiate twice through a recurrent layer")
 
 
 def _params(bridge: Bridge, options: Options, weights: Sequence[torch.Tensor]) -> dict[str, Array]:

@@ -161,6 +161,14 @@ def test_a_second_derivative_is_refused():
         gradient.sum().backward()
 
 
+def test_a_gradient_penalty_is_refused_though_the_outputs_gradient_is_constant():
+    net, x = ours.GRU(3, 4), normal(5, 2, 3, dtype=torch.float32)
+    out = net(x)[0]
+    [gradient] = torch.autograd.grad(out.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        torch.autograd.grad(out.mean() + gradient.norm(), net.weight_ih_l0)
+
+
 def test_what_backward_needs_is_freed_by_it_and_is_not_kept_by_a_checkpoint():
     net, x = ours.LSTM(8, 8), normal(20, 500, 8, dtype=torch.float32)
 
