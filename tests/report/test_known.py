@@ -69,3 +69,11 @@ def test_a_file_that_cannot_be_used_is_a_usage_error_and_is_left_alone(project):
     project.run(*FLAGS, "--gpudet-known-update").expect(4, "is not UTF-8")
     project.run(*FLAGS, "--gpudet-html=known.txt").expect(4, "would overwrite")
     assert (project.path / "known.txt").read_bytes() == saved
+
+
+def test_an_update_leaves_a_file_that_is_no_list_of_tests(project):
+    source = "import os\ndef test_it(): return os.urandom(8)[::2]\n"
+    project.write(source)
+    flags = "--gpudet-repeat=3", "--gpudet-known-update", "--gpudet-known", "test_it.py"
+    project.run(*flags).expect(4, "has text, but no test's name")
+    assert project.read("test_it.py") == source

@@ -285,7 +285,10 @@ class Session:
         from pytest_gpudet._harness.config import known
 
         try:
-            return known.Known(known.read(path))
+            text = known.read(path)
+            if self.options.known_update:
+                known.check_is_list(path, text)
+            return known.Known(text)
         except known.KnownError as error:
             raise pytest.UsageError(f"--gpudet-known: {error}") from None
 
