@@ -149,3 +149,10 @@ def test_after_reruns_of_a_hypothesis_test(project):
             if 0.1 < x < 0.4: raise ValueError(f"drew <{x}>")
     """)
     check(project, project.run("--gpudet-rerun=2"))
+
+
+def test_a_test_that_addopts_would_deselect(project):
+    project.write("[pytest]\naddopts = -m 'not slow'\nmarkers = slow", "pytest.ini")
+    project.write("import pytest\n@pytest.mark.slow\ndef test_it(): assert 0")
+    command = project.run("-m", "slow").expect(1).test["reproduce"]
+    project.shell(command).expect(1, "1 failed")

@@ -1,8 +1,10 @@
 """Decide which of the user's flags belong in a reproduce command."""
 
 import argparse
+import os
 import re
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,12 +40,30 @@ class Flags(NamedTuple):
     shown: list[str]  # with the values hidden that could be secrets
 
 
+class _Flag(NamedTuple):
+    name: str
+    words: list[str]  # the flag and its values
+    action: argparse.Action
+
+
 def kept_flags(config: pytest.Config, groups: Mapping[str, str], *, selecting: bool) -> Flags:
     """Return the user's flags that affect a run. `selecting` also keeps test selection flags."""
-    known, kept = compat.flag_actions(config), Flags([], [])
-    wanted = _KEPT | _SELECTING if selecting else _KEPT
+    kept = Flags([], [])
+    # The -m or -k of addopts could deselect the test, unless the user's own replaces it again.
+    defaults = [*config.getini("addopts"), *shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))]
+    replacing = {each.action.dest for each in _parsed(config, defaults)} & {"keyword", "markexpr"}
+    wanted = _KEPT | (_SELECTING if selecting else replacing)
+    for name, words, action in _parsed(config, config.invocation_params.args):
+        if action.dest in wanted or groups.get(name) not in _DROPPED_GROUPS:
+            kept.given.extend(words)
+            kept.shown.extend(_shown(name, words, action))
+    return kept
+
+
+def _parsed(config: pytest.Config, arguments: Iterable[object]) -> Iterator[_Flag]:
+    known = compat.flag_actions(config)
     positional = config.getoption("file_or_dir", None) or ()  # not set under --help
-    words = [word for each in config.invocation_params.args for word in _expand(config, str(each))]
+    words = [word for each in arguments for word in _expand(config, str(each))]
     words.reverse()
     while words and (word := words.pop()) != "--":
         name = word.partition("=")[0] if word.startswith("--") else word[:2]
@@ -60,10 +80,7 @@ def kept_flags(config: pytest.Config, groups: Mapping[str, str], *, selecting: b
                 if optional and (words[-1].startswith("-") or words[-1] in positional):
                     break
                 taken.append(words.pop())
-        if action.dest in wanted or groups.get(name) not in _DROPPED_GROUPS:
-            kept.given.extend(taken)
-            kept.shown.extend(_shown(name, taken, action))
-    return kept
+        yield _Flag(name, taken, action)
 
 
 def _shown(name: str, words: list[str], action: argparse.Action) -> list[str]:
