@@ -2,10 +2,11 @@
 
 import enum
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pytest_gpudet._values import secrets
 from pytest_gpudet._values.flatten import LIST_OF, TEXT
 from pytest_gpudet._values.recorder import Key, Leaf, Origin, Values
 
@@ -119,12 +120,21 @@ def _difference(key: Key, a: Leaf | None, b: Leaf | None) -> Difference:
     return found
 
 
+def _redacted(text: str | bytes, hidden: Collection[str]) -> str | bytes:
+    if isinstance(text, str):
+        return secrets.redact(text, hidden)
+    return os.fsencode(secrets.redact(os.fsdecode(text), hidden))
+
+
 def _in_text(found: Difference, a: Leaf, b: Leaf) -> Difference:
     x: Any = bytes(a.data)
     y: Any = bytes(b.data)
     if a.dtype != "bytes":
         x, y = x.decode("utf-8", "surrogatepass"), y.decode("utf-8", "surrogatepass")
     at = len(os.path.commonprefix([x, y]))  # noqa: RUF071 (these are not paths)
-    window = slice(max(0, at - 20), at + 40)
+    if hidden := secrets.hidden():  # before the excerpt is cut, which could split a secret
+        x, y = (_redacted(each, hidden) for each in (x, y))
+    start = len(os.path.commonprefix([x, y]))  # noqa: RUF071
+    window = slice(max(0, start - 20), start + 40)
     pair = repr(x[window]), repr(y[window])
     return replace(found, kind=Kind.TEXT, pair=pair, position=at, count=1, first_index=())

@@ -59,3 +59,15 @@ def test_a_long_value_is_hidden_anywhere_and_a_short_one_as_a_word():
     assert redact(text, ["hunter2abc", "b", "hidden"]) == (
         "ckpt.<hidden>.npy, run<hidden>.log, model.b['<hidden>'], bias"
     )
+
+
+def test_a_text_that_differs_is_shown_without_the_secret_in_it(project):
+    project.write("def pytest_addoption(parser): parser.addoption('--api-token')", "conftest.py")
+    project.write("""
+        import itertools
+        calls = itertools.count()
+        def test_it(pytestconfig): return f"?t={pytestconfig.option.api_token}&n={next(calls)}"
+    """)
+    result = project.run("--gpudet-repeat=2", "--api-token=swordfish-of-some-twenty-five-letters")
+    result.expect(1, "'?t=<hidden>&n=0' vs '?t=<hidden>&n=1'")
+    assert "letters" not in result.output
