@@ -197,3 +197,16 @@ def test_one_thread_is_tried_as_a_cure_though_the_suite_has_fixed_the_count(proj
     """)
     result = project.run("--gpudet-repeat=3", "--gpudet-diagnose")
     result.expect(1, "With one BLAS and OpenMP thread")
+
+
+@pytest.mark.filterwarnings("ignore")  # PyTorch means to move quantization to another package
+def test_the_packed_weights_of_a_quantized_model_count():
+    quantization = pytest.importorskip("torch.ao.quantization")
+
+    def quantized(seed):
+        with seeded(seed):
+            return quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(4, 4)))
+
+    assert_same_bits(quantized(0), quantized(0))
+    with pytest.raises(AssertionError, match="_packed_params"):
+        assert_same_bits(quantized(0), quantized(1))

@@ -143,3 +143,16 @@ def _state(module: Any) -> Iterator[tuple[str, object]]:
             yield f".{name}", tensor
             if tensor.is_leaf and tensor.grad is not None:
                 yield f".{name}.grad", tensor.grad
+    for path, each in module.named_modules():
+        if type(each).__module__.startswith("torch.ao.nn."):
+            yield from _quantized_state(each, f"{path}." if path else "")
+
+
+def _quantized_state(module: Any, prefix: str) -> Iterator[tuple[str, object]]:
+    """A quantized layer keeps its weights packed, and not as parameters or buffers."""
+    state: dict[str, Any] = {}
+    module._save_to_state_dict(state, prefix, False)  # `state_dict` would run the user's hooks
+    for name, value in state.items():
+        is_seen = name.removeprefix(prefix) in (*module._parameters, *module._buffers)
+        if not is_seen and isinstance(value, torch.Tensor | tuple):
+            yield f".{name}", value
