@@ -63,7 +63,7 @@ class _FirstDraw:
             self.why_unknown = "The line cannot be found under coverage or a debugger."
             yield
             return
-        frame.f_trace = self._on_event
+        frame.f_trace, self._line = self._on_event, site_of(frame)
         sys.settrace(self._on_event)
         try:
             yield

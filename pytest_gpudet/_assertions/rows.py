@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from pytest_gpudet._libraries import registry
-from pytest_gpudet._libraries.adapter import Library, Raw, Unreadable
+from pytest_gpudet._libraries.adapter import Library, Parts, Raw, Unreadable
 from pytest_gpudet._patching.callers import call_for_user
 from pytest_gpudet._values.flatten import LIST_OF, TEXT, flatten
 from pytest_gpudet._values.recorder import Key, Leaf, Values, comparable
@@ -23,14 +23,19 @@ _LABELS = (*TEXT, "None", "empty list", "empty mapping", "empty dataclass")
 
 
 class _Refusals(Library):
-    """Rejects the arrays that cannot be split into rows."""
+    """Rejects the arrays that cannot be split into rows, and drops the labels of a table."""
 
-    def unpack(self, value: Any) -> None:
+    def unpack(self, value: Any) -> Parts | None:
         is_tensor = hasattr(type(value), "to_sparse")
         if hasattr(type(value), "toarray") or (is_tensor and "sparse" in str(value.layout)):
             raise Unreadable("it is sparse. Have the function return it dense")
         if isinstance(value, np.ndarray) and value.dtype.kind in "OT":
             raise Unreadable("it holds Python objects. Have the function return its tolist()")
+        if hasattr(type(value), "iloc"):  # its index may number the rows of each batch anew
+            tables = (each.unpack(value) for each in registry.loaded())
+            if isinstance(table := next(filter(None, tables), None), Parts):
+                return Parts(x for x in table.parts if x[0] not in (".index", ".columns"))
+        return None
 
 
 class Rows:

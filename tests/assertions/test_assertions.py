@@ -122,3 +122,13 @@ def test_no_draws_gives_the_line_that_drew():
         helper()
     line = helper.__code__.co_firstlineno + 2
     assert str(raised.value).endswith(f".py:{line}:\n    return total + np.random.rand()")
+
+
+def test_no_draws_gives_the_line_of_a_block_that_has_only_one(project):
+    project.write("""
+        import random
+        from pytest_gpudet import assert_no_draws
+        def test_it():
+            with assert_no_draws(): random.random()
+    """)
+    project.run().expect(1, "It first did so at test_it.py:4")

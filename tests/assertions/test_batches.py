@@ -288,3 +288,10 @@ def test_bad_input_gets_a_clear_error(arguments, error, text):
 def test_rows_that_are_all_equal_prove_nothing():
     with pytest.raises(ValueError, match="needs rows that differ"):
         assert_batch_invariant(lambda x: x - x.mean(axis=0), np.arange(3.0) * np.ones((8, 1)))
+
+
+def test_the_labels_of_a_table_are_not_among_its_rows():
+    pandas = pytest.importorskip("pandas")
+    assert_batch_invariant(lambda x: pandas.Series(x[:, 0] * 2), X)
+    assert_batch_invariant(lambda table: table * 2, pandas.DataFrame(X))
+    assert LEAK in message(lambda table: table - table.mean(), pandas.DataFrame(X))
