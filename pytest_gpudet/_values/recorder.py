@@ -71,27 +71,12 @@ Values: TypeAlias = dict[Key, Leaf]
 
 
 def same_values(a: Values, b: Values) -> bool:
-    if len(a) != len(b):
-        return False
-    is_in_order = all(key in b and b[key].bits == a[key].bits for key in a)
-    return is_in_order or _entries(a) == _entries(b)
+    return len(a) == len(b) and all(key in b and b[key].bits == a[key].bits for key in a)
 
 
 def fingerprint(values: Values) -> str:
-    return xxhash.xxh3_128_hexdigest(ascii(_entries(values)).encode())
-
-
-def _entries(values: Values) -> list[tuple[object, ...]]:
-    """The checks that nobody recorded may come in any order, as in a loop over a set of names.
-
-    Such a loop leaves any one of its operands in a variable, so that does not count twice.
-    """
-    checked = {x.bits for x in values.values() if x.is_doubtful and x.origin is not Origin.HELD}
-    return sorted(
-        (key.name, 1 if leaf.is_doubtful else key.occurrence, *leaf.bits)
-        for key, leaf in values.items()
-        if leaf.origin is not Origin.HELD or leaf.bits not in checked
-    )
+    entries = sorted((*key, *leaf.bits) for key, leaf in values.items())
+    return xxhash.xxh3_128_hexdigest(ascii(entries).encode())
 
 
 def comparable(value: object) -> object:

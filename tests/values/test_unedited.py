@@ -351,27 +351,3 @@ def test_a_model_of_gpuops_layers_passes_the_audit(project):
                 optimizer.step()
     """)
     project.run("--gpudet-audit").expect(0, "1 of 1 test")
-
-
-def test_the_checks_of_a_loop_may_come_in_any_order_unless_that_changes_a_value(project):
-    project.write("""
-        import itertools, numpy as np
-        ROWS, turns = np.arange(12.0).reshape(4, 3), itertools.count()
-        def in_another_order(): return np.roll(ROWS, next(turns), 0)
-        def test_each_alone():
-            for row in in_another_order():
-                doubled = row * 2
-                np.testing.assert_allclose(doubled, row + row)
-                del row
-        def test_running_total():
-            total = 0
-            for row in in_another_order():
-                total = total * 2 + row
-                np.testing.assert_array_less(total, 1000)
-                del row
-        def test_recorded(gpudet):
-            for row in in_another_order():
-                gpudet.record("row", row)
-    """)
-    result = project.run("--gpudet-repeat=3", "--gpudet-values=all")
-    assert list(result.outcomes.values()) == ["passed", "failed", "failed"]
