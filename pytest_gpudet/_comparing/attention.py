@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from pytest_gpudet._comparing.calls import Call
-from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.locating import inputs, rows
 from pytest_gpudet._comparing.locating.findings import Finding
 from pytest_gpudet._comparing.locating.frontier import Search
@@ -38,7 +37,7 @@ class _Attention(NamedTuple):
     output: Any
     node: int  # of the output
     is_fused: bool
-    edges: dict[_Input, tuple[int, int]]  # the op that reads each input, and that input
+    edges: dict[_Input, tuple[int, int]]  # the op that reads each input, and its position there
 
 
 class _Keys(NamedTuple):
@@ -82,10 +81,11 @@ def explained(
 
 def _finding(search: Search, found: Sequence[_Attention], name: _Input | None) -> Finding:
     """Returns where an input was made, or the op itself if that input is not an array."""
-    if name is None or name not in found[0].edges:
-        ends = found[0].node, found[1].node
+    mine, theirs = found
+    if name is None or name not in mine.edges:
+        ends = mine.node, theirs.node
         return Finding(ends[:1], ends[1:], ends=ends, is_cut=True)
-    return inputs.of_edges(search, *(x.edges.get(name, (x.node, NONE)) for x in found))
+    return inputs.of_edges(search, mine.edges[name], theirs.edges.get(name, (theirs.node, None)))
 
 
 def _suspected(search: Search, ends: tuple[int, int]) -> list[list[int]] | None:
@@ -136,12 +136,13 @@ def _attention(run: Suspects, nodes: list[int], rerun: Plan) -> _Attention:
     graph, first, last = run.graph, nodes[0], nodes[-1]
     if first == last:
         names: tuple[_Input, ...] = ("key", "value", "mask")
-        edges = {x: (last, y) for x, y in zip(names, graph.inputs(last)[1:], strict=False)}
+        edges = {x: (last, n) for n, x in enumerate(names, 1) if n < len(graph.inputs(last))}
         query, key, value, scores = operands[last]
         return _Attention(query, key, value, scores, output, last, True, edges)
-    edges = {"key": (first, graph.inputs(first)[1]), "value": (last, graph.inputs(last)[1])}
-    given = ((node, x) for node in nodes[1:-1] for x in graph.inputs(node) if x not in nodes)
-    if len(masks := [each for each in given if graph.size[each[1]] > 1]) == 1:
+    edges = {"key": (first, 1), "value": (last, 1)}
+    given = ((node, n, x) for node in nodes[1:-1] for n, x in enumerate(graph.inputs(node)))
+    masks = [(node, n) for node, n, x in given if x not in nodes and graph.size[x] > 1]
+    if len(masks) == 1:
         edges["mask"] = masks[0]
     (query, key), (weights, value) = operands[first], operands[last]
     with np.errstate(all="ignore"):

@@ -195,21 +195,29 @@ def _one_count(a: Suspects, node: int, b: Suspects, other: int) -> tuple[int, in
     return unequal[0] if len(unequal) == 1 == a.graph.size[unequal[0][0]] else None
 
 
-def of_edges(search: Search, mine: tuple[int, int], theirs: tuple[int, int]) -> Finding:
-    """Blames an input that is known to be at fault. Each run has an op, and that input of it."""
-    graph, (node, given), (other, its) = search.a.graph, mine, theirs
-    finding = Finding((node,), (other,), ends=(node, other), is_cut=True)
-    source = search.a.source(given)
-    if graph.site_of(source).role != "write":
-        return blamed(search, finding, (given, its))
-    # One buffer may hold both keys and values, so its last write need not be of this input.
-    # Slices of a wider array, as values often are, have no rows in common with anything.
-    written = search.a.written(source) if its != NONE else []
-    alike = [x for x in written if rows.have_common(graph, x, search.b.graph, its)]
-    if not (alike := alike or [x for x in written if not search.a.rows.shared[x]]):
-        return finding._replace(input=graph.inputs(node).index(given))
-    through = graph.input_name(node, given)
-    return Finding((max(alike),), (), shows=finding.ends, through=through, is_cut=True)
+def of_edges(search: Search, mine: tuple[int, int], theirs: tuple[int, int | None]) -> Finding:
+    """Blames an input that is known to be at fault, by each run's op and its position there."""
+    graph, (node, position), (other, its_position) = search.a.graph, mine, theirs
+    given = graph.inputs(node)[position]
+    its = NONE if its_position is None else search.b.graph.inputs(other)[its_position]
+    finding = Finding((node,), (other,), position, (node, other), is_cut=True)
+    if graph.site_of(source := search.a.source(given)).role == "write":
+        if (write := _last_write(search, source, its)) is None:
+            return finding
+        found = Finding((write,), (), shows=finding.ends, is_cut=True)
+    elif not (found := blamed(search, finding, (given, its))).shows:
+        return finding
+    return found._replace(through=graph.site_of(node).names[position])
+
+
+def _last_write(search: Search, buffer: int, other: int) -> int | None:
+    """One buffer may hold both keys and values, so this looks for rows like the other run's.
+
+    Slices of a wider array, as values often are, have no rows in common with anything.
+    """
+    a, written = search.a, search.a.written(buffer) if other != NONE else []
+    alike = [x for x in written if rows.have_common(a.graph, x, search.b.graph, other)]
+    return max(alike or [x for x in written if not a.rows.shared[x]], default=None)
 
 
 def _of_given(run: Suspects, finding: Finding, node: int) -> Finding:

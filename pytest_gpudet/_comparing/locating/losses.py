@@ -68,6 +68,7 @@ def _entry(run: Suspects) -> _Entry | None:
     """Returns None unless the runs share some rows there, in the first optimizer step."""
     graph, step = run.graph, run.graph.step_of(run.first)
     is_backward = np.array([each == (step, "backward") for each in run.stage])
+    # A pass starts from a 1 that `backward` makes, and its number marks all that follows from it.
     is_new_number = ~is_backward & (graph.input_counts == 0) & (graph.sizes == 1)
     starts = np.flatnonzero(is_new_number[:-1] & is_backward[1:])
     marks = np.zeros(len(graph), int)

@@ -113,6 +113,21 @@ def test_a_mask_that_is_viewed_wrongly_lists_that_line():
     assert view.endswith(f":{padded.__code__.co_firstlineno + 2}")
 
 
+def test_an_input_is_named_though_all_three_are_views_of_one_array():
+    q, k, v = torch.stack(projected(X))
+
+    def windowed():
+        last = fused(q[:, :, 8:], k[:, :, 1:], v[:, :, 1:], None)
+        first = fused(q[:, :, :8], k[:, :, :8], v[:, :, :8], torch.ones(8, 8).tril().bool())
+        return torch.cat([first, last], 2)
+
+    found = parting(lambda: fused(q, k, v, torch.ones(9, 9).tril().bool()), windowed)
+    assert found.why == "the likeliest cause is its input `key`"
+    assert [each.rpartition(":")[2] for each in found.views] == [
+        str(windowed.__code__.co_firstlineno + 1)
+    ]
+
+
 def test_keys_that_are_scaled_in_place_of_the_scores_are_not_called_missing():
     def scaled(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k / 4, v, mask, scale=1)
