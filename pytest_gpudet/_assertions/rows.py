@@ -23,7 +23,7 @@ _LABELS = (*TEXT, "None", "empty list", "empty mapping", "empty dataclass")
 
 
 class _Refusals(Library):
-    """Rejects the arrays that cannot be split into rows, and drops the labels of a table."""
+    """Rejects the arrays that cannot be split into rows, and drops a table's column names."""
 
     def unpack(self, value: Any) -> Parts | None:
         is_tensor = hasattr(type(value), "to_sparse")
@@ -31,10 +31,10 @@ class _Refusals(Library):
             raise Unreadable("it is sparse. Have the function return it dense")
         if isinstance(value, np.ndarray) and value.dtype.kind in "OT":
             raise Unreadable("it holds Python objects. Have the function return its tolist()")
-        if hasattr(type(value), "iloc"):  # its index may number the rows of each batch anew
+        if hasattr(type(value), "iloc"):
             tables = (each.unpack(value) for each in registry.loaded())
             if isinstance(table := next(filter(None, tables), None), Parts):
-                return Parts(x for x in table.parts if x[0] not in (".index", ".columns"))
+                return Parts(x for x in table.parts if x[0] != ".columns")
         return None
 
 
@@ -60,6 +60,9 @@ class Rows:
             name: self._axis_of(name, found.get(name), len(other))
             for name, raw in self._whole.items()
             if raw.dtype not in _LABELS and name not in self._lists and not name.startswith(listed)
+            if not (
+                name.endswith(".index") and _is_numbering(raw) and _is_numbering(found.get(name))
+            )
         }
         if not (self._lists or self._axes):
             raise ValueError("assert_batch_invariant: the function returned no array")
@@ -130,6 +133,13 @@ def _parts(result: object) -> dict[str, Raw]:
             f"assert_batch_invariant {error} Have the function leave that part out, as "
             "`lambda x: model(x).logits` does"
         ) from None
+
+
+def _is_numbering(raw: Raw | None) -> bool:
+    """Tell whether an array counts from 0, as the index of a table does anew in each batch."""
+    if raw is None or raw.dtype != "int64":
+        return False
+    return bytes(raw.data) == np.arange(math.prod(raw.shape), dtype=np.int64).tobytes()
 
 
 def _lengths(parts: dict[str, Raw]) -> dict[str, int]:

@@ -17,6 +17,7 @@ from pytest_gpudet._values.checks import Check
 
 _MOST_KEPT = 4000  # readings of one check. After those, only one that is the worst so far
 _ROUNDED = 1.02  # a check that computes in half precision may pass at this margin
+_NEAR_ONE = 1.001  # a bound up to this is 1, with room for rounding
 _RISK = 1e-4  # the chance of failing, at each seed, from which a check deserves advice
 _NARROW = 0.02  # the width of a tail that ends at a hard limit, as that of a probability does
 _FEW = 50  # seeds, in which a heavy tail may yet look light
@@ -208,7 +209,7 @@ def _is_forecast_to_fail(readings: list[Reading]) -> bool:
 
 def _is_bound_by_one(small: float, large: float) -> bool:
     """Tell whether a side is 1 or -1, or lies just beyond that to allow for rounding."""
-    return 1 in (abs(small), abs(large)) or any(1 < x <= _ROUNDED for x in (-small, large))
+    return 1 in (abs(small), abs(large)) or any(1 < x <= _NEAR_ONE for x in (-small, large))
 
 
 def _histogram(margins: Iterable[float]) -> tuple[int, ...]:

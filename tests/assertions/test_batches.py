@@ -295,3 +295,4 @@ def test_the_labels_of_a_table_are_not_among_its_rows():
     assert_batch_invariant(lambda x: pandas.Series(x[:, 0] * 2), X)
     assert_batch_invariant(lambda table: table * 2, pandas.DataFrame(X))
     assert LEAK in message(lambda table: table - table.mean(), pandas.DataFrame(X))
+    assert LEAK in message(lambda x: pandas.Series(x[:, 0], x[:, 1] - x[:, 1].mean()), X)

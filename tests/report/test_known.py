@@ -75,5 +75,5 @@ def test_an_update_leaves_a_file_that_is_no_list_of_tests(project):
     source = "import os\ndef test_it(): return os.urandom(8)[::2]\n"
     project.write(source)
     flags = "--gpudet-repeat=3", "--gpudet-known-update", "--gpudet-known", "test_it.py"
-    project.run(*flags).expect(4, "has text, but no test's name")
+    project.run(*flags).expect(4, "is not a list of tests")
     assert project.read("test_it.py") == source

@@ -208,15 +208,15 @@ def test_an_update_without_all_values_keeps_those_that_are_stored(project):
     before = project.read("base.json")
     project.run(*UPDATE).expect(0, "1 same, 0 changed")
     assert project.read("base.json") == before
-    project.run(*CHECK, "--gpudet-values=all", env={"OFF": "1"}).expect(1, "2 failed")
+    project.run(*UPDATE, env=(upgraded := {"MKL_CBWR": "AVX2"})).expect(0)
+    result = project.run(*CHECK, "--gpudet-values=all", env=upgraded | {"OFF": "1"})
+    assert "has not changed" not in result.expect(1, "2 failed").output
 
 
 def test_a_new_check_is_no_change_and_hides_none(project):
     project.run(*UPDATE).expect(0)
-    check = "np.testing.assert_array_less"
-    project.write(
-        SUITE.replace(check, f"{check}([1], [2]); np.testing.assert_equal(1, 1); {check}")
-    )
+    checks = "np.testing.assert_array_less([1], [2]); np.testing.assert_equal(1, 1)"
+    project.write(SUITE.replace("def test_a():", f"def test_a():\n        {checks}"))
     project.run(*CHECK).expect(0, "2 same")
     project.run(*CHECK, env={"OFF": "1"}).expect(1, "1 changed")
 
@@ -235,8 +235,7 @@ def test_an_entry_that_an_update_leaves_keeps_its_own_environment(project):
     ("flags", "why"),
     [
         (["-o", "gpudet_isolate=marked"], "test_it.py::test_a and 1 more, which ran unseeded"),
-        (["--gpudet-test-seed=5", "-n2"], "at another test seed"),
-        (["--rootdir=.."], "the rootdir has none of its files, such as test_it.py"),
+        (["--rootdir=..", "-n2"], "the rootdir has none of its files, such as test_it.py"),
     ],
 )
 def test_a_run_that_compares_none_of_the_stored_tests_does_not_pass(project, flags, why):
@@ -244,3 +243,14 @@ def test_a_run_that_compares_none_of_the_stored_tests_does_not_pass(project, fla
     project.run(*CHECK, *flags).expect(1, "no test was compared with", why)
     project.write("def test_new(): return 1.5", "test_other.py")
     project.run(*CHECK, "-k", "test_new or test_empty").expect(0, "1 new")
+
+
+def test_a_loop_that_makes_its_check_more_often_is_a_change(project):
+    project.write("""
+        import os, numpy as np
+        def test_it():
+            for step in range(int(os.environ.get("STEPS", 2))):
+                np.testing.assert_array_less([step], [9])
+    """)
+    project.run(*UPDATE).expect(0)
+    project.run(*CHECK, env={"STEPS": "3"}).expect(1, "assert_array_less #3  was absent")

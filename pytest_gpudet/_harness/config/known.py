@@ -9,7 +9,7 @@ from pytest_gpudet._report.words import printable
 from pytest_gpudet._values.files import updating, write_text
 
 _HEAD = "# Tests whose runs are known to differ. --gpudet-known xfails them.\n"
-_NAME = re.compile(r"[^\[\"'=]+::\w")
+_NAME = re.compile(r"[^\[\"']+::\w")
 
 
 class KnownError(Exception):
@@ -42,8 +42,8 @@ def check_is_list(path: Path, text: str) -> None:
     """Refuse to update a file that names no test, as a test module given by mistake does not."""
     lines = (each.strip() for each in text.replace("\ufeff", "").splitlines())
     entries = [each for each in lines if each and not each.startswith("#")]
-    if entries and not any(_NAME.match(each) for each in entries):
-        raise KnownError(f"{path} has text, but no test's name, so it was left as it is")
+    if entries and (path.suffix == ".py" or not any(_NAME.match(each) for each in entries)):
+        raise KnownError(f"{path} is not a list of tests, so it was left as it is")
 
 
 def update(path: Path, comments: Mapping[str, str]) -> int:

@@ -44,6 +44,8 @@ def why_unused(session: Session, states: Collection[str], passed: Collection[str
     """Say why no test was compared, if the baseline was meant for the tests that passed."""
     if session.baseline is None or "same" in states or "changed" in states:
         return None
+    if session.options.test_seed is not None:  # as in a reproduce command
+        return None
     stored, root = session.baseline.tests, session.config.rootpath
     if skipped := [each for each in passed if each in stored]:
         return f"it has {some(skipped, 1)}, which ran unseeded or at another test seed"

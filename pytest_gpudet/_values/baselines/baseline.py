@@ -144,7 +144,7 @@ class Baseline:
         # A name that is redacted now may have been stored in full.
         old = {k if k in new else secrets.redact(k, secrets.hidden()): v for k, v in old.items()}
         excused = {*dropped, *_moved_checks(stored.get("all", {}), entry.get("all", {}))}
-        excused.update(_moved_checks(_checks(stored), _checks(entry)), renamed(stored, entry))
+        excused.update(_new_checks(old, new, leaves), renamed(stored, entry))
         names = [*new, *sorted(old.keys() - new.keys(), key=_in_order_of_numbers)]
         names = [x for x in names if old.get(x) != new.get(x) and x not in excused]
         names.sort(key=lambda name: name in stored.get("all", ()))  # Show recorded values first.
@@ -165,13 +165,28 @@ def _with_uncollected(entry: dict[str, Any], stored: Mapping[str, Any] | None) -
         return entry
     numbers = stored["numbers"] if isinstance(stored.get("numbers"), dict) else {}
     numbers = {key: x for key, x in numbers.items() if key in stored["all"]} | entry["numbers"]
-    return entry | {x: stored[x] for x in ("all", "order") if x in stored} | {"numbers": numbers}
+    kept = {key: stored[key] for key in ("all", "order", "earlier") if key in stored}
+    return entry | kept | {"numbers": numbers}
 
 
-def _checks(entry: Mapping[str, Any]) -> dict[str, str]:
-    """Return the operands of an entry's assertions that are outside the part "all"."""
-    lines = entry["values"] | entry.get("more", {})
-    return {key: line for key, line in lines.items() if key.startswith("assert")}
+def _new_checks(
+    old: Mapping[str, str], new: Mapping[str, str], leaves: Mapping[str, Leaf]
+) -> Iterator[str]:
+    """Return the keys of each kind of assertion that a test now makes on further lines too.
+
+    A line that merely runs more often is a change, as when training stops later.
+    """
+    before = by_name(old)
+    for name, keys in by_name(key for key in new if key.startswith("assert")).items():
+        unmet, old_lines, new_lines = [old[key] for key in before.get(name, [])], set(), set()
+        for key in keys:
+            if unmet[:1] == [new[key]]:
+                del unmet[0]
+                old_lines.add(leaves[key].where)
+            else:
+                new_lines.add(leaves[key].where)
+        if not unmet and old_lines.isdisjoint(new_lines):
+            yield from (*before.get(name, []), *keys)
 
 
 def _in_order_of_numbers(key: str) -> str:
@@ -180,7 +195,7 @@ def _in_order_of_numbers(key: str) -> str:
 
 
 def _moved_checks(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
-    """Return the keys whose differences do not count as changes.
+    """Return the keys of the part "all" whose differences do not count as changes.
 
     A test may now check or hold more than is stored, which renumbers later occurrences. A check in
     a polling loop is also made more often in one run than in another.
