@@ -16,6 +16,7 @@ from pytest_gpudet._comparing.locating import inputs, losses, placing, tokens
 from pytest_gpudet._comparing.locating.candidates import NEAR
 from pytest_gpudet._comparing.locating.findings import Finding
 from pytest_gpudet._comparing.locating.frontier import Search
+from pytest_gpudet._comparing.locating.weights import of_weights
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.ranks import searching
 from pytest_gpudet._comparing.results.choosing import chosen
@@ -207,6 +208,8 @@ class Comparison:
             else:
                 finding = inputs.guessed(search, search.likeliest(search.findings[0]))
             found = replace(self.placed(found, finding), rows=tokens.by_module(search))
+            if not found.is_confirmed and not self._join:
+                found = replace(found, remarks=(*found.remarks, *of_weights(search)))
         if remark := placing.of_result(changed):
             found = replace(found, remarks=(remark, *found.remarks))
         first = self.findings[0] if self.findings else None
