@@ -16,6 +16,7 @@ from pytest_gpudet._comparing.locating.findings import Finding
 from pytest_gpudet._comparing.locating.frontier import Search
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
 from pytest_gpudet._libraries.nodes import Plan
+from pytest_gpudet._libraries.sketches import row_weights
 from pytest_gpudet._values.limits import CLOSE
 from pytest_gpudet._values.phrases import counted
 
@@ -197,8 +198,9 @@ def _wrong_query(runs: Sequence[Suspects], found: Sequence[_Attention]) -> tuple
     # Otherwise the two may be right, and belong to samples that merely have a token in common.
     is_lost = runs[1].rows.is_missing(found[1].node)
     is_new = runs[0].rows.is_missing(found[0].node)
+    has_new = is_new.any()
     for row, other in ((row, theirs[x]) for x, row in mine.items() if x in theirs):
-        is_suspect = is_lost[other] and (is_new[row] or not is_new.any())
+        is_suspect = is_lost[other] and (is_new[row] or not has_new)
         if is_suspect and outputs[0][row] != outputs[1][other]:
             return row, other
     return None
@@ -229,9 +231,8 @@ def _keys(attentions: Sequence[_Attention], queries: tuple[int, int]) -> list[_K
 def _labels(arrays: Sequence[Any]) -> list[Any]:
     """Numbers the rows of some arrays, so that rows get the same number if they agree."""
     flat = [each.reshape(-1, each.shape[-1]) for each in arrays]
-    weights = np.random.default_rng(0).normal(size=max(each.shape[1] for each in flat))
     with np.errstate(all="ignore"):  # a slot that nothing has written may hold anything
-        marks = np.concatenate([each @ weights[: each.shape[1]] for each in flat])
+        marks = np.concatenate([each @ row_weights(each.shape[1]) for each in flat])
         order = np.argsort(marks)
         is_new = ~np.isclose(marks[order][1:], marks[order][:-1], rtol=CLOSE / 100, atol=0)
     labels = np.empty(len(marks), int)

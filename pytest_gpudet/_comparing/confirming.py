@@ -52,12 +52,11 @@ class Confirming:
             if not self._is_padding(search, search.findings[0]):
                 break
             search.excuse(search.findings[0])
-        if (explanation := attention.explained(self._calls, self._again, search)) is None:
-            return self._by_repairs(found, comparison, search)
-        found = replace(found, remarks=(*found.remarks, explanation.sentence))
-        if explanation.finding is None:
-            return self._by_repairs(found, comparison, search)
-        return comparison.placed(found, explanation.finding)
+        if explanation := attention.explained(self._calls, self._again, search):
+            found = replace(found, remarks=(*found.remarks, explanation.sentence))
+            if explanation.finding:
+                return comparison.placed(found, explanation.finding)
+        return self._by_repairs(found, comparison, search)
 
     def _by_repairs(self, found: Parting, comparison: Comparison, search: Search) -> Parting:
         finding = search.findings[0]

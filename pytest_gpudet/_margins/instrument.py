@@ -124,9 +124,11 @@ def _checked_by(node: ast.AST) -> Iterator[tuple[_Span, bool]]:
 
 def _order_of_error(node: ast.expr) -> str | None:
     """Return "<" or ">" if an expression holds a comparison like `abs(a - b) < bound`."""
-    compared = (x for x in ast.walk(node) if isinstance(x, ast.Compare))
+    compared = (
+        x for x in ast.walk(node) if isinstance(x, ast.Compare) and type(x.ops[0]) in _ORDERS
+    )
     errors = (x for x in compared if re.search(r"abs\(.* - | - .*\.abs\(", ast.unparse(x.left)))
-    return next(filter(None, (_ORDERS.get(type(each.ops[0])) for each in errors)), None)
+    return next((_ORDERS[type(each.ops[0])] for each in errors), None)
 
 
 def _comparisons(node: ast.expr, *, negated: bool) -> Iterator[tuple[_Span, bool]]:

@@ -131,10 +131,10 @@ def _in_text(found: Difference, a: Leaf, b: Leaf) -> Difference:
     y: Any = bytes(b.data)
     if a.dtype != "bytes":
         x, y = x.decode("utf-8", "surrogatepass"), y.decode("utf-8", "surrogatepass")
-    at = len(os.path.commonprefix([x, y]))  # noqa: RUF071 (these are not paths)
+    at = start = len(os.path.commonprefix([x, y]))  # noqa: RUF071 (these are not paths)
     if hidden := secrets.hidden():  # before the excerpt is cut, which could split a secret
         x, y = (_redacted(each, hidden) for each in (x, y))
-    start = len(os.path.commonprefix([x, y]))  # noqa: RUF071
+        start = len(os.path.commonprefix([x, y]))  # noqa: RUF071
     window = slice(max(0, start - 20), start + 40)
     pair = repr(x[window]), repr(y[window])
     return replace(found, kind=Kind.TEXT, pair=pair, position=at, count=1, first_index=())

@@ -165,8 +165,7 @@ def blamed(search: Search, finding: Finding, given: tuple[int, int] | None) -> F
         node, other = a.source(node), other if other == NONE else b.source(other)
         if other != NONE and a.line(node) == b.line(other):
             has_right_rows |= a.is_matched[node] and not a.rows.is_rearranged(node)
-            pairs = zip(a.graph.inputs(node), b.graph.inputs(other), strict=False)
-            unequal = [(x, y) for x, y in pairs if relation(a, x, b, y) is not Relation.EQUAL]
+            unequal = _unequal_inputs(a, node, b, other)
         elif other != NONE and (count := _one_count(a, node, b, other)):
             unequal = [count]
         elif deepest_line(a.graph.site_of(node).place) in lines:  # the op has only prepared it
@@ -186,12 +185,16 @@ def blamed(search: Search, finding: Finding, given: tuple[int, int] | None) -> F
     return Finding((node,), there, shows=finding.ends, through=name, is_cut=True)
 
 
+def _unequal_inputs(a: Suspects, node: int, b: Suspects, other: int) -> list[tuple[int, int]]:
+    pairs = zip(a.graph.inputs(node), b.graph.inputs(other), strict=False)
+    return [(x, y) for x, y in pairs if relation(a, x, b, y) is not Relation.EQUAL]
+
+
 def _one_count(a: Suspects, node: int, b: Suspects, other: int) -> tuple[int, int] | None:
     """Returns the inputs of the same op on two lines, if they differ only in a single number."""
     if not a.side.is_constant[node] or a.side.op[node] != b.side.op[other]:
         return None
-    pairs = zip(a.graph.inputs(node), b.graph.inputs(other), strict=False)
-    unequal = [(x, y) for x, y in pairs if relation(a, x, b, y) is not Relation.EQUAL]
+    unequal = _unequal_inputs(a, node, b, other)
     return unequal[0] if len(unequal) == 1 == a.graph.size[unequal[0][0]] else None
 
 

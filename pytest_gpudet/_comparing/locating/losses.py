@@ -78,7 +78,8 @@ def _entry(run: Suspects) -> _Entry | None:
     first = next((x for x in gradients if not run.side.is_constant[x] and run.weights(x)), None)
     if first is None:
         return None
-    alike = (x for x in run.spots[run.spot(first)] if run.weights(x) == run.weights(first))
+    weights = run.weights(first)
+    alike = (x for x in run.spots[run.spot(first)] if run.weights(x) == weights)
     nodes = [each for each in alike if is_backward[each] and start_of[each]]
     if not any(run.rows.shared[each] for each in nodes):
         return None

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -178,10 +179,11 @@ def _new_checks(
     """
     before = by_name(old)
     for name, keys in by_name(key for key in new if key.startswith("assert")).items():
-        unmet, old_lines, new_lines = [old[key] for key in before.get(name, [])], set(), set()
+        unmet = deque(old[key] for key in before.get(name, []))
+        old_lines, new_lines = set(), set()
         for key in keys:
-            if unmet[:1] == [new[key]]:
-                del unmet[0]
+            if unmet and unmet[0] == new[key]:
+                unmet.popleft()
                 old_lines.add(leaves[key].where)
             else:
                 new_lines.add(leaves[key].where)
