@@ -36,8 +36,10 @@ class Network(torch.autograd.Function):  # type: ignore[misc]
             state = _state(bridge, options, initial) if initial else None
             call = Call(options, params, array, state, lengths, lambda: draw(options.device))
             out, final = call.forward(params, array, state, saved if keep else None)
-            ctx.save_for_backward(x, *weights, *map(bridge.tensor, saved))
+            learned = [part for part in initial if part.requires_grad]  # see `_Gradients`
+            ctx.save_for_backward(x, *weights, *map(bridge.tensor, saved), *learned)
             ctx.call, ctx.options, ctx.has_state = call, options, bool(initial)
+            ctx.saved_count = len(saved)
             return bridge.tensor(out), *_tensors(bridge, final)
 
     @staticmethod
@@ -47,7 +49,7 @@ class Network(torch.autograd.Function):  # type: ignore[misc]
 
 
 class _Gradients(torch.autograd.Function):  # type: ignore[misc]
-    """The backward pass, as a function of the input and weights that cannot be differentiated.
+    """The backward pass, as a function of all the layer's inputs that cannot be differentiated.
 
     `once_differentiable` would leave those out, and a gradient penalty would then silently be lost.
     """
@@ -55,7 +57,8 @@ class _Gradients(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(_: Any, ctx: Any, count: int, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         options, (d_out, *d_final), (x, *others) = ctx.options, tensors[:count], tensors[count:]
-        weights, saved = others[: len(options.shapes)], others[len(options.shapes) :]
+        weights, rest = others[: len(options.shapes)], others[len(options.shapes) :]
+        saved = rest[: ctx.saved_count]
         with _bridge.bridge_for(x) as bridge:
             gradients = ctx.call.backward(
                 _params(bridge, options, weights),

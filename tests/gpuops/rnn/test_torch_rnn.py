@@ -169,6 +169,14 @@ def test_a_gradient_penalty_is_refused_though_the_outputs_gradient_is_constant()
         torch.autograd.grad(out.mean() + gradient.norm(), net.weight_ih_l0)
 
 
+def test_a_gradient_penalty_on_the_state_of_a_frozen_layer_is_refused():
+    net, state = ours.GRU(3, 4).requires_grad_(False), normal(1, 2, 4, dtype=torch.float32)
+    out = net(torch.randn(5, 2, 3), state)[0]
+    [gradient] = torch.autograd.grad(out.sum(), state, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        (out.mean() + gradient.norm()).backward()
+
+
 def test_what_backward_needs_is_freed_by_it_and_is_not_kept_by_a_checkpoint():
     net, x = ours.LSTM(8, 8), normal(20, 500, 8, dtype=torch.float32)
 
