@@ -200,13 +200,15 @@ def test_one_thread_is_tried_as_a_cure_though_the_suite_has_fixed_the_count(proj
 
 
 @pytest.mark.filterwarnings("ignore")  # PyTorch means to move quantization to another package
-def test_the_packed_weights_of_a_quantized_model_count():
+@pytest.mark.parametrize("layer", ["Linear", "LSTM", "GRU", "GRUCell"])
+def test_the_packed_weights_of_a_quantized_model_count(layer):
     quantization = pytest.importorskip("torch.ao.quantization")
 
     def quantized(seed):
         with seeded(seed):
-            return quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(4, 4)))
+            model = torch.nn.Sequential(getattr(torch.nn, layer)(4, 4))
+            return quantization.quantize_dynamic(model)
 
     assert_same_bits(quantized(0), quantized(0))
-    with pytest.raises(AssertionError, match="_packed_params"):
+    with pytest.raises(AssertionError, match="_packed_|_all_weight_values"):
         assert_same_bits(quantized(0), quantized(1))

@@ -154,5 +154,12 @@ def _quantized_state(module: Any, prefix: str) -> Iterator[tuple[str, object]]:
     module._save_to_state_dict(state, prefix, False)  # `state_dict` would run the user's hooks
     for name, value in state.items():
         is_seen = name.removeprefix(prefix) in (*module._parameters, *module._buffers)
-        if not is_seen and isinstance(value, torch.Tensor | tuple):
-            yield f".{name}", value
+        if not is_seen and isinstance(value, torch.Tensor | tuple | torch.ScriptObject):
+            yield f".{name}", _opened(value)
+
+
+def _opened(value: Any) -> object:
+    """The recurrent layers' weights are in nested TorchScript objects."""
+    if isinstance(value, torch.ScriptObject):
+        return _opened(value.__getstate__()[0])  # the second item is its class's name
+    return [*map(_opened, value)] if isinstance(value, list | tuple) else value
