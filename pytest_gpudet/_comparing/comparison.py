@@ -12,11 +12,10 @@ from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.noise import Side, distance, sides_of, tolerance
 from pytest_gpudet._comparing.judging.pairing import Pairing
 from pytest_gpudet._comparing.judging.verdict import Judged, judge
-from pytest_gpudet._comparing.locating import inputs, losses, placing, tokens
+from pytest_gpudet._comparing.locating import inputs, losses, placing, tokens, weights
 from pytest_gpudet._comparing.locating.candidates import NEAR
 from pytest_gpudet._comparing.locating.findings import Finding
 from pytest_gpudet._comparing.locating.frontier import Search
-from pytest_gpudet._comparing.locating.weights import of_weights
 from pytest_gpudet._comparing.parting import Parting
 from pytest_gpudet._comparing.ranks import searching
 from pytest_gpudet._comparing.results.choosing import chosen
@@ -209,7 +208,8 @@ class Comparison:
                 finding = inputs.guessed(search, search.likeliest(search.findings[0]))
             found = replace(self.placed(found, finding), rows=tokens.by_module(search))
             if not found.is_confirmed and not self._join:
-                found = replace(found, remarks=(*found.remarks, *of_weights(search)))
+                remarks = weights.remarks(weights.altered(weights.differing(search)))
+                found = replace(found, remarks=(*found.remarks, *remarks))
         if remark := placing.of_result(changed):
             found = replace(found, remarks=(remark, *found.remarks))
         first = self.findings[0] if self.findings else None
@@ -249,12 +249,12 @@ class Comparison:
         pairing, errors = self._pairing, _overall_errors(self.judged)
         is_here = errors[0] >= errors[1]
         worse, self.lossier = (pairing.a, self.here) if is_here else (pairing.b, self.there)
-        weights = {
+        shares = {
             node: (min(each.errors[not is_here], 2) * each.norm) ** 2
             for each in self.judged
             if (node := each.pair[not is_here].node) is not None
         }
-        budget = digits.Budget(worse, weights)
+        budget = digits.Budget(worse, shares)
         found = replace(found, verdict="rounding", costly_lines=_costly(budget.lines()))
         if (lost := self._with_lost_digits(found)) is not None:
             return lost

@@ -1,7 +1,7 @@
 """Put the place of a difference to the test, by calling a function again with one array changed."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from pytest_gpudet._comparing import attention
-from pytest_gpudet._comparing.calls import Call
+from pytest_gpudet._comparing.calls import Call, overall
 from pytest_gpudet._comparing.comparison import Comparison
-from pytest_gpudet._comparing.locating import inputs, rows
+from pytest_gpudet._comparing.locating import inputs, rows, weights
 from pytest_gpudet._comparing.locating.findings import Finding, lines_of
 from pytest_gpudet._comparing.locating.frontier import Search
 from pytest_gpudet._comparing.locating.placing import is_lone_gradient
@@ -20,8 +20,10 @@ from pytest_gpudet._comparing.repairs import Repairs
 from pytest_gpudet._comparing.skipping import cured_by_skipping
 from pytest_gpudet._libraries.sketches import NO_KEY
 from pytest_gpudet._recording.graph import Graph
+from pytest_gpudet._values.limits import CLOSE
 
 _MOST_TRIED = 3  # places
+_CURED = "The results agree once this run is given the other run's values."
 
 
 class Confirming:
@@ -31,6 +33,8 @@ class Confirming:
     def placed(self, found: Parting, comparison: Comparison) -> Parting:
         if (search := comparison.search) is None or not comparison.findings:
             return found
+        if placed := self._by_weights(found, comparison, search):
+            return placed
         if comparison.findings[0].reason:  # so it is not one op's, which an experiment could alter
             return found
         calls, placed = self._calls, self._by_values(found, comparison, search)
@@ -41,6 +45,31 @@ class Confirming:
             return placed  # where a wrong mask is made says more than where it is applied
         placed = comparison.placed(found, finding)
         return replace(placed, is_confirmed=not placed.lines)
+
+    def _by_weights(self, found: Parting, comparison: Comparison, search: Search) -> Parting | None:
+        """Blames the weights that differ under one name, if they are the whole difference."""
+        unequal = weights.differing(search)
+        groups = filter(None, dict.fromkeys([weights.altered(unequal), unequal]))
+        if not (blamed := next(filter(self._is_cured_with, groups), None)):
+            return None
+        first = blamed[0]
+        return replace(
+            comparison.placed(found, Finding(first.readers[:1], first.readers[1:])),
+            on=first.name,
+            why=weights.why(search, first),
+            is_confirmed=True,
+            remarks=(*weights.remarks(blamed), _CURED),
+        )
+
+    def _is_cured_with(self, chosen: Sequence[weights.Weight]) -> bool:
+        """Both calls are steered, since a router must choose by the weights that it is given."""
+        (here, there), names = self._calls, {each.name for each in chosen}
+        if (given := self._again(there, wanted_weights=names, steers=True)) is None:
+            return False
+        taken = self._again(here, given_weights=given.plan.weights, steers=True)
+        if taken is None or taken.exact.keys() != given.exact.keys():
+            return False
+        return overall(taken.exact, given.exact) < CLOSE * overall(here.exact, there.exact)
 
     def _by_values(self, found: Parting, comparison: Comparison, search: Search) -> Parting:
         for side, node in islice(search.detaches(), _MOST_TRIED):

@@ -142,6 +142,8 @@ class Plan:
     wanted: Collection[int] = ()  # nodes whose exact values are put in `values`
     inspects: bool = False  # the exact arrays that their ops read are put in `operands`
     given: Mapping[int, Any] = field(default_factory=dict)  # exact values to put in nodes' place
+    wanted_weights: Collection[str] = ()  # a model's, whose exact values are put in `weights`
+    given_weights: Mapping[str, Any] = field(default_factory=dict)  # to take as their exact values
     last: float = math.inf  # the function runs on after this node, but is no longer recorded
 
     # Filled in as the run goes:
@@ -149,6 +151,7 @@ class Plan:
         default_factory=list
     )  # arrays that were read and not made, if at hand
     values: dict[int, Any] = field(default_factory=dict)
+    weights: dict[str, Any] = field(default_factory=dict)
     operands: dict[int, list[Any]] = field(default_factory=dict)
     """Those of fused attention end with what its mask and `is_causal` add to the scores."""
     has_finer_inputs: bool = False  # one of `other_inputs` is a rounding of one of this run's

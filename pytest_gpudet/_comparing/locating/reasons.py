@@ -42,7 +42,7 @@ def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> st
         if is_rounding and here.detail_of(node).dtype != (dtype := there.detail_of(other).dtype):
             return f"its input is {here.detail_of(node).dtype}, and was {dtype}"
         name = mine.on or (mine.names[0] if mine.names else "")
-        difference = _sizes(f"its input {name}".strip(), here, node, there, other)
+        difference = of_arrays(f"its input {name}".strip(), here, node, there, other)
         return f"{difference}, and nothing that was traced made it"
     is_alike = len(finding.here) == len(finding.there) == 1 and mine.form == theirs.form
     if not is_alike or (mine.place.op or "").rstrip("_") != (theirs.place.op or "").rstrip("_"):
@@ -137,10 +137,11 @@ def _input(here: Graph, node: int, there: Graph, other: int, position: int) -> s
     is_piece = here.detail_of(x).shape[1:] == there.detail_of(y).shape[1:] != ()
     if (any(views) or is_piece) and here.size[x] != there.size[y]:  # its shape is not the fault
         return f"{label} differs"
-    return _sizes(label, here, x, there, y)
+    return of_arrays(label, here, x, there, y)
 
 
-def _sizes(label: str, here: Graph, node: int, there: Graph, other: int) -> str:
+def of_arrays(label: str, here: Graph, node: int, there: Graph, other: int) -> str:
+    """Says how an array differs from the other run's."""
     mine, theirs = here.exact[node], there.exact[other]
     if here.size[node] != there.size[other]:
         shapes = list(here.detail_of(node).shape), list(there.detail_of(other).shape)
@@ -184,7 +185,7 @@ def _same_op(here: Graph, node: int, there: Graph, other: int, is_rounding: bool
     if mine.dtype != theirs.dtype and (is_rounding or not clauses):
         clauses.append(f"its dtype is {mine.dtype}, and was {theirs.dtype}")
     if here.size[node] != there.size[other]:
-        clauses.append(_sizes("its result", here, node, there, other))
+        clauses.append(of_arrays("its result", here, node, there, other))
     elif here.exact[node, ODD] != there.exact[other, ODD]:
         clauses.append("it gives NaNs or infinities in other places")
     if here.site_of(node).role == "received":

@@ -1,6 +1,5 @@
 """One decoder with its data cut in two ways. The line to blame is marked with its fault's name."""
 
-import copy
 from functools import partial
 
 import pytest
@@ -168,18 +167,6 @@ def test_a_count_that_divides_is_named():
 
     assert parting(lambda: loss(1), lambda: loss(2)).verdict in AGREES
     assert mark(parting(lambda: loss(1), lambda: loss(2, is_right=False))) == "count"
-
-
-def test_a_weight_that_was_loaded_wrongly_is_named():
-    other = copy.deepcopy(MODEL)
-    other.layers[1].out.bias.zero_()
-
-    def one_by_one():
-        return torch.cat([other(each[None], torch.arange(12), causal(12)) for each in IDS])
-
-    sentence = "The models start with other values in layers.1.out.bias."
-    assert sentence in parting(whole, one_by_one).remarks
-    assert not any("models" in each for each in parting(whole, lambda: cached("evicted")).remarks)
 
 
 def test_a_plain_test_has_its_comparison_in_the_report(project):

@@ -6,14 +6,18 @@ from typing import Any
 
 import torch
 
+from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._libraries.torch.layouts import plain
+from pytest_gpudet._libraries.torch.ops.graph.escapes import Unobserved
 from pytest_gpudet._libraries.torch.ops.graph.memories import Memories
+from pytest_gpudet._libraries.torch.ops.graph.shadows import is_float, widened
 from pytest_gpudet._libraries.torch.ops.places import module_of, outermost_forward
+from pytest_gpudet._patching.callers import Place
 
 
 class Names:
-    def __init__(self, memories: Memories) -> None:
-        self._memories = memories
+    def __init__(self, memories: Memories, plan: Plan) -> None:
+        self._memories, self._plan = memories, plan
         self._modules: set[str | None] = {None}  # the paths of those that have run
         self._models: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -51,3 +55,18 @@ class Names:
             self._models.add(root)
             for path, tensor in (*root.named_parameters(), *root.named_buffers()):
                 self.give(tensor, path.rpartition(".")[2], path, is_weight=True)
+                if path in self._plan.wanted_weights or path in self._plan.given_weights:
+                    with Unobserved():
+                        self._exchange(path, tensor)
+
+    def _exchange(self, path: str, weight: Any) -> None:
+        """Hand over a weight's exact value, or take the other run's. Its real value stays."""
+        if torch.nn.parameter.is_lazy(weight) or (tensor := plain(weight)) is None:
+            return
+        self._memories.read(tensor, Place(None))  # or its first read would replace the exact value
+        if (given := self._plan.given_weights.get(path)) is None:
+            exact = self._memories.exact(tensor)
+            self._plan.weights[path] = (tensor if exact is None else exact).detach().clone()
+        elif given.numel() == tensor.numel() and is_float(tensor.dtype):
+            exact = given.to(tensor.device, widened(tensor.dtype), copy=True)
+            self._memories.set_exact(tensor, exact.reshape(tensor.shape))

@@ -86,7 +86,7 @@ class GraphRecorder(Stage):
         self._exact = Exact(log, self._memories)
         self._shortcut = Shortcut(log, self._memories)
         self._escapes = Escapes(log, self._memories, is_paused)
-        self._names = Names(self._memories)
+        self._names = Names(self._memories, log.plan)
         self._steps = Steps(log, self._memories, self._escapes, self._names)
         self._collectives = Collectives(log, self._memories)
         self._habits: dict[tuple[str, int], _Habits] = {}
