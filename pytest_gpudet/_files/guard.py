@@ -10,7 +10,7 @@ from pytest_gpudet._files import others
 from pytest_gpudet._files.kernel import Change
 from pytest_gpudet._files.order import Order
 from pytest_gpudet._files.snapshot import Snapshot
-from pytest_gpudet._files.states import State, is_within, look, set_attributes
+from pytest_gpudet._files.states import State, below, is_within, look, set_attributes
 from pytest_gpudet._files.store import Store, has_room
 
 SHARED = "another process changed it too"
@@ -105,7 +105,7 @@ class Guard:
                 self._add(old, others.MOVED_FROM)
                 self._add(new, others.MOVED_TO)
                 self.others.follow(old, new)
-                for path in _below(old):
+                for path in below(old):
                     self.others.expect(path, becomes=(moved := new + path.removeprefix(old)))
                     self._found.add(path)
                     self._found.add(moved)
@@ -253,11 +253,6 @@ class Guard:
         is_kept = self.store.close(keep=keep_originals or bool(self.problems))
         self._order.restore({x: state for x, state in left.items() if x not in self.problems})
         return self.store.folder if is_kept else None
-
-
-def _below(path: str) -> Iterator[str]:
-    for folder, folders, files in () if os.path.islink(path) else os.walk(path):
-        yield from (os.path.join(folder, name) for name in (*folders, *files))
 
 
 def _set_times(folders: dict[str, int]) -> None:

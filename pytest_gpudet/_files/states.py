@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -55,6 +56,11 @@ def is_direct(path: str) -> bool:
 
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(os.path.join(folder, ""))
+
+
+def below(path: str) -> Iterator[str]:
+    for folder, folders, files in () if os.path.islink(path) else os.walk(path):
+        yield from (os.path.join(folder, name) for name in (*folders, *files))
 
 
 def set_attributes(path: str, wanted: State) -> None:

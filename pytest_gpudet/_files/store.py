@@ -44,6 +44,9 @@ class Store:
         self.places = [folder, *map(os.path.realpath, glob.glob(f"{glob.escape(folder)}/disk-*"))]
         self.lock = filelock.FileLock(f"{folder}/lock", blocking=False)
 
+    def __reduce__(self) -> tuple[type["Store"], tuple[str]]:
+        return Store, (self.folder,)  # its lock stays with this process
+
     @classmethod
     def create(cls, working_folder: str) -> "Store":
         """Make a store that is locked until this process ends. Raises `OSError` if none can be."""

@@ -16,6 +16,7 @@ import pytest
 
 from pytest_gpudet import _no_rewrite
 from pytest_gpudet._devices import environment
+from pytest_gpudet._files.overwrites import Overwrites
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.options import Options
 from pytest_gpudet._harness.config.server import Server
@@ -50,7 +51,7 @@ class Order(NamedTuple):
     is_typed: bool  # as the `pytest` command, which does not put the current folder on the path
 
 
-orders: list[Order] = []
+orders: list[tuple[Order, Overwrites]] = []
 """Has this process's order, until its pytest takes that. One that a test starts gets none."""
 
 
@@ -59,10 +60,14 @@ def main(usual_path: list[str]) -> None:
     last: list[Callable[[], None]] = []
     atexit.register(lambda: [each() for each in last])  # first, so that it is called last
     folder, socket = Path(sys.argv[1]), sys.argv[2:]
+    files = Overwrites(folder)  # before the imports, which may make temporary folders
+    last.append(files.save)
     descriptors = Forker(folder, int(socket[0])).serve(_warm_up) if socket else []
     order: Order = protocol.read(folder / "order")
     request = order.request._replace(descriptors=descriptors)
-    orders.append(order._replace(request=request))
+    orders.append((order._replace(request=request), files))
+    if request.first_run is None:  # a program's files have a guard of their own
+        files.begin(order.folder)
     imports.set_variables(order.variables, os.environ)
     sys.argv[1:] = order.arguments
     if order.is_typed:
@@ -91,16 +96,19 @@ def _exit_early(status: int, inherited: Container[str]) -> None:
 
 
 class Child:
-    def __init__(self, config: pytest.Config, order: Order, problems: list[str]) -> None:
+    def __init__(
+        self, config: pytest.Config, order: Order, files: Overwrites, problems: list[str]
+    ) -> None:
         """`problems` gets the errors in our own work, which the parent is to show."""
         _no_rewrite.unmark()  # we were imported before pytest had marked us
         self.folder, self._request, self._problems = order.folder, order.request, problems
         self._process = self._request.process
         self._server: Server | None = None
         if self._process and self._request.descriptors:
-            self._server = Server(self._request)
+            self._server = Server(self._request, files.handed_over)
             config.pluginmanager.register(self._server)
-        self._nodeid: str | None = None
+        self._files = files
+        self._target: pytest.Item | None = None
         config.add_cleanup((stack := ExitStack()).close)
         self._imports = imports.Recorder(stack).imports if self._request.runs else []
         self._sites = begin_process(stack, self._process) if self._process else {}
@@ -174,8 +182,7 @@ class Child:
         yield
         names = Names(config)
         found = {names.of(item).stable: item for item in items}
-        if target := found.get(self.request.test):
-            self._nodeid = target.nodeid
+        self._target = found.get(self.request.test)
         if self._process is not None and not self._server:
             wanted = (*self._process.before, self.request.test)
             items[:] = [found[name] for name in dict.fromkeys(wanted) if name in found]
@@ -185,13 +192,33 @@ class Child:
         with imports.collecting_seldom():
             return (yield)
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        """A test's own changes to files stay, as they do when it repeats."""
+        with self._files.keeping(False):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, Any, Any]:
+        """Those of a shared fixture are undone, if the parent has that fixture too."""
+        __tracebackhide__ = True
+        is_in_parent = self._server or (self._target and request.node in self._target.listchain())
+        if request.scope == "function" or not is_in_parent:
+            return (yield)
+        fixturedef.addfinalizer((teardown := ExitStack()).close)  # finalizers run last to first
+        try:
+            with self._files.keeping(True):
+                return (yield)
+        finally:
+            fixturedef.addfinalizer(lambda: teardown.enter_context(self._files.keeping(True)))
+
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.skipped:  # perhaps the test's own module
             reason = compat.skip_reason(report)
             (self.folder / serialize.SKIPPED).write_text(reason, "ascii", "backslashreplace")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.failed and report.nodeid == self._nodeid:
+        if report.failed and self._target and report.nodeid == self._target.nodeid:
             (self.folder / serialize.FAILED).touch()
 
     def pytest_sessionfinish(self) -> None:

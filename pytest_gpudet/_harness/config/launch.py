@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from pytest_gpudet._files import overwrites
 from pytest_gpudet._harness.config import child
+from pytest_gpudet._libraries import problems
 from pytest_gpudet._processes.imports import Import, Recorder
 from pytest_gpudet._processes.parents import Interpreter, Parent, Supervisor
 from pytest_gpudet._processes.protocol import Word
@@ -25,6 +27,12 @@ _ALREADY_IMPORTED = "-Wignore::pytest.PytestAssertRewriteWarning"
 def handed_down() -> dict[str, str]:
     """Return the variables that we have set since the start, and that a child needs too."""
     return {name: os.environ[name] for name in _HANDED_DOWN if name in os.environ}
+
+
+def put_back_files(folder: Path) -> None:
+    """Restore what a pytest that reports through this folder has overwritten or deleted."""
+    if problem := overwrites.put_back(folder):
+        problems.listener(problem)
 
 
 class Launcher:
@@ -133,6 +141,7 @@ class Launcher:
                     variables.setdefault("PYTHONHASHSEED", self._environ.get("PYTHONHASHSEED"))
                 arguments = self._arguments(folder, typed)
                 order = child.Order(request, folder, arguments, variables, is_typed=bool(typed))
+                stack.callback(put_back_files, folder)
                 stack.callback(self.supervisor.end_run, parent)
                 parent.begin_run(order, request.descriptors)
             yield folder

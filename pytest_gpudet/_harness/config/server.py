@@ -1,8 +1,8 @@
 """The second interpreter's own side: it collects once, and runs each test that it is sent."""
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 
 import pytest
@@ -15,12 +15,16 @@ from pytest_gpudet._runs.serialize import Request
 class Server:
     """A plugin. Its parent sends a request on the pipe, and waits for word that it is done."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(
+        self, request: Request, waiting: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """`waiting` is entered for as long as the parent has its turn."""
         from multiprocessing.connection import Connection
 
         [descriptor] = request.descriptors
         os.set_inheritable(descriptor, False)
         self._pipe = Connection(descriptor)
+        self._waiting = waiting
         self.request = request
         """The one that it is working on."""
 
@@ -47,5 +51,7 @@ class Server:
     def _requests(self) -> Iterator[Request]:
         with self._pipe, suppress(EOFError, ConnectionError):
             while True:
-                self._pipe.send("ready")
-                yield self._pipe.recv()
+                with self._waiting():
+                    self._pipe.send("ready")
+                    request = self._pipe.recv()
+                yield request

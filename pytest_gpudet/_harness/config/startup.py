@@ -38,7 +38,7 @@ class Startup:
         self.preallocation: Preallocation | None = None
         self._home: str | None = None
         if (child := sys.modules.get(f"{__package__}.child")) and child.orders:
-            self.child = child.Child(config, child.orders.pop(), self.problems)
+            self.child = child.Child(config, *child.orders.pop(), self.problems)
         options = Options()
         with suppress(pytest.UsageError):  # raised again once all the flags have been read
             self._prepare(options := read_options(config, config.known_args_namespace))

@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 from pytest_gpudet._devices.device import release_memory
-from pytest_gpudet._harness.config.launch import handed_down
+from pytest_gpudet._harness.config.launch import handed_down, put_back_files
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.runners.fresh_process import LEAST_PATIENCE, Fresh, read_trials
 from pytest_gpudet._harness.session.state import Session
@@ -199,6 +199,7 @@ class SecondInterpreter:
                 if time.monotonic() > deadline:
                     raise Halt(problem := f"It did not finish in {patience:.0f} s.")
             self._pipe.recv()
+            put_back_files(self._folder)
             problem = ""
         except (EOFError, OSError):
             raise Halt(problem := f"It died: {_last_line(parent.last_words())}") from None
