@@ -30,7 +30,7 @@ class Files:
     """Guards the program's files during one audit."""
 
     def __init__(self, outputs: Iterable[str], *, keep: bool, undo_all: bool) -> None:
-        """`outputs` are gpudet's own files. With `undo_all`, the first run is undone too."""
+        """`outputs` are as `Guard` takes them. With `undo_all`, the first run is undone too."""
         self._outputs, self.keep, self.undoes_all = list(outputs), keep, undo_all
         self._folder = os.path.realpath(os.getcwd())
         self.guard: Guard | None = None
@@ -61,8 +61,7 @@ class Files:
             if refusal is None:
                 from pytest_gpudet._files.guard import Guard
 
-                streams = "/dev/stdout", "/dev/stderr"
-                self.guard = Guard([*self._outputs, *streams], undo_all=self.undoes_all)
+                self.guard = Guard(self._outputs, undo_all=self.undoes_all)
         except OSError as error:
             refusal = error.strerror
         self.unwatched = refusal and f"this system cannot report changes to files ({refusal})"

@@ -21,6 +21,7 @@ from pytest_gpudet._command.runner import NotChecked
 from pytest_gpudet._command.runs import SIGNALS, Runs, signals_held_back
 from pytest_gpudet._harness.runners.case import PROGRAM, Case
 from pytest_gpudet._harness.session.state import SESSION
+from pytest_gpudet._harness.session.traces import PROGRAM_TRACE
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._program.messages import Outcome
 from pytest_gpudet._program.script import MissingModule
@@ -140,11 +141,10 @@ class _Audit:
         scratch = tempfile.TemporaryDirectory(prefix="gpudet-", ignore_cleanup_errors=True)
         folder = Path(stack.enter_context(scratch))
         self._ours.traces = self._ours.traces._replace(scratch=folder)
-        files = Files(
-            (str(each) for each in (folder, options.trace) if each),
-            keep=option.keep_files,
-            undo_all=bool(option.steps or child),
-        )
+        outputs = [f"{folder.resolve()}/"]
+        if traces := self._ours.traces.to_write:  # the program may write there too
+            outputs.append(f"{traces.path.resolve() / traces.file_for(PROGRAM_TRACE).stem}.")
+        files = Files(outputs, keep=option.keep_files, undo_all=bool(option.steps or child))
         runs = Runs(option.program, files, folder, max(options.budget / 10, _LEAST_LINGER))
         if child is None:
             for line in files.abandoned():

@@ -64,7 +64,9 @@ class Runs:
 
     def known(self) -> Outcome | None:
         """Return what another audit of the same program can `learn` from."""
-        return self.first and replace(self.first, trial=Trial(Conditions(0)), imports=self.imports)
+        held_open = self._files.guard.held_open if self._files.guard else set()
+        first = self.first and replace(self.first, trial=Trial(Conditions(0)))
+        return first and replace(first, imports=self.imports, held_open=held_open)
 
     def start(self, process: Process, imports: Sequence[Import]) -> Parent:
         """Start a parent, which makes these imports before it forks."""
@@ -119,6 +121,7 @@ class Runs:
         self._files.watch(why if parent.listener is None else None)
         if self.first and self._files.guard:
             self._files.guard.caches = self.first.caches
+            self._files.guard.held_open |= self.first.held_open
 
     def _make_ready(self, parent: Parent, patience: float) -> None:
         """Wait for its imports. What those write is undone with this run."""

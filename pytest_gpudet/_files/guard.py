@@ -14,6 +14,7 @@ from pytest_gpudet._files.states import State, below, is_within, look, set_attri
 from pytest_gpudet._files.store import Store, has_room
 
 SHARED = "another process changed it too"
+_SEMAPHORES = "/dev/shm/sem."  # they are never stored data, and are closed at no fixed time
 _NO_REPLACE, _EXCHANGE = 1, 2
 _EVENTS = {"create": (others.CREATED,), "remove": (others.DELETED,), "attributes": ()}
 
@@ -26,9 +27,15 @@ class Guard:
     """
 
     def __init__(self, ignored: Iterable[str], *, undo_all: bool) -> None:
-        """`ignored` are our own outputs. With `undo_all`, the disk ends as it was found."""
+        """The paths of our own outputs begin with `ignored`.
+
+        With `undo_all`, the disk ends as it was found.
+        """
         self.store, self.others = Store.create(os.getcwd()), others.Others()
-        self._ignored = tuple(f"{os.path.realpath(each)}/" for each in (*ignored, "/proc", "/sys"))
+        self._ignored = *ignored, "/proc/", "/sys/", _SEMAPHORES
+        # Our output may go to files. The first run shares those, and must not have them undone.
+        self._streams = {os.path.realpath(each) for each in ("/dev/stdout", "/dev/stderr")}
+        self.held_open = set(self._streams)  # by us, or by the audit that has started this one
         self._undo_all = undo_all
         self._found = Snapshot(self.store, "originals")  # of the run in progress
         self._first = Snapshot(self.store, "after-run-1")
@@ -70,7 +77,8 @@ class Guard:
         folder, is_bytecode, _ = f"{path}/".partition("/__pycache__/")
         if is_bytecode and change.kind != "remove" and folder not in self._found.states:
             return True
-        return is_device or f"{path}/".startswith(self._ignored)
+        is_shared = self.is_first and path in self._streams
+        return is_device or is_shared or f"{path}/".startswith(self._ignored)
 
     def _record(self, change: Change) -> None:
         """Skip a call that is sure to fail, or we might undo another process's change."""
@@ -142,7 +150,7 @@ class Guard:
     def end_run(self) -> None:
         """Call this once every process of the run has ended."""
         changed = {x: now for x, y in self._found.states.items() if not y.is_like(now := look(x))}
-        self.others.changed |= others.open_for_writing(changed)
+        self.others.changed |= others.open_for_writing(changed.keys() - self.held_open)
         # inotify does not report a write from another machine, or under another name.
         sizes = self.others.sizes
         self.others.changed |= {

@@ -59,6 +59,7 @@ class Outcome:
     saved: dict[str, str] = field(default_factory=dict)  # its files, by the names of their values
     imports: list[Import] = field(default_factory=list)
     caches: tuple[str, ...] = ()
+    held_open: set[str] = field(default_factory=set)  # see `Guard`; added by the audit
     shown: Sequence[str] | None = None
     real_names: dict[str, str] = field(default_factory=dict)  # of values with a hidden part
     has_ops: bool = False

@@ -95,6 +95,24 @@ def test_diagnosis_and_the_reproduce_command_leave_no_trace(project, resumes):
     assert_as_after_one_run(project)
 
 
+@pytest.mark.parametrize("mode", "aw")
+def test_a_log_that_our_output_goes_to_is_as_the_first_run_left_it(project, mode):
+    source = f"print('logged', file=open('log', {mode!r}), flush=True); print('printed')"
+    project.write(f"{source}\nimport numpy\nx = numpy.random.default_rng().random(3)", "train.py")
+    project.shell("gpudet train.py >> log 2>&1").expect(1)
+    assert project.read("log").startswith("logged\nprinted\n")
+    assert [project.read("log").count(x) for x in ("logged", "Verified")] == [1, 1]
+
+
+def test_a_checkpoint_beside_the_traces_is_guarded(project):
+    project.write("import numpy\nx = numpy.ones(3) / 7\nopen('out/last', 'w').write('1')", "a.py")
+    project.shell("gpudet --trace=out a.py").expect(0)
+    project.write("trained", "out/last")
+    project.shell("gpudet --steps=1 --trace=out a.py").expect(0, "stored its trace")
+    assert project.read("out/last") == "trained"
+    assert len(list(project.path.glob("out/*.trace"))) == 1
+
+
 def test_keep_files_puts_nothing_back(project):
     project.write("import numpy\nx = numpy.ones(3) / 7\nopen('log', 'a').write('run')", "train.py")
     project.shell("gpudet --keep-files --repeat=2 --processes=0 train.py").expect(0)

@@ -210,5 +210,5 @@ def test_the_packed_weights_of_a_quantized_model_count(layer):
             return quantization.quantize_dynamic(model)
 
     assert_same_bits(quantized(0), quantized(0))
-    with pytest.raises(AssertionError, match="_packed_|_all_weight_values"):
+    with pytest.raises(AssertionError, match=r"_packed_|_all_weight_values"):
         assert_same_bits(quantized(0), quantized(1))

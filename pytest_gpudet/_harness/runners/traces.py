@@ -14,6 +14,7 @@ from pytest_gpudet._comparing.stored import compare_files
 from pytest_gpudet._devices import environment
 from pytest_gpudet._harness.runners.case import Case
 from pytest_gpudet._harness.session.ranks import Ranks
+from pytest_gpudet._harness.session.traces import PROGRAM_TRACE
 from pytest_gpudet._libraries import problems
 from pytest_gpudet._patching.callers import source_line
 from pytest_gpudet._recording import store
@@ -26,7 +27,6 @@ from pytest_gpudet._runs.noise import NoiseFilter
 from pytest_gpudet._runs.trials import Halt, Trial
 from pytest_gpudet._values.recorder import Origin
 
-_PROGRAM = "__main__"  # a program's trace has one name, so that it can be compared with another's
 _APART = (
     "The run in {} had another number of ranks, and only the ranks of torchrun can compare their "
     "traces together. Store this run with --trace, and compare the folders with `gpudet --diff`."
@@ -87,7 +87,7 @@ class _Traces:
         session, self._case = case.session, case
         self._ranks = ranks = session.traces.ranks or Ranks()
         self._rank = ranks.rank if case.is_program or ranks.can_meet else None
-        self._name = name = _PROGRAM if case.is_program else case.name.stable
+        self._name = name = PROGRAM_TRACE if case.is_program else case.name.stable
         against, self._scratch = session.traces.against, scratch
         self._other = None if against is None else against.file_for(name)
         self.stored = self._stored_header()

@@ -11,6 +11,8 @@ from pytest_gpudet._harness.session.ranks import Ranks
 if TYPE_CHECKING:
     from pytest_gpudet._recording.folders import Folder
 
+PROGRAM_TRACE = "__main__"  # every program's has this name, so that any two can be compared
+
 
 class TraceFolders(NamedTuple):
     to_write: "Folder | None" = None
