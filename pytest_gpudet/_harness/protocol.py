@@ -70,11 +70,14 @@ def run_test(session: Session, item: pytest.Item, nextitem: pytest.Item | None, 
             hooks.pytest_runtest_logreport(report=report)
         stopping = interrupted or item.session.shouldfail or item.session.shouldstop
         following = None if stopping else nextitem
-        result = _finish_teardown(case, following, teardown, result)
-        if session.options.audit:
-            from pytest_gpudet._harness.runners.second import follow_teardown
+        try:
+            result = _finish_teardown(case, following, teardown, result)
+            if session.options.audit:
+                from pytest_gpudet._harness.runners.second import follow_teardown
 
-            follow_teardown(session, item, following)
+                follow_teardown(session, item, following)
+        except KeyboardInterrupt:  # the reports must still get the result
+            interrupted = True
     annotate.attach(teardown, result)
     hooks.pytest_runtest_logreport(report=teardown)
     hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)

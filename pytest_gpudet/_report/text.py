@@ -95,7 +95,10 @@ def _explanation(result: Result) -> Iterator[str]:
     if (run := result.failed_run) and run.number > 1 and not (run.comparison or run.error):
         where = f" on {run.device}" if run.device else ""
         earlier = "" if run.reseeded else " The runs before it passed, at the same seed."
-        yield f"This was run {run.number:,} of {run.total:,}{where}.{earlier}"
+        if run.number > run.total:
+            yield "The seed is not the cause: one that had passed failed too when it was run again."
+        else:
+            yield f"This was run {run.number:,} of {run.total:,}{where}.{earlier}"
     for each in result.suite_seeded:
         depends = " The numbers that this test drew depend on earlier tests." * each.drew
         yield f"gpudet did not seed {each.generator}, since {each.by} seeds it.{depends}"

@@ -32,6 +32,10 @@ class Findings:
         return self.failed and self.last.error is None
 
     @property
+    def xfailed(self) -> bool:
+        return bool(self.last.error and self.last.skipped)
+
+    @property
     def seconds(self) -> float:
         """What a further run will take. The first may have spent most of its time compiling."""
         return max(min(self.first.seconds, self.last.seconds or math.inf), 1e-6)

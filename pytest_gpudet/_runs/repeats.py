@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pytest_gpudet._runs.findings import Findings
-from pytest_gpudet._runs.rates import SeedTally
+from pytest_gpudet._runs.rates import SeedTally, Tally
 from pytest_gpudet._runs.schedule import Schedule
 from pytest_gpudet._runs.trials import FreshRunner, Halt, Process, Runner, Trial
 from pytest_gpudet._seeding.seeds import hash_seed, nth_seed
@@ -63,20 +63,38 @@ def sweep(
     findings = repeat(run, fresh, schedule, seed, last=last and count == 1)
     if count == 1:
         return findings
-    tally = SeedTally()
+    tally, unexpected = SeedTally(), SeedTally()
+
+    def weight(found: Findings) -> int:
+        """An xfail must not hide a failure at another seed, nor a difference an error."""
+        is_excused = found.differed and schedule.may_differ
+        return 0 if not found.failed else 1 if found.xfailed else 2 if is_excused else 3
+
     try:
         for n in range(1, count):
             if not goes_on(tally):
                 break
             other = repeat(run, fresh, schedule, nth_seed(seed, n))
             tally.add(other.seed, other.runs, other.failed)
-            excused = findings.differed and schedule.may_differ and not other.differed
-            if other.failed and (excused or not findings.failed):
-                findings = other
+            unexpected.add(other.seed, other.runs, other.failed and not other.xfailed)
+            own, findings = findings, max(findings, other, key=weight)
+            is_first_error = not (own.failed or other.xfailed) and other.first.error
+            if is_first_error and (again := _fails_again(run, own, other.first, tally.runs)):
+                return again
     except Halt as halt:
         findings = replace(findings, halted=str(halt))
     except KeyboardInterrupt:
         if not findings.failed:
             raise
         findings = findings.interrupt()
+    tally = tally if findings.xfailed else unexpected
     return replace(findings, other_seeds=tally if tally.runs else None)
+
+
+def _fails_again(run: Runner, passed: Findings, failure: Trial, since: int) -> Findings | None:
+    """Rerun a seed that has passed. If it now fails too, the seeds are not to blame."""
+    if run(conditions := passed.first.conditions, passed.first).error != failure.error:
+        return None
+    last = replace(failure, conditions=conditions)  # only a first failure has a traceback
+    runs, same = passed.runs + since, Tally(runs=1, failures=1)
+    return Findings(passed.first, last, runs, failed=True, varies=True, same_seed=same)

@@ -32,7 +32,8 @@ def rerun(
     def at_same_seed() -> None:
         nonlocal varies
         trial = run(schedule.conditions(findings.seed, findings.runs + same.runs), findings.first)
-        varies |= not trial.skipped and trial.result != findings.first.result
+        is_other_error = trial.process is None and trial.error != findings.first.error
+        varies |= not trial.skipped and (trial.result != findings.first.result or is_other_error)
         same.runs += 1
         same.failures += trial.fails(findings.first)
 

@@ -164,3 +164,17 @@ def test_a_forked_child_still_dies_of_sigterm(project):
             assert child.exitcode == -15
     """)
     project.run().expect(0)
+
+
+def test_ctrl_c_in_a_shared_fixtures_teardown_keeps_the_failure(project):
+    project.write(
+        """
+        import pytest
+        @pytest.fixture(scope="module")
+        def shared():
+            yield
+            raise KeyboardInterrupt
+        def test_it(shared): assert False
+        """
+    )
+    assert project.run("--gpudet-rerun=2").expect(2, "1 failed").test["outcome"] == "failed"

@@ -54,7 +54,9 @@ def test_a_sweep_tries_every_seed_and_names_the_first_to_fail(project):
     own = project.run().expect(0).tests["test_it"]["seed"]
     result = project.run("--gpudet-sweep=40").expect(1)
     seeds, test = [nth_seed(own, n) for n in range(40)], result.tests["test_it"]
-    assert project.read("seeds").split()[1:] == list(map(str, seeds))
+    tried = [int(each) for each in project.read("seeds").split()[1:]]
+    assert [*dict.fromkeys(tried)] == seeds
+    assert (len(tried), tried.count(own)) == (41, 2)  # once more, after the first failure
     assert test["other_seeds"]["failing_seeds"] == [seed for seed in seeds if seed % 8 == 3]
     assert (test["runs"], test["other_seeds"]["runs"]) == (1, 39)
     assert result.tests["test_pinned"]["other_seeds"] is None
@@ -133,3 +135,40 @@ def test_numbers_from_the_base_seed_are_owned_up_to(project, data, drawer):
     project.run("--gpudet-rerun=4").expect(1, f"Reruns do not change what {drawer} drew")
     project.run("--gpudet-sweep=4", seed=1).expect(0, "but --gpudet-seed does")
     project.run("--gpudet-diagnose").expect(1, "Cause: seed-dependent", f"what {drawer} drew")
+
+
+def test_an_xfail_at_one_seed_hides_no_failure_at_another(project):
+    project.write(
+        """
+        import itertools, pytest
+        def test_it(calls=itertools.count()):
+            if (number := next(calls)) < 3:
+                pytest.xfail("singular")
+            assert number != 5, "a real bug"
+        """
+    )
+    result = project.run("--gpudet-sweep=10").expect(1, "AssertionError: a real bug")
+    assert result.test["other_seeds"]["failures"] == 1
+
+
+INSERTS = """
+    import sqlite3, pytest
+    @pytest.fixture(scope="module")
+    def table():
+        (found := sqlite3.connect(":memory:")).execute("create table runs(name primary key)")
+        yield found
+        found.close()
+    def test_it(table):
+        table.execute("insert into runs values('a')")
+"""
+
+
+def test_a_sweep_does_not_blame_seeds_for_what_the_first_run_left(project):
+    project.write(INSERTS)
+    result = project.run("--gpudet-sweep=10").expect(1, "IntegrityError", "seed is not the cause")
+    project.shell(result.test["reproduce"]).expect(1, "IntegrityError")
+
+
+def test_reruns_that_raise_another_error_do_not_show_that_it_always_fails(project):
+    project.write(INSERTS + "        assert False\n")
+    assert project.run("--gpudet-rerun=10").expect(1).test["cause"] == "nondeterministic"

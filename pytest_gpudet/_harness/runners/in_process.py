@@ -127,7 +127,7 @@ class InProcess:
             raise Halt(self.halted)
         if trial.error is not None:
             self.halted = case.session.devices.broken
-            if not self._failed_before:
+            if not (self._failed_before or trial.skipped):  # as after an xfail
                 self._failed_before = True
                 self._stack.enter_context(compat.without_formatting(item))
         return trial

@@ -24,7 +24,7 @@ _DROPPED_GROUPS = {
 _KEPT = {
     *("plugins", "inifilename", "rootdir", "confcutdir", "noconftest", "override_ini"),
     *("importmode", "assertmode", "pythonwarnings", "runxfail", "disable_plugin_autoload"),
-    *("doctestmodules", "doctestglob", "log_level", "logger_disable"),
+    *("doctestmodules", "doctestglob", "log_level", "logger_disable", "capture"),
 }
 _SELECTING = {"keyword", "markexpr", "deselect", "ignore", "ignore_glob", "pyargs"}
 # The ini keys that are pytest's or ours. `addopts` is not among them, since it may hold any flag.
