@@ -5,7 +5,10 @@ A log has times, ids and memory readings in it, so a file that differs is no fai
 
 from pytest_gpudet._command.runner import ProgramRunner
 from pytest_gpudet._harness.runners.case import Case
+from pytest_gpudet._program.messages import Outcome
 from pytest_gpudet._runs.noise import NoiseFilter
+from pytest_gpudet._runs.trials import Process
+from pytest_gpudet._seeding.seeds import hash_seed
 from pytest_gpudet._values import secrets
 from pytest_gpudet._values.recorder import Origin
 
@@ -14,14 +17,9 @@ _VARIES = "its bytes differ between runs. If it holds results, pass them to pyte
 
 
 def follow_seed(case: Case, program: ProgramRunner, noise: NoiseFilter) -> list[str]:
-    """Return the files that each seed has changed, and that one seed gives again.
-
-    If the program also trains, saves or records, those are its results, and a file may be a plot.
-    """
+    """Return the files that each seed has changed, and that one seed gives again."""
     first, runs = program.first, dict(program.written).values()
-    if first is None or not first.unseeded:
-        return []
-    if any(leaf.origin is not Origin.HELD for leaf in first.trial.values.values()):
+    if first is None or not first.unseeded or not _has_only_variables(first):
         return []
     names = [x for x in first.written if len({each.get(x) for each in runs}) == len(runs) > 1]
     with case.aside("to see whether its files follow the seed"):
@@ -32,12 +30,35 @@ def follow_seed(case: Case, program: ProgramRunner, noise: NoiseFilter) -> list[
     return names
 
 
-def varying(program: ProgramRunner) -> dict[str, str]:
-    """Return the files that differ between later runs, each with why it is left out.
+def follow_hash_seed(case: Case, program: ProgramRunner, noise: NoiseFilter) -> list[str]:
+    """Return the files that had two contents, if each of the two hash seeds gives its own again."""
+    first = program.first
+    if first is None or not case.plan.processes or not _has_only_variables(first):
+        return []
+    seen = {x: {files.get(x) for _, files in program.written} for x in first.written}
+    names = [x for x, digests in seen.items() if len(digests) == 2 and None not in digests]
+    with case.aside("to see whether its files follow the hash seed"):
+        for seed in program.fresh.hash_seed, hash_seed(case.seed, 0):
+            if names:
+                noise.fresh(Process(seed, parent=0), [first.trial.conditions], first.trial)
+                files, is_first = program.written[-1][1], seed == program.fresh.hash_seed
+                names = [x for x in names if files.get(x) in seen[x]]
+                names = [x for x in names if (files[x] == first.written[x]) == is_first]
+    return names
 
-    The first run is no guide, since it alone may close the files that the program leaves open.
+
+def _has_only_variables(first: Outcome) -> bool:
+    """If it also trains, saves or records, those are its results, and a file may be a plot."""
+    return all(leaf.origin is Origin.HELD for leaf in first.trial.values.values())
+
+
+def varying(program: ProgramRunner) -> dict[str, str]:
+    """Return the files that differ between runs, each with why it is left out.
+
+    In a program that takes steps, only the first run closes the files that it leaves open.
     """
     first, *later = (files for _, files in program.written)
+    runs = later if program.first and program.first.steps else [first, *later]
     common = (x for x in first if all(x in each for each in later))
-    names = (x for x in common if len({each[x] for each in later}) > 1)
+    names = (x for x in common if len({each[x] for each in runs}) > 1)
     return {secrets.redact(name, secrets.hidden()): _VARIES for name in names}

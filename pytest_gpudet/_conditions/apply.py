@@ -10,6 +10,7 @@ from pytest_gpudet._conditions import (
     entropy,
     listing,
     memory,
+    process_id,
     threads,
     waits,
 )
@@ -21,6 +22,7 @@ from pytest_gpudet._libraries.problems import contained
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._tracing.returns import note_returns
 from pytest_gpudet._tracing.sites import Sites
+from pytest_gpudet._tracing.temporaries import note_replaced
 from pytest_gpudet._tracing.watch import Observed, watch
 from pytest_gpudet._values.run import Run
 
@@ -73,6 +75,9 @@ def apply(
     if given.entropy is not None:
         with contained("pin entropy"):
             entropy.control(stack, given, noting("entropy"))
+    if given.pins_process_id:
+        with contained("pin the process id"):
+            process_id.control(stack, given, noting("process"))
     sets_clock = given.clock_shift is not None or given.clock_start is not None
     if sets_clock or given.clock_lags_for or given.longest_sleep:
         with contained("set the clock"):
@@ -86,7 +91,7 @@ def apply(
         stack.enter_context(enforcing.applied(instruments.cure))
     emulation = _emulation(given, run)
     looks = instruments.trace or instruments.replay or instruments.frozen_ops
-    looks = looks or instruments.trace_threads or instruments.returns_to
+    looks = looks or instruments.trace_threads or instruments.returns_to or instruments.replaced_at
     if not (looks or given.fill_ops or instruments.switch or stalls or emulation):
         return None
     task = OpTask(run.is_paused, frozen=instruments.frozen_ops, memo=run.memo, stalls=stalls)
@@ -105,6 +110,8 @@ def apply(
             trace_threads(stack, observed)
         if instruments.returns_to:
             stack.callback(note_returns(run, instruments.returns_to, observed.returned))
+        if instruments.replaced_at:
+            stack.callback(note_replaced(run, instruments.replaced_at, observed.replaced))
         return observed
     return None
 

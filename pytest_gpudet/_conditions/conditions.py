@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 DATE_STEP = -(400 * 86400 + 7 * 3600 + 11 * 60 + 13.37)
 _NEAR_STEP = 13.0  # seconds; the step if the user has not allowed date shifts
 UNFILLED = -1
+BACKWARDS = -1  # the order of a listing that is the opposite of the file system's
+SHARED_LISTING = "listing in a shared fixture"  # a kind of site
 
 
 class Instruments(NamedTuple):
@@ -28,6 +30,7 @@ class Instruments(NamedTuple):
     trace_threads: bool = False  # trace the threads that the run starts, in place of its own
     # Record what is returned to functions with these lines.
     returns_to: frozenset[str] = frozenset()
+    replaced_at: frozenset[str] = frozenset()  # record the values that these lines replace
     wait_from: int | None = None  # from this line event on, synchronize the GPU before each line
     keep_from: int | None = None  # from this line event on, keep all arrays alive
 
@@ -58,6 +61,7 @@ class Conditions(NamedTuple):
     entropy: int | None = None  # OS entropy is derived from this
     entropy_repeats: bool = False  # and each draw from a line gets the same
     seed_methods: bool = False  # also pin what a generator's `seed()` reads in C (slower)
+    pins_process_id: bool = False
     children: bool = False  # spawned processes get that entropy and clock too
     malloc_fill: int | None = None  # for what comes straight from malloc: a byte, or UNFILLED
     fill_ops: bool = False  # what PyTorch's `empty` returns is filled too, on any device

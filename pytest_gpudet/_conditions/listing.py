@@ -9,7 +9,7 @@ from operator import attrgetter
 from types import FrameType
 from typing import Any
 
-from pytest_gpudet._conditions.conditions import Conditions
+from pytest_gpudet._conditions.conditions import BACKWARDS, Conditions
 from pytest_gpudet._patching.attributes import replace
 from pytest_gpudet._patching.callers import Caller, find_caller
 from pytest_gpudet._patching.functions import patch
@@ -44,8 +44,13 @@ def reorder(stack: ExitStack, conditions: Conditions, sites: Sites) -> None:
     A perturbed line gets the next order.
     """
 
-    def arrange(frame: FrameType, caller: Caller, entries: list[Any]) -> list[Any]:
+    def arrange(
+        frame: FrameType, caller: Caller, given: Iterable[Any], key: Any = None
+    ) -> list[Any]:
         sites.note(caller, frame)
+        if conditions.listing == BACKWARDS:
+            return list(given)[::-1]
+        entries = sorted(given, key=key)
         order = (conditions.listing or 0) + (caller.site in conditions.instruments.perturbed_lines)
         if order > 1:
             random.Random(order).shuffle(entries)
@@ -53,10 +58,10 @@ def reorder(stack: ExitStack, conditions: Conditions, sites: Sites) -> None:
 
     def listdir(frame: FrameType, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         names, caller = real(*args, **kwargs), find_caller(frame)
-        return arrange(frame, caller, sorted(names)) if caller else names
+        return arrange(frame, caller, names) if caller else names
 
     def scanned(frame: FrameType, caller: Caller, entries: Iterable[Any]) -> Entries:
-        return Entries(arrange(frame, caller, sorted(entries, key=attrgetter("name"))))
+        return Entries(arrange(frame, caller, entries, attrgetter("name")))
 
     stack.callback(patch(os, "listdir", listdir))
     patch_scandir(stack, scanned)

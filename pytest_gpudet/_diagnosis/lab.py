@@ -313,7 +313,8 @@ class Lab:
             self._no_fresh = halt
             raise
         start = process.start and (process.start.entropy, process.start.clock_start)
-        if not process.before and process.base_seed is None and start in (None, (None, None)):
+        is_plain = not (process.before or process.listing) and process.base_seed is None
+        if is_plain and start in (None, (None, None)):
             given = repr((process.hash_seed, process.env, process.parent is None, runs[0]))
             earlier = self._first_trials.setdefault(given, trials[0])
             if earlier.result != trials[0].result and not runs[0].instruments.switch:

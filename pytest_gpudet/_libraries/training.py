@@ -28,6 +28,7 @@ class Saver(NamedTuple):
     function: Callable[..., Any]
     file: str | None
     contents: tuple[str, ...]
+    as_saved: Callable[[object], object] = lambda value: value  # what becomes of each argument
 
 
 class Worker(NamedTuple):

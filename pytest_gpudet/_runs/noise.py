@@ -15,6 +15,7 @@ from pytest_gpudet._values.training.steps import first_difference
 if TYPE_CHECKING:
     from pytest_gpudet._runs.noise_experiments import NoiseExperiments
 
+_LEFT_OVER = "a loop leaves it from whichever iteration comes last, and nothing reads it afterwards"
 _UNPAIRED = "only some runs have it, as with a check in a polling loop or a cached function"
 
 
@@ -38,6 +39,7 @@ class NoiseFilter:
         self._patience = 0.0  # by the slowest run before any simulated clock
         self._has_simulated = False
         self._not_times: set[Key] = set()
+        self._not_leftovers: set[Key] = set()
         self.dropped: dict[Key, str] = {}  # each with the reason
         self._results: set[Key] = set()  # those that were examined and kept, at the present seed
         self._has_failed = False  # other seeds then only give a rate, so `_results` holds for all
@@ -77,8 +79,9 @@ class NoiseFilter:
                 self.dropped.setdefault(key, _UNPAIRED)
         differing = {key: x for key, x in b.items() if key in a and a[key].bits != x.bits}
         if differing and first_difference(a, b) is None:  # a step that differs settles it
-            self._examine(reference, differing)
+            self._examine(reference, differing, trial.process)
             self._find_times(reference, trial, [x for x in differing if x not in self.dropped])
+            self._find_leftovers(reference, trial, [x for x in differing if x not in self.dropped])
         if self.dropped:
             trial.drop(self.dropped)
             reference.drop(self.dropped)
@@ -97,26 +100,51 @@ class NoiseFilter:
             with self._aside("to identify values that tell the time"):
                 self.dropped |= find_times(self._run, reference, trial, keys)
 
+    def _find_leftovers(self, reference: Trial, trial: Trial, keys: list[Key]) -> None:
+        """Drop a loop's variables, if the runs differ only in which iteration came last."""
+        variables = {re.split(r"[^\w:]", key.name)[0] for key in keys}
+        if self._not_leftovers.issuperset(keys) or not variables.issubset(reference.temporaries):
+            return
+        self._not_leftovers.update(keys)
+        lines = frozenset(reference.values[key].where for key in keys)
+        with self._aside("to identify what a loop leaves in its variables"):
+            watched = self._run(reference.conditions.using(replaced_at=lines), reference)
+        replaced = watched.observed.replaced if watched.observed else set()
+
+        def is_left_over(key: Key) -> bool:
+            last = watched.values.get(key)
+            digests = {each.values[key].digest for each in (reference, trial)}
+            return last is not None and digests - {last.digest} <= replaced
+
+        if all(reference.values[x].origin is Origin.HELD and is_left_over(x) for x in keys):
+            self.dropped |= dict.fromkeys(keys, _LEFT_OVER)
+
     def examine_all(self, trial: Trial) -> None:
         """Examine each of a trial's values, though no other run has differed in it."""
         self._has_failed = True
         self._examine(trial, dict.fromkeys(trial.values))
         trial.drop(self.dropped)
 
-    def _examine(self, trial: Trial, others: Mapping[Key, Leaf | None]) -> None:
-        """Drop the values that prove to be noise. `others` has each as another run gave it."""
+    def _examine(
+        self, trial: Trial, others: Mapping[Key, Leaf | None], process: Process | None = None
+    ) -> None:
+        """Drop the values that prove to be noise. `others` has each as `process` gave it."""
+
         doubtful = [x for x in others if trial.values[x].is_doubtful and x not in self.dropped]
         if not doubtful:
             return
         if self._experiments is None or self._experiments[0] != trial.conditions.seed:
             from pytest_gpudet._runs.noise_experiments import NoiseExperiments
 
-            self._experiments = trial.conditions.seed, NoiseExperiments(self._run, trial)
+            self._experiments = (
+                trial.conditions.seed,
+                NoiseExperiments(self._run, self._fresh, trial),
+            )
             self._results = self._results if self._has_failed else set()
         try:
             with self._aside("to identify timings and scratch memory"):
                 for key in (each for each in doubtful if each not in self._results):
-                    if why := self._experiments[1].why_no_result(key, others[key]):
+                    if why := self._experiments[1].why_no_result(key, others[key], process):
                         self.dropped[key] = why
                     elif others[key] is not None:
                         self._results.add(key)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_gpudet._runs.trials import Runner, Trial
+from pytest_gpudet._runs.trials import FreshRunner, Process, Runner, Trial
 from pytest_gpudet._values.distance import numbers
 from pytest_gpudet._values.flatten import LIST_OF
 from pytest_gpudet._values.recorder import Key, Leaf, Origin
@@ -24,6 +24,7 @@ _MOST_TIMES = 2**20  # elements in one value
 _UNITS = (1, 1e3, 1e6, 1e9)  # in a second
 _DAY = 86400
 _STEPS = (20, 40, 10)  # seconds by which the clock is set ahead
+_OVER_AN_HOUR = 3667  # seconds, which change each field of a time of day
 _NUDGE = 1 + 2**-8  # a change of rate too small to alter a loop's iteration count
 # Rates that move a duration even if it is rounded, or if threads make it uneven.
 _RATES = ((1, 3, 9), (8, 24, 72), (1, 8, 64))
@@ -54,22 +55,23 @@ class _Outcome(NamedTuple):
 class NoiseExperiments:
     """The experiments on one test at one seed. Each run is made only when it is first needed."""
 
-    def __init__(self, run: Runner, trial: Trial) -> None:
-        self._run, self._trial, self._values = run, trial, trial.values
+    def __init__(self, run: Runner, fresh: FreshRunner, trial: Trial) -> None:
+        self._run, self._fresh, self._trial, self._values = run, fresh, trial, trial.values
         self._outcomes: dict[_Change, _Outcome] = {}
         self._pattern = 1
 
-    def why_no_result(self, key: Key, other: Leaf | None = None) -> str | None:
-        """Say why a varying value is not a result, or return None. `other` is another run's."""
+    def why_no_result(self, key: Key, other: Leaf | None, process: Process | None) -> str | None:
+        """Say why a varying value is not a result, or return None. `process` gave `other`."""
         if (leaf := self._values.get(key)) is None:
             return None
         if leaf.is_incidental and leaf.dtype.startswith(("<U", "|S")):
-            is_shuffled = other is not None and _sorted_texts(leaf) == _sorted_texts(other) != []
-            return None if is_shuffled else "it is text, of which only the order is compared"
+            is_result = other is not None and self._is_chosen_text(key, other, process)
+            return None if is_result else "it is text that varies by itself, as names and dates do"
         if leaf.is_incidental and other is not None and _is_shifted(leaf, other):
             return "its times all move together, as they do if they are counted from the present"
         if leaf.dtype == "str":
-            return "it is a path, an id or an address" if _is_a_name(leaf) else None
+            is_name = _is_a_name(bytes(leaf.data or b"").decode("utf-8", "replace"))
+            return "it is a path, an id or an address" if is_name else None
         if key not in self._first.values:
             return self._why_unreached(key, leaf)
         still, seen = self._leaf(key, _Change()), [leaf, *filter(None, [other])]
@@ -125,6 +127,21 @@ class NoiseExperiments:
         return _elements(leaf, still)
 
     # What a value may be
+
+    def _is_chosen_text(self, key: Key, other: Leaf, process: Process | None) -> bool:
+        """Whether texts are reordered, or follow only a shake or the hash seed, as a split may."""
+        texts = _sorted_texts(leaf := self._values[key])
+        if texts and texts == _sorted_texts(other):
+            return True
+        if not texts or any(_is_a_name(str(each)) for each in texts):
+            return False
+        later = (self._leaf(key, _Change(ahead=each)) for each in (0, _OVER_AN_HOUR))
+        if {each and each.bits for each in later} not in ({leaf.bits}, {other.bits}):
+            return False
+        if process is None:
+            return True
+        [again] = self._fresh(process._replace(parent=None), [self._trial.conditions], self._trial)
+        return again.values.get(key, leaf).bits == other.bits
 
     def _why_unreached(self, key: Key, leaf: Leaf) -> str | None:
         """Judge a value that the test did not get as far as on a simulated clock."""
@@ -315,8 +332,7 @@ def _sorted_texts(leaf: Leaf) -> list[object]:
     return [] if leaf.data is None else sorted(np.frombuffer(leaf.data, leaf.dtype).tolist())
 
 
-def _is_a_name(leaf: Leaf) -> bool:
+def _is_a_name(text: str) -> bool:
     """Whether a text is a path, a random id or an address."""
-    text = bytes(leaf.data or b"").decode("utf-8", "replace")
     is_path = os.path.isabs(text) or tempfile.gettempdir() + os.sep in text
     return is_path or bool(re.search(_UUID_OR_ADDRESS, text))

@@ -25,7 +25,7 @@ def repeat(
 
                 return run_lagging(run, conditions, reference, last=is_last)
             return run(conditions, reference, last=is_last)
-        process = Process(hash_seed(seed, index - schedule.runs))
+        process = Process(hash_seed(seed, index - schedule.runs), listing=schedule.shared_listing)
         conditions = schedule.conditions(seed, 0)
         try:
             return fresh(process, [conditions], reference)[0]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pytest_gpudet._conditions.conditions import DATE_STEP, Conditions
+from pytest_gpudet._conditions.conditions import BACKWARDS, DATE_STEP, Conditions
 
 if TYPE_CHECKING:
     from pytest_gpudet._libraries.cuda.stalls import Side
@@ -38,6 +38,11 @@ class Schedule:
     def has_lag(self, run: int) -> bool:
         """Whether a run's clock is set back. It is a late run, so that other faults show first."""
         return self.lags_clock and "clock" not in self.shake and run == max(self.repeats - 2, 1)
+
+    @property
+    def shared_listing(self) -> Conditions | None:
+        """What a planned process gives its shared fixtures, which this one builds only once."""
+        return Conditions(0, listing=BACKWARDS) if "listing" in self.shake else None
 
     def conditions(self, seed: int, run: int) -> Conditions:
         """Return the conditions of a run, counted from 0. Past the last, the devices start over."""

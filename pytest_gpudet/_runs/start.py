@@ -1,9 +1,10 @@
-"""What a fresh process applies as it starts, before any run."""
+"""What a fresh process applies outside its runs: as it starts, and to its shared fixtures."""
 
 import itertools
 from contextlib import ExitStack
 from pathlib import Path
 
+from pytest_gpudet._conditions.conditions import SHARED_LISTING
 from pytest_gpudet._libraries import registry
 from pytest_gpudet._patching.callers import Place
 from pytest_gpudet._runs.trials import Process
@@ -27,3 +28,16 @@ def begin_process(stack: ExitStack, process: Process) -> dict[str, dict[str, Pla
         expose = registry.overlay("prepare the kernels of", lambda each: each.expose_kernels(keep))
         stack.enter_context(expose)
     return sites
+
+
+def begin_fixture(stack: ExitStack, process: Process, sites: dict[str, dict[str, Place]]) -> None:
+    """Reorder a shared fixture's listings until `stack` closes.
+
+    An import's are left alone, since the ids of parametrized tests may follow their order.
+    """
+    if process.listing:
+        from pytest_gpudet._conditions import listing
+        from pytest_gpudet._tracing.sites import Sites
+
+        places = sites.setdefault(SHARED_LISTING, {})
+        listing.reorder(stack, process.listing, Sites(SHARED_LISTING, places))

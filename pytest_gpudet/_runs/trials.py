@@ -1,6 +1,6 @@
 """A trial is the outcome and values of one run under stated conditions. A runner makes trials."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -21,6 +21,7 @@ class Process(NamedTuple):
     env: Mapping[str, str] = {}
     before: Sequence[str] = ()  # the tests that it runs first, and modules that it only imports
     start: Conditions | None = None  # the entropy and clock, from before the first conftest
+    listing: Conditions | None = None  # the order of its shared fixtures' directory listings
     base_seed: int | None = None  # for what shared fixtures and modules draw
     under: Sequence[str] = ()  # a command that runs it
     kernels_to: str | None = None  # a folder for its kernels' sources, if it is being sanitized
@@ -44,6 +45,7 @@ class Trial:
     process: Process | None = None  # None: this one
     skipped_values: int = 0  # assertions whose arguments could not be compared
     left_out: dict[str, str] = field(default_factory=dict)  # what is not among its values, and why
+    temporaries: Collection[str] = ()  # see `Run`
     clock_readings: int = 0  # of a simulated clock, by the user's own lines
     problems: Sequence[str] = ()  # the warnings of a fresh process, for its parent to show
     stalls: int = 0  # how often a stream was delayed

@@ -39,6 +39,7 @@ class Observed:
     trace: "Trace | None" = None
     varying: list[VaryingOp] = field(default_factory=list)
     returned: set[str] = field(default_factory=set)  # see `note_returns`
+    replaced: set[str] = field(default_factory=set)  # see `note_replaced`
 
 
 def watch(

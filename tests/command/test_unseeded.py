@@ -115,3 +115,9 @@ def test_a_draw_that_reaches_no_result_is_no_fault(project):
 def test_it_is_only_a_note_where_we_were_asked_to_seed(project, flags):
     project.write(f"{HEAD}x = np.random.rand(3)", "train.py")
     project.shell(f"gpudet {flags} train.py").expect(0, "numpy.random, which it does not seed")
+
+
+def test_a_seed_from_the_process_id_gets_its_line(project):
+    source = "log = f'{os.getpid()}.log'\nx = numpy.random.default_rng(os.getpid()).random(3)"
+    project.write(f"import os, numpy\n{source}", "train.py")
+    project.shell("gpudet --seed=1 train.py").expect(1, "process-dependent, from train.py:3")

@@ -101,11 +101,18 @@ IN_PROCESS: Sequence[Experiment] = (
         lambda lab: {"entropy": 0, "seed_methods": True, "children": True},
         reads="entropy",
     ),
+    Cures(
+        Cause.PROCESS_DEPENDENT,
+        "a constant process id",
+        lambda lab: {"pins_process_id": True},
+        reads="process",
+    ),
     Cures(None, "no contention", lambda lab: {"contention": False}),
     in_process.comes_with_contention,
 )
 FOR_PLAIN_BUGS: Sequence[Experiment] = (order.order_dependent,)  # a test may change a setting
 EXPERIMENTS: Sequence[Experiment] = (
+    fresh_process.shared_listing,
     hash_order.if_likely,
     atomics.emulated_ops,
     ops.plain_ops,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pytest_gpudet._conditions.conditions import Conditions, moved
+from pytest_gpudet._conditions.conditions import BACKWARDS, SHARED_LISTING, Conditions, moved
 from pytest_gpudet._conditions.memory import NO_SMALL_BLOCK_CACHE
 from pytest_gpudet._diagnosis import locate, remedies
 from pytest_gpudet._diagnosis.causes import Cause
@@ -16,6 +16,7 @@ from pytest_gpudet._runs.trials import Trial
 WORKSPACE = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 BLOCKING = {"CUDA_LAUNCH_BLOCKING": "1"}
 _BASE_SEEDS = 6
+_LISTING_TIMES = 5
 
 
 def _times(lab: Lab) -> int:
@@ -102,6 +103,27 @@ class ReadOnce:
             lambda: locate.readers(lab, list(sites.values()), run, 2),
             IN_PROCESSES if steady else None,
         )
+
+
+def shared_listing(lab: Lab) -> Conclusion | None:
+    """Test whether the result follows the order in which a shared fixture has listed a folder."""
+    last = lab.findings.last
+    if last.process is None or not last.sites.get(SHARED_LISTING):
+        return None
+
+    def run(order: int, odd: frozenset[str] = frozenset()) -> list[Trial]:
+        listing = Conditions(0, listing=order).using(perturbed_lines=odd)
+        return lab.fresh(lab.process(listing=listing), [last.conditions])
+
+    if not follows(lambda order: lab.view(run(order)), (0, 1, BACKWARDS), _LISTING_TIMES):
+        return None
+
+    def sources() -> list[Source]:
+        return locate.readers(lab, list(run(0)[0].sites[SHARED_LISTING].values()), run, 2)
+
+    what = "the order of a shared fixture's directory listings"
+    evidence = [Fact.FOLLOWS(what=what, times=_LISTING_TIMES)]
+    return Conclusion(Cause.LISTING_ORDER, evidence, sources, Recipe(processes=1))
 
 
 def process_dependent(lab: Lab) -> Conclusion | None:

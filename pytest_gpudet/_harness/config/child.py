@@ -26,7 +26,7 @@ from pytest_gpudet._processes import imports, protocol
 from pytest_gpudet._processes.forking import Forker
 from pytest_gpudet._runs import serialize
 from pytest_gpudet._runs.findings import Findings
-from pytest_gpudet._runs.start import begin_process
+from pytest_gpudet._runs.start import begin_fixture, begin_process
 from pytest_gpudet._runs.trials import Halt, Runner, Trial
 
 # The parent's options that would spread the tests, stop early, prompt, or write over its files.
@@ -207,7 +207,9 @@ class Child:
             return (yield)
         fixturedef.addfinalizer((teardown := ExitStack()).close)  # finalizers run last to first
         try:
-            with self._files.keeping(True):
+            with self._files.keeping(True), ExitStack() as stack:
+                if self._process:
+                    begin_fixture(stack, self._process, self._sites)
                 return (yield)
         finally:
             fixturedef.addfinalizer(lambda: teardown.enter_context(self._files.keeping(True)))

@@ -23,6 +23,7 @@ from pytest_gpudet._harness.session.state import Session
 from pytest_gpudet._processes.parents import Parent, close_in_forks
 from pytest_gpudet._runs.findings import Findings
 from pytest_gpudet._runs.noise import NoiseFilter
+from pytest_gpudet._runs.schedule import Schedule
 from pytest_gpudet._runs.serialize import Request
 from pytest_gpudet._runs.trials import Halt, Process, Trial
 from pytest_gpudet._seeding.seeds import hash_seed
@@ -38,7 +39,7 @@ def with_second_run(case: Case, noise: NoiseFilter, findings: Findings) -> Findi
     """Add a run in the second interpreter to the findings of a test that has passed so far."""
     stash, first = case.session.config.stash, findings.first
     if _KEY not in stash:
-        stash[_KEY] = SecondInterpreter(case.session)
+        stash[_KEY] = SecondInterpreter(case.session, case.schedule)
     try:
         trial = stash[_KEY].run(case, noise, first)
         if trial.fails(first):
@@ -66,9 +67,10 @@ class SecondInterpreter:
     without such a parent.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, schedule: Schedule) -> None:
         self._session, self._launcher = session, session.start.launcher
-        self._process = self._launcher.second_process(session.base_seed)
+        process = self._launcher.second_process(session.base_seed)
+        self._process = process._replace(listing=schedule.shared_listing)
         self._stack = ExitStack()
         self._parent: Parent | None = None
         self._folder = Path()

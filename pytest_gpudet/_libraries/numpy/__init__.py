@@ -105,8 +105,19 @@ class NumPy(Library):
 
     def savers(self) -> Iterable[Saver]:
         np = self.module
-        archives = (Saver(x, "file", ("args", "kwds")) for x in (np.savez, np.savez_compressed))
-        return Saver(np.save, "file", ("arr",)), Saver(np.savetxt, "fname", ("X",)), *archives
+
+        def as_saved(value: Any) -> object:
+            is_texts = type(value) in (list, tuple) and set(map(type, value)) == {str}
+            return np.array(value) if is_texts else value
+
+        return [
+            Saver(np.save, "file", ("arr",), as_saved),
+            Saver(np.savetxt, "fname", ("X",), as_saved),
+            *(
+                Saver(x, "file", ("args", "kwds"), as_saved)
+                for x in (np.savez, np.savez_compressed)
+            ),
+        ]
 
     def fill_host_memory(self, byte: Byte) -> Undo:
         from pytest_gpudet._libraries.numpy import memory

@@ -43,13 +43,15 @@ def _saved(function: str, saver: Saver, frame: FrameType) -> Saved:
     given = frame.f_locals
     parts = [given[name] for name in saver.contents if name in given]
     if len(parts) > 1:  # `savez` has arrays by position, and others by name
-        parts = [{**{f"arr_{n}": each for n, each in enumerate(parts[0])}, **parts[1]}]
+        arrays = {f"arr_{n}": each for n, each in enumerate(parts[0])} | parts[1]
+        parts = [{name: saver.as_saved(each) for name, each in arrays.items()}]
+    contents = saver.as_saved(parts[0])
     where, target = "".join(own_stack(frame)[-1:]), given.get(saver.file or "")
     path = target if isinstance(target, str | bytes | os.PathLike) else getattr(target, "name", 0)
     if not isinstance(path, str | bytes | os.PathLike):  # Lightning, for one, saves to a buffer.
-        return Saved(f"what {function} was given", function, parts[0], where)
+        return Saved(f"what {function} was given", function, contents, where)
     file = os.path.basename(os.fsdecode(path))
-    return Saved(file, _steady_name(file, frame), parts[0], where)
+    return Saved(file, _steady_name(file, frame), contents, where)
 
 
 def _steady_name(file: str, frame: FrameType | None) -> str:
