@@ -26,8 +26,9 @@ _DAY = 86400
 _STEPS = (20, 40, 10)  # seconds by which the clock is set ahead
 _OVER_AN_HOUR = 3667  # seconds, which change each field of a time of day
 _NUDGE = 1 + 2**-8  # a change of rate too small to alter a loop's iteration count
+_FASTEST = 72
 # Rates that move a duration even if it is rounded, or if threads make it uneven.
-_RATES = ((1, 3, 9), (8, 24, 72), (1, 8, 64))
+_RATES = ((1, 3, 9), (8, 24, _FASTEST), (1, 8, 64))
 _PATTERNS = 5
 _FINITE_FILL = 0x41  # a byte that makes an ordinary number in each floating-point type
 _UUID_OR_ADDRESS = r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}| at 0x"
@@ -259,6 +260,10 @@ class NoiseExperiments:
         if is_floats:
             left &= ~self._ratios(key, left & steady)
             left &= ~self._remainders(key, left & steady)
+        if left.any() and self._takes_same_path(fastest := _Change(rate=_FASTEST)):
+            growth = self._elements(key, fastest) / x
+            if (left & (growth > 0.5) & (growth < 2)).any():  # as the rates below would show
+                return False
         for rates in _RATES:  # twice each, since chance could keep within so wide a tolerance once
             left &= ~self._powers(key, self._powers(key, left, rates, 0), rates, 1)
         return not left.any()
