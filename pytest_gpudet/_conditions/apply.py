@@ -10,7 +10,7 @@ from pytest_gpudet._conditions import (
     entropy,
     listing,
     memory,
-    process_id,
+    process,
     threads,
     waits,
 )
@@ -77,7 +77,10 @@ def apply(
             entropy.control(stack, given, noting("entropy"))
     if given.pins_process_id:
         with contained("pin the process id"):
-            process_id.control(stack, given, noting("process"))
+            process.pin_id(stack, given, noting("process"))
+    if given.memory_use is not None:
+        with contained("simulate the memory in use"):
+            process.simulate_use(stack, given.memory_use, noting("memory use"))
     sets_clock = given.clock_shift is not None or given.clock_start is not None
     if sets_clock or given.clock_lags_for or given.longest_sleep:
         with contained("set the clock"):

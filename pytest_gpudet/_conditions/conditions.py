@@ -62,6 +62,7 @@ class Conditions(NamedTuple):
     entropy_repeats: bool = False  # and each draw from a line gets the same
     seed_methods: bool = False  # also pin what a generator's `seed()` reads in C (slower)
     pins_process_id: bool = False
+    memory_use: int | None = None  # the scale of simulated readings of it; 0 only watches
     children: bool = False  # spawned processes get that entropy and clock too
     malloc_fill: int | None = None  # for what comes straight from malloc: a byte, or UNFILLED
     fill_ops: bool = False  # what PyTorch's `empty` returns is filled too, on any device

@@ -44,6 +44,7 @@ class _Change(NamedTuple):
     rate: float = 1
     pattern: int = 0  # 0 stands for the first run's
     turn: int = 0  # tells apart runs that are otherwise alike
+    memory_use: int = 0
     returns_to: frozenset[str] = frozenset()
 
 
@@ -79,6 +80,8 @@ class NoiseExperiments:
         if leaf.origin is Origin.HELD and self._is_scratch(key, seen):
             is_result = self._was_returned(key)
             return None if is_result else "it is scratch memory, which the test never wrote"
+        if still is not None and self._is_memory_use(key):
+            return "it is a reading of the memory in use"
         if still is None or all(each.bits == still.bits for each in seen):
             return None
         if leaf.dtype == f"{LIST_OF}int64" and self._are_identifiers(key, seen):
@@ -105,6 +108,7 @@ class NoiseExperiments:
                 gpu_fill=change.fill,
                 fill_ops=True,
                 children=True,
+                memory_use=change.memory_use,
                 clock_shift=None,
                 clock_start=math.ceil(began) + change.ahead,  # whole, so durations keep their bits
                 clock_rate=change.rate,
@@ -185,6 +189,16 @@ class NoiseExperiments:
         trial = self._after(_Change(returns_to=lines)).trial
         leaf, observed = trial.values.get(key), trial.observed
         return leaf is not None and observed is not None and leaf.digest in observed.returned
+
+    def _is_memory_use(self, key: Key) -> bool:
+        """Whether some floats repeat while those readings are simulated, and grow with them."""
+        if not (_is_floats(self._values[key]) and self._first.sites.get("memory use")):
+            return False
+        low, again, high = (
+            self._elements(key, _Change(memory_use=scale, turn=turn))
+            for scale, turn in ((1, 0), (1, 1), (3, 0))
+        )
+        return bool((low == again).all() and (abs(high) > 2 * abs(low)).all())
 
     def _are_identifiers(self, key: Key, seen: Sequence[Leaf]) -> bool:
         """Whether each integer that varies is an aligned address, or a process that the run had."""
