@@ -87,7 +87,7 @@ class Reruns:
         if not self._may_repeat or call.plan.changes_inputs:
             return None
         self._rewind()
-        names = "other_inputs", "on_host", "rounds", "steers", "opens"
+        names = "other_inputs", "on_host", "rounds", "casts", "steers", "opens"
         kept = {name: getattr(call.plan, name) for name in names}
         if any(each.place.phase == "backward" for each in call.graph.sites):
             changes.pop("last", None)  # a gradient that it adds to is put back only if that is seen

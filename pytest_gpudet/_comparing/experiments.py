@@ -13,6 +13,7 @@ from pytest_gpudet._comparing.calls import Call, Reruns, distances, overall
 from pytest_gpudet._comparing.comparison import Comparison
 from pytest_gpudet._comparing.compiled import of_compiled
 from pytest_gpudet._comparing.confirming import Confirming
+from pytest_gpudet._comparing.judging.casts import rearranged
 from pytest_gpudet._comparing.locating import placing
 from pytest_gpudet._comparing.locating.findings import lines_of
 from pytest_gpudet._comparing.parting import Parting
@@ -48,6 +49,8 @@ class Experiments:
             return found
         if found.exact_distance is None:
             comparison, found = self._rounded_alike() or (comparison, found)
+        if found.exact_distance is None and not found.loses_digits:
+            comparison, found = self._cast_alike(found) or (comparison, found)
         if self._reads_prepared_rows(found):
             return replace(found, verdict="undecided", doubt=_PREPARED, is_confirmed=False)
         is_settled = found.exact_distance is not None and found.exact_distance <= CLOSE
@@ -95,6 +98,20 @@ class Experiments:
             return None
         self._here, self._there = here, there
         return comparison, comparison.parting
+
+    def _cast_alike(self, first: Parting) -> tuple[Comparison, Parting] | None:
+        """Rounds the weights of one function, if the other has them cast and rearranged."""
+        calls = [self._here, self._there]
+        casts = [rearranged(x.plan.inputs, y.plan.inputs) for x, y in (calls, calls[::-1])]
+        side = not casts[0]
+        if not casts[side] or (again := self._again(calls[side], casts=casts[side])) is None:
+            return None
+        calls[side] = again
+        comparison = Comparison(calls[0].graph, calls[1].graph)
+        if (found := comparison.parting) is None or found.exact_distance is None:
+            return None
+        self._here, self._there = calls
+        return comparison, replace(found, errors=first.errors)
 
     def _reads_prepared_rows(self, found: Parting) -> bool:
         """Tells whether a difference may be only the rounding of what was computed beforehand."""

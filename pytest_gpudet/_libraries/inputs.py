@@ -5,13 +5,14 @@ A model that was cast to half precision beforehand then has the exact values of 
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from pytest_gpudet._libraries.nodes import Plan
+from pytest_gpudet._libraries.sketches import significand_bits
 
 PROBED = 8  # elements that are compared before all the rest
 _LARGEST_CUT, _MOST_PARTS = 2**20, 4  # an input that may hold several: its size, and how many
@@ -26,6 +27,16 @@ class Input:
     limits: Any  # its library's `finfo`
     start: list[float]  # its first elements
     read: Callable[[Any], Any]  # makes a flat NumPy array of float64 from it
+    cast: Callable[[Any, str], Any] = np.asarray  # gives it the dtype of a name
+    is_paired: bool = False  # the other run has it too, in some precision
+
+    @property
+    def key(self) -> str:
+        """What tells it from the others in a rerun."""
+        return f"{self.size} {self.start}"
+
+    def cast_to(self, dtype: str) -> "Input":
+        return replace(self, array=self.cast(self.array, dtype))
 
     def elements(self) -> Any:
         return self.read(self.array)
@@ -45,15 +56,25 @@ class Inputs:
     def add(self, own: Input) -> Input | None:
         """Return the other run's higher-precision input, to serve as this one's exact value."""
         self._plan.inputs.append(own)
+        if dtype := self._plan.casts.get(own.key):
+            return own.cast_to(dtype)
         others, eps = self._others.get(own.size, []), float(own.limits.eps)
-        if any(x.start == own.start and float(x.limits.eps) == eps for x in others):
+        for each in (x for x in others if x.start == own.start and float(x.limits.eps) == eps):
+            own.is_paired = each.is_paired = True
+        if own.is_paired:
             return None
         pairs = chain(((own, each) for each in others), self._parts(own))
         other = next((theirs for mine, theirs in pairs if _are_roundings(mine, theirs)), None)
+        if other is not None and other.size == own.size:  # it may be a slice of a larger one
+            own.is_paired = other.is_paired = True
         if other is not None and float(other.limits.eps) > eps:
             self._plan.has_finer_inputs = True
             return None
-        return other if other is not None and other.size == own.size else None
+        return other if own.is_paired else None
+
+    def bits(self, own: Input) -> int:
+        """Return the precision of the cast that `add` gives for an input, or else 0."""
+        return significand_bits(self._plan.casts.get(own.key, ""))
 
     def _parts(self, own: Input) -> Iterator[tuple[Input, Input]]:
         """Yield pairs in which one is a slice of a larger input, as after `q, k, v = x`."""

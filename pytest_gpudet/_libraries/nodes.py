@@ -130,6 +130,8 @@ class Plan:
     """Set by diagnosis, which records only what this gives for each array, and never waits."""
 
     rounds: Collection[int] = ()  # digests of arrays that count as inputs, with no error
+    casts: Mapping[str, str] = field(default_factory=dict)
+    """By an input's key, the dtype to which its exact value is rounded."""
     restores: bool = False  # put back the inputs that the function writes to
     steers: bool = False  # the real run takes its choices and Python numbers from the exact values
     nudges: bool = False  # move each array that has no exact value by a unit in its last place

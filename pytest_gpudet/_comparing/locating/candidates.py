@@ -7,7 +7,12 @@ import numpy as np
 
 from pytest_gpudet._comparing.judging.index import NONE
 from pytest_gpudet._comparing.judging.pairing import changed_arguments
-from pytest_gpudet._comparing.locating.findings import Relation, is_reordered, relation
+from pytest_gpudet._comparing.locating.findings import (
+    Relation,
+    differs_in_weights,
+    is_reordered,
+    relation,
+)
 from pytest_gpudet._comparing.locating.rows import width
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH, Suspects
 from pytest_gpudet._libraries.sketches import gaps
@@ -42,6 +47,22 @@ def _differ(a: Suspects, b: Suspects, node: int, other: int) -> bool:
 def _is_laid_out_anew(a: Suspects, b: Suspects, node: int, other: int) -> bool:
     """Tells whether two different lines give the same elements, each in an order of its own."""
     return a.spot(node) != b.spot(other) and is_reordered(a.graph, node, b.graph, other)
+
+
+def on_other_weights(a: Suspects, b: Suspects, here: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Pairs each node with the only call of its op that gives the same data another weight.
+
+    That call may change nothing, as with a scale that was never loaded and is all ones.
+    """
+    for node in here if not a.is_cut else ():
+        data = (x for x in a.graph.inputs(node) if a.graph.site_of(a.source(x)).role != "weight")
+        partners = {a.partner[x] for each in data for x in (each, a.source(each))} - {NONE}
+        arrays = {x for each in partners for x in b.twins[b.side.twin[each]][-LONGEST_STRETCH:]}
+        users = {x for each in arrays for x in islice(b.users(each), LONGEST_STRETCH)}
+        lone = (x for x in users if x in b.suspects or b.side.twin[x] != x)
+        others = [x for x in lone if differs_in_weights(a, node, b, x)]
+        if len(others) == 1 and not _is_laid_out_anew(a, b, node, others[0]):
+            yield node, others[0]
 
 
 def wrong_inputs(

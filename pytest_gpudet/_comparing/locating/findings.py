@@ -148,7 +148,8 @@ def _of_op(
     differing = [x for x in unequal if x.relation is Relation.DIFFERS or not (is_cut or is_changed)]
     harmful = [x for x in differing if not (a.is_harmless[x.node] or b.is_harmless[x.other])]
     is_same_code = a.spot(node) == b.spot(other) or a.graph.site_of(node).role == "line"
-    if len({(each.node, each.other) for each in harmful}) + is_changed > 1 and not is_same_code:
+    changes = len({(each.node, each.other) for each in harmful}) + is_changed
+    if changes > 1 and not (is_same_code or (not is_changed and _are_weights(a, b, harmful))):
         return _stretches(a, node, b, other)  # two formulas merely end in the same op
     found = Finding((node,), (other,), ends=(node, other), is_cut=is_cut)
     if causes := harmful if is_cut else differing:
@@ -161,13 +162,31 @@ def _of_op(
     if a.graph.detail_of(node).arguments != b.graph.detail_of(other).arguments:
         return found
     edges = zip(a.graph.edges_of(node), b.graph.edges_of(other), strict=True)
-    for position, ((x, view), (y, other_view)) in enumerate(edges):
+    # Other views of one array are a surer sign than other views of two copies of it.
+    ranked = sorted(enumerate(edges), key=lambda x: not a.pairing.agree(x[1][0][0], x[1][1][0]))
+    for position, ((x, view), (y, other_view)) in ranked:
         if view != other_view:
             return found._replace(input=position)
         if not a.pairing.agree(x, y):
             moves = _reordering(a, x, b, y), _reordering(b, y, a, x)
             return Finding(*moves, ends=(x, y)) if any(moves) else found._replace(input=position)
     return found
+
+
+def differs_in_weights(a: Suspects, node: int, b: Suspects, other: int) -> bool:
+    """Tells whether two calls of one op are given the same data, and other weights."""
+    inputs = _paired_inputs(a, node, b, other) or ()
+    unequal = [each for each in inputs if each.relation is not Relation.EQUAL]
+    return 0 < len(unequal) < len(inputs) and _are_weights(a, b, unequal)
+
+
+def _are_weights(a: Suspects, b: Suspects, inputs: list[_Input]) -> bool:
+    """Tells whether each pair is of two given arrays of one size."""
+    return all(
+        a.graph.size[x.node] == b.graph.size[x.other] > 1
+        and not (_is_made(a, a.source(x.node)) or _is_made(b, b.source(x.other)))
+        for x in inputs
+    )
 
 
 def _reordering(a: Suspects, node: int, b: Suspects, other: int) -> tuple[int, ...]:

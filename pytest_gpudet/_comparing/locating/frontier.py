@@ -70,11 +70,10 @@ class Search:
         for _ in range(_MOST_PADDINGS * a.is_cut):
             if not self._excuse_padding():
                 break
-        pairs = [
-            each
-            for each in candidates.pairs(a, b, a.earliest(), b.earliest())
-            if candidates.correspond(a, b, *each)
-        ]
+        here, there = a.earliest(), b.earliest()
+        pairs = {x for x in candidates.pairs(a, b, here, there) if candidates.correspond(a, b, *x)}
+        pairs.update(candidates.on_other_weights(a, b, here))
+        pairs.update(each[::-1] for each in candidates.on_other_weights(b, a, there))
         visited: set[tuple[int, int]] = set()
         early = filter(None, [traced_back(a, x, b, y, visited) for x, y in sorted(pairs)])
         # The results are whole totals, and an earlier pair may have only one piece's share.

@@ -23,8 +23,8 @@ from pytest_gpudet._values.limits import unit
 
 _FARTHEST_USE = 100_000  # nodes after a weight is made, among which its module is sought
 _UNTRACED = (
-    "It reads an array that the other run does not have, and that no traced op made. The ops of "
-    "other threads and processes are not traced."
+    "It reads an array that the other run does not have, and that no traced op made, such as a "
+    "converted weight or what another thread computed."
 )
 
 
@@ -78,7 +78,7 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         shows=NOWHERE if deepest_line(shows) == deepest_line(place) else shows,
         shows_input=through,
         shows_own_code=user is not None and shows.where not in {x.place.where for x in there.sites},
-        on=site.on if len(nodes) == 1 else "",
+        on=_weight_at_fault(graph, nodes[0], finding.input) if len(nodes) == 1 else "",
         rank=site.rank,
         step=step if graph.updates or site.place.phase else None,
         distance=_distance(finding, pairing, is_change),
@@ -95,6 +95,16 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
     if _reads_untraced(finding, pairing):
         found = replace(found, is_confirmed=False, remarks=_with(found.remarks, _UNTRACED))
     return views.placed(found, finding if user is None else finding._replace(here=(user,)), pairing)
+
+
+def _weight_at_fault(graph: Graph, node: int, position: int | None) -> str:
+    """An op is marked with its first weight, and it may be another that differs."""
+    site = graph.site_of(node)
+    if position is None or position >= len(site.names) or site.place.phase != "forward":
+        return site.on
+    module, dot, _ = site.on.rpartition(".")
+    is_weight = graph.site_of(graph.inputs(node)[position]).role == "weight"
+    return module + dot + site.names[position] if site.on and is_weight else site.on
 
 
 def _with(remarks: tuple[str, ...], *more: str) -> tuple[str, ...]:

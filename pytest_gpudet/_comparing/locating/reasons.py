@@ -7,7 +7,7 @@ from pytest_gpudet._comparing.judging.pairing import by_name
 from pytest_gpudet._comparing.locating.findings import Finding, is_reordered
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._libraries.nodes import EARLIER, GENERATOR, UNTOUCHED
-from pytest_gpudet._libraries.sketches import LENGTH, ODD, gap
+from pytest_gpudet._libraries.sketches import LENGTH, ODD, TOTAL, gap
 from pytest_gpudet._recording.graph import Graph
 from pytest_gpudet._values.limits import CLOSE
 
@@ -130,8 +130,11 @@ def _label(graph: Graph, node: int, position: int) -> str:
 
 def _input(here: Graph, node: int, there: Graph, other: int, position: int) -> str:
     label = _label(here, node, position)
-    x, y = here.inputs(node)[position], there.inputs(other)[position]
-    views = here.views_of(node)[position], there.views_of(other)[position]
+    x, sizes = here.inputs(node)[position], [there.size[each] for each in there.inputs(other)]
+    is_swapped = len(sizes) == 2 and sizes[position] != here.size[x] == sizes[not position]
+    theirs = 1 - position if is_swapped else position  # as in `x * w` against `w * x`
+    y = there.inputs(other)[theirs]
+    views = here.views_of(node)[position], there.views_of(other)[theirs]
     if views[0] != views[1] and _distance(here, x, there, y) < 0.01:
         return f"{label} is another part of the same array, or is laid out in another order"
     is_piece = here.detail_of(x).shape[1:] == there.detail_of(y).shape[1:] != ()
@@ -151,6 +154,8 @@ def of_arrays(label: str, here: Graph, node: int, there: Graph, other: int) -> s
         return f"{label} is all zeros here, and had a root mean square of {size:.2g}"
     if theirs[LENGTH] == 0 and mine[LENGTH]:
         return f"{label} has a root mean square of {size:.2g} here, and was all zeros"
+    if all(math.isclose(x, here.size[node]) for x in (mine[TOTAL], mine[LENGTH] ** 2)):
+        return f"{label} is all ones here"
     apart = _distance(here, node, there, other)
     return f"{label} differs" + (f" by {apart:.2g}" if math.isfinite(apart) else "")
 

@@ -76,25 +76,24 @@ class Graph:
             return found
         if isinstance(real, np.ndarray | int | float | complex) and not np.ndim(real):
             return self._constant(real, place)
-        site = Site(place._replace(op=None), "given")
-        value = Value(real, self._finer(real))
+        exact, bits = self._finer(real)
+        site, value = Site(place._replace(op=None), "given", bits=bits), Value(real, exact)
         value = value._replace(node=self._log.add_input(site, self.summary(value)))
         if self._plan.is_at_hand:
             self.given.add(value.node)
         self.hold(value)
         return value
 
-    def _finer(self, real: Any) -> Any:
-        """Returns the other run's input of which this one is a rounding, if there is one."""
+    def _finer(self, real: Any) -> tuple[Any, int]:
+        """Returns what `Inputs` gives as an input's exact value, if anything, and its `bits`."""
         array = on_host(real) if self._plan.is_at_hand else None
         if array is None or not holds_floats(array) or array.dtype.kind == "c":
-            return None
+            return None, 0
         array = np.array(array, order="C")  # a copy, since the run may donate it
         start = flat(array.reshape(-1)[:PROBED]).tolist()
-        finer = self._inputs.add(
-            Input(array, array.size, jax.numpy.finfo(array.dtype), start, flat)
-        )
-        return finer and finer.elements().reshape(array.shape).copy()
+        own = Input(array, array.size, jax.numpy.finfo(array.dtype), start, flat)
+        finer = self._inputs.add(own)
+        return finer and finer.elements().reshape(array.shape).copy(), self._inputs.bits(own)
 
     def _constant(self, real: Any, place: Place) -> Value:
         if not holds_floats(real):

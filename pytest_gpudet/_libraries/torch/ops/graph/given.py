@@ -1,6 +1,7 @@
 """Keep the tensors that a function is given, and find out whether it changes them."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +11,13 @@ from pytest_gpudet._libraries.nodes import Plan
 from pytest_gpudet._libraries.torch.layouts import layout_of, plain
 from pytest_gpudet._libraries.torch.ops.graph.shadows import Shadow, whole_storage
 from pytest_gpudet._libraries.torch.ops.graph.summaries import to_numpy
+from pytest_gpudet._patching.attributes import Undo, replace, together
 
 
 class Given:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._inputs = plan, Inputs(plan)
+        self._plan, self.inputs = plan, Inputs(plan)
+        self._replaced: list[Callable[[], bool]] = []  # each tells whether a weight still is
         self._lasting: list[tuple[Input, weakref.ref[Any], weakref.ref[Any]]] = []
 
     def add(self, tensor: Any, *, is_lasting: bool) -> tuple[Input, Shadow | None]:
@@ -23,10 +26,11 @@ class Given:
         `is_lasting`: the function has not made it, so it is the user's state.
         """
         start = torch._C.TensorBase.tolist(tensor.flatten()[:PROBED])  # `Tensor.tolist` is patched
-        own = Input(tensor.detach(), tensor.numel(), torch.finfo(tensor.dtype), start, to_numpy)
+        limits = torch.finfo(tensor.dtype)
+        own = Input(tensor.detach(), tensor.numel(), limits, start, to_numpy, _cast)
         if is_lasting:
             self._lasting.append((own, weakref.ref(tensor), weakref.ref(tensor.untyped_storage())))
-        if (finer := self._inputs.add(own)) is None:
+        if (finer := self.inputs.add(own)) is None:
             return own, None
         other = finer.array
         if not isinstance(other, torch.Tensor):
@@ -35,8 +39,35 @@ class Given:
             other = torch.empty_like(tensor, dtype=other.dtype).copy_(other.reshape(tensor.shape))
         return own, Shadow.borrowed(tensor, other)
 
+    def watch(self, is_lasting: Callable[[Any], bool]) -> Undo:
+        """Notice weights that are replaced, as by `weight.data = weight.data + update`."""
+        data = torch._C.TensorBase.data
+
+        def set_data(weight: Any, value: Any) -> None:
+            if is_lasting(weight):
+                old, reference = weight.untyped_storage(), weakref.ref(weight)
+                self._replaced.append(
+                    lambda: (now := reference()) is not None and now.untyped_storage() is not old
+                )
+            data.__set__(weight, value)
+
+        def on_register(module: Any, name: str, weight: Any) -> None:
+            if (old := module._parameters.get(name)) is not None and is_lasting(old):
+                reference = weakref.ref(module)
+                self._replaced.append(
+                    lambda: (
+                        (now := reference()) is not None and now._parameters.get(name) is not old
+                    )
+                )
+
+        hook = torch.nn.modules.module.register_module_parameter_registration_hook(on_register)
+        watched = property(data.__get__, set_data)
+        return together(hook.remove, replace(torch.nn.Parameter, "data", watched))
+
     def note_changes(self) -> None:
         """Look at the user's state as the function ends. What a rerun has written is put back."""
+        self._plan.changes_inputs |= any(is_replaced() for is_replaced in self._replaced)
+        self._replaced.clear()
         for own, reference, storage_reference in self._lasting:
             tensor, storage = reference(), storage_reference()
             if tensor is not None and plain(tensor) is tensor:  # `Module.to` swaps its storage
@@ -50,3 +81,7 @@ class Given:
                 if self._plan.restores and before.shape == after.shape:
                     after.copy_(before)
         self._lasting.clear()
+
+
+def _cast(tensor: Any, dtype: str) -> Any:
+    return tensor.to(getattr(torch, dtype))

@@ -201,6 +201,13 @@ class Memories:
             return False
         return (memory := self.of(tensor)).node == _UNWRITTEN and memory.arrival is None
 
+    def is_lasting(self, tensor: Any) -> bool:
+        """Whether a tensor's memory is older than the run."""
+        if torch.nn.parameter.is_lazy(tensor) or plain(tensor) is not tensor:
+            return False
+        memory = self.of(tensor)
+        return memory.place is _NOWHERE and (memory.node == _UNREAD or memory.as_input is not None)
+
     def _first_read(self, tensor: Any, memory: Memory, place: Place) -> Edge:
         base = _base(tensor, memory)
         is_weight = memory.is_weight or isinstance(base, torch.nn.Parameter)
@@ -213,6 +220,8 @@ class Memories:
             )
         place = place if is_weight or memory.place is _NOWHERE else memory.place
         site = Site(place, "weight" if is_weight else "given", 0, (memory.name,), memory.owner)
+        if memory.as_input is not None:
+            site = site._replace(bits=self.given.inputs.bits(memory.as_input))
         if place.op == _FROM_PYTHON and (numbers := self._rounded_numbers_in(base)):
             node = self._log.add(site, summary := self.summary(base), numbers, noise=INEXACT)
         else:

@@ -100,6 +100,8 @@ class GraphRecorder(Stage):
             stack.callback(self._steps.watch())
             stack.callback(self._escapes.watch())
             stack.callback(self._collectives.watch())
+        if self._log.plan.is_at_hand:
+            stack.callback(self._memories.given.watch(self._memories.is_lasting))
 
     def _note_changes(self) -> None:
         with problems.contained("check the function's inputs"), Unobserved():
