@@ -68,10 +68,6 @@ def _audit(
         findings = checked
     if findings.failed:
         return findings, None
-    if not options.sweep and (files := written.follow_hash_seed(case, program, noise)):
-        program.compare_files(files)
-        start_over()
-        return _audit(case, program, noise, make_runs)
     from pytest_gpudet._command import unseeded  # it loads NumPy, which the runs need not wait for
 
     if reseeded.varies:

@@ -5,10 +5,7 @@ A log has times, ids and memory readings in it, so a file that differs is no fai
 
 from pytest_gpudet._command.runner import ProgramRunner
 from pytest_gpudet._harness.runners.case import Case
-from pytest_gpudet._program.messages import Outcome
 from pytest_gpudet._runs.noise import NoiseFilter
-from pytest_gpudet._runs.trials import Process
-from pytest_gpudet._seeding.seeds import hash_seed
 from pytest_gpudet._values import secrets
 from pytest_gpudet._values.recorder import Origin
 
@@ -17,9 +14,14 @@ _VARIES = "its bytes differ between runs. If it holds results, pass them to pyte
 
 
 def follow_seed(case: Case, program: ProgramRunner, noise: NoiseFilter) -> list[str]:
-    """Return the files that each seed has changed, and that one seed gives again."""
+    """Return the files that each seed has changed, and that one seed gives again.
+
+    If the program also trains, saves or records, those are its results, and a file may be a plot.
+    """
     first, runs = program.first, dict(program.written).values()
-    if first is None or not first.unseeded or not _has_only_variables(first):
+    if first is None or not first.unseeded:
+        return []
+    if any(leaf.origin is not Origin.HELD for leaf in first.trial.values.values()):
         return []
     names = [x for x in first.written if len({each.get(x) for each in runs}) == len(runs) > 1]
     with case.aside("to see whether its files follow the seed"):
@@ -28,28 +30,6 @@ def follow_seed(case: Case, program: ProgramRunner, noise: NoiseFilter) -> list[
                 noise.run(first.trial.conditions, first.trial)
                 names = [x for x in names if program.written[-1][1].get(x) == first.written[x]]
     return names
-
-
-def follow_hash_seed(case: Case, program: ProgramRunner, noise: NoiseFilter) -> list[str]:
-    """Return the files that had two contents, if each of the two hash seeds gives its own again."""
-    first = program.first
-    if first is None or not case.plan.processes or not _has_only_variables(first):
-        return []
-    seen = {x: {files.get(x) for _, files in program.written} for x in first.written}
-    names = [x for x, digests in seen.items() if len(digests) == 2 and None not in digests]
-    with case.aside("to see whether its files follow the hash seed"):
-        for seed in program.fresh.hash_seed, hash_seed(case.seed, 0):
-            if names:
-                noise.fresh(Process(seed, parent=0), [first.trial.conditions], first.trial)
-                files, is_first = program.written[-1][1], seed == program.fresh.hash_seed
-                names = [x for x in names if files.get(x) in seen[x]]
-                names = [x for x in names if (files[x] == first.written[x]) == is_first]
-    return names
-
-
-def _has_only_variables(first: Outcome) -> bool:
-    """If it also trains, saves or records, those are its results, and a file may be a plot."""
-    return all(leaf.origin is Origin.HELD for leaf in first.trial.values.values())
 
 
 def varying(program: ProgramRunner) -> dict[str, str]:

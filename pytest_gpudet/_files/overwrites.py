@@ -1,10 +1,12 @@
-"""Keep the files that another pytest of ours overwrites or deletes, so that they can be put back.
+"""Keep another pytest of ours from losing the files of the one that started it.
 
-It repeats the imports, hooks and shared fixtures whose files its parent is still using. A fixture
-that backs up a file would then overwrite the only backup. Python's audit events tell of each
+It repeats imports, hooks and shared fixtures whose files are still in use. What those write as they
+set up may stay, since it is what the first process wrote, unless it takes the place of a backup.
+What they overwrite or delete as they tear down is put back. Python's audit events tell of each
 change, since the kernel's reports would take `sudo` from the tests.
 """
 
+import enum
 import os
 import pickle
 import stat
@@ -19,113 +21,129 @@ from typing import TYPE_CHECKING, Any
 from pytest_gpudet._files.states import below, look
 
 if TYPE_CHECKING:
-    from pytest_gpudet._files.snapshot import Snapshot
+    from pytest_gpudet._files.kept import Kept
 
 _JOURNAL = "overwritten"
-_MOST_SAVED_SINGLY = 100  # paths, after which the journal is written only as each block ends
+_MOST_SAVED_SINGLY = 100  # paths, after which the journal is written only as each phase ends
 # The number of arguments that are paths, and the position of the first that is a `dir_fd`.
 _EVENTS = {
     **dict.fromkeys(("os.remove", "os.rmdir", "shutil.rmtree"), (1, 1)),
     **dict.fromkeys(("open", "os.truncate"), (1, 3)),
+    **dict.fromkeys(("os.rename", "shutil.copyfile"), (2, 2)),
     "os.mkdir": (1, 2),
-    "os.rename": (2, 2),
 }
+_IN_PLACE = "open", "os.truncate", "shutil.copyfile"
+
+
+class Phase(enum.Enum):
+    TEST = enum.auto()  # whose changes stay, as they do when it repeats
+    SETUP = enum.auto()
+    TEARDOWN = enum.auto()
 
 
 class Overwrites:
     """Listens to this process for as long as it lives. What the process has created is not kept."""
 
     def __init__(self, scratch: Path) -> None:
-        self._own = {scratch, PurePath("/dev"), PurePath("/proc")}
-        self._journal, self._process = scratch, 0
-        self._snapshot: Snapshot | None = None
-        self._lock, self._is_busy, self._is_keeping = threading.RLock(), False, False
+        self._ignored = {scratch, PurePath("/dev"), PurePath("/proc")}
+        self._own: set[PurePath] = set()
+        self._journal, self._process, self.phase = scratch, 0, Phase.TEST
+        self._kept: Kept | None = None
+        self._lock, self._is_busy = threading.RLock(), False
         if os.name == "posix":
             sys.addaudithook(self._hear)
 
     def begin(self, folder: Path) -> None:
         """Start keeping files, and leave in `folder` what `put_back` needs."""
-        self._journal, self._process, self._is_keeping = folder / _JOURNAL, os.getpid(), True
+        self._journal, self._process, self.phase = folder / _JOURNAL, os.getpid(), Phase.SETUP
 
     @contextmanager
-    def handed_over(self) -> Iterator[None]:
-        """Within the block, the parent calls `put_back`."""
-        self.save()
-        self._snapshot = None
-        with self.keeping(False):
-            yield
-
-    @contextmanager
-    def keeping(self, is_keeping: bool) -> Iterator[None]:
-        previous, self._is_keeping = self._is_keeping, is_keeping
+    def during(self, phase: Phase) -> Iterator[None]:
+        previous, self.phase = self.phase, phase
         try:
             yield
         finally:
-            self._is_keeping = previous
             self.save()
+            self.phase = previous
+
+    @contextmanager
+    def handed_over(self) -> Iterator[None]:
+        """Within the block, the parent calls `put_back`, and may take over some of our paths."""
+        self.save()
+        self._kept, before = None, {each: _identity(each) for each in list(self._own)}
+        with self.during(Phase.TEST):
+            yield
+        self._own -= {path for path, was in before.items() if not was or _identity(path) != was}
 
     def save(self) -> None:
-        if self._snapshot is not None and os.getpid() == self._process:
+        if self._kept is not None and os.getpid() == self._process:
             with self._lock:
-                (draft := self._journal.with_suffix(".draft")).write_bytes(
-                    pickle.dumps(self._snapshot)
-                )
+                if self.phase is Phase.SETUP and not self._is_busy:
+                    self._kept.find_backups()
+                draft = self._journal.with_suffix(".draft")
+                draft.write_bytes(pickle.dumps(self._kept))
                 draft.replace(self._journal)
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in _EVENTS or (
-            event == "open" and not arguments[2] & (os.O_CREAT | os.O_TRUNC)
-        ):
+        flags = arguments[2] if event == "open" else os.O_TRUNC
+        if event not in _EVENTS or not flags & (os.O_CREAT | os.O_TRUNC):
             return
         count, descriptors = _EVENTS[event]
         if any(each not in (None, -1) for each in arguments[descriptors:]):
             return  # as within `rmtree`, whose whole folder has been kept
-        for given in arguments[:count]:
-            try:
-                path = PurePath(getcwd(), os.fsdecode(given))
-            except (TypeError, OSError):  # a descriptor, or no working folder
-                continue
-            is_spared = event == "os.mkdir" or (event == "open" and not arguments[2] & os.O_TRUNC)
-            self._note(path, event, is_spared)
-
-    def _note(self, path: PurePath, event: str, is_spared: bool) -> None:
-        if "__pycache__" in path.parts or not self._own.isdisjoint(path.parents):
-            return
         try:
-            lstat(path)
-        except (OSError, ValueError):
-            if not (self._snapshot and str(path) in self._snapshot.states):
-                self._own.add(path)
+            *sources, path = (PurePath(getcwd(), os.fsdecode(x)) for x in arguments[:count])
+        except (TypeError, OSError):  # a descriptor, or no working folder
             return
-        if path in self._own:
+        if sources and not _identity(sources[0]):
+            return  # the call will fail
+        is_copy = any(not self._is_own(each) for each in sources)
+        if event == "os.rename" and is_copy:
+            self._keep(sources[0], event)
+        if self._is_own(path):
             self._own -= {path} if event in ("os.remove", "os.rmdir") else set()
-        elif self._is_keeping and not is_spared and os.getpid() == self._process:
-            with self._lock:
-                if not self._is_busy:
-                    self._is_busy = True
-                    try:
-                        self._keep(path, event)
-                    finally:
-                        self._is_busy = False
+        elif not _identity(path) and not (self._kept and self._kept.has(_direct(path))):
+            self._own |= {path} if sources or event in ("open", "os.mkdir") else set()
+        elif event != "os.mkdir" and flags & os.O_TRUNC:
+            self._keep(path, event, is_backup=is_copy)
 
-    def _keep(self, given: PurePath, event: str) -> None:
+    def _is_own(self, path: PurePath) -> bool:
+        if "__pycache__" in path.parts or path in self._own:
+            return True
+        return any(each in self._own or each in self._ignored for each in path.parents)
+
+    def _keep(self, given: PurePath, event: str, *, is_backup: bool = False) -> None:
         """An error here stops the change, which could not have been undone."""
-        is_in_place = event in ("open", "os.truncate")
-        state = look(path := os.path.realpath(given) if is_in_place else _direct(given))
-        if is_in_place and not (state.kind == stat.S_IFREG and state.size):
-            return  # `TemporaryFile` opens a folder
-        if self._snapshot is None:
-            from pytest_gpudet._files.snapshot import Snapshot  # filelock is slow to import
-            from pytest_gpudet._files.store import Store
+        if self.phase is Phase.TEST or os.getpid() != self._process:
+            return
+        with self._lock:
+            state = look(path := os.path.realpath(given) if event in _IN_PLACE else _direct(given))
+            # `TemporaryFile` opens a folder, and a lock file is empty.
+            is_harmless = state.kind and not (state.kind == stat.S_IFREG and state.size)
+            if self._is_busy or (event in _IN_PLACE and is_harmless):
+                return
+            self._is_busy = True
+            try:
+                from pytest_gpudet._files.kept import Kept  # filelock is slow to import
 
-            self._snapshot = Snapshot(Store.create(getcwd()), "originals")
-        self._snapshot.add(path)
-        for each in below(path) if event in ("os.rename", "shutil.rmtree") else ():
-            self._snapshot.add(each)
-        if is_in_place:
-            self._snapshot.protect(state.inode)
-        if len(self._snapshot.states) <= _MOST_SAVED_SINGLY:
-            self.save()
+                kept = self._kept = self._kept or Kept()
+                paths = [path, *(below(path) if event in ("os.rename", "shutil.rmtree") else ())]
+                kept.add(paths, is_setup=self.phase is Phase.SETUP, is_backup=is_backup)
+                if event in _IN_PLACE:
+                    kept.protect(state)
+                if kept.count <= _MOST_SAVED_SINGLY:
+                    self.save()
+            finally:
+                self._is_busy = False
+
+
+def _identity(path: PurePath) -> tuple[int, int] | None:
+    """Return what changes if another process replaces or rewrites it. None: there is nothing."""
+    try:
+        found = lstat(path)
+    except (OSError, ValueError):
+        return None
+    return found.st_ino, 0 if stat.S_ISDIR(found.st_mode) else found.st_mtime_ns
 
 
 def _direct(path: PurePath) -> str:
@@ -137,10 +155,7 @@ def put_back(folder: Path) -> str | None:
     """Restore what that process has kept so far. Return a sentence if some of it cannot be."""
     if not (journal := folder / _JOURNAL).exists():
         return None
-    snapshot: Snapshot = pickle.loads(journal.read_bytes())
-    failures = snapshot.restore(snapshot.states, lambda state: None)
+    kept: Kept = pickle.loads(journal.read_bytes())
+    problem = kept.put_back()
     journal.unlink()
-    if not snapshot.store.close(keep=bool(failures)):
-        return None
-    (path, why), kept = min(failures.items()), snapshot.store.folder
-    return f"gpudet: a fresh process changed {path}, and {why}. The earlier version is in {kept}."
+    return problem

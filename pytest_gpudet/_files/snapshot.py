@@ -25,7 +25,7 @@ class _File:
 
 class Snapshot:
     def __init__(self, store: Store, shelf: str) -> None:
-        self.store, self._shelf = store, shelf
+        self._store, self._shelf = store, shelf
         self.states: dict[str, State] = {}
         self._files: dict[str, _File] = {}
         self._linked: dict[tuple[int, int], _File] = {}
@@ -42,7 +42,7 @@ class Snapshot:
 
     def _keep(self, path: str, state: State) -> _File:
         is_small = state.size <= _SMALL and state.links == 1
-        place = self.store.folder if is_small else self.store.on_disk_of(path)
+        place = self._store.folder if is_small else self._store.on_disk_of(path)
         file = _File(state, f"{place}/{self._shelf}{path}")
         os.makedirs(os.path.dirname(file.contents), exist_ok=True)
         try:
@@ -52,6 +52,10 @@ class Snapshot:
         else:
             file.link, self._linked[state.inode] = file.contents, file
         return file
+
+    def contents(self, path: str) -> str:
+        """Return where a regular file is kept."""
+        return self._files[path].contents
 
     def protect(self, inode: tuple[int, int]) -> None:
         """Copy a file that is kept only as a link, since it is about to be written in place."""
@@ -81,7 +85,7 @@ class Snapshot:
         """Yield a stable path for each file that has several hard links, some perhaps unknown."""
         for (_, number), file in self._linked.items():
             if file.link and file.state.links > 1:
-                os.link(file.link, name := f"{self.store.on_disk_of(file.link)}/twin-{number}")
+                os.link(file.link, name := f"{self._store.on_disk_of(file.link)}/twin-{number}")
                 yield name
 
     def restore(self, paths: Collection[str], protect: Callable[[State], None]) -> dict[str, str]:

@@ -96,7 +96,7 @@ def _explanation(result: Result) -> Iterator[str]:
         where = f" on {run.device}" if run.device else ""
         earlier = "" if run.reseeded else " The runs before it passed, at the same seed."
         if run.number > run.total:
-            yield "The seed is not the cause: one that had passed failed too when it was run again."
+            yield "The seed is not the cause: it passes alone, and fails after other runs."
         else:
             yield f"This was run {run.number:,} of {run.total:,}{where}.{earlier}"
     for each in result.suite_seeded:

@@ -101,23 +101,34 @@ class NoiseFilter:
                 self.dropped |= find_times(self._run, reference, trial, keys)
 
     def _find_leftovers(self, reference: Trial, trial: Trial, keys: list[Key]) -> None:
-        """Drop a loop's variables, if the runs differ only in which iteration came last."""
-        variables = {re.split(r"[^\w:]", key.name)[0] for key in keys}
-        if self._not_leftovers.issuperset(keys) or not variables.issubset(reference.temporaries):
+        """Drop a loop's variables, if the runs differ only in the order of its iterations."""
+        leaves = [reference.values[key] for key in keys]
+        is_held = all(each.origin is Origin.HELD for each in leaves)
+        if not is_held or self._not_leftovers.issuperset(keys):
             return
         self._not_leftovers.update(keys)
-        lines = frozenset(reference.values[key].where for key in keys)
+        from pytest_gpudet._tracing.temporaries import is_temporary
+
+        names = (re.split(r"[^\w:]", key.name)[0].rpartition(":")[2] for key in keys)
+        if not all(map(is_temporary, names, lines := [each.where for each in leaves])):
+            return
+
+        def values_taken(like: Trial) -> Counter[str] | None:
+            """Pinning entropy shows whether any is read, in which case chance may be at work."""
+            given = like.conditions._replace(entropy=0).using(replaced_at=frozenset(lines))
+            if like.process is None:
+                watched = self._run(given, reference)
+            else:
+                [watched] = self._fresh(like.process, [given], reference)
+            if watched.observed is None or watched.sites.get("entropy"):
+                return None
+            return watched.observed.replaced
+
+        ends = {each.values[key].digest for key in keys for each in (reference, trial)}
         with self._aside("to identify what a loop leaves in its variables"):
-            watched = self._run(reference.conditions.using(replaced_at=lines), reference)
-        replaced = watched.observed.replaced if watched.observed else set()
-
-        def is_left_over(key: Key) -> bool:
-            last = watched.values.get(key)
-            digests = {each.values[key].digest for each in (reference, trial)}
-            return last is not None and digests - {last.digest} <= replaced
-
-        if all(reference.values[x].origin is Origin.HELD and is_left_over(x) for x in keys):
-            self.dropped |= dict.fromkeys(keys, _LEFT_OVER)
+            taken = values_taken(reference)
+            if taken and ends <= taken.keys() and values_taken(trial) == taken:
+                self.dropped |= dict.fromkeys(keys, _LEFT_OVER)
 
     def examine_all(self, trial: Trial) -> None:
         """Examine each of a trial's values, though no other run has differed in it."""

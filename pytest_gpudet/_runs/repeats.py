@@ -79,7 +79,7 @@ def sweep(
             unexpected.add(other.seed, other.runs, other.failed and not other.xfailed)
             own, findings = findings, max(findings, other, key=weight)
             is_first_error = not (own.failed or other.xfailed) and other.first.error
-            if is_first_error and (again := _fails_again(run, own, other.first, tally.runs)):
+            if is_first_error and (again := _not_of_seed(run, fresh, own, other.first, tally.runs)):
                 return again
     except Halt as halt:
         findings = replace(findings, halted=str(halt))
@@ -91,9 +91,16 @@ def sweep(
     return replace(findings, other_seeds=tally if tally.runs else None)
 
 
-def _fails_again(run: Runner, passed: Findings, failure: Trial, since: int) -> Findings | None:
-    """Rerun a seed that has passed. If it now fails too, the seeds are not to blame."""
+def _not_of_seed(
+    run: Runner, fresh: FreshRunner, passed: Findings, failure: Trial, since: int
+) -> Findings | None:
+    """Blame earlier runs if a seed that had passed now fails, and the failing one passes alone."""
     if run(conditions := passed.first.conditions, passed.first).error != failure.error:
+        return None
+    try:
+        if fresh(Process(hash_seed(passed.seed, 0)), [failure.conditions])[0].error:
+            return None  # its failure may have spoiled a shared fixture
+    except Halt:
         return None
     last = replace(failure, conditions=conditions)  # only a first failure has a traceback
     runs, same = passed.runs + since, Tally(runs=1, failures=1)

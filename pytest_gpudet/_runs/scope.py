@@ -61,7 +61,6 @@ def trial_scope(
     for kind, place in run.sites:
         trial.sites.setdefault(kind, {}).setdefault(place.where or "", place)
     trial.values, trial.left_out = run.values(), run.left_out
-    trial.temporaries = run.temporaries
     trial.clock_readings, trial.parting = run.count_clock_readings(), run.parting
     trial.skipped_values = 0 if run.has_recorded and not everything else run.asserted.skipped
     trial.seconds = time.perf_counter() - started

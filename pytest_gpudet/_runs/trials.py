@@ -1,6 +1,6 @@
 """A trial is the outcome and values of one run under stated conditions. A runner makes trials."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -45,7 +45,6 @@ class Trial:
     process: Process | None = None  # None: this one
     skipped_values: int = 0  # assertions whose arguments could not be compared
     left_out: dict[str, str] = field(default_factory=dict)  # what is not among its values, and why
-    temporaries: Collection[str] = ()  # see `Run`
     clock_readings: int = 0  # of a simulated clock, by the user's own lines
     problems: Sequence[str] = ()  # the warnings of a fresh process, for its parent to show
     stalls: int = 0  # how often a stream was delayed

@@ -1,5 +1,6 @@
 """Watch a run: trace it, replay its ops, or freeze some of them."""
 
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -39,7 +40,7 @@ class Observed:
     trace: "Trace | None" = None
     varying: list[VaryingOp] = field(default_factory=list)
     returned: set[str] = field(default_factory=set)  # see `note_returns`
-    replaced: set[str] = field(default_factory=set)  # see `note_replaced`
+    replaced: Counter[str] = field(default_factory=Counter)  # see `note_replaced`
 
 
 def watch(

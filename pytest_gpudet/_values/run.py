@@ -46,7 +46,6 @@ class Run:
         self.shared: list[Values] = []  # what its shared fixtures recorded
         self.sites: list[tuple[str, Place]] = []  # where its children read entropy and the like
         self.left_out: dict[str, str] = {}  # what could not be taken as a value, and why
-        self.temporaries: set[str] = set()  # its variables that are used only within loops
         self.real_names: dict[str, str] = {}  # the full names of values whose names were redacted
         self.steps = steps.Steps(reference, self.left_out)  # a program's optimizer steps
         self.draws: list[loaders.Draws] = []  # what its DataLoader workers drew

@@ -18,6 +18,12 @@ FIXTURES = {
         os.remove("settings")
         os.rename("backup", "settings")
     """,
+    "by hand": """
+        Path("backup").write_text(Path("settings").read_text())
+        Path("settings").write_text("test")
+        yield
+        Path("settings").write_text(Path("backup").read_text())
+    """,
     "in memory": """
         original = Path("settings").read_text()
         Path("settings").write_text("test")
@@ -92,3 +98,40 @@ def test_a_process_that_dies_has_its_files_put_back_too(project):
     project.write("precious", "settings")
     project.run("--gpudet-audit", "-k", "True0", env={"PYTHONHASHSEED": "7"}).expect(0, "1 passed")
     assert project.read("settings") == "precious"
+
+
+def test_a_backup_survives_a_fixture_that_is_built_for_each_module(project):
+    fixture = """
+        shutil.copy("settings", "backup")
+        Path("settings").write_text("test")
+        yield
+        with contextlib.suppress(FileNotFoundError):
+            os.replace("backup", "settings")
+    """
+    suite = SUITE.format(fixture=fixture, scope="module").replace("os,", "contextlib, os,")
+    for name in "test_a.py", "test_b.py":
+        project.write(suite, name)
+    project.write("precious", "settings")
+    project.run("--gpudet-audit", "-k", "True").expect(0, "4 passed")
+    assert project.read("settings") == "precious"
+
+
+def test_what_is_built_anew_is_not_mixed_with_what_was_there(project):
+    project.write(
+        """
+        import json, os, shutil, uuid, pytest
+        from pathlib import Path
+        Path("words").write_text(json.dumps(words := list(set("abcdefghijk"))))
+
+        @pytest.fixture(scope="session")
+        def parts():
+            shutil.rmtree("parts", ignore_errors=True)
+            os.mkdir("parts")
+            Path("parts", uuid.uuid4().hex).write_text("part")
+
+        def test_words(): assert json.loads(Path("words").read_text()) == words
+        @pytest.mark.parametrize("n", range(2))
+        def test_parts(parts, n): assert len(os.listdir("parts")) == 1
+        """
+    )
+    assert "could not run" not in project.run("--gpudet-audit").expect(0, "3 passed").output

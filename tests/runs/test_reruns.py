@@ -172,3 +172,18 @@ def test_a_sweep_does_not_blame_seeds_for_what_the_first_run_left(project):
 def test_reruns_that_raise_another_error_do_not_show_that_it_always_fails(project):
     project.write(INSERTS + "        assert False\n")
     assert project.run("--gpudet-rerun=10").expect(1).test["cause"] == "nondeterministic"
+
+
+def test_a_seed_whose_failure_spoils_a_fixture_is_still_named(project):
+    project.write(
+        """
+        import pytest
+        @pytest.fixture(scope="module")
+        def spoiled(): return []
+        def test_it(gpudet, spoiled):
+            spoiled += [1] * (gpudet.seed % 8 == 3)
+            assert not spoiled
+        """
+    )
+    result = project.run("--gpudet-sweep=40").expect(1)
+    assert result.test["seed"] % 8 == 3

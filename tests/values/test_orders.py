@@ -23,13 +23,16 @@ LOOPS = """
             total += part
 
     def test_read_afterwards(files):
-        for file in files():
-            latest = np.load(file)
-        print(latest)
+        for epoch in range(2):
+            with np.errstate():
+                for file in files():
+                    latest = np.load(file)
+            print(latest)
 
     def test_unseeded():
-        for _ in range(3):
-            noise = np.random.default_rng().random(3)
+        generator = np.random.default_rng()
+        for _ in range(2000):
+            mask = generator.random(6) > 0.5
 """
 
 
@@ -61,13 +64,12 @@ def test_text_that_the_hash_seed_chooses_is_a_result_and_names_are_not(project):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports a program's files")
-@pytest.mark.parametrize(
-    "saving", ["np.savez('split', ids=ids, x=x)", "print(ids, file=open('split', 'w'))"]
-)
-def test_a_split_that_a_script_saves_is_a_result(project, saving):
-    lines = "x = np.ones(3) / 7", "ids = list({f'p{n}' for n in range(30)})[:5]", saving
-    project.write("\n".join(["import numpy as np", *lines]), "split.py")
+def test_a_split_that_a_script_saves_is_a_result_and_any_other_file_is_named(project):
+    start = "import numpy as np\nx = np.ones(3) / 7\nids = list({f'p{n}' for n in range(30)})[:5]"
+    project.write(f"{start}\nnp.savez('split', ids=ids, x=x)", "split.py")
     project.shell("gpudet --seed=1 split.py").expect(1, "hash-order, from split.py:3", "Verified")
+    project.write(f"{start}\nprint(ids, file=open('log', 'w'))", "split.py")
+    project.shell("gpudet --seed=1 split.py").expect(0, "left out log (its bytes differ")
 
 
 SHARED = """

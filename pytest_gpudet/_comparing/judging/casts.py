@@ -4,7 +4,7 @@ A port may fuse, split, transpose or permute its weights beforehand. It then has
 the reference has after a cast, and as often, which a count of each bit pattern shows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,22 +22,24 @@ def rearranged(fine: Sequence[Input], coarse: Sequence[Input]) -> dict[str, str]
     if len(dtypes := {str(each.limits.dtype) for each in halves}) != 1:
         return {}
     [dtype], lone = dtypes, [x for x in fine if not x.is_paired and x.limits.bits > 16]
-    if not lone or not (theirs := sum(map(_counts, halves))).any():
+    if not lone or not (theirs := _counts(halves)).any():
         return {}
-    surplus = sum(_counts(each.cast_to(dtype)) for each in lone) - theirs
+    surplus = _counts(each.cast_to(dtype) for each in lone) - theirs
     found, left = {}, surplus
     for each in lone:
         # The other run may lack an input, or compute it. Most of its numbers are then left over.
-        counts = _counts(each.cast_to(dtype)) if surplus.any() else 0
-        if 2 * np.minimum(counts, surplus).clip(0).sum() > np.sum(counts):
+        counts = _counts([each.cast_to(dtype)] if surplus.any() else [])
+        if 2 * np.minimum(counts, surplus).clip(0).sum() > counts.sum():
             left = left - counts
         else:
             found[each.key] = dtype
     return {} if left.any() else found
 
 
-def _counts(given: Input) -> Any:
-    counts = np.bincount(_patterns(given.elements()), minlength=_PATTERNS)
+def _counts(inputs: Iterable[Input]) -> Any:
+    counts = np.zeros(_PATTERNS, np.int64)
+    for each in inputs:
+        counts += np.bincount(_patterns(each.elements()), minlength=_PATTERNS)
     counts[_patterns(np.array(_FILLERS))] = 0
     return counts
 

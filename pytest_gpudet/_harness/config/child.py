@@ -16,7 +16,7 @@ import pytest
 
 from pytest_gpudet import _no_rewrite
 from pytest_gpudet._devices import environment
-from pytest_gpudet._files.overwrites import Overwrites
+from pytest_gpudet._files.overwrites import Overwrites, Phase
 from pytest_gpudet._harness import compat
 from pytest_gpudet._harness.config.options import Options
 from pytest_gpudet._harness.config.server import Server
@@ -189,30 +189,34 @@ class Child:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
-        with imports.collecting_seldom():
-            return (yield)
+        try:
+            with imports.collecting_seldom():
+                return (yield)
+        finally:
+            self._files.save()
+            self._files.phase = Phase.TEARDOWN  # for whatever happens outside a test from now on
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
-        """A test's own changes to files stay, as they do when it repeats."""
-        with self._files.keeping(False):
+        with self._files.during(Phase.TEST):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, Any, Any]:
-        """Those of a shared fixture are undone, if the parent has that fixture too."""
+        """Guard the files of a shared fixture that the parent has too."""
         __tracebackhide__ = True
         is_in_parent = self._server or (self._target and request.node in self._target.listchain())
         if request.scope == "function" or not is_in_parent:
             return (yield)
         fixturedef.addfinalizer((teardown := ExitStack()).close)  # finalizers run last to first
         try:
-            with self._files.keeping(True), ExitStack() as stack:
+            with self._files.during(Phase.SETUP), ExitStack() as stack:
                 if self._process:
                     begin_fixture(stack, self._process, self._sites)
                 return (yield)
         finally:
-            fixturedef.addfinalizer(lambda: teardown.enter_context(self._files.keeping(True)))
+            phase = self._files.during(Phase.TEARDOWN)
+            fixturedef.addfinalizer(partial(teardown.enter_context, phase))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.skipped:  # perhaps the test's own module

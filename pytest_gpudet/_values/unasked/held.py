@@ -59,8 +59,7 @@ def take_variables(
 ) -> None:
     if (run := active.run) is None:
         return
-    file, lines = code.co_filename, _last_assignments(code)
-    run.temporaries.update(prefix + name for name in temporaries(code))
+    file, lines = code.co_filename, last_assignments(code)
     for name, value in list(variables.items()):
         is_given = name in shared and shared[name] is value
         is_literal = type(value) in (float, tuple) and any(value is x for x in code.co_consts)
@@ -70,22 +69,8 @@ def take_variables(
             run.take(prefix + name, value, f"{file}:{line}", Origin.HELD, text)
 
 
-@functools.lru_cache(maxsize=256)
-def temporaries(code: CodeType) -> dict[str, int]:
-    """Return the variables that are used only within loops, each with its last assignment."""
-    steps = list(dis.get_instructions(code))
-    loops = [(x.argval, x.offset) for x in steps if x.opcode in dis.hasjrel and x.argval < x.offset]
-    outside = {
-        name
-        for each in (steps if loops else ())
-        if each.opcode not in dis.hasconst and not any(a <= each.offset <= b for a, b in loops)
-        for name in (each.argval if isinstance(each.argval, tuple) else [each.argval])
-    }
-    return {x: n for x, n in _last_assignments(code).items() if x not in outside} if loops else {}
-
-
 @functools.lru_cache(maxsize=16)
-def _last_assignments(code: CodeType) -> dict[str, int]:
+def last_assignments(code: CodeType) -> dict[str, int]:
     lines = {}
     for each in dis.get_instructions(code):
         stores = each.opname.startswith("STORE_") and each.opname not in ("STORE_ATTR",)

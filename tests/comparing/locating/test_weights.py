@@ -73,3 +73,89 @@ def test_without_an_experiment_the_weight_is_still_named():
     found = parting_of(graph_of(lambda: in_pieces(other)), graph_of(lambda: MODEL(X)))
     assert "The models start with other values in 1.norm.weight." in found.remarks
     assert not found.is_confirmed
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.RMSNorm(16), nn.RMSNorm(16)
+        self.gate, self.up = nn.Linear(16, 16), nn.Linear(16, 16)
+        for norm in self.first, self.second:
+            nn.init.normal_(norm.weight, 1, 0.02)
+
+    def forward(self, x):
+        hidden = self.first(x)
+        return self.second(x + self.gate(hidden).sigmoid() * self.up(hidden))
+
+
+class Port(nn.Module):
+    """It has its own code and names, and fuses two layers beforehand."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.a, self.b = (nn.Parameter(x.weight.clone()) for x in (model.first, model.second))
+        self.fused = nn.Parameter(torch.cat([model.gate.weight, model.up.weight]).T.contiguous())
+        self.shift = nn.Parameter(torch.cat([model.gate.bias, model.up.bias]))
+        self.slope = 1.0
+
+    def forward(self, x):
+        def normalized(y):
+            return y * (y.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+        gate, up = (normalized(x) * self.a @ self.fused + self.shift).chunk(2, -1)
+        gate = (gate * self.slope).sigmoid()  # slope
+        return normalized(x + gate * up) * self.b
+
+
+def ported(dtype):
+    with seeded(1):
+        model = Gated().to(dtype).requires_grad_(False)
+    model.first.eps = model.second.eps = 1e-6
+    return lambda: model(X.to(dtype)), Port(model).bfloat16().requires_grad_(False)
+
+
+@pytest.mark.parametrize("is_reference_first", [True, False])
+def test_weights_that_were_fused_and_cast_beforehand_hide_no_small_change(is_reference_first):
+    reference, port = ported(torch.float32)
+    functions = [reference, lambda: port(X)][:: 1 if is_reference_first else -1]
+    assert (found := parting(*functions)).verdict == "rounding"
+    assert found.exact_distance < 1e-12
+    port.slope = 1.01
+    assert parting(*functions).verdict == "differs"
+
+
+def test_a_weight_that_was_folded_before_the_cast_is_no_false_alarm():
+    reference, port = ported(torch.float32)
+    port.slope = 1 / 1.1
+    with seeded(1):
+        model = Gated()
+    port.fused[:, :16], port.shift[:16] = 1.1 * model.gate.weight.data.T, 1.1 * model.gate.bias.data
+    assert parting(reference, lambda: port(X)).verdict == "rounding"
+
+
+@pytest.mark.parametrize("fault", ["unloaded", "swapped"])
+def test_a_ports_own_weight_is_named(fault):
+    reference, port = ported(torch.bfloat16)
+    port.a.data, port.b.data = port.b.data, port.a.data
+    if fault == "unloaded":
+        port.b.data, port.a.data = port.a.data, torch.ones_like(port.a)
+    found = parting(reference, lambda: port(X))
+    assert found.on == "a"
+    assert ("all ones" in found.why) == (fault == "unloaded")
+
+
+@pytest.mark.parametrize("way", ["data", "parameter"])
+def test_a_function_that_replaces_a_weight_is_called_once(way):
+    model, calls = nn.Linear(16, 16).bfloat16(), []
+    original = copy.deepcopy(model)
+
+    def merged():
+        calls.append(weight := model.weight.data + 0.01)
+        if way == "data":
+            model.weight.data = weight
+        else:
+            model.weight = nn.Parameter(weight)
+        return model(X).tanh()
+
+    assert parting(lambda: original(X).tanh(), merged).verdict == "differs"
+    assert len(calls) == 1
