@@ -49,13 +49,12 @@ class Experiments:
             return found
         if found.exact_distance is None:
             comparison, found = self._rounded_alike() or (comparison, found)
-        if found.exact_distance is None and not found.loses_digits:
+        if not (_agree_exactly(found) or found.loses_digits):
             comparison, found = self._cast_alike(found) or (comparison, found)
         if self._reads_prepared_rows(found):
             return replace(found, verdict="undecided", doubt=_PREPARED, is_confirmed=False)
-        is_settled = found.exact_distance is not None and found.exact_distance <= CLOSE
         has_escapes = self._here.plan.has_escapes or self._there.plan.has_escapes
-        if has_escapes and not (is_settled or comparison.was_misled):
+        if has_escapes and not (_agree_exactly(found) or comparison.was_misled):
             comparison, found = self._steered(found) or (comparison, found)
         if found.verdict == "differs" and not found.loses_digits and comparison.may_be_noise:
             comparison, found = self._nudged(comparison) or (comparison, found)
@@ -226,6 +225,10 @@ class Experiments:
         if [each[:4] for each in mine] != [each[:4] for each in theirs]:
             found = of_compiled(eager, (mine, self._here.graph), (theirs, self._there.graph))
         return found, results[0], results[1]
+
+
+def _agree_exactly(found: Parting) -> bool:
+    return found.exact_distance is not None and found.exact_distance <= CLOSE
 
 
 def _cast_beforehand(graph: Graph, other: Graph) -> set[int]:

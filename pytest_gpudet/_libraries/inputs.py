@@ -65,12 +65,14 @@ class Inputs:
             return None
         pairs = chain(((own, each) for each in others), self._parts(own))
         other = next((theirs for mine, theirs in pairs if _are_roundings(mine, theirs)), None)
-        if other is not None and other.size == own.size:  # it may be a slice of a larger one
-            own.is_paired = other.is_paired = True
-        if other is not None and float(other.limits.eps) > eps:
-            self._plan.has_finer_inputs = True
+        if other is None:
             return None
-        return other if own.is_paired else None
+        is_finer = float(other.limits.eps) > eps
+        self._plan.has_finer_inputs |= is_finer
+        # A slice of a larger input can serve as an exact value, but cannot be given one.
+        if any(each is other for each in others) or (other.size == own.size and not is_finer):
+            own.is_paired = other.is_paired = True
+        return other if own.is_paired and not is_finer else None
 
     def bits(self, own: Input) -> int:
         """Return the precision of the cast that `add` gives for an input, or else 0."""

@@ -1,6 +1,7 @@
 """Two models with the same code, one of which has loaded a weight wrongly."""
 
 import copy
+from functools import partial
 
 import pytest
 
@@ -111,13 +112,14 @@ def ported(dtype):
     with seeded(1):
         model = Gated().to(dtype).requires_grad_(False)
     model.first.eps = model.second.eps = 1e-6
-    return lambda: model(X.to(dtype)), Port(model).bfloat16().requires_grad_(False)
+    return partial(model, X.to(dtype)), Port(model).bfloat16().requires_grad_(False)
 
 
 @pytest.mark.parametrize("is_reference_first", [True, False])
 def test_weights_that_were_fused_and_cast_beforehand_hide_no_small_change(is_reference_first):
     reference, port = ported(torch.float32)
-    functions = [reference, lambda: port(X)][:: 1 if is_reference_first else -1]
+    functions = [lambda: reference.func(X.float()), lambda: port(X)]
+    functions = functions if is_reference_first else functions[::-1]
     assert (found := parting(*functions)).verdict == "rounding"
     assert found.exact_distance < 1e-12
     port.slope = 1.01
@@ -126,10 +128,8 @@ def test_weights_that_were_fused_and_cast_beforehand_hide_no_small_change(is_ref
 
 def test_a_weight_that_was_folded_before_the_cast_is_no_false_alarm():
     reference, port = ported(torch.float32)
-    port.slope = 1 / 1.1
-    with seeded(1):
-        model = Gated()
-    port.fused[:, :16], port.shift[:16] = 1.1 * model.gate.weight.data.T, 1.1 * model.gate.bias.data
+    model, port.slope = reference.func, 1 / 1.1
+    port.fused[:, :16], port.shift[:16] = 1.1 * model.gate.weight.T, 1.1 * model.gate.bias
     assert parting(reference, lambda: port(X)).verdict == "rounding"
 
 
