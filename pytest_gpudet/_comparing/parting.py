@@ -47,6 +47,7 @@ class Parting:
     text: str = ""  # the source of the place's line
     lines: tuple[str, ...] = ()  # of which one is the cause, where none could be singled out
     views: tuple[str, ...] = ()  # the lines that slice or reorder its inputs, unlike the other run
+    hint: str = ""  # a sentence on what the place's ops are given
     shows: Place = NOWHERE  # the op that is given what the place makes, such as a mask
     shows_input: str = ""  # the name of that input
     shows_own_code: bool = False  # only this run has that op's line

@@ -14,7 +14,8 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from os import getcwd, lstat  # under our own names, which a test's mocks do not reach
+from io import BufferedWriter, FileIO
+from os import getcwd, lstat, replace  # under our own names, which a test's mocks do not reach
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -80,9 +81,9 @@ class Overwrites:
             with self._lock:
                 if self.phase is Phase.SETUP and not self._is_busy:
                     self._kept.find_backups()
-                draft = self._journal.with_suffix(".draft")
-                draft.write_bytes(pickle.dumps(self._kept))
-                draft.replace(self._journal)
+                with BufferedWriter(FileIO(draft := f"{self._journal}.draft", "w")) as file:
+                    pickle.dump(self._kept, file)
+                replace(draft, self._journal)
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         flags = arguments[2] if event == "open" else os.O_TRUNC

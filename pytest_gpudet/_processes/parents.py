@@ -15,6 +15,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -135,7 +136,7 @@ class Parent:
         self.is_running = True
         protocol.write(self.folder / "order", order)
         (self.folder / "outcome").unlink(missing_ok=True)
-        (self.folder / "errors").write_bytes(b"")
+        FileIO(self.folder / "errors", "w").close()  # which a fixture's mocks do not reach
         if not self._forks:
             self._spawn()
             self._watch(self.process)

@@ -105,6 +105,8 @@ def details(parting: Parting) -> Iterator[str]:
     if parting.shows.op:
         yield _shown(parting)
     yield from candidates(parting)
+    if parting.hint:
+        yield parting.hint
     if other.stack and other.stack[-1:] != place.stack[-1:]:
         yield f"In the other run, that is {_line(other.where, other.stack[-1])}."
     if parting.distance:

@@ -83,6 +83,7 @@ def placed(found: Parting, finding: Finding, pairing: Pairing, offsets: tuple[in
         step=step if graph.updates or site.place.phase else None,
         distance=_distance(finding, pairing, is_change),
         why=reasons.why(here, there, finding, is_rounding=not is_change),
+        hint=reasons.of_sources(finding, pairing) if is_change else "",
         is_explained=is_change and is_explained(finding, pairing),
         is_confirmed=is_change and _is_plain(finding, here, there),
         same_ops=same,

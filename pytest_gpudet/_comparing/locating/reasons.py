@@ -3,18 +3,23 @@
 import math
 from itertools import islice
 
-from pytest_gpudet._comparing.judging.pairing import by_name
+from pytest_gpudet._comparing.judging.index import NONE
+from pytest_gpudet._comparing.judging.pairing import Pairing, by_name
 from pytest_gpudet._comparing.locating.findings import Finding, is_reordered
 from pytest_gpudet._comparing.locating.suspects import LONGEST_STRETCH
 from pytest_gpudet._libraries.nodes import EARLIER, GENERATOR, UNTOUCHED
 from pytest_gpudet._libraries.sketches import LENGTH, ODD, TOTAL, gap
 from pytest_gpudet._recording.graph import Graph
 from pytest_gpudet._values.limits import CLOSE
+from pytest_gpudet._values.phrases import some
 
 _COMBINED = (
     "its inputs have the same rows in both runs, and its output does not. Check what selects or "
     "scales those rows, such as a mask, positions, a cache or a count"
 )
+_DRAWN = "Those ops use random numbers, as dropout does in training mode."
+_CONVERTED = "The other run has nothing equal to {}. If that was converted, check how."
+_MOST_NAMED = 3
 
 
 def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> str | None:
@@ -82,6 +87,20 @@ def of_rates(finding: Finding, here: Graph, there: Graph) -> tuple[str, ...]:
     changed = (x for x in rates if not math.isclose(*x, rel_tol=CLOSE))
     words = "That step's learning rate is {:.6g}, and was {:.6g}. Check the rate and its schedule."
     return tuple(words.format(*each) for each in islice(changed, 1))
+
+
+def of_sources(finding: Finding, pairing: Pairing) -> str:
+    """Names what only one run's ops are given: random numbers, or a weight of its own."""
+    graph, nodes = (pairing.a if finding.here else pairing.b).graph, finding.here or finding.there
+    given = [x for node in nodes[:LONGEST_STRETCH] for x in graph.inputs(node)]
+    if not all(finding[:2]):
+        is_random = any(graph.site_of(x).generator and graph.size[x] > 1 for x in given[:2])
+        return _DRAWN if is_random else ""
+    if any(x.rank is not None for side in (pairing.a, pairing.b) for x in side.graph.sites):
+        return ""  # a shard never equals the whole
+    lone = (graph.site_of(x) for x in given if pairing.partner[x] == NONE and len(nodes) > 1)
+    names = list(dict.fromkeys(each.on for each in lone if each.role == "weight" and each.on))
+    return _CONVERTED.format(some(names, _MOST_NAMED)) if names else ""
 
 
 def _combined(here: Graph, node: int, there: Graph, other: int) -> str:

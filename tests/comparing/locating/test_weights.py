@@ -159,3 +159,15 @@ def test_a_function_that_replaces_a_weight_is_called_once(way):
 
     assert parting(lambda: original(X).tanh(), merged).verdict == "differs"
     assert len(calls) == 1
+
+
+def test_a_fused_weight_is_named_beside_the_lines_that_read_it():
+    reference, port = ported(torch.bfloat16)
+    port.fused.data = port.fused.data.roll(16, 1)
+    assert "nothing equal to fused" in parting(reference, lambda: port(X)).hint
+
+
+def test_dropout_that_only_one_run_applies_is_called_that():
+    model = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.1), nn.Tanh()).bfloat16()
+    evaluated = copy.deepcopy(model).eval()
+    assert "training mode" in parting(lambda: evaluated(X), lambda: model(X)).hint
