@@ -116,7 +116,7 @@ def test_no_line_is_confirmed_for_what_another_thread_has_computed():
 
     found = parting(lambda: (X @ W).tanh(), pooled)
     assert (found.verdict, found.is_confirmed) == ("differs", False)
-    assert any("other threads" in each for each in found.remarks)
+    assert any("another thread" in each for each in found.remarks)
 
 
 def test_a_write_through_numpy_is_placed_at_its_line():
