@@ -26,11 +26,15 @@ class Kept:
     def has(self, path: str) -> bool:
         return path in self._setup.states or path in self._teardown.states
 
-    def add(self, paths: Sequence[str], *, is_setup: bool, is_backup: bool) -> None:
-        """`is_backup`: a file that was there before is about to be copied or moved to the first."""
+    def add(self, paths: Sequence[str], *, is_setup: bool, source_changed: int) -> None:
+        """`source_changed` is the time of a file that is to be copied or moved to the first.
+
+        The first is a backup if its source has changed since it was made, which a template has not.
+        """
         for path in paths:
             (self._setup if is_setup else self._teardown).add(path)
-        self._backups.update(paths if is_setup and is_backup else ())
+        if is_setup and source_changed and source_changed >= self._setup.states[paths[0]].mtime:
+            self._backups.update(paths)
 
     def protect(self, state: State) -> None:
         self._setup.protect(state.inode)

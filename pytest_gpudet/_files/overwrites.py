@@ -99,6 +99,7 @@ class Overwrites:
         if sources and not _identity(sources[0]):
             return  # the call will fail
         is_copy = any(not self._is_own(each) for each in sources)
+        changed = self._last_change(sources[0]) if is_copy else 0
         if event == "os.rename" and is_copy:
             self._keep(sources[0], event)
         if self._is_own(path):
@@ -106,14 +107,19 @@ class Overwrites:
         elif not _identity(path) and not (self._kept and self._kept.has(_direct(path))):
             self._own |= {path} if sources or event in ("open", "os.mkdir") else set()
         elif event != "os.mkdir" and flags & os.O_TRUNC:
-            self._keep(path, event, is_backup=is_copy)
+            self._keep(path, event, changed)
 
     def _is_own(self, path: PurePath) -> bool:
         if "__pycache__" in path.parts or path in self._own:
             return True
         return any(each in self._own or each in self._ignored for each in path.parents)
 
-    def _keep(self, given: PurePath, event: str, *, is_backup: bool = False) -> None:
+    def _last_change(self, source: PurePath) -> int:
+        """Return when another process last changed a file, or 0 if this one has replaced it."""
+        is_replaced = self._kept and self._kept.has(_direct(source))
+        return 0 if is_replaced else lstat(source).st_ctime_ns
+
+    def _keep(self, given: PurePath, event: str, source_changed: int = 0) -> None:
         """An error here stops the change, which could not have been undone."""
         if self.phase is Phase.TEST or os.getpid() != self._process:
             return
@@ -129,7 +135,7 @@ class Overwrites:
 
                 kept = self._kept = self._kept or Kept()
                 paths = [path, *(below(path) if event in ("os.rename", "shutil.rmtree") else ())]
-                kept.add(paths, is_setup=self.phase is Phase.SETUP, is_backup=is_backup)
+                kept.add(paths, is_setup=self.phase is Phase.SETUP, source_changed=source_changed)
                 if event in _IN_PLACE:
                     kept.protect(state)
                 if kept.count <= _MOST_SAVED_SINGLY:

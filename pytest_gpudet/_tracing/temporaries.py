@@ -19,7 +19,7 @@ _LOOPS = ast.For, ast.AsyncFor, ast.While
 
 
 def is_temporary(name: str, where: str) -> bool:
-    """Whether a variable that this line sets is only ever read within a loop that sets it."""
+    """Whether a variable that this line sets is only computed with, in a loop that sets it."""
     file, _, line = where.rpartition(":")
     try:
         scope: ast.AST = ast.parse("".join(linecache.getlines(file)))
@@ -29,10 +29,19 @@ def is_temporary(name: str, where: str) -> bool:
         is_function = isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef)
         if is_function and each.lineno <= int(line) <= each.end_lineno:  # type: ignore[attr-defined]
             scope = each
+    effects = (each for each in ast.walk(scope) if _may_have_effects(each))
+    if any(next(_uses(each, name, ()), None) for each in effects):
+        return False
     uses = list(_uses(scope, name, ()))
     setting = {loops[-1:] for is_store, loops in uses if is_store}
     is_within = (any((loop,) in setting for loop in loops) for _, loops in uses)
     return bool(uses) and all(is_within)
+
+
+def _may_have_effects(node: ast.AST) -> bool:
+    """A call or an attribute may keep a value where no comparison sees it, as in a file."""
+    targets = getattr(node, "targets", None) or [getattr(node, "target", None)]
+    return isinstance(node, ast.Expr) or any(isinstance(x, ast.Attribute) for x in targets)
 
 
 def _uses(

@@ -127,11 +127,14 @@ def test_what_is_built_anew_is_not_mixed_with_what_was_there(project):
         def parts():
             shutil.rmtree("parts", ignore_errors=True)
             os.mkdir("parts")
-            Path("parts", uuid.uuid4().hex).write_text("part")
+            Path("parts", name := uuid.uuid4().hex).write_text("part")
+            shutil.copyfile("template", "index")
+            Path("index").write_text(name)
 
         def test_words(): assert json.loads(Path("words").read_text()) == words
         @pytest.mark.parametrize("n", range(2))
-        def test_parts(parts, n): assert len(os.listdir("parts")) == 1
+        def test_parts(parts, n): assert os.listdir("parts") == [Path("index").read_text()]
         """
     )
+    project.write("empty", "template")
     assert "could not run" not in project.run("--gpudet-audit").expect(0, "3 passed").output

@@ -27,7 +27,12 @@ LOOPS = """
             with np.errstate():
                 for file in files():
                     latest = np.load(file)
-            print(latest)
+            first = str(latest[1])
+
+    def test_kept_elsewhere(files, tmp_path_factory):
+        for file in files():
+            latest = np.load(file)
+            latest.tofile(tmp_path_factory.getbasetemp() / "latest")
 
     def test_unseeded():
         generator = np.random.default_rng()
@@ -38,8 +43,9 @@ LOOPS = """
 
 def test_what_a_loop_leaves_counts_only_if_it_is_read_or_is_a_new_value(project):
     project.write(LOOPS)
-    tests = project.run("--gpudet-audit").expect(1, "2 failed, 1 passed").tests
-    assert [each["cause"] for each in tests.values()] == [None, "listing-order", "unseeded-entropy"]
+    tests = project.run("--gpudet-audit").expect(1, "3 failed, 1 passed").tests
+    causes = [None, "listing-order", "listing-order", "unseeded-entropy"]
+    assert [each["cause"] for each in tests.values()] == causes
     assert "part" in str(tests["test_sound"]["left_out"])
 
 

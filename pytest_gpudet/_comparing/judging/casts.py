@@ -21,19 +21,31 @@ def rearranged(fine: Sequence[Input], coarse: Sequence[Input]) -> dict[str, str]
     halves = [x for x in coarse if not x.is_paired and x.limits.bits <= 16]
     if len(dtypes := {str(each.limits.dtype) for each in halves}) != 1:
         return {}
-    [dtype], lone = dtypes, [x for x in fine if not x.is_paired and x.limits.bits > 16]
+    [dtype], lone = dtypes, _lone_and_fine(fine)
     if not lone or not (theirs := _counts(halves)).any():
         return {}
+    if any(_is_among(_counts([each.cast_to(dtype)]), theirs) for each in _lone_and_fine(coarse)):
+        return {}  # it may have one weight in both precisions
     surplus = _counts(each.cast_to(dtype) for each in lone) - theirs
     found, left = {}, surplus
     for each in lone:
-        # The other run may lack an input, or compute it. Most of its numbers are then left over.
-        counts = _counts([each.cast_to(dtype)] if surplus.any() else [])
-        if 2 * np.minimum(counts, surplus).clip(0).sum() > counts.sum():
+        counts = _counts([cast := each.cast_to(dtype)])
+        if not (counts.any() or np.array_equal(cast.elements(), each.elements())):
+            return {}  # it rounds to ones, which show nothing
+        if _is_among(counts, surplus):  # the other run lacks it, or computes it
             left = left - counts
         else:
             found[each.key] = dtype
     return {} if left.any() else found
+
+
+def _lone_and_fine(inputs: Sequence[Input]) -> list[Input]:
+    return [each for each in inputs if not each.is_paired and each.limits.bits > 16]
+
+
+def _is_among(counts: Any, pool: Any) -> bool:
+    """Tells whether a pool has most of some numbers."""
+    return bool(2 * np.minimum(counts, pool).clip(0).sum() > counts.sum())
 
 
 def _counts(inputs: Iterable[Input]) -> Any:

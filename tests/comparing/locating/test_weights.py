@@ -171,3 +171,15 @@ def test_dropout_that_only_one_run_applies_is_called_that():
     model = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.1), nn.Tanh()).bfloat16()
     evaluated = copy.deepcopy(model).eval()
     assert "training mode" in parting(lambda: evaluated(X), lambda: model(X)).hint
+
+
+@pytest.mark.parametrize("kept", ["a float32 copy", "a number near 1"])
+def test_what_a_port_keeps_in_float32_is_not_rounded(kept):
+    weight, scale = torch.randn(16, 16), torch.tensor(0.999)
+    given, wide = X.float(), weight.T.contiguous()
+    half = wide.bfloat16()
+    if kept == "a float32 copy":
+        found = parting(lambda: given @ weight @ weight, lambda: (X @ half.T).float() @ wide.T)
+    else:
+        found = parting(lambda: given @ weight * scale, lambda: (X @ half.T).float() * 0.999)
+    assert found.verdict == "rounding"

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from pytest_gpudet._patching.attributes import Undo, replace, together
 class Given:
     def __init__(self, plan: Plan) -> None:
         self._plan, self.inputs = plan, Inputs(plan)
-        self._replaced: list[Callable[[], bool]] = []  # each tells whether a weight still is
+        # The storage of each weight that was assigned to, and what gives that weight now:
+        self._replaced: list[tuple[Any, Callable[[], Any]]] = []
         self._lasting: list[tuple[Input, weakref.ref[Any], weakref.ref[Any]]] = []
 
     def add(self, tensor: Any, *, is_lasting: bool) -> tuple[Input, Shadow | None]:
@@ -43,22 +45,16 @@ class Given:
         """Notice weights that are replaced, as by `weight.data = weight.data + update`."""
         data = torch._C.TensorBase.data
 
+        def note(weight: Any, current: Callable[[], Any]) -> None:
+            if weight is not None and is_lasting(weight):
+                self._replaced.append((weight.untyped_storage(), current))
+
         def set_data(weight: Any, value: Any) -> None:
-            if is_lasting(weight):
-                old, reference = weight.untyped_storage(), weakref.ref(weight)
-                self._replaced.append(
-                    lambda: (now := reference()) is not None and now.untyped_storage() is not old
-                )
+            note(weight, weakref.ref(weight))
             data.__set__(weight, value)
 
         def on_register(module: Any, name: str, weight: Any) -> None:
-            if (old := module._parameters.get(name)) is not None and is_lasting(old):
-                reference = weakref.ref(module)
-                self._replaced.append(
-                    lambda: (
-                        (now := reference()) is not None and now._parameters.get(name) is not old
-                    )
-                )
+            note(module._parameters.get(name), partial(_parameter, weakref.ref(module), name))
 
         hook = torch.nn.modules.module.register_module_parameter_registration_hook(on_register)
         watched = property(data.__get__, set_data)
@@ -66,7 +62,10 @@ class Given:
 
     def note_changes(self) -> None:
         """Look at the user's state as the function ends. What a rerun has written is put back."""
-        self._plan.changes_inputs |= any(is_replaced() for is_replaced in self._replaced)
+        for old, current in self._replaced:
+            if (weight := current()) is not None:
+                is_kept = plain(weight) is weight and weight.untyped_storage() is old
+                self._plan.changes_inputs |= not is_kept
         self._replaced.clear()
         for own, reference, storage_reference in self._lasting:
             tensor, storage = reference(), storage_reference()
@@ -81,6 +80,10 @@ class Given:
                 if self._plan.restores and before.shape == after.shape:
                     after.copy_(before)
         self._lasting.clear()
+
+
+def _parameter(module: weakref.ref[Any], name: str) -> Any:
+    return getattr(module(), "_parameters", {}).get(name)
 
 
 def _cast(tensor: Any, dtype: str) -> Any:
