@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pytest_gpudet._libraries.inputs import Input
+from pytest_gpudet._values.limits import FEW
 
 _DROPPED = 13  # the last bits of a float32, which are zero in any half precision
 _PATTERNS = 2 ** (32 - _DROPPED)
@@ -24,8 +25,7 @@ def rearranged(fine: Sequence[Input], coarse: Sequence[Input]) -> dict[str, str]
     [dtype], lone = dtypes, _lone_and_fine(fine)
     if not lone or not (theirs := _counts(halves)).any():
         return {}
-    if any(_is_among(_counts([each.cast_to(dtype)]), theirs) for each in _lone_and_fine(coarse)):
-        return {}  # it may have one weight in both precisions
+    samples = [_sample(each) for each in _lone_and_fine(coarse)]
     surplus = _counts(each.cast_to(dtype) for each in lone) - theirs
     found, left = {}, surplus
     for each in lone:
@@ -34,6 +34,8 @@ def rearranged(fine: Sequence[Input], coarse: Sequence[Input]) -> dict[str, str]
             return {}  # it rounds to ones, which show nothing
         if _is_among(counts, surplus):  # the other run lacks it, or computes it
             left = left - counts
+        elif any(_has_any(each, sample) for sample in samples):
+            return {}  # the other run has it in both precisions
         else:
             found[each.key] = dtype
     return {} if left.any() else found
@@ -46,6 +48,16 @@ def _lone_and_fine(inputs: Sequence[Input]) -> list[Input]:
 def _is_among(counts: Any, pool: Any) -> bool:
     """Tells whether a pool has most of some numbers."""
     return bool(2 * np.minimum(counts, pool).clip(0).sum() > counts.sum())
+
+
+def _sample(given: Input) -> Any:
+    numbers = given.elements().astype(np.float32)
+    numbers = numbers[~np.isin(numbers, _FILLERS)]
+    return numbers[:: max(len(numbers) // FEW, 1)]
+
+
+def _has_any(given: Input, sample: Any) -> bool:
+    return bool(np.isin(given.elements().astype(np.float32), sample).any())
 
 
 def _counts(inputs: Iterable[Input]) -> Any:
