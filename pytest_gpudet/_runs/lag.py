@@ -95,16 +95,12 @@ def find_times(run: Runner, true: Trial, other: Trial, keys: Iterable[Key]) -> d
         return _TELLS
 
     def is_fine_time(key: Key) -> bool:
-        """The quick tests come first: two clocks give two times, and one clock gives one."""
-
-        def are_alike(one: Trial, another: Trial) -> bool:
-            return np.array_equal(elements(one, key), elements(another, key))
-
-        if all(are_alike(at(latest, n), other) for n in _ORDER[:2]):
+        seen = elements(other, key)
+        if all(np.array_equal(elements(at(latest, n), key), seen) for n in _ORDER[:2]):
+            return False  # no time is the same on three clocks
+        if not (why(key, latest) and why(key, latest - _PERIOD + 7)):
             return False
-        if not are_alike(at(latest, _ORDER[0]), at(latest, _ORDER[0], turn=1)):
-            return False
-        return bool(why(key, latest) and why(key, latest - _PERIOD + 7))
+        return np.array_equal(elements(at(latest, 0), key), elements(at(latest, 0, turn=1), key))
 
     with np.errstate(all="ignore"):
         if lags:

@@ -24,7 +24,7 @@ _MOST_TIMES = 2**20  # elements in one value
 _UNITS = (1, 1e3, 1e6, 1e9)  # in a second
 _DAY = 86400
 _STEPS = (20, 40, 10)  # seconds by which the clock is set ahead
-_OVER_AN_HOUR = 3667  # seconds, which change each field of a time of day
+_MINUTES_LATER = 187  # seconds, which change both the minute and the second
 _NUDGE = 1 + 2**-8  # a change of rate too small to alter a loop's iteration count
 _FASTEST = 72
 # Rates that move a duration even if it is rounded, or if threads make it uneven.
@@ -140,7 +140,7 @@ class NoiseExperiments:
             return True
         if not texts or any(_is_a_name(str(each)) for each in texts):
             return False
-        later = (self._leaf(key, _Change(ahead=each)) for each in (0, _OVER_AN_HOUR))
+        later = (self._leaf(key, _Change(ahead=each)) for each in (0, _MINUTES_LATER))
         if {each and each.bits for each in later} not in ({leaf.bits}, {other.bits}):
             return False
         if process is None:
