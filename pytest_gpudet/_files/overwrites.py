@@ -86,8 +86,10 @@ class Overwrites:
                 replace(draft, self._journal)
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _EVENTS:  # even `id()` is one
+            return
         flags = arguments[2] if event == "open" else os.O_TRUNC
-        if event not in _EVENTS or not flags & (os.O_CREAT | os.O_TRUNC):
+        if not flags & (os.O_CREAT | os.O_TRUNC):
             return
         count, descriptors = _EVENTS[event]
         if any(each not in (None, -1) for each in arguments[descriptors:]):

@@ -140,7 +140,6 @@ class NoiseFilter:
         self, trial: Trial, others: Mapping[Key, Leaf | None], process: Process | None = None
     ) -> None:
         """Drop the values that prove to be noise. `others` has each as `process` gave it."""
-
         doubtful = [x for x in others if trial.values[x].is_doubtful and x not in self.dropped]
         if not doubtful:
             return

@@ -59,7 +59,7 @@ def on_other_weights(a: Suspects, b: Suspects, here: Sequence[int]) -> Iterator[
         partners = {a.partner[x] for each in data for x in (each, a.source(each))} - {NONE}
         arrays = {x for each in partners for x in b.twins[b.side.twin[each]][-LONGEST_STRETCH:]}
         users = {x for each in arrays for x in islice(b.users(each), LONGEST_STRETCH)}
-        lone = (x for x in users if x in b.suspects or b.side.twin[x] != x)
+        lone = (x for x in users if (x in b.cone and b.is_suspect(x)) or b.side.twin[x] != x)
         others = [x for x in lone if differs_in_weights(a, node, b, x)]
         if len(others) == 1 and not _is_laid_out_anew(a, b, node, others[0]):
             yield node, others[0]

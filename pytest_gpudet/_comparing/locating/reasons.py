@@ -19,7 +19,7 @@ _COMBINED = (
 )
 _DRAWN = "Those ops use random numbers, as dropout does in training mode."
 _CONVERTED = "The other run has nothing equal to {}. If that was converted, check how."
-_MOST_NAMED = 3
+MOST_NAMED = 3  # weights in a sentence
 
 
 def why(here: Graph, there: Graph, finding: Finding, *, is_rounding: bool) -> str | None:
@@ -96,11 +96,12 @@ def of_sources(finding: Finding, pairing: Pairing) -> str:
     if not all(finding[:2]):
         is_random = any(graph.site_of(x).generator and graph.size[x] > 1 for x in given[:2])
         return _DRAWN if is_random else ""
-    if any(x.rank is not None for side in (pairing.a, pairing.b) for x in side.graph.sites):
-        return ""  # a shard never equals the whole
     lone = (graph.site_of(x) for x in given if pairing.partner[x] == NONE and len(nodes) > 1)
     names = list(dict.fromkeys(each.on for each in lone if each.role == "weight" and each.on))
-    return _CONVERTED.format(some(names, _MOST_NAMED)) if names else ""
+    ranks = (x.rank for side in (pairing.a, pairing.b) for x in side.graph.sites)
+    if not names or any(each is not None for each in ranks):  # a shard never equals the whole
+        return ""
+    return _CONVERTED.format(some(names, MOST_NAMED))
 
 
 def _combined(here: Graph, node: int, there: Graph, other: int) -> str:

@@ -9,8 +9,6 @@ from pytest_gpudet._comparing.locating.frontier import Search
 from pytest_gpudet._comparing.locating.suspects import Suspects
 from pytest_gpudet._values.phrases import some
 
-_MOST_NAMED = 3
-
 
 class Weight(NamedTuple):
     name: str
@@ -36,8 +34,10 @@ def altered(weights: Sequence[Weight]) -> tuple[Weight, ...]:
 
 
 def remarks(weights: Sequence[Weight]) -> tuple[str, ...]:
-    names = [each.name for each in weights]
-    return (f"The models start with other values in {some(names, _MOST_NAMED)}.",) if names else ()
+    if not weights:
+        return ()
+    names = some([each.name for each in weights], reasons.MOST_NAMED)
+    return (f"The models start with other values in {names}.",)
 
 
 def why(search: Search, weight: Weight) -> str:
